@@ -1,0 +1,212 @@
+"""Train Megatron Core's GPTModel on the bytes of a text file, with Turbofan's attention and norms.
+
+Runs in bf16 on the GPU if there is one, else trains a small model on the CPU. For one seed, both providers
+start from the same weights and see the same batches, so their losses can be compared.
+"""
+
+import argparse
+import logging
+import math
+import os
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+# On import, Megatron warns about each optional package it lacks (Transformer Engine, Apex); none is needed.
+logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+logging.getLogger("megatron").setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", "full scope is deprecated")  # about a default of Megatron's own
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    # This import goes first because its error says what to install.
+    from turbofan.megatron import allow_cpu, gpt_spec  # isort: split
+
+    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer import TransformerConfig
+    from tqdm import tqdm
+
+VOCABULARY = 256  # one token for each value of a byte
+HEAD_SIZE = 64
+REPORTED_STEPS = 50
+
+SPECS = {
+    "turbofan": gpt_spec,
+    "stock": lambda config: get_gpt_decoder_block_spec(config, use_transformer_engine=False),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    device: str
+    dtype: torch.dtype
+    layers: int
+    heads: int
+    sequence: int
+    batch: int
+    learning_rate: float
+
+
+# A low learning rate keeps rounding differences from growing, so that bf16 runs can be compared.
+GPU_RECIPE = Recipe("cuda", torch.bfloat16, layers=12, heads=8, sequence=1024, batch=8, learning_rate=1.5e-4)
+CPU_RECIPE = Recipe("cpu", torch.float32, layers=4, heads=2, sequence=128, batch=8, learning_rate=2e-3)
+
+
+def read_tokens(path: Path | None, at_least: int) -> torch.Tensor:
+    if path is None:
+        from pydoc_data.topics import topics
+
+        text = "\n".join(topics.values()).encode()
+    else:
+        try:
+            text = path.read_bytes()
+        except OSError as error:
+            sys.exit(f"error: cannot read --text {path}: {error.strerror}")
+    if len(text) < at_least:
+        problem = f"has only {len(text)} bytes" if text else "is empty"
+        sys.exit(f"error: --text {path} {problem}; one training sequence needs {at_least} bytes")
+    return torch.frombuffer(bytearray(text), dtype=torch.uint8)
+
+
+def batches(tokens: torch.Tensor, recipe: Recipe, seed: int) -> Iterator[torch.Tensor]:
+    """Random windows `[batch, sequence + 1]` of the text, from a generator that nothing else draws on."""
+    generator = torch.Generator().manual_seed(seed)
+    windows = tokens.unfold(0, recipe.sequence + 1, 1)
+    while True:
+        starts = torch.randint(len(windows), (recipe.batch,), generator=generator)
+        yield windows[starts].to(recipe.device, torch.long)
+
+
+def start_megatron(seed: int) -> None:
+    """Megatron needs process groups even for one process. An in-memory store needs no launcher or port."""
+    allow_cpu()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    parallel_state.initialize_model_parallel()
+    torch.manual_seed(seed)
+    if torch.cuda.is_available():
+        tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+
+def build_model(recipe: Recipe, provider: str) -> GPTModel:
+    """A small Llama-like model: RMSNorm, RoPE, grouped queries and SwiGLU, with q and k norms."""
+    config = TransformerConfig(
+        num_layers=recipe.layers,
+        hidden_size=recipe.heads * HEAD_SIZE,
+        ffn_hidden_size=3 * recipe.heads * HEAD_SIZE,
+        num_attention_heads=recipe.heads,
+        num_query_groups=recipe.heads // 2,
+        normalization="RMSNorm",
+        qk_layernorm=True,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        attention_dropout=0.0,
+        hidden_dropout=0.0,
+        bf16=recipe.dtype == torch.bfloat16,
+        params_dtype=recipe.dtype,
+        use_cpu_initialization=True,
+    )
+    model = GPTModel(
+        config,
+        SPECS[provider](config),
+        vocab_size=VOCABULARY,
+        max_sequence_length=recipe.sequence,
+        position_embedding_type="rope",
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+    )
+    return model.to(recipe.device, recipe.dtype)
+
+
+def learning_rate(step: int, steps: int, peak: float) -> float:
+    """A linear warm-up over the first fifth of the run, times a cosine decay."""
+    return peak * min(1.0, 5 * (step + 1) / steps) * (1 + math.cos(math.pi * step / steps)) / 2
+
+
+def train(
+    model: GPTModel, data: Iterator[torch.Tensor], recipe: Recipe, steps: int
+) -> tuple[list[float], list[float]]:
+    """Returns each step's loss and duration in seconds."""
+    weights = list(model.parameters())
+    # Updates are too small for bf16, so the optimizer works on fp32 copies of the weights.
+    masters = [weight.detach().to(torch.float32, copy=True) for weight in weights]
+    optimizer = torch.optim.AdamW(masters, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+    positions = torch.arange(recipe.sequence, device=recipe.device)
+    causal_mask = (positions > positions[:, None])[None, None]  # True = hidden
+
+    losses, seconds = [], []
+    progress = tqdm(range(steps), unit="step", mininterval=0.2 if sys.stderr.isatty() else 5.0)
+    for step in progress:
+        start = time.perf_counter()
+        window = next(data)
+        logits = model(window[:, :-1], positions.expand(recipe.batch, -1), causal_mask)
+        loss = torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), window[:, 1:].flatten())
+        model.zero_grad()
+        loss.backward()
+
+        for master, weight in zip(masters, weights, strict=True):
+            master.grad = weight.grad.float()
+        torch.nn.utils.clip_grad_norm_(masters, 1.0)
+        optimizer.param_groups[0]["lr"] = learning_rate(step, steps, recipe.learning_rate)
+        optimizer.step()
+        for master, weight in zip(masters, weights, strict=True):
+            weight.detach().copy_(master)
+
+        losses.append(loss.item())  # waits for the GPU, so the step's time is complete
+        seconds.append(time.perf_counter() - start)
+        if not math.isfinite(losses[-1]):
+            sys.exit(f"error: the loss is {losses[-1]} at step {step + 1}")
+        speed = recipe.batch * recipe.sequence / seconds[-1]
+        progress.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s", refresh=False)
+    return losses, seconds
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's own help topics")
+    parser.add_argument("--provider", choices=SPECS, default="turbofan", help="stock is Megatron's own")
+    parser.add_argument("--steps", type=int, default=300, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=1, help="for weights and batches; default: %(default)s")
+    arguments = parser.parse_args()
+    if arguments.steps < 1:
+        parser.error(f"--steps must be at least 1, not {arguments.steps}")
+    if not 0 <= arguments.seed < 2**32:
+        parser.error(f"--seed must be from 0 to {2**32 - 1}, not {arguments.seed}")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    recipe = GPU_RECIPE if torch.cuda.is_available() else CPU_RECIPE
+    tokens = read_tokens(arguments.text, at_least=recipe.sequence + 1)
+    start_megatron(arguments.seed)
+    model = build_model(recipe, arguments.provider)
+
+    millions = sum(weight.numel() for weight in model.parameters()) / 1e6
+    device_name = torch.cuda.get_device_name() if recipe.device == "cuda" else "the CPU"
+    print(
+        f"Training {millions:.1f}M parameters on {len(tokens):,} bytes of text: "
+        f"{arguments.provider} provider, {str(recipe.dtype).removeprefix('torch.')} on {device_name}",
+        flush=True,
+    )
+    losses, seconds = train(model, batches(tokens, recipe, arguments.seed), recipe, arguments.steps)
+    torch.distributed.destroy_process_group()
+
+    last = losses[-REPORTED_STEPS:]
+    print(f"first loss: {losses[0]:.4f}")
+    print(f"mean loss of the last {len(last)} steps: {statistics.fmean(last):.4f}")
+    print(
+        f"tokens a second (median step): {recipe.batch * recipe.sequence / statistics.median(seconds):,.0f}"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+"""Turbofan's attention and norms as Megatron Core modules: `GPTModel(config, gpt_spec(config), ...)`."""
+
+try:
+    import megatron.core  # noqa: F401
+except ModuleNotFoundError as error:
+    # Any other missing module is one of Megatron's own dependencies, which its error names.
+    if error.name not in ("megatron", "megatron.core"):
+        raise
+    raise ModuleNotFoundError(
+        'turbofan.megatron needs megatron-core. Install it with: pip install "turbofan[megatron]"',
+        name=error.name,
+    ) from error
+
+from ._attention import TurboLocalAttention
+from ._cpu import allow_cpu
+from ._norm import TurboNorm
+from ._provider import TurboLocalSpecProvider
+from ._spec import gpt_spec
+
+__all__ = ["TurboLocalAttention", "TurboLocalSpecProvider", "TurboNorm", "allow_cpu", "gpt_spec"]

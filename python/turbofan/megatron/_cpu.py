@@ -1,0 +1,48 @@
+"""Lets Megatron, which assumes a GPU, run on the CPU."""
+
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+
+import torch
+from megatron.core.models.common.embeddings import rotary_pos_embedding
+from megatron.core.tensor_parallel import random as megatron_random
+
+
+def allow_cpu(*, force: bool = False) -> AbstractContextManager[object]:
+    """Patch the places where Megatron asks for a GPU. Call it before building the model.
+
+    Where there is a GPU it does nothing, unless `force` is set. The patches hold for the whole process from
+    the call on; used as `with allow_cpu(): ...`, they are undone at the end of the block.
+    """
+    undo = ExitStack()
+    if torch.cuda.is_available() and not force:
+        return undo
+
+    def patch(owner: object, name: str, replacement: object) -> None:
+        undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, replacement)
+
+    # Megatron allocates with device=torch.cuda.current_device().
+    patch(torch.cuda, "current_device", lambda: "cpu")
+    patch(torch.cuda, "current_stream", torch.cpu.current_stream)
+    # Random numbers come from torch's CPU generator, which Megatron's recompute saves by itself.
+    patch(megatron_random.CudaRNGStatesTracker, "fork", lambda *args, **kwargs: nullcontext())
+    patch(megatron_random, "_get_cuda_rng_state", lambda *args, **kwargs: None)
+    patch(megatron_random, "_set_cuda_rng_state", lambda *args, **kwargs: None)
+    # Newer releases key their cache of rotary angles by CUDA device.
+    if hasattr(rotary_pos_embedding.RotaryEmbedding, "_get_cached_emb"):
+        patch(rotary_pos_embedding.RotaryEmbedding, "_get_cached_emb", _uncached_rotary_angles)
+    return undo
+
+
+def _uncached_rotary_angles(
+    rotary: rotary_pos_embedding.RotaryEmbedding,
+    max_seq_len: int,
+    offset: int,
+    packed_seq: bool,
+    cp_group: torch.distributed.ProcessGroup | None,
+) -> tuple[torch.Tensor, float]:
+    group = rotary.cp_group if cp_group is None else cp_group
+    if group is not None and group.size() > 1:
+        raise NotImplementedError("allow_cpu() does not cover RoPE with context_parallel_size > 1")
+    angles, scale = rotary._get_emb_and_scale(max_seq_len, offset)
+    return angles, scale

@@ -1,0 +1,59 @@
+"""Megatron's norm slot, filled by Turbofan's kernels."""
+
+import torch
+from megatron.core.transformer import TransformerConfig
+
+from ..ops import layernorm, rmsnorm
+from ._settings import refuse, require_settings
+
+
+class TurboNorm(torch.nn.Module):
+    """RMSNorm or LayerNorm over the last dimension, as `config.normalization` says.
+
+    The parameters have the stock names: `weight`, and `bias` for LayerNorm. Under
+    `config.layernorm_zero_centered_gamma` the gain is `1 + weight`, and the weight starts at 0.
+    """
+
+    returns_residual = False
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        if config.normalization not in ("RMSNorm", "LayerNorm"):
+            refuse("TurboNorm", "normalization", config.normalization, "use 'RMSNorm' or 'LayerNorm'")
+        require_settings("TurboNorm", config, {"memory_efficient_layer_norm": False})
+        self.eps = eps
+        self.zero_centered: bool = config.layernorm_zero_centered_gamma
+        self.fp32_residual: bool = config.fp32_residual_connection
+
+        is_rms = config.normalization == "RMSNorm"
+        self.weight = _parameter(config, hidden_size)
+        self.bias = None if is_rms else _parameter(config, hidden_size)
+        # Megatron's optimizer applies rmsnorm_weight_decay_mult by this mark.
+        vars(self.weight)["is_rmsnorm_weight"] = is_rms
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.constant_(self.weight, 0.0 if self.zero_centered else 1.0)
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.bias is None:
+            y = rmsnorm(x, self.weight, self.eps, zero_centered=self.zero_centered)
+        else:
+            y = layernorm(x, self.weight, self.bias, self.eps, zero_centered=self.zero_centered)
+        # The linear layer that follows takes the parameters' dtype, not the residual stream's.
+        return y.to(self.weight.dtype) if self.fp32_residual else y
+
+    def extra_repr(self) -> str:
+        kind = "RMSNorm" if self.bias is None else "LayerNorm"
+        return f"{kind}, {self.weight.numel()}, eps={self.eps}, zero_centered={self.zero_centered}"
+
+
+def _parameter(config: TransformerConfig, size: int) -> torch.nn.Parameter:
+    on_gpu = torch.cuda.is_available() and not config.use_cpu_initialization
+    device = torch.cuda.current_device() if on_gpu else None
+    parameter = torch.nn.Parameter(torch.empty(size, dtype=config.params_dtype, device=device))
+    # Each tensor-parallel rank then sees only its own tokens; Megatron sums the marked gradients.
+    vars(parameter)["sequence_parallel"] = config.sequence_parallel
+    return parameter

@@ -1,0 +1,105 @@
+"""Builds a GPT decoder spec from a provider, which Megatron's own GPT builders do not accept."""
+
+from dataclasses import replace
+from functools import partial
+
+from megatron.core.models.backends import BackendSpecProvider
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_decoder_block_spec,
+    get_mlp_module_spec_for_backend,
+)
+from megatron.core.transformer import ModuleSpec, TransformerConfig, multi_latent_attention
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+
+from ._provider import TurboLocalSpecProvider
+from ._settings import refuse, require_settings
+
+# Other values need layer classes that the local spec lacks.
+_SUPPORTED_SETTINGS = {
+    "experimental_attention_variant": None,
+    "heterogeneous_block_specs": False,
+    "enable_mhc_connections": False,
+    "wide_residual": None,
+    "moe_shortcut_connection": False,
+    "use_kitchen": False,
+    "quant_recipe": None,
+    "use_te_activation_func": False,
+    "use_transformer_engine_op_fuser": False,
+}
+
+# Without Transformer Engine, the MLA layer of megatron-core 0.20 and 0.21 fails in every forward pass.
+_MLA_NEEDS_TRANSFORMER_ENGINE = getattr(multi_latent_attention, "QuantizedTensor", object) is None
+
+
+def gpt_spec(
+    config: TransformerConfig, provider: BackendSpecProvider | None = None, vp_stage: int | None = None
+) -> TransformerBlockSubmodules:
+    """The `transformer_layer_spec` for `GPTModel`: this pipeline stage's layers and the final norm.
+
+    It has the structure and the checkpoint keys of Megatron's local spec for `config` (dense or MoE, GQA or
+    MLA, q and k norms), with the modules of `provider`, by default `TurboLocalSpecProvider()`.
+    `vp_stage` is the virtual pipeline stage, where there are any.
+    """
+    require_settings("gpt_spec", config, _SUPPORTED_SETTINGS)
+    if config.transformer_impl == "inference_optimized":
+        refuse("gpt_spec", "transformer_impl", config.transformer_impl, "set transformer_impl='local'")
+    if config.multi_latent_attention and _MLA_NEEDS_TRANSFORMER_ENGINE:
+        remedy = "this megatron-core needs Transformer Engine for it, so install that or megatron-core 0.19"
+        refuse("gpt_spec", "multi_latent_attention", True, remedy)
+    if provider is None:
+        provider = TurboLocalSpecProvider()
+    if provider.fuse_layernorm_and_linear():
+        remedy = "pass one whose norms are separate from its linear layers, such as TurboLocalSpecProvider()"
+        refuse("gpt_spec", "provider", type(provider).__name__, remedy)
+
+    # Megatron decides which layers this stage holds, and which of them have experts.
+    stock = get_gpt_decoder_block_spec(
+        config,
+        use_transformer_engine=False,
+        qk_l2_norm=getattr(config, "qk_l2_norm", False),
+        vp_stage=vp_stage,
+    )
+    return TransformerBlockSubmodules(
+        layer_specs=[_layer_spec(layer, config, provider) for layer in stock.layer_specs],
+        layer_norm=provider.layer_norm(rms_norm=config.normalization == "RMSNorm"),
+    )
+
+
+def _layer_spec(stock: ModuleSpec, config: TransformerConfig, provider: BackendSpecProvider) -> ModuleSpec:
+    slots = stock.submodules
+    # The MLP's slot holds a partial, or in older releases of Megatron a ModuleSpec.
+    has_experts = (slots.mlp.func if isinstance(slots.mlp, partial) else slots.mlp.module) is MoELayer
+    norm = provider.layer_norm(rms_norm=config.normalization == "RMSNorm")
+    slots = replace(
+        slots,
+        input_layernorm=norm,
+        self_attention=_attention_spec(slots.self_attention, config, provider),
+        pre_mlp_layernorm=norm,
+        mlp=get_mlp_module_spec_for_backend(
+            backend=provider,
+            num_experts=config.num_moe_experts if has_experts else None,
+            moe_grouped_gemm=has_experts and config.moe_grouped_gemm,
+        ),
+    )
+    return replace(stock, submodules=slots)
+
+
+def _attention_spec(
+    stock: ModuleSpec, config: TransformerConfig, provider: BackendSpecProvider
+) -> ModuleSpec:
+    if config.multi_latent_attention:
+        # The down projections stay stock: Megatron checks their class by identity.
+        linears = ["linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj"]
+        norms = ["q_layernorm", "kv_layernorm"]
+    else:
+        linears = ["linear_qkv"]
+        norms = ["q_layernorm", "k_layernorm"]
+
+    slots = dict.fromkeys(linears, provider.column_parallel_linear())
+    # qk_l2_norm wins over qk_layernorm, and keeps Megatron's module, which has no parameters.
+    if config.qk_layernorm and not getattr(config, "qk_l2_norm", False):
+        norm = provider.layer_norm(rms_norm=config.normalization == "RMSNorm", for_qk=True)
+        slots |= dict.fromkeys(norms, norm)
+    slots |= {"core_attention": provider.core_attention(), "linear_proj": provider.row_parallel_linear()}
+    return replace(stock, submodules=replace(stock.submodules, **slots))
