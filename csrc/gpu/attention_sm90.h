@@ -1,0 +1,9 @@
+/* Plans and launches attention on sm_90. The params have been checked. */
+#pragma once
+
+#include "runtime.h"
+
+tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
+                          const gpu_facts *facts, scratch memory);
+tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *p, const tfan_device *device,
+                          const gpu_facts *facts, scratch memory);

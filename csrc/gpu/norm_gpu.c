@@ -1,0 +1,90 @@
+#include "norm_gpu.h"
+
+#include "row_plan.h"
+#ifdef TUNE
+#include <stdlib.h>
+#endif
+
+tfan_status norm_fwd_gpu(const tfan_norm_fwd_params *p, int count, const tfan_device *device) {
+    const tfan_dtype dtype = p->x.dtype;
+    row_request request = {
+        .variants = norm_fwd_variants,
+        .kind = {dtype, p->residual.data ? p->residual.dtype : dtype, p->norm.subtract_mean},
+        .in_packets = true};
+    norm_fwd_args args = {0};
+    for (int job = 0; job < count; job++) {
+        args.p[job] = p[job];
+        request.shapes[job] = &p[job].norm.shape;
+        request.in_packets &=
+            rows_in_packets(&p[job].x, dtype) && rows_in_packets(&p[job].residual, dtype) &&
+            rows_in_packets(&p[job].y, dtype) && rows_in_packets(&p[job].sum, dtype) &&
+            vector_in_packets(&p[job].norm.weight, dtype) && vector_in_packets(&p[job].bias, dtype);
+    }
+    row_launch planned;
+    TRY(plan_rows(&request, device, &planned));
+    for (int job = 0; job < count; job++) args.plan[job] = planned.plan[job];
+    planned.launch.args = &args;
+    return gpu_run(&planned.launch, device);
+}
+
+static bool bwd_in_packets(const tfan_norm_bwd_params *p) {
+    const tfan_dtype dtype = p->dy.dtype;
+    return rows_in_packets(&p->s, dtype) && rows_in_packets(&p->dy, dtype) &&
+           rows_in_packets(&p->dsum, dtype) && rows_in_packets(&p->dx, dtype) &&
+           rows_in_packets(&p->dresidual, dtype) && vector_in_packets(&p->norm.weight, dtype);
+}
+
+static partial_sum plan_partial_sum(const tfan_vector *result, const tfan_row_shape *shape,
+                                    const row_launch *planned, int job) {
+    if (!result->data) return (partial_sum){0};
+    const row_plan *plan = &planned->plan[job];
+    const int64_t teams = (int64_t)plan->blocks * (planned->launch.threads >> plan->team_log2);
+    return (partial_sum){.result = *result,
+                         .rows = planned->streaming ? (int)min_i64(teams, shape->rows)
+                                                    : plan->blocks >> plan->cluster_log2,
+                         .cols = (int)shape->cols,
+                         .blocks = (int)ceil_div(shape->cols, PARTIAL_SUM_COLUMNS)};
+}
+
+tfan_status norm_bwd_gpu(const tfan_norm_bwd_params *p, int count, const tfan_device *device,
+                         scratch memory) {
+    const row_request request = {.variants = norm_bwd_variants,
+                                 .kind = {p->dy.dtype, p->s.dtype, p->norm.subtract_mean},
+                                 .shapes = {&p[0].norm.shape, count > 1 ? &p[1].norm.shape : NULL},
+                                 .in_packets = bwd_in_packets(p) && bwd_in_packets(&p[count - 1]),
+                                 .persistent = true};
+    row_launch planned;
+    TRY(plan_rows(&request, device, &planned));
+
+    /* Sums 0 and 1 are the jobs' weight gradients, and 2 and 3 their bias gradients. */
+    norm_bwd_args args = {0};
+#ifdef TUNE
+    args.ahead = getenv("AHEAD") ? atoi(getenv("AHEAD")) : 0;
+#endif
+    partial_sum_args partials = {0};
+    for (int job = 0; job < count; job++) {
+        args.p[job] = p[job];
+        args.plan[job] = planned.plan[job];
+        partials.sums[job] = plan_partial_sum(&p[job].dweight, &p[job].norm.shape, &planned, job);
+        partials.sums[2 + job] = plan_partial_sum(&p[job].dbias, &p[job].norm.shape, &planned, job);
+    }
+    int64_t offsets[5] = {0};
+    gpu_launch add_up = {.kernel = partial_sum_kernel,
+                         .args = &partials,
+                         .threads = ROW_MAX_THREADS,
+                         .starts_early = true};
+    for (int i = 0; i < 4; i++) {
+        offsets[i + 1] = offsets[i] + (int64_t)partials.sums[i].rows * partials.sums[i].cols;
+        add_up.blocks += partials.sums[i].blocks;
+    }
+    CLAIM_SCRATCH(memory, sizeof(float) * offsets[4]);
+
+    for (int i = 0; i < 4; i++) {
+        float *rows = offsets[i + 1] > offsets[i] ? (float *)memory.given.data + offsets[i] : NULL;
+        partials.sums[i].partials = rows;
+        (i < 2 ? args.dweight_partials : args.dbias_partials)[i % 2] = rows;
+    }
+    planned.launch.args = &args;
+    TRY(gpu_run(&planned.launch, device));
+    return gpu_run(&add_up, device);
+}

@@ -1,0 +1,150 @@
+#include "row_plan.h"
+
+#ifdef TUNE
+#include <stdlib.h>
+static int knob(const char *name, int usual) {
+    const char *v = getenv(name);
+    return v ? atoi(v) : usual;
+}
+#else
+#define knob(name, usual) (usual)
+#endif
+
+enum {
+    FEWEST_ELEMENTS = 8,
+    LINE_THREADS = 8,   /* that cover a 128-byte line with one packet each */
+    BUSY_THREADS = 256, /* on each processor; with fewer, latency counts and not bandwidth */
+    STREAMED_PER_THREAD = 8,
+};
+
+static bool aligned_for_packets(const void *data, const int64_t *strides, int stride_count,
+                                int element_bytes, tfan_dtype activations) {
+    const int64_t access = min_i64(16, (int64_t)packet_elements(activations) * element_bytes);
+    uintptr_t offsets = (uintptr_t)data;
+    for (int i = 0; i < stride_count; i++) offsets |= (uintptr_t)strides[i] * element_bytes;
+    return !data || (offsets & (access - 1)) == 0;
+}
+
+bool rows_in_packets(const tfan_rows *rows, tfan_dtype activations) {
+    return aligned_for_packets(rows->data, rows->stride, 3, dtype_bytes(rows->dtype), activations);
+}
+
+bool mask_in_packets(const tfan_rows *mask, tfan_dtype activations) {
+    return aligned_for_packets(mask->data, mask->stride, 3, 1, activations);
+}
+
+bool vector_in_packets(const tfan_vector *vector, tfan_dtype activations) {
+    return aligned_for_packets(vector->data, NULL, 0, dtype_bytes(vector->dtype), activations);
+}
+
+static int ceil_log2(int64_t value) {
+    int log2 = 0;
+    while ((int64_t)1 << log2 < value) log2++;
+    return log2;
+}
+
+static bool same_kind(row_kind a, row_kind b) {
+    return a.dtype == b.dtype && a.sum_dtype == b.sum_dtype && a.subtract_mean == b.subtract_mean;
+}
+
+/* Many elements for each thread keep many bytes in flight. Fewer suit narrow rows, whose teams
+ * should still cover whole lines, and small tensors, which need all the threads they can get. */
+static int wanted_elements(const tfan_row_shape *shape, const gpu_facts *facts) {
+    const int64_t for_lines = shape->cols / knob("LINE", LINE_THREADS);
+    const int64_t for_latency = shape->rows * shape->cols / facts->processors / BUSY_THREADS;
+    const int64_t to_fit_a_block = ceil_div(shape->cols, ROW_MAX_THREADS);
+    return knob("ELEMENTS", (int)max_i64(min_i64(for_lines, for_latency), to_fit_a_block));
+}
+
+/* The resident kernel with the fewest elements that are enough, or with the most; failing that, the
+ * streaming one. Tables list a kind's resident kernels in rising order. */
+static const row_variant *choose_variant(const row_request *request, const gpu_facts *facts) {
+    bool in_packets = request->in_packets;
+    int wanted = 0;
+    int64_t widest = 0;
+    for (int job = 0; job < 2 && request->shapes[job]; job++) {
+        const tfan_row_shape *shape = request->shapes[job];
+        in_packets &= shape->cols % packet_elements(request->kind.dtype) == 0;
+        wanted = (int)max_i64(wanted, wanted_elements(shape, facts));
+        widest = max_i64(widest, shape->cols);
+    }
+    const row_variant *resident = NULL, *streaming = NULL;
+    for (const row_variant *v = request->variants; v->kernel; v++) {
+        if (!same_kind(v->kind, request->kind)) continue;
+        if (v->elements == 0) {
+            streaming = v;
+        } else if (!resident || resident->elements < wanted) {
+            resident = v;
+        }
+    }
+    const bool fits =
+        resident && widest <= (int64_t)resident->elements * ROW_MAX_THREADS * facts->max_cluster;
+    return in_packets && fits ? resident : streaming;
+}
+
+static row_plan plan_team(const tfan_row_shape *shape, const row_variant *variant) {
+    const int most = ceil_log2(knob("MAXTEAM", ROW_MAX_THREADS));
+    const int per_thread = variant->elements ? variant->elements : STREAMED_PER_THREAD;
+    const int threads = ceil_log2(ceil_div(shape->cols, per_thread));
+    return (row_plan){.team_log2 = (int)min_i64(threads, most),
+                      .cluster_log2 = variant->elements ? (int)max_i64(threads - most, 0) : 0};
+}
+
+static int shared_bytes(const row_request *request, const row_launch *planned, int lanes) {
+    const gpu_launch *launch = &planned->launch;
+    const int slots = 2 * launch->threads / lanes * launch->cluster * TEAM_MAX_VALUES;
+    const int partial_table = request->persistent ? launch->threads * MAX_PACKET : 0;
+    return TEAM_BARRIER_BYTES + (int)(sizeof(float) * max_i64(slots, partial_table));
+}
+
+/* Gives each job enough blocks for a team on every row, but in a persistent grid no more than its
+ * share of those that the device holds at once. */
+static tfan_status count_blocks(const row_request *request, const tfan_device *device, int jobs,
+                                row_launch *planned) {
+    gpu_launch *launch = &planned->launch;
+    int64_t blocks[2] = {0, 0};
+    for (int job = 0; job < jobs; job++) {
+        const tfan_row_shape *shape = request->shapes[job];
+        const row_plan *plan = &planned->plan[job];
+        const int64_t groups =
+            shape->cols ? ceil_div(shape->rows, launch->threads >> plan->team_log2) : 0;
+        blocks[job] = round_up(groups << plan->cluster_log2, launch->cluster);
+    }
+    const int64_t wanted = blocks[0] + blocks[1];
+    int resident = 0;
+    if (request->persistent) TRY(gpu_resident_blocks(launch, device, &resident));
+    for (int job = 0; job < jobs; job++) {
+        if (request->persistent && wanted > resident && blocks[job] > 0) {
+            const int64_t share = (int64_t)((double)blocks[job] / (double)wanted * resident);
+            blocks[job] = max_i64(share / launch->cluster, 1) * launch->cluster;
+        }
+        planned->plan[job].blocks = (int)min_i64(blocks[job], INT32_MAX);
+        launch->blocks += blocks[job];
+    }
+    return success();
+}
+
+tfan_status plan_rows(const row_request *request, const tfan_device *device, row_launch *result) {
+    gpu_facts facts;
+    TRY(gpu_select(device, &facts));
+    const row_variant *variant = choose_variant(request, &facts);
+    REQUIRE(variant, TFAN_UNSUPPORTED, "no GPU kernel takes these dtypes");
+
+    *result = (row_launch){.launch = {.kernel = variant->kernel,
+                                      .threads = knob("THREADS", request->persistent ? 256 : 128),
+                                      .cluster = 1,
+                                      .starts_early = true},
+                           .streaming = variant->elements == 0};
+    gpu_launch *launch = &result->launch;
+    const int jobs = request->shapes[1] ? 2 : 1;
+    for (int job = 0; job < jobs; job++) {
+        result->plan[job] = plan_team(request->shapes[job], variant);
+        launch->threads = (int)max_i64(launch->threads, 1 << result->plan[job].team_log2);
+        launch->cluster = (int)max_i64(launch->cluster, 1 << result->plan[job].cluster_log2);
+    }
+    for (int job = 0; job < jobs; job++)
+        if (result->plan[job].cluster_log2 > 0)
+            result->plan[job].cluster_log2 = ceil_log2(launch->cluster);
+    launch->shared_bytes = shared_bytes(request, result, facts.lanes);
+    return count_blocks(request, device, jobs, result);
+}

@@ -1,0 +1,42 @@
+/* The host's side of the GPU runtime: device facts and launches. No other launcher names a vendor.
+ */
+#pragma once
+
+#include "../status.h"
+
+typedef struct {
+    int processors;  /* streaming multiprocessors */
+    int lanes;       /* threads in a warp or wave */
+    int capability;  /* 10 * major + minor */
+    int max_cluster; /* blocks that can exchange data through shared memory; 1 for none */
+    bool dependent_launch;
+} gpu_facts;
+
+typedef struct {
+    const void *kernel;
+    const void *args; /* the kernel's one parameter, a struct */
+    int64_t blocks;
+    int threads;
+    int shared_bytes;
+    int cluster; /* 0 or 1 for none */
+    /* The kernel may start before the one ahead of it has ended, and calls
+     * wait_for_earlier_kernels() before it touches memory. Ignored where the device cannot do that.
+     */
+    bool starts_early;
+} gpu_launch;
+
+/* Makes the device current on this thread. Fails if this build has no code for it. */
+tfan_status gpu_select(const tfan_device *device, gpu_facts *facts);
+
+tfan_status gpu_run(const gpu_launch *launch, const tfan_device *device);
+
+/* How many blocks of `launch` the device holds at once. */
+tfan_status gpu_resident_blocks(const gpu_launch *launch, const tfan_device *device, int *blocks);
+
+tfan_status gpu_zero(void *data, size_t bytes, const tfan_device *device);
+
+/* Fills a CUtensorMap for 16-bit elements and boxes of `box_rows` rows by 64 columns, with the
+ * 128-byte swizzle. Dimensions are innermost first; the first is dense and the second counts rows.
+ */
+tfan_status gpu_encode_tile_map(void *map, void *data, const int64_t sizes[4],
+                                const int64_t strides[3], int box_rows);

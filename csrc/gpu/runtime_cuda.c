@@ -1,0 +1,183 @@
+/* runtime.h on the CUDA runtime. The runtime is linked statically and the driver is found at run
+ * time, so the library loads on a machine that has neither. */
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "gpu/probe.h"
+#include "runtime.h"
+
+enum { MAX_GPUS = 64, DEFAULT_SHARED_LIMIT = 48 << 10, RESIDENCY_SLOTS = 256 };
+
+static pthread_mutex_t cache_lock = PTHREAD_MUTEX_INITIALIZER;
+static gpu_facts known_facts[MAX_GPUS];
+static atomic_bool facts_are_known[MAX_GPUS];
+
+static tfan_status from_cuda(cudaError_t error, const char *doing) {
+    if (error == cudaSuccess) return success();
+    (void)cudaGetLastError();
+    return failure(TFAN_RUNTIME, "CUDA failed while %s: %s", doing, cudaGetErrorString(error));
+}
+
+static tfan_status read_attribute(int *value, enum cudaDeviceAttr attribute, int gpu) {
+    return from_cuda(cudaDeviceGetAttribute(value, attribute, gpu), "reading the GPU's attributes");
+}
+
+static tfan_status read_facts(int gpu, gpu_facts *facts) {
+    int major = 0, minor = 0;
+    TRY(read_attribute(&facts->processors, cudaDevAttrMultiProcessorCount, gpu));
+    TRY(read_attribute(&facts->lanes, cudaDevAttrWarpSize, gpu));
+    TRY(read_attribute(&major, cudaDevAttrComputeCapabilityMajor, gpu));
+    TRY(read_attribute(&minor, cudaDevAttrComputeCapabilityMinor, gpu));
+    facts->capability = 10 * major + minor;
+
+    /* Features follow the code that was loaded, not the chip: PTX for sm_80 runs on sm_90 too, but
+     * without the instructions that clusters and dependent launches rely on. */
+    struct cudaFuncAttributes probe;
+    const cudaError_t error = cudaFuncGetAttributes(&probe, probe_kernel);
+    if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
+        (void)cudaGetLastError();
+        return failure(TFAN_UNSUPPORTED,
+                       "this build of turbofan (%.60s) has no code for sm_%d. Rebuild: "
+                       "TORCH_CUDA_ARCH_LIST=%d.%d pip install --force-reinstall --no-deps "
+                       "<turbofan's source>",
+                       TFAN_ARCHITECTURES, facts->capability, major, minor);
+    }
+    TRY(from_cuda(error, "loading turbofan's kernels"));
+    facts->max_cluster = probe.ptxVersion >= 90 ? 8 : 1;
+    facts->dependent_launch = probe.ptxVersion >= 90;
+    return success();
+}
+
+tfan_status gpu_select(const tfan_device *device, gpu_facts *facts) {
+    const int gpu = device->gpu;
+    REQUIRE(gpu >= 0 && gpu < MAX_GPUS, TFAN_INVALID, "gpu is %d; it must be from 0 to %d", gpu,
+            MAX_GPUS - 1);
+    /* Also binds the context on a thread that has made no CUDA call yet, such as autograd's. */
+    TRY(from_cuda(cudaSetDevice(gpu), "selecting the GPU"));
+    if (atomic_load(&facts_are_known[gpu])) {
+        *facts = known_facts[gpu];
+        return success();
+    }
+    TRY(read_facts(gpu, facts));
+    pthread_mutex_lock(&cache_lock);
+    if (!atomic_load(&facts_are_known[gpu])) known_facts[gpu] = *facts;
+    atomic_store(&facts_are_known[gpu], true);
+    pthread_mutex_unlock(&cache_lock);
+    return success();
+}
+
+static tfan_status configure(const gpu_launch *launch, const tfan_device *device,
+                             cudaLaunchConfig_t *config, cudaLaunchAttribute attributes[2]) {
+    REQUIRE(launch->blocks <= INT32_MAX, TFAN_UNSUPPORTED,
+            "the call needs %lld blocks; a launch can have 2^31 - 1", (long long)launch->blocks);
+    if (launch->shared_bytes > DEFAULT_SHARED_LIMIT)
+        TRY(from_cuda(cudaFuncSetAttribute(launch->kernel,
+                                           cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                           launch->shared_bytes),
+                      "reserving shared memory"));
+    *config = (cudaLaunchConfig_t){
+        .gridDim = {(unsigned)launch->blocks, 1, 1},
+        .blockDim = {(unsigned)launch->threads, 1, 1},
+        .dynamicSmemBytes = (size_t)launch->shared_bytes,
+        .stream = device->stream,
+        .attrs = attributes,
+    };
+    if (launch->cluster > 1)
+        attributes[config->numAttrs++] =
+            (cudaLaunchAttribute){.id = cudaLaunchAttributeClusterDimension,
+                                  .val.clusterDim = {(unsigned)launch->cluster, 1, 1}};
+    if (launch->starts_early && !device->serial_launches &&
+        known_facts[device->gpu].dependent_launch)
+        attributes[config->numAttrs++] =
+            (cudaLaunchAttribute){.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                  .val.programmaticStreamSerializationAllowed = 1};
+    return success();
+}
+
+tfan_status gpu_run(const gpu_launch *launch, const tfan_device *device) {
+    if (launch->blocks == 0) return success();
+    cudaLaunchConfig_t config;
+    cudaLaunchAttribute attributes[2];
+    TRY(configure(launch, device, &config, attributes));
+    void *args[] = {(void *)launch->args};
+    return from_cuda(cudaLaunchKernelExC(&config, launch->kernel, args), "launching a kernel");
+}
+
+static tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *device,
+                                       int *blocks) {
+    int count = 0;
+    if (launch->cluster > 1) {
+        const gpu_launch one_cluster = {.kernel = launch->kernel,
+                                        .blocks = launch->cluster,
+                                        .threads = launch->threads,
+                                        .shared_bytes = launch->shared_bytes,
+                                        .cluster = launch->cluster};
+        cudaLaunchConfig_t config;
+        cudaLaunchAttribute attributes[2];
+        TRY(configure(&one_cluster, device, &config, attributes));
+        TRY(from_cuda(cudaOccupancyMaxActiveClusters(&count, launch->kernel, &config),
+                      "counting resident clusters"));
+        *blocks = count * launch->cluster;
+    } else {
+        TRY(from_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+                          &count, launch->kernel, launch->threads, (size_t)launch->shared_bytes),
+                      "counting resident blocks"));
+        *blocks = count * known_facts[device->gpu].processors;
+    }
+    REQUIRE(*blocks > 0, TFAN_RUNTIME, "the GPU has no room for a block of %d threads",
+            launch->threads);
+    return success();
+}
+
+tfan_status gpu_resident_blocks(const gpu_launch *launch, const tfan_device *device, int *blocks) {
+    /* The runtime takes microseconds to answer, so answers are kept in a direct-mapped table. */
+    static struct {
+        const void *kernel;
+        uint64_t shape;
+        int blocks;
+    } answers[RESIDENCY_SLOTS];
+    const uint64_t shape = (uint64_t)launch->shared_bytes << 32 | (uint64_t)launch->threads << 16 |
+                           (uint64_t)launch->cluster << 8 | (uint64_t)device->gpu;
+    const size_t slot = (((uintptr_t)launch->kernel ^ shape) * 0x9E3779B97F4A7C15u) >> 56;
+
+    tfan_status status = success();
+    pthread_mutex_lock(&cache_lock);
+    if (answers[slot].kernel != launch->kernel || answers[slot].shape != shape) {
+        status = ask_resident_blocks(launch, device, &answers[slot].blocks);
+        answers[slot].kernel = status.code == TFAN_OK ? launch->kernel : NULL;
+        answers[slot].shape = shape;
+    }
+    *blocks = answers[slot].blocks;
+    pthread_mutex_unlock(&cache_lock);
+    return status;
+}
+
+tfan_status gpu_zero(void *data, size_t bytes, const tfan_device *device) {
+    return from_cuda(cudaMemsetAsync(data, 0, bytes, device->stream), "zeroing memory");
+}
+
+tfan_status gpu_encode_tile_map(void *map, void *data, const int64_t sizes[4],
+                                const int64_t strides[3], int box_rows) {
+    typedef __typeof__(cuTensorMapEncodeTiled) encode_fn;
+    static _Atomic(encode_fn *) known_encode;
+    encode_fn *encode = atomic_load(&known_encode);
+    if (!encode) {
+        TRY(from_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", (void **)&encode,
+                                                       12000, cudaEnableDefault, NULL),
+                      "looking up cuTensorMapEncodeTiled"));
+        REQUIRE(encode, TFAN_RUNTIME, "the NVIDIA driver lacks cuTensorMapEncodeTiled; update it");
+        atomic_store(&known_encode, encode);
+    }
+    const cuuint64_t extents[] = {sizes[0], sizes[1], sizes[2], sizes[3]};
+    const cuuint64_t stride_bytes[] = {2 * strides[0], 2 * strides[1], 2 * strides[2]};
+    const cuuint32_t box[] = {64, box_rows, 1, 1}, element_steps[] = {1, 1, 1, 1};
+    const CUresult result =
+        encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, extents, stride_bytes, box,
+               element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    REQUIRE(result == CUDA_SUCCESS, TFAN_RUNTIME, "cuTensorMapEncodeTiled failed with error %d",
+            (int)result);
+    return success();
+}

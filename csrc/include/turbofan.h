@@ -1,0 +1,217 @@
+/* Turbofan's C API: fused transformer operators for the CPU and for GPUs.
+ *
+ * Every call takes a params struct and a device, and returns a status. Zero-initialise the structs:
+ * fields are only ever added, and zero means off. Strides count elements. The library allocates
+ * nothing and never waits for a GPU, so its calls can be captured in a graph. Outputs may not
+ * overlap inputs or each other unless their field says so. */
+#ifndef TURBOFAN_H
+#define TURBOFAN_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TFAN_API __attribute__((visibility("default")))
+
+/* ---- Status, types and devices ----------------------------------------------------------------
+ */
+
+typedef enum {
+    TFAN_OK,
+    TFAN_INVALID,       /* a size, stride or value is wrong */
+    TFAN_INVALID_DTYPE, /* an element type is wrong */
+    TFAN_UNSUPPORTED,   /* a valid call for which this device or build has no kernel */
+    TFAN_RUNTIME,       /* the GPU runtime refused */
+} tfan_code;
+
+typedef struct {
+    tfan_code code;
+    char why[252]; /* the argument, its value and what is allowed; set unless code is TFAN_OK */
+} tfan_status;
+
+typedef enum { TFAN_F32, TFAN_BF16, TFAN_F16 } tfan_dtype;
+
+typedef enum { TFAN_CPU, TFAN_GPU } tfan_device_kind;
+
+typedef void (*tfan_worker_fn)(int64_t first_worker, int64_t end_worker, void *job);
+
+/* Where a call runs. All zeros is the CPU, on the calling thread. */
+typedef struct {
+    tfan_device_kind kind;
+
+    int gpu;      /* ordinal; a call makes it the thread's current GPU */
+    void *stream; /* a cudaStream_t */
+
+    /* Keeps a kernel from starting while the one ahead of it drains (programmatic dependent
+     * launch). Results are the same either way. */
+    bool serial_launches;
+
+    int threads; /* how many workers a CPU kernel may use */
+    /* Calls `work` on ranges that cover [0, workers) once, on any threads, and waits for them. */
+    void (*run_workers)(int64_t workers, tfan_worker_fn work, void *job);
+} tfan_device;
+
+/* Scratch memory on the call's device, aligned to 16 bytes. Its contents do not matter. The
+ * operator's `_workspace` function gives the size for the same params and device; it validates them
+ * too, and looks at their pointers only to see which are set and how they are aligned. */
+typedef struct {
+    void *data;
+    size_t bytes;
+} tfan_workspace;
+
+/* The GPU architectures in this build, such as "sm_80 sm_90a compute_90"; empty for none. */
+TFAN_API const char *tfan_gpu_architectures(void);
+
+/* ---- Attention --------------------------------------------------------------------------------
+ */
+
+/* A [batch, seq, heads, dim] tensor whose last dimension is dense. */
+typedef struct {
+    void *data;
+    int64_t batch_stride, seq_stride, head_stride;
+} tfan_attn_tensor;
+
+/* out = softmax(scale * q k^T) v, where query head n uses key head n / (heads / kv_heads).
+ * A query that sees no key gets out = 0 and lse = -inf. */
+typedef struct {
+    tfan_attn_tensor q;   /* [batch, seq_q, heads, dim] */
+    tfan_attn_tensor k;   /* [batch, seq_k, kv_heads, dim] */
+    tfan_attn_tensor v;   /* [batch, seq_k, kv_heads, dim_v] */
+    tfan_attn_tensor out; /* [batch, seq_q, heads, dim_v] */
+    float *lse;           /* [batch, heads, seq_q], dense: log of each row's sum of exp(score) */
+    int64_t batch, seq_q, seq_k, heads, kv_heads, dim, dim_v;
+    tfan_dtype dtype; /* of every tfan_attn_tensor */
+    float scale;      /* finite and not negative; usually 1 / sqrt(dim) */
+    bool causal;      /* query i sees key j when j <= i + seq_k - seq_q */
+    /* Asks for the same bits in dq on every run, as the other results always have. Both passes give
+     * TFAN_UNSUPPORTED on a device where that cannot be had. */
+    bool deterministic;
+} tfan_attn_params;
+
+typedef struct {
+    tfan_attn_params fwd;        /* as given to tfan_attn_fwd; out and lse are read */
+    tfan_attn_tensor dout;       /* gradient of out */
+    const float *dlse;           /* gradient of lse, dense; optional */
+    tfan_attn_tensor dq, dk, dv; /* results, each optional */
+} tfan_attn_bwd_params;
+
+/* Whether the device's kernels can address `tensor`; if not, pass a dense copy. Give dimensions of
+ * size 1 any positive multiple of 8 as their stride. */
+TFAN_API bool tfan_attn_layout_ok(const tfan_attn_tensor *tensor, const tfan_device *device);
+
+TFAN_API tfan_status tfan_attn_fwd_workspace(const tfan_attn_params *p, const tfan_device *device,
+                                             size_t *bytes);
+TFAN_API tfan_status tfan_attn_fwd(const tfan_attn_params *p, const tfan_device *device,
+                                   tfan_workspace workspace);
+TFAN_API tfan_status tfan_attn_bwd_workspace(const tfan_attn_bwd_params *p,
+                                             const tfan_device *device, size_t *bytes);
+TFAN_API tfan_status tfan_attn_bwd(const tfan_attn_bwd_params *p, const tfan_device *device,
+                                   tfan_workspace workspace);
+
+/* ---- Rows: the operands of the norms and softmax------------------------------------------------
+ */
+
+/* `rows` rows of `cols` dense elements. Row r starts at r * stride[0], unless `fold` splits r into
+ * up to three coordinates, innermost first, that each have their own stride:
+ *     fold = {m, 0}: (r % m, r / m)        fold = {m, n}: (r % m, r / m % n, r / m / n)
+ * Folded shapes have fewer than 2^31 rows. */
+typedef struct {
+    int64_t rows, cols;
+    int64_t fold[2];
+} tfan_row_shape;
+
+typedef struct {
+    void *data;
+    tfan_dtype dtype;
+    int64_t stride[3];
+} tfan_rows;
+
+/* `cols` dense elements. */
+typedef struct {
+    void *data;
+    tfan_dtype dtype;
+} tfan_vector;
+
+/* ---- Norms ------------------------------------------------------------------------------------
+ */
+
+/* In fp32, over each row, with gain = weight, or 1 + weight when zero-centred:
+ *     s = x, or x + residual rounded to the residual's dtype
+ *     c = s - mean(s) for LayerNorm, s for RMSNorm
+ *     y = c / sqrt(mean(c^2) + eps) * gain + bias */
+typedef struct {
+    tfan_row_shape shape;
+    tfan_vector weight;
+    float eps;
+    bool subtract_mean; /* LayerNorm rather than RMSNorm */
+    bool zero_centered;
+} tfan_norm;
+
+typedef struct {
+    tfan_norm norm;
+    tfan_rows x;
+    tfan_rows residual; /* optional, RMSNorm only; x's dtype or fp32 */
+    tfan_vector bias;   /* optional, LayerNorm only */
+    tfan_rows y;        /* result in x's dtype; may be x itself */
+    tfan_rows sum;      /* result s, given with residual and in its dtype; may be residual itself */
+} tfan_norm_fwd_params;
+
+/* The row statistics are computed again from s, so the forward saves nothing else. Weight and bias
+ * gradients are the same bits on every run on one model of device. */
+typedef struct {
+    tfan_norm norm;
+    tfan_rows s;    /* the forward's sum, or its x if it had none; dy's dtype, or fp32 (RMSNorm) */
+    tfan_rows dy;   /* gradient of y */
+    tfan_rows dsum; /* gradient of sum, in s's dtype; optional, RMSNorm only */
+    tfan_rows dx;   /* result in dy's dtype; optional */
+    tfan_rows dresidual; /* the same values in s's dtype; optional, RMSNorm only */
+    tfan_vector dweight; /* optional */
+    tfan_vector dbias;   /* optional, LayerNorm only */
+} tfan_norm_bwd_params;
+
+/* `p` points to `count` norms, 1 or 2. Two must agree in their kind and in the dtypes of their
+ * rows, and share one GPU launch. */
+TFAN_API tfan_status tfan_norm_fwd(const tfan_norm_fwd_params *p, int count,
+                                   const tfan_device *device);
+TFAN_API tfan_status tfan_norm_bwd_workspace(const tfan_norm_bwd_params *p, int count,
+                                             const tfan_device *device, size_t *bytes);
+TFAN_API tfan_status tfan_norm_bwd(const tfan_norm_bwd_params *p, int count,
+                                   const tfan_device *device, tfan_workspace workspace);
+
+/* ---- Softmax ----------------------------------------------------------------------------------
+ */
+
+/* y = softmax(scale * x + bias) over each row's visible columns, in fp32. Hidden columns, and rows
+ * with none visible, get 0. A bias at or below -1e9, or at its dtype's minimum, hides its column.
+ */
+typedef struct {
+    tfan_row_shape shape;
+    tfan_rows x;
+    tfan_rows mask; /* optional; bytes, whatever its dtype says: 0 hides a column */
+    tfan_rows bias; /* optional */
+    tfan_rows y;    /* result in x's dtype */
+    float scale;
+    /* Rows form matrices of this many, in which row i sees column j <= i + cols - causal_rows. */
+    int64_t causal_rows;
+} tfan_softmax_fwd_params;
+
+/* dlogits = y * (dy - sum(y * dy)), the gradient of scale * x + bias. */
+typedef struct {
+    tfan_row_shape shape;
+    tfan_rows y, dy;
+    tfan_rows dx;      /* result scale * dlogits, in y's dtype; optional */
+    tfan_rows dlogits; /* result in any dtype; optional */
+    float scale;
+} tfan_softmax_bwd_params;
+
+TFAN_API tfan_status tfan_softmax_fwd(const tfan_softmax_fwd_params *p, const tfan_device *device);
+TFAN_API tfan_status tfan_softmax_bwd(const tfan_softmax_bwd_params *p, const tfan_device *device);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

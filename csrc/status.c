@@ -1,0 +1,46 @@
+#include "status.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+tfan_status failure(tfan_code code, const char *format, ...) {
+    tfan_status status = {.code = code};
+    va_list values;
+    va_start(values, format);
+    (void)vsnprintf(status.why, sizeof status.why, format, values);
+    va_end(values);
+    return status;
+}
+
+const char *dtype_name(tfan_dtype dtype) {
+    return dtype == TFAN_F32 ? "float32" : dtype == TFAN_BF16 ? "bfloat16" : "float16";
+}
+
+tfan_status check_call(const void *params, const tfan_device *device) {
+    REQUIRE(params && device, TFAN_INVALID, "params and device must not be NULL");
+    REQUIRE(device->kind == TFAN_CPU || device->kind == TFAN_GPU, TFAN_INVALID,
+            "device kind is %d; it must be TFAN_CPU or TFAN_GPU", (int)device->kind);
+#ifndef TFAN_CUDA
+    REQUIRE(device->kind == TFAN_CPU, TFAN_UNSUPPORTED,
+            "this build of turbofan has no GPU code. Put nvcc on PATH, leave TURBOFAN_CPU_ONLY "
+            "unset and reinstall: pip install --force-reinstall --no-deps <turbofan's source>");
+#endif
+    return success();
+}
+
+tfan_status check_dtype(const char *name, tfan_dtype dtype) {
+    REQUIRE(dtype == TFAN_F32 || dtype == TFAN_BF16 || dtype == TFAN_F16, TFAN_INVALID_DTYPE,
+            "%s has dtype code %d; it must be TFAN_F32, TFAN_BF16 or TFAN_F16", name, (int)dtype);
+    return success();
+}
+
+tfan_status check_workspace(tfan_workspace workspace, size_t needed) {
+    if (needed == 0) return success();
+    REQUIRE(workspace.bytes >= needed, TFAN_INVALID, "workspace has %zu bytes; this call needs %zu",
+            workspace.bytes, needed);
+    REQUIRE(workspace.data && aligned_16(workspace.data), TFAN_INVALID,
+            "workspace is at %p; it must be aligned to 16 bytes and not NULL", workspace.data);
+    return success();
+}
+
+const char *tfan_gpu_architectures(void) { return TFAN_ARCHITECTURES; }

@@ -1,0 +1,9 @@
+/* RMSNorm and LayerNorm on the CPU. The params have been checked. */
+#pragma once
+
+#include "common.h"
+
+void norm_fwd_cpu(const tfan_norm_fwd_params *p, const tfan_device *device);
+
+size_t norm_bwd_cpu_workspace(const tfan_norm_bwd_params *p);
+void norm_bwd_cpu(const tfan_norm_bwd_params *p, const tfan_device *device, void *workspace);

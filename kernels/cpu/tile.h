@@ -1,0 +1,15 @@
+/* Small fp32 matrix products for tiled attention. */
+#pragma once
+
+#include "common.h"
+
+/* Rows in a tile of queries or keys. Tiles are padded with zeros to this many rows, and their
+ * columns to a multiple of TILE_COLUMN_STEP. */
+enum { TILE = 64, TILE_COLUMN_STEP = 8 };
+
+/* c[rows][TILE] = a[rows][depth] . b[depth][TILE], where a's rows are `a_stride` apart. */
+void tile_product(float *c, const float *a, int a_stride, const float *b, int rows, int depth);
+
+/* c[rows][width] += transpose(a[depth][TILE]) . b[depth][width] */
+void tile_add_transposed_product(float *c, const float *a, const float *b, int rows, int width,
+                                 int depth);

@@ -1,0 +1,98 @@
+/* One warp's 16 rows of an accumulator (see wgmma.cuh): where its elements are, and writing it out.
+ */
+#pragma once
+
+#include "pipeline.cuh"
+
+/* Which of the thread's two rows register i belongs to. */
+DEVICE_FN int register_half(int i) { return i / 2 % 2; }
+DEVICE_FN int thread_row(int half) { return lane_index() / 4 + 8 * half; }
+
+/* Register i is column register_column(i) + thread_column(). */
+DEVICE_FN int register_column(int i) { return i / 4 * 8 + i % 2; }
+DEVICE_FN int thread_column() { return lane_index() % 4 * 2; }
+
+template <int COUNT> DEVICE_FN void clear(float (&values)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) values[i] = 0;
+}
+
+template <int COUNT> DEVICE_FN void scale_rows(float (&values)[COUNT], float upper, float lower) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) values[i] *= register_half(i) ? lower : upper;
+}
+
+template <tfan_dtype T, int COUNT>
+DEVICE_FN void pack(uint32_t (&pairs)[COUNT / 2], const float (&values)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT / 2; i++) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+}
+
+/* Writes 16 packed rows into a shared tile of TILE_ROWS, from `rows` on. */
+template <int TILE_ROWS, int COUNT>
+DEVICE_FN void stage_rows(void *rows, const uint32_t (&pairs)[COUNT], unsigned lane) {
+    const unsigned row = lane % 16;
+    const uint32_t first =
+        shared_address(rows) + row * PANEL_ROW_BYTES + (lane / 16 ^ row % 8) * 16;
+#pragma unroll
+    for (int step = 0; step < COUNT / 4; step++)
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                         (first ^ step % 4 * 32) + step / 4 * TILE_ROWS * PANEL_ROW_BYTES),
+                     "r"(pairs[4 * step]), "r"(pairs[4 * step + 1]), "r"(pairs[4 * step + 2]),
+                     "r"(pairs[4 * step + 3])
+                     : "memory");
+}
+
+/* 16-bit rows in global memory. Only `rows` of them and `columns` (a multiple of 8) exist. */
+typedef struct {
+    uint16_t *first;
+    int64_t stride;
+    int rows, columns;
+} global_rows;
+
+DEVICE_FN global_rows rows_at(const tfan_attn_tensor *t, tile_origin at, int seq, int dim) {
+    return {(uint16_t *)t->data + attn_offset(t, at.batch, at.row, at.head), t->seq_stride,
+            seq - at.row, dim};
+}
+
+/* A predicated store. Under a branch, the loads that feed several would run one by one. */
+DEVICE_FN void store_if(bool wanted, void *to, uint4 value) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+            (int)wanted),
+        "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+/* Rounds the warp's rows and writes them in whole 128-byte lines, by way of `staging`: 16 rows of a
+ * shared tile of TILE_ROWS that no other warp uses. Every staged byte is read back, so the writes
+ * have landed on return and the copy engine may refill the tile without a proxy fence. */
+template <tfan_dtype T, int TILE_ROWS, int COUNT>
+DEVICE_FN void store_rows(global_rows to, const float (&values)[COUNT], uint8_t *staging) {
+    const int lane = fresh_lane_index() & (LANES - 1), chunk = lane % 8;
+    uint32_t pairs[COUNT / 2];
+    pack<T>(pairs, values);
+    stage_rows<TILE_ROWS>(staging, pairs, lane);
+    __syncwarp();
+    uint16_t *line = to.first + lane / 8 * to.stride + 8 * chunk;
+#pragma unroll
+    for (int pass = 0; pass < 4; pass++, line += 4 * to.stride) {
+        const int row = 4 * pass + lane / 8;
+#pragma unroll
+        for (int panel = 0; panel < 2 * COUNT / PANEL; panel++) {
+            const uint4 eight =
+                *(const uint4 *)(staging + (panel * TILE_ROWS + row) * PANEL_ROW_BYTES +
+                                 (chunk ^ row % 8) * 16);
+            store_if(row < to.rows && panel * PANEL + 8 * chunk < to.columns, line + panel * PANEL,
+                     eight);
+        }
+    }
+    __syncwarp();
+}
+
+/* Writes fp32 fragments in register order, to shared or global memory. */
+template <int COUNT> DEVICE_FN void store_fragments(float *to, const float (&values)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT / 4; i++)
+        ((float4 *)to)[i * LANES + lane_index()] =
+            make_float4(values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]);
+}

@@ -1,0 +1,67 @@
+/* Online softmax over a thread's two rows of a score accumulator, in base 2. */
+#pragma once
+
+#include <float.h>
+
+#include "fragment.cuh"
+
+/* A row's weights so far are 2^(score * scale_log2 - shift), and `sum` is this thread's share of
+ * their total. */
+typedef struct {
+    float shift[2], sum[2];
+} running_softmax;
+
+/* The shift follows the row's maximum only once that is this far ahead, so weights stay below 256
+ * and most steps need not rescale the output. */
+#ifndef SHIFT_SLACK
+#define SHIFT_SLACK 8.0f
+#endif
+
+/* Beyond this a float's spacing reaches 1/2. A fused multiply-add would then leave the largest
+ * score a visible distance from its own rounded value, the shift, and its weight could overflow. */
+static constexpr float COARSE_SHIFT = 0x1p22f;
+
+DEVICE_FN running_softmax softmax_begin() { return {{-FLT_MAX, -FLT_MAX}, {0, 0}}; }
+
+DEVICE_FN float row_max(float value) {
+    value = fmaxf(value, shuffle_xor(value, 1));
+    return fmaxf(value, shuffle_xor(value, 2));
+}
+
+DEVICE_FN float row_sum(float value) {
+    value += shuffle_xor(value, 1);
+    return value + shuffle_xor(value, 2);
+}
+
+/* Replaces scores by weights. `decay` is what each row's earlier output must be multiplied by. */
+template <int COUNT>
+DEVICE_FN void softmax_step(running_softmax *state, float (&scores)[COUNT], float scale_log2,
+                            float (&decay)[2]) {
+    /* Two chains for each row, so that they hide each other's latency. */
+    float top[4];
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) top[i % 4] = i < 4 ? scores[i] : fmaxf(top[i % 4], scores[i]);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const float shift = __fmul_rn(row_max(fmaxf(top[2 * half], top[2 * half + 1])), scale_log2);
+        const bool moves = shift - state->shift[half] > SHIFT_SLACK;
+        decay[half] = moves ? fast_exp2(state->shift[half] - shift) : 1;
+        state->shift[half] = moves ? shift : state->shift[half];
+    }
+#ifndef NO_COARSE
+    if (__any_sync(~0u, fmaxf(fabsf(state->shift[0]), fabsf(state->shift[1])) > COARSE_SHIFT)) {
+        scale_rows(scores, scale_log2, scale_log2);
+        scale_log2 = 1;
+    }
+#endif
+    float added[2];
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        const int half = register_half(i);
+        scores[i] = fast_exp2(fmaf(scores[i], scale_log2, -state->shift[half]));
+        added[half] = i == 2 * half ? scores[i] : added[half] + scores[i];
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        state->sum[half] = fmaf(state->sum[half], decay[half], added[half]);
+}

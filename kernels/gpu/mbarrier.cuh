@@ -1,0 +1,55 @@
+/* Shared-memory barriers that count arrivals and bytes (NVIDIA sm_90 and later). */
+#pragma once
+
+#include "vendor.h"
+
+typedef uint64_t mbarrier;
+
+DEVICE_FN uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+DEVICE_FN void mbarrier_init(mbarrier *barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
+                 "r"(arrivals)
+                 : "memory");
+}
+
+/* Goes between the inits and the block or cluster barrier that publishes them. */
+DEVICE_FN void mbarrier_init_fence() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+DEVICE_FN void mbarrier_arrive(mbarrier *barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
+                 : "memory");
+}
+
+/* Arrives, and holds the phase open until asynchronous copies have delivered `bytes`. */
+DEVICE_FN void mbarrier_arrive_expecting(mbarrier *barrier, int bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+        "r"(bytes)
+        : "memory");
+}
+
+/* Waits for the end of the phase with this parity. A new barrier counts as having ended parity 1.
+ * With TFAN_BARRIER_DEADLINE, a wait of seconds traps instead of hanging the GPU. */
+DEVICE_FN void mbarrier_wait(mbarrier *barrier, uint32_t parity) {
+#ifdef TFAN_BARRIER_DEADLINE
+    const long long deadline = clock64() + (1ll << 32);
+    for (uint32_t done = 0; !done;) {
+        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+                     "selp.u32 %0, 1, 0, p; }"
+                     : "=r"(done)
+                     : "r"(shared_address(barrier)), "r"(parity)
+                     : "memory");
+        if (!done && clock64() > deadline) __trap();
+    }
+#else
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+                 "@!p bra again; }" ::"r"(shared_address(barrier)),
+                 "r"(parity)
+                 : "memory");
+#endif
+}

@@ -1,0 +1,203 @@
+/* RMSNorm and LayerNorm backward. With h the normalised row and g = dy * gain:
+ *
+ *     ds = rstd * (g - mean(g) - h * mean(g * h)) + dsum      (RMSNorm has no mean(g))
+ *     dweight = sum over rows of dy * h                       dbias = sum over rows of dy
+ *
+ * The grid is persistent: a team takes every n-th row and sums its share of the weight gradients,
+ * and a second kernel adds the shares up. T is the dtype of dy and dx, and R that of s. */
+#include "norm.cuh"
+
+/* Over a row of c (see norm.cuh). */
+typedef struct {
+    float squares, gc, c, g;
+} row_sums;
+
+typedef struct {
+    row_stats stats;
+    float mean_g, mean_gh;
+} row_terms;
+
+DEVICE_FN void add_to_sums(row_sums *sums, float c, float g) {
+    sums->squares += c * c;
+    sums->gc += g * c;
+    sums->c += c;
+    sums->g += g;
+}
+
+template <bool CENTRE>
+DEVICE_FN row_terms reduce_terms(row_team *team, const tfan_norm *norm, row_sums sums) {
+    if (CENTRE) {
+        float values[] = {sums.squares, sums.gc, sums.c, sums.g};
+        team_reduce<SUM>(team, values);
+        sums = {values[0], values[1], values[2], values[3]};
+    } else {
+        float values[] = {sums.squares, sums.gc};
+        team_reduce<SUM>(team, values);
+        sums = {values[0], values[1], 0, 0};
+    }
+    const row_stats stats = stats_of(norm, sums.c, sums.squares);
+    const float share = __fdividef(1, (float)(int)norm->shape.cols);
+    return {stats, sums.g * share, (sums.gc - stats.remainder * sums.g) * share * stats.rstd};
+}
+
+template <bool CENTRE> DEVICE_FN float input_gradient(float g, float h, row_terms terms) {
+    return terms.stats.rstd * ((CENTRE ? g - terms.mean_g : g) - h * terms.mean_gh);
+}
+
+/* Sums the shares of the block's teams and writes them to the block's row of `partials`. */
+template <int ITEMS, int N>
+DEVICE_FN void store_partials(float *partials, const row_team *team, int cols,
+                              const float (&shares)[ITEMS][N]) {
+    const int block_teams = (int)blockDim.x >> team->team_log2, span = N << team->team_log2;
+    float *row = partials + (team->number - team->block_team) / block_teams * cols;
+    float *table = (float *)(block_shared_memory() + TEAM_BARRIER_BYTES);
+    if (block_teams == 1) {
+        UNROLL for (int item = 0; item < ITEMS; item++) {
+            const int column = packet_column<N>(team, item);
+            store_packet(row, column, column < cols, rounded<TFAN_F32>(shares[item]));
+        }
+        return;
+    }
+    UNROLL for (int item = 0; item < ITEMS; item++) {
+        __syncthreads();
+        store_packet(table, (int)threadIdx.x * N, true, rounded<TFAN_F32>(shares[item]));
+        __syncthreads();
+        for (int i = (int)threadIdx.x; i < span && item * span + i < cols; i += (int)blockDim.x) {
+            float sum = 0;
+            for (int other = 0; other < block_teams; other++) sum += table[other * span + i];
+            row[item * span + i] = sum;
+        }
+    }
+}
+
+template <tfan_dtype T, tfan_dtype R, bool CENTRE, int ELEMENTS>
+static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
+    norm_bwd_resident(KERNEL_ARGS(norm_bwd_args) a) {
+    constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
+    const int job = job_of_block(a.plan);
+    const tfan_norm_bwd_params *p = &a.p[job];
+    const tfan_row_shape *shape = &p->norm.shape;
+    const bool adds_dsum = !CENTRE && p->dsum.data;
+    row_team team = join_job(a.plan, job);
+    wait_for_earlier_kernels();
+    let_later_kernels_start();
+
+    /* The next row loads while this one is worked on. */
+    packet<R, N> next_s[ITEMS], dsum[ITEMS];
+    packet<T, N> next_dy[ITEMS];
+    team_row row = row_numbered(shape, team.number);
+    load_row(next_s, &p->s, &team, row);
+    load_row(next_dy, &p->dy, &team, row);
+    float gain[ITEMS][N], dweight[ITEMS][N] = {}, dbias[ITEMS][N] = {};
+    UNROLL for (int item = 0; item < ITEMS; item++)
+        load_gain(gain[item], &p->norm, packet_column<N>(&team, item));
+
+    for (int64_t number = team.number; number - team.block_team < shape->rows;
+         number += team.teams) {
+        row = row_numbered(shape, number);
+#ifdef NO_REG_PREFETCH
+        load_row(next_s, &p->s, &team, row);
+        load_row(next_dy, &p->dy, &team, row);
+#endif
+        if (adds_dsum) load_row(dsum, &p->dsum, &team, row);
+        float c[ITEMS][N], dy[ITEMS][N];
+        UNROLL for (int item = 0; item < ITEMS; item++) {
+            unpack(c[item], next_s[item]);
+            unpack(dy[item], next_dy[item]);
+        }
+        const team_row next = row_numbered(shape, number + team.teams);
+#ifndef NO_REG_PREFETCH
+        load_row(next_s, &p->s, &team, next);
+        load_row(next_dy, &p->dy, &team, next);
+#endif
+        if (adds_dsum) prefetch_row<R, ITEMS, N>(&p->dsum, &team, next);
+        if (a.ahead) {
+            const team_row far = row_numbered(shape, number + a.ahead * team.teams);
+            prefetch_row<R, ITEMS, N>(&p->s, &team, far);
+            prefetch_row<T, ITEMS, N>(&p->dy, &team, far);
+        }
+
+        if (CENTRE) centre_resident(&team, c, (int)shape->cols);
+        row_sums sums = {};
+        UNROLL for (int item = 0; item < ITEMS; item++) {
+            UNROLL for (int i = 0; i < N; i++)
+                add_to_sums(&sums, c[item][i], dy[item][i] * gain[item][i]);
+        }
+        row_terms terms = reduce_terms<CENTRE>(&team, &p->norm, sums);
+        /* A team without a row has zeros, whose rstd is infinite when eps is 0. */
+        if (row.cols == 0) terms.stats.rstd = 0;
+
+        float ds[ITEMS][N];
+        UNROLL for (int item = 0; item < ITEMS; item++) {
+            UNROLL for (int i = 0; i < N; i++) {
+                const float h = normalised<CENTRE>(c[item][i], terms.stats);
+                dweight[item][i] += dy[item][i] * h;
+                dbias[item][i] += dy[item][i];
+                ds[item][i] = input_gradient<CENTRE>(dy[item][i] * gain[item][i], h, terms);
+            }
+        }
+        if (adds_dsum) {
+            UNROLL for (int item = 0; item < ITEMS; item++) {
+                float addend[N];
+                unpack(addend, dsum[item]);
+                UNROLL for (int i = 0; i < N; i++)
+                    ds[item][i] += addend[i];
+            }
+        }
+        if (p->dx.data) store_row<T>(&p->dx, &team, row, ds);
+        if (!CENTRE && p->dresidual.data) store_row<R>(&p->dresidual, &team, row, ds);
+    }
+
+    if (a.dweight_partials[job])
+        store_partials(a.dweight_partials[job], &team, (int)shape->cols, dweight);
+    if (CENTRE && a.dbias_partials[job])
+        store_partials(a.dbias_partials[job], &team, (int)shape->cols, dbias);
+}
+
+DEVICE_FN void accumulate(float *partials, int64_t index, float value, bool first) {
+    if (partials) partials[index] = first ? value : partials[index] + value;
+}
+
+template <tfan_dtype T, tfan_dtype R, bool CENTRE>
+static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_bwd_streaming(
+    KERNEL_ARGS(norm_bwd_args) a) {
+    const int job = job_of_block(a.plan);
+    const tfan_norm_bwd_params *p = &a.p[job];
+    const tfan_row_shape *shape = &p->norm.shape;
+    row_team team = join_job(a.plan, job);
+    wait_for_earlier_kernels();
+
+    for (int64_t number = team.number; number - team.block_team < shape->rows;
+         number += team.teams) {
+        const team_row row = row_numbered(shape, number);
+        const void *s = row_start(&p->s, row.index), *dy = row_start(&p->dy, row.index);
+        const float mean = CENTRE ? streamed_mean<R>(&team, s, row.cols) : 0;
+        row_sums sums = {};
+        for (int column = team.rank; column < row.cols; column += team.size)
+            add_to_sums(&sums, load_element(s, R, column) - mean,
+                        load_element(dy, T, column) * gain_at(&p->norm, column));
+        const row_terms terms = reduce_terms<CENTRE>(&team, &p->norm, sums);
+
+        for (int column = team.rank; column < row.cols; column += team.size) {
+            const float h = normalised<CENTRE>(load_element(s, R, column) - mean, terms.stats);
+            const float gradient = load_element(dy, T, column);
+            float ds = input_gradient<CENTRE>(gradient * gain_at(&p->norm, column), h, terms);
+            if (p->dsum.data) ds += load_element(row_start(&p->dsum, row.index), R, column);
+            if (p->dx.data) store_element(row_start(&p->dx, row.index), T, column, ds);
+            if (p->dresidual.data)
+                store_element(row_start(&p->dresidual, row.index), R, column, ds);
+            const int64_t share = team.number * row.cols + column;
+            accumulate(a.dweight_partials[job], share, gradient * h, number == team.number);
+            accumulate(a.dbias_partials[job], share, gradient, number == team.number);
+        }
+    }
+}
+
+#define RESIDENT(T, R, CENTRE, ELEMENTS)                                                           \
+    {{T, R, CENTRE}, ELEMENTS, (const void *)norm_bwd_resident<T, R, CENTRE, ELEMENTS>}
+#define VARIANTS(T, R, CENTRE)                                                                     \
+    RESIDENT(T, R, CENTRE, 8), RESIDENT(T, R, CENTRE, 16), {                                       \
+        {T, R, CENTRE}, 0, (const void *)norm_bwd_streaming<T, R, CENTRE>                          \
+    }
+
+const row_variant norm_bwd_variants[] = {FOR_EACH_NORM_KIND(VARIANTS), {}};

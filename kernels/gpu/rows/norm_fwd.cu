@@ -1,0 +1,139 @@
+/* RMSNorm and LayerNorm forward, with the optional residual add. A team does one row.
+ * T is the dtype of x and y, and R that of the residual and the sum. */
+#include "norm.cuh"
+
+template <bool CENTRE>
+DEVICE_FN row_stats reduce_stats(row_team *team, const tfan_norm *norm, float sum, float squares) {
+    if (!CENTRE) return stats_of(norm, 0, team_reduce_one<SUM>(team, squares));
+    float moments[] = {sum, squares};
+    team_reduce<SUM>(team, moments);
+    return stats_of(norm, moments[0], moments[1]);
+}
+
+/* Loads s, and writes the sum if there is a residual. All loads start before the first store. */
+template <tfan_dtype T, tfan_dtype R, bool CENTRE, int ITEMS, int N>
+DEVICE_FN void load_and_add(float (&s)[ITEMS][N], const tfan_norm_fwd_params *p,
+                            const row_team *team, team_row row) {
+    packet<T, N> x[ITEMS];
+    load_row(x, &p->x, team, row);
+    if (CENTRE || (R == T && !p->residual.data)) {
+        UNROLL for (int item = 0; item < ITEMS; item++)
+            unpack(s[item], x[item]);
+        return;
+    }
+
+    packet<R, N> residual[ITEMS];
+    load_row(residual, &p->residual, team, row);
+    void *sum_row = element_at(p->sum.data, R, row_offset(&p->sum, row.index));
+    UNROLL for (int item = 0; item < ITEMS; item++) {
+        const int column = packet_column<N>(team, item);
+        float addend[N];
+        unpack(s[item], x[item]);
+        unpack(addend, residual[item]);
+        UNROLL for (int i = 0; i < N; i++)
+            s[item][i] += addend[i];
+        const packet<R, N> sum = rounded<R>(s[item]);
+        store_packet(sum_row, column, column < row.cols, sum);
+        unpack(s[item], sum);
+    }
+}
+
+template <tfan_dtype T, tfan_dtype R, bool CENTRE, int ELEMENTS>
+static __global__ void __launch_bounds__(ROW_MAX_THREADS, T == TFAN_F32 && ELEMENTS == 32 ? 1 : 2)
+    norm_fwd_resident(KERNEL_ARGS(norm_fwd_args) a) {
+    constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
+    const int job = job_of_block(a.plan);
+    const tfan_norm_fwd_params *p = &a.p[job];
+    row_team team = join_job(a.plan, job);
+    const team_row row = row_numbered(&p->norm.shape, team.number);
+    const int cols = row.cols;
+    wait_for_earlier_kernels();
+#ifndef LATE_TRIGGER
+    let_later_kernels_start();
+#endif
+
+#ifndef NO_WPREFETCH
+    /* With few rows nothing else hides the latency of the weights. */
+    if (ELEMENTS < 32) {
+        UNROLL for (int item = 0; item < ITEMS; item++) {
+            const int column = packet_column<N>(&team, item);
+            if (column < cols)
+                prefetch_to_l1(element_at(p->norm.weight.data, p->norm.weight.dtype, column));
+            if (CENTRE && column < cols && p->bias.data)
+                prefetch_to_l1(element_at(p->bias.data, p->bias.dtype, column));
+        }
+    }
+#endif
+    float c[ITEMS][N];
+    load_and_add<T, R, CENTRE>(c, p, &team, row);
+    if (CENTRE) centre_resident(&team, c, cols);
+    float sum = 0, squares = 0;
+    UNROLL for (int item = 0; item < ITEMS; item++) {
+        UNROLL for (int i = 0; i < N; i++) {
+            sum += c[item][i];
+            squares += c[item][i] * c[item][i];
+        }
+    }
+    const row_stats stats = reduce_stats<CENTRE>(&team, &p->norm, sum, squares);
+
+    void *y_row = element_at(p->y.data, T, row_offset(&p->y, row.index));
+    UNROLL for (int item = 0; item < ITEMS; item++) {
+        const int column = packet_column<N>(&team, item);
+        float gain[N], y[N] = {};
+        load_gain(gain, &p->norm, column);
+        if (CENTRE && p->bias.data)
+            load_values(y, p->bias.data, p->bias.dtype, column, column < cols);
+        UNROLL for (int i = 0; i < N; i++) {
+            const float h = normalised<CENTRE>(c[item][i], stats);
+            y[i] = CENTRE ? h * gain[i] + y[i] : h * gain[i];
+        }
+        store_packet(y_row, column, column < cols, rounded<T>(y));
+    }
+}
+
+template <tfan_dtype T, tfan_dtype R, bool CENTRE>
+static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_fwd_streaming(
+    KERNEL_ARGS(norm_fwd_args) a) {
+    const int job = job_of_block(a.plan);
+    const tfan_norm_fwd_params *p = &a.p[job];
+    row_team team = join_job(a.plan, job);
+    const team_row row = row_numbered(&p->norm.shape, team.number);
+    const int cols = row.cols;
+    wait_for_earlier_kernels();
+
+    /* A thread reads back only the columns of the sum that it wrote. */
+    const void *x = row_start(&p->x, row.index), *s = x;
+    if (p->residual.data) {
+        const void *residual = row_start(&p->residual, row.index);
+        void *sum = row_start(&p->sum, row.index);
+        for (int column = team.rank; column < cols; column += team.size)
+            store_element(sum, R, column,
+                          load_element(x, T, column) + load_element(residual, R, column));
+        s = sum;
+    }
+    const float mean = CENTRE ? streamed_mean<R>(&team, s, cols) : 0;
+    float sum = 0, squares = 0;
+    for (int column = team.rank; column < cols; column += team.size) {
+        const float c = load_element(s, R, column) - mean;
+        sum += c;
+        squares += c * c;
+    }
+    const row_stats stats = reduce_stats<CENTRE>(&team, &p->norm, sum, squares);
+
+    void *y = row_start(&p->y, row.index);
+    for (int column = team.rank; column < cols; column += team.size) {
+        float value = normalised<CENTRE>(load_element(s, R, column) - mean, stats) *
+                      gain_at(&p->norm, column);
+        if (CENTRE && p->bias.data) value += load_element(p->bias.data, p->bias.dtype, column);
+        store_element(y, T, column, value);
+    }
+}
+
+#define RESIDENT(T, R, CENTRE, ELEMENTS)                                                           \
+    {{T, R, CENTRE}, ELEMENTS, (const void *)norm_fwd_resident<T, R, CENTRE, ELEMENTS>}
+#define VARIANTS(T, R, CENTRE)                                                                     \
+    RESIDENT(T, R, CENTRE, 8), RESIDENT(T, R, CENTRE, 16), RESIDENT(T, R, CENTRE, 32), {           \
+        {T, R, CENTRE}, 0, (const void *)norm_fwd_streaming<T, R, CENTRE>                          \
+    }
+
+const row_variant norm_fwd_variants[] = {FOR_EACH_NORM_KIND(VARIANTS), {}};

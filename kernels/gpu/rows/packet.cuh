@@ -1,0 +1,93 @@
+/* N neighbouring elements in their stored form, moved by the widest accesses that their size
+ * allows. */
+#pragma once
+
+#include "gpu/vendor.h"
+
+#define UNROLL _Pragma("unroll")
+
+template <tfan_dtype T> constexpr int PACKET = T == TFAN_F32 ? 4 : 8;
+
+template <tfan_dtype T, int N> struct packet {
+    enum { WORDS = T == TFAN_F32 ? N : N / 2 };
+    alignas(WORDS < 4 ? 4 * WORDS : 16) uint32_t words[WORDS];
+};
+
+/* Zeros unless `wanted`. */
+template <tfan_dtype T, int N>
+DEVICE_FN packet<T, N> load_packet(const void *row, int column, bool wanted) {
+    packet<T, N> loaded = {};
+    if (wanted) loaded = *(const packet<T, N> *)element_at(row, T, column);
+    return loaded;
+}
+
+template <tfan_dtype T, int N> DEVICE_FN void unpack(float (&values)[N], packet<T, N> stored) {
+    UNROLL for (int i = 0; i < N; i++) {
+        values[i] = T == TFAN_F32 ? __uint_as_float(stored.words[T == TFAN_F32 ? i : 0])
+                    : i % 2       ? high_of_pair<T>(stored.words[i / 2])
+                                  : low_of_pair<T>(stored.words[i / 2]);
+    }
+}
+
+template <tfan_dtype T, int N> DEVICE_FN packet<T, N> rounded(const float (&values)[N]) {
+    packet<T, N> stored;
+    UNROLL for (int i = 0; i < packet<T, N>::WORDS; i++) {
+        stored.words[i] = T == TFAN_F32 ? __float_as_uint(values[i])
+                                        : pack_pair<T>(values[2 * i % N], values[(2 * i + 1) % N]);
+    }
+    return stored;
+}
+
+template <tfan_dtype T, int N>
+DEVICE_FN void store_packet(void *row, int column, bool wanted, packet<T, N> stored) {
+    if (wanted) *(packet<T, N> *)element_at(row, T, column) = stored;
+}
+
+/* The same packet. The compiler unpacks it again, rather than keep the floats of an earlier unpack
+ * in twice the registers. */
+template <tfan_dtype T, int N> DEVICE_FN packet<T, N> opaque(packet<T, N> stored) {
+    UNROLL for (uint32_t &word : stored.words)
+        forget_origin(&word);
+    return stored;
+}
+
+/* The forms for operands whose dtype is known only at run time. */
+
+template <int N>
+DEVICE_FN void load_values(float (&values)[N], const void *row, tfan_dtype dtype, int column,
+                           bool wanted) {
+    if (dtype == TFAN_BF16) {
+        unpack(values, load_packet<TFAN_BF16, N>(row, column, wanted));
+    } else if (dtype == TFAN_F32) {
+        unpack(values, load_packet<TFAN_F32, N>(row, column, wanted));
+    } else {
+        unpack(values, load_packet<TFAN_F16, N>(row, column, wanted));
+    }
+}
+
+template <int N>
+DEVICE_FN void store_values(void *row, tfan_dtype dtype, int column, bool wanted,
+                            const float (&values)[N]) {
+    if (dtype == TFAN_BF16) {
+        store_packet(row, column, wanted, rounded<TFAN_BF16>(values));
+    } else if (dtype == TFAN_F32) {
+        store_packet(row, column, wanted, rounded<TFAN_F32>(values));
+    } else {
+        store_packet(row, column, wanted, rounded<TFAN_F16>(values));
+    }
+}
+
+DEVICE_FN float load_element(const void *row, tfan_dtype dtype, int column) {
+    if (dtype == TFAN_F32) return ((const float *)row)[column];
+    const uint16_t bits = ((const uint16_t *)row)[column];
+    return dtype == TFAN_BF16 ? low_of_pair<TFAN_BF16>(bits) : low_of_pair<TFAN_F16>(bits);
+}
+
+DEVICE_FN void store_element(void *row, tfan_dtype dtype, int column, float value) {
+    if (dtype == TFAN_F32) {
+        ((float *)row)[column] = value;
+    } else {
+        ((uint16_t *)row)[column] = (uint16_t)(dtype == TFAN_BF16 ? pack_pair<TFAN_BF16>(value, 0)
+                                                                  : pack_pair<TFAN_F16>(value, 0));
+    }
+}

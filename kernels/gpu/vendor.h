@@ -1,0 +1,106 @@
+/* What differs between CUDA and HIP. Kernels that serve both include this and name neither. */
+#pragma once
+
+#include "common.h"
+
+#define DEVICE_FN static __device__ __forceinline__
+
+#ifdef __HIPCC__
+
+#include <hip/hip_runtime.h>
+
+#define KERNEL_ARGS(type) const type
+enum { LANES = 64 };
+
+DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask); }
+
+/* Rounds two floats to 16 bits each; `low` takes the lower address. */
+template <tfan_dtype T> DEVICE_FN uint32_t pack_pair(float low, float high) {
+    if (T == TFAN_BF16)
+        return __builtin_bit_cast(uint16_t, (__bf16)low) |
+               (uint32_t)__builtin_bit_cast(uint16_t, (__bf16)high) << 16;
+    return __builtin_bit_cast(uint16_t, (_Float16)low) |
+           (uint32_t)__builtin_bit_cast(uint16_t, (_Float16)high) << 16;
+}
+
+DEVICE_FN float widen_f16(uint16_t bits) { return (float)__builtin_bit_cast(_Float16, bits); }
+
+DEVICE_FN float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+
+DEVICE_FN void forget_origin(uint32_t *) {}
+DEVICE_FN void prefetch_to_l1(const void *) {}
+DEVICE_FN void prefetch_to_l2(const void *) {}
+DEVICE_FN void wait_for_earlier_kernels() {}
+DEVICE_FN void let_later_kernels_start() {}
+
+#else
+
+#define KERNEL_ARGS(type) const __grid_constant__ type
+enum { LANES = 32 };
+
+#if __CUDA_ARCH__ >= 900
+#define HAS_CLUSTERS 1
+#endif
+
+DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+/* Rounds two floats to 16 bits each; `low` takes the lower address. */
+template <tfan_dtype T> DEVICE_FN uint32_t pack_pair(float low, float high) {
+    uint32_t pair;
+    if (T == TFAN_BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    if (T != TFAN_BF16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+DEVICE_FN float widen_f16(uint16_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+/* Results below 2^-126 become 0. */
+DEVICE_FN float fast_exp2(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
+/* Hides from the optimiser where a value came from. */
+DEVICE_FN void forget_origin(uint32_t *value) { asm volatile("" : "+r"(*value)); }
+
+DEVICE_FN void prefetch_to_l1(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+DEVICE_FN void prefetch_to_l2(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/* See gpu_launch's `starts_early`. */
+DEVICE_FN void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE_FN void let_later_kernels_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#endif
+
+/* The launch's `shared_bytes`. */
+DEVICE_FN uint8_t *block_shared_memory() {
+    extern __shared__ __attribute__((aligned(1024))) uint8_t shared_bytes[];
+    return shared_bytes;
+}
+
+template <tfan_dtype T> DEVICE_FN float low_of_pair(uint32_t pair) {
+    return T == TFAN_BF16 ? __uint_as_float(pair << 16) : widen_f16((uint16_t)pair);
+}
+
+template <tfan_dtype T> DEVICE_FN float high_of_pair(uint32_t pair) {
+    return T == TFAN_BF16 ? __uint_as_float(pair & 0xFFFF0000u) : widen_f16((uint16_t)(pair >> 16));
+}
