@@ -1,0 +1,89 @@
+// The norms that write into the caller's tensors. They have no backward.
+#include "mutation.h"
+#include "norm_call.h"
+
+namespace turbofan {
+namespace {
+
+void rmsnorm_out_meta(const Tensor &x, const Tensor &weight, const Tensor &out, double, bool,
+                      Hint) {
+    check_norm_input("x", x, "weight", weight);
+    check_twin("out", out, "x", x);
+}
+
+void rmsnorm_out(const Tensor &x, const Tensor &weight, const Tensor &out, double eps,
+                 bool zero_centered, Hint pdl) {
+    rmsnorm_out_meta(x, weight, out, eps, zero_centered, pdl);
+    check_writable("out", out);
+    NormForward norm{{eps, zero_centered}, x, weight, safe_target(out, x, {&weight})};
+    run_forward(pdl, norm);
+    deliver(out, norm.y);
+}
+
+void fused_add_meta(const Tensor &x, const Tensor &residual, const Tensor &weight, double, Hint) {
+    check_norm_input("x", x, "weight", weight);
+    check_residual(residual, x);
+}
+
+template <bool ZeroCentered>
+void fused_add(const Tensor &x, const Tensor &residual, const Tensor &weight, double eps,
+               Hint pdl) {
+    fused_add_meta(x, residual, weight, eps, pdl);
+    check_writable("x", x);
+    check_writable("residual", residual);
+    check_distinct("x", x, "residual", residual);
+    NormForward norm{{eps, ZeroCentered},
+                     x,
+                     weight,
+                     safe_target(x, x, {&weight, &residual}),
+                     residual,
+                     safe_target(residual, residual, {&weight, &x})};
+    run_forward(pdl, norm);
+    deliver(x, norm.y);
+    deliver(residual, norm.sum);
+}
+
+void dual_out_meta(const Tensor &x1, const Tensor &weight1, const Tensor &x2, const Tensor &weight2,
+                   const Tensor &out1, const Tensor &out2, double, std::optional<double>, Hint) {
+    check_dual_inputs(x1, weight1, x2, weight2);
+    check_twin("out1", out1, "x1", x1);
+    check_twin("out2", out2, "x2", x2);
+}
+
+void dual_out(const Tensor &x1, const Tensor &weight1, const Tensor &x2, const Tensor &weight2,
+              const Tensor &out1, const Tensor &out2, double eps1, std::optional<double> eps2,
+              Hint pdl) {
+    dual_out_meta(x1, weight1, x2, weight2, out1, out2, eps1, eps2, pdl);
+    check_writable("out1", out1);
+    check_writable("out2", out2);
+    check_distinct("out1", out1, "out2", out2);
+    NormForward first{{eps1}, x1, weight1, safe_target(out1, x1, {&weight1, &x2, &weight2, &out2})};
+    NormForward second{
+        {eps2.value_or(eps1)}, x2, weight2, safe_target(out2, x2, {&weight2, &x1, &weight1})};
+    run_forward(pdl, first, second);
+    deliver(out1, first.y);
+    deliver(out2, second.y);
+}
+
+TORCH_LIBRARY_FRAGMENT(turbofan, library) {
+    define(library,
+           "_rmsnorm_out(Tensor x, Tensor weight, Tensor(a!) out, float eps, bool zero_centered, "
+           "bool? enable_pdl) -> ()");
+    implement_mutation<rmsnorm_out, rmsnorm_out_meta>(library, "_rmsnorm_out");
+
+    define(library,
+           "fused_add_rmsnorm(Tensor(a!) x, Tensor(b!) residual, Tensor weight, float eps=1e-6, "
+           "bool? enable_pdl=None) -> ()");
+    implement_mutation<fused_add<false>, fused_add_meta>(library, "fused_add_rmsnorm");
+    define(library, "gemma_fused_add_rmsnorm(Tensor(a!) x, Tensor(b!) residual, Tensor weight, "
+                    "float eps=1e-6, bool? enable_pdl=None) -> ()");
+    implement_mutation<fused_add<true>, fused_add_meta>(library, "gemma_fused_add_rmsnorm");
+
+    define(library,
+           "_dual_rmsnorm_out(Tensor x1, Tensor weight1, Tensor x2, Tensor weight2, "
+           "Tensor(a!) out1, Tensor(b!) out2, float eps1, float? eps2, bool? enable_pdl) -> ()");
+    implement_mutation<dual_out, dual_out_meta>(library, "_dual_rmsnorm_out");
+}
+
+} // namespace
+} // namespace turbofan

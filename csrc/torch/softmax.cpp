@@ -1,0 +1,125 @@
+// scaled_softmax and its gradient.
+#include <ATen/ExpandUtils.h>
+
+#include "rows.h"
+
+namespace turbofan {
+namespace {
+
+void check_broadcasts(const char *name, const Tensor &t, const Tensor &x) {
+    TORCH_CHECK_VALUE(at::is_expandable_to(t.sym_sizes(), x.sym_sizes()), name, " has shape ",
+                      t.sym_sizes(), "; it must broadcast to x's, ", x.sym_sizes());
+}
+
+Tensor softmax_fwd_meta(const Tensor &x, double, const OptionalTensor &mask,
+                        const OptionalTensor &bias, bool causal) {
+    check_floating("x", x, "x", x);
+    check_has_rows("x", x);
+    TORCH_CHECK_VALUE(!causal || x.dim() >= 2, "x has shape ", x.sym_sizes(),
+                      "; causal needs at least two dimensions, queries and keys");
+    if (mask) {
+        check_on_device("mask", *mask, "x", x);
+        TORCH_CHECK_TYPE(
+            mask->scalar_type() == at::kBool, "mask is ", dtype_name(mask->scalar_type()),
+            "; it must be torch.bool, True where a column is kept. Pass an additive mask as bias");
+        check_broadcasts("mask", *mask, x);
+    }
+    if (bias) {
+        check_floating("bias", *bias, "x", x);
+        check_broadcasts("bias", *bias, x);
+    }
+    return empty_like_shape(x);
+}
+
+Tensor softmax_fwd(const Tensor &x, double scale, const OptionalTensor &mask,
+                   const OptionalTensor &bias, bool causal) {
+    Tensor y = softmax_fwd_meta(x, scale, mask, bias, causal), input = x;
+    const Call call(x);
+    Tensor full_mask = mask ? mask->expand(x.sizes()) : Tensor();
+    Tensor full_bias = bias ? bias->expand(x.sizes()) : Tensor();
+    const RowLayout layout{&input, &full_mask, &full_bias, &y};
+    const tfan_softmax_fwd_params p{
+        layout.shape,   layout.rows(input),        layout.rows(full_mask), layout.rows(full_bias),
+        layout.rows(y), static_cast<float>(scale), causal ? x.size(-2) : 0};
+    raise_unless_ok(tfan_softmax_fwd(&p, &call.device));
+    return y;
+}
+
+// A dtype asks for dlogits.
+std::tuple<Tensor, Tensor> softmax_bwd_meta(const Tensor &dy, const Tensor &y, double,
+                                            bool wants_dx,
+                                            std::optional<at::ScalarType> dlogits_dtype) {
+    check_floating("y", y, "y", y);
+    check_has_rows("y", y);
+    check_same_dtype("dy", dy, "y", y);
+    check_shape("dy", dy, y.sym_sizes(), "like y");
+    const Tensor dlogits = dlogits_dtype ? empty_like_shape(y, *dlogits_dtype) : Tensor();
+    if (dlogits_dtype) check_floating("dlogits", dlogits, "dlogits", dlogits);
+    return {wants_dx ? empty_like_shape(y) : Tensor(), dlogits};
+}
+
+std::tuple<Tensor, Tensor> softmax_bwd(const Tensor &dy, const Tensor &y, double scale,
+                                       bool wants_dx, std::optional<at::ScalarType> dlogits_dtype) {
+    auto [dx, dlogits] = softmax_bwd_meta(dy, y, scale, wants_dx, dlogits_dtype);
+    const Call call(y);
+    Tensor result = y, gradient = dy;
+    const RowLayout layout{&result, &gradient, &dx, &dlogits};
+    const tfan_softmax_bwd_params p{layout.shape,          layout.rows(result),
+                                    layout.rows(gradient), layout.rows(dx),
+                                    layout.rows(dlogits),  static_cast<float>(scale)};
+    raise_unless_ok(tfan_softmax_bwd(&p, &call.device));
+    return {dx, dlogits};
+}
+
+const auto &softmax_fwd_op() { return dispatched<softmax_fwd>("turbofan::scaled_softmax"); }
+
+struct Softmax : torch::autograd::Function<Softmax> {
+    static Tensor forward(AutogradContext *ctx, const Tensor &x, const OptionalTensor &bias,
+                          const OptionalTensor &mask, double scale, bool causal) {
+        const at::AutoDispatchBelowADInplaceOrView below_autograd;
+        Tensor y = softmax_fwd_op().call(x, scale, mask, bias, causal);
+        ctx->save_for_backward({y});
+        ctx->saved_data["scale"] = scale;
+        if (bias) {
+            // Autograd sums dlogits to the bias's shape and casts it. Such a sum is taken in fp32.
+            const bool summed = !TORCH_GUARD_OR_FALSE(bias->sym_numel().sym_eq(x.sym_numel()));
+            ctx->saved_data["dlogits_dtype"] = summed ? at::kFloat : bias->scalar_type();
+        }
+        return y;
+    }
+
+    static variable_list backward(AutogradContext *ctx, const variable_list &grads) {
+        const bool wants_dbias =
+            ctx->saved_data.count("dlogits_dtype") != 0 && ctx->needs_input_grad(1);
+        auto [dx, dlogits] =
+            dispatched<softmax_bwd>("turbofan::_softmax_bwd")
+                .call(grads[0], ctx->get_saved_variables()[0], ctx->saved_data["scale"].toDouble(),
+                      ctx->needs_input_grad(0),
+                      wants_dbias ? std::optional(ctx->saved_data["dlogits_dtype"].toScalarType())
+                                  : std::nullopt);
+        return {dx, dlogits, {}, {}, {}};
+    }
+};
+
+Tensor softmax_fwd_autograd(const Tensor &x, double scale, const OptionalTensor &mask,
+                            const OptionalTensor &bias, bool causal) {
+    if (any_needs_gradient(x, bias)) return Softmax::apply(x, bias, mask, scale, causal);
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return softmax_fwd_op().call(x, scale, mask, bias, causal);
+}
+
+TORCH_LIBRARY_FRAGMENT(turbofan, library) {
+    define(library,
+           "scaled_softmax(Tensor x, float scale=1.0, *, Tensor? mask=None, Tensor? bias=None, "
+           "bool causal=False) -> Tensor");
+    implement<softmax_fwd, softmax_fwd_meta>(library, "scaled_softmax");
+    implement_autograd<softmax_fwd_autograd>(library, "scaled_softmax");
+
+    define(library, "_softmax_bwd(Tensor dy, Tensor y, float scale, bool wants_dx, "
+                    "ScalarType? dlogits_dtype) -> (Tensor dx, Tensor dlogits)");
+    implement<softmax_bwd, softmax_bwd_meta>(library, "_softmax_bwd");
+    refuse_double_backward(library, "_softmax_bwd");
+}
+
+} // namespace
+} // namespace turbofan

@@ -1,0 +1,51 @@
+"""`python -m turbofan` builds the binding if it is missing, and says what this install can run."""
+
+import argparse
+import ctypes
+
+import torch
+
+import turbofan
+
+from . import _binding
+from .ops._dispatch import library
+
+
+def gpu_architectures() -> str:
+    library.tfan_gpu_architectures.restype = ctypes.c_char_p
+    return bytes(library.tfan_gpu_architectures()).decode()
+
+
+def describe_operators(device: str) -> list[str]:
+    """Tries each family of operators, so that the answer is the one that a real call gets."""
+    x = torch.ones(1, 1, 1, 64, dtype=torch.bfloat16, device=device)
+    trials = {
+        "attention": lambda: turbofan.flash_attn_func(x, x, x),
+        "norms and softmax": lambda: turbofan.rmsnorm(x, x.view(64)),
+    }
+    lines = []
+    for family, trial in trials.items():
+        try:
+            trial()  # type: ignore[no-untyped-call]
+            lines.append(f"  {family}: native")
+        except (RuntimeError, ValueError) as error:
+            lines.append(f"  {family}: not available: {error}")
+    return lines
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="python -m turbofan", description=__doc__).parse_args()
+    print(f"turbofan {turbofan.__version__}, torch {torch.__version__}")
+    print(f"GPU code: {gpu_architectures() or 'none'}")
+    print(f"binding: {_binding.find_or_build()}")
+    print(f"cpu ({torch.get_num_threads()} threads)", *describe_operators("cpu"), sep="\n")
+    for index in range(torch.cuda.device_count()):
+        print(
+            f"cuda:{index} ({torch.cuda.get_device_name(index)})",
+            *describe_operators(f"cuda:{index}"),
+            sep="\n",
+        )
+
+
+if __name__ == "__main__":
+    main()

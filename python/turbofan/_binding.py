@@ -1,0 +1,113 @@
+"""Builds and loads the binding, the only native code that depends on torch's ABI.
+
+The package ships libturbofan.so and the binding's source. The binding is compiled once for each
+build of torch: at install if torch is importable then, else at the first import.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import hashlib
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from . import _compile
+
+NATIVE = Path(__file__).parent / "_native"
+LIBRARY = "libturbofan.so"
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("TURBOFAN_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "turbofan"
+
+
+def compiler_flags() -> list[str]:
+    abi = int(torch.compiled_with_cxx11_abi())
+    return ["-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", f"-D_GLIBCXX_USE_CXX11_ABI={abi}"]
+
+
+def binding_name(native: Path) -> str:
+    """A file name that changes with the binding's source and with the build of torch."""
+    identity = [torch.__version__, torch.version.git_version, platform.machine(), *compiler_flags()]
+    digest = hashlib.sha256(repr(identity).encode())
+    for source in [native / "include" / "turbofan.h", *sorted((native / "torch").iterdir())]:
+        digest.update(source.read_bytes())
+    return f"binding-torch{torch.__version__}-{digest.hexdigest()[:16]}.so"
+
+
+def build(sources: Path, library: Path, objects: Path, target: Path) -> None:
+    """Compiles `sources`/torch against `sources`/include and this torch, and links `target`."""
+    compiler = _compile.find_compiler("CXX", "c++")
+    root = Path(torch.__file__).parent
+    flags = [*compiler_flags(), f"-I{sources / 'include'}", "-isystem", str(root / "include")]
+    units = [
+        _compile.Unit(source, objects / f"{source.stem}.o", [*compiler, *flags])
+        for source in sorted((sources / "torch").glob("*.cpp"))
+    ]
+    _compile.compile_stale(units)
+    # No run path: all are loaded already, and are found by their sonames. libtorch has no symbols of its
+    # own, but brings torch's GPU library into scope, if there is one.
+    libraries = [f"-L{root / 'lib'}", "-Wl,--no-as-needed", str(library), "-ltorch", "-ltorch_cpu", "-lc10"]
+    _compile.link(compiler, units, libraries, target)
+
+
+def _build_once(target: Path) -> None:
+    """Of several processes, one builds and the rest wait. The kernel frees a dead holder's lock."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.with_suffix(".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print(f"turbofan: waiting for another process to build {target}", file=sys.stderr, flush=True)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if target.exists():
+            return
+        print(
+            f"turbofan: building the binding for torch {torch.__version__} in {target.parent}. "
+            "This happens once and takes about a minute.",
+            file=sys.stderr,
+            flush=True,
+        )
+        # A killed builder's compilers may still be running, so each attempt has its own folder.
+        prefix = f"{target.stem}-objects-"
+        for abandoned in target.parent.glob(f"{prefix}*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as objects:
+            build(NATIVE, NATIVE / LIBRARY, Path(objects), target)
+
+
+def find_or_build() -> Path:
+    name = binding_name(NATIVE)
+    if (NATIVE / name).exists():
+        return NATIVE / name
+    target = cache_directory() / name
+    try:
+        if not target.exists():
+            _build_once(target)
+    except OSError as error:
+        raise _compile.BuildError(
+            f"turbofan cannot build its binding in {target.parent}: {error}. "
+            "Set TURBOFAN_CACHE to a folder that you can write to."
+        ) from error
+    return target
+
+
+def load() -> ctypes.CDLL:
+    """Registers torch.ops.turbofan, and returns the C library."""
+    if not (NATIVE / LIBRARY).exists():
+        raise ImportError(
+            f"turbofan's native library is missing from {NATIVE}. Install the package "
+            "(pip install . in its source folder) rather than importing it from source."
+        )
+    library = ctypes.CDLL(str(NATIVE / LIBRARY))
+    torch.ops.load_library(str(find_or_build()))  # type: ignore[no-untyped-call]
+    return library

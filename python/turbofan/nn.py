@@ -1,0 +1,190 @@
+"""Norm modules that both serve and train.
+
+With grad mode off (`torch.no_grad`, `torch.inference_mode`), the RMSNorm modules overwrite the inputs
+that their docstrings name. With it on, they overwrite only what they are told to, and raise if a
+gradient is then needed. The first pass of reentrant activation checkpointing counts as grad mode on,
+because its inputs are used again. Results are always returned.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from . import ops
+
+__all__ = ["FusedRMSNorm", "GemmaRMSNorm", "LayerNorm", "RMSNorm"]
+
+Device = torch.device | str | int | None
+
+
+def _serving(*inputs: Tensor) -> bool:
+    """Whether the inputs may be overwritten without being asked."""
+    if torch.is_grad_enabled():
+        return False
+    if torch.compiler.is_compiling():
+        return not any(tensor.requires_grad for tensor in inputs)
+    # Forward-mode AD is off in inference mode and in the forward of a custom autograd function, which
+    # is what a reentrant checkpoint is. no_grad leaves it on.
+    return torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+
+
+class _Norm(Module):
+    _initial_weight = 1.0
+
+    def __init__(
+        self, hidden_size: int, eps: float = 1e-6, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        self.weight = Parameter(torch.full((hidden_size,), self._initial_weight, device=device, dtype=dtype))
+        self.variance_epsilon = eps
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.constant_(self.weight, self._initial_weight)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[0]}, eps={self.variance_epsilon}"
+
+
+class LayerNorm(_Norm):
+    """LayerNorm over the last dimension, with fp32 parameters by default. It overwrites nothing."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        *,
+        device: Device = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__(hidden_size, eps, device=device, dtype=dtype)
+        self.bias = Parameter(torch.zeros_like(self.weight))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        torch.nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.layernorm(x, self.weight, self.bias, self.variance_epsilon)
+
+
+class RMSNorm(_Norm):
+    """RMSNorm over the last dimension, with an optional residual add."""
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, inplace: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Returns `norm(x)`, or with a residual `(norm(x + residual), x + residual)`.
+
+        Without a residual, x is overwritten only if `inplace` is set, which raises when a gradient is
+        needed. With a residual and grad mode off, x gets the norm and `residual` the sum; with grad mode
+        on, neither is touched. `inplace` together with a residual is a ValueError.
+        """
+        if residual is None:
+            return ops.rmsnorm(x, self.weight, self.variance_epsilon, out=x if inplace else None)
+        if inplace:
+            raise ValueError("inplace=True cannot be combined with a residual; grad mode decides there")
+        if not _serving(x, residual):
+            return ops.add_rmsnorm(x, residual, self.weight, self.variance_epsilon)
+        ops.fused_add_rmsnorm(x, residual, self.weight, self.variance_epsilon)
+        return x, residual
+
+
+def _load_weight(param: Tensor, loaded_weight: Tensor) -> None:
+    if loaded_weight.shape != param.shape:
+        raise ValueError(
+            f"loaded_weight has shape {list(loaded_weight.shape)}; it must have {list(param.shape)}"
+        )
+    with torch.no_grad():
+        param.copy_(loaded_weight)
+
+
+class GemmaRMSNorm(_Norm):
+    """RMSNorm with the gain `1 + weight`, and a weight that starts at 0.
+
+    `weight.weight_loader(param, loaded_weight)` checks the shape and copies a checkpoint's tensor in.
+    """
+
+    _initial_weight = 0.0
+
+    @property
+    def gemma_weight(self) -> Tensor:
+        """`1 + weight`, computed on each access. The forward does not use it: its kernel adds in fp32."""
+        return self.weight + 1
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        """Returns `norm(x)`, or with a residual `(norm(x + residual), x + residual)`.
+
+        With a residual and grad mode off, x gets the norm and `residual` the sum. Otherwise nothing is
+        overwritten.
+        """
+        if residual is None:
+            return ops.gemma_rmsnorm(x, self.weight, self.variance_epsilon)
+        if not _serving(x, residual):
+            return ops.gemma_add_rmsnorm(x, residual, self.weight, self.variance_epsilon)
+        ops.gemma_fused_add_rmsnorm(x, residual, self.weight, self.variance_epsilon)
+        return x, residual
+
+    # Assigning, converting and copying can each make a new Parameter, which needs the loader again.
+
+    def _attach_loader(self) -> None:
+        if self.weight is not None:
+            vars(self.weight).setdefault("weight_loader", _load_weight)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        super().register_parameter(name, param)
+        if name == "weight":
+            self._attach_loader()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "GemmaRMSNorm":
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._attach_loader()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._attach_loader()
+
+
+class FusedRMSNorm(Module):
+    """Runs two `RMSNorm` modules, such as MLA's q and kv norms, in one launch. Each keeps its own eps."""
+
+    def __init__(self, q_a_norm: RMSNorm, kv_a_norm: RMSNorm) -> None:
+        super().__init__()
+        for name, norm in (("q_a_norm", q_a_norm), ("kv_a_norm", kv_a_norm)):
+            if not isinstance(norm, RMSNorm):
+                raise TypeError(f"{name} is a {type(norm).__name__}; it must be a turbofan.nn.RMSNorm")
+        self.q_a_norm = q_a_norm
+        self.kv_a_norm = kv_a_norm
+
+    @property
+    def weight_q_a(self) -> Parameter:
+        return self.q_a_norm.weight
+
+    @property
+    def weight_kv_a(self) -> Parameter:
+        return self.kv_a_norm.weight
+
+    def forward(
+        self,
+        input_q_a: Tensor,
+        input_kv_a: Tensor,
+        output_q_a: Tensor | None = None,
+        output_kv_a: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the two normalised tensors.
+
+        A given output is written and its input left alone; that raises when a gradient is needed. An
+        input without an output is overwritten when grad mode is off, and left alone when it is on.
+        """
+        if _serving(input_q_a, input_kv_a):
+            output_q_a = input_q_a if output_q_a is None else output_q_a
+            output_kv_a = input_kv_a if output_kv_a is None else output_kv_a
+        return ops.dual_rmsnorm(
+            *(input_q_a, self.weight_q_a, input_kv_a, self.weight_kv_a),
+            eps1=self.q_a_norm.variance_epsilon,
+            eps2=self.kv_a_norm.variance_epsilon,
+            out1=output_q_a,
+            out2=output_kv_a,
+        )

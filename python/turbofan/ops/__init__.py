@@ -1,0 +1,27 @@
+"""The operators. All are differentiable unless they write in place, and work under torch.compile."""
+
+from ._attention import flash_attn_func
+from ._norm import (
+    add_rmsnorm,
+    dual_rmsnorm,
+    fused_add_rmsnorm,
+    gemma_add_rmsnorm,
+    gemma_fused_add_rmsnorm,
+    gemma_rmsnorm,
+    layernorm,
+    rmsnorm,
+)
+from ._softmax import scaled_softmax
+
+__all__ = [
+    "add_rmsnorm",
+    "dual_rmsnorm",
+    "flash_attn_func",
+    "fused_add_rmsnorm",
+    "gemma_add_rmsnorm",
+    "gemma_fused_add_rmsnorm",
+    "gemma_rmsnorm",
+    "layernorm",
+    "rmsnorm",
+    "scaled_softmax",
+]

@@ -1,0 +1,198 @@
+"""Builds libturbofan.so from csrc/ and kernels/. It needs a C compiler, and nvcc for GPU code."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from turbofan._compile import BuildError, Unit, compile_stale, find_compiler, link, run
+
+ROOT = Path(__file__).resolve().parent.parent
+OBJECTS = ROOT / "build" / "objects"
+INCLUDES = [f"-I{ROOT / 'csrc' / 'include'}", f"-I{ROOT / 'kernels'}"]
+
+OLDEST_CAPABILITY = 80
+OLDEST_CUDA = (12, 5)
+ARCHITECTURE_NAMES = {
+    "Ampere": "8.0;8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0;12.0+PTX",
+}
+CPU_ONLY_HINT = "or set TURBOFAN_CPU_ONLY=1 to build for the CPU alone."
+
+
+@dataclass(frozen=True)
+class Cuda:
+    nvcc: Path
+    targets: list[str]  # such as sm_80, sm_90a and compute_90
+
+    def find(self, folders: list[str], name: str) -> Path:
+        """A file of nvcc's own toolkit. nvcc may be a wrapper, so it is asked where that is."""
+        settings = run([str(self.nvcc), "--dryrun", "-E", "-x", "cu", os.devnull])
+        roots = [*re.findall(r"^#\$ TOP=(.*)$", settings, re.MULTILINE), "/usr"]
+        for root in roots:
+            for folder in folders:
+                for path in Path(root.strip()).glob(f"{folder}/{name}"):
+                    return path.resolve()
+        raise BuildError(f"The CUDA toolkit of {self.nvcc} lacks {name}. Install all of it, {CPU_ONLY_HINT}")
+
+    @property
+    def headers(self) -> Path:
+        return self.find(["include", "targets/*/include"], "cuda_runtime_api.h").parent
+
+    @property
+    def runtime(self) -> Path:
+        return self.find(["lib64", "lib", "targets/*/lib", "lib/*-linux-gnu"], "libcudart_static.a")
+
+
+def parse_architectures(text: str) -> list[str]:
+    """nvcc's targets for a TORCH_CUDA_ARCH_LIST. Those older than sm_80 are left out, with a note."""
+    for name, versions in ARCHITECTURE_NAMES.items():
+        text = text.replace(name, versions)
+    targets = []
+    for entry in text.replace(";", " ").replace(",", " ").split():
+        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
+        if match is None:
+            raise BuildError(f"TORCH_CUDA_ARCH_LIST has {entry!r}; entries look like 8.0, 9.0 or 9.0+PTX.")
+        capability = int(match[1] + match[2])
+        if capability < OLDEST_CAPABILITY:
+            print(f"turbofan: leaving out sm_{capability}; the oldest supported GPU is sm_80")
+            continue
+        targets.append("sm_90a" if capability == 90 else f"sm_{capability}")
+        if match[3]:
+            targets.append(f"compute_{capability}")
+    if not targets:
+        raise BuildError(
+            f"turbofan needs a GPU of sm_80 or later, and found only {text!r}. "
+            f"Name one in TORCH_CUDA_ARCH_LIST, {CPU_ONLY_HINT}"
+        )
+    return list(dict.fromkeys(targets))
+
+
+def visible_gpus() -> str:
+    """Their compute capabilities, written as in TORCH_CUDA_ARCH_LIST."""
+    try:
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return " ".join(re.findall(r"^\d+\.\d$", listing, re.MULTILINE))
+
+
+def find_nvcc() -> Path | None:
+    """In CUDA_HOME if that is set; else on PATH, else in the usual place."""
+    home = os.environ.get("CUDA_HOME")
+    found = (
+        shutil.which("nvcc", path=f"{home}/bin")
+        if home
+        else shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    )
+    return Path(found) if found else None
+
+
+def choose_cuda() -> Cuda | None:
+    """None for a build without GPU code."""
+    cpu_only = os.environ.get("TURBOFAN_CPU_ONLY", "")
+    if cpu_only not in ("", "0", "1"):
+        raise BuildError(f"TURBOFAN_CPU_ONLY is {cpu_only!r}; it must be 0 or 1.")
+    if cpu_only == "1":
+        return None
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or visible_gpus()
+    if not wanted and (os.environ.get("PYTORCH_ROCM_ARCH") or Path("/dev/kfd").exists()):
+        raise BuildError(f"turbofan has no build for AMD GPUs. Use an NVIDIA GPU, {CPU_ONLY_HINT}")
+    nvcc = find_nvcc()
+    release = re.search(r"release (\d+)\.(\d+)", run([str(nvcc), "--version"])) if nvcc else None
+    if nvcc and release and (int(release[1]), int(release[2])) >= OLDEST_CUDA:
+        return Cuda(nvcc, parse_architectures(wanted or "8.0 9.0+PTX"))
+    if wanted:
+        raise BuildError(
+            f"Building for your GPUs ({wanted}) needs nvcc {OLDEST_CUDA[0]}.{OLDEST_CUDA[1]} or later, and "
+            f"{f'{nvcc} is older' if nvcc else 'none was found'}. Install the CUDA toolkit and put "
+            f"nvcc on PATH or set CUDA_HOME, {CPU_ONLY_HINT}"
+        )
+    return None
+
+
+def is_sm90(source: Path) -> bool:
+    return "sm90" in str(source.relative_to(ROOT))
+
+
+def c_flags(cuda: Cuda | None) -> list[str]:
+    targets = cuda.targets if cuda else []
+    flags = [
+        "-std=c11",
+        "-O3",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-ffp-contract=off",
+        "-Wall",
+        "-Wextra",
+        *INCLUDES,
+    ]
+    flags.append(f'-DTFAN_ARCHITECTURES="{" ".join(targets)}"')
+    if cuda:
+        flags += ["-DTFAN_CUDA", "-isystem", str(cuda.headers)]
+    if "sm_90a" in targets:
+        flags.append("-DTFAN_SM90")
+    return flags
+
+
+def c_sources(cuda: Cuda | None) -> list[Path]:
+    """csrc/gpu/ holds the launchers that only a build with GPU code has."""
+    folders = ["csrc", "kernels/cpu", *(["csrc/gpu"] if cuda else [])]
+    sources = [source for folder in folders for source in sorted((ROOT / folder).glob("*.c"))]
+    return [source for source in sources if not is_sm90(source) or (cuda and "sm_90a" in cuda.targets)]
+
+
+def gencode(target: str) -> str:
+    return f"-gencode=arch=compute_{target.partition('_')[2]},code={target}"
+
+
+def cuda_units(cuda: Cuda, objects: Path) -> list[Unit]:
+    nvcc = [
+        str(cuda.nvcc),
+        "-std=c++17",
+        "-O3",
+        "-DNDEBUG",
+        "-Xptxas=-v",
+        "-Xcompiler=-fPIC,-fvisibility=hidden",
+        *INCLUDES,
+    ]
+    nvcc += shlex.split(os.environ.get("NVCCFLAGS", ""))
+    units = []
+    for source in sorted((ROOT / "kernels" / "gpu").rglob("*.cu")):
+        targets = [target for target in cuda.targets if target == "sm_90a" or not is_sm90(source)]
+        if targets:
+            units.append(Unit(source, object_path(source, objects), [*nvcc, *map(gencode, targets)]))
+    return units
+
+
+def object_path(source: Path, objects: Path) -> Path:
+    return (objects / source.relative_to(ROOT)).with_suffix(".o")
+
+
+def build_library(target: Path, objects: Path = OBJECTS) -> list[Unit]:
+    """Returns the units that had to be compiled."""
+    cuda = choose_cuda()
+    print(f"turbofan: building for {', '.join(['the CPU', *(cuda.targets if cuda else [])])}", flush=True)
+    compiler = [*find_compiler("CC", "cc"), *shlex.split(os.environ.get("CFLAGS", ""))]
+    command = [*compiler, *c_flags(cuda)]
+    units = cuda_units(cuda, objects) if cuda else []
+    units += [Unit(source, object_path(source, objects), command) for source in c_sources(cuda)]
+    compiled = compile_stale(units)
+    for unit in compiled:
+        if "warning" in (printed := unit.log.read_text()):
+            print(printed)
+
+    libraries = ["-lm", f"-Wl,-soname,{target.name}"]
+    if cuda:
+        # The runtime's symbols stay private, so that it cannot clash with torch's copy.
+        libraries += [str(cuda.runtime), "-Wl,--exclude-libs,ALL", "-lstdc++", "-ldl", "-lrt", "-lpthread"]
+    link(compiler, units, libraries, target)
+    return compiled

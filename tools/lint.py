@@ -1,0 +1,75 @@
+"""Runs ruff, mypy, clang-format and clang-tidy: `python -m tools.lint`. Needs nvcc and the [lint] extra."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from .build_library import INCLUDES, ROOT, Cuda, c_flags, find_nvcc
+
+
+def tool(name: str) -> str:
+    return str(Path(sys.executable).parent / name)
+
+
+def native_files(*suffixes: str) -> list[str]:
+    paths = (path for folder in ("csrc", "kernels", "tests") for path in (ROOT / folder).rglob("*"))
+    return sorted(str(path) for path in paths if path.suffix in suffixes)
+
+
+def commands(cuda: Cuda) -> list[list[str]]:
+    torch_headers = str(Path(torch.__file__).parent / "include")
+    # clang's CUDA prelude includes a header that CUDA 13 no longer has.
+    stand_ins = ROOT / "build" / "lint"
+    stand_ins.mkdir(parents=True, exist_ok=True)
+    (stand_ins / "texture_fetch_functions.h").touch()
+    tidy_flags = {
+        ".cpp": ["-std=c++20", "-Wall", *INCLUDES, "-isystem", torch_headers],
+        ".cu": [
+            "-std=c++17",
+            "-Wall",
+            *INCLUDES,
+            "--cuda-device-only",
+            "--cuda-gpu-arch=sm_90a",
+            f"--cuda-path={cuda.headers.parent}",
+            "-Wno-unknown-cuda-version",
+            f"-idirafter{stand_ins}",
+        ],
+        ".c": c_flags(cuda),
+    }
+    return [
+        [tool("ruff"), "check"],
+        [tool("ruff"), "format", "--check"],
+        [tool("mypy")],
+        [tool("clang-format"), "--dry-run", "--Werror", *native_files(".h", ".cuh", *tidy_flags)],
+        *(
+            [tool("clang-tidy"), "--quiet", file, "--", *flags]
+            for suffix, flags in tidy_flags.items()
+            for file in native_files(suffix)
+        ),
+    ]
+
+
+def passes(command: list[str]) -> bool:
+    result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode != 0:
+        print(f"{Path(command[0]).name} failed:\n{result.stdout}", flush=True)
+    return result.returncode == 0
+
+
+def main() -> None:
+    nvcc = find_nvcc()
+    if nvcc is None:
+        sys.exit("clang-tidy needs the CUDA toolkit's headers. Put nvcc on PATH or set CUDA_HOME.")
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(pool.map(passes, commands(Cuda(nvcc, ["sm_90a"]))))
+    if not all(results):
+        sys.exit(f"{results.count(False)} of {len(results)} lint checks failed")
+    print(f"{len(results)} lint checks are clean")
+
+
+if __name__ == "__main__":
+    main()
