@@ -1,0 +1,132 @@
+"""flash_attn_func beside cuDNN's fused attention, in TFLOP/s. See timing.py for the method.
+
+The forward counts 2*b*h*s*s*(d + dv) and the backward 2*b*h*s*s*(3d + 2dv); causal counts half.
+"""
+
+import argparse
+import functools
+import statistics
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import timing
+import turbofan
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    batch: int
+    seq: int
+    heads: int
+    kv_heads: int
+    dim: int
+    dim_v: int
+    causal: bool
+
+    def flops(self, backward: bool) -> float:
+        width = 3 * self.dim + 2 * self.dim_v if backward else self.dim + self.dim_v
+        return (1 if self.causal else 2) * self.batch * self.heads * self.seq**2 * width
+
+    def cells(self) -> list[object]:
+        heads, dims = f"{self.heads}/{self.kv_heads}", f"{self.dim}/{self.dim_v}"
+        return [self.name, self.batch, self.seq, heads, dims, "yes" if self.causal else "no"]
+
+
+SUITE = [
+    *(
+        Case("grid", 16384 // seq, seq, 2048 // dim, 2048 // dim, dim, dim, causal)
+        for dim in (64, 128, 256)
+        for causal in (False, True)
+        for seq in (1024, 4096, 16384)
+    ),
+    Case("llama8b", 2, 8192, 32, 8, 128, 128, True),
+    Case("llama70b", 1, 8192, 8, 1, 128, 128, True),
+    Case("gpt2", 16, 1024, 12, 12, 64, 64, True),
+    Case("bert", 32, 512, 16, 16, 64, 64, False),
+    Case("short", 32, 128, 16, 16, 64, 64, False),
+    Case("flux", 4, 4608, 24, 24, 128, 128, False),
+    Case("mla", 1, 4096, 128, 128, 192, 128, True),
+    Case("gemma", 2, 8192, 16, 8, 256, 256, True),
+]
+
+
+def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+        )
+    return out.transpose(1, 2)
+
+
+def prepare(case: Case, dtype: torch.dtype) -> list[dict[str, timing.Call]]:
+    """Checks that the two agree, and returns their forwards and their backwards."""
+    shapes = [
+        (case.heads, case.dim),
+        (case.kv_heads, case.dim),
+        (case.kv_heads, case.dim_v),
+        (case.heads, case.dim_v),
+    ]
+    *inputs, dout = (
+        torch.randn(case.batch, case.seq, *shape, device="cuda", dtype=dtype) for shape in shapes
+    )
+    inputs = [t.requires_grad_() for t in inputs]
+    ours = timing.passes(
+        functools.partial(turbofan.flash_attn_func, causal=case.causal, backend="native"), inputs, [dout]
+    )
+    cudnn = timing.passes(functools.partial(cudnn_attention, causal=case.causal), inputs, [dout])
+    timing.check_agreement(str(case), ours[2], cudnn[2])
+    return [{"turbofan": ours[0], "cuDNN": cudnn[0]}, {"turbofan": ours[1], "cuDNN": cudnn[1]}]
+
+
+def main() -> None:
+    names = sorted({case.name for case in SUITE})
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=names, default=names)
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    args = parser.parse_args()
+    timing.start()
+
+    timing.print_header(
+        ["Case", "b", "s", "h/hk", "d/dv", "causal", "fwd", "cuDNN", "ratio", "bwd", "cuDNN", "ratio"]
+    )
+    measured: dict[Case, list[dict[str, timing.Call]]] = {}
+    ratios: tuple[list[float], list[float]] = ([], [])
+    for case in (case for case in SUITE if case.name in args.cases):
+        try:
+            measured[case] = prepare(case, getattr(torch, args.dtype))
+        except NotImplementedError:
+            timing.print_row([*case.cells(), "not supported", *[""] * 5])
+            continue
+        cells = case.cells()
+        for backward, candidates in enumerate(measured[case]):
+            ours, cudnn = (
+                case.flops(bool(backward)) / seconds / 1e12
+                for seconds in timing.gpu_seconds(candidates).values()
+            )
+            ratios[backward].append(ours / cudnn)
+            cells += [f"{ours:.0f}", f"{cudnn:.0f}", f"{ours / cudnn:.2f}"]
+        timing.print_row(cells)
+    if not measured:
+        return
+
+    forward, backward_mean = map(statistics.geometric_mean, ratios)
+    print(f"\nGeometric mean of {len(measured)} rows: {forward:.2f} forward, {backward_mean:.2f} backward")
+    smallest = min(measured, key=lambda case: case.flops(False))
+    host = timing.host_seconds(measured[smallest][0], calls=100)
+    print(
+        "Host time of a forward call:",
+        ", ".join(f"{name} {1e6 * seconds:.0f} us" for name, seconds in host.items()),
+    )
+    print("\nKernels that ran:")
+    for name in ("turbofan", "cuDNN"):
+        calls = [candidates[name] for both in measured.values() for candidates in both]
+        print(*(f"  {name}: {kernel}" for kernel in timing.kernel_names(*calls)), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+"""The norms and softmax in bf16, beside eager torch, torch.compile and Liger. See timing.py for the method.
+
+Large tensors are reported as a percentage of a plain copy of the bytes that must move. Few rows are
+reported in microseconds, of GPU time and of host time. Liger is left out unless it is installed.
+"""
+
+import argparse
+import functools
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as functional
+from torch import Tensor
+
+import timing
+import turbofan
+
+EPS = 1e-6
+LARGE_ELEMENTS = 1 << 27  # 256 MiB a tensor, four to five times the L2
+WIDTHS = [128, 1536, 4096, 7168, 16384, 65536]
+
+Function = Callable[..., Any]
+
+
+def torch_rmsnorm(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.rms_norm(x, weight.shape, weight, EPS)
+
+
+def torch_add_rmsnorm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return torch_rmsnorm(total, weight), total
+
+
+def torch_layernorm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.layer_norm(x, weight.shape, weight, bias, EPS)
+
+
+def torch_softmax(x: Tensor) -> Tensor:
+    return torch.softmax(x, -1)
+
+
+@dataclass(frozen=True)
+class Operator:
+    ours: Function
+    eager: Function
+    matrices: int  # among the arguments, and among the results
+    vectors: int
+    moved: tuple[int, int]  # matrices that the forward and the backward have to read or write
+
+
+OPERATORS = {
+    "rmsnorm": Operator(turbofan.rmsnorm, torch_rmsnorm, 1, 1, (2, 3)),
+    "add_rmsnorm": Operator(turbofan.add_rmsnorm, torch_add_rmsnorm, 2, 1, (4, 4)),
+    "layernorm": Operator(turbofan.layernorm, torch_layernorm, 1, 2, (2, 3)),
+    "softmax": Operator(turbofan.scaled_softmax, torch_softmax, 1, 0, (2, 3)),
+}
+
+
+def liger_function(name: str) -> Function:
+    from liger_kernel.transformers import functional as liger
+
+    functions: dict[str, Function] = {
+        "rmsnorm": lambda x, w: liger.liger_rms_norm(x, w, EPS, in_place=False),
+        "add_rmsnorm": lambda x, r, w: liger.liger_fused_add_rms_norm(x, r, w, EPS, in_place=False),
+        "layernorm": lambda x, w, b: liger.liger_layer_norm(x, w, b, EPS),
+        "softmax": liger.liger_softmax,
+    }
+    return functions[name]
+
+
+def normal(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def prepare(name: str, rows: int, width: int) -> list[dict[str, timing.Call]]:
+    """Checks each candidate against fp32, and returns the forwards and the backwards."""
+    op = OPERATORS[name]
+    inputs = [normal(rows, width) for _ in range(op.matrices)] + [normal(width) for _ in range(op.vectors)]
+    grads = [normal(rows, width) for _ in range(op.matrices)]
+    expected = timing.passes(
+        op.eager, [t.float().requires_grad_() for t in inputs], [t.float() for t in grads]
+    )[2]
+
+    torch.compiler.reset()
+    functions = {"turbofan": op.ours, "eager": op.eager, "compiled": torch.compile(op.eager, dynamic=False)}
+    if importlib.util.find_spec("liger_kernel"):
+        functions["Liger"] = liger_function(name)
+    both: list[dict[str, timing.Call]] = [{}, {}]
+    for candidate, function in functions.items():
+        *calls, results = timing.passes(function, [t.requires_grad_() for t in inputs], grads)
+        timing.check_agreement(f"{candidate} {name} {rows} x {width}", results, expected)
+        both[0][candidate], both[1][candidate] = calls
+    return both
+
+
+def cells_of(values: dict[str, float], digits: int) -> list[str]:
+    return [f"{values[name]:.{digits}f}" if name in values else "" for name in CANDIDATES]
+
+
+CANDIDATES = ["turbofan", "eager", "compiled", "Liger"]
+BOTH_PASSES = [f"{direction} {name}" for direction in ("fwd", "bwd") for name in CANDIDATES]
+
+
+def large_tensors(names: list[str], widths: list[int]) -> None:
+    timing.print_header(["% of copy", "width", "copy GB/s", *BOTH_PASSES])
+    for name in names:
+        for width in widths:
+            rows, cells = LARGE_ELEMENTS // width, []
+            for candidates, moved in zip(prepare(name, rows, width), OPERATORS[name].moved, strict=True):
+                source = normal(rows * width * moved // 2)
+                copy = functools.partial(torch.empty_like(source).copy_, source)
+                seconds = timing.gpu_seconds(candidates | {"copy": copy})
+                cells += cells_of({k: 100 * seconds["copy"] / t for k, t in seconds.items()}, 0)
+            timing.print_row([name, width, f"{2 * source.nbytes / seconds['copy'] / 1e9:.0f}", *cells])
+
+
+def few_rows(names: list[str], widths: list[int]) -> None:
+    timing.print_header(["GPU us", "rows", "width", *BOTH_PASSES])
+    for name in names:
+        for width in widths:
+            for rows in (1, 64):
+                cells = []
+                for candidates in prepare(name, rows, width):
+                    seconds = timing.gpu_seconds(candidates, calls_per_graph=50)
+                    cells += cells_of({k: 1e6 * t for k, t in seconds.items()}, 1)
+                timing.print_row([name, rows, width, *cells])
+
+
+def single_calls() -> None:
+    """Host time, and what dependent launch gains in a chain of calls."""
+    timing.print_header(
+        ["rmsnorm, 4096 wide", "rows", "host us", "F.rms_norm", "ratio", "GPU us", "without PDL"]
+    )
+    for rows, trains in ((1, False), (64, False), (1, True), (64, True)):
+        x, weight = normal(rows, 4096), normal(4096).requires_grad_(trains)
+        ours = functools.partial(turbofan.rmsnorm, x, weight, EPS)
+        host = timing.host_seconds(
+            {"ours": ours, "torch": functools.partial(functional.rms_norm, x, (4096,), weight, EPS)}
+        )
+        gpu = timing.gpu_seconds({"with": ours, "without": functools.partial(ours, enable_pdl=False)}, 50)
+        cells = [f"{1e6 * t:.1f}" for t in (*host.values(), *gpu.values())]
+        timing.print_row(
+            [
+                "training" if trains else "inference",
+                rows,
+                *cells[:2],
+                f"{host['ours'] / host['torch']:.2f}",
+                *cells[2:],
+            ]
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--operators", nargs="+", choices=OPERATORS, default=list(OPERATORS))
+    parser.add_argument("--widths", nargs="*", type=int, default=WIDTHS, help="of the large tensors")
+    parser.add_argument("--few-row-widths", nargs="*", type=int, default=[128, 4096, 16384])
+    args = parser.parse_args()
+    timing.start()
+    # The backward is run many times on one forward.
+    torch._functorch.config.donated_buffer = False
+
+    single_calls()
+    large_tensors(args.operators, args.widths)
+    few_rows(args.operators, args.few_row_widths)
+    print("\nKernels that ran, at the last width:")
+    for name in args.operators if args.widths else []:
+        both = prepare(name, LARGE_ELEMENTS // args.widths[-1], args.widths[-1])
+        print(
+            *(f"  {name}: {kernel}" for kernel in timing.kernel_names(*(p["turbofan"] for p in both))),
+            sep="\n",
+        )
+
+
+if __name__ == "__main__":
+    main()

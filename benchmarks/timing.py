@@ -1,0 +1,136 @@
+"""How every benchmark measures.
+
+Four calls are captured in a CUDA graph, which keeps host time out. The graph is replayed for 100 ms, so
+that the card settles at the clock that its power limit allows, and then timed for 50 ms. There are three
+rounds, with the order of the candidates reversed each time, and the median counts.
+"""
+
+import functools
+import math
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], object]
+
+WARM_UP_SECONDS, TIMED_SECONDS, ROUNDS = 0.1, 0.05, 3
+
+
+@functools.cache
+def _stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def start() -> None:
+    """Prints the card and versions, and moves to the stream that graphs are captured on.
+
+    Autograd runs a backward on its forward's stream, so forwards have to be there already.
+    """
+    if not torch.cuda.is_available():
+        sys.exit("The benchmarks need a GPU.")
+    torch.manual_seed(0)
+    torch.cuda.set_stream(_stream())
+    print(
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    )
+
+
+def _replay_seconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
+    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    begin.record()
+    for _ in range(replays):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return begin.elapsed_time(end) / 1e3 / replays
+
+
+def _in_alternating_order(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    samples: dict[str, list[float]] = {name: [] for name in measures}
+    for round_number in range(rounds):
+        for name in list(measures)[:: -1 if round_number % 2 else 1]:
+            samples[name].append(measures[name]())
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def _graph_timer(call: Call, calls_per_graph: int) -> Callable[[], float]:
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=_stream()):
+        for _ in range(calls_per_graph):
+            call()
+    graph.replay()
+    estimate = _replay_seconds(graph, 2)
+
+    def measure() -> float:
+        for _ in range(math.ceil(WARM_UP_SECONDS / estimate)):
+            graph.replay()
+        return _replay_seconds(graph, math.ceil(TIMED_SECONDS / estimate)) / calls_per_graph
+
+    return measure
+
+
+def gpu_seconds(candidates: Mapping[str, Call], calls_per_graph: int = 4) -> dict[str, float]:
+    """GPU time of one call. Calls of a few microseconds need a longer graph to hide its own launch."""
+    timers = {name: _graph_timer(call, calls_per_graph) for name, call in candidates.items()}
+    return _in_alternating_order(timers, ROUNDS)
+
+
+def host_seconds(candidates: Mapping[str, Call], calls: int = 500) -> dict[str, float]:
+    """Time until one call returns, with room in the launch queue."""
+
+    def measure(call: Call) -> float:
+        torch.cuda.synchronize()
+        begin = time.perf_counter()
+        for _ in range(calls):
+            call()
+        return (time.perf_counter() - begin) / calls
+
+    timers = {name: functools.partial(measure, call) for name, call in candidates.items()}
+    return _in_alternating_order(timers, 5 * ROUNDS)
+
+
+def passes(
+    function: Callable[..., Tensor | Sequence[Tensor]], inputs: Sequence[Tensor], grads: Sequence[Tensor]
+) -> tuple[Call, Call, list[Tensor]]:
+    """The forward (saving what the backward needs), the backward alone, and the results of both."""
+    outputs = function(*inputs)
+    outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+
+    def backward() -> tuple[Tensor, ...]:
+        return torch.autograd.grad(outputs, inputs, grads, retain_graph=True)
+
+    return functools.partial(function, *inputs), backward, [*outputs, *backward()]
+
+
+def check_agreement(name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """Stops the benchmark unless each pair agrees to bf16's precision, in norm."""
+    for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
+        error = ((actual.float() - wanted.float()).norm() / wanted.float().norm()).item()
+        if not error < 1e-2:
+            sys.exit(f"{name}: result {index} is off by {error:.2g} of its norm")
+
+
+def kernel_names(*calls: Call) -> list[str]:
+    """The kernels that the calls launch. Use it after all timing: the profiler slows later launches."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for call in calls:
+            call()
+        torch.cuda.synchronize()
+    names = (event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    return list(dict.fromkeys(re.sub(r"^void |\([^()]*\)$", "", name)[:100] for name in names))
+
+
+def print_row(cells: Iterable[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(cells: Sequence[str]) -> None:
+    print()
+    print_row(cells)
+    print_row(["---"] * len(cells))

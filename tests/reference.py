@@ -1,0 +1,143 @@
+"""Plain PyTorch definitions of the operators, and the accuracy promise that is measured against them.
+
+Each definition works in the dtype of its inputs. In float64 it is the reference; in the operator's own
+dtype it is the "unfused" result whose error sets the tolerance.
+"""
+
+import math
+
+import torch
+
+HIDING_BIAS = -1e9
+
+
+def causal_mask(rows, columns, device):
+    return torch.ones(rows, columns, dtype=torch.bool, device=device).tril(columns - rows)
+
+
+def masked_softmax(logits, visible):
+    """Softmax and log-sum-exp over the visible columns; 0 and -inf for a row with none."""
+    has_any = visible.any(-1, keepdim=True)
+    logits = logits.masked_fill(~visible & has_any, -math.inf)
+    weights = torch.softmax(logits, -1).masked_fill(~has_any, 0)
+    return weights, torch.logsumexp(logits, -1).masked_fill(~has_any.squeeze(-1), -math.inf)
+
+
+def heads_first(t, heads):
+    return t.repeat_interleave(heads // t.shape[2], dim=2).transpose(1, 2)
+
+
+def attention_weights(q, k, causal, scale):
+    scores = heads_first(q, q.shape[2]) @ heads_first(k, q.shape[2]).transpose(2, 3) * scale
+    visible = causal_mask(q.shape[1], k.shape[1], q.device)
+    return masked_softmax(scores, visible if causal else torch.ones_like(visible))
+
+
+def attention(q, k, v, causal=False, softmax_scale=None, return_lse=False):
+    scale = q.shape[3] ** -0.5 if softmax_scale is None else softmax_scale
+    weights, lse = attention_weights(q, k, causal, scale)
+    out = (weights @ heads_first(v, q.shape[2])).transpose(1, 2)
+    return (out, lse) if return_lse else out
+
+
+def attention_magnitudes(q, k, v, dout, causal=False, softmax_scale=None):
+    """The largest root-sum-square of the terms that an element of out, dq, dk and dv sums."""
+    q, k, v, dout = (t.detach().double() for t in (q, k, v, dout))
+    heads, scale = q.shape[2], q.shape[3] ** -0.5 if softmax_scale is None else softmax_scale
+    p, _ = attention_weights(q, k, causal, scale)
+    group = (k.shape[2], heads // k.shape[2])
+    q, k, v, dout = (heads_first(t, heads) for t in (q, k, v, dout))
+    out = p @ v
+    ds = p * (dout @ v.mT - (dout * out).sum(-1, keepdim=True))
+    out_squares = p**2 @ v**2 + out**2
+    row_sum_squares = (dout**2 * out_squares).sum(-1, keepdim=True)
+    squares = [
+        out_squares,
+        scale**2 * (ds**2 @ k**2 + row_sum_squares * (p @ k) ** 2),
+        scale**2 * ((ds**2 + p**2 * row_sum_squares).mT @ q**2).unflatten(1, group).sum(2),
+        ((p**2).mT @ dout**2).unflatten(1, group).sum(2),
+    ]
+    return [math.sqrt(largest(t)) for t in squares]
+
+
+def gain(weight, zero_centered):
+    return weight + 1 if zero_centered else weight
+
+
+def rmsnorm(x, weight, eps=1e-6, zero_centered=False):
+    """As torch's own, this keeps its statistics in at least fp32."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    normalised = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return (normalised * gain(weight.to(wide.dtype), zero_centered)).to(x.dtype)
+
+
+def add_rmsnorm(x, residual, weight, eps=1e-6, zero_centered=False, sum_dtype=None):
+    """`sum_dtype` is the residual's real dtype, to which the sum is rounded even in float64."""
+    total = x.to(residual.dtype) + residual
+    if sum_dtype is not None:
+        total = total + (total.to(sum_dtype).to(total.dtype) - total).detach()
+    return rmsnorm(total, weight, eps, zero_centered).to(x.dtype), total
+
+
+def layernorm(x, weight, bias=None, eps=1e-6, zero_centered=False):
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    centred = wide - wide.mean(-1, keepdim=True)
+    y = rmsnorm(centred, weight, eps, zero_centered)
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def scaled_softmax(x, scale=1.0, mask=None, bias=None, causal=False):
+    logits, visible = x * scale, torch.ones_like(x, dtype=torch.bool)
+    if mask is not None:
+        visible = visible & mask
+    if causal:
+        visible = visible & causal_mask(*x.shape[-2:], x.device)
+    if bias is not None:
+        hides = (bias <= HIDING_BIAS) | (bias == torch.finfo(bias.dtype).min)
+        logits, visible = logits + bias.masked_fill(hides, 0).to(x.dtype), visible & ~hides
+    return masked_softmax(logits, visible)[0]
+
+
+def largest(t):
+    return t.abs().max().item() if t.numel() else 0.0
+
+
+def assert_accurate(name, actual, exact, unfused, magnitude=0.0):
+    """Over all elements: error <= 2 * unfused PyTorch's + c * eps * max(largest value, magnitude)."""
+    assert actual.shape == exact.shape, f"{name} has shape {actual.shape}, not {exact.shape}"
+    finite = exact.isfinite()
+    assert torch.equal(actual[~finite].double(), exact[~finite]), f"{name} differs where it is infinite"
+    error, unfused_error = (largest((t.double() - exact)[finite]) for t in (actual, unfused))
+    floor = (8 if actual.dtype == torch.float32 else 1) * torch.finfo(actual.dtype).eps
+    allowed = 2 * unfused_error + floor * max(largest(exact[finite]), magnitude)
+    assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}, unfused {unfused_error:.3g}"
+
+
+def as_tuple(results):
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def results_and_gradients(function, inputs, grads, dtype=None):
+    """`grads` has None for each result that the loss does not use."""
+    leaves = [t.detach().to(dtype or t.dtype).requires_grad_() for t in inputs]
+    results = as_tuple(function(*leaves))
+    used = [
+        (result, grad.to(result.dtype))
+        for result, grad in zip(results, grads, strict=True)
+        if grad is not None
+    ]
+    gradients = torch.autograd.grad(
+        [r for r, _ in used], leaves, [g for _, g in used], materialize_grads=True
+    )
+    return [t.detach() for t in (*results, *gradients)]
+
+
+def assert_matches(operator, definition, inputs, grads, magnitudes=None):
+    """Checks every result of `operator` and the gradient of every input, and returns them."""
+    actual = results_and_gradients(operator, inputs, grads)
+    exact = results_and_gradients(definition, inputs, grads, torch.float64)
+    unfused = results_and_gradients(definition, inputs, grads)
+    names = [f"result {i}" for i in range(len(grads))] + [f"gradient {i}" for i in range(len(inputs))]
+    for case in zip(names, actual, exact, unfused, magnitudes or [0.0] * len(names), strict=True):
+        assert_accurate(*case)
+    return actual

@@ -1,0 +1,172 @@
+"""Building the library and the binding."""
+
+import ctypes
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tools import build_library, check_kernels
+from turbofan import _binding
+from turbofan._compile import BuildError, Unit, compile_stale
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def without_nvcc(monkeypatch, tmp_path):
+    """Also without a GPU, unless the test writes an nvidia-smi that says otherwise."""
+    for name in ("TORCH_CUDA_ARCH_LIST", "TURBOFAN_CPU_ONLY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    write_program(tmp_path / "nvidia-smi", "exit 9")
+
+
+def write_program(path, body):
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    ("text", "targets"),
+    [
+        ("9.0", ["sm_90a"]),
+        ("8.0;9.0a+PTX", ["sm_80", "sm_90a", "compute_90"]),
+        ("7.5 8.6 8.6", ["sm_86"]),
+        ("Hopper", ["sm_90a", "compute_90"]),
+    ],
+)
+def test_architecture_lists(text, targets):
+    assert build_library.parse_architectures(text) == targets
+
+
+@pytest.mark.parametrize(("text", "message"), [("sm90", "entries look like"), ("7.5", "sm_80 or later")])
+def test_bad_architecture_lists(text, message):
+    with pytest.raises(BuildError, match=message):
+        build_library.parse_architectures(text)
+
+
+@pytest.mark.usefixtures("without_nvcc")
+def test_a_gpu_without_nvcc_fails_unless_told_otherwise(monkeypatch, tmp_path):
+    write_program(tmp_path / "nvidia-smi", "echo 9.0")
+    with pytest.raises(BuildError, match=r"\(9.0\) needs nvcc .* TURBOFAN_CPU_ONLY=1"):
+        build_library.choose_cuda()
+    monkeypatch.setenv("TURBOFAN_CPU_ONLY", "1")
+    assert build_library.choose_cuda() is None
+
+
+@pytest.mark.usefixtures("without_nvcc")
+def test_wheel_from_the_sdist_without_nvcc_or_torch(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "_native", "*.egg-info"))
+
+    def build(kind, folder):
+        code = "import sys; sys.modules['torch'] = None; from setuptools import build_meta; "
+        code += f"build_meta.build_{kind}(sys.argv[1])"
+        subprocess.run(
+            [sys.executable, "-c", code, tmp_path / kind], cwd=folder, check=True, capture_output=True
+        )
+        return next((tmp_path / kind).iterdir())
+
+    (tmp_path / "unpacked").mkdir()
+    subprocess.run(["tar", "xf", build("sdist", source), "-C", tmp_path / "unpacked"], check=True)
+    wheel = build("wheel", next((tmp_path / "unpacked").iterdir()))
+    assert "-py3-none-linux" in wheel.name
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+    native = tmp_path / "site" / "turbofan" / "_native"
+    assert (native.parent / "py.typed").exists()
+    assert _binding.binding_name(native) == _binding.binding_name(_binding.NATIVE)
+
+    library = ctypes.CDLL(str(native / _binding.LIBRARY))
+    library.tfan_gpu_architectures.restype = ctypes.c_char_p
+    assert library.tfan_gpu_architectures() == b""
+
+
+def test_only_what_changed_is_compiled(tmp_path):
+    folder = tmp_path / "a folder with spaces"
+    folder.mkdir()
+    header = folder / "value.h"
+    header.write_text("#define VALUE 1\n")
+    (folder / "user.c").write_text('#include "value.h"\nint user = VALUE;\n')
+    (folder / "other.c").write_text("int other;\n")
+
+    def compiled(*flags):
+        units = [
+            Unit(folder / f"{name}.c", folder / f"{name}.o", ["cc", *flags]) for name in ("user", "other")
+        ]
+        return [unit.source.stem for unit in compile_stale(units)]
+
+    assert compiled() == ["user", "other"]
+    assert compiled() == []
+    os.utime(folder / "user.o", ns=(0, header.stat().st_mtime_ns - 1))
+    os.utime(folder / "user.c", ns=(0, 0))
+    assert compiled() == ["user"]
+    assert compiled("-O1") == ["user", "other"]
+
+
+def test_kernel_check_reads_ptxas_reports():
+    report = "ptxas info    : Function properties for attn\n"
+    report += "    8 bytes stack frame, {} bytes spill stores, 0 bytes spill loads\n"
+    serialised = (
+        "ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized\n"
+    )
+    assert check_kernels.faults_in(report.format(0), may_spill=False) == []
+    assert check_kernels.faults_in(report.format(8), may_spill=False) == ["attn spills 8 bytes"]
+    assert check_kernels.faults_in(serialised + report.format(8), may_spill=True) == [serialised.strip()]
+    assert check_kernels.faults_in("", may_spill=True) == ["ptxas reported on no kernel"]
+
+
+@pytest.fixture
+def import_turbofan(tmp_path):
+    """Starts `python -m turbofan` on a copy of the package that has no binding yet."""
+    shutil.copytree(_binding.NATIVE.parent, tmp_path / "turbofan", ignore=shutil.ignore_patterns("binding-*"))
+
+    def start(**variables):
+        environment = os.environ | {"TURBOFAN_CACHE": str(tmp_path / "cache")} | variables
+        return subprocess.Popen(
+            [sys.executable, "-m", "turbofan"],
+            cwd=tmp_path,
+            env=environment,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+
+    return start
+
+
+def test_first_import_builds_once_and_outlives_a_dead_builder(import_turbofan, tmp_path):
+    binding = tmp_path / "cache" / _binding.binding_name(_binding.NATIVE)
+    binding.parent.mkdir()
+    with binding.with_suffix(".lock").open("w") as dead_builders_lock:
+        fcntl.flock(dead_builders_lock, fcntl.LOCK_EX)
+        processes = [import_turbofan() for _ in range(2)]
+        for process in processes:
+            assert any("waiting for another process" in line for line in process.stderr)
+    outputs = [process.communicate() for process in processes]
+    assert all(f"binding: {binding}\n" in report and "attention: native" in report for report, _ in outputs)
+    assert sum("building the binding" in messages for _, messages in outputs) == 1
+    assert "attention: native" in import_turbofan(CXX="no-such-compiler").communicate()[0]
+
+
+def test_first_import_explains_a_missing_compiler(import_turbofan):
+    assert "needs the compiler 'no-such-compiler'" in import_turbofan(CXX="no-such-compiler").communicate()[1]
+
+
+def test_first_import_explains_an_unwritable_cache(import_turbofan, tmp_path):
+    (tmp_path / "a file").touch()
+    assert "Set TURBOFAN_CACHE" in import_turbofan(TURBOFAN_CACHE=str(tmp_path / "a file")).communicate()[1]
+
+
+def test_import_leaves_megatron_and_transformers_alone():
+    code = (
+        "import sys, turbofan; print([name for name in ('megatron', 'transformers') if name in sys.modules])"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
