@@ -15,7 +15,8 @@ static tfan_status check_scale(float scale) {
 static tfan_status run_on_gpu(const row_variant *variants, const tfan_row_shape *shape,
                               tfan_dtype dtype, bool in_packets, void *args, row_plan *plan,
                               const tfan_device *device) {
-    const row_request request = {variants, {dtype, dtype, false}, {shape, NULL}, in_packets, false};
+    const row_request request = {
+        variants, {.dtype = dtype, .sum_dtype = dtype}, {shape, NULL}, in_packets, false};
     row_launch planned;
     TRY(plan_rows(&request, device, &planned));
     *plan = planned.plan[0];

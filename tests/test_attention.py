@@ -178,6 +178,18 @@ def test_lse_and_its_gradient(device, sq, sk, uses_out):
     )
 
 
+def test_a_query_without_keys_ignores_the_gradient_of_its_lse(device):
+    *inputs, dout = make(device, 1, 5, 2, 1, 1, 64)
+    attend = functools.partial(flash_attn_func, causal=True, return_lse=True)
+    with_nan, with_zero = (
+        reference.results_and_gradients(
+            attend, inputs, [dout, torch.tensor([[[x, x, x, 1, 2]]], device=device)]
+        )
+        for x in (math.nan, 0.0)
+    )
+    assert all(map(torch.equal, with_nan, with_zero))
+
+
 @pytest.mark.parametrize("frozen", ["q", "k", "v", "qk", "qv", "kv"])
 @pytest.mark.parametrize(("h", "hk"), [(2, 2), (4, 1)])
 def test_frozen_inputs_get_no_gradient(device, h, hk, frozen):
@@ -356,8 +368,9 @@ def test_backend_variable_replaces_auto(monkeypatch):
             "q is torch.float64",
         ),
         (lambda q, k, v: {"v": None}, TypeError, "v is None"),
-        (lambda q, k, v: {"q": [1.0]}, TypeError, "'q' but instead found type 'list'"),
+        (lambda q, k, v: {"q": [1.0]}, TypeError, "'q' but instead found type 'list"),
         (lambda q, k, v: {"softmax_scale": "1"}, TypeError, "softmax_scale"),
+        (lambda q, k, v: {"softmax_scale": q[0, 0, 0, 0]}, TypeError, "softmax_scale is a tensor"),
         (lambda q, k, v: {"bias": 30.0}, TypeError, "flash-attn has softcap"),
         (lambda q, k, v: {"softmax_scale": math.nan}, ValueError, "softmax_scale is -?nan"),
         (lambda q, k, v: {"softmax_scale": -1.0}, ValueError, "softmax_scale is -1"),

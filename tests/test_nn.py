@@ -1,7 +1,7 @@
 """turbofan.nn: what each module returns, and what it overwrites in each mode."""
 
 import copy
-import pickle
+import io
 
 import pytest
 import torch
@@ -105,13 +105,27 @@ def test_inplace(device):
     torch.testing.assert_close(x, expected)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_keeps_its_inputs(device, reentrant):
+def test_checkpointing_keeps_its_inputs(device, reentrant, compiled):
     module, x, residual = trained(nn.RMSNorm, device), normal(device).requires_grad_(), normal(device)
     grad = normal(device)
     expected = torch.autograd.grad(definition(module, x + residual), [x, module.weight], grad)
-    checkpoint(module, x * 1, residual, use_reentrant=reentrant)[0].backward(grad)
+    norm = torch.compile(module, fullgraph=True) if compiled else module
+    checkpoint(lambda x, residual: norm(x * 1, residual)[0], x, residual, use_reentrant=reentrant).backward(
+        grad
+    )
     torch.testing.assert_close((x.grad, module.weight.grad), expected)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_graph_compiled_for_serving_refuses_a_reentrant_checkpoint():
+    norm, x = torch.compile(trained(nn.RMSNorm, "cpu"), fullgraph=True), normal("cpu").requires_grad_()
+    with torch.no_grad():
+        norm(normal("cpu"), normal("cpu"))
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        checkpoint(lambda x: norm(x * 1, normal("cpu")), x, use_reentrant=True)
 
 
 def test_no_tokens(device):
@@ -128,6 +142,12 @@ def test_no_tokens(device):
         assert all(result.shape == x.shape for result in results)
 
 
+def saved_and_loaded(module):
+    file = io.BytesIO()
+    torch.save(module, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
 def assigned(module):
     module.load_state_dict({"weight": torch.ones(4)}, assign=True)
     return module
@@ -138,7 +158,7 @@ def assigned(module):
     [
         lambda m: m,
         copy.deepcopy,
-        lambda m: pickle.loads(pickle.dumps(m)),
+        saved_and_loaded,
         lambda m: m.to("meta").to_empty(device="cpu"),
         assigned,
     ],
@@ -199,7 +219,7 @@ def test_fused_refuses_other_norms():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("mode", [torch.enable_grad, *GRAD_MODE_OFF])
 def test_modules_compile(device, mode):
     fused, projection = make_fused(device)
     gemma, layer = trained(nn.GemmaRMSNorm, device), trained(nn.LayerNorm, device)

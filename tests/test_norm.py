@@ -381,6 +381,7 @@ def test_dual_is_one_launch_each_way():
         (lambda x, w: turbofan.rmsnorm(x[:0], w, math.nan), ValueError, "eps is -?nan"),
         (lambda x, w: turbofan.rmsnorm(x.double(), w), TypeError, "x is torch.float64"),
         (lambda x, w: turbofan.rmsnorm(x, w.int()), TypeError, "weight is torch.int32"),
+        (lambda x, w: turbofan.rmsnorm(x, w, w[0]), TypeError, "eps is a tensor"),
         (lambda x, w: turbofan.rmsnorm(x, None), TypeError, "weight is None"),
         (lambda x, w: turbofan.rmsnorm(x, w, "1e-6"), TypeError, "eps"),
         (lambda x, w: turbofan.add_rmsnorm(x, x[:1], w), ValueError, "residual has shape"),

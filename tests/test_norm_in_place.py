@@ -1,5 +1,7 @@
 """The in-place and out= forms. Their yardstick is the returning form, which test_norm.py checks."""
 
+import random
+
 import pytest
 import torch
 
@@ -93,6 +95,37 @@ def test_dual_outputs_that_swap_the_inputs(device):
     expected = turbofan.dual_rmsnorm(x1, weight1, x2, weight2)
     turbofan.dual_rmsnorm(x1, weight1, x2, weight2, out1=x2, out2=x1)
     assert all(map(torch.equal, (x2, x1), expected))
+
+
+def test_targets_are_refused_exactly_when_they_overlap():
+    pick = random.Random(0)
+    buffer, numbers, weight = torch.randn(400), torch.arange(400), torch.ones(3)
+    outcomes = []
+    for _ in range(500):
+        strides = (
+            pick.choice([(40, 8, 1), (8, 16, 1), (30, 7, 2), (1, 2, 8)]),
+            pick.choice([(40, 8, 1), (24, 5, 1)]),
+        )
+        views = [((2, 4, 3), stride, pick.randrange(60)) for stride in strides]
+        first, second = (set(numbers.as_strided(*view).flatten().tolist()) for view in views)
+        x, residual = (buffer.as_strided(*view) for view in views)
+        outcomes.append(bool(first & second))
+        if outcomes[-1]:
+            with pytest.raises(ValueError, match="share memory"):
+                turbofan.fused_add_rmsnorm(x, residual, weight)
+        else:
+            expected = turbofan.add_rmsnorm(x, residual, weight)
+            turbofan.fused_add_rmsnorm(x, residual, weight)
+            assert all(map(torch.equal, (x, residual), expected))
+    assert 50 < sum(outcomes) < 450
+
+
+def test_a_lazy_clone_is_written_alone(device):
+    (x, weight), _ = make("rmsnorm", device, (4, 64))
+    before, clone = x.clone(), x._lazy_clone()
+    turbofan.rmsnorm(clone, weight, out=clone)
+    assert torch.equal(x, before)
+    assert torch.equal(clone, turbofan.rmsnorm(x, weight))
 
 
 WRITERS = {

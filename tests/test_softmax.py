@@ -150,6 +150,7 @@ def test_more_than_2_to_the_31_elements(width):
         (lambda x: scaled_softmax(x.long()), TypeError, "x is torch.int64"),
         (lambda x: scaled_softmax(x[0, 0]), ValueError, "x has no dimensions"),
         (lambda x: scaled_softmax(x[0], causal=True), ValueError, "causal needs at least two"),
+        (lambda x: scaled_softmax(x, x[0, 0]), TypeError, "scale is a tensor"),
         (lambda x: scaled_softmax(x, math.inf), ValueError, "scale is inf"),
         (lambda x: scaled_softmax(x, mask=x), TypeError, "mask is torch.bfloat16"),
         (lambda x: scaled_softmax(x, mask=x[:2] > 0), ValueError, "mask has shape .* must broadcast"),

@@ -5,24 +5,25 @@
 #include <stdlib.h>
 #endif
 
+static bool fwd_in_packets(const tfan_norm_fwd_params *p, row_kind kind) {
+    return rows_in_packets(&p->x, kind.dtype) && rows_in_packets(&p->residual, kind.dtype) &&
+           rows_in_packets(&p->y, kind.dtype) && rows_in_packets(&p->sum, kind.dtype) &&
+           vector_in_packets(&p->norm.weight, kind.dtype) &&
+           vector_in_packets(&p->bias, kind.dtype) && p->norm.weight.dtype == kind.weight_dtype &&
+           (!p->bias.data || p->bias.dtype == kind.weight_dtype);
+}
+
 tfan_status norm_fwd_gpu(const tfan_norm_fwd_params *p, int count, const tfan_device *device) {
-    const tfan_dtype dtype = p->x.dtype;
-    row_request request = {
-        .variants = norm_fwd_variants,
-        .kind = {dtype, p->residual.data ? p->residual.dtype : dtype, p->norm.subtract_mean},
-        .in_packets = true};
-    norm_fwd_args args = {0};
-    for (int job = 0; job < count; job++) {
-        args.p[job] = p[job];
-        request.shapes[job] = &p[job].norm.shape;
-        request.in_packets &=
-            rows_in_packets(&p[job].x, dtype) && rows_in_packets(&p[job].residual, dtype) &&
-            rows_in_packets(&p[job].y, dtype) && rows_in_packets(&p[job].sum, dtype) &&
-            vector_in_packets(&p[job].norm.weight, dtype) && vector_in_packets(&p[job].bias, dtype);
-    }
+    const row_kind kind = {p->x.dtype, p->residual.data ? p->residual.dtype : p->x.dtype,
+                           p->norm.subtract_mean, p->norm.weight.dtype};
+    const row_request request = {.variants = norm_fwd_variants,
+                                 .kind = kind,
+                                 .shapes = {&p[0].norm.shape, count > 1 ? &p[1].norm.shape : NULL},
+                                 .in_packets = fwd_in_packets(p, kind) &&
+                                               fwd_in_packets(&p[count - 1], kind)};
     row_launch planned;
     TRY(plan_rows(&request, device, &planned));
-    for (int job = 0; job < count; job++) args.plan[job] = planned.plan[job];
+    const norm_fwd_args args = {{p[0], p[count - 1]}, {planned.plan[0], planned.plan[1]}};
     planned.launch.args = &args;
     return gpu_run(&planned.launch, device);
 }
@@ -49,7 +50,7 @@ static partial_sum plan_partial_sum(const tfan_vector *result, const tfan_row_sh
 tfan_status norm_bwd_gpu(const tfan_norm_bwd_params *p, int count, const tfan_device *device,
                          scratch memory) {
     const row_request request = {.variants = norm_bwd_variants,
-                                 .kind = {p->dy.dtype, p->s.dtype, p->norm.subtract_mean},
+                                 .kind = {p->dy.dtype, p->s.dtype, p->norm.subtract_mean, 0},
                                  .shapes = {&p[0].norm.shape, count > 1 ? &p[1].norm.shape : NULL},
                                  .in_packets = bwd_in_packets(p) && bwd_in_packets(&p[count - 1]),
                                  .persistent = true};

@@ -43,8 +43,10 @@ static int ceil_log2(int64_t value) {
     return log2;
 }
 
-static bool same_kind(row_kind a, row_kind b) {
-    return a.dtype == b.dtype && a.sum_dtype == b.sum_dtype && a.subtract_mean == b.subtract_mean;
+static bool serves(const row_variant *variant, row_kind kind) {
+    return variant->kind.dtype == kind.dtype && variant->kind.sum_dtype == kind.sum_dtype &&
+           variant->kind.subtract_mean == kind.subtract_mean &&
+           (variant->elements == 0 || variant->kind.weight_dtype == kind.weight_dtype);
 }
 
 /* Many elements for each thread keep many bytes in flight. Fewer suit narrow rows, whose teams
@@ -70,7 +72,7 @@ static const row_variant *choose_variant(const row_request *request, const gpu_f
     }
     const row_variant *resident = NULL, *streaming = NULL;
     for (const row_variant *v = request->variants; v->kernel; v++) {
-        if (!same_kind(v->kind, request->kind)) continue;
+        if (!serves(v, request->kind)) continue;
         if (v->elements == 0) {
             streaming = v;
         } else if (!resident || resident->elements < wanted) {
@@ -86,7 +88,9 @@ static row_plan plan_team(const tfan_row_shape *shape, const row_variant *varian
     const int most = ceil_log2(knob("MAXTEAM", ROW_MAX_THREADS));
     const int per_thread = variant->elements ? variant->elements : STREAMED_PER_THREAD;
     const int threads = ceil_log2(ceil_div(shape->cols, per_thread));
-    return (row_plan){.team_log2 = (int)min_i64(threads, most),
+    return (row_plan){.rows_ahead =
+                          (int)((int64_t)knob("X", 0) * (1 << 19) / max_i64(shape->cols, 1)),
+                      .team_log2 = (int)min_i64(threads, most),
                       .cluster_log2 = variant->elements ? (int)max_i64(threads - most, 0) : 0};
 }
 

@@ -8,7 +8,7 @@ typedef struct {
     const row_variant *variants;
     row_kind kind;
     const tfan_row_shape *shapes[2]; /* the second may be NULL */
-    bool in_packets;                 /* every operand is aligned for a resident kernel */
+    bool in_packets;                 /* every operand suits a resident kernel */
     bool persistent;                 /* teams loop over rows and keep partial sums */
 } row_request;
 

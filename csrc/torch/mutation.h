@@ -1,8 +1,6 @@
 // Operators that write into tensors of the caller's.
 #pragma once
 
-#include <numeric>
-
 #include "glue.h"
 
 namespace turbofan {
@@ -12,34 +10,55 @@ inline bool is_same_view(const Tensor &a, const Tensor &b) {
            a.sizes() == b.sizes() && a.strides() == b.strides();
 }
 
-// False only if the two certainly share no byte: their address ranges are apart, or they are
-// different columns of rows with a common pitch.
-inline bool may_overlap(const Tensor &a, const Tensor &b) {
-    if (!a.defined() || !b.defined() || a.numel() == 0 || b.numel() == 0) return false;
-    int64_t pitch = 0;
-    const auto measure = [&](const Tensor &t) {
-        const int64_t element = t.element_size(),
-                      row = ((t.size(-1) - 1) * t.stride(-1) + 1) * element;
-        int64_t all = row;
-        for (int64_t dim = 0; dim + 1 < t.dim(); dim++) {
-            all += (t.size(dim) - 1) * t.stride(dim) * element;
-            if (t.size(dim) > 1) pitch = std::gcd(pitch, t.stride(dim) * element);
-        }
-        return std::pair{row, all};
-    };
-    const auto [a_row, a_all] = measure(a);
-    const auto [b_row, b_all] = measure(b);
+// Any multiple of `stride` bytes from `least` to `most`.
+struct Steps {
+    int64_t stride, least, most;
+};
+
+// Whether one choice from each of `steps`, which come in falling order of stride, adds up to `gap`.
+inline bool can_bridge(c10::ArrayRef<Steps> steps, int64_t gap) {
+    if (steps.empty()) return gap == 0;
+    int64_t least = 0, most = 0;
+    for (const Steps &later : steps.slice(1)) {
+        least += later.least * later.stride;
+        most += later.most * later.stride;
+    }
+    const Steps &first = steps.front();
+    const int64_t last = std::min(first.most, (gap - least) / first.stride);
+    for (int64_t count = std::max(first.least, (gap - most) / first.stride); count <= last; count++)
+        if (can_bridge(steps.slice(1), gap - count * first.stride)) return true;
+    return false;
+}
+
+// Whether the two share a byte. Unlike at::get_overlap_status, this also decides for strided views,
+// such as column slices of one projection.
+inline bool overlaps(const Tensor &a, const Tensor &b) {
+    if (a.numel() == 0 || b.numel() == 0) return false;
     const auto gap = static_cast<int64_t>(reinterpret_cast<intptr_t>(data_of(b)) -
                                           reinterpret_cast<intptr_t>(data_of(a)));
-    if (gap >= a_all || -gap >= b_all) return false;
-    if (pitch == 0) return true;
-    const int64_t column = (gap % pitch + pitch) % pitch;
-    return column < a_row || column + b_row > pitch;
+    if (std::abs(gap) >= static_cast<int64_t>((gap > 0 ? a : b).storage().nbytes())) return false;
+
+    // A byte's offset in a, less a byte's offset in b, has to equal the gap.
+    c10::SmallVector<Steps, 8> steps{{1, 1 - b.element_size(), a.element_size() - 1}};
+    for (const bool is_a : {true, false}) {
+        const Tensor &t = is_a ? a : b;
+        for (int64_t dim = 0; dim < t.dim(); dim++) {
+            const int64_t stride = t.stride(dim) * t.element_size(), reach = t.size(dim) - 1;
+            if (stride == 0 || reach == 0) continue;
+            auto *at = std::find_if(steps.begin(), steps.end(),
+                                    [&](const Steps &s) { return s.stride <= stride; });
+            if (at->stride != stride) at = steps.insert(at, {stride, 0, 0});
+            (is_a ? at->most : at->least) += is_a ? reach : -reach;
+        }
+    }
+    return can_bridge(steps, gap);
 }
 
 // As torch does, this refuses expanded targets and leaves other self-overlapping views to the
-// caller.
-inline void check_writable(const char *name, const Tensor &target) {
+// caller. It also gives a copy-on-write target its own memory, so it goes before any look at
+// addresses.
+inline void claim_for_writing(const char *name, const Tensor &target) {
+    target.mutable_data_ptr();
     for (int64_t dim = 0; dim < target.dim(); dim++)
         TORCH_CHECK_VALUE(target.stride(dim) != 0 || target.size(dim) < 2 || target.numel() == 0,
                           name, " is expanded along dimension ", dim,
@@ -48,22 +67,17 @@ inline void check_writable(const char *name, const Tensor &target) {
 
 inline void check_distinct(const char *name, const Tensor &a, const char *other_name,
                            const Tensor &b) {
-    const bool certain =
-        data_of(a) == data_of(b) ||
-        (a.is_non_overlapping_and_dense() && b.is_non_overlapping_and_dense()) ||
-        (a.dim() == 2 && b.dim() == 2 && a.strides() == b.strides() && a.stride(1) == 1);
-    TORCH_CHECK_VALUE(!may_overlap(a, b) || !certain, name, " and ", other_name,
+    TORCH_CHECK_VALUE(!overlaps(a, b), name, " and ", other_name,
                       " share memory; both are written, so they must not");
 }
 
-// What a kernel writes in place of `target`: the target itself, unless it might overlap a tensor in
-// `others`, or overlap `source` without being the same view. Pass the result to deliver().
+// What a kernel writes in place of `target`: the target itself, unless it overlaps a tensor in
+// `others`, or overlaps `source` without being the same view. Pass the result to deliver().
 inline Tensor safe_target(const Tensor &target, const Tensor &source,
                           std::initializer_list<const Tensor *> others) {
-    const bool clashes = (!is_same_view(target, source) && may_overlap(target, source)) ||
-                         std::any_of(others.begin(), others.end(), [&](const Tensor *other) {
-                             return may_overlap(target, *other);
-                         });
+    const bool clashes = (!is_same_view(target, source) && overlaps(target, source)) ||
+                         std::any_of(others.begin(), others.end(),
+                                     [&](const Tensor *other) { return overlaps(target, *other); });
     return clashes ? empty_like_shape(target) : target;
 }
 

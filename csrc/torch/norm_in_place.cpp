@@ -14,7 +14,7 @@ void rmsnorm_out_meta(const Tensor &x, const Tensor &weight, const Tensor &out, 
 void rmsnorm_out(const Tensor &x, const Tensor &weight, const Tensor &out, double eps,
                  bool zero_centered, Hint pdl) {
     rmsnorm_out_meta(x, weight, out, eps, zero_centered, pdl);
-    check_writable("out", out);
+    claim_for_writing("out", out);
     NormForward norm{{eps, zero_centered}, x, weight, safe_target(out, x, {&weight})};
     run_forward(pdl, norm);
     deliver(out, norm.y);
@@ -29,15 +29,12 @@ template <bool ZeroCentered>
 void fused_add(const Tensor &x, const Tensor &residual, const Tensor &weight, double eps,
                Hint pdl) {
     fused_add_meta(x, residual, weight, eps, pdl);
-    check_writable("x", x);
-    check_writable("residual", residual);
+    claim_for_writing("x", x);
+    claim_for_writing("residual", residual);
     check_distinct("x", x, "residual", residual);
-    NormForward norm{{eps, ZeroCentered},
-                     x,
-                     weight,
-                     safe_target(x, x, {&weight, &residual}),
-                     residual,
-                     safe_target(residual, residual, {&weight, &x})};
+    NormForward norm{
+        {eps, ZeroCentered},          x,        weight,
+        safe_target(x, x, {&weight}), residual, safe_target(residual, residual, {&weight})};
     run_forward(pdl, norm);
     deliver(x, norm.y);
     deliver(residual, norm.sum);
@@ -54,10 +51,10 @@ void dual_out(const Tensor &x1, const Tensor &weight1, const Tensor &x2, const T
               const Tensor &out1, const Tensor &out2, double eps1, std::optional<double> eps2,
               Hint pdl) {
     dual_out_meta(x1, weight1, x2, weight2, out1, out2, eps1, eps2, pdl);
-    check_writable("out1", out1);
-    check_writable("out2", out2);
+    claim_for_writing("out1", out1);
+    claim_for_writing("out2", out2);
     check_distinct("out1", out1, "out2", out2);
-    NormForward first{{eps1}, x1, weight1, safe_target(out1, x1, {&weight1, &x2, &weight2, &out2})};
+    NormForward first{{eps1}, x1, weight1, safe_target(out1, x1, {&weight1, &x2, &weight2})};
     NormForward second{
         {eps2.value_or(eps1)}, x2, weight2, safe_target(out2, x2, {&weight2, &x1, &weight1})};
     run_forward(pdl, first, second);
@@ -65,7 +62,30 @@ void dual_out(const Tensor &x1, const Tensor &weight1, const Tensor &x2, const T
     deliver(out2, second.y);
 }
 
+// Forward-mode AD is off in inference mode and in the forward of a custom autograd function, which
+// is what a reentrant checkpoint is. no_grad leaves it on.
+bool in_custom_function() {
+    return !c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
+           !c10::InferenceMode::is_enabled();
+}
+
+void refuse_custom_function(const Tensor &) {
+    TORCH_CHECK(
+        !in_custom_function(),
+        "this norm module was compiled for serving, where it overwrites its inputs, and is now "
+        "called inside a reentrant checkpoint, which needs them again. Checkpoint with "
+        "use_reentrant=False, or call torch.compiler.reset() first");
+}
+
+void do_nothing(const Tensor &) {}
+
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
+    library.def("_in_custom_function() -> bool", TORCH_FN(in_custom_function));
+    define(library, "_refuse_custom_function(Tensor x) -> ()");
+    implement<refuse_custom_function, do_nothing>(library, "_refuse_custom_function");
+    library.impl("_refuse_custom_function", c10::DispatchKey::Autograd,
+                 torch::CppFunction::makeFallthrough());
+
     define(library,
            "_rmsnorm_out(Tensor x, Tensor weight, Tensor(a!) out, float eps, bool zero_centered, "
            "bool? enable_pdl) -> ()");

@@ -28,7 +28,6 @@ DEVICE_FN float widen_f16(uint16_t bits) { return (float)__builtin_bit_cast(_Flo
 DEVICE_FN float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 
 DEVICE_FN void forget_origin(uint32_t *) {}
-DEVICE_FN void prefetch_to_l1(const void *) {}
 DEVICE_FN void prefetch_to_l2(const void *) {}
 DEVICE_FN void wait_for_earlier_kernels() {}
 DEVICE_FN void let_later_kernels_start() {}
@@ -67,10 +66,6 @@ DEVICE_FN float fast_exp2(float x) {
 
 /* Hides from the optimiser where a value came from. */
 DEVICE_FN void forget_origin(uint32_t *value) { asm volatile("" : "+r"(*value)); }
-
-DEVICE_FN void prefetch_to_l1(const void *address) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
 
 DEVICE_FN void prefetch_to_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -13,21 +13,30 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from . import ops
+from .ops._dispatch import operator
 
 __all__ = ["FusedRMSNorm", "GemmaRMSNorm", "LayerNorm", "RMSNorm"]
 
 Device = torch.device | str | int | None
 
 
-def _serving(*inputs: Tensor) -> bool:
-    """Whether the inputs may be overwritten without being asked."""
-    if torch.is_grad_enabled():
+_refuse_custom_function = torch.fx.node.has_side_effect(operator("_refuse_custom_function"))
+_in_custom_function = operator("_in_custom_function")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _in_reentrant_checkpoint() -> bool:
+    return bool(_in_custom_function())
+
+
+def _serving(x: Tensor) -> bool:
+    """Whether inputs may be overwritten without being asked."""
+    if torch.is_grad_enabled() or _in_reentrant_checkpoint():
         return False
     if torch.compiler.is_compiling():
-        return not any(tensor.requires_grad for tensor in inputs)
-    # Forward-mode AD is off in inference mode and in the forward of a custom autograd function, which
-    # is what a reentrant checkpoint is. no_grad leaves it on.
-    return torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+        # The compiler has no guard for that state, so the graph checks it each time it runs.
+        _refuse_custom_function(x)
+    return True
 
 
 class _Norm(Module):
@@ -85,7 +94,7 @@ class RMSNorm(_Norm):
             return ops.rmsnorm(x, self.weight, self.variance_epsilon, out=x if inplace else None)
         if inplace:
             raise ValueError("inplace=True cannot be combined with a residual; grad mode decides there")
-        if not _serving(x, residual):
+        if not _serving(x):
             return ops.add_rmsnorm(x, residual, self.weight, self.variance_epsilon)
         ops.fused_add_rmsnorm(x, residual, self.weight, self.variance_epsilon)
         return x, residual
@@ -121,12 +130,12 @@ class GemmaRMSNorm(_Norm):
         """
         if residual is None:
             return ops.gemma_rmsnorm(x, self.weight, self.variance_epsilon)
-        if not _serving(x, residual):
+        if not _serving(x):
             return ops.gemma_add_rmsnorm(x, residual, self.weight, self.variance_epsilon)
         ops.gemma_fused_add_rmsnorm(x, residual, self.weight, self.variance_epsilon)
         return x, residual
 
-    # Assigning, converting and copying can each make a new Parameter, which needs the loader again.
+    # Assigning, converting, loading and copying can each make a new Parameter, which needs the loader again.
 
     def _attach_loader(self) -> None:
         if self.weight is not None:
@@ -141,6 +150,10 @@ class GemmaRMSNorm(_Norm):
         super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._attach_loader()
         return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._attach_loader()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -178,7 +191,7 @@ class FusedRMSNorm(Module):
         A given output is written and its input left alone; that raises when a gradient is needed. An
         input without an output is overwritten when grad mode is off, and left alone when it is on.
         """
-        if _serving(input_q_a, input_kv_a):
+        if _serving(input_q_a):
             output_q_a = input_q_a if output_q_a is None else output_q_a
             output_kv_a = input_kv_a if output_kv_a is None else output_kv_a
         return ops.dual_rmsnorm(

@@ -20,6 +20,7 @@ typedef struct {
     int blocks;       /* that work on these rows; a multiple of the launch's cluster size */
     int team_log2;    /* a team has 2^team_log2 threads in each of its blocks */
     int cluster_log2; /* and spans 2^cluster_log2 blocks, which is 1 or the launch's cluster size */
+    int rows_ahead;
 } row_plan;
 
 /* A launch serves two jobs: the first takes its plan's blocks, and the second any that are left. */
@@ -62,6 +63,7 @@ typedef struct {
 typedef struct {
     tfan_dtype dtype, sum_dtype;
     bool subtract_mean;
+    tfan_dtype weight_dtype; /* and the bias's; 0 for kernels that look at it at run time */
 } row_kind;
 
 /* Tables end with a row of zeros. */

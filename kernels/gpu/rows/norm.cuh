@@ -45,18 +45,12 @@ template <tfan_dtype R> DEVICE_FN float streamed_mean(row_team *team, const void
     return __fdividef(team_reduce_one<SUM>(team, sum), (float)cols);
 }
 
-template <int N> DEVICE_FN void load_gain(float (&gain)[N], const tfan_norm *norm, int column) {
-    load_values(gain, norm->weight.data, norm->weight.dtype, column,
-                column < (int)norm->shape.cols);
-    if (norm->zero_centered) {
-        UNROLL for (int i = 0; i < N; i++)
-            gain[i] += 1;
-    }
+DEVICE_FN float gain_of(const tfan_norm *norm, float weight) {
+    return weight + (norm->zero_centered ? 1.0f : -0.0f);
 }
 
 DEVICE_FN float gain_at(const tfan_norm *norm, int column) {
-    const float weight = load_element(norm->weight.data, norm->weight.dtype, column);
-    return norm->zero_centered ? weight + 1 : weight;
+    return gain_of(norm, load_element(norm->weight.data, norm->weight.dtype, column));
 }
 
 /* Which of a launch's two jobs this block belongs to, and its team there. */
@@ -67,8 +61,9 @@ DEVICE_FN row_team join_job(const row_plan plan[2], int job) {
 }
 
 /* Calls ROWS(dtype, the sum's dtype, subtract_mean) for each kind of norm. */
-#define FOR_EACH_NORM_KIND(ROWS)                                                                   \
-    ROWS(TFAN_F32, TFAN_F32, false), ROWS(TFAN_F32, TFAN_F32, true),                               \
-        ROWS(TFAN_BF16, TFAN_BF16, false), ROWS(TFAN_BF16, TFAN_F32, false),                       \
-        ROWS(TFAN_BF16, TFAN_BF16, true), ROWS(TFAN_F16, TFAN_F16, false),                         \
-        ROWS(TFAN_F16, TFAN_F32, false), ROWS(TFAN_F16, TFAN_F16, true)
+// clang-format off
+#define FOR_EACH_NORM_KIND(ROWS) \
+    ROWS(TFAN_F32, TFAN_F32, false)   ROWS(TFAN_F32, TFAN_F32, true) \
+    ROWS(TFAN_BF16, TFAN_BF16, false) ROWS(TFAN_BF16, TFAN_BF16, true) ROWS(TFAN_BF16, TFAN_F32, false) \
+    ROWS(TFAN_F16, TFAN_F16, false)   ROWS(TFAN_F16, TFAN_F16, true)   ROWS(TFAN_F16, TFAN_F32, false)
+// clang-format on

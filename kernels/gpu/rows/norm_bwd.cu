@@ -44,6 +44,13 @@ template <bool CENTRE> DEVICE_FN float input_gradient(float g, float h, row_term
     return terms.stats.rstd * ((CENTRE ? g - terms.mean_g : g) - h * terms.mean_gh);
 }
 
+template <int N> DEVICE_FN void load_gain(float (&gain)[N], const tfan_norm *norm, int column) {
+    load_values(gain, norm->weight.data, norm->weight.dtype, column,
+                column < (int)norm->shape.cols);
+    UNROLL for (int i = 0; i < N; i++)
+        gain[i] = gain_of(norm, gain[i]);
+}
+
 /* Sums the shares of the block's teams and writes them to the block's row of `partials`. */
 template <int ITEMS, int N>
 DEVICE_FN void store_partials(float *partials, const row_team *team, int cols,
@@ -94,7 +101,6 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
 
     for (int64_t number = team.number; number - team.block_team < shape->rows;
          number += team.teams) {
-        row = row_numbered(shape, number);
 #ifdef NO_REG_PREFETCH
         load_row(next_s, &p->s, &team, row);
         load_row(next_dy, &p->dy, &team, row);
@@ -146,6 +152,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
         }
         if (p->dx.data) store_row<T>(&p->dx, &team, row, ds);
         if (!CENTRE && p->dresidual.data) store_row<R>(&p->dresidual, &team, row, ds);
+        row = next;
     }
 
     if (a.dweight_partials[job])
@@ -194,10 +201,9 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_bwd_streaming(
 }
 
 #define RESIDENT(T, R, CENTRE, ELEMENTS)                                                           \
-    {{T, R, CENTRE}, ELEMENTS, (const void *)norm_bwd_resident<T, R, CENTRE, ELEMENTS>}
+    {{T, R, CENTRE}, ELEMENTS, (const void *)norm_bwd_resident<T, R, CENTRE, ELEMENTS>},
 #define VARIANTS(T, R, CENTRE)                                                                     \
-    RESIDENT(T, R, CENTRE, 8), RESIDENT(T, R, CENTRE, 16), {                                       \
-        {T, R, CENTRE}, 0, (const void *)norm_bwd_streaming<T, R, CENTRE>                          \
-    }
+    {{T, R, CENTRE}, 0, (const void *)norm_bwd_streaming<T, R, CENTRE>},                           \
+        RESIDENT(T, R, CENTRE, 8) RESIDENT(T, R, CENTRE, 16)
 
-const row_variant norm_bwd_variants[] = {FOR_EACH_NORM_KIND(VARIANTS), {}};
+const row_variant norm_bwd_variants[] = {FOR_EACH_NORM_KIND(VARIANTS){}};

@@ -1,5 +1,6 @@
 /* RMSNorm and LayerNorm forward, with the optional residual add. A team does one row.
- * T is the dtype of x and y, and R that of the residual and the sum. */
+ * T is the dtype of x and y, R that of the residual and the sum, and W that of the weight and bias.
+ */
 #include "norm.cuh"
 
 template <bool CENTRE>
@@ -38,35 +39,45 @@ DEVICE_FN void load_and_add(float (&s)[ITEMS][N], const tfan_norm_fwd_params *p,
     }
 }
 
-template <tfan_dtype T, tfan_dtype R, bool CENTRE, int ELEMENTS>
-static __global__ void __launch_bounds__(ROW_MAX_THREADS, T == TFAN_F32 && ELEMENTS == 32 ? 1 : 2)
+template <tfan_dtype W, int N> struct affine_packets {
+    packet<W, N> weight, bias;
+};
+
+template <tfan_dtype W, int N, bool CENTRE>
+DEVICE_FN affine_packets<W, N> load_affine(const tfan_norm_fwd_params *p, int column, int cols) {
+    return {load_packet<W, N>(p->norm.weight.data, column, column < cols),
+            load_packet<W, N>(p->bias.data, column, CENTRE && p->bias.data && column < cols)};
+}
+
+template <tfan_dtype T, tfan_dtype R, bool CENTRE, tfan_dtype W, int ELEMENTS>
+static __global__ void
+__launch_bounds__(ROW_MAX_THREADS,
+                  (T == TFAN_F32 ? 2 : 1) * ELEMENTS > 32 || (R != T && ELEMENTS == 32) ? 1 : 2)
     norm_fwd_resident(KERNEL_ARGS(norm_fwd_args) a) {
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
+    /* With few rows nothing else hides the weights' latency, so they load together with the row. */
+    constexpr bool EARLY_WEIGHTS =
+        ELEMENTS * (CENTRE ? 2 : 1) * packet<W, N>::WORDS / N <= 16 && ITEMS <= 2;
     const int job = job_of_block(a.plan);
     const tfan_norm_fwd_params *p = &a.p[job];
     row_team team = join_job(a.plan, job);
     const team_row row = row_numbered(&p->norm.shape, team.number);
-    const int cols = row.cols;
     wait_for_earlier_kernels();
-#ifndef LATE_TRIGGER
     let_later_kernels_start();
-#endif
 
-#ifndef NO_WPREFETCH
-    /* With few rows nothing else hides the latency of the weights. */
-    if (ELEMENTS < 32) {
-        UNROLL for (int item = 0; item < ITEMS; item++) {
-            const int column = packet_column<N>(&team, item);
-            if (column < cols)
-                prefetch_to_l1(element_at(p->norm.weight.data, p->norm.weight.dtype, column));
-            if (CENTRE && column < cols && p->bias.data)
-                prefetch_to_l1(element_at(p->bias.data, p->bias.dtype, column));
-        }
+#ifdef FWD_AHEAD
+    if (a.plan[job].rows_ahead) {
+        const team_row far = row_numbered(&p->norm.shape, team.number + a.plan[job].rows_ahead);
+        prefetch_row<T, ITEMS, N>(&p->x, &team, far);
+        if (!CENTRE && p->residual.data) prefetch_row<R, ITEMS, N>(&p->residual, &team, far);
     }
 #endif
+    affine_packets<W, N> affine[ITEMS];
+    UNROLL for (int item = 0; item < (EARLY_WEIGHTS ? ITEMS : 0); item++)
+        affine[item] = load_affine<W, N, CENTRE>(p, packet_column<N>(&team, item), row.cols);
     float c[ITEMS][N];
     load_and_add<T, R, CENTRE>(c, p, &team, row);
-    if (CENTRE) centre_resident(&team, c, cols);
+    if (CENTRE) centre_resident(&team, c, row.cols);
     float sum = 0, squares = 0;
     UNROLL for (int item = 0; item < ITEMS; item++) {
         UNROLL for (int i = 0; i < N; i++) {
@@ -79,15 +90,16 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, T == TFAN_F32 && ELEME
     void *y_row = element_at(p->y.data, T, row_offset(&p->y, row.index));
     UNROLL for (int item = 0; item < ITEMS; item++) {
         const int column = packet_column<N>(&team, item);
-        float gain[N], y[N] = {};
-        load_gain(gain, &p->norm, column);
-        if (CENTRE && p->bias.data)
-            load_values(y, p->bias.data, p->bias.dtype, column, column < cols);
+        if (!EARLY_WEIGHTS) affine[item] = load_affine<W, N, CENTRE>(p, column, row.cols);
+        float weight[N], bias[N];
+        unpack(weight, affine[item].weight);
+        unpack(bias, affine[item].bias);
         UNROLL for (int i = 0; i < N; i++) {
-            const float h = normalised<CENTRE>(c[item][i], stats);
-            y[i] = CENTRE ? h * gain[i] + y[i] : h * gain[i];
+            const float h = normalised<CENTRE>(c[item][i], stats),
+                        gain = gain_of(&p->norm, weight[i]);
+            c[item][i] = CENTRE ? h * gain + bias[i] : h * gain;
         }
-        store_packet(y_row, column, column < cols, rounded<T>(y));
+        store_packet(y_row, column, column < row.cols, rounded<T>(c[item]));
     }
 }
 
@@ -129,11 +141,11 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_fwd_streaming(
     }
 }
 
-#define RESIDENT(T, R, CENTRE, ELEMENTS)                                                           \
-    {{T, R, CENTRE}, ELEMENTS, (const void *)norm_fwd_resident<T, R, CENTRE, ELEMENTS>}
+#define RESIDENT(T, R, CENTRE, W, ELEMENTS)                                                        \
+    {{T, R, CENTRE, W}, ELEMENTS, (const void *)norm_fwd_resident<T, R, CENTRE, W, ELEMENTS>},
+#define SIZES(...) RESIDENT(__VA_ARGS__, 8) RESIDENT(__VA_ARGS__, 16) RESIDENT(__VA_ARGS__, 32)
 #define VARIANTS(T, R, CENTRE)                                                                     \
-    RESIDENT(T, R, CENTRE, 8), RESIDENT(T, R, CENTRE, 16), RESIDENT(T, R, CENTRE, 32), {           \
-        {T, R, CENTRE}, 0, (const void *)norm_fwd_streaming<T, R, CENTRE>                          \
-    }
+    {{T, R, CENTRE}, 0, (const void *)norm_fwd_streaming<T, R, CENTRE>},                           \
+        SIZES(T, R, CENTRE, TFAN_F32) SIZES(T, R, CENTRE, T == TFAN_F16 ? TFAN_F16 : TFAN_BF16)
 
-const row_variant norm_fwd_variants[] = {FOR_EACH_NORM_KIND(VARIANTS), {}};
+const row_variant norm_fwd_variants[] = {FOR_EACH_NORM_KIND(VARIANTS){}};

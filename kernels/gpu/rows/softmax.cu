@@ -71,6 +71,11 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, T == TFAN_F32 && ELEME
     wait_for_earlier_kernels();
     let_later_kernels_start();
 
+#ifdef FWD_AHEAD
+    if (a.plan.rows_ahead)
+        prefetch_row<T, ITEMS, N>(&p->x, &team,
+                                  row_numbered(&p->shape, team.number + a.plan.rows_ahead));
+#endif
     float values[ITEMS][N], top = -INFINITY, sum = 0;
     load_logits<T>(values, p, &team, row.index, visible);
     UNROLL for (int i = 0; i < ELEMENTS; i++)
@@ -176,18 +181,14 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS)
     }
 }
 
-#define RESIDENT(pass, T, ELEMENTS)                                                                \
-    {{T, T, false}, ELEMENTS, (const void *)pass##_resident<T, ELEMENTS>}
+#define RESIDENT(pass, T, ELEMENTS) {{T, T}, ELEMENTS, (const void *)pass##_resident<T, ELEMENTS>},
 #define VARIANTS(pass, T)                                                                          \
-    RESIDENT(pass, T, 8), RESIDENT(pass, T, 16), RESIDENT(pass, T, 32), {                          \
-        {T, T, false}, 0, (const void *)pass##_streaming<T>                                        \
+    {{T, T}, 0, (const void *)pass##_streaming<T>},                                                \
+        RESIDENT(pass, T, 8) RESIDENT(pass, T, 16) RESIDENT(pass, T, 32)
+#define TABLE(pass)                                                                                \
+    {                                                                                              \
+        VARIANTS(pass, TFAN_F32) VARIANTS(pass, TFAN_BF16) VARIANTS(pass, TFAN_F16) {}             \
     }
 
-const row_variant softmax_fwd_variants[] = {VARIANTS(softmax_fwd, TFAN_F32),
-                                            VARIANTS(softmax_fwd, TFAN_BF16),
-                                            VARIANTS(softmax_fwd, TFAN_F16),
-                                            {}};
-const row_variant softmax_bwd_variants[] = {VARIANTS(softmax_bwd, TFAN_F32),
-                                            VARIANTS(softmax_bwd, TFAN_BF16),
-                                            VARIANTS(softmax_bwd, TFAN_F16),
-                                            {}};
+const row_variant softmax_fwd_variants[] = TABLE(softmax_fwd);
+const row_variant softmax_bwd_variants[] = TABLE(softmax_bwd);

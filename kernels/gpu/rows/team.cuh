@@ -61,7 +61,18 @@ DEVICE_FN void load_row(packet<T, N> (&packets)[ITEMS], const tfan_rows *rows, c
     const void *start = element_at(rows->data, T, row_offset(rows, row.index));
     UNROLL for (int item = 0; item < ITEMS; item++) {
         const int column = packet_column<N>(team, item);
+#ifdef NOALLOC
+        packets[item] = {};
+        UNROLL for (int w = 0; w < packet<T, N>::WORDS; w += 4)
+            if (column < row.cols)
+                asm volatile("ld.global.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];"
+                             : "=r"(packets[item].words[w]), "=r"(packets[item].words[w + 1]),
+                               "=r"(packets[item].words[w + 2]), "=r"(packets[item].words[w + 3])
+                             : "l"((char *)element_at(start, T, column) + 4 * w)
+                             : "memory");
+#else
         packets[item] = load_packet<T, N>(start, column, column < row.cols);
+#endif
     }
 }
 

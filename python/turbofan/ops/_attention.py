@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._dispatch import call, operator
+from ._dispatch import call, number, operator
 
 _flash_attn_func: Callable[..., list[Tensor]] = operator("flash_attn_func")
 
@@ -61,7 +61,17 @@ def flash_attn_func(
         )
     results = call(
         _flash_attn_func,
-        *(q, k, v, dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
+        *(
+            q,
+            k,
+            v,
+            dropout_p,
+            number("softmax_scale", softmax_scale),
+            causal,
+            window_size,
+            bias,
+            alibi_slopes,
+        ),
         *(deterministic, return_lse, return_attn_probs, sink),
         softcap=softcap,
         mask=mask,

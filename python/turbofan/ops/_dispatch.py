@@ -26,3 +26,10 @@ def call(op: Callable[..., Result], *args: object, **kwargs: object) -> Result:
         if reason.startswith("turbofan::") and "Expected a value of type" in reason:
             raise TypeError(reason) from None
         raise
+
+
+def number(name: str, value: float | None) -> float | None:
+    """torch would read a tensor's value here, with a host sync, and drop its gradient."""
+    if isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} is a tensor; it must be a number, and gets no gradient")
+    return value

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ._dispatch import call, operator
+from ._dispatch import call, number, operator
 
 _rmsnorm: Callable[..., Tensor] = operator("rmsnorm")
 _add_rmsnorm: Callable[..., tuple[Tensor, Tensor]] = operator("add_rmsnorm")
@@ -36,8 +36,10 @@ def rmsnorm(
     raises if a gradient is needed.
     """
     if out is None:
-        return call(_rmsnorm, x, weight, eps, zero_centered=zero_centered, enable_pdl=enable_pdl)
-    call(_rmsnorm_out, x, weight, out, eps, zero_centered, enable_pdl)
+        return call(
+            _rmsnorm, x, weight, number("eps", eps), zero_centered=zero_centered, enable_pdl=enable_pdl
+        )
+    call(_rmsnorm_out, x, weight, out, number("eps", eps), zero_centered, enable_pdl)
     return out
 
 
@@ -55,7 +57,15 @@ def add_rmsnorm(
     The residual has x's dtype or is fp32. The sum is rounded to the residual's dtype before it is
     normalised, as it would be by two separate operators.
     """
-    return call(_add_rmsnorm, x, residual, weight, eps, zero_centered=zero_centered, enable_pdl=enable_pdl)
+    return call(
+        _add_rmsnorm,
+        x,
+        residual,
+        weight,
+        number("eps", eps),
+        zero_centered=zero_centered,
+        enable_pdl=enable_pdl,
+    )
 
 
 def dual_rmsnorm(
@@ -76,9 +86,29 @@ def dual_rmsnorm(
     and returned; the call then raises if any gradient is needed.
     """
     if out1 is None and out2 is None:
-        return call(_dual_rmsnorm, x1, weight1, x2, weight2, eps1, eps2, enable_pdl=enable_pdl)
+        return call(
+            _dual_rmsnorm,
+            x1,
+            weight1,
+            x2,
+            weight2,
+            number("eps1", eps1),
+            number("eps2", eps2),
+            enable_pdl=enable_pdl,
+        )
     y1, y2 = _output_for("x1", x1, out1), _output_for("x2", x2, out2)
-    call(_dual_rmsnorm_out, x1, weight1, x2, weight2, y1, y2, eps1, eps2, enable_pdl)
+    call(
+        _dual_rmsnorm_out,
+        x1,
+        weight1,
+        x2,
+        weight2,
+        y1,
+        y2,
+        number("eps1", eps1),
+        number("eps2", eps2),
+        enable_pdl,
+    )
     return y1, y2
 
 
@@ -92,7 +122,7 @@ def layernorm(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6, *, zero_centered: bool = False
 ) -> Tensor:
     """`(x - mean(x)) / sqrt(var(x) + eps) * gain + bias`, with the gain as in `rmsnorm`."""
-    return call(_layernorm, x, weight, bias, eps, zero_centered=zero_centered)
+    return call(_layernorm, x, weight, bias, number("eps", eps), zero_centered=zero_centered)
 
 
 def gemma_rmsnorm(
@@ -113,11 +143,11 @@ def fused_add_rmsnorm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
     """`add_rmsnorm` in place: `residual` gets the sum and `x` its norm. Raises if a gradient is needed."""
-    call(_fused_add_rmsnorm, x, residual, weight, eps, enable_pdl)
+    call(_fused_add_rmsnorm, x, residual, weight, number("eps", eps), enable_pdl)
 
 
 def gemma_fused_add_rmsnorm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
     """`fused_add_rmsnorm` with the gain `1 + weight`."""
-    call(_gemma_fused_add_rmsnorm, x, residual, weight, eps, enable_pdl)
+    call(_gemma_fused_add_rmsnorm, x, residual, weight, number("eps", eps), enable_pdl)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ._dispatch import call, operator
+from ._dispatch import call, number, operator
 
 _scaled_softmax: Callable[..., Tensor] = operator("scaled_softmax")
 
@@ -27,4 +27,4 @@ def scaled_softmax(
             minimum, hides its column.
         causal: With x as `[..., sq, sk]`, row i sees column j when `j <= i + sk - sq`.
     """
-    return call(_scaled_softmax, x, scale, mask=mask, bias=bias, causal=causal)
+    return call(_scaled_softmax, x, number("scale", scale), mask=mask, bias=bias, causal=causal)

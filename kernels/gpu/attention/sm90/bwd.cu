@@ -24,6 +24,7 @@ enum { CONSUMER_WARPS = 8 };
 /* Published with K and V. */
 typedef struct {
     tile_origin keys;
+    attn_band band;
     int split;
     int steps; /* negative: no work is left */
 } bwd_work;
@@ -91,6 +92,7 @@ template <int DIM> DEVICE_FN void produce(const attn_bwd_args *a, bwd_shared<DIM
         const int kv_head = cursor.tile.head / a->splits;
         bwd_work work = {
             {cursor.tile.rank * BWD_KEY_TILE, kv_head % a->kv_heads, kv_head / a->kv_heads},
+            a->band,
             cursor.tile.head % a->splits,
             0};
         const int first_tile = band_query_begin(a->band, work.keys.row) / BWD_QUERY_TILE(DIM);
@@ -114,7 +116,7 @@ template <int DIM> DEVICE_FN void produce(const attn_bwd_args *a, bwd_shared<DIM
             if (step == 0) produce_keys(a, s, &key_at, work);
         }
     } while (schedule_advance(&a->schedule, &cursor));
-    produce_keys(a, s, &key_at, {{}, 0, -1});
+    produce_keys(a, s, &key_at, {{}, {}, 0, -1});
 }
 
 /* A consumer thread's state. */
@@ -122,14 +124,15 @@ template <int DIM> struct bwd_consumer {
     float dk[DIM / 2], dv[DIM / 2];
     ring_position query_at, ds_at;
     int warp;
-    int first_key; /* the warp's */
+    int first_plain_query; /* this and all later ones see all the warp's keys */
 };
 
-/* Everything that changes a transposed score before the softmax. */
+/* Everything that changes a transposed score before the softmax. Plain tiles skip it. */
 template <int COUNT>
-DEVICE_FN void adjust_scores(float (&scores)[COUNT], attn_band band, int first_query,
-                             int first_key) {
-    if (first_query >= band_query_begin(band, first_key + FRAGMENT_ROWS - 1)) return;
+DEVICE_FN void adjust_scores(float (&scores)[COUNT], const bwd_work *work, int warp,
+                             int first_query) {
+    const attn_band band = work->band;
+    const int first_key = work->keys.row + warp * FRAGMENT_ROWS;
     int hidden[2];
 #pragma unroll
     for (int half = 0; half < 2; half++)
@@ -151,6 +154,13 @@ template <int DIM> DEVICE_FN float *claim_staging(bwd_shared<DIM> *s, int warp) 
     if (elected_lane()) wait_for_added_floats();
     __syncwarp();
     return s->staging[warp];
+}
+
+template <tfan_dtype T, int DIM>
+DEVICE_FN void start_key_gradient(float *sums, const uint32_t *weights, const void *queries) {
+    wgmma_fence();
+    start_weighted_sum<T, BWD_QUERY_TILE(DIM), DIM>(sums, weights, queries);
+    wgmma_commit();
 }
 
 /* Consumers split dQ by panel at DIM 128 and by rows at DIM 64. */
@@ -189,7 +199,8 @@ DEVICE_FN void add_dq(const attn_bwd_args *a, bwd_shared<DIM> *s, int warp, int 
 }
 
 template <tfan_dtype T, int DIM>
-DEVICE_FN void step(const attn_bwd_args *a, bwd_shared<DIM> *s, bwd_consumer<DIM> *c) {
+DEVICE_FN void step(const attn_bwd_args *a, bwd_shared<DIM> *s, bwd_consumer<DIM> *c,
+                    const bwd_work *work) {
     constexpr int QUERY_TILE = BWD_QUERY_TILE(DIM), COUNT = QUERY_TILE / 2;
     const int stage = c->query_at.slot, own_keys = c->warp / 4 * 64 * PANEL_ROW_BYTES;
     float p[COUNT], ds[COUNT];
@@ -211,7 +222,7 @@ DEVICE_FN void step(const attn_bwd_args *a, bwd_shared<DIM> *s, bwd_consumer<DIM
 
     wgmma_wait<1>();
     pin(p);
-    adjust_scores(p, a->band, first_query, c->first_key);
+    if (first_query < c->first_plain_query) adjust_scores(p, work, c->warp, first_query);
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
         p[i] = fast_exp2(fmaf(p[i], a->scale_log2, -stat_of_register(s->stats[stage], i)));
@@ -233,34 +244,44 @@ DEVICE_FN void step(const attn_bwd_args *a, bwd_shared<DIM> *s, bwd_consumer<DIM
     pin(ds_pairs);
     pin(c->dv);
     pin(c->dk);
-    wgmma_fence();
-    start_weighted_sum<T, QUERY_TILE, DIM>(c->dv, p_pairs, s->dout[stage]);
-    wgmma_commit();
-
-    stage_rows<BWD_KEY_TILE>(s->ds[c->ds_at.slot] + c->warp * FRAGMENT_ROWS * PANEL_ROW_BYTES,
-                             ds_pairs, lane_index());
-    async_proxy_fence();
-    __syncwarp();
-    warp_arrive(&s->ds_full[c->ds_at.slot]);
-
-    float dq[32];
-#if ORDER == 0
-    wgmma_fence();
-    start_weighted_sum<T, QUERY_TILE, DIM>(c->dk, ds_pairs, s->q[stage]);
-    wgmma_commit();
-    start_dq<T>(dq, s, c);
-    wgmma_wait<1>();
-    ring_release(&s->query_ring, c->query_at);
-    wgmma_wait<0>();
-    pin(dq);
-    if (a->dq_fragments) add_dq(a, s, c->warp, tile, dq);
+#ifdef NO_SKIP
+#define WANTED(x) true
 #else
-    start_dq<T>(dq, s, c);
-    start_weighted_sum<T, QUERY_TILE, DIM>(c->dk, ds_pairs, s->q[stage]);
-    wgmma_commit();
-    wgmma_wait<1>();
-    pin(dq);
-    if (a->dq_fragments) add_dq(a, s, c->warp, tile, dq);
+#define WANTED(x) (x)
+#endif
+    if (WANTED(a->dv.tensor.data)) start_key_gradient<T, DIM>(c->dv, p_pairs, s->dout[stage]);
+    if (WANTED(a->dq_fragments)) {
+        stage_rows<BWD_KEY_TILE>(s->ds[c->ds_at.slot] + c->warp * FRAGMENT_ROWS * PANEL_ROW_BYTES,
+                                 ds_pairs, lane_index());
+        async_proxy_fence();
+        __syncwarp();
+        warp_arrive(&s->ds_full[c->ds_at.slot]);
+    }
+#if ORDER == 0
+    if (WANTED(a->dk.tensor.data)) start_key_gradient<T, DIM>(c->dk, ds_pairs, s->q[stage]);
+    if (WANTED(a->dq_fragments)) {
+        float dq[32];
+        start_dq<T>(dq, s, c);
+        wgmma_wait<1>();
+        ring_release(&s->query_ring, c->query_at);
+        wgmma_wait<0>();
+        pin(dq);
+        add_dq(a, s, c->warp, tile, dq);
+    } else {
+        wgmma_wait<0>();
+        ring_release(&s->query_ring, c->query_at);
+    }
+#else
+    if (WANTED(a->dq_fragments)) {
+        float dq[32];
+        start_dq<T>(dq, s, c);
+        start_key_gradient<T, DIM>(c->dk, ds_pairs, s->q[stage]);
+        wgmma_wait<1>();
+        pin(dq);
+        add_dq(a, s, c->warp, tile, dq);
+    } else {
+        start_key_gradient<T, DIM>(c->dk, ds_pairs, s->q[stage]);
+    }
     wgmma_wait<0>();
     ring_release(&s->query_ring, c->query_at);
 #endif
@@ -285,7 +306,7 @@ DEVICE_FN void store_key_gradient(const attn_bwd_args *a, bwd_shared<DIM> *s, in
         store_fragments(to->fragments + work->split * a->split_floats + row * DIM, values);
     } else {
         scale_rows(values, to->factor, to->factor);
-        store_rows<T, FRAGMENT_ROWS>(rows_at(&to->tensor, keys, a->band.seq_k, to->dim), values,
+        store_rows<T, FRAGMENT_ROWS>(rows_at(&to->tensor, keys, work->band.seq_k, to->dim), values,
                                      (uint8_t *)claim_staging(s, warp));
     }
 }
@@ -302,11 +323,12 @@ DEVICE_FN void consume(const attn_bwd_args *a, bwd_shared<DIM> *s, int warp) {
         const bwd_work *work = &s->work[key_at.lap];
         int steps = uniform(work->steps);
         if (steps < 0) break;
-        c.first_key = uniform(work->keys.row) + warp * FRAGMENT_ROWS;
+        const int last_key = work->keys.row + (warp + 1) * FRAGMENT_ROWS - 1;
+        c.first_plain_query = uniform(band_query_begin(work->band, last_key));
         clear(c.dk);
         clear(c.dv);
 #pragma unroll 1
-        for (; steps > 0; steps--) step<T>(a, s, &c);
+        for (; steps > 0; steps--) step<T>(a, s, &c, work);
         ring_release(&s->key_ring, key_at);
         store_key_gradient<T>(a, s, warp, work, &a->dk, c.dk);
         store_key_gradient<T>(a, s, warp, work, &a->dv, c.dv);
@@ -330,10 +352,10 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
 
     const int warp = uniform((int)threadIdx.x / LANES);
     if (warp < 4) {
-        give_up_registers<40>();
+        give_up_registers<24>();
         if (warp == 0 && elected_lane()) produce(&a, s);
     } else {
-        claim_registers<232>();
+        claim_registers<240>();
         consume<T>(&a, s, warp - 4);
     }
 }

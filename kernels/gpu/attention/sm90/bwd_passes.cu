@@ -63,9 +63,10 @@ static __global__ void __launch_bounds__(BWD_PASS_THREADS)
         sum = dot_of_pairs<T>(out[pass].w, dout[pass].w, sum);
 #pragma unroll
         for (int mask = 1; mask < ROW_LANES; mask *= 2) sum += shuffle_xor(sum, mask);
-        if (column == 0)
-            stats[QUERY_TILE + row] =
-                a.dlse && first_query + row < a.seq_q ? sum - a.dlse[first_stat + row] : sum;
+        /* A row without keys ignores its dlse, which a loss on an lse of -inf can make NaN. */
+        const bool has_dlse =
+            a.dlse && first_query + row < a.seq_q && a.lse[first_stat + row] != -INFINITY;
+        if (column == 0) stats[QUERY_TILE + row] = has_dlse ? sum - a.dlse[first_stat + row] : sum;
     }
 }
 

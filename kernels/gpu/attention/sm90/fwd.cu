@@ -18,10 +18,12 @@ enum { KEY_TILE = 128 };
 #define QUERY_SLOTS 3
 #endif
 
-/* Published with each Q tile. Key tiles are taken last to first. */
+/* Published with each Q tile. */
 typedef struct {
     tile_origin queries;
-    int key_tiles; /* 0: no work is left */
+    attn_band band;
+    int first_key_tile,
+        last_key_tile; /* taken from last to first; last is -1 when no work is left */
 } fwd_work;
 
 template <int DIM, int CONSUMERS> struct fwd_shared {
@@ -53,20 +55,21 @@ DEVICE_FN void produce(const attn_fwd_args *a, fwd_shared<DIM, CONSUMERS> *s) {
         const tile_origin queries = {(a->schedule.tiles - 1 - cursor.tile.rank) * QUERY_TILE,
                                      cursor.tile.head % a->heads, cursor.tile.head / a->heads};
         const int key_end = band_key_end(a->band, queries.row + QUERY_TILE - 1);
-        const int key_tiles = max(1, (key_end + KEY_TILE - 1) / KEY_TILE);
+        const fwd_work work = {queries, a->band, 0, max(key_end - 1, 0) / KEY_TILE};
 
         ring_wait_empty(&s->q_ring, q_at);
-        s->work[q_at.slot] = {queries, key_tiles};
+        s->work[q_at.slot] = work;
         mbarrier_arrive_expecting(&s->q_ring.full[q_at.slot], sizeof s->q[0]);
         load_tile<QUERY_TILE, DIM>(s->q[q_at.slot], &a->q, queries, &s->q_ring.full[q_at.slot],
                                    EVICT_FIRST);
         q_at = ring_next(&s->q_ring, q_at);
 
         /* Queries that see no key take one masked step over the zeros past the last key. */
-        tile_origin keys = {key_end > 0 ? (key_tiles - 1) * KEY_TILE : a->band.seq_k + 1,
+        tile_origin keys = {key_end > 0 ? work.last_key_tile * KEY_TILE : a->band.seq_k + 1,
                             queries.head / a->group, queries.batch};
 #pragma unroll 1
-        for (int step = 0; step < key_tiles; step++, keys.row -= KEY_TILE) {
+        for (int tile = work.last_key_tile; tile >= work.first_key_tile;
+             tile--, keys.row -= KEY_TILE) {
             produce_keys<DIM>(s->k, &s->k_ring, &k_at, &a->k, keys);
             if (values.row >= 0) produce_keys<DIM>(s->v, &s->v_ring, &v_at, &a->v, values);
             values = keys;
@@ -75,7 +78,7 @@ DEVICE_FN void produce(const attn_fwd_args *a, fwd_shared<DIM, CONSUMERS> *s) {
 
     produce_keys<DIM>(s->v, &s->v_ring, &v_at, &a->v, values);
     ring_wait_empty(&s->q_ring, q_at);
-    s->work[q_at.slot].key_tiles = 0;
+    s->work[q_at.slot] = {{}, {}, 0, -1};
     mbarrier_arrive(&s->q_ring.full[q_at.slot]);
 }
 
@@ -86,17 +89,21 @@ template <int DIM> struct fwd_consumer {
     running_softmax softmax;
     ring_position q_at, k_at, v_at;
     int warpgroup;
-    int warp_row;    /* of the warp's first query within the query tile */
-    int first_query; /* the warp's */
-    int key_tile;    /* of the next step */
+    int warp_row; /* of the warp's first query within the query tile */
+    int key_tile; /* of the next step */
+    int first_key_tile;
+    int plain_key_tiles; /* all the warp's queries see all keys of the tiles below this */
 };
 
 /* Waits for the next query tile. False when there is none. */
 template <int DIM, int CONSUMERS>
 DEVICE_FN bool take_work(fwd_shared<DIM, CONSUMERS> *s, fwd_consumer<DIM> *c) {
     ring_wait_full(&s->q_ring, c->q_at);
-    c->key_tile = uniform(s->work[c->q_at.slot].key_tiles) - 1;
-    c->first_query = uniform(s->work[c->q_at.slot].queries.row) + c->warp_row;
+    const fwd_work *work = &s->work[c->q_at.slot];
+    c->key_tile = uniform(work->last_key_tile);
+    c->first_key_tile = uniform(work->first_key_tile);
+    c->plain_key_tiles =
+        uniform(band_key_end(work->band, work->queries.row + c->warp_row) / KEY_TILE);
     return c->key_tile >= 0;
 }
 
@@ -119,11 +126,12 @@ DEVICE_FN void await_output(fwd_shared<DIM, CONSUMERS> *s, fwd_consumer<DIM> *c)
     c->v_at = ring_next(&s->v_ring, c->v_at);
 }
 
-/* Everything that changes a score before the softmax. */
+/* Everything that changes a score before the softmax. Plain tiles skip it. */
 template <int COUNT>
-DEVICE_FN void adjust_scores(float (&scores)[COUNT], attn_band band, int first_query,
+DEVICE_FN void adjust_scores(float (&scores)[COUNT], const fwd_work *work, int warp_row,
                              int first_key) {
-    if (first_key + 2 * COUNT <= band_key_end(band, first_query)) return;
+    const attn_band band = work->band;
+    const int first_query = work->queries.row + warp_row;
     int visible[2];
 #pragma unroll
     for (int half = 0; half < 2; half++)
@@ -140,6 +148,7 @@ DEVICE_FN void finish_tile(const attn_fwd_args *a, fwd_shared<DIM, CONSUMERS> *s
                            fwd_consumer<DIM> *c, running_softmax softmax, ring_position at) {
     tile_origin queries = s->work[at.slot].queries;
     queries.row += c->warp_row;
+    const int seq_q = s->work[at.slot].band.seq_q;
     float *lse = a->lse + ((int64_t)queries.batch * a->heads + queries.head) * a->band.seq_q;
     float factor[2];
 #pragma unroll
@@ -147,11 +156,11 @@ DEVICE_FN void finish_tile(const attn_fwd_args *a, fwd_shared<DIM, CONSUMERS> *s
         const float sum = row_sum(softmax.sum[half]);
         const int query = queries.row + thread_row(half);
         factor[half] = sum == 0 ? 0 : __fdividef(1, sum);
-        if (thread_column() == 0 && query < a->band.seq_q)
+        if (thread_column() == 0 && query < seq_q)
             lse[query] = (softmax.shift[half] + __log2f(sum)) * LN_2;
     }
     scale_rows(c->out, factor[0], factor[1]);
-    store_rows<T, 64 * CONSUMERS>(rows_at(&a->out, queries, a->band.seq_q, a->dim_v), c->out,
+    store_rows<T, 64 * CONSUMERS>(rows_at(&a->out, queries, seq_q, a->dim_v), c->out,
                                   s->q[at.slot] + c->warp_row * PANEL_ROW_BYTES);
     ring_release(&s->q_ring, at);
 }
@@ -184,7 +193,8 @@ DEVICE_FN void step(const attn_fwd_args *a, fwd_shared<DIM, CONSUMERS> *s, fwd_c
     const running_softmax earlier = c->softmax;
     if (PRODUCT != SAME_TILE) c->softmax = softmax_begin();
     float decay[2];
-    adjust_scores(scores, a->band, c->first_query, c->key_tile * KEY_TILE);
+    if (c->key_tile >= c->plain_key_tiles)
+        adjust_scores(scores, &s->work[c->q_at.slot], c->warp_row, c->key_tile * KEY_TILE);
     softmax_step(&c->softmax, scores, a->scale_log2, decay);
     c->key_tile--;
     pin(scores);
@@ -216,7 +226,7 @@ DEVICE_FN void consume(const attn_fwd_args *a, fwd_shared<DIM, CONSUMERS> *s, in
     ring_position tile;
     for (;;) {
 #pragma unroll 1
-        while (c.key_tile >= 0) step<T, DIM, CONSUMERS, SAME_TILE>(a, s, &c);
+        while (c.key_tile >= c.first_key_tile) step<T, DIM, CONSUMERS, SAME_TILE>(a, s, &c);
         tile = c.q_at;
         c.q_at = ring_next(&s->q_ring, tile);
         if (!take_work(s, &c)) break;
