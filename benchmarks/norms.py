@@ -104,6 +104,12 @@ CANDIDATES = ["turbofan", "eager", "compiled", "Liger"]
 BOTH_PASSES = [f"{direction} {name}" for direction in ("fwd", "bwd") for name in CANDIDATES]
 
 
+def copies(source: Tensor) -> dict[str, timing.Call]:
+    """The faster of the two counts: in a graph, the driver's memcpy loses a fifth at some sizes."""
+    target = torch.empty_like(source)
+    return {"memcpy": lambda: target.copy_(source), "kernel": lambda: torch.neg(source, out=target)}
+
+
 def large_tensors(names: list[str], widths: list[int]) -> None:
     timing.print_header(["% of copy", "width", "copy GB/s", *BOTH_PASSES])
     for name in names:
@@ -111,8 +117,8 @@ def large_tensors(names: list[str], widths: list[int]) -> None:
             rows, cells = LARGE_ELEMENTS // width, []
             for candidates, moved in zip(prepare(name, rows, width), OPERATORS[name].moved, strict=True):
                 source = normal(rows * width * moved // 2)
-                copy = functools.partial(torch.empty_like(source).copy_, source)
-                seconds = timing.gpu_seconds(candidates | {"copy": copy})
+                seconds = timing.gpu_seconds(candidates | copies(source))
+                seconds["copy"] = min(seconds["memcpy"], seconds["kernel"])
                 cells += cells_of({k: 100 * seconds["copy"] / t for k, t in seconds.items()}, 0)
             timing.print_row([name, width, f"{2 * source.nbytes / seconds['copy'] / 1e9:.0f}", *cells])
 
@@ -124,7 +130,7 @@ def few_rows(names: list[str], widths: list[int]) -> None:
             for rows in (1, 64):
                 cells = []
                 for candidates in prepare(name, rows, width):
-                    seconds = timing.gpu_seconds(candidates, calls_per_graph=50)
+                    seconds = timing.gpu_seconds(candidates, small=True)
                     cells += cells_of({k: 1e6 * t for k, t in seconds.items()}, 1)
                 timing.print_row([name, rows, width, *cells])
 
@@ -140,7 +146,9 @@ def single_calls() -> None:
         host = timing.host_seconds(
             {"ours": ours, "torch": functools.partial(functional.rms_norm, x, (4096,), weight, EPS)}
         )
-        gpu = timing.gpu_seconds({"with": ours, "without": functools.partial(ours, enable_pdl=False)}, 50)
+        gpu = timing.gpu_seconds(
+            {"with": ours, "without": functools.partial(ours, enable_pdl=False)}, small=True
+        )
         cells = [f"{1e6 * t:.1f}" for t in (*host.values(), *gpu.values())]
         timing.print_row(
             [

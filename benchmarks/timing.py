@@ -3,6 +3,9 @@
 Four calls are captured in a CUDA graph, which keeps host time out. The graph is replayed for 100 ms, so
 that the card settles at the clock that its power limit allows, and then timed for 50 ms. There are three
 rounds, with the order of the candidates reversed each time, and the median counts.
+
+Small calls, of a few microseconds, go 50 to a graph, which hides the graph's own launch. They draw little
+power, so a tenth of those times is enough.
 """
 
 import functools
@@ -58,7 +61,8 @@ def _in_alternating_order(measures: Mapping[str, Callable[[], float]], rounds: i
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
-def _graph_timer(call: Call, calls_per_graph: int) -> Callable[[], float]:
+def _graph_timer(call: Call, small: bool) -> Callable[[], float]:
+    calls_per_graph, share = (50, 0.1) if small else (4, 1.0)
     call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=_stream()):
@@ -68,16 +72,16 @@ def _graph_timer(call: Call, calls_per_graph: int) -> Callable[[], float]:
     estimate = _replay_seconds(graph, 2)
 
     def measure() -> float:
-        for _ in range(math.ceil(WARM_UP_SECONDS / estimate)):
+        for _ in range(math.ceil(share * WARM_UP_SECONDS / estimate)):
             graph.replay()
-        return _replay_seconds(graph, math.ceil(TIMED_SECONDS / estimate)) / calls_per_graph
+        return _replay_seconds(graph, math.ceil(share * TIMED_SECONDS / estimate)) / calls_per_graph
 
     return measure
 
 
-def gpu_seconds(candidates: Mapping[str, Call], calls_per_graph: int = 4) -> dict[str, float]:
-    """GPU time of one call. Calls of a few microseconds need a longer graph to hide its own launch."""
-    timers = {name: _graph_timer(call, calls_per_graph) for name, call in candidates.items()}
+def gpu_seconds(candidates: Mapping[str, Call], small: bool = False) -> dict[str, float]:
+    """GPU time of one call."""
+    timers = {name: _graph_timer(call, small) for name, call in candidates.items()}
     return _in_alternating_order(timers, ROUNDS)
 
 

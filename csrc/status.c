@@ -3,8 +3,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-tfan_status failure(tfan_code code, const char *format, ...) {
-    tfan_status status = {.code = code};
+tfan_status explained(const char *format, ...) {
+    tfan_status status = {.code = TFAN_RUNTIME};
     va_list values;
     va_start(values, format);
     (void)vsnprintf(status.why, sizeof status.why, format, values);

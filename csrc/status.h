@@ -9,9 +9,9 @@
         if (status_.code != TFAN_OK) return status_;                                               \
     } while (0)
 
-#define REQUIRE(condition, code, ...)                                                              \
+#define REQUIRE(condition, failure_code, ...)                                                      \
     do {                                                                                           \
-        if (!(condition)) return failure(code, __VA_ARGS__);                                       \
+        if (!(condition)) return with_code(failure_code, explained(__VA_ARGS__));                  \
     } while (0)
 
 /* An operator and its workspace query are one function, so the two cannot disagree. It plans the
@@ -34,7 +34,13 @@ static inline tfan_status success(void) {
     return status;
 }
 
-__attribute__((format(printf, 2, 3))) tfan_status failure(tfan_code code, const char *format, ...);
+__attribute__((format(printf, 1, 2))) tfan_status explained(const char *format, ...);
+
+/* Inline, so that compilers and analysers see that a failed requirement is not TFAN_OK. */
+static inline tfan_status with_code(tfan_code code, tfan_status status) {
+    status.code = code;
+    return status;
+}
 
 const char *dtype_name(tfan_dtype dtype);
 

@@ -118,6 +118,16 @@ def test_layernorm_far_from_zero(device, dtype, width):
     torch.testing.assert_close(y, reference.layernorm(*(t.double() for t in inputs)).to(dtype))
 
 
+@pytest.mark.parametrize("width", [64, 1024, 1536, 4096, 8192, 40000])
+def test_layernorm_rows_do_not_affect_each_other(device, width):
+    """Rows far from zero take a second pass, beside rows that do not."""
+    inputs, grads = make("layernorm", device, (600 if device == "cuda" else 6, width), FP16)
+    before = check("layernorm", inputs, grads)
+    inputs[0][::3] += 100
+    after = check("layernorm", inputs, grads)
+    assert all(torch.equal(a[1::3], b[1::3]) for a, b in zip(before[:2], after[:2], strict=True))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_width_one_and_a_single_row(device, kind):
     check(kind, *make(kind, device, (5, 1)), eps=0.5)

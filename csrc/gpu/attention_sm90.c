@@ -60,12 +60,12 @@ static double estimate_fwd_time(const tfan_attn_params *p, const attn_variant *v
     const int64_t tiles = ceil_div(p->seq_q, variant->query_tile);
     const double all_tiles = (double)(p->batch * p->heads * tiles);
     const double most_steps = (double)ceil_div(p->seq_k, variant->key_tile);
-    const double step_cost = variant->query_tile * (variant->query_tile > 128 ? 0.88 : 1.0);
+    const double step_cost = variant->query_tile * (variant->query_tile > 128 ? 0.89 : 1.0);
     if (!p->causal) return ceil(all_tiles / blocks) * most_steps * step_cost;
-    const double skipped =
-        (double)((tiles - 1) * variant->query_tile + variant->query_tile) / 2 - variant->query_tile;
-    const double mean_steps = fmax(most_steps - skipped / variant->key_tile, most_steps / 2);
-    return fmax(all_tiles / blocks * mean_steps, most_steps) * step_cost;
+    const double mean_tile_end = (double)((tiles + 1) * variant->query_tile) / 2;
+    const double mean_keys =
+        fmax((double)(p->seq_k - p->seq_q) + mean_tile_end, (double)p->seq_k / 2);
+    return fmax(all_tiles / blocks * mean_keys / variant->key_tile, most_steps) * step_cost;
 }
 
 static const attn_variant *choose_fwd_variant(const tfan_attn_params *p, int blocks) {

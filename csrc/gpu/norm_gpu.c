@@ -1,9 +1,6 @@
 #include "norm_gpu.h"
 
 #include "row_plan.h"
-#ifdef TUNE
-#include <stdlib.h>
-#endif
 
 static bool fwd_in_packets(const tfan_norm_fwd_params *p, row_kind kind) {
     return rows_in_packets(&p->x, kind.dtype) && rows_in_packets(&p->residual, kind.dtype) &&
@@ -53,15 +50,12 @@ tfan_status norm_bwd_gpu(const tfan_norm_bwd_params *p, int count, const tfan_de
                                  .kind = {p->dy.dtype, p->s.dtype, p->norm.subtract_mean, 0},
                                  .shapes = {&p[0].norm.shape, count > 1 ? &p[1].norm.shape : NULL},
                                  .in_packets = bwd_in_packets(p) && bwd_in_packets(&p[count - 1]),
-                                 .persistent = true};
+                                 .sums_columns = true};
     row_launch planned;
     TRY(plan_rows(&request, device, &planned));
 
     /* Sums 0 and 1 are the jobs' weight gradients, and 2 and 3 their bias gradients. */
     norm_bwd_args args = {0};
-#ifdef TUNE
-    args.ahead = getenv("AHEAD") ? atoi(getenv("AHEAD")) : 0;
-#endif
     partial_sum_args partials = {0};
     for (int job = 0; job < count; job++) {
         args.p[job] = p[job];

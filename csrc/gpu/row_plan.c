@@ -11,10 +11,10 @@ static int knob(const char *name, int usual) {
 #endif
 
 enum {
-    FEWEST_ELEMENTS = 8,
+    USUAL_ELEMENTS = 32,
+    STREAMED_ELEMENTS = 8,
     LINE_THREADS = 8,   /* that cover a 128-byte line with one packet each */
     BUSY_THREADS = 256, /* on each processor; with fewer, latency counts and not bandwidth */
-    STREAMED_PER_THREAD = 8,
 };
 
 static bool aligned_for_packets(const void *data, const int64_t *strides, int stride_count,
@@ -54,15 +54,19 @@ static bool serves(const row_variant *variant, row_kind kind) {
 static int wanted_elements(const tfan_row_shape *shape, const gpu_facts *facts) {
     const int64_t for_lines = shape->cols / knob("LINE", LINE_THREADS);
     const int64_t for_latency = shape->rows * shape->cols / facts->processors / BUSY_THREADS;
-    const int64_t to_fit_a_block = ceil_div(shape->cols, ROW_MAX_THREADS);
-    return knob("ELEMENTS", (int)max_i64(min_i64(for_lines, for_latency), to_fit_a_block));
+    return knob("ELEMENTS", (int)min_i64(min_i64(for_lines, for_latency), USUAL_ELEMENTS));
 }
 
-/* The resident kernel with the fewest elements that are enough, or with the most; failing that, the
- * streaming one. Tables list a kind's resident kernels in rising order. */
+static int team_threads_log2(int64_t cols, const row_variant *variant) {
+    return ceil_log2(ceil_div(cols, variant->elements ? variant->elements : STREAMED_ELEMENTS));
+}
+
+/* Tables list a kind's streaming kernel and then its resident ones in rising order. This takes the
+ * first resident one that has the wanted elements and fits a row in a block, or else the last, but
+ * passes over any that only adds idle elements to a team of the same size. */
 static const row_variant *choose_variant(const row_request *request, const gpu_facts *facts) {
     bool in_packets = request->in_packets;
-    int wanted = 0;
+    int wanted = 1;
     int64_t widest = 0;
     for (int job = 0; job < 2 && request->shapes[job]; job++) {
         const tfan_row_shape *shape = request->shapes[job];
@@ -70,24 +74,25 @@ static const row_variant *choose_variant(const row_request *request, const gpu_f
         wanted = (int)max_i64(wanted, wanted_elements(shape, facts));
         widest = max_i64(widest, shape->cols);
     }
-    const row_variant *resident = NULL, *streaming = NULL;
+    const row_variant *chosen = NULL;
     for (const row_variant *v = request->variants; v->kernel; v++) {
-        if (!serves(v, request->kind)) continue;
+        if (!serves(v, request->kind) || v->elements > knob("ELEMENTS", 64)) continue;
         if (v->elements == 0) {
-            streaming = v;
-        } else if (!resident || resident->elements < wanted) {
-            resident = v;
+            chosen = v;
+        } else if (in_packets &&
+                   widest <= (int64_t)v->elements * v->max_threads * facts->max_cluster) {
+            if (!chosen || chosen->elements == 0 ||
+                team_threads_log2(widest, v) < team_threads_log2(widest, chosen))
+                chosen = v;
+            if (v->elements >= wanted && widest <= (int64_t)v->elements * v->max_threads) break;
         }
     }
-    const bool fits =
-        resident && widest <= (int64_t)resident->elements * ROW_MAX_THREADS * facts->max_cluster;
-    return in_packets && fits ? resident : streaming;
+    return chosen;
 }
 
 static row_plan plan_team(const tfan_row_shape *shape, const row_variant *variant) {
-    const int most = ceil_log2(knob("MAXTEAM", ROW_MAX_THREADS));
-    const int per_thread = variant->elements ? variant->elements : STREAMED_PER_THREAD;
-    const int threads = ceil_log2(ceil_div(shape->cols, per_thread));
+    const int most = ceil_log2(min_i64(variant->max_threads, knob("MAXTEAM", 512)));
+    const int threads = team_threads_log2(shape->cols, variant);
     return (row_plan){.rows_ahead =
                           (int)((int64_t)knob("X", 0) * (1 << 19) / max_i64(shape->cols, 1)),
                       .team_log2 = (int)min_i64(threads, most),
@@ -97,14 +102,14 @@ static row_plan plan_team(const tfan_row_shape *shape, const row_variant *varian
 static int shared_bytes(const row_request *request, const row_launch *planned, int lanes) {
     const gpu_launch *launch = &planned->launch;
     const int slots = 2 * launch->threads / lanes * launch->cluster * TEAM_MAX_VALUES;
-    const int partial_table = request->persistent ? launch->threads * MAX_PACKET : 0;
+    const int partial_table = request->sums_columns ? launch->threads * MAX_PACKET : 0;
     return TEAM_BARRIER_BYTES + (int)(sizeof(float) * max_i64(slots, partial_table));
 }
 
 /* Gives each job enough blocks for a team on every row, but in a persistent grid no more than its
  * share of those that the device holds at once. */
 static tfan_status count_blocks(const row_request *request, const tfan_device *device, int jobs,
-                                row_launch *planned) {
+                                bool persistent, row_launch *planned) {
     gpu_launch *launch = &planned->launch;
     int64_t blocks[2] = {0, 0};
     for (int job = 0; job < jobs; job++) {
@@ -116,13 +121,16 @@ static tfan_status count_blocks(const row_request *request, const tfan_device *d
     }
     const int64_t wanted = blocks[0] + blocks[1];
     int resident = 0;
-    if (request->persistent) TRY(gpu_resident_blocks(launch, device, &resident));
+    if (persistent) TRY(gpu_resident_blocks(launch, device, &resident));
     for (int job = 0; job < jobs; job++) {
-        if (request->persistent && wanted > resident && blocks[job] > 0) {
+        if (persistent && wanted > resident && blocks[job] > 0) {
             const int64_t share = (int64_t)((double)blocks[job] / (double)wanted * resident);
             blocks[job] = max_i64(share / launch->cluster, 1) * launch->cluster;
         }
         planned->plan[job].blocks = (int)min_i64(blocks[job], INT32_MAX);
+        if (knob("Y", 0))
+            planned->plan[job].rows_ahead =
+                planned->plan[job].blocks >> planned->plan[job].cluster_log2;
         launch->blocks += blocks[job];
     }
     return success();
@@ -135,7 +143,7 @@ tfan_status plan_rows(const row_request *request, const tfan_device *device, row
     REQUIRE(variant, TFAN_UNSUPPORTED, "no GPU kernel takes these dtypes");
 
     *result = (row_launch){.launch = {.kernel = variant->kernel,
-                                      .threads = knob("THREADS", request->persistent ? 256 : 128),
+                                      .threads = knob("THREADS", request->sums_columns ? 256 : 128),
                                       .cluster = 1,
                                       .starts_early = true},
                            .streaming = variant->elements == 0};
@@ -150,5 +158,5 @@ tfan_status plan_rows(const row_request *request, const tfan_device *device, row
         if (result->plan[job].cluster_log2 > 0)
             result->plan[job].cluster_log2 = ceil_log2(launch->cluster);
     launch->shared_bytes = shared_bytes(request, result, facts.lanes);
-    return count_blocks(request, device, jobs, result);
+    return count_blocks(request, device, jobs, variant->persistent, result);
 }

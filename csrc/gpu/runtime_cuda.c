@@ -17,7 +17,8 @@ static atomic_bool facts_are_known[MAX_GPUS];
 static tfan_status from_cuda(cudaError_t error, const char *doing) {
     if (error == cudaSuccess) return success();
     (void)cudaGetLastError();
-    return failure(TFAN_RUNTIME, "CUDA failed while %s: %s", doing, cudaGetErrorString(error));
+    return with_code(TFAN_RUNTIME,
+                     explained("CUDA failed while %s: %s", doing, cudaGetErrorString(error)));
 }
 
 static tfan_status read_attribute(int *value, enum cudaDeviceAttr attribute, int gpu) {
@@ -38,11 +39,12 @@ static tfan_status read_facts(int gpu, gpu_facts *facts) {
     const cudaError_t error = cudaFuncGetAttributes(&probe, probe_kernel);
     if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
         (void)cudaGetLastError();
-        return failure(TFAN_UNSUPPORTED,
-                       "this build of turbofan (%.60s) has no code for sm_%d. Rebuild: "
-                       "TORCH_CUDA_ARCH_LIST=%d.%d pip install --force-reinstall --no-deps "
-                       "<turbofan's source>",
-                       TFAN_ARCHITECTURES, facts->capability, major, minor);
+        return with_code(
+            TFAN_UNSUPPORTED,
+            explained("this build of turbofan (%.60s) has no code for sm_%d. Rebuild: "
+                      "TORCH_CUDA_ARCH_LIST=%d.%d pip install --force-reinstall --no-deps "
+                      "<turbofan's source>",
+                      TFAN_ARCHITECTURES, facts->capability, major, minor));
     }
     TRY(from_cuda(error, "loading turbofan's kernels"));
     facts->max_cluster = probe.ptxVersion >= 90 ? 8 : 1;

@@ -13,6 +13,7 @@
 enum { LANES = 64 };
 
 DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask); }
+DEVICE_FN bool any_lane(bool flag) { return __any(flag); }
 
 /* Rounds two floats to 16 bits each; `low` takes the lower address. */
 template <tfan_dtype T> DEVICE_FN uint32_t pack_pair(float low, float high) {
@@ -42,6 +43,7 @@ enum { LANES = 32 };
 #endif
 
 DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE_FN bool any_lane(bool flag) { return __any_sync(~0u, flag); }
 
 /* Rounds two floats to 16 bits each; `low` takes the lower address. */
 template <tfan_dtype T> DEVICE_FN uint32_t pack_pair(float low, float high) {

@@ -9,7 +9,9 @@
 
 enum {
     ROW_MAX_THREADS = 512,
-    TEAM_MAX_VALUES = 4, /* that one reduction combines */
+    ROW_FEW_THREADS = 256, /* for kernels whose threads need more registers */
+    WIDE_ELEMENTS = 64,    /* of the forward kernels for rows that span a cluster */
+    TEAM_MAX_VALUES = 4,   /* that one reduction combines */
     TEAM_BARRIER_BYTES =
         16,         /* shared memory starts with two barriers; the reduction slots follow */
     MAX_PACKET = 8, /* elements */
@@ -20,7 +22,7 @@ typedef struct {
     int blocks;       /* that work on these rows; a multiple of the launch's cluster size */
     int team_log2;    /* a team has 2^team_log2 threads in each of its blocks */
     int cluster_log2; /* and spans 2^cluster_log2 blocks, which is 1 or the launch's cluster size */
-    int rows_ahead;
+    int rows_ahead;   /* how far ahead teams ask L2 for rows; 0 for not at all */
 } row_plan;
 
 /* A launch serves two jobs: the first takes its plan's blocks, and the second any that are left. */
@@ -35,7 +37,6 @@ typedef struct {
     /* [partial rows][cols], or NULL. A resident kernel writes one row for each block or cluster,
      * and a streaming kernel one for each team. */
     float *dweight_partials[2], *dbias_partials[2];
-    int ahead;
 } norm_bwd_args;
 
 /* result = the sum of the rows of `partials`, in a fixed order. */
@@ -70,6 +71,8 @@ typedef struct {
 typedef struct {
     row_kind kind;
     int elements; /* that a thread holds; 0 for a streaming kernel */
+    int max_threads;
+    bool persistent; /* teams loop over rows, so any number of blocks does them all */
     const void *kernel;
 } row_variant;
 

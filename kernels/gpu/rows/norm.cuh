@@ -1,48 +1,49 @@
 /* The row statistics of RMSNorm and LayerNorm, and what else their kernels share.
  *
- * LayerNorm subtracts a first estimate of the mean and then takes both moments of what is left, c.
- * Rows far from zero thus keep their small differences. For RMSNorm c is the row itself. */
+ * Both moments are taken in one pass, over c. That is the row itself, unless a LayerNorm's mean
+ * exceeds its deviation, which would cost the variance digits. Then the mean is subtracted and the
+ * moments are taken again, so rows far from zero keep their small differences. */
 #pragma once
 
 #include "team.cuh"
 
 typedef struct {
-    float remainder; /* mean(c) for LayerNorm, else 0 */
+    float mean; /* of c for LayerNorm, else 0 */
     float rstd;
+    bool off_centre;
 } row_stats;
 
 DEVICE_FN row_stats stats_of(const tfan_norm *norm, float sum, float sum_of_squares) {
-    const float share = __fdividef(1, (float)(int)norm->shape.cols), remainder = sum * share;
-    const float variance = sum_of_squares * share - remainder * remainder;
-    return {remainder, rsqrtf((variance < 0 ? 0 : variance) + norm->eps)};
+    const float share = __fdividef(1, (float)(int)norm->shape.cols), mean = sum * share;
+    const float variance = sum_of_squares * share - mean * mean;
+    return {mean, rsqrtf((variance < 0 ? 0 : variance) + norm->eps),
+            !(mean * mean <= variance && variance < INFINITY)};
 }
 
 template <bool CENTRE> DEVICE_FN float normalised(float c, row_stats stats) {
-    return (CENTRE ? c - stats.remainder : c) * stats.rstd;
+    return CENTRE ? fmaf(c, stats.rstd, -stats.mean * stats.rstd) : c * stats.rstd;
 }
 
-/* Subtracts the mean from a resident row. Packets past `cols` stay 0. */
+/* Subtracts the mean from a resident row that is off centre; packets past `cols` stay 0. Returns
+ * whether the team has to take its moments again, if only to keep step with its neighbours. */
 template <int ITEMS, int N>
-DEVICE_FN void centre_resident(row_team *team, float (&row)[ITEMS][N], int cols) {
-    float sum = 0;
+DEVICE_FN bool recentre(const row_team *team, float (&row)[ITEMS][N], int cols, row_stats stats) {
+    if (!any_neighbour(team, stats.off_centre)) return false;
     UNROLL for (int item = 0; item < ITEMS; item++) {
-        UNROLL for (int i = 0; i < N; i++)
-            sum += row[item][i];
-    }
-    const float mean = __fdividef(team_reduce_one<SUM>(team, sum), (float)cols);
-    UNROLL for (int item = 0; item < ITEMS; item++) {
-        const float shift = packet_column<N>(team, item) < cols ? mean : 0;
+        const float shift =
+            stats.off_centre && packet_column<N>(team, item) < cols ? stats.mean : 0;
         UNROLL for (int i = 0; i < N; i++)
             row[item][i] -= shift;
     }
+    return true;
 }
 
-/* `cols` is 0 for a team without a row. */
+/* Streaming kernels always subtract the mean first. `cols` is 0 for a team without a row. */
 template <tfan_dtype R> DEVICE_FN float streamed_mean(row_team *team, const void *row, int cols) {
     float sum = 0;
     for (int column = team->rank; column < cols; column += team->size)
         sum += load_element(row, R, column);
-    return __fdividef(team_reduce_one<SUM>(team, sum), (float)cols);
+    return __fdividef(team_sum_one(team, sum), (float)cols);
 }
 
 DEVICE_FN float gain_of(const tfan_norm *norm, float weight) {

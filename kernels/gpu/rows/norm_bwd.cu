@@ -12,9 +12,10 @@ typedef struct {
     float squares, gc, c, g;
 } row_sums;
 
+/* ds = rstd * g + offset + slope * h */
 typedef struct {
     row_stats stats;
-    float mean_g, mean_gh;
+    float offset, slope;
 } row_terms;
 
 DEVICE_FN void add_to_sums(row_sums *sums, float c, float g) {
@@ -28,20 +29,31 @@ template <bool CENTRE>
 DEVICE_FN row_terms reduce_terms(row_team *team, const tfan_norm *norm, row_sums sums) {
     if (CENTRE) {
         float values[] = {sums.squares, sums.gc, sums.c, sums.g};
-        team_reduce<SUM>(team, values);
+        team_sum(team, values);
         sums = {values[0], values[1], values[2], values[3]};
     } else {
         float values[] = {sums.squares, sums.gc};
-        team_reduce<SUM>(team, values);
+        team_sum(team, values);
         sums = {values[0], values[1], 0, 0};
     }
     const row_stats stats = stats_of(norm, sums.c, sums.squares);
-    const float share = __fdividef(1, (float)(int)norm->shape.cols);
-    return {stats, sums.g * share, (sums.gc - stats.remainder * sums.g) * share * stats.rstd};
+    const float factor = -__fdividef(stats.rstd, (float)(int)norm->shape.cols);
+    return {stats, factor * sums.g, factor * ((sums.gc - stats.mean * sums.g) * stats.rstd)};
 }
 
 template <bool CENTRE> DEVICE_FN float input_gradient(float g, float h, row_terms terms) {
-    return terms.stats.rstd * ((CENTRE ? g - terms.mean_g : g) - h * terms.mean_gh);
+    return fmaf(h, terms.slope,
+                CENTRE ? fmaf(g, terms.stats.rstd, terms.offset) : g * terms.stats.rstd);
+}
+
+template <bool CENTRE, int ITEMS, int N>
+DEVICE_FN row_terms resident_terms(row_team *team, const tfan_norm *norm,
+                                   const float (&c)[ITEMS][N], const float (&dy)[ITEMS][N],
+                                   const float (&gain)[ITEMS][N]) {
+    row_sums sums = {};
+    UNROLL for (int i = 0; i < ITEMS * N; i++)
+        add_to_sums(&sums, c[i / N][i % N], dy[i / N][i % N] * gain[i / N][i % N]);
+    return reduce_terms<CENTRE>(team, norm, sums);
 }
 
 template <int N> DEVICE_FN void load_gain(float (&gain)[N], const tfan_norm *norm, int column) {
@@ -77,10 +89,14 @@ DEVICE_FN void store_partials(float *partials, const row_team *team, int cols,
     }
 }
 
+/* Few threads with many elements each spread the cost of addressing and reducing a row. */
 template <tfan_dtype T, tfan_dtype R, bool CENTRE, int ELEMENTS>
-static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
+static __global__ void __launch_bounds__(ROW_FEW_THREADS,
+                                         ELEMENTS <= (CENTRE || R == TFAN_F32 ? 8 : 16) ? 2 : 1)
     norm_bwd_resident(KERNEL_ARGS(norm_bwd_args) a) {
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
+    /* The next row loads while this one is worked on: to registers if there is room, else to L2. */
+    constexpr bool HOLDS_NEXT = R != TFAN_F32;
     const int job = job_of_block(a.plan);
     const tfan_norm_bwd_params *p = &a.p[job];
     const tfan_row_shape *shape = &p->norm.shape;
@@ -89,47 +105,49 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
     wait_for_earlier_kernels();
     let_later_kernels_start();
 
-    /* The next row loads while this one is worked on. */
-    packet<R, N> next_s[ITEMS], dsum[ITEMS];
-    packet<T, N> next_dy[ITEMS];
+    packet<R, N> stored_s[ITEMS], dsum[ITEMS];
+    packet<T, N> stored_dy[ITEMS];
     team_row row = row_numbered(shape, team.number);
-    load_row(next_s, &p->s, &team, row);
-    load_row(next_dy, &p->dy, &team, row);
+    if (HOLDS_NEXT) {
+        load_row(stored_s, &p->s, &team, row);
+        load_row(stored_dy, &p->dy, &team, row);
+    }
     float gain[ITEMS][N], dweight[ITEMS][N] = {}, dbias[ITEMS][N] = {};
     UNROLL for (int item = 0; item < ITEMS; item++)
         load_gain(gain[item], &p->norm, packet_column<N>(&team, item));
 
-    for (int64_t number = team.number; number - team.block_team < shape->rows;
-         number += team.teams) {
-#ifdef NO_REG_PREFETCH
-        load_row(next_s, &p->s, &team, row);
-        load_row(next_dy, &p->dy, &team, row);
-#endif
+    for (int64_t number = team.number; block_has_rows(&team, shape, number); number += team.teams) {
+        if (!HOLDS_NEXT) {
+            load_row(stored_s, &p->s, &team, row);
+            load_row(stored_dy, &p->dy, &team, row);
+        }
         if (adds_dsum) load_row(dsum, &p->dsum, &team, row);
         float c[ITEMS][N], dy[ITEMS][N];
         UNROLL for (int item = 0; item < ITEMS; item++) {
-            unpack(c[item], next_s[item]);
-            unpack(dy[item], next_dy[item]);
+            unpack(c[item], stored_s[item]);
+            unpack(dy[item], stored_dy[item]);
         }
         const team_row next = row_numbered(shape, number + team.teams);
-#ifndef NO_REG_PREFETCH
-        load_row(next_s, &p->s, &team, next);
-        load_row(next_dy, &p->dy, &team, next);
-#endif
+        if (HOLDS_NEXT) {
+            load_row(stored_s, &p->s, &team, next);
+            load_row(stored_dy, &p->dy, &team, next);
+        } else {
+            prefetch_row<R, ITEMS, N>(&p->s, &team, next);
+            prefetch_row<T, ITEMS, N>(&p->dy, &team, next);
+        }
         if (adds_dsum) prefetch_row<R, ITEMS, N>(&p->dsum, &team, next);
-        if (a.ahead) {
-            const team_row far = row_numbered(shape, number + a.ahead * team.teams);
+#ifdef BWD_AHEAD
+        if (a.plan[job].rows_ahead) {
+            const team_row far = row_numbered(shape, number + 2 * team.teams);
             prefetch_row<R, ITEMS, N>(&p->s, &team, far);
-            prefetch_row<T, ITEMS, N>(&p->dy, &team, far);
+            if (a.plan[job].rows_ahead * shape->cols > 1 << 19)
+                prefetch_row<T, ITEMS, N>(&p->dy, &team, far);
         }
+#endif
 
-        if (CENTRE) centre_resident(&team, c, (int)shape->cols);
-        row_sums sums = {};
-        UNROLL for (int item = 0; item < ITEMS; item++) {
-            UNROLL for (int i = 0; i < N; i++)
-                add_to_sums(&sums, c[item][i], dy[item][i] * gain[item][i]);
-        }
-        row_terms terms = reduce_terms<CENTRE>(&team, &p->norm, sums);
+        row_terms terms = resident_terms<CENTRE>(&team, &p->norm, c, dy, gain);
+        if (CENTRE && recentre(&team, c, row.cols, terms.stats))
+            terms = resident_terms<CENTRE>(&team, &p->norm, c, dy, gain);
         /* A team without a row has zeros, whose rstd is infinite when eps is 0. */
         if (row.cols == 0) terms.stats.rstd = 0;
 
@@ -174,8 +192,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_bwd_streaming(
     row_team team = join_job(a.plan, job);
     wait_for_earlier_kernels();
 
-    for (int64_t number = team.number; number - team.block_team < shape->rows;
-         number += team.teams) {
+    for (int64_t number = team.number; block_has_rows(&team, shape, number); number += team.teams) {
         const team_row row = row_numbered(shape, number);
         const void *s = row_start(&p->s, row.index), *dy = row_start(&p->dy, row.index);
         const float mean = CENTRE ? streamed_mean<R>(&team, s, row.cols) : 0;
@@ -200,10 +217,13 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_bwd_streaming(
     }
 }
 
-#define RESIDENT(T, R, CENTRE, ELEMENTS)                                                           \
-    {{T, R, CENTRE}, ELEMENTS, (const void *)norm_bwd_resident<T, R, CENTRE, ELEMENTS>},
-#define VARIANTS(T, R, CENTRE)                                                                     \
-    {{T, R, CENTRE}, 0, (const void *)norm_bwd_streaming<T, R, CENTRE>},                           \
-        RESIDENT(T, R, CENTRE, 8) RESIDENT(T, R, CENTRE, 16)
+// clang-format off
+#define RESIDENT(T, R, CENTRE, ELEMENTS) \
+    {{T, R, CENTRE}, ELEMENTS, ROW_FEW_THREADS, true, \
+     (const void *)norm_bwd_resident<T, R, CENTRE, ELEMENTS>},
+#define VARIANTS(...) \
+    {{__VA_ARGS__}, 0, ROW_MAX_THREADS, true, (const void *)norm_bwd_streaming<__VA_ARGS__>}, \
+    RESIDENT(__VA_ARGS__, 8) RESIDENT(__VA_ARGS__, 16) RESIDENT(__VA_ARGS__, 24) RESIDENT(__VA_ARGS__, 32)
+// clang-format on
 
 const row_variant norm_bwd_variants[] = {FOR_EACH_NORM_KIND(VARIANTS){}};

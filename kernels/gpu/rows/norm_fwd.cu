@@ -1,13 +1,13 @@
-/* RMSNorm and LayerNorm forward, with the optional residual add. A team does one row.
+/* RMSNorm and LayerNorm forward, with the optional residual add.
  * T is the dtype of x and y, R that of the residual and the sum, and W that of the weight and bias.
  */
 #include "norm.cuh"
 
 template <bool CENTRE>
 DEVICE_FN row_stats reduce_stats(row_team *team, const tfan_norm *norm, float sum, float squares) {
-    if (!CENTRE) return stats_of(norm, 0, team_reduce_one<SUM>(team, squares));
+    if (!CENTRE) return stats_of(norm, 0, team_sum_one(team, squares));
     float moments[] = {sum, squares};
-    team_reduce<SUM>(team, moments);
+    team_sum(team, moments);
     return stats_of(norm, moments[0], moments[1]);
 }
 
@@ -49,58 +49,68 @@ DEVICE_FN affine_packets<W, N> load_affine(const tfan_norm_fwd_params *p, int co
             load_packet<W, N>(p->bias.data, column, CENTRE && p->bias.data && column < cols)};
 }
 
+template <bool CENTRE, int ITEMS, int N>
+DEVICE_FN row_stats resident_stats(row_team *team, const tfan_norm *norm,
+                                   const float (&c)[ITEMS][N]) {
+    float sum = 0, squares = 0;
+    UNROLL for (int i = 0; i < ITEMS * N; i++) {
+        sum += c[i / N][i % N];
+        squares += c[i / N][i % N] * c[i / N][i % N];
+    }
+    return reduce_stats<CENTRE>(team, norm, sum, squares);
+}
+
 template <tfan_dtype T, tfan_dtype R, bool CENTRE, tfan_dtype W, int ELEMENTS>
-static __global__ void
-__launch_bounds__(ROW_MAX_THREADS,
-                  (T == TFAN_F32 ? 2 : 1) * ELEMENTS > 32 || (R != T && ELEMENTS == 32) ? 1 : 2)
-    norm_fwd_resident(KERNEL_ARGS(norm_fwd_args) a) {
+DEVICE_FN void normalise_row(const tfan_norm_fwd_params *p, row_team *team, int64_t number,
+                             int rows_ahead) {
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
     /* With few rows nothing else hides the weights' latency, so they load together with the row. */
     constexpr bool EARLY_WEIGHTS =
-        ELEMENTS * (CENTRE ? 2 : 1) * packet<W, N>::WORDS / N <= 16 && ITEMS <= 2;
-    const int job = job_of_block(a.plan);
-    const tfan_norm_fwd_params *p = &a.p[job];
-    row_team team = join_job(a.plan, job);
-    const team_row row = row_numbered(&p->norm.shape, team.number);
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
-
-#ifdef FWD_AHEAD
-    if (a.plan[job].rows_ahead) {
-        const team_row far = row_numbered(&p->norm.shape, team.number + a.plan[job].rows_ahead);
-        prefetch_row<T, ITEMS, N>(&p->x, &team, far);
-        if (!CENTRE && p->residual.data) prefetch_row<R, ITEMS, N>(&p->residual, &team, far);
-    }
-#endif
+        ITEMS <= 2 && ITEMS * (CENTRE ? 2 : 1) * packet<W, N>::WORDS <= 16;
+    const team_row row = row_numbered(&p->norm.shape, number);
     affine_packets<W, N> affine[ITEMS];
     UNROLL for (int item = 0; item < (EARLY_WEIGHTS ? ITEMS : 0); item++)
-        affine[item] = load_affine<W, N, CENTRE>(p, packet_column<N>(&team, item), row.cols);
+        affine[item] = load_affine<W, N, CENTRE>(p, packet_column<N>(team, item), row.cols);
+
     float c[ITEMS][N];
-    load_and_add<T, R, CENTRE>(c, p, &team, row);
-    if (CENTRE) centre_resident(&team, c, row.cols);
-    float sum = 0, squares = 0;
-    UNROLL for (int item = 0; item < ITEMS; item++) {
-        UNROLL for (int i = 0; i < N; i++) {
-            sum += c[item][i];
-            squares += c[item][i] * c[item][i];
-        }
+    load_and_add<T, R, CENTRE>(c, p, team, row);
+    row_stats stats;
+    NO_UNROLL for (bool first = true;; first = false) {
+        stats = resident_stats<CENTRE>(team, &p->norm, c);
+        if (!CENTRE || !first || !recentre(team, c, row.cols, stats)) break;
     }
-    const row_stats stats = reduce_stats<CENTRE>(&team, &p->norm, sum, squares);
+    if (ELEMENTS >= 32 && rows_ahead > 0)
+        prefetch_row<T, ITEMS, N>(&p->x, team, row_numbered(&p->norm.shape, number + rows_ahead));
 
     void *y_row = element_at(p->y.data, T, row_offset(&p->y, row.index));
     UNROLL for (int item = 0; item < ITEMS; item++) {
-        const int column = packet_column<N>(&team, item);
+        const int column = packet_column<N>(team, item);
         if (!EARLY_WEIGHTS) affine[item] = load_affine<W, N, CENTRE>(p, column, row.cols);
-        float weight[N], bias[N];
+        float weight[N], bias[N], y[N];
         unpack(weight, affine[item].weight);
         unpack(bias, affine[item].bias);
         UNROLL for (int i = 0; i < N; i++) {
-            const float h = normalised<CENTRE>(c[item][i], stats),
-                        gain = gain_of(&p->norm, weight[i]);
-            c[item][i] = CENTRE ? h * gain + bias[i] : h * gain;
+            const float h = normalised<CENTRE>(c[item][i], stats);
+            y[i] = CENTRE ? h * gain_of(&p->norm, weight[i]) + bias[i]
+                          : h * gain_of(&p->norm, weight[i]);
         }
-        store_packet(y_row, column, column < row.cols, rounded<T>(c[item]));
+        store_packet(y_row, column, column < row.cols, rounded<T>(y));
     }
+}
+
+/* The wide kernel is persistent, so that a block keeps finding its columns' weights in L1. */
+template <tfan_dtype T, tfan_dtype R, bool CENTRE, tfan_dtype W, int ELEMENTS>
+static __global__ void __launch_bounds__(FWD_THREADS(ELEMENTS), FWD_BLOCKS(R, ELEMENTS))
+    norm_fwd_resident(KERNEL_ARGS(norm_fwd_args) a) {
+    const int job = job_of_block(a.plan);
+    row_team team = join_job(a.plan, job);
+    wait_for_earlier_kernels();
+    let_later_kernels_start();
+    int64_t number = team.number;
+    do {
+        normalise_row<T, R, CENTRE, W, ELEMENTS>(&a.p[job], &team, number, a.plan[job].rows_ahead);
+        number += team.teams;
+    } while (ELEMENTS == WIDE_ELEMENTS && block_has_rows(&team, &a.p[job].norm.shape, number));
 }
 
 template <tfan_dtype T, tfan_dtype R, bool CENTRE>
@@ -141,11 +151,16 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_fwd_streaming(
     }
 }
 
-#define RESIDENT(T, R, CENTRE, W, ELEMENTS)                                                        \
-    {{T, R, CENTRE, W}, ELEMENTS, (const void *)norm_fwd_resident<T, R, CENTRE, W, ELEMENTS>},
-#define SIZES(...) RESIDENT(__VA_ARGS__, 8) RESIDENT(__VA_ARGS__, 16) RESIDENT(__VA_ARGS__, 32)
-#define VARIANTS(T, R, CENTRE)                                                                     \
-    {{T, R, CENTRE}, 0, (const void *)norm_fwd_streaming<T, R, CENTRE>},                           \
-        SIZES(T, R, CENTRE, TFAN_F32) SIZES(T, R, CENTRE, T == TFAN_F16 ? TFAN_F16 : TFAN_BF16)
+// clang-format off
+#define RESIDENT(T, R, CENTRE, W, ELEMENTS) \
+    {{T, R, CENTRE, W}, ELEMENTS, FWD_THREADS(ELEMENTS), (ELEMENTS) == WIDE_ELEMENTS, \
+     (const void *)norm_fwd_resident<T, R, CENTRE, W, ELEMENTS>},
+#define SIZES(...) \
+    RESIDENT(__VA_ARGS__, 8) RESIDENT(__VA_ARGS__, 16) RESIDENT(__VA_ARGS__, 24) \
+    RESIDENT(__VA_ARGS__, 32) RESIDENT(__VA_ARGS__, WIDE_ELEMENTS)
+#define VARIANTS(T, R, CENTRE) \
+    {{T, R, CENTRE}, 0, ROW_MAX_THREADS, false, (const void *)norm_fwd_streaming<T, R, CENTRE>}, \
+    SIZES(T, R, CENTRE, TFAN_F32) SIZES(T, R, CENTRE, (T) == TFAN_F16 ? TFAN_F16 : TFAN_BF16)
+// clang-format on
 
 const row_variant norm_fwd_variants[] = {FOR_EACH_NORM_KIND(VARIANTS){}};

@@ -5,6 +5,7 @@
 #include "gpu/vendor.h"
 
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 
 template <tfan_dtype T> constexpr int PACKET = T == TFAN_F32 ? 4 : 8;
 

@@ -1,18 +1,28 @@
-/* Scaled, masked softmax and its backward. A team does one row. */
+/* Scaled, masked softmax and its backward. */
+#include <float.h>
+
 #include "softmax.h"
 #include "team.cuh"
 
-/* What a row's logits are lowered by. With none visible it is 0, which keeps exp(-inf) at 0. */
-DEVICE_FN float reduce_shift(row_team *team, float top) {
-    top = team_reduce_one<MAX>(team, top);
-    return top == -INFINITY ? 0 : top;
+/* Each wave lowers its logits by its own maximum, so that a team needs only one exchange. Starting
+ * from a finite value keeps the weight of a hidden column at 0 even if all are hidden. */
+static constexpr float NO_TOP = -FLT_MAX;
+
+DEVICE_FN float wave_top(const row_team *team, float top) {
+    float values[] = {top};
+    reduce_lanes<MAX>(values, team->size);
+    return values[0];
 }
 
-DEVICE_FN float weight_of(float logit, float shift) { return fast_exp2((logit - shift) * LOG2_E); }
+DEVICE_FN float weight_of(float logit, float top) { return fast_exp2((logit - top) * LOG2_E); }
 
-DEVICE_FN float reduce_normaliser(row_team *team, float sum) {
-    sum = team_reduce_one<SUM>(team, sum);
-    return sum == 0 ? 0 : __frcp_rn(sum);
+/* What this wave's weights are multiplied by, given its top and this thread's sum of them. */
+DEVICE_FN float normaliser_of(row_team *team, float top, float sum) {
+    float wave_sum[] = {sum};
+    reduce_lanes<SUM>(wave_sum, team->size);
+    float row[] = {top, wave_sum[0]};
+    reduce_waves<EXP_SUM>(team, row);
+    return row[1] == 0 ? 0 : __fdividef(weight_of(top, row[0]), row[1]);
 }
 
 DEVICE_FN const uint8_t *mask_row(const tfan_softmax_fwd_params *p, row_index row) {
@@ -61,34 +71,38 @@ DEVICE_FN void load_logits(float (&logits)[ITEMS][N], const tfan_softmax_fwd_par
 }
 
 template <tfan_dtype T, int ELEMENTS>
-static __global__ void __launch_bounds__(ROW_MAX_THREADS, T == TFAN_F32 && ELEMENTS == 32 ? 1 : 2)
-    softmax_fwd_resident(KERNEL_ARGS(softmax_fwd_args) a) {
+DEVICE_FN void softmax_row(const tfan_softmax_fwd_params *p, row_team *team, int64_t number,
+                           int rows_ahead) {
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
-    const tfan_softmax_fwd_params *p = &a.p;
-    row_team team = join_team(&a.plan, (int)blockIdx.x);
-    const team_row row = row_numbered(&p->shape, team.number);
-    const int visible = min(row.cols, softmax_visible_columns(p, team.number));
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
-
-#ifdef FWD_AHEAD
-    if (a.plan.rows_ahead)
-        prefetch_row<T, ITEMS, N>(&p->x, &team,
-                                  row_numbered(&p->shape, team.number + a.plan.rows_ahead));
-#endif
-    float values[ITEMS][N], top = -INFINITY, sum = 0;
-    load_logits<T>(values, p, &team, row.index, visible);
+    const team_row row = row_numbered(&p->shape, number);
+    float values[ITEMS][N], top = NO_TOP, sum = 0;
+    load_logits<T>(values, p, team, row.index, min(row.cols, softmax_visible_columns(p, number)));
     UNROLL for (int i = 0; i < ELEMENTS; i++)
         top = fmaxf(top, values[i / N][i % N]);
-    const float shift = reduce_shift(&team, top);
+    top = wave_top(team, top);
+    if (ELEMENTS >= 32 && rows_ahead > 0)
+        prefetch_row<T, ITEMS, N>(&p->x, team, row_numbered(&p->shape, number + rows_ahead));
     UNROLL for (int i = 0; i < ELEMENTS; i++) {
-        values[i / N][i % N] = weight_of(values[i / N][i % N], shift);
+        values[i / N][i % N] = weight_of(values[i / N][i % N], top);
         sum += values[i / N][i % N];
     }
-    const float normaliser = reduce_normaliser(&team, sum);
+    const float normaliser = normaliser_of(team, top, sum);
     UNROLL for (int i = 0; i < ELEMENTS; i++)
         values[i / N][i % N] *= normaliser;
-    store_row<T>(&p->y, &team, row, values);
+    store_row<T>(&p->y, team, row, values);
+}
+
+template <tfan_dtype T, int ELEMENTS>
+static __global__ void __launch_bounds__(FWD_THREADS(ELEMENTS), FWD_BLOCKS(T, ELEMENTS))
+    softmax_fwd_resident(KERNEL_ARGS(softmax_fwd_args) a) {
+    row_team team = join_team(&a.plan, (int)blockIdx.x);
+    wait_for_earlier_kernels();
+    let_later_kernels_start();
+    int64_t number = team.number;
+    do {
+        softmax_row<T, ELEMENTS>(&a.p, &team, number, a.plan.rows_ahead);
+        number += team.teams;
+    } while (ELEMENTS == WIDE_ELEMENTS && block_has_rows(&team, &a.p.shape, number));
 }
 
 template <tfan_dtype T>
@@ -109,16 +123,16 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS)
     const int visible = min(row.cols, softmax_visible_columns(p, team.number));
     wait_for_earlier_kernels();
 
-    float top = -INFINITY, sum = 0;
+    float top = NO_TOP, sum = 0;
     for (int column = team.rank; column < visible; column += team.size)
         top = fmaxf(top, logit_at<T>(p, row.index, column));
-    const float shift = reduce_shift(&team, top);
+    top = wave_top(&team, top);
     for (int column = team.rank; column < visible; column += team.size)
-        sum += weight_of(logit_at<T>(p, row.index, column), shift);
-    const float normaliser = reduce_normaliser(&team, sum);
+        sum += weight_of(logit_at<T>(p, row.index, column), top);
+    const float normaliser = normaliser_of(&team, top, sum);
     for (int column = team.rank; column < row.cols; column += team.size) {
         const float logit = column < visible ? logit_at<T>(p, row.index, column) : -INFINITY;
-        store_element(row_start(&p->y, row.index), T, column, weight_of(logit, shift) * normaliser);
+        store_element(row_start(&p->y, row.index), T, column, weight_of(logit, top) * normaliser);
     }
 }
 
@@ -142,7 +156,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, T == TFAN_F32 ? 1 : 2)
         UNROLL for (int i = 0; i < N; i++)
             sum += y[i] * dy[i];
     }
-    sum = team_reduce_one<SUM>(&team, sum);
+    sum = team_sum_one(&team, sum);
 
     UNROLL for (int item = 0; item < ITEMS; item++) {
         const int column = packet_column<N>(&team, item);
@@ -172,7 +186,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS)
     float sum = 0;
     for (int column = team.rank; column < row.cols; column += team.size)
         sum += load_element(y, T, column) * load_element(dy, T, column);
-    sum = team_reduce_one<SUM>(&team, sum);
+    sum = team_sum_one(&team, sum);
     for (int column = team.rank; column < row.cols; column += team.size) {
         const float dlogit = load_element(y, T, column) * (load_element(dy, T, column) - sum);
         if (p->dlogits.data)
@@ -181,14 +195,21 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS)
     }
 }
 
-#define RESIDENT(pass, T, ELEMENTS) {{T, T}, ELEMENTS, (const void *)pass##_resident<T, ELEMENTS>},
-#define VARIANTS(pass, T)                                                                          \
-    {{T, T}, 0, (const void *)pass##_streaming<T>},                                                \
-        RESIDENT(pass, T, 8) RESIDENT(pass, T, 16) RESIDENT(pass, T, 32)
-#define TABLE(pass)                                                                                \
-    {                                                                                              \
-        VARIANTS(pass, TFAN_F32) VARIANTS(pass, TFAN_BF16) VARIANTS(pass, TFAN_F16) {}             \
-    }
+// clang-format off
+#define FWD(T, ELEMENTS) \
+    {{T, T}, ELEMENTS, FWD_THREADS(ELEMENTS), (ELEMENTS) == WIDE_ELEMENTS, \
+     (const void *)softmax_fwd_resident<T, ELEMENTS>},
+#define FWD_VARIANTS(T) \
+    {{T, T}, 0, ROW_MAX_THREADS, false, (const void *)softmax_fwd_streaming<T>}, \
+    FWD(T, 8) FWD(T, 16) FWD(T, 24) FWD(T, 32) FWD(T, WIDE_ELEMENTS)
+#define BWD(T, ELEMENTS) \
+    {{T, T}, ELEMENTS, ROW_MAX_THREADS, false, (const void *)softmax_bwd_resident<T, ELEMENTS>},
+#define BWD_VARIANTS(T) \
+    {{T, T}, 0, ROW_MAX_THREADS, false, (const void *)softmax_bwd_streaming<T>}, \
+    BWD(T, 8) BWD(T, 16) BWD(T, 32)
 
-const row_variant softmax_fwd_variants[] = TABLE(softmax_fwd);
-const row_variant softmax_bwd_variants[] = TABLE(softmax_bwd);
+const row_variant softmax_fwd_variants[] = {
+    FWD_VARIANTS(TFAN_F32) FWD_VARIANTS(TFAN_BF16) FWD_VARIANTS(TFAN_F16) {}};
+const row_variant softmax_bwd_variants[] = {
+    BWD_VARIANTS(TFAN_F32) BWD_VARIANTS(TFAN_BF16) BWD_VARIANTS(TFAN_F16) {}};
+// clang-format on

@@ -7,6 +7,11 @@
 #include "cluster.cuh"
 #endif
 
+/* Launch bounds of the forward kernels. Two blocks share a processor unless fp32 rows leave no
+ * room. */
+#define FWD_THREADS(elements) ((elements) == WIDE_ELEMENTS ? ROW_FEW_THREADS : ROW_MAX_THREADS)
+#define FWD_BLOCKS(dtype, elements) ((dtype) == TFAN_F32 && (elements) > 16 ? 1 : 2)
+
 typedef struct {
     int team_log2, cluster_log2;
     int rank, size;     /* this thread's, in the team */
@@ -61,18 +66,7 @@ DEVICE_FN void load_row(packet<T, N> (&packets)[ITEMS], const tfan_rows *rows, c
     const void *start = element_at(rows->data, T, row_offset(rows, row.index));
     UNROLL for (int item = 0; item < ITEMS; item++) {
         const int column = packet_column<N>(team, item);
-#ifdef NOALLOC
-        packets[item] = {};
-        UNROLL for (int w = 0; w < packet<T, N>::WORDS; w += 4)
-            if (column < row.cols)
-                asm volatile("ld.global.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];"
-                             : "=r"(packets[item].words[w]), "=r"(packets[item].words[w + 1]),
-                               "=r"(packets[item].words[w + 2]), "=r"(packets[item].words[w + 3])
-                             : "l"((char *)element_at(start, T, column) + 4 * w)
-                             : "memory");
-#else
         packets[item] = load_packet<T, N>(start, column, column < row.cols);
-#endif
     }
 }
 
@@ -95,17 +89,37 @@ DEVICE_FN void store_row(const tfan_rows *rows, const row_team *team, team_row r
     }
 }
 
-enum { SUM, MAX };
+/* How values combine. Under EXP_SUM a pair (top, sum) stands for sum * exp(top), with a finite top.
+ */
+enum { SUM, MAX, EXP_SUM };
 
-template <int OP> DEVICE_FN float combine(float a, float b) {
-    return OP == SUM ? a + b : fmaxf(a, b);
+template <int OP, int N> DEVICE_FN void combine(float (&values)[N], const float *others) {
+    if constexpr (OP == EXP_SUM) {
+        const float top = fmaxf(values[0], others[0]);
+        values[1] = values[1] * fast_exp2((values[0] - top) * LOG2_E) +
+                    others[1] * fast_exp2((others[0] - top) * LOG2_E);
+        values[0] = top;
+    } else {
+        UNROLL for (int i = 0; i < N; i++)
+            values[i] = OP == SUM ? values[i] + others[i] : fmaxf(values[i], others[i]);
+    }
 }
 
+template <int OP, int N> DEVICE_FN void combine_with_lane(float (&values)[N], int mask) {
+    float others[N];
+    UNROLL for (int i = 0; i < N; i++)
+        others[i] = shuffle_xor(values[i], mask);
+    combine<OP>(values, others);
+}
+
+/* Within each group of `lanes` lanes, a power of two, or within the wave if that is smaller. */
 template <int OP, int N> DEVICE_FN void reduce_lanes(float (&values)[N], int lanes) {
-    UNROLL for (int mask = 1; mask < LANES; mask *= 2) {
-        if (mask >= lanes) break;
-        UNROLL for (int i = 0; i < N; i++)
-            values[i] = combine<OP>(values[i], shuffle_xor(values[i], mask));
+    if (lanes >= LANES) {
+        UNROLL for (int mask = 1; mask < LANES; mask *= 2)
+            combine_with_lane<OP>(values, mask);
+    } else {
+        NO_UNROLL for (int mask = 1; mask < lanes; mask *= 2)
+            combine_with_lane<OP>(values, mask);
     }
 }
 
@@ -134,30 +148,47 @@ DEVICE_FN const float4 *exchange(row_team *team, float4 value) {
     return slots;
 }
 
-/* Combines each of `values` over the team; all its threads get the same bits. Every thread of the
- * block makes the same calls, whether its team has a row or not. */
-template <int OP, int N> DEVICE_FN void team_reduce(row_team *team, float (&values)[N]) {
+/* Combines over the team `values` that are already the same throughout each wave. Every thread of
+ * the block makes the same calls, whether its team has a row or not. */
+template <int OP, int N> DEVICE_FN void reduce_waves(row_team *team, float (&values)[N]) {
     static_assert(N <= TEAM_MAX_VALUES, "a slot is one float4");
-    reduce_lanes<OP>(values, team->size);
     if (team->size <= LANES) return;
-
     const float4 *slots =
         exchange(team, make_float4(values[0], values[1 % N], values[2 % N], values[3 % N]));
     const int waves = team->size / LANES;
+    int wave = (int)threadIdx.x % LANES & (waves - 1);
+    const float4 first = slots[wave];
+    const float firsts[] = {first.x, first.y, first.z, first.w};
     UNROLL for (int i = 0; i < N; i++)
-        values[i] = OP == SUM ? 0 : -INFINITY;
-    _Pragma("unroll 1") for (int wave = (int)threadIdx.x % LANES & (waves - 1); wave < waves;
-                             wave += LANES) {
+        values[i] = firsts[i];
+    NO_UNROLL for (wave += LANES; wave < waves; wave += LANES) {
         const float4 slot = slots[wave];
-        const float parts[] = {slot.x, slot.y, slot.z, slot.w};
-        UNROLL for (int i = 0; i < N; i++)
-            values[i] = combine<OP>(values[i], parts[i]);
+        const float others[] = {slot.x, slot.y, slot.z, slot.w};
+        combine<OP>(values, others);
     }
     reduce_lanes<OP>(values, waves);
 }
 
-template <int OP> DEVICE_FN float team_reduce_one(row_team *team, float value) {
+/* All the team's threads get the same bits. */
+template <int N> DEVICE_FN void team_sum(row_team *team, float (&values)[N]) {
+    reduce_lanes<SUM>(values, team->size);
+    reduce_waves<SUM>(team, values);
+}
+
+DEVICE_FN float team_sum_one(row_team *team, float value) {
     float values[] = {value};
-    team_reduce<OP>(team, values);
+    team_sum(team, values);
     return values[0];
+}
+
+/* Whether a flag that is the same throughout each team is set in any team that has to make the same
+ * calls as this one. */
+DEVICE_FN bool any_neighbour(const row_team *team, bool flag) {
+    if (team->size <= LANES) return any_lane(flag);
+    return (int)blockDim.x == 1 << team->team_log2 ? flag : __syncthreads_or(flag) != 0;
+}
+
+/* Whether any team of the block has a row when this team is at row `number`. */
+DEVICE_FN bool block_has_rows(const row_team *team, const tfan_row_shape *shape, int64_t number) {
+    return number - team->block_team < shape->rows;
 }

@@ -14,13 +14,6 @@
 
 enum { CONSUMER_WARPS = 8 };
 
-#ifndef ORDER
-#define ORDER 0
-#endif
-#ifndef STAGES128
-#define STAGES128 3
-#endif
-
 /* Published with K and V. */
 typedef struct {
     tile_origin keys;
@@ -36,7 +29,7 @@ typedef struct {
 } bwd_step;
 
 template <int DIM> struct bwd_shared {
-    enum { QUERY_TILE = BWD_QUERY_TILE(DIM), STAGES = DIM == 64 ? 2 : STAGES128 };
+    enum { QUERY_TILE = BWD_QUERY_TILE(DIM), STAGES = DIM == 64 ? 2 : 3 };
     alignas(1024) uint8_t k[BWD_KEY_TILE * DIM * 2];
     uint8_t v[BWD_KEY_TILE * DIM * 2];
     uint8_t q[STAGES][QUERY_TILE * DIM * 2], dout[STAGES][QUERY_TILE * DIM * 2];
@@ -163,6 +156,16 @@ DEVICE_FN void start_key_gradient(float *sums, const uint32_t *weights, const vo
     wgmma_commit();
 }
 
+template <int DIM, int COUNT>
+DEVICE_FN void publish_ds(bwd_shared<DIM> *s, const bwd_consumer<DIM> *c,
+                          const uint32_t (&pairs)[COUNT]) {
+    stage_rows<BWD_KEY_TILE>(s->ds[c->ds_at.slot] + c->warp * FRAGMENT_ROWS * PANEL_ROW_BYTES,
+                             pairs, lane_index());
+    async_proxy_fence();
+    __syncwarp();
+    warp_arrive(&s->ds_full[c->ds_at.slot]);
+}
+
 /* Consumers split dQ by panel at DIM 128 and by rows at DIM 64. */
 template <tfan_dtype T, int DIM>
 DEVICE_FN void start_dq(float (&dq)[32], bwd_shared<DIM> *s, const bwd_consumer<DIM> *c) {
@@ -180,22 +183,24 @@ DEVICE_FN void add_dq(const attn_bwd_args *a, bwd_shared<DIM> *s, int warp, int 
                       const float (&dq)[32]) {
     const int fragment = DIM == 64 ? warp : warp % 4 * 2 + warp / 4;
     float *to = a->dq_fragments + ((int64_t)tile * CONSUMER_WARPS + fragment) * FRAGMENT_FLOATS;
-#ifdef DIRECT_RED
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        asm volatile(
-            "red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + (i * 32 + lane_index()) * 4),
-            "f"(dq[4 * i]), "f"(dq[4 * i + 1]), "f"(dq[4 * i + 2]), "f"(dq[4 * i + 3])
-            : "memory");
-#else
     float *staging = claim_staging(s, warp);
     store_fragments(staging, dq);
     async_proxy_fence();
     __syncwarp();
-#ifndef NO_RED
     if (elected_lane()) add_floats_async(to, staging, FRAGMENT_FLOATS);
-#endif
-#endif
+}
+
+/* dK starts after dQ, so that it runs while dQ is being written out. */
+template <tfan_dtype T, int DIM, bool WITH_DK, int COUNT>
+DEVICE_FN void compute_dq(const attn_bwd_args *a, bwd_shared<DIM> *s, bwd_consumer<DIM> *c,
+                          const uint32_t (&ds_pairs)[COUNT], int tile) {
+    float dq[32];
+    publish_ds(s, c, ds_pairs);
+    start_dq<T>(dq, s, c);
+    if (WITH_DK) start_key_gradient<T, DIM>(c->dk, ds_pairs, s->q[c->query_at.slot]);
+    wgmma_wait<WITH_DK>();
+    pin(dq);
+    add_dq(a, s, c->warp, tile, dq);
 }
 
 template <tfan_dtype T, int DIM>
@@ -206,17 +211,11 @@ DEVICE_FN void step(const attn_bwd_args *a, bwd_shared<DIM> *s, bwd_consumer<DIM
     float p[COUNT], ds[COUNT];
 
     ring_wait_full(&s->query_ring, c->query_at);
-#ifdef TURNS
-    named_barrier_wait(1 + c->warp / 4, 2 * WARPGROUP);
-#endif
     wgmma_fence();
     start_row_products<T, QUERY_TILE, DIM, BWD_KEY_TILE>(p, s->k + own_keys, s->q[stage]);
     wgmma_commit();
     start_row_products<T, QUERY_TILE, DIM, BWD_KEY_TILE>(ds, s->v + own_keys, s->dout[stage]);
     wgmma_commit();
-#ifdef TURNS
-    named_barrier_arrive(2 - c->warp / 4, 2 * WARPGROUP);
-#endif
     const int first_query = uniform(s->step[stage].first_query),
               tile = uniform(s->step[stage].tile);
 
@@ -228,9 +227,6 @@ DEVICE_FN void step(const attn_bwd_args *a, bwd_shared<DIM> *s, bwd_consumer<DIM
         p[i] = fast_exp2(fmaf(p[i], a->scale_log2, -stat_of_register(s->stats[stage], i)));
     pin(p);
 
-#ifndef NO_SPLIT
-    schedule_boundary(&s->query_ring, c->query_at);
-#endif
     wgmma_wait<0>();
     pin(ds);
 #pragma unroll
@@ -244,47 +240,16 @@ DEVICE_FN void step(const attn_bwd_args *a, bwd_shared<DIM> *s, bwd_consumer<DIM
     pin(ds_pairs);
     pin(c->dv);
     pin(c->dk);
-#ifdef NO_SKIP
-#define WANTED(x) true
-#else
-#define WANTED(x) (x)
-#endif
-    if (WANTED(a->dv.tensor.data)) start_key_gradient<T, DIM>(c->dv, p_pairs, s->dout[stage]);
-    if (WANTED(a->dq_fragments)) {
-        stage_rows<BWD_KEY_TILE>(s->ds[c->ds_at.slot] + c->warp * FRAGMENT_ROWS * PANEL_ROW_BYTES,
-                                 ds_pairs, lane_index());
-        async_proxy_fence();
-        __syncwarp();
-        warp_arrive(&s->ds_full[c->ds_at.slot]);
-    }
-#if ORDER == 0
-    if (WANTED(a->dk.tensor.data)) start_key_gradient<T, DIM>(c->dk, ds_pairs, s->q[stage]);
-    if (WANTED(a->dq_fragments)) {
-        float dq[32];
-        start_dq<T>(dq, s, c);
-        wgmma_wait<1>();
-        ring_release(&s->query_ring, c->query_at);
-        wgmma_wait<0>();
-        pin(dq);
-        add_dq(a, s, c->warp, tile, dq);
-    } else {
-        wgmma_wait<0>();
-        ring_release(&s->query_ring, c->query_at);
-    }
-#else
-    if (WANTED(a->dq_fragments)) {
-        float dq[32];
-        start_dq<T>(dq, s, c);
-        start_key_gradient<T, DIM>(c->dk, ds_pairs, s->q[stage]);
-        wgmma_wait<1>();
-        pin(dq);
-        add_dq(a, s, c->warp, tile, dq);
-    } else {
+    if (a->dv.tensor.data) start_key_gradient<T, DIM>(c->dv, p_pairs, s->dout[stage]);
+    if (a->dq_fragments && a->dk.tensor.data) {
+        compute_dq<T, DIM, true>(a, s, c, ds_pairs, tile);
+    } else if (a->dq_fragments) {
+        compute_dq<T, DIM, false>(a, s, c, ds_pairs, tile);
+    } else if (a->dk.tensor.data) {
         start_key_gradient<T, DIM>(c->dk, ds_pairs, s->q[stage]);
     }
     wgmma_wait<0>();
     ring_release(&s->query_ring, c->query_at);
-#endif
     pin(p_pairs);
     pin(ds_pairs);
     pin(c->dv);
@@ -315,9 +280,6 @@ template <tfan_dtype T, int DIM>
 DEVICE_FN void consume(const attn_bwd_args *a, bwd_shared<DIM> *s, int warp) {
     bwd_consumer<DIM> c = {};
     c.warp = warp;
-#ifdef TURNS
-    if (warp >= 4) named_barrier_arrive(1, 2 * WARPGROUP);
-#endif
     for (ring_position key_at = {};; key_at = ring_next(&s->key_ring, key_at)) {
         ring_wait_full(&s->key_ring, key_at);
         const bwd_work *work = &s->work[key_at.lap];
@@ -372,9 +334,7 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
 const attn_variant attn_bwd_sm90_variants[] = {
     VARIANT(TFAN_BF16, 64),
     VARIANT(TFAN_BF16, 128),
-#ifndef QUICK
     VARIANT(TFAN_F16, 64),
     VARIANT(TFAN_F16, 128),
-#endif
     {},
 };

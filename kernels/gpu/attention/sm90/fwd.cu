@@ -4,7 +4,7 @@
  * through rings of shared buffers, and CONSUMERS warpgroups that own 64 queries each. A consumer's
  * step is
  *
- *     start S = Q K(j)^T;  start O += P V(j-1);  softmax of S while P V runs;  P = S
+ *     start S = Q K(j)^T;  start O += P V(j-1);  softmax of S;  P = S
  *
  * and steps run on across query tiles: the first S of a tile starts together with the last P V of
  * the tile before. Consumers take turns to start their products, so one's softmax runs beside
@@ -12,11 +12,7 @@
 #include "softmax.cuh"
 #include "wgmma.cuh"
 
-enum { KEY_TILE = 128 };
-
-#ifndef QUERY_SLOTS
-#define QUERY_SLOTS 3
-#endif
+enum { KEY_TILE = 128, QUERY_SLOTS = 3 };
 
 /* Published with each Q tile. */
 typedef struct {
@@ -173,17 +169,13 @@ DEVICE_FN void step(const attn_fwd_args *a, fwd_shared<DIM, CONSUMERS> *s, fwd_c
                     ring_position earlier_tile = {}) {
     float scores[KEY_TILE / 2];
     ring_wait_full(&s->k_ring, c->k_at);
-#ifndef NO_TURNS
     named_barrier_wait(1 + c->warpgroup, 2 * WARPGROUP);
-#endif
     wgmma_fence();
     start_row_products<T, KEY_TILE, DIM, 64 * CONSUMERS>(
         scores, s->q[c->q_at.slot] + c->warpgroup * 64 * PANEL_ROW_BYTES, s->k[c->k_at.slot]);
     wgmma_commit();
     if (PRODUCT != NO_PRODUCT) start_output<T>(s, c);
-#ifndef NO_TURNS
     named_barrier_arrive(1 + (c->warpgroup + 1) % CONSUMERS, 2 * WARPGROUP);
-#endif
 
     wgmma_wait<PRODUCT != NO_PRODUCT>();
     pin(scores);
@@ -199,12 +191,9 @@ DEVICE_FN void step(const attn_fwd_args *a, fwd_shared<DIM, CONSUMERS> *s, fwd_c
     c->key_tile--;
     pin(scores);
 
-    if (PRODUCT != NO_PRODUCT) {
-#ifndef NO_SPLIT
-        schedule_boundary(&s->v_ring, c->v_at);
-#endif
-        await_output(s, c);
-    }
+    /* ptxas moves this wait up among the exponentials, to interleave them with the packing. That is
+     * about 6% faster than holding it here. */
+    if (PRODUCT != NO_PRODUCT) await_output(s, c);
     pack<T>(c->weights, scores);
     if (PRODUCT == SAME_TILE) {
         if (__any_sync(~0u, decay[0] != 1 || decay[1] != 1)) scale_rows(c->out, decay[0], decay[1]);
@@ -233,13 +222,9 @@ DEVICE_FN void consume(const attn_fwd_args *a, fwd_shared<DIM, CONSUMERS> *s, in
         step<T, DIM, CONSUMERS, EARLIER_TILE>(a, s, &c, tile);
     }
     /* One more turn, so that every arrival at a barrier meets its wait. */
-#ifndef NO_TURNS
     named_barrier_wait(1 + c.warpgroup, 2 * WARPGROUP);
-#endif
     start_output<T>(s, &c);
-#ifndef NO_TURNS
     if (c.warpgroup < CONSUMERS - 1) named_barrier_arrive(2 + c.warpgroup, 2 * WARPGROUP);
-#endif
     await_output(s, &c);
     finish_tile<T>(a, s, &c, c.softmax, tile);
 }
@@ -281,17 +266,11 @@ static __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
      (const void *)attn_fwd<T, DIM, CONSUMERS>}
 
 const attn_variant attn_fwd_sm90_variants[] = {
-#ifndef ONLY3
     VARIANT(TFAN_BF16, 64, 2),
-#endif
-#ifndef ONLY2
     VARIANT(TFAN_BF16, 64, 3),
-#endif
     VARIANT(TFAN_BF16, 128, 2),
-#ifndef QUICK
     VARIANT(TFAN_F16, 64, 2),
     VARIANT(TFAN_F16, 64, 3),
     VARIANT(TFAN_F16, 128, 2),
-#endif
     {},
 };

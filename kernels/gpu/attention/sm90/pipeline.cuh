@@ -92,12 +92,6 @@ template <int SLOTS> DEVICE_FN void ring_wait_full(ring<SLOTS> *r, ring_position
     mbarrier_wait(&r->full[at.slot], at.lap);
 }
 
-/* ptxas moves a wait for wgmma up past any arithmetic in its basic block, including arithmetic that
- * was meant to overlap the wgmma. Waiting again for a slot that is held ends the block. */
-template <int SLOTS> DEVICE_FN void schedule_boundary(ring<SLOTS> *r, ring_position held) {
-    ring_wait_full(r, held);
-}
-
 /* Each consumer warp calls this once all its lanes are done with the slot. */
 template <int SLOTS> DEVICE_FN void ring_release(ring<SLOTS> *r, ring_position at) {
     warp_arrive(&r->empty[at.slot]);

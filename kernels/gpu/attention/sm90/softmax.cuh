@@ -13,9 +13,7 @@ typedef struct {
 
 /* The shift follows the row's maximum only once that is this far ahead, so weights stay below 256
  * and most steps need not rescale the output. */
-#ifndef SHIFT_SLACK
-#define SHIFT_SLACK 8.0f
-#endif
+static constexpr float SHIFT_SLACK = 8;
 
 /* Beyond this a float's spacing reaches 1/2. A fused multiply-add would then leave the largest
  * score a visible distance from its own rounded value, the shift, and its weight could overflow. */
@@ -48,12 +46,10 @@ DEVICE_FN void softmax_step(running_softmax *state, float (&scores)[COUNT], floa
         decay[half] = moves ? fast_exp2(state->shift[half] - shift) : 1;
         state->shift[half] = moves ? shift : state->shift[half];
     }
-#ifndef NO_COARSE
     if (__any_sync(~0u, fmaxf(fabsf(state->shift[0]), fabsf(state->shift[1])) > COARSE_SHIFT)) {
         scale_rows(scores, scale_log2, scale_log2);
         scale_log2 = 1;
     }
-#endif
     float added[2];
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
