@@ -2,28 +2,13 @@
 #include <math.h>
 
 #include "cpu/softmax_cpu.h"
-#include "gpu/row_plan.h"
+#include "gpu/softmax_gpu.h"
 #include "row_checks.h"
 
 static tfan_status check_scale(float scale) {
     REQUIRE(isfinite(scale), TFAN_INVALID, "scale is %g; it must be finite", (double)scale);
     return success();
 }
-
-#ifdef TFAN_CUDA
-/* `plan` is a field of `args`. */
-static tfan_status run_on_gpu(const row_variant *variants, const tfan_row_shape *shape,
-                              tfan_dtype dtype, bool in_packets, void *args, row_plan *plan,
-                              const tfan_device *device) {
-    const row_request request = {
-        variants, {.dtype = dtype, .sum_dtype = dtype}, {shape, NULL}, in_packets, false};
-    row_launch planned;
-    TRY(plan_rows(&request, device, &planned));
-    *plan = planned.plan[0];
-    planned.launch.args = args;
-    return gpu_run(&planned.launch, device);
-}
-#endif
 
 tfan_status tfan_softmax_fwd(const tfan_softmax_fwd_params *p, const tfan_device *device) {
     TRY(check_call(p, device));
@@ -37,14 +22,7 @@ tfan_status tfan_softmax_fwd(const tfan_softmax_fwd_params *p, const tfan_device
             "a causal matrix has %lld rows; it must have fewer than 2^31",
             (long long)p->causal_rows);
 #ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) {
-        softmax_fwd_args args = {.p = *p};
-        const bool in_packets = rows_in_packets(&p->x, dtype) && rows_in_packets(&p->y, dtype) &&
-                                rows_in_packets(&p->bias, dtype) &&
-                                mask_in_packets(&p->mask, dtype);
-        return run_on_gpu(softmax_fwd_variants, &p->shape, dtype, in_packets, &args, &args.plan,
-                          device);
-    }
+    if (device->kind == TFAN_GPU) return softmax_fwd_gpu(p, device);
 #endif
     softmax_fwd_cpu(p, device);
     return success();
@@ -60,14 +38,7 @@ tfan_status tfan_softmax_bwd(const tfan_softmax_bwd_params *p, const tfan_device
     if (p->dlogits.data) TRY(check_dtype("dlogits", p->dlogits.dtype));
     TRY(check_scale(p->scale));
 #ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) {
-        softmax_bwd_args args = {.p = *p};
-        const bool in_packets = rows_in_packets(&p->y, dtype) && rows_in_packets(&p->dy, dtype) &&
-                                rows_in_packets(&p->dx, dtype) &&
-                                rows_in_packets(&p->dlogits, dtype);
-        return run_on_gpu(softmax_bwd_variants, &p->shape, dtype, in_packets, &args, &args.plan,
-                          device);
-    }
+    if (device->kind == TFAN_GPU) return softmax_bwd_gpu(p, device);
 #endif
     softmax_bwd_cpu(p, device);
     return success();

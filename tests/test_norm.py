@@ -131,7 +131,8 @@ def test_layernorm_rows_do_not_affect_each_other(device, width):
 @pytest.mark.parametrize("kind", KINDS)
 def test_width_one_and_a_single_row(device, kind):
     check(kind, *make(kind, device, (5, 1)), eps=0.5)
-    check(kind, *make(kind, device, (64,)))
+    for width in (64, 4096, 40000):
+        check(kind, *make(kind, device, (width,)))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -339,6 +340,8 @@ def check_dual(inputs, grads, eps1=1e-6, eps2=None):
         (70, (100, 37)),
         (45, (40000, 128)),
         (45, (12000, 50000)),
+        (45, (16384, 20000)),
+        (45, (100000, 20000)),
         (3, (64, 262144)),
         (0, (64, 8)),
         (5, (0, 64)),

@@ -15,6 +15,7 @@ tfan_status norm_fwd_gpu(const tfan_norm_fwd_params *p, int count, const tfan_de
                            p->norm.subtract_mean, p->norm.weight.dtype};
     const row_request request = {.variants = norm_fwd_variants,
                                  .kind = kind,
+                                 .reads_one_matrix = !p->residual.data,
                                  .shapes = {&p[0].norm.shape, count > 1 ? &p[1].norm.shape : NULL},
                                  .in_packets = fwd_in_packets(p, kind) &&
                                                fwd_in_packets(&p[count - 1], kind)};
@@ -32,14 +33,18 @@ static bool bwd_in_packets(const tfan_norm_bwd_params *p) {
            rows_in_packets(&p->dresidual, dtype) && vector_in_packets(&p->norm.weight, dtype);
 }
 
+/* All zeros where there is nothing to add up: the gradient is not wanted, or one block has all of
+ * it. */
 static partial_sum plan_partial_sum(const tfan_vector *result, const tfan_row_shape *shape,
                                     const row_launch *planned, int job) {
-    if (!result->data) return (partial_sum){0};
     const row_plan *plan = &planned->plan[job];
     const int64_t teams = (int64_t)plan->blocks * (planned->launch.threads >> plan->team_log2);
+    const int rows =
+        planned->streaming ? (int)min_i64(teams, shape->rows) : plan->blocks >> plan->cluster_log2;
+    if (!result->data || (rows == 1 && !planned->streaming && aligned_16(result->data)))
+        return (partial_sum){0};
     return (partial_sum){.result = *result,
-                         .rows = planned->streaming ? (int)min_i64(teams, shape->rows)
-                                                    : plan->blocks >> plan->cluster_log2,
+                         .rows = rows,
                          .cols = (int)shape->cols,
                          .blocks = (int)ceil_div(shape->cols, PARTIAL_SUM_COLUMNS)};
 }
@@ -50,7 +55,7 @@ tfan_status norm_bwd_gpu(const tfan_norm_bwd_params *p, int count, const tfan_de
                                  .kind = {p->dy.dtype, p->s.dtype, p->norm.subtract_mean, 0},
                                  .shapes = {&p[0].norm.shape, count > 1 ? &p[1].norm.shape : NULL},
                                  .in_packets = bwd_in_packets(p) && bwd_in_packets(&p[count - 1]),
-                                 .sums_columns = true};
+                                 .persistent = true};
     row_launch planned;
     TRY(plan_rows(&request, device, &planned));
 
@@ -60,6 +65,8 @@ tfan_status norm_bwd_gpu(const tfan_norm_bwd_params *p, int count, const tfan_de
     for (int job = 0; job < count; job++) {
         args.p[job] = p[job];
         args.plan[job] = planned.plan[job];
+        args.dweight_partials[job] = p[job].dweight;
+        args.dbias_partials[job] = p[job].dbias;
         partials.sums[job] = plan_partial_sum(&p[job].dweight, &p[job].norm.shape, &planned, job);
         partials.sums[2 + job] = plan_partial_sum(&p[job].dbias, &p[job].norm.shape, &planned, job);
     }
@@ -75,9 +82,11 @@ tfan_status norm_bwd_gpu(const tfan_norm_bwd_params *p, int count, const tfan_de
     CLAIM_SCRATCH(memory, sizeof(float) * offsets[4]);
 
     for (int i = 0; i < 4; i++) {
+        if (!partials.sums[i].result.data) continue;
         float *rows = offsets[i + 1] > offsets[i] ? (float *)memory.given.data + offsets[i] : NULL;
         partials.sums[i].partials = rows;
-        (i < 2 ? args.dweight_partials : args.dbias_partials)[i % 2] = rows;
+        (i < 2 ? args.dweight_partials : args.dbias_partials)[i % 2] =
+            (tfan_vector){rows, TFAN_F32};
     }
     planned.launch.args = &args;
     TRY(gpu_run(&planned.launch, device));

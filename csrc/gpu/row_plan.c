@@ -1,16 +1,9 @@
 #include "row_plan.h"
 
-#ifdef TUNE
-#include <stdlib.h>
-static int knob(const char *name, int usual) {
-    const char *v = getenv(name);
-    return v ? atoi(v) : usual;
-}
-#else
-#define knob(name, usual) (usual)
-#endif
-
 enum {
+    BLOCK_THREADS = 128, /* unless a team needs more */
+    CLUSTER_BLOCK_THREADS = 256,
+    PREFETCH_BYTES = 4 << 20,
     USUAL_ELEMENTS = 32,
     STREAMED_ELEMENTS = 8,
     LINE_THREADS = 8,   /* that cover a 128-byte line with one packet each */
@@ -50,11 +43,14 @@ static bool serves(const row_variant *variant, row_kind kind) {
 }
 
 /* Many elements for each thread keep many bytes in flight. Fewer suit narrow rows, whose teams
- * should still cover whole lines, and small tensors, which need all the threads they can get. */
-static int wanted_elements(const tfan_row_shape *shape, const gpu_facts *facts) {
-    const int64_t for_lines = shape->cols / knob("LINE", LINE_THREADS);
+ * should still cover whole lines, and small tensors, which need all the threads they can get.
+ * RMSNorm's backward gains more from more bytes in flight than it loses on half lines. */
+static int wanted_elements(const row_request *request, const tfan_row_shape *shape,
+                           const gpu_facts *facts) {
+    const bool half_lines = request->persistent && !request->kind.subtract_mean;
+    const int64_t for_lines = shape->cols / (half_lines ? LINE_THREADS / 2 : LINE_THREADS);
     const int64_t for_latency = shape->rows * shape->cols / facts->processors / BUSY_THREADS;
-    return knob("ELEMENTS", (int)min_i64(min_i64(for_lines, for_latency), USUAL_ELEMENTS));
+    return (int)min_i64(min_i64(for_lines, for_latency), USUAL_ELEMENTS);
 }
 
 static int team_threads_log2(int64_t cols, const row_variant *variant) {
@@ -71,12 +67,12 @@ static const row_variant *choose_variant(const row_request *request, const gpu_f
     for (int job = 0; job < 2 && request->shapes[job]; job++) {
         const tfan_row_shape *shape = request->shapes[job];
         in_packets &= shape->cols % packet_elements(request->kind.dtype) == 0;
-        wanted = (int)max_i64(wanted, wanted_elements(shape, facts));
+        wanted = (int)max_i64(wanted, wanted_elements(request, shape, facts));
         widest = max_i64(widest, shape->cols);
     }
     const row_variant *chosen = NULL;
     for (const row_variant *v = request->variants; v->kernel; v++) {
-        if (!serves(v, request->kind) || v->elements > knob("ELEMENTS", 64)) continue;
+        if (!serves(v, request->kind)) continue;
         if (v->elements == 0) {
             chosen = v;
         } else if (in_packets &&
@@ -90,26 +86,35 @@ static const row_variant *choose_variant(const row_request *request, const gpu_f
     return chosen;
 }
 
-static row_plan plan_team(const tfan_row_shape *shape, const row_variant *variant) {
-    const int most = ceil_log2(min_i64(variant->max_threads, knob("MAXTEAM", 512)));
-    const int threads = team_threads_log2(shape->cols, variant);
-    return (row_plan){.rows_ahead =
-                          (int)((int64_t)knob("X", 0) * (1 << 19) / max_i64(shape->cols, 1)),
-                      .team_log2 = (int)min_i64(threads, most),
-                      .cluster_log2 = variant->elements ? (int)max_i64(threads - most, 0) : 0};
+static row_plan plan_team(const row_request *request, const tfan_row_shape *shape,
+                          const row_variant *variant, const gpu_facts *facts) {
+    const int threads = team_threads_log2(shape->cols, variant),
+              most = ceil_log2(variant->max_threads);
+    if (threads <= most || variant->elements == 0)
+        return (row_plan){.team_log2 = (int)min_i64(threads, most)};
+
+    /* The blocks of a cluster wait for each other with no loads in flight. Small blocks let others
+     * fill those gaps, and so does asking L2 for later rows. */
+    const int cluster =
+        (int)min_i64(threads - ceil_log2(CLUSTER_BLOCK_THREADS), ceil_log2(facts->max_cluster));
+    const int64_t row_bytes = shape->cols * dtype_bytes(request->kind.dtype);
+    return (row_plan){.team_log2 = threads - cluster,
+                      .cluster_log2 = cluster,
+                      .rows_ahead =
+                          request->reads_one_matrix ? (int)(PREFETCH_BYTES / row_bytes) : 0};
 }
 
 static int shared_bytes(const row_request *request, const row_launch *planned, int lanes) {
     const gpu_launch *launch = &planned->launch;
     const int slots = 2 * launch->threads / lanes * launch->cluster * TEAM_MAX_VALUES;
-    const int partial_table = request->sums_columns ? launch->threads * MAX_PACKET : 0;
+    const int partial_table = request->persistent ? launch->threads * MAX_PACKET : 0;
     return TEAM_BARRIER_BYTES + (int)(sizeof(float) * max_i64(slots, partial_table));
 }
 
 /* Gives each job enough blocks for a team on every row, but in a persistent grid no more than its
  * share of those that the device holds at once. */
 static tfan_status count_blocks(const row_request *request, const tfan_device *device, int jobs,
-                                bool persistent, row_launch *planned) {
+                                row_launch *planned) {
     gpu_launch *launch = &planned->launch;
     int64_t blocks[2] = {0, 0};
     for (int job = 0; job < jobs; job++) {
@@ -121,16 +126,13 @@ static tfan_status count_blocks(const row_request *request, const tfan_device *d
     }
     const int64_t wanted = blocks[0] + blocks[1];
     int resident = 0;
-    if (persistent) TRY(gpu_resident_blocks(launch, device, &resident));
+    if (request->persistent) TRY(gpu_resident_blocks(launch, device, &resident));
     for (int job = 0; job < jobs; job++) {
-        if (persistent && wanted > resident && blocks[job] > 0) {
+        if (request->persistent && wanted > resident && blocks[job] > 0) {
             const int64_t share = (int64_t)((double)blocks[job] / (double)wanted * resident);
             blocks[job] = max_i64(share / launch->cluster, 1) * launch->cluster;
         }
         planned->plan[job].blocks = (int)min_i64(blocks[job], INT32_MAX);
-        if (knob("Y", 0))
-            planned->plan[job].rows_ahead =
-                planned->plan[job].blocks >> planned->plan[job].cluster_log2;
         launch->blocks += blocks[job];
     }
     return success();
@@ -143,20 +145,23 @@ tfan_status plan_rows(const row_request *request, const tfan_device *device, row
     REQUIRE(variant, TFAN_UNSUPPORTED, "no GPU kernel takes these dtypes");
 
     *result = (row_launch){.launch = {.kernel = variant->kernel,
-                                      .threads = knob("THREADS", request->sums_columns ? 256 : 128),
+                                      .threads = BLOCK_THREADS,
                                       .cluster = 1,
                                       .starts_early = true},
                            .streaming = variant->elements == 0};
     gpu_launch *launch = &result->launch;
     const int jobs = request->shapes[1] ? 2 : 1;
     for (int job = 0; job < jobs; job++) {
-        result->plan[job] = plan_team(request->shapes[job], variant);
+        result->plan[job] = plan_team(request, request->shapes[job], variant, &facts);
         launch->threads = (int)max_i64(launch->threads, 1 << result->plan[job].team_log2);
         launch->cluster = (int)max_i64(launch->cluster, 1 << result->plan[job].cluster_log2);
     }
-    for (int job = 0; job < jobs; job++)
-        if (result->plan[job].cluster_log2 > 0)
-            result->plan[job].cluster_log2 = ceil_log2(launch->cluster);
+    /* A team that spans blocks has all of each, and the whole cluster. */
+    for (int job = 0; job < jobs; job++) {
+        if (result->plan[job].cluster_log2 == 0) continue;
+        result->plan[job].team_log2 = ceil_log2(launch->threads);
+        result->plan[job].cluster_log2 = ceil_log2(launch->cluster);
+    }
     launch->shared_bytes = shared_bytes(request, result, facts.lanes);
-    return count_blocks(request, device, jobs, variant->persistent, result);
+    return count_blocks(request, device, jobs, result);
 }

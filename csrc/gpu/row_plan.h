@@ -9,7 +9,8 @@ typedef struct {
     row_kind kind;
     const tfan_row_shape *shapes[2]; /* the second may be NULL */
     bool in_packets;                 /* every operand suits a resident kernel */
-    bool sums_columns;               /* blocks add up their teams' partial sums in shared memory */
+    bool persistent;                 /* teams loop over rows and keep partial sums */
+    bool reads_one_matrix;           /* and so has few bytes in flight */
 } row_request;
 
 typedef struct {

@@ -10,7 +10,6 @@
 enum {
     ROW_MAX_THREADS = 512,
     ROW_FEW_THREADS = 256, /* for kernels whose threads need more registers */
-    WIDE_ELEMENTS = 64,    /* of the forward kernels for rows that span a cluster */
     TEAM_MAX_VALUES = 4,   /* that one reduction combines */
     TEAM_BARRIER_BYTES =
         16,         /* shared memory starts with two barriers; the reduction slots follow */
@@ -34,9 +33,10 @@ typedef struct {
 typedef struct {
     tfan_norm_bwd_params p[2];
     row_plan plan[2];
-    /* [partial rows][cols], or NULL. A resident kernel writes one row for each block or cluster,
-     * and a streaming kernel one for each team. */
-    float *dweight_partials[2], *dbias_partials[2];
+    /* [partial rows][cols] in fp32, or NULL. A resident kernel writes one row for each block or
+     * cluster, and a streaming kernel one for each team. A resident kernel's only row may be the
+     * result itself, in any dtype. */
+    tfan_vector dweight_partials[2], dbias_partials[2];
 } norm_bwd_args;
 
 /* result = the sum of the rows of `partials`, in a fixed order. */
@@ -72,7 +72,6 @@ typedef struct {
     row_kind kind;
     int elements; /* that a thread holds; 0 for a streaming kernel */
     int max_threads;
-    bool persistent; /* teams loop over rows, so any number of blocks does them all */
     const void *kernel;
 } row_variant;
 

@@ -24,20 +24,6 @@ template <bool CENTRE> DEVICE_FN float normalised(float c, row_stats stats) {
     return CENTRE ? fmaf(c, stats.rstd, -stats.mean * stats.rstd) : c * stats.rstd;
 }
 
-/* Subtracts the mean from a resident row that is off centre; packets past `cols` stay 0. Returns
- * whether the team has to take its moments again, if only to keep step with its neighbours. */
-template <int ITEMS, int N>
-DEVICE_FN bool recentre(const row_team *team, float (&row)[ITEMS][N], int cols, row_stats stats) {
-    if (!any_neighbour(team, stats.off_centre)) return false;
-    UNROLL for (int item = 0; item < ITEMS; item++) {
-        const float shift =
-            stats.off_centre && packet_column<N>(team, item) < cols ? stats.mean : 0;
-        UNROLL for (int i = 0; i < N; i++)
-            row[item][i] -= shift;
-    }
-    return true;
-}
-
 /* Streaming kernels always subtract the mean first. `cols` is 0 for a team without a row. */
 template <tfan_dtype R> DEVICE_FN float streamed_mean(row_team *team, const void *row, int cols) {
     float sum = 0;

@@ -12,10 +12,9 @@ typedef struct {
     float squares, gc, c, g;
 } row_sums;
 
-/* ds = rstd * g + offset + slope * h */
 typedef struct {
     row_stats stats;
-    float offset, slope;
+    float mean_g, mean_gh;
 } row_terms;
 
 DEVICE_FN void add_to_sums(row_sums *sums, float c, float g) {
@@ -37,13 +36,12 @@ DEVICE_FN row_terms reduce_terms(row_team *team, const tfan_norm *norm, row_sums
         sums = {values[0], values[1], 0, 0};
     }
     const row_stats stats = stats_of(norm, sums.c, sums.squares);
-    const float factor = -__fdividef(stats.rstd, (float)(int)norm->shape.cols);
-    return {stats, factor * sums.g, factor * ((sums.gc - stats.mean * sums.g) * stats.rstd)};
+    const float share = __fdividef(1, (float)(int)norm->shape.cols);
+    return {stats, sums.g * share, (sums.gc - stats.mean * sums.g) * share * stats.rstd};
 }
 
 template <bool CENTRE> DEVICE_FN float input_gradient(float g, float h, row_terms terms) {
-    return fmaf(h, terms.slope,
-                CENTRE ? fmaf(g, terms.stats.rstd, terms.offset) : g * terms.stats.rstd);
+    return terms.stats.rstd * ((CENTRE ? g - terms.mean_g : g) - h * terms.mean_gh);
 }
 
 template <bool CENTRE, int ITEMS, int N>
@@ -56,24 +54,52 @@ DEVICE_FN row_terms resident_terms(row_team *team, const tfan_norm *norm,
     return reduce_terms<CENTRE>(team, norm, sums);
 }
 
-template <int N> DEVICE_FN void load_gain(float (&gain)[N], const tfan_norm *norm, int column) {
-    load_values(gain, norm->weight.data, norm->weight.dtype, column,
-                column < (int)norm->shape.cols);
-    UNROLL for (int i = 0; i < N; i++)
-        gain[i] = gain_of(norm, gain[i]);
+/* Subtracts the mean from a row that is off centre; packets past `cols` stay 0. */
+template <int ITEMS, int N>
+DEVICE_FN void recentre(const row_team *team, float (&row)[ITEMS][N], int cols, row_stats stats) {
+    UNROLL for (int item = 0; item < ITEMS; item++) {
+        const float shift =
+            stats.off_centre && packet_column<N>(team, item) < cols ? stats.mean : 0;
+        UNROLL for (int i = 0; i < N; i++)
+            row[item][i] -= shift;
+    }
+}
+
+/* Whether any team of the block has a row when this team is at row `number`. */
+DEVICE_FN bool block_has_rows(const row_team *team, const tfan_row_shape *shape, int64_t number) {
+    return number - team->block_team < shape->rows;
+}
+
+template <tfan_dtype W, int ITEMS, int N>
+DEVICE_FN void load_gain_as(float (&gain)[ITEMS][N], const tfan_norm *norm, const row_team *team) {
+    UNROLL for (int item = 0; item < ITEMS; item++) {
+        const int column = packet_column<N>(team, item);
+        unpack(gain[item],
+               load_packet<W, N>(norm->weight.data, column, column < (int)norm->shape.cols));
+        UNROLL for (int i = 0; i < N; i++)
+            gain[item][i] = gain_of(norm, gain[item][i]);
+    }
+}
+
+template <int ITEMS, int N>
+DEVICE_FN void load_gain(float (&gain)[ITEMS][N], const tfan_norm *norm, const row_team *team) {
+    if (norm->weight.dtype == TFAN_BF16) return load_gain_as<TFAN_BF16>(gain, norm, team);
+    if (norm->weight.dtype == TFAN_F16) return load_gain_as<TFAN_F16>(gain, norm, team);
+    load_gain_as<TFAN_F32>(gain, norm, team);
 }
 
 /* Sums the shares of the block's teams and writes them to the block's row of `partials`. */
 template <int ITEMS, int N>
-DEVICE_FN void store_partials(float *partials, const row_team *team, int cols,
+DEVICE_FN void store_partials(tfan_vector partials, const row_team *team, int cols,
                               const float (&shares)[ITEMS][N]) {
     const int block_teams = (int)blockDim.x >> team->team_log2, span = N << team->team_log2;
-    float *row = partials + (team->number - team->block_team) / block_teams * cols;
+    void *row = element_at(partials.data, partials.dtype,
+                           (int64_t)((int)team->number / block_teams) * cols);
     float *table = (float *)(block_shared_memory() + TEAM_BARRIER_BYTES);
     if (block_teams == 1) {
         UNROLL for (int item = 0; item < ITEMS; item++) {
             const int column = packet_column<N>(team, item);
-            store_packet(row, column, column < cols, rounded<TFAN_F32>(shares[item]));
+            store_values(row, partials.dtype, column, column < cols, shares[item]);
         }
         return;
     }
@@ -84,7 +110,7 @@ DEVICE_FN void store_partials(float *partials, const row_team *team, int cols,
         for (int i = (int)threadIdx.x; i < span && item * span + i < cols; i += (int)blockDim.x) {
             float sum = 0;
             for (int other = 0; other < block_teams; other++) sum += table[other * span + i];
-            row[item * span + i] = sum;
+            store_element(row, partials.dtype, item * span + i, sum);
         }
     }
 }
@@ -113,8 +139,7 @@ static __global__ void __launch_bounds__(ROW_FEW_THREADS,
         load_row(stored_dy, &p->dy, &team, row);
     }
     float gain[ITEMS][N], dweight[ITEMS][N] = {}, dbias[ITEMS][N] = {};
-    UNROLL for (int item = 0; item < ITEMS; item++)
-        load_gain(gain[item], &p->norm, packet_column<N>(&team, item));
+    load_gain(gain, &p->norm, &team);
 
     for (int64_t number = team.number; block_has_rows(&team, shape, number); number += team.teams) {
         if (!HOLDS_NEXT) {
@@ -136,18 +161,16 @@ static __global__ void __launch_bounds__(ROW_FEW_THREADS,
             prefetch_row<T, ITEMS, N>(&p->dy, &team, next);
         }
         if (adds_dsum) prefetch_row<R, ITEMS, N>(&p->dsum, &team, next);
-#ifdef BWD_AHEAD
-        if (a.plan[job].rows_ahead) {
-            const team_row far = row_numbered(shape, number + 2 * team.teams);
-            prefetch_row<R, ITEMS, N>(&p->s, &team, far);
-            if (a.plan[job].rows_ahead * shape->cols > 1 << 19)
-                prefetch_row<T, ITEMS, N>(&p->dy, &team, far);
-        }
-#endif
+        /* No more of these threads fit than of those with 32 elements, so L2 makes up the bytes in
+         * flight. */
+        if (HOLDS_NEXT && ELEMENTS == 24)
+            prefetch_row<R, ITEMS, N>(&p->s, &team, row_numbered(shape, number + 2 * team.teams));
 
         row_terms terms = resident_terms<CENTRE>(&team, &p->norm, c, dy, gain);
-        if (CENTRE && recentre(&team, c, row.cols, terms.stats))
+        if (CENTRE && any_neighbour(&team, terms.stats.off_centre)) {
+            recentre(&team, c, row.cols, terms.stats);
             terms = resident_terms<CENTRE>(&team, &p->norm, c, dy, gain);
+        }
         /* A team without a row has zeros, whose rstd is infinite when eps is 0. */
         if (row.cols == 0) terms.stats.rstd = 0;
 
@@ -173,14 +196,15 @@ static __global__ void __launch_bounds__(ROW_FEW_THREADS,
         row = next;
     }
 
-    if (a.dweight_partials[job])
+    if (a.dweight_partials[job].data)
         store_partials(a.dweight_partials[job], &team, (int)shape->cols, dweight);
-    if (CENTRE && a.dbias_partials[job])
+    if (CENTRE && a.dbias_partials[job].data)
         store_partials(a.dbias_partials[job], &team, (int)shape->cols, dbias);
 }
 
-DEVICE_FN void accumulate(float *partials, int64_t index, float value, bool first) {
-    if (partials) partials[index] = first ? value : partials[index] + value;
+DEVICE_FN void accumulate(tfan_vector partials, int64_t index, float value, bool first) {
+    float *sums = (float *)partials.data;
+    if (sums) sums[index] = first ? value : sums[index] + value;
 }
 
 template <tfan_dtype T, tfan_dtype R, bool CENTRE>
@@ -219,10 +243,10 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_bwd_streaming(
 
 // clang-format off
 #define RESIDENT(T, R, CENTRE, ELEMENTS) \
-    {{T, R, CENTRE}, ELEMENTS, ROW_FEW_THREADS, true, \
+    {{T, R, CENTRE}, ELEMENTS, ROW_FEW_THREADS, \
      (const void *)norm_bwd_resident<T, R, CENTRE, ELEMENTS>},
 #define VARIANTS(...) \
-    {{__VA_ARGS__}, 0, ROW_MAX_THREADS, true, (const void *)norm_bwd_streaming<__VA_ARGS__>}, \
+    {{__VA_ARGS__}, 0, ROW_MAX_THREADS, (const void *)norm_bwd_streaming<__VA_ARGS__>}, \
     RESIDENT(__VA_ARGS__, 8) RESIDENT(__VA_ARGS__, 16) RESIDENT(__VA_ARGS__, 24) RESIDENT(__VA_ARGS__, 32)
 // clang-format on
 

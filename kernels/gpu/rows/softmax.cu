@@ -71,38 +71,30 @@ DEVICE_FN void load_logits(float (&logits)[ITEMS][N], const tfan_softmax_fwd_par
 }
 
 template <tfan_dtype T, int ELEMENTS>
-DEVICE_FN void softmax_row(const tfan_softmax_fwd_params *p, row_team *team, int64_t number,
-                           int rows_ahead) {
+static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(T, ELEMENTS))
+    softmax_fwd_resident(KERNEL_ARGS(softmax_fwd_args) a) {
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
-    const team_row row = row_numbered(&p->shape, number);
+    const tfan_softmax_fwd_params *p = &a.p;
+    row_team team = join_team(&a.plan, (int)blockIdx.x);
+    const team_row row = row_numbered(&p->shape, team.number);
+    const int visible = min(row.cols, softmax_visible_columns(p, team.number));
+    wait_for_earlier_kernels();
+    let_later_kernels_start();
+    prefetch_ahead<T, ELEMENTS>(&p->x, &p->shape, &team, &a.plan);
+
     float values[ITEMS][N], top = NO_TOP, sum = 0;
-    load_logits<T>(values, p, team, row.index, min(row.cols, softmax_visible_columns(p, number)));
+    load_logits<T>(values, p, &team, row.index, visible);
     UNROLL for (int i = 0; i < ELEMENTS; i++)
         top = fmaxf(top, values[i / N][i % N]);
-    top = wave_top(team, top);
-    if (ELEMENTS >= 32 && rows_ahead > 0)
-        prefetch_row<T, ITEMS, N>(&p->x, team, row_numbered(&p->shape, number + rows_ahead));
+    top = wave_top(&team, top);
     UNROLL for (int i = 0; i < ELEMENTS; i++) {
         values[i / N][i % N] = weight_of(values[i / N][i % N], top);
         sum += values[i / N][i % N];
     }
-    const float normaliser = normaliser_of(team, top, sum);
+    const float normaliser = normaliser_of(&team, top, sum);
     UNROLL for (int i = 0; i < ELEMENTS; i++)
         values[i / N][i % N] *= normaliser;
-    store_row<T>(&p->y, team, row, values);
-}
-
-template <tfan_dtype T, int ELEMENTS>
-static __global__ void __launch_bounds__(FWD_THREADS(ELEMENTS), FWD_BLOCKS(T, ELEMENTS))
-    softmax_fwd_resident(KERNEL_ARGS(softmax_fwd_args) a) {
-    row_team team = join_team(&a.plan, (int)blockIdx.x);
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
-    int64_t number = team.number;
-    do {
-        softmax_row<T, ELEMENTS>(&a.p, &team, number, a.plan.rows_ahead);
-        number += team.teams;
-    } while (ELEMENTS == WIDE_ELEMENTS && block_has_rows(&team, &a.p.shape, number));
+    store_row<T>(&p->y, &team, row, values);
 }
 
 template <tfan_dtype T>
@@ -196,20 +188,13 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS)
 }
 
 // clang-format off
-#define FWD(T, ELEMENTS) \
-    {{T, T}, ELEMENTS, FWD_THREADS(ELEMENTS), (ELEMENTS) == WIDE_ELEMENTS, \
-     (const void *)softmax_fwd_resident<T, ELEMENTS>},
-#define FWD_VARIANTS(T) \
-    {{T, T}, 0, ROW_MAX_THREADS, false, (const void *)softmax_fwd_streaming<T>}, \
-    FWD(T, 8) FWD(T, 16) FWD(T, 24) FWD(T, 32) FWD(T, WIDE_ELEMENTS)
-#define BWD(T, ELEMENTS) \
-    {{T, T}, ELEMENTS, ROW_MAX_THREADS, false, (const void *)softmax_bwd_resident<T, ELEMENTS>},
-#define BWD_VARIANTS(T) \
-    {{T, T}, 0, ROW_MAX_THREADS, false, (const void *)softmax_bwd_streaming<T>}, \
-    BWD(T, 8) BWD(T, 16) BWD(T, 32)
-
-const row_variant softmax_fwd_variants[] = {
-    FWD_VARIANTS(TFAN_F32) FWD_VARIANTS(TFAN_BF16) FWD_VARIANTS(TFAN_F16) {}};
-const row_variant softmax_bwd_variants[] = {
-    BWD_VARIANTS(TFAN_F32) BWD_VARIANTS(TFAN_BF16) BWD_VARIANTS(TFAN_F16) {}};
+#define RESIDENT(pass, T, ELEMENTS) \
+    {{T, T}, ELEMENTS, ROW_MAX_THREADS, (const void *)pass##_resident<T, ELEMENTS>},
+#define VARIANTS(pass, T) \
+    {{T, T}, 0, ROW_MAX_THREADS, (const void *)pass##_streaming<T>}, \
+    RESIDENT(pass, T, 8) RESIDENT(pass, T, 16) RESIDENT(pass, T, 24) RESIDENT(pass, T, 32)
+#define TABLE(pass) {VARIANTS(pass, TFAN_F32) VARIANTS(pass, TFAN_BF16) VARIANTS(pass, TFAN_F16) {}}
 // clang-format on
+
+const row_variant softmax_fwd_variants[] = TABLE(softmax_fwd);
+const row_variant softmax_bwd_variants[] = TABLE(softmax_bwd);

@@ -7,9 +7,7 @@
 #include "cluster.cuh"
 #endif
 
-/* Launch bounds of the forward kernels. Two blocks share a processor unless fp32 rows leave no
- * room. */
-#define FWD_THREADS(elements) ((elements) == WIDE_ELEMENTS ? ROW_FEW_THREADS : ROW_MAX_THREADS)
+/* Blocks of a forward kernel that share a processor: two, unless fp32 rows leave no room. */
 #define FWD_BLOCKS(dtype, elements) ((dtype) == TFAN_F32 && (elements) > 16 ? 1 : 2)
 
 typedef struct {
@@ -77,6 +75,15 @@ DEVICE_FN void prefetch_row(const tfan_rows *rows, const row_team *team, team_ro
         const int column = packet_column<N>(team, item);
         if (column < row.cols) prefetch_to_l2(element_at(start, T, column));
     }
+}
+
+/* Asks L2 for the row of a team that has yet to start. Only wide teams have any `rows_ahead`. */
+template <tfan_dtype T, int ELEMENTS>
+DEVICE_FN void prefetch_ahead(const tfan_rows *rows, const tfan_row_shape *shape,
+                              const row_team *team, const row_plan *plan) {
+    if (ELEMENTS > 16 && plan->rows_ahead > 0)
+        prefetch_row<T, ELEMENTS / PACKET<T>, PACKET<T>>(
+            rows, team, row_numbered(shape, team->number + plan->rows_ahead));
 }
 
 template <tfan_dtype T, int ITEMS, int N>
@@ -186,9 +193,4 @@ DEVICE_FN float team_sum_one(row_team *team, float value) {
 DEVICE_FN bool any_neighbour(const row_team *team, bool flag) {
     if (team->size <= LANES) return any_lane(flag);
     return (int)blockDim.x == 1 << team->team_log2 ? flag : __syncthreads_or(flag) != 0;
-}
-
-/* Whether any team of the block has a row when this team is at row `number`. */
-DEVICE_FN bool block_has_rows(const row_team *team, const tfan_row_shape *shape, int64_t number) {
-    return number - team->block_team < shape->rows;
 }
