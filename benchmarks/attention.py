@@ -79,7 +79,7 @@ def prepare(case: Case, dtype: torch.dtype) -> list[dict[str, timing.Call]]:
         functools.partial(turbofan.flash_attn_func, causal=case.causal, backend="native"), inputs, [dout]
     )
     cudnn = timing.passes(functools.partial(cudnn_attention, causal=case.causal), inputs, [dout])
-    timing.check_agreement(str(case), ours[2], cudnn[2])
+    timing.check_agreement(ours[2], cudnn[2])
     return [{"turbofan": ours[0], "cuDNN": cudnn[0]}, {"turbofan": ours[1], "cuDNN": cudnn[1]}]
 
 

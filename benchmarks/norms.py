@@ -7,6 +7,7 @@ reported in microseconds, of GPU time and of host time. Liger is left out unless
 import argparse
 import functools
 import importlib.util
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -90,8 +91,14 @@ def prepare(name: str, rows: int, width: int) -> list[dict[str, timing.Call]]:
         functions["Liger"] = liger_function(name)
     both: list[dict[str, timing.Call]] = [{}, {}]
     for candidate, function in functions.items():
-        *calls, results = timing.passes(function, [t.requires_grad_() for t in inputs], grads)
-        timing.check_agreement(f"{candidate} {name} {rows} x {width}", results, expected)
+        try:
+            *calls, results = timing.passes(function, [t.requires_grad_() for t in inputs], grads)
+            timing.check_agreement(results, expected)
+        except Exception as error:
+            if candidate == "turbofan":
+                raise
+            print(f"{candidate} is left out of {name} {rows} x {width}: {error!r:.200}", file=sys.stderr)
+            continue
         both[0][candidate], both[1][candidate] = calls
     return both
 

@@ -112,12 +112,12 @@ def passes(
     return functools.partial(function, *inputs), backward, [*outputs, *backward()]
 
 
-def check_agreement(name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    """Stops the benchmark unless each pair agrees to bf16's precision, in norm."""
+def check_agreement(results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """Raises unless each pair agrees to bf16's precision, in norm."""
     for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
         error = ((actual.float() - wanted.float()).norm() / wanted.float().norm()).item()
         if not error < 1e-2:
-            sys.exit(f"{name}: result {index} is off by {error:.2g} of its norm")
+            raise ValueError(f"result {index} is off by {error:.2g} of its norm")
 
 
 def kernel_names(*calls: Call) -> list[str]:
