@@ -17,6 +17,10 @@ bool tfan_attn_layout_ok(const tfan_attn_tensor *tensor, const tfan_device *devi
     return aligned_16(tensor->data);
 }
 
+int64_t tfan_attn_padded_dim(int64_t dim, const tfan_device *device) {
+    return device->kind == TFAN_CPU ? dim : round_up(dim, 8);
+}
+
 static tfan_status check_size(const char *name, int64_t size, int64_t least, int64_t most) {
     REQUIRE(size >= least && size <= most, TFAN_INVALID, "%s is %lld; it must be from %lld to %lld",
             name, (long long)size, (long long)least, (long long)most);

@@ -15,7 +15,10 @@ SHARED_FN int softmax_visible_columns(const tfan_softmax_fwd_params *p, int64_t 
 
 /* Additive padding masks use a large negative number for "hidden". Stored as bfloat16, -1e9 rounds
  * to -998244352, so the line is drawn there. */
+SHARED_FN float hiding_bias(tfan_dtype dtype) {
+    return dtype == TFAN_F16 ? -65504.0f : dtype == TFAN_BF16 ? -998244352.0f : -1e9f;
+}
+
 SHARED_FN float add_bias(float logit, float bias, tfan_dtype dtype) {
-    const float hidden = dtype == TFAN_F16 ? -65504.0f : dtype == TFAN_BF16 ? -998244352.0f : -1e9f;
-    return bias <= hidden ? -INFINITY : logit + bias;
+    return bias <= hiding_bias(dtype) ? -INFINITY : logit + bias;
 }

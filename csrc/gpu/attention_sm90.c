@@ -26,7 +26,7 @@ static tfan_status encode(tile_map *map, const tfan_attn_tensor *t, int64_t batc
                           int64_t heads, int64_t dim, int tile_rows) {
     const int64_t sizes[] = {dim, seq, heads, batch};
     const int64_t strides[] = {t->seq_stride, t->head_stride, t->batch_stride};
-    return gpu_encode_tile_map(map, t->data, sizes, strides, tile_rows);
+    return gpu_encode_tile_map(map, t->data, sizes, strides, tile_rows, 1);
 }
 
 static tfan_status encode_inputs(const tfan_attn_params *p, const attn_variant *variant,
@@ -92,7 +92,7 @@ tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
     attn_fwd_args args = {.out = p->out,
                           .lse = p->lse,
                           .schedule = schedule,
-                          .band = attn_band_of(p),
+                          .band = attn_band_of(attn_window_of(p), (int)p->seq_q, (int)p->seq_k),
                           .heads = (int)p->heads,
                           .group = (int)(p->heads / p->kv_heads),
                           .dim_v = (int)p->dim_v,
@@ -217,7 +217,7 @@ tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *bwd, const tfan_device *de
                           .schedule = plan_schedule((int)(p->batch * p->kv_heads * plan.splits),
                                                     (int)plan.key_tiles, p->causal && stats,
                                                     facts->processors),
-                          .band = attn_band_of(p),
+                          .band = attn_band_of(attn_window_of(p), (int)p->seq_q, (int)p->seq_k),
                           .kv_heads = (int)p->kv_heads,
                           .splits = plan.splits,
                           .heads_per_split = (int)(p->heads / p->kv_heads / plan.splits),

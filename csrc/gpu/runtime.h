@@ -35,8 +35,8 @@ tfan_status gpu_resident_blocks(const gpu_launch *launch, const tfan_device *dev
 
 tfan_status gpu_zero(void *data, size_t bytes, const tfan_device *device);
 
-/* Fills a CUtensorMap for 16-bit elements and boxes of `box_rows` rows by 64 columns, with the
- * 128-byte swizzle. Dimensions are innermost first; the first is dense and the second counts rows.
- */
+/* Fills a CUtensorMap for 16-bit elements with the 128-byte swizzle. Its dimensions are columns,
+ * which are dense, rows, heads and batch. A box has 64 columns of `box_rows` rows, for each of
+ * `box_heads` heads. */
 tfan_status gpu_encode_tile_map(void *map, void *data, const int64_t sizes[4],
-                                const int64_t strides[3], int box_rows);
+                                const int64_t strides[3], int box_rows, int box_heads);

@@ -161,7 +161,7 @@ tfan_status gpu_zero(void *data, size_t bytes, const tfan_device *device) {
 }
 
 tfan_status gpu_encode_tile_map(void *map, void *data, const int64_t sizes[4],
-                                const int64_t strides[3], int box_rows) {
+                                const int64_t strides[3], int box_rows, int box_heads) {
     typedef __typeof__(cuTensorMapEncodeTiled) encode_fn;
     static _Atomic(encode_fn *) known_encode;
     encode_fn *encode = atomic_load(&known_encode);
@@ -174,7 +174,7 @@ tfan_status gpu_encode_tile_map(void *map, void *data, const int64_t sizes[4],
     }
     const cuuint64_t extents[] = {sizes[0], sizes[1], sizes[2], sizes[3]};
     const cuuint64_t stride_bytes[] = {2 * strides[0], 2 * strides[1], 2 * strides[2]};
-    const cuuint32_t box[] = {64, box_rows, 1, 1}, element_steps[] = {1, 1, 1, 1};
+    const cuuint32_t box[] = {64, box_rows, box_heads, 1}, element_steps[] = {1, 1, 1, 1};
     const CUresult result =
         encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, extents, stride_bytes, box,
                element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

@@ -112,7 +112,7 @@ static void fwd_task(const void *argument, int64_t task, int worker) {
     const attn_job *job = argument;
     const tfan_attn_params *p = job->fwd;
     worker_tiles *t = &job->tiles[worker];
-    const attn_band band = attn_band_of(p);
+    const attn_band band = attn_band_of(attn_window_of(p), (int)p->seq_q, (int)p->seq_k);
     const row_span queries = span_of_task(task, p->heads, p->seq_q);
     const int key_end = band_key_end(band, queries.first + queries.count - 1);
 
@@ -178,7 +178,11 @@ static void recompute_tile(const attn_job *job, worker_tiles *t, row_span querie
         const float lse = p->lse[stat_index(p, queries) + i];
         const float row_sum = job->row_sums[stat_index(p, queries) + i];
         const int visible =
-            lse == -INFINITY ? 0 : band_key_end(attn_band_of(p), queries.first + i) - keys.first;
+            lse == -INFINITY
+                ? 0
+                : band_key_end(attn_band_of(attn_window_of(p), (int)p->seq_q, (int)p->seq_k),
+                               queries.first + i) -
+                      keys.first;
         for (int j = 0; j < keys.count; j++) {
             const int at = i * query_step + j * key_step;
             t->scores[at] = j < visible ? expf(t->scores[at] * p->scale - lse) : 0;
@@ -192,7 +196,8 @@ static void dq_task(const void *argument, int64_t task, int worker) {
     const tfan_attn_params *p = job->fwd;
     worker_tiles *t = &job->tiles[worker];
     const row_span queries = span_of_task(task, p->heads, p->seq_q);
-    const int key_end = band_key_end(attn_band_of(p), queries.first + queries.count - 1);
+    const int key_end = band_key_end(attn_band_of(attn_window_of(p), (int)p->seq_q, (int)p->seq_k),
+                                     queries.first + queries.count - 1);
 
     load_transposed(t->held_qk, &p->q, p->dtype, queries, p->dim);
     load_transposed(t->held_vo, &job->bwd->dout, p->dtype, queries, p->dim_v);
@@ -222,8 +227,9 @@ static void dk_dv_task(const void *argument, int64_t task, int worker) {
     clear_tile(t->result_qk, p->dim);
     clear_tile(t->result_vo, p->dim_v);
     for (int64_t head = keys.head * group; head < (keys.head + 1) * group; head++) {
-        for (int query = band_query_begin(attn_band_of(p), keys.first); query < p->seq_q;
-             query += TILE) {
+        for (int query = band_query_begin(
+                 attn_band_of(attn_window_of(p), (int)p->seq_q, (int)p->seq_k), keys.first);
+             query < p->seq_q; query += TILE) {
             const row_span queries = span_at(keys.batch, head, query, p->seq_q);
             load_tile(t->streamed_qk, &p->q, p->dtype, queries, p->dim);
             load_tile(t->streamed_vo, &job->bwd->dout, p->dtype, queries, p->dim_v);

@@ -36,11 +36,8 @@ DEVICE_FN void stage_rows(void *rows, const uint32_t (&pairs)[COUNT], unsigned l
         shared_address(rows) + row * PANEL_ROW_BYTES + (lane / 16 ^ row % 8) * 16;
 #pragma unroll
     for (int step = 0; step < COUNT / 4; step++)
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                         (first ^ step % 4 * 32) + step / 4 * TILE_ROWS * PANEL_ROW_BYTES),
-                     "r"(pairs[4 * step]), "r"(pairs[4 * step + 1]), "r"(pairs[4 * step + 2]),
-                     "r"(pairs[4 * step + 3])
-                     : "memory");
+        store_matrices((first ^ step % 4 * 32) + step / 4 * TILE_ROWS * PANEL_ROW_BYTES,
+                       pairs + 4 * step);
 }
 
 /* 16-bit rows in global memory. Only `rows` of them and `columns` (a multiple of 8) exist. */
@@ -55,20 +52,12 @@ DEVICE_FN global_rows rows_at(const tfan_attn_tensor *t, tile_origin at, int seq
             seq - at.row, dim};
 }
 
-/* A predicated store. Under a branch, the loads that feed several would run one by one. */
-DEVICE_FN void store_if(bool wanted, void *to, uint4 value) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-            (int)wanted),
-        "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
-}
-
 /* Rounds the warp's rows and writes them in whole 128-byte lines, by way of `staging`: 16 rows of a
  * shared tile of TILE_ROWS that no other warp uses. Every staged byte is read back, so the writes
  * have landed on return and the copy engine may refill the tile without a proxy fence. */
 template <tfan_dtype T, int TILE_ROWS, int COUNT>
 DEVICE_FN void store_rows(global_rows to, const float (&values)[COUNT], uint8_t *staging) {
-    const int lane = fresh_lane_index() & (LANES - 1), chunk = lane % 8;
+    const int lane = fresh_lane_index(), chunk = lane % 8;
     uint32_t pairs[COUNT / 2];
     pack<T>(pairs, values);
     stage_rows<TILE_ROWS>(staging, pairs, lane);

@@ -1,0 +1,261 @@
+/* The sm_90 instructions that attention uses, one to a function. With gpu/vendor.h and
+ * gpu/mbarrier.cuh this is all of its PTX, so replacing the three runs the kernels on a CPU.
+ *
+ * A `uint32_t` address is one in shared memory. */
+#pragma once
+
+#include "gpu/attention/sm90/kernels.h"
+#include "gpu/mbarrier.cuh"
+
+/* ---- Warps and their roles ---- */
+
+/* For code that runs rarely. What is computed from this is not hoisted out of loops, where it would
+ * hold on to scarce registers. */
+DEVICE_FN int fresh_lane_index() {
+    int lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane & (LANES - 1);
+}
+
+/* True in one lane of the warp, always the same. */
+DEVICE_FN bool elected_lane() {
+    uint32_t elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+template <int REGISTERS> DEVICE_FN void give_up_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS> DEVICE_FN void claim_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+/* Barriers 1 to 15, between `threads` of the block's threads. */
+DEVICE_FN void named_barrier_wait(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE_FN void named_barrier_arrive(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/* One arrival for the warp. Predicated, since after a branch the compiler may take the warp for
+ * divergent and move its loop state out of uniform registers. */
+DEVICE_FN void warp_arrive(mbarrier *barrier) {
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, ~0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            shared_address(barrier))
+        : "memory");
+}
+
+/* ---- The copy engine (TMA) ---- */
+
+/* L2 policies, as `createpolicy` encodes them. */
+static constexpr uint64_t EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000;
+
+/* Orders this thread's ordinary shared-memory accesses before later wgmma and TMA accesses. */
+DEVICE_FN void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE_FN void prefetch_tile_map(const tile_map *map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+/* Starts a copy of the map's box, which `done` counts in bytes. */
+DEVICE_FN void load_box(uint32_t to, const tile_map *map, int column, int row, int head, int batch,
+                        mbarrier *done, uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+                 "l"(map), "r"(column), "r"(row), "r"(head), "r"(batch), "r"(shared_address(done)),
+                 "l"(policy)
+                 : "memory");
+}
+
+DEVICE_FN void prefetch_box(const tile_map *map, int column, int row, int head, int batch) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+                 "r"(column), "r"(row), "r"(head), "r"(batch)
+                 : "memory");
+}
+
+DEVICE_FN void load_bytes(void *to, const void *from, int bytes, mbarrier *done) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(done))
+                 : "memory");
+}
+
+/* Starts an atomic addition of floats from shared to global memory. */
+DEVICE_FN void add_floats_async(float *to, const void *from, int count) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+                 "cp.async.bulk.commit_group;" ::"l"(to),
+                 "r"(shared_address(from)), "r"(4 * count)
+                 : "memory");
+}
+
+/* Waits until this thread's additions have read their shared memory. */
+DEVICE_FN void wait_for_added_floats() {
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/* Waits until `counter` is `turn`. Additions that this thread starts afterwards come after those of
+ * the thread that passed it on. */
+DEVICE_FN void wait_for_turn(const int *counter, int turn) {
+#ifdef TFAN_BARRIER_DEADLINE
+    const long long deadline = clock64() + (1ll << 32);
+#endif
+    for (int seen = -1; seen != turn;) {
+        asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+#ifdef TFAN_BARRIER_DEADLINE
+        if (clock64() > deadline) __trap();
+#endif
+    }
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+/* Waits until this thread's additions have landed, and adds 1 to `counter`. */
+DEVICE_FN void pass_turn(int *counter) {
+    asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;"
+                 "red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter)
+                 : "memory");
+}
+
+/* ---- A thread's own loads and stores ---- */
+
+/* Starts a copy of 16 aligned bytes, of which only the first `bytes` are read; the rest are 0. */
+DEVICE_FN void copy_chunk_async(uint32_t to, const void *from, int bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+}
+
+DEVICE_FN void wait_for_copied_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/* A predicated store. Under a branch, the loads that feed several would run one by one. */
+DEVICE_FN void store_if(bool wanted, void *to, uint4 value) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+            (int)wanted),
+        "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+/* A predicated atomic addition in global memory. */
+DEVICE_FN void add_if(bool wanted, float *to, float value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(
+                     (int)wanted),
+                 "l"(to), "f"(value));
+}
+
+/* ---- 8 x 8 matrices of 16-bit elements ----
+ * Lane l holds row l / 4, columns 2 * (l % 4) and the next. In memory, lane l names the address of
+ * row l % 8 of matrix l / 8. */
+
+DEVICE_FN void store_matrices(uint32_t row, const uint32_t *pairs) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                 : "memory");
+}
+
+template <bool TRANSPOSED> DEVICE_FN void load_matrices(uint32_t *pairs, uint32_t row) {
+    if (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                     : "r"(row)
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                     : "r"(row)
+                     : "memory");
+}
+
+DEVICE_FN uint32_t transpose_matrix(uint32_t pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
+/* ---- Arithmetic ---- */
+
+/* Within 2^-11 of the result. */
+DEVICE_FN float fast_tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* Fills each half of the word with its top bit. */
+DEVICE_FN uint32_t spread_signs(uint32_t pair) {
+    asm("prmt.b32 %0, %0, 0, 0xBB99;" : "+r"(pair));
+    return pair;
+}
+
+/* ---- Warpgroup products; wgmma.cuh has the layouts ----
+ * An operand in shared memory is given by the low word of its descriptor. The high word is always
+ * the same: the 128-byte swizzle and 1024 bytes between groups of eight rows. */
+
+// clang-format off
+#define ACC_8(d, i) "+f"((d)[i]), "+f"((d)[(i) + 1]), "+f"((d)[(i) + 2]), "+f"((d)[(i) + 3]), \
+                    "+f"((d)[(i) + 4]), "+f"((d)[(i) + 5]), "+f"((d)[(i) + 6]), "+f"((d)[(i) + 7])
+#define ACC_32(d, i) ACC_8(d, i), ACC_8(d, (i) + 8), ACC_8(d, (i) + 16), ACC_8(d, (i) + 24)
+#define ACC_N64(d) ACC_32(d, 0)
+#define ACC_N128(d) ACC_32(d, 0), ACC_32(d, 32)
+#define NAMES_N64 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+                  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_N128 NAMES_N64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, " \
+                   "%45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, " \
+                   "%60, %61, %62, %63"
+
+/* The trailing arguments are the numbers of the input operands, which follow the accumulator's. */
+#define WGMMA_SHARED(type, n, A, B, ADD, TURN) \
+    asm volatile("{ .reg .pred add; .reg .b64 a, b; setp.ne.b32 add, %" #ADD ", 0;" \
+                 "mov.b64 a, {%" #A ", 0x40000040}; mov.b64 b, {%" #B ", 0x40000040};" \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
+                 " {" NAMES_N##n "}, a, b, add, 1, 1, %" #TURN ", %" #TURN "; }" \
+                 : ACC_N##n(d) : "r"(a), "r"(b), "r"((int)add), "n"(TURNED))
+#define WGMMA_REGISTERS(type, n, A0, A1, A2, A3, B, ADD, TURN) \
+    asm volatile("{ .reg .pred add; .reg .b64 b; setp.ne.b32 add, %" #ADD ", 0;" \
+                 "mov.b64 b, {%" #B ", 0x40000040};" \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
+                 " {" NAMES_N##n "}, {%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, b, add, 1, 1, %" #TURN "; }" \
+                 : ACC_N##n(d) \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"((int)add), "n"(TURNED))
+
+/* d[64][N] (+)= a[64][16] . b[16][N]. An operand in shared memory is summed along its tile's
+ * columns, or along its rows when TURNED. */
+template <tfan_dtype T, int N, int TURNED>
+DEVICE_FN void wgmma_shared(float *d, uint32_t a, uint32_t b, bool add) {
+    static_assert(N == 64 || N == 128, "no register list for this width");
+    if constexpr (N == 64 && T == TFAN_BF16) WGMMA_SHARED("bf16", 64, 32, 33, 34, 35);
+    if constexpr (N == 64 && T == TFAN_F16) WGMMA_SHARED("f16", 64, 32, 33, 34, 35);
+    if constexpr (N == 128 && T == TFAN_BF16) WGMMA_SHARED("bf16", 128, 64, 65, 66, 67);
+    if constexpr (N == 128 && T == TFAN_F16) WGMMA_SHARED("f16", 128, 64, 65, 66, 67);
+}
+
+template <tfan_dtype T, int N, int TURNED>
+DEVICE_FN void wgmma_registers(float *d, const uint32_t *a, uint32_t b, bool add) {
+    static_assert(N == 64 || N == 128, "no register list for this width");
+    if constexpr (N == 64 && T == TFAN_BF16) WGMMA_REGISTERS("bf16", 64, 32, 33, 34, 35, 36, 37, 38);
+    if constexpr (N == 64 && T == TFAN_F16) WGMMA_REGISTERS("f16", 64, 32, 33, 34, 35, 36, 37, 38);
+    if constexpr (N == 128 && T == TFAN_BF16) WGMMA_REGISTERS("bf16", 128, 64, 65, 66, 67, 68, 69, 70);
+    if constexpr (N == 128 && T == TFAN_F16) WGMMA_REGISTERS("f16", 128, 64, 65, 66, 67, 68, 69, 70);
+}
+// clang-format on
+
+/* Goes before products whose registers ordinary code has touched. */
+DEVICE_FN void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+DEVICE_FN void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/* Waits for all but the newest PENDING committed groups. */
+template <int PENDING> DEVICE_FN void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Keeps the compiler from moving uses of these registers across a neighbouring fence or wait. */
+template <int COUNT> DEVICE_FN void pin(float (&registers)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+template <int COUNT> DEVICE_FN void pin(uint32_t (&registers)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(registers[i])::"memory");
+}
