@@ -11,6 +11,10 @@ import torch
 HIDING_BIAS = -1e9
 
 
+def hides(bias):
+    return (bias <= HIDING_BIAS) | (bias == torch.finfo(bias.dtype).min)
+
+
 def causal_mask(rows, columns, device):
     return torch.ones(rows, columns, dtype=torch.bool, device=device).tril(columns - rows)
 
@@ -93,8 +97,7 @@ def scaled_softmax(x, scale=1.0, mask=None, bias=None, causal=False):
     if causal:
         visible = visible & causal_mask(*x.shape[-2:], x.device)
     if bias is not None:
-        hides = (bias <= HIDING_BIAS) | (bias == torch.finfo(bias.dtype).min)
-        logits, visible = logits + bias.masked_fill(hides, 0).to(x.dtype), visible & ~hides
+        logits, visible = logits + bias.masked_fill(hides(bias), 0).to(x.dtype), visible & ~hides(bias)
     return masked_softmax(logits, visible)[0]
 
 
@@ -102,15 +105,35 @@ def largest(t):
     return t.abs().max().item() if t.numel() else 0.0
 
 
+def inaccuracy(name, actual, exact, unfused, magnitude=0.0, dtype=None):
+    """Says how `actual` breaks the promise, or returns None. eps is that of `dtype`, or else of `actual`.
+
+    Over all elements: error <= 2 * unfused PyTorch's + c * eps * max(largest value, magnitude).
+    """
+    if actual.shape != exact.shape:
+        return f"{name} has shape {actual.shape}, not {exact.shape}"
+    if not exact.numel():
+        return None
+    finite, dtype = exact.isfinite(), dtype or actual.dtype
+    errors = (actual.double() - exact).abs().where(actual != exact, 0).nan_to_num(math.inf, math.inf)
+    error, unfused_error, largest_value = torch.stack(
+        [errors.max(), *(t.where(finite, 0).abs().max() for t in (unfused.double() - exact, exact))]
+    ).tolist()
+    floor = (8 if dtype == torch.float32 else 1) * torch.finfo(dtype).eps
+    allowed = 2 * unfused_error + floor * max(largest_value, magnitude)
+    if error <= allowed and math.isfinite(error):
+        return None
+    worst = tuple(int(i) for i in torch.unravel_index(errors.argmax(), errors.shape))
+    return (
+        f"{name}: error {error:.3g}, allowed {allowed:.3g}, unfused {unfused_error:.3g}; "
+        f"{int((errors > allowed).sum())} of {list(exact.shape)} are off, and {list(worst)} is "
+        f"{actual[worst].item():.5g} for {exact[worst].item():.5g}"
+    )
+
+
 def assert_accurate(name, actual, exact, unfused, magnitude=0.0):
-    """Over all elements: error <= 2 * unfused PyTorch's + c * eps * max(largest value, magnitude)."""
-    assert actual.shape == exact.shape, f"{name} has shape {actual.shape}, not {exact.shape}"
-    finite = exact.isfinite()
-    assert torch.equal(actual[~finite].double(), exact[~finite]), f"{name} differs where it is infinite"
-    error, unfused_error = (largest((t.double() - exact)[finite]) for t in (actual, unfused))
-    floor = (8 if actual.dtype == torch.float32 else 1) * torch.finfo(actual.dtype).eps
-    allowed = 2 * unfused_error + floor * max(largest(exact[finite]), magnitude)
-    assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}, unfused {unfused_error:.3g}"
+    fault = inaccuracy(name, actual, exact, unfused, magnitude)
+    assert fault is None, fault
 
 
 def as_tuple(results):
