@@ -1,4 +1,6 @@
-/* Attention on the CPU. The params have been checked. */
+/* Attention on the CPU, in fp32 and in memory linear in the sequence. The params have been checked.
+ * A task owns what it writes and sums it in a fixed order, so results do not depend on the number
+ * of threads. */
 #pragma once
 
 #include "common.h"
@@ -8,3 +10,5 @@ void attn_fwd_cpu(const tfan_attn_params *p, const tfan_device *device, void *wo
 
 size_t attn_bwd_cpu_workspace(const tfan_attn_bwd_params *p, const tfan_device *device);
 void attn_bwd_cpu(const tfan_attn_bwd_params *p, const tfan_device *device, void *workspace);
+
+void attn_dropout_mask_cpu(const tfan_attn_params *p, uint8_t *keep, const tfan_device *device);
