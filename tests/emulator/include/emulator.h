@@ -1,0 +1,86 @@
+/* What a kernel's thread can ask of the emulated GPU. A `uint32_t` address is in shared memory. */
+#pragma once
+
+#include <cstdint>
+
+#include "turbofan.h"
+
+namespace emulator {
+
+struct Index {
+    unsigned x, y, z;
+};
+
+extern Index thread_index, block_index, block_size, grid_size;
+
+#ifdef __aarch64__
+using Half = __fp16;
+#else
+using Half = _Float16;
+#endif
+
+/* ---- scheduler.cpp and report.cpp ---- */
+
+/* Lets other warps and the copy engine run. */
+void yield();
+void wait_for_earlier_kernels();
+/* Faults if the kernel ahead might still be running. */
+void note_global_access();
+/* Ends the launch with an error, and prints where this thread is. */
+[[noreturn]] __attribute__((format(printf, 1, 2))) void fault(const char *format, ...);
+
+/* ---- collectives.cpp ---- */
+
+void sync_warp(uint32_t mask);
+uint64_t shuffle(uint32_t mask, uint64_t value, int source_lane);
+uint32_t ballot(uint32_t mask, bool flag);
+bool elect();
+void store_matrices(uint32_t row, const uint32_t *pairs);
+void load_matrices(uint32_t *pairs, uint32_t row, bool transposed);
+uint32_t transpose_matrix(uint32_t pair);
+void set_registers(int count, bool more);
+
+/* ---- barriers.cpp ---- */
+
+/* __syncthreads, which returns how many threads had `flag`. */
+int sync_block(bool flag);
+void named_barrier(int id, int threads, bool waits);
+void mbarrier_init(uint32_t barrier, int arrivals);
+void mbarrier_arrive(uint32_t barrier, int bytes);
+void mbarrier_arrive_as_warp(uint32_t barrier);
+void mbarrier_wait(uint32_t barrier, uint32_t parity);
+
+/* ---- shared_memory.cpp ---- */
+
+uint8_t *dynamic_shared_memory();
+uint32_t shared_address(const void *pointer);
+void proxy_fence();
+
+/* ---- copies.cpp ---- */
+
+void check_box(const void *map, int column);
+void load_box(uint32_t to, const void *map, int column, int row, int head, int batch,
+              uint32_t barrier);
+void load_bytes(uint32_t to, const void *from, int bytes, uint32_t barrier);
+void add_floats(float *to, uint32_t from, int count);
+void wait_for_additions(bool landed);
+void wait_for_counter(const int *counter, int value);
+void copy_chunk(uint32_t to, const void *from, int bytes);
+void wait_for_chunks();
+
+/* ---- wgmma.cpp ---- */
+
+/* What all threads of a warpgroup must agree on. `a` and `b` are the low words of descriptors. */
+struct ProductForm {
+    tfan_dtype dtype;
+    int width;
+    uint32_t a, b;
+    bool a_in_registers, turned, add;
+};
+
+void wgmma(const ProductForm &form, float *d, const uint32_t *a);
+void wgmma_fence();
+void wgmma_commit();
+void wgmma_wait(int pending);
+
+} // namespace emulator

@@ -1,0 +1,122 @@
+/* Stands in for kernels/gpu/attention/sm90/instructions.cuh, which says what these do. */
+#pragma once
+
+#include "gpu/mbarrier.cuh"
+
+#include "gpu/attention/sm90/kernels.h"
+
+/* ---- Warps and their roles ---- */
+
+DEVICE_FN int fresh_lane_index() { return (int)threadIdx.x % LANES; }
+DEVICE_FN bool elected_lane() { return emulator::elect(); }
+
+template <int REGISTERS> DEVICE_FN void give_up_registers() {
+    emulator::set_registers(REGISTERS, false);
+}
+
+template <int REGISTERS> DEVICE_FN void claim_registers() {
+    emulator::set_registers(REGISTERS, true);
+}
+
+DEVICE_FN void named_barrier_wait(int id, int threads) {
+    emulator::named_barrier(id, threads, true);
+}
+
+DEVICE_FN void named_barrier_arrive(int id, int threads) {
+    emulator::named_barrier(id, threads, false);
+}
+
+DEVICE_FN void warp_arrive(mbarrier *barrier) {
+    emulator::mbarrier_arrive_as_warp(shared_address(barrier));
+}
+
+/* ---- The copy engine (TMA) ---- */
+
+enum : uint64_t { EVICT_NORMAL, EVICT_FIRST };
+
+DEVICE_FN void async_proxy_fence() { emulator::proxy_fence(); }
+DEVICE_FN void prefetch_tile_map(const tile_map *) {}
+
+DEVICE_FN void load_box(uint32_t to, const tile_map *map, int column, int row, int head, int batch,
+                        mbarrier *done, uint64_t) {
+    emulator::load_box(to, map, column, row, head, batch, shared_address(done));
+}
+
+DEVICE_FN void prefetch_box(const tile_map *map, int column, int, int, int) {
+    emulator::check_box(map, column);
+}
+
+DEVICE_FN void load_bytes(void *to, const void *from, int bytes, mbarrier *done) {
+    emulator::load_bytes(shared_address(to), from, bytes, shared_address(done));
+}
+
+DEVICE_FN void add_floats_async(float *to, const void *from, int count) {
+    emulator::add_floats(to, shared_address(from), count);
+}
+
+DEVICE_FN void wait_for_added_floats() { emulator::wait_for_additions(false); }
+
+DEVICE_FN void wait_for_turn(const int *counter, int turn) {
+    emulator::wait_for_counter(counter, turn);
+}
+
+DEVICE_FN void pass_turn(int *counter) {
+    emulator::wait_for_additions(true);
+    atomicAdd(counter, 1);
+}
+
+/* ---- A thread's own loads and stores ---- */
+
+DEVICE_FN void copy_chunk_async(uint32_t to, const void *from, int bytes) {
+    emulator::copy_chunk(to, from, bytes);
+}
+
+DEVICE_FN void wait_for_copied_chunks() { emulator::wait_for_chunks(); }
+
+DEVICE_FN void store_if(bool wanted, void *to, uint4 value) {
+    if (!wanted) return;
+    emulator::note_global_access();
+    *(uint4 *)to = value;
+}
+
+DEVICE_FN void add_if(bool wanted, float *to, float value) {
+    if (wanted) atomicAdd(to, value);
+}
+
+/* ---- 8 x 8 matrices of 16-bit elements ---- */
+
+DEVICE_FN void store_matrices(uint32_t row, const uint32_t *pairs) {
+    emulator::store_matrices(row, pairs);
+}
+
+template <bool TRANSPOSED> DEVICE_FN void load_matrices(uint32_t *pairs, uint32_t row) {
+    emulator::load_matrices(pairs, row, TRANSPOSED);
+}
+
+DEVICE_FN uint32_t transpose_matrix(uint32_t pair) { return emulator::transpose_matrix(pair); }
+
+/* ---- Arithmetic ---- */
+
+/* Rounded to 12 bits, which gives half the error that the instruction may have. */
+DEVICE_FN float fast_tanh(float x) {
+    return x != x ? x : __uint_as_float((__float_as_uint(tanhf(x)) + 0x800) & ~0xFFFu);
+}
+
+DEVICE_FN uint32_t spread_signs(uint32_t pair) { return (pair >> 15 & 0x10001u) * 0xFFFFu; }
+
+/* ---- Warpgroup products ---- */
+
+template <tfan_dtype T, int N, int TURNED>
+DEVICE_FN void wgmma_shared(float *d, uint32_t a, uint32_t b, bool add) {
+    emulator::wgmma({T, N, a, b, false, TURNED != 0, add}, d, nullptr);
+}
+
+template <tfan_dtype T, int N, int TURNED>
+DEVICE_FN void wgmma_registers(float *d, const uint32_t *a, uint32_t b, bool add) {
+    emulator::wgmma({T, N, 0, b, true, TURNED != 0, add}, d, a);
+}
+
+DEVICE_FN void wgmma_fence() { emulator::wgmma_fence(); }
+DEVICE_FN void wgmma_commit() { emulator::wgmma_commit(); }
+template <int PENDING> DEVICE_FN void wgmma_wait() { emulator::wgmma_wait(PENDING); }
+template <typename Register, int COUNT> DEVICE_FN void pin(Register (&)[COUNT]) {}

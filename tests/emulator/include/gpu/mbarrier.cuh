@@ -1,0 +1,24 @@
+/* Stands in for kernels/gpu/mbarrier.cuh, which says what these do. */
+#pragma once
+
+#include "vendor.h"
+
+typedef uint64_t mbarrier;
+
+DEVICE_FN uint32_t shared_address(const void *pointer) { return emulator::shared_address(pointer); }
+
+DEVICE_FN void mbarrier_init(mbarrier *barrier, int arrivals) {
+    emulator::mbarrier_init(shared_address(barrier), arrivals);
+}
+
+DEVICE_FN void mbarrier_init_fence() {}
+
+DEVICE_FN void mbarrier_arrive_expecting(mbarrier *barrier, int bytes) {
+    emulator::mbarrier_arrive(shared_address(barrier), bytes);
+}
+
+DEVICE_FN void mbarrier_arrive(mbarrier *barrier) { mbarrier_arrive_expecting(barrier, 0); }
+
+DEVICE_FN void mbarrier_wait(mbarrier *barrier, uint32_t parity) {
+    emulator::mbarrier_wait(shared_address(barrier), parity);
+}

@@ -1,0 +1,42 @@
+/* Stands in for kernels/gpu/vendor.h, which says what these do. */
+#pragma once
+
+#include "common.h"
+#include "cuda_builtins.h"
+
+#define DEVICE_FN static inline
+/* By reference, so that every kernel can be called with a pointer whatever its struct's size. */
+#define KERNEL_ARGS(type) const type &
+
+enum { LANES = 32 };
+
+DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE_FN bool any_lane(bool flag) { return __any_sync(~0u, flag); }
+
+template <tfan_dtype T> DEVICE_FN uint32_t round_to_16_bits(float value) {
+    const uint32_t bits = __float_as_uint(value);
+    const uint32_t rounded = T == TFAN_BF16 ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+                                            : __builtin_bit_cast(uint16_t, (emulator::Half)value);
+    return value != value ? 0x7FFF : rounded;
+}
+
+template <tfan_dtype T> DEVICE_FN uint32_t pack_pair(float low, float high) {
+    return round_to_16_bits<T>(low) | round_to_16_bits<T>(high) << 16;
+}
+
+DEVICE_FN float widen_f16(uint16_t bits) { return (float)__builtin_bit_cast(emulator::Half, bits); }
+
+template <tfan_dtype T> DEVICE_FN float low_of_pair(uint32_t pair) {
+    return T == TFAN_BF16 ? __uint_as_float(pair << 16) : widen_f16((uint16_t)pair);
+}
+
+template <tfan_dtype T> DEVICE_FN float high_of_pair(uint32_t pair) {
+    return low_of_pair<T>(pair >> 16);
+}
+
+DEVICE_FN float fast_exp2(float x) { return flushed_exp2(x); }
+DEVICE_FN void forget_origin(uint32_t *) {}
+DEVICE_FN void prefetch_to_l2(const void *) {}
+DEVICE_FN void wait_for_earlier_kernels() { emulator::wait_for_earlier_kernels(); }
+DEVICE_FN void let_later_kernels_start() {}
+DEVICE_FN uint8_t *block_shared_memory() { return emulator::dynamic_shared_memory(); }

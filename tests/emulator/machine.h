@@ -1,0 +1,232 @@
+/* The emulated GPU's state. Its threads are fibers on one core, so nothing here needs a lock. */
+#pragma once
+
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "emulator.h"
+#include "fiber.h"
+
+extern "C" {
+#include "gpu/runtime.h"
+}
+
+namespace emulator {
+
+constexpr int LANES = 32, MAX_WARPS = 32, GROUP_WARPS = 4;
+constexpr uint32_t ALL_LANES = ~0u;
+/* The driver keeps the first KiB of shared memory. */
+constexpr uint32_t SHARED_START = 1024, MAX_SHARED_BYTES = 227 << 10, LINE_BYTES = 128;
+
+struct Block;
+struct Warp;
+
+/* Shared addresses. */
+struct Span {
+    uint32_t start, bytes;
+
+    bool overlaps(Span other) const {
+        return start < other.start + other.bytes && other.start < start + bytes;
+    }
+};
+
+/* An instruction at which a warp's lanes meet. The last to come runs `action` for all of them. */
+struct Collective {
+    const char *name;
+    void (*action)(Warp &warp, uint32_t lanes);
+    bool ignores_exited_lanes = false;
+};
+
+/* Something that a thread polls. */
+struct Condition {
+    bool (*holds)(const void *subject, int value);
+    std::string (*describe)(const void *subject, int value);
+};
+
+struct Chunk {
+    uint32_t to;
+    const void *from;
+    int bytes;
+};
+
+struct Thread {
+    Fiber fiber;
+    Warp *warp;
+    int lane;
+
+    const Collective *collective;
+    uint32_t collective_mask;
+    void *operands;
+
+    const Condition *condition;
+    const void *subject;
+    int value;
+
+    int products_started;
+    bool has_unawaited_additions;
+    std::vector<Chunk> chunks; /* of cp.async, on their way */
+};
+
+/* One warp's quarter of a wgmma. */
+struct Product {
+    ProductForm form;
+    int group; /* how many commits came before it */
+    bool computed;
+    float *d[LANES];
+    uint32_t a[LANES][4];
+};
+
+struct WarpState {
+    /* Sets of lanes. Each living one is in one of the other three. */
+    uint32_t alive, runnable, meeting, polling;
+    unsigned speed;
+    int registers;
+    int products_retired, groups_committed;
+    uint64_t product_history; /* a hash of their forms */
+    bool wgmma_fenced;
+    std::deque<Product> products; /* not yet waited for */
+};
+
+struct Warp : WarpState {
+    Block *block;
+    int index;
+    Thread threads[LANES];
+
+    template <typename T> T &operands(int lane) { return *(T *)threads[lane].operands; }
+};
+
+struct NamedBarrier {
+    uint32_t arrived; /* a set of warps */
+    int threads;      /* 0 for all that have not exited */
+    int generation, flags, last_flags;
+};
+
+/* What gpu_encode_tile_map puts in place of a CUtensorMap. */
+struct TileMap {
+    static constexpr uint64_t TAG = 0x70616D20656C6974;
+    uint64_t tag;
+    const uint16_t *data;
+    int64_t sizes[4], strides[3];
+    int box_rows, box_heads;
+};
+
+/* A bulk copy to shared memory: of a box if `map` is set, else of bytes. */
+struct Load {
+    Span to;
+    uint32_t barrier;
+    const void *from;
+    const TileMap *map;
+    int column, row, head, batch;
+};
+
+/* A bulk reduction, which first reads shared memory and some time later lands. */
+struct Addition {
+    Thread *owner; /* null once its block has exited */
+    float *to;
+    Span from;
+    std::vector<float> values;
+};
+
+class SharedMemory {
+  public:
+    SharedMemory();
+    SharedMemory(const SharedMemory &) = delete;
+    SharedMemory &operator=(const SharedMemory &) = delete;
+    ~SharedMemory();
+
+    void reset(uint32_t dynamic_bytes);
+    /* Moves this block's __shared__ variables to where the kernels look for them. */
+    void make_current();
+    void check_end() const;
+    uint32_t address_of(const void *pointer) const;
+    /* Faults unless the span lies in the block's memory and is aligned. */
+    uint8_t *at(Span span, uint32_t alignment, const char *user) const;
+    void poison(Span span, uint32_t alignment, const char *user) const;
+
+    /* wgmma and the copy engine see a thread's write only after a proxy fence. */
+    void mark_fenced(Span span, bool fenced);
+    bool is_fenced(Span span) const;
+    void fence() { fences++; }
+
+    uint8_t *dynamic = nullptr;
+
+  private:
+    char *pages;
+    uint32_t bytes = 0, variables_start = 0, fences = 0;
+    std::vector<uint8_t> saved_variables;
+    std::vector<uint32_t> fences_needed; /* by line */
+};
+
+struct BlockState {
+    unsigned index, copy_speed;
+    uint32_t live_warps;
+    int spare_registers; /* for one lane */
+    bool waited_for_earlier_kernels;
+    NamedBarrier barriers[16];
+    std::vector<Load> loads;
+    std::vector<Addition> unread_additions;
+};
+
+struct Block : BlockState {
+    SharedMemory shared;
+    Warp warps[MAX_WARPS];
+};
+
+struct Machine {
+    gpu_launch launch;
+    int warps;               /* in a block */
+    bool warpgroups_in_step; /* PTX allows wgmma to wait for the other three warps, or not to */
+    std::deque<Block> processors;
+    std::vector<Addition> additions_to_land;
+    Block *block;
+    Thread *thread; /* null while the scheduler or the copy engine runs */
+    uint64_t random_state;
+    std::string failure;
+};
+
+extern Machine machine;
+
+inline uint32_t bit(int index) { return 1u << index; }
+
+/* The indices of a word's set bits, for a range loop. */
+struct Members {
+    uint32_t set;
+
+    Members begin() const { return *this; }
+    Members end() const { return {0}; }
+    int operator*() const { return __builtin_ctz(set); }
+    void operator++() { set &= set - 1; }
+    bool operator!=(Members other) const { return set != other.set; }
+};
+
+/* The 128-byte swizzle. */
+inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 3 & 0x70); }
+
+/* scheduler.cpp */
+void run_grid(const gpu_launch &launch, int processors);
+unsigned random_below(size_t limit);
+void meet(const Collective &collective, uint32_t mask, void *operands);
+void wait_until(const Condition &condition, const void *subject, int value);
+std::string position_of(Thread &waiting);
+[[noreturn]] void abandon_launch();
+
+/* report.cpp */
+__attribute__((format(printf, 1, 2))) std::string text(const char *format, ...);
+std::string position_of_caller();
+std::string kernel_name(const void *kernel);
+[[noreturn]] void report_deadlock();
+
+/* barriers.cpp */
+void release_if_complete(Block &block, NamedBarrier &barrier);
+void deliver_bytes(uint32_t barrier, uint32_t bytes);
+
+/* copies.cpp */
+void advance_copies(Block &block);
+void land_an_addition();
+void check_readable(Span span, const char *reader);
+
+/* wgmma.cpp */
+void check_no_product_reads(Span span, const char *writer);
+
+} // namespace emulator

@@ -1,0 +1,65 @@
+"""The pytest plugin: puts the emulated library under the binding, and picks the tests that suit it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import zlib
+from collections.abc import Generator
+
+import pytest
+
+# The binding asks for libturbofan.so by its soname, and gets the first that was loaded: this one.
+# Lazily, which CDLL cannot do, so that a launcher that is yet to be written fails only if it is called.
+ctypes.CDLL(None).dlopen(os.fsencode(os.environ["TURBOFAN_EMULATOR_LIBRARY"]), os.RTLD_LAZY)
+library = ctypes.CDLL(os.environ["TURBOFAN_EMULATOR_LIBRARY"])
+library.emulator_configure.argtypes = [ctypes.c_int, ctypes.c_uint64]
+library.emulator_launches.restype = library.emulator_faults.restype = ctypes.c_int64
+library.emulator_launch_table.restype = ctypes.c_char_p
+
+
+def setting(name: str, default: int, least: int) -> int:
+    text = os.environ.get(name) or str(default)
+    if not text.isdecimal() or int(text) < least:
+        raise pytest.UsageError(f"{name} is {text!r}; it must be a whole number from {least} on.")
+    return int(text)
+
+
+PROCESSORS = setting("TURBOFAN_EMULATOR_PROCESSORS", 3, 1)
+SEED = setting("TURBOFAN_EMULATOR_SEED", 0, 0)
+
+
+def holds_on_a_gpu(item: pytest.Item) -> bool:
+    """Tests that take `device` run on a GPU too. Their CPU case is the one to emulate."""
+    left_out = any(item.get_closest_marker(name) for name in ("gpu", "large"))
+    return "device" in getattr(item, "fixturenames", ()) and not left_out
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    config.hook.pytest_deselected(items=[item for item in items if not holds_on_a_gpu(item)])
+    items[:] = filter(holds_on_a_gpu, items)
+
+
+@pytest.fixture(autouse=True)
+def emulated_gpu(request: pytest.FixtureRequest) -> None:
+    library.emulator_configure(PROCESSORS, SEED << 32 | zlib.crc32(request.node.nodeid.encode()))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call() -> Generator[None, None, None]:
+    faults = library.emulator_faults()
+    yield
+    assert library.emulator_faults() == faults, "an emulated kernel faulted, and the test hid the error"
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    if session.exitstatus == pytest.ExitCode.OK and not library.emulator_launches():
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    launches = library.emulator_launches()
+    title = f"{launches} emulated launches ({PROCESSORS} processors, seed {SEED})"
+    terminalreporter.section(title if launches else "FAILED: no emulated kernel ran", red=not launches)
+    lines = library.emulator_launch_table().decode().splitlines()
+    terminalreporter.write_line("\n".join(sorted(lines, key=lambda line: line.split(maxsplit=1)[1])))

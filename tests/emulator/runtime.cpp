@@ -1,0 +1,122 @@
+/* csrc/gpu/runtime.h on the emulator, and the functions that the pytest plugin calls. */
+#include <algorithm>
+#include <csignal>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "machine.h"
+
+using namespace emulator;
+
+namespace {
+
+std::mutex one_launch_at_a_time;
+std::map<const void *, int64_t> launches_by_kernel;
+int processors = 1;
+int64_t faults;
+
+/* While it lives, a bad address ends the launch and not the process. */
+class BadAddressHandler {
+    struct sigaction earlier;
+
+  public:
+    BadAddressHandler() {
+        struct sigaction action = {};
+        action.sa_flags = SA_SIGINFO | SA_NODEFER;
+        action.sa_sigaction = [](int, siginfo_t *signal, void *) {
+            fault("the address %p is outside any memory", signal->si_addr);
+        };
+        sigaction(SIGSEGV, &action, &earlier);
+    }
+    ~BadAddressHandler() { sigaction(SIGSEGV, &earlier, nullptr); }
+};
+
+} // namespace
+
+tfan_status gpu_select(const tfan_device *, gpu_facts *facts) {
+    *facts = {.processors = processors,
+              .lanes = LANES,
+              .capability = 90,
+              .max_cluster = 1,
+              .dependent_launch = true};
+    return success();
+}
+
+tfan_status gpu_run(const gpu_launch *launch, const tfan_device *) {
+    if (launch->blocks == 0) return success();
+    REQUIRE(launch->blocks <= INT32_MAX, TFAN_UNSUPPORTED,
+            "the call needs %lld blocks; a launch can have 2^31 - 1", (long long)launch->blocks);
+    REQUIRE(launch->kernel && launch->blocks > 0 && launch->threads > 0 &&
+                launch->threads <= MAX_WARPS * LANES &&
+                (uint32_t)launch->shared_bytes <= MAX_SHARED_BYTES,
+            TFAN_RUNTIME, "sm_90 cannot launch %lld blocks of %d threads and %d shared bytes",
+            (long long)launch->blocks, launch->threads, launch->shared_bytes);
+    REQUIRE(launch->cluster <= 1, TFAN_RUNTIME, "the emulator has no clusters");
+    const std::lock_guard lock(one_launch_at_a_time);
+    const BadAddressHandler handler;
+    launches_by_kernel[launch->kernel]++;
+    run_grid(*launch, processors);
+    faults += !machine.failure.empty();
+    REQUIRE(machine.failure.empty(), TFAN_RUNTIME, "emulated GPU: %s (see stderr)",
+            machine.failure.c_str());
+    return success();
+}
+
+tfan_status gpu_resident_blocks(const gpu_launch *, const tfan_device *, int *blocks) {
+    *blocks = processors;
+    return success();
+}
+
+tfan_status gpu_zero(void *data, size_t bytes, const tfan_device *) {
+    std::fill_n((char *)data, bytes, 0);
+    return success();
+}
+
+/* With the limits of cuTensorMapEncodeTiled. */
+tfan_status gpu_encode_tile_map(void *map, void *data, const int64_t sizes[4],
+                                const int64_t strides[3], int box_rows, int box_heads) {
+    REQUIRE((uintptr_t)map % 64 == 0, TFAN_RUNTIME, "a tile map must be aligned to 64 bytes");
+    REQUIRE(data && aligned_16(data), TFAN_RUNTIME, "a tile map cannot start at %p", data);
+    for (int i = 0; i < 4; i++)
+        REQUIRE(sizes[i] > 0 && sizes[i] <= 1ll << 32, TFAN_RUNTIME,
+                "size %d of a tile map is %lld; it must be from 1 to 2^32", i, (long long)sizes[i]);
+    for (int i = 0; i < 3; i++)
+        REQUIRE(strides[i] >= 0 && strides[i] < 1ll << 39 && strides[i] % 8 == 0, TFAN_RUNTIME,
+                "stride %d of a tile map is %lld; it must be a multiple of 8 below 2^39", i,
+                (long long)strides[i]);
+    REQUIRE(std::min(box_rows, box_heads) > 0 && std::max(box_rows, box_heads) <= 256 &&
+                box_rows * box_heads * LINE_BYTES <= MAX_SHARED_BYTES,
+            TFAN_RUNTIME, "a box cannot have %d rows of %d heads", box_rows, box_heads);
+    static_assert(sizeof(TileMap) <= 128);
+    TileMap &tiles = *(TileMap *)map;
+    tiles = {TileMap::TAG, (const uint16_t *)data, {}, {}, box_rows, box_heads};
+    std::copy_n(sizes, 4, tiles.sizes);
+    std::copy_n(strides, 3, tiles.strides);
+    return success();
+}
+
+extern "C" {
+
+TFAN_API void emulator_configure(int processor_count, uint64_t seed) {
+    processors = processor_count;
+    machine.random_state = seed;
+}
+
+TFAN_API int64_t emulator_faults() { return faults; }
+
+TFAN_API int64_t emulator_launches() {
+    int64_t total = 0;
+    for (const auto &[kernel, launches] : launches_by_kernel) total += launches;
+    return total;
+}
+
+/* A line for each kernel that has run. */
+TFAN_API const char *emulator_launch_table() {
+    static std::string table;
+    table.clear();
+    for (const auto &[kernel, launches] : launches_by_kernel)
+        table += text("%7ld %s\n", launches, kernel_name(kernel).c_str());
+    return table.c_str();
+}
+}
