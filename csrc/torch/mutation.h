@@ -1,7 +1,7 @@
 // Operators that write into tensors of the caller's.
 #pragma once
 
-#include "glue.h"
+#include "registration.h"
 
 namespace turbofan {
 

@@ -1,6 +1,7 @@
 // The norms that return their results, and their gradients. The public operators of one norm are
 // all made of _norm_fwd and _norm_bwd.
 #include "norm_call.h"
+#include "registration.h"
 
 namespace turbofan {
 namespace {

@@ -1,6 +1,7 @@
 // The norms that write into the caller's tensors. They have no backward.
 #include "mutation.h"
 #include "norm_call.h"
+#include "registration.h"
 
 namespace turbofan {
 namespace {

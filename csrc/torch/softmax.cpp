@@ -1,6 +1,7 @@
 // scaled_softmax and its gradient.
 #include <ATen/ExpandUtils.h>
 
+#include "registration.h"
 #include "rows.h"
 
 namespace turbofan {

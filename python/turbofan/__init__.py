@@ -3,8 +3,12 @@
 from . import nn
 from .ops import (
     add_rmsnorm,
+    attention_backend,
     dual_rmsnorm,
     flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
     fused_add_rmsnorm,
     gemma_add_rmsnorm,
     gemma_fused_add_rmsnorm,
@@ -18,8 +22,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "add_rmsnorm",
+    "attention_backend",
     "dual_rmsnorm",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
     "fused_add_rmsnorm",
     "gemma_add_rmsnorm",
     "gemma_fused_add_rmsnorm",

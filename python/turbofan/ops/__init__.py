@@ -1,6 +1,12 @@
 """The operators. All are differentiable unless they write in place, and work under torch.compile."""
 
-from ._attention import flash_attn_func
+from ._attention import (
+    attention_backend,
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+)
 from ._norm import (
     add_rmsnorm,
     dual_rmsnorm,
@@ -15,8 +21,12 @@ from ._softmax import scaled_softmax
 
 __all__ = [
     "add_rmsnorm",
+    "attention_backend",
     "dual_rmsnorm",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
     "fused_add_rmsnorm",
     "gemma_add_rmsnorm",
     "gemma_fused_add_rmsnorm",

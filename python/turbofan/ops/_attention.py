@@ -3,11 +3,56 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._dispatch import call, number, operator
 
-_flash_attn_func: Callable[..., list[Tensor]] = operator("flash_attn_func")
+_dense = operator("flash_attn_func")
+_varlen = operator("flash_attn_varlen_func")
+_qkvpacked = operator("flash_attn_qkvpacked_func")
+_kvpacked = operator("flash_attn_kvpacked_func")
+_backend: Callable[..., str] = operator("attention_backend")
+_OPTIONS = {argument.name for argument in torch.ops.turbofan.attention_backend.default._schema.arguments}
+
+
+def _check_numbers(dropout_p: float, softmax_scale: float | None, softcap: float, bias: object) -> None:
+    """Refuses what torch would convert silently, or explain badly."""
+    number("dropout_p", dropout_p)
+    number("softmax_scale", softmax_scale)
+    number("softcap", softcap)
+    if isinstance(bias, (int, float)):
+        raise TypeError(
+            f"bias is the number {bias}; it must be a tensor or None. flash-attn has softcap in this "
+            "position: pass it by keyword."
+        )
+
+
+def _attend(
+    op: Callable[..., list[Tensor]],
+    inputs: tuple[object, ...],
+    scores: tuple[Any, ...],
+    flags_and_sink: tuple[object, ...],
+    keywords: tuple[Any, ...],
+) -> Any:
+    """Calls `op`. The four groups of arguments are in the order of the signatures below."""
+    dropout_p, softmax_scale, _, _, bias, _ = scores
+    softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed = keywords
+    _check_numbers(dropout_p, softmax_scale, softcap, bias)
+    results = call(
+        op,
+        *inputs,
+        *scores,
+        *flags_and_sink,
+        softcap=softcap,
+        mask=mask,
+        bias_before_scale=bias_before_scale,
+        seqlens_q=seqlens_q,
+        seqlens_k=seqlens_k,
+        backend=backend,
+        dropout_seed=dropout_seed,
+    )
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def flash_attn_func(
@@ -31,53 +76,187 @@ def flash_attn_func(
     seqlens_q: Tensor | None = None,
     seqlens_k: Tensor | None = None,
     backend: str = "auto",
+    dropout_seed: Tensor | None = None,
 ) -> Any:
-    """`softmax(softmax_scale * q @ k.T) @ v` for each head, in memory linear in the sequence.
+    """`dropout(softmax(score)) @ v` for each head, in memory linear in the sequence.
+
+    For query i and key j, with `ahead = j - (i + sk - sq)`:
+
+        score = cap(softmax_scale * q[i] @ k[j]) + bias - slope * abs(ahead)
 
     Args:
-        q: `[batch, sq, heads, d]`, in any memory order.
+        q: `[batch, sq, heads, d]`, in any memory order. d and dv are from 1 to 256.
         k: `[batch, sk, kv_heads, d]`. Query head n uses key head `n // (heads // kv_heads)`.
         v: `[batch, sk, kv_heads, dv]`.
+        dropout_p: The chance that a weight is dropped, rounded to a multiple of 2^-15.
         softmax_scale: Not negative; `1 / sqrt(d)` by default.
-        causal: Query i sees key j when `j <= i + sk - sq`, so the mask is aligned bottom-right.
-        deterministic: Asks for the same gradient bits on every run. The CPU always gives them; a GPU
-            refuses when q needs a gradient.
-        return_lse: Also returns each row's log-sum-exp: fp32 `[batch, heads, sq]`, differentiable.
-        backend: `"auto"` or `"native"`. The variable `TURBOFAN_BACKEND` replaces `"auto"`.
+        causal: Hides keys with `ahead > 0`, so the mask is aligned bottom-right.
+        window_size: `(left, right)` shows the keys with `-left <= ahead <= right`; -1 is unbounded.
+        bias: fp32, bf16 or fp16, broadcast to `[batch, heads, sq, sk]`. A value at or below -1e9, or at its
+            dtype's minimum, hides its key. Its gradient takes an fp32 buffer of the bias's own shape.
+        alibi_slopes: fp32 `[heads]` or `[batch, heads]`; it gets no gradient.
+        deterministic: Asks for the same gradient bits on every run.
+        return_lse: Also returns each row's log-sum-exp, with the sink and before dropout: fp32
+            `[batch, heads, sq]`, differentiable.
+        return_attn_probs: Also returns the weights after dropout: fp32 `[batch, heads, sq, sk]`, with no
+            gradient.
+        sink: `[heads]`, differentiable: one more logit in each row, unscaled and with no value.
+        softcap: `cap(x) = softcap * tanh(x / softcap)`; 0 is off.
+        mask: Boolean, broadcast like `bias`; False hides a key.
+        bias_before_scale: Multiplies the bias by `softmax_scale`.
+        seqlens_q: int32 `[batch]` on q's device: each sequence's real length, which is then its sq above.
+            The CPU refuses a length out of range; a GPU clamps it.
+        seqlens_k: The same for the keys.
+        backend: `"auto"`, `"native"`, `"cudnn"` or `"unfused"`. The variable `TURBOFAN_BACKEND` replaces
+            `"auto"`.
+        dropout_seed: int64 `[batch, heads]`, which gives the same dropout mask on every device and back
+            end. By default it is drawn from torch's generator.
 
     Returns:
-        The output `[batch, sq, heads, dv]` in q's memory order, or `(output, lse)`. A query that sees
-        no key gets an output of 0 and an lse of -inf.
-
-    Raises:
-        NotImplementedError: For dropout, a window, `bias`, `alibi_slopes`, `return_attn_probs`, `sink`,
-            `softcap`, `mask` or `seqlens_*`; and on a GPU for fp32, for head dims other than multiples
-            of 8 up to 128, and for any architecture but sm_90.
+        The output `[batch, sq, heads, dv]` in q's memory order, or the tuple of it and whichever of lse and
+        the weights were asked for. Padding, and a query that sees no key, get an output of 0 and an lse
+        of -inf; with a sink, that query's lse is the sink.
     """
-    if isinstance(bias, (int, float)):
-        raise TypeError(
-            f"bias is the number {bias}; it must be a tensor or None. flash-attn has softcap in this "
-            "position: pass it by keyword."
-        )
-    results = call(
-        _flash_attn_func,
-        *(
-            q,
-            k,
-            v,
-            dropout_p,
-            number("softmax_scale", softmax_scale),
-            causal,
-            window_size,
-            bias,
-            alibi_slopes,
-        ),
-        *(deterministic, return_lse, return_attn_probs, sink),
-        softcap=softcap,
-        mask=mask,
-        bias_before_scale=bias_before_scale,
-        seqlens_q=seqlens_q,
-        seqlens_k=seqlens_k,
-        backend=backend,
+    return _attend(
+        _dense,
+        (q, k, v),
+        (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
+        (deterministic, return_lse, return_attn_probs, sink),
+        (softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed),
     )
-    return results[0] if len(results) == 1 else tuple(results)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    sink: Tensor | None = None,
+    *,
+    softcap: float = 0.0,
+    mask: Tensor | None = None,
+    bias_before_scale: bool = False,
+    seqlens_q: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    backend: str = "auto",
+    dropout_seed: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` on sequences that lie end to end, with no `bias`, `mask` or `return_attn_probs`.
+
+    Args:
+        q: `[total_q, heads, d]`; k and v likewise. Rows outside every sequence are padding.
+        cu_seqlens_q: int32 `[batch + 1]` on q's device, not decreasing: sequence b has the rows from
+            `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`. The host never reads it for a GPU, which clamps
+            bad values; the CPU refuses them.
+        max_seqlen_q: Only a hint: results do not depend on it.
+        seqlens_q: int32 `[batch]`: how many of each sequence's rows are real, if not all.
+
+    Returns:
+        The output `[total_q, heads, dv]`, or the tuple of it and lse, `[heads, total_q]`.
+    """
+    longest = number("max_seqlen_q", max_seqlen_q), number("max_seqlen_k", max_seqlen_k)
+    return _attend(
+        _varlen,
+        (q, k, v, cu_seqlens_q, cu_seqlens_k, *longest),
+        (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
+        (deterministic, return_lse, return_attn_probs, sink),
+        (softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed),
+    )
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    sink: Tensor | None = None,
+    *,
+    softcap: float = 0.0,
+    mask: Tensor | None = None,
+    bias_before_scale: bool = False,
+    seqlens_q: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    backend: str = "auto",
+    dropout_seed: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` on `qkv` of `[batch, s, 3, heads, d]`, whose gradient is written in one piece."""
+    return _attend(
+        _qkvpacked,
+        (qkv,),
+        (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
+        (deterministic, return_lse, return_attn_probs, sink),
+        (softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed),
+    )
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    sink: Tensor | None = None,
+    *,
+    softcap: float = 0.0,
+    mask: Tensor | None = None,
+    bias_before_scale: bool = False,
+    seqlens_q: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    backend: str = "auto",
+    dropout_seed: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` on `kv` of `[batch, sk, 2, kv_heads, d]`, whose gradient is written in one piece."""
+    return _attend(
+        _kvpacked,
+        (q, kv),
+        (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
+        (deterministic, return_lse, return_attn_probs, sink),
+        (softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed),
+    )
+
+
+def attention_backend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
+    """The name of the back end that `flash_attn_func(q, k, v, **options)` would run.
+
+    With `cu_seqlens_q` and `cu_seqlens_k` among the options, the call is `flash_attn_varlen_func`'s. It
+    raises what that call would for anything but the tensors' contents, and launches nothing.
+    """
+    for hint in ("max_seqlen_q", "max_seqlen_k"):
+        longest = number(hint, options.pop(hint, 0))
+        if not isinstance(longest, int):
+            raise TypeError(f"{hint} is {longest!r}; it must be an int")
+        if longest < 0:
+            raise ValueError(f"{hint} is {longest}; it must not be negative")
+    if unknown := options.keys() - _OPTIONS:
+        raise TypeError(f"attention_backend() got an unexpected keyword argument {min(unknown)!r}")
+    _check_numbers(
+        options.get("dropout_p", 0),
+        options.get("softmax_scale"),
+        options.get("softcap", 0),
+        options.get("bias"),
+    )
+    return call(_backend, q, k, v, **options)

@@ -1,0 +1,85 @@
+// Attention on real tensors: chooses a back end, and gives it the call in one form.
+#pragma once
+
+#include "attention_meta.h"
+
+namespace turbofan {
+
+// q, k and v, or their gradients, as [batch, seq, heads, dim] views. Absent ones stay so.
+inline std::array<Tensor, 3> separate(const Operands &x, const Tensor &q, const Tensor &k,
+                                      const Tensor &v) {
+    const auto part = [](const Tensor &t, int index) {
+        return t.defined() ? t.select(2, index) : t;
+    };
+    const auto batch = [](const Tensor &t) { return t.defined() ? t.unsqueeze(0) : t; };
+    if (x.is_varlen()) return {batch(q), batch(k), batch(v)};
+    if (!x.k) return {part(q, 0), part(q, 1), part(q, 2)};
+    if (!x.v) return {q, part(k, 0), part(k, 1)};
+    return {q, k, v};
+}
+
+inline Tensor with_batch(const Operands &x, const Tensor &t) {
+    return x.is_varlen() && t.defined() ? t.unsqueeze(0) : t;
+}
+
+inline Problem problem_of(const Operands &x, const Settings &s, const Tensor &out,
+                          const Tensor &lse, const Tensor &probs) {
+    auto [q, k, v] = separate(x, x.q, x.keys(), x.values());
+    return {
+        x,    s, std::move(q), std::move(k), std::move(v), with_batch(x, out), with_batch(x, lse),
+        probs};
+}
+
+// The variable is read here, below compilers, so that no cached graph holds on to its value.
+inline std::string_view requested_backend(const Settings &s) {
+    const char *variable = s.backend == "auto" ? std::getenv("TURBOFAN_BACKEND") : nullptr;
+    if (variable == nullptr || *variable == '\0') return s.backend;
+    check_backend_name("TURBOFAN_BACKEND", variable);
+    return variable;
+}
+
+inline const Backend &backend_for(const Problem &problem) {
+    const std::string_view name = requested_backend(problem.settings);
+    for (const Backend *backend : {&native_backend, &unfused_backend, &cudnn_backend})
+        if (name == backend->name) return *backend;
+    if (!problem.q.is_cuda()) return native_backend;
+    if (problem.q.scalar_type() == at::kFloat) return unfused_backend;
+    return cudnn_is_preferred(problem) ? cudnn_backend : native_backend;
+}
+
+inline Results attn_fwd(const Operands &x, const Settings &s, bool wants_probs) {
+    auto [out, lse, probs] = attn_fwd_meta(x, s, wants_probs);
+    const Problem problem = problem_of(x, s, out, lse, probs);
+    const Backend &backend = backend_for(problem);
+    if (&backend == &unfused_backend && requested_backend(s) == "auto")
+        TORCH_WARN_ONCE(
+            "turbofan runs float32 attention on a GPU unfused, in quadratic memory. Cast "
+            "q, k and v to bfloat16 or float16, use autocast, or pass backend='unfused'.");
+    backend.forward(problem);
+    return {out, lse, probs};
+}
+
+inline InputGradients attn_bwd(const Operands &x, const Settings &s, const Tensor &out,
+                               const Tensor &lse, const Tensor &dout, const OptionalTensor &dlse,
+                               Wanted wanted) {
+    InputGradients results = attn_bwd_meta(x, s, out, lse, dout, dlse, wanted);
+    const auto &[for_q, for_k, for_v, dbias, dsink] = results;
+    const auto [dq, dk, dv] = separate(x, for_q, for_k, for_v);
+    const Problem problem = problem_of(x, s, out, lse.contiguous(), {});
+    const Tensor dense_dlse = dlse ? with_batch(x, dlse->contiguous()) : Tensor();
+    backend_for(problem).backward(problem,
+                                  {with_batch(x, dout), dense_dlse, dq, dk, dv, dbias, dsink});
+    return results;
+}
+
+inline std::string attn_backend_name(const Operands &x, const Settings &s, bool wants_probs) {
+    check_attention(x, s, wants_probs);
+    // Only whether it is there matters.
+    const Tensor probs = wants_probs ? at::empty({0}, x.q.options()) : Tensor();
+    const Problem problem = problem_of(x, s, {}, {}, probs);
+    const Backend &backend = backend_for(problem);
+    if (!x.q.is_meta()) backend.check(problem);
+    return backend.name;
+}
+
+} // namespace turbofan

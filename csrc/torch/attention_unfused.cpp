@@ -1,0 +1,194 @@
+// The unfused back end: matmul, scaled_softmax, matmul, all in fp32. The backward computes the
+// weights again, so that it saves what the other back ends do. A varlen call is one long sequence
+// with a block-diagonal mask.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/searchsorted.h>
+
+#include "attention.h"
+
+namespace turbofan {
+namespace {
+
+constexpr double HIDDEN = -std::numeric_limits<double>::infinity();
+
+// What is known of each row of the queries, or of the keys. Each broadcasts to [batch, seq].
+struct Rows {
+    Tensor from_end; // its position minus its sequence's real length, so negative unless padding
+    Tensor sequence; // in a varlen call: 1 for the first sequence, and 0 before that
+
+    Rows(const Tensor &t, const OptionalTensor &offsets, const OptionalTensor &lengths) {
+        const int64_t count = t.size(1);
+        const Tensor row = at::arange(count, t.options().dtype(at::kInt)).unsqueeze(0);
+        if (!offsets) {
+            from_end = lengths ? row.sub(lengths->clamp(0, count).unsqueeze(1)) : row.sub(count);
+            return;
+        }
+        const Tensor bounds = offsets->clamp(0, count).contiguous(),
+                     starts = bounds.slice(0, 0, -1);
+        const Tensor room = bounds.slice(0, 1).sub(starts);
+        const Tensor ends = starts.add(lengths ? room.minimum(*lengths) : room);
+        sequence = at::searchsorted(bounds, row, /*out_int32=*/false, /*right=*/true);
+        from_end = row.sub(at::constant_pad_nd(ends, {1, 1}).take(sequence));
+    }
+
+    [[nodiscard]] Tensor is_padding() const { return from_end.ge(0); }
+
+    // [batch, seq, heads, dim] -> fp32 [batch, heads * copies, seq, dim], with zeros for padding.
+    [[nodiscard]] Tensor heads_first(const Tensor &t, int64_t copies = 1) const {
+        const Tensor real =
+            t.to(at::kFloat).transpose(1, 2).masked_fill(is_padding().unsqueeze(1).unsqueeze(3), 0);
+        return copies == 1 ? real : real.repeat_interleave(copies, 1);
+    }
+};
+
+// [batch, seq] along one axis of [batch, heads, seq_q, seq_k].
+Tensor by_query(const Tensor &t) { return t.unsqueeze(1).unsqueeze(3); }
+Tensor by_key(const Tensor &t) { return t.unsqueeze(1).unsqueeze(2); }
+
+double highest_hiding_bias(at::ScalarType type) {
+    if (type == at::kHalf) return std::numeric_limits<at::Half>::lowest();
+    return type == at::kBFloat16 ? static_cast<float>(at::BFloat16(-1e9F)) : -1e9;
+}
+
+template <typename Signature> auto operator_named(const char *name) {
+    return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+}
+
+Tensor softmax(const Tensor &scores, const Tensor &visible) {
+    static const auto op =
+        operator_named<Tensor(const Tensor &, double, const OptionalTensor &,
+                              const OptionalTensor &, bool)>("turbofan::scaled_softmax");
+    return op.call(scores, 1, visible, {}, false);
+}
+
+Tensor softmax_gradient(const Tensor &dweights, const Tensor &weights) {
+    static const auto op = operator_named<std::tuple<Tensor, Tensor>(
+        const Tensor &, const Tensor &, double, bool, std::optional<at::ScalarType>)>(
+        "turbofan::_softmax_bwd");
+    return std::get<0>(op.call(dweights, weights, 1, true, {}));
+}
+
+// What both passes start from.
+class Weights {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+    const Problem &problem_;
+    const Operands &x_ = problem_.given;
+    const Settings &s_ = problem_.settings;
+    Tensor dropped_;
+
+  public:
+    const int64_t seq_k = problem_.k.size(1);
+    const int64_t group = problem_.q.size(2) / std::max<int64_t>(problem_.k.size(2), 1);
+    const Rows queries{problem_.q, x_.offsets_q, x_.lengths_q};
+    const Rows keys{problem_.k, x_.offsets_k, x_.lengths_k};
+    const Tensor q = queries.heads_first(problem_.q);
+    const Tensor k = keys.heads_first(problem_.k, group), v = keys.heads_first(problem_.v, group);
+    Tensor tanh;                     // of scale * q.k / softcap
+    Tensor scores, visible, weights; // with one more column if there is a sink
+
+    explicit Weights(const Problem &problem) : problem_(problem) {
+        if (s_.dropout > 0) dropped_ = kept_pairs(problem, s_.dropout).logical_not_();
+        const Tensor ahead = by_key(keys.from_end).sub(by_query(queries.from_end));
+        scores = scores_of_all_pairs(ahead).masked_fill_(hidden_pairs(ahead), HIDDEN);
+        if (x_.sink) {
+            const Tensor sink = x_.sink->to(at::kFloat)
+                                    .unsqueeze(1)
+                                    .unsqueeze(2)
+                                    .expand({q.size(0), q.size(1), q.size(2), 1});
+            scores = at::cat({scores, sink.masked_fill(by_query(queries.is_padding()), HIDDEN)}, 3);
+        }
+        visible = scores.ne(HIDDEN);
+        weights = softmax(scores, visible);
+    }
+
+    // The keys' columns of `t`, after dropout.
+    [[nodiscard]] Tensor drop(const Tensor &t) const {
+        Tensor of_keys = t.narrow(3, 0, seq_k);
+        if (!dropped_.defined()) return of_keys;
+        const auto chance = static_cast<float>(s_.dropout);
+        return of_keys.mul(chance < 1 ? 1 / (1 - chance) : 0).masked_fill_(dropped_, 0);
+    }
+
+    // [batch, heads, seq_k, dim] -> [batch, seq_k, kv_heads, dim]
+    [[nodiscard]] Tensor summed_over_groups(const Tensor &t) const {
+        return t.reshape({t.size(0), problem_.k.size(2), group, seq_k, t.size(3)})
+            .sum(2)
+            .transpose(1, 2);
+    }
+
+  private:
+    Tensor scores_of_all_pairs(const Tensor &ahead) {
+        Tensor result = q.matmul(k.mT()).mul_(problem_.scale());
+        if (s_.softcap > 0) {
+            tanh = result.div_(s_.softcap).tanh_();
+            result = tanh.mul(s_.softcap);
+        }
+        if (x_.bias) result.add_(*x_.bias, s_.bias_before_scale ? problem_.scale() : 1);
+        if (x_.slopes) result.addcmul_(slope_by_query(*x_.slopes), ahead.abs().to(at::kFloat), -1);
+        return result;
+    }
+
+    [[nodiscard]] Tensor slope_by_query(const Tensor &slopes) const {
+        if (!x_.is_varlen() || slopes.dim() == 1) return slopes.unsqueeze(-1).unsqueeze(-1);
+        return at::constant_pad_nd(slopes.t(), {1, 1})
+            .index_select(1, queries.sequence.squeeze(0))
+            .unsqueeze(2);
+    }
+
+    [[nodiscard]] Tensor hidden_pairs(const Tensor &ahead) const {
+        Tensor hidden = kept_pairs(problem_, 0).logical_not_();
+        const auto hide = [&](const Tensor &more) { hidden.logical_or_(more); };
+        const int64_t left = std::min<int64_t>(s_.window_left, INT32_MAX);
+        const int64_t right = s_.causal ? 0 : std::min<int64_t>(s_.window_right, INT32_MAX);
+        if (left >= 0) hide(ahead.lt(-left));
+        if (right >= 0) hide(ahead.gt(right));
+        if (x_.mask) hide(x_.mask->logical_not());
+        if (x_.bias) hide(x_.bias->le(highest_hiding_bias(x_.bias->scalar_type())));
+        return hidden;
+    }
+};
+
+// It takes whatever the Meta kernel does.
+void check(const Problem &) {}
+
+void forward(const Problem &problem) {
+    const Weights w(problem);
+    const Tensor probs = w.drop(w.weights);
+    problem.out.copy_(probs.matmul(w.v).transpose(1, 2));
+    problem.lse.copy_(w.scores.logsumexp(3));
+    if (problem.probs.defined()) problem.probs.copy_(probs);
+}
+
+void backward(const Problem &problem, const Gradients &g) {
+    const Weights w(problem);
+    const Settings &s = problem.settings;
+    const Tensor dout = w.queries.heads_first(g.dout);
+    if (g.dv.defined()) g.dv.copy_(w.summed_over_groups(w.drop(w.weights).mT().matmul(dout)));
+    if (!(g.dq.defined() || g.dk.defined() || g.dbias.defined() || g.dsink.defined())) return;
+
+    Tensor dweights = w.drop(dout.matmul(w.v.mT()));
+    if (problem.given.sink) dweights = at::constant_pad_nd(dweights, {0, 1});
+    Tensor dscores = softmax_gradient(dweights, w.weights);
+    if (g.dlse.defined()) dscores.addcmul_(g.dlse.unsqueeze(3), w.weights);
+    dscores.masked_fill_(w.visible.logical_not(), 0);
+    if (g.dsink.defined()) g.dsink.copy_(dscores.select(3, w.seq_k).sum(at::IntArrayRef{0, 2}));
+
+    dscores = dscores.narrow(3, 0, w.seq_k);
+    if (g.dbias.defined()) {
+        g.dbias.copy_(dscores.sum_to_size(g.dbias.sizes()));
+        if (s.bias_before_scale) g.dbias.mul_(problem.scale());
+    }
+    if (s.softcap > 0) dscores.mul_(w.tanh.square().neg_().add_(1));
+    dscores.mul_(problem.scale());
+    if (g.dq.defined()) g.dq.copy_(dscores.matmul(w.k).transpose(1, 2));
+    if (g.dk.defined()) g.dk.copy_(w.summed_over_groups(dscores.mT().matmul(w.q)));
+}
+
+} // namespace
+
+const Backend unfused_backend{"unfused", check, forward, backward};
+
+} // namespace turbofan
