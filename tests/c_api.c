@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "dropout.h"
 #include "gpu/attention/sm90/schedule.h"
 #include "turbofan.h"
 
@@ -42,29 +43,135 @@ static void rmsnorm_of_a_row(void) {
     EXPECT(fails_with(tfan_norm_fwd(&p, 1, &cpu), TFAN_INVALID_DTYPE, "y is float16"));
 }
 
-static void causal_attention_of_two_queries(void) {
-    float q[] = {0, 0}, k[] = {1, 1}, v[] = {1, 3}, out[2], lse[2];
-    const tfan_attn_params p = {.q = {q, 0, 1, 0},
-                                .k = {k, 0, 1, 0},
-                                .v = {v, 0, 1, 0},
-                                .out = {out, 0, 1, 0},
-                                .lse = lse,
-                                .batch = 1,
-                                .seq_q = 2,
-                                .seq_k = 2,
-                                .heads = 1,
-                                .kv_heads = 1,
-                                .dim = 1,
-                                .dim_v = 1,
-                                .scale = 1,
-                                .causal = true};
-    tfan_workspace workspace = {0};
-    EXPECT(fails_with(tfan_attn_fwd(&p, &cpu, workspace), TFAN_INVALID, "workspace has 0 bytes"));
-    EXPECT(tfan_attn_fwd_workspace(&p, &cpu, &workspace.bytes).code == TFAN_OK);
-    workspace.data = malloc(workspace.bytes);
-    EXPECT(tfan_attn_fwd(&p, &cpu, workspace).code == TFAN_OK);
-    EXPECT(is_close(out[0], 1) && is_close(out[1], 2) && is_close(lse[1], logf(2)));
+/* One head of one dimension, with all logits 0 unless a test sets more. */
+static tfan_attn_params scalar_attention(float *v, float *out, float *lse, int seq_q, int seq_k) {
+    static float zeros[64];
+    return (tfan_attn_params){.q = {zeros, 0, 1, 0},
+                              .k = {zeros, 0, 1, 0},
+                              .v = {v, 0, 1, 0},
+                              .out = {out, 0, 1, 0},
+                              .lse = lse,
+                              .batch = 1,
+                              .seq_q = seq_q,
+                              .seq_k = seq_k,
+                              .heads = 1,
+                              .kv_heads = 1,
+                              .dim = 1,
+                              .dim_v = 1,
+                              .scale = 1};
+}
+
+/* Its bytes make NaN. */
+static tfan_workspace dirty_workspace(size_t bytes) {
+    void *data = malloc(bytes);
+    return (tfan_workspace){data ? memset(data, 0xFF, bytes) : NULL, bytes};
+}
+
+static tfan_status forward(const tfan_attn_params *p) {
+    size_t bytes = 0;
+    tfan_status status = tfan_attn_fwd_workspace(p, &cpu, &bytes);
+    if (status.code != TFAN_OK) return status;
+    const tfan_workspace workspace = dirty_workspace(bytes);
+    status = tfan_attn_fwd(p, &cpu, workspace);
     free(workspace.data);
+    return status;
+}
+
+static tfan_status backward(const tfan_attn_bwd_params *p) {
+    size_t bytes = 0;
+    tfan_status status = tfan_attn_bwd_workspace(p, &cpu, &bytes);
+    if (status.code != TFAN_OK) return status;
+    const tfan_workspace workspace = dirty_workspace(bytes);
+    status = tfan_attn_bwd(p, &cpu, workspace);
+    free(workspace.data);
+    return status;
+}
+
+static void causal_attention_of_two_queries(void) {
+    float v[] = {1, 3}, out[2], lse[2];
+    tfan_attn_params p = scalar_attention(v, out, lse, 2, 2);
+    p.causal = true;
+    EXPECT(fails_with(tfan_attn_fwd(&p, &cpu, (tfan_workspace){0}), TFAN_INVALID,
+                      "workspace has 0 bytes"));
+    EXPECT(forward(&p).code == TFAN_OK);
+    EXPECT(is_close(out[0], 1) && is_close(out[1], 2) && is_close(lse[1], logf(2)));
+
+    p.reach_left = 1;
+    EXPECT(forward(&p).code == TFAN_OK && out[1] == 3 && lse[1] == 0);
+    p.reach_left = -1;
+    EXPECT(fails_with(forward(&p), TFAN_INVALID, "left side of window_size is -2"));
+}
+
+static void packed_attention_with_padding_all_around(void) {
+    float v[] = {NAN, 1, 3, NAN, 7, NAN}, out[] = {9, 9, 9, 9, 9, 9}, lse[6];
+    int32_t offsets[] = {1, 4, 4, 5}, lengths[] = {2, 0, 1};
+    tfan_attn_params p = scalar_attention(v, out, lse, 6, 6);
+    p.batch = 3;
+    p.queries = p.keys = (tfan_attn_sequences){offsets, lengths};
+    EXPECT(forward(&p).code == TFAN_OK);
+    const float expected[] = {0, 2, 2, 0, 7, 0};
+    for (int i = 0; i < 6; i++) EXPECT(out[i] == expected[i] && (lse[i] == -INFINITY) == !out[i]);
+
+    lengths[0] = 4;
+    EXPECT(fails_with(forward(&p), TFAN_INVALID, "seqlens_q[0] is 4"));
+    offsets[2] = 3;
+    EXPECT(fails_with(forward(&p), TFAN_INVALID, "cu_seqlens_q[2] is 3, after 4"));
+    offsets[1] = 7;
+    EXPECT(fails_with(forward(&p), TFAN_INVALID, "cu_seqlens_q[1] is 7"));
+    size_t bytes = 0;
+    EXPECT(tfan_attn_fwd_workspace(&p, &cpu, &bytes).code == TFAN_OK);
+    p.bias.data = v;
+    EXPECT(fails_with(forward(&p), TFAN_INVALID, "bias cannot be used with a packed batch"));
+    p.keys.offsets = NULL;
+    EXPECT(fails_with(forward(&p), TFAN_INVALID, "only cu_seqlens_q is given"));
+}
+
+/* Both queries weigh the two keys and the sink as 1/4, 1/2 and 1/4. */
+static void gradients_of_a_shared_bias_and_a_sink(void) {
+    float v[] = {4, 0}, bias[] = {0, logf(2)}, sink = 0, dout[] = {1, 1}, dlse[] = {0, 2};
+    float out[2], lse[2], probs[4], dbias[] = {NAN, NAN}, dsink = NAN;
+    tfan_attn_bwd_params p = {.fwd = scalar_attention(v, out, lse, 2, 2),
+                              .dout = {dout, 0, 1, 0},
+                              .dlse = dlse,
+                              .dbias = {.data = dbias, .key_stride = 1},
+                              .dsink = &dsink};
+    EXPECT(fails_with(backward(&p), TFAN_INVALID, "there is no bias"));
+    p.fwd.bias = (tfan_attn_matrix){.data = bias, .key_stride = 1};
+    EXPECT(fails_with(backward(&p), TFAN_INVALID, "there is no sink"));
+    p.fwd.sink = &sink;
+    p.fwd.probs = probs;
+    EXPECT(forward(&p.fwd).code == TFAN_OK && backward(&p).code == TFAN_OK);
+    EXPECT(is_close(out[1], 1) && is_close(lse[1], logf(4)) && is_close(probs[3], 0.5f));
+    EXPECT(is_close(dbias[0], 2) && is_close(dbias[1], 0) && is_close(dsink, 0));
+    p.dlse = NULL;
+    EXPECT(backward(&p).code == TFAN_OK && is_close(dbias[1], -1) && is_close(dsink, -0.5f));
+
+    p.dbias.query_stride = 1;
+    EXPECT(fails_with(backward(&p), TFAN_INVALID, "must be dense"));
+    p.dbias.dtype = TFAN_BF16;
+    EXPECT(fails_with(backward(&p), TFAN_INVALID_DTYPE, "dbias is bfloat16"));
+}
+
+static void dropout_follows_the_shared_rule(void) {
+    enum { QUERIES = 21, KEYS = 40 };
+    float v[KEYS] = {0}, out[QUERIES], lse[QUERIES], probs[QUERIES][KEYS];
+    uint8_t keep[QUERIES][KEYS];
+    const int64_t seed = -1234567890123;
+    tfan_attn_params p = scalar_attention(v, out, lse, QUERIES, KEYS);
+    p.probs = probs[0];
+    p.dropout = 0.25f;
+    EXPECT(fails_with(forward(&p), TFAN_INVALID, "seeds must not be NULL"));
+    p.seeds = &seed;
+    EXPECT(forward(&p).code == TFAN_OK);
+    EXPECT(tfan_attn_dropout_mask(&p, keep[0], &cpu).code == TFAN_OK);
+    for (int i = 0; i < QUERIES; i++) {
+        for (int j = 0; j < KEYS; j++) {
+            const bool kept = dropout_keeps(seed, DROPOUT_LEVELS / 4, i, j);
+            EXPECT(keep[i][j] == kept && is_close(probs[i][j], kept ? 1 / (0.75f * KEYS) : 0));
+        }
+    }
+    p.dropout = NAN;
+    EXPECT(fails_with(tfan_attn_dropout_mask(&p, keep[0], &cpu), TFAN_INVALID, "dropout_p is nan"));
 }
 
 enum { MOST_HEADS = 300, MOST_TILES = 70 };
@@ -88,6 +195,9 @@ static bool schedule_visits_each_tile_once(int heads, int tiles, bool uneven, in
 int main(void) {
     rmsnorm_of_a_row();
     causal_attention_of_two_queries();
+    packed_attention_with_padding_all_around();
+    gradients_of_a_shared_bias_and_a_sink();
+    dropout_follows_the_shared_rule();
     for (int heads = 0; heads <= MOST_HEADS; heads += 1 + heads / 4) {
         for (int tiles = 0; tiles <= MOST_TILES; tiles++) {
             EXPECT(schedule_visits_each_tile_once(heads, tiles, false, 132));

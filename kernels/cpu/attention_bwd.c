@@ -4,6 +4,7 @@
  *     dscore = P * (D * dout.v - row sum)        row sum = dout.out - dlse
  *     dv = transpose(P * D) . dout               dbias = dscore, summed where it broadcasts
  *     dq = scale * (dscore * cap') . k           dk = scale * transpose(dscore * cap') . q */
+#include <math.h>
 #include <string.h>
 
 #include "attention_cpu.h"
@@ -35,8 +36,8 @@ static void row_sum_tile(const void *argument, int worker, const sequence *s, ro
 /* The pass for dk and dv holds keys; the others hold queries. */
 typedef enum { FOR_DQ, FOR_DK_DV, FOR_DBIAS } pass;
 
-/* Loads the streamed side. Leaves P * D in scores, and in dscores dscore * cap', or dscore alone
- * for dbias, since the bias joins after the cap. */
+/* Loads the streamed side. Leaves dscore * cap' in dscores, or dscore alone for dbias, since the
+ * bias joins after the cap. For dv it leaves P * D in scores. */
 static void recompute_tile(const bwd_job *job, worker_tiles *t, const tile_pair *pair, pass goal) {
     const tfan_attn_params *p = job->fwd;
     const bool holds_keys = goal == FOR_DK_DV, through_cap = p->softcap > 0 && goal != FOR_DBIAS;
@@ -50,23 +51,24 @@ static void recompute_tile(const bwd_job *job, worker_tiles *t, const tile_pair 
                  (int)p->dim_v);
     const float gain = draw_kept(t->kept, pair);
 
+    const int count = pair->keys.count;
     for (int i = 0; i < pair->queries.count; i++) {
-        const float lse = p->lse[stat_index(p, pair->queries) + i];
-        /* A query with no key and no sink ignores its dlse, which is often NaN. */
-        const float row_sum =
-            lse == -INFINITY ? 0 : job->row_sums[stat_index(p, pair->queries) + i];
+        const int64_t index = stat_index(p, pair->queries) + i;
+        const float row_sum = job->row_sums[index];
         float *scores = t->scores + i * query_step, *dscores = t->dscores + i * query_step;
         float weights[TILE], cap_slopes[TILE];
         score_query(weights, cap_slopes, pair, i, scores, key_step);
-        for (int j = 0; j < pair->keys.count; j++) weights[j] = weight_of(weights[j], lse);
-        for (int j = 0; j < pair->keys.count; j++) {
-            const float drop = gain * (float)t->kept[i][j];
-            const float dscore = weights[j] * (drop * dscores[j * key_step] - row_sum);
-            scores[j * key_step] = weights[j] * drop;
-            dscores[j * key_step] = weights[j] == 0 ? 0
-                                    : through_cap   ? dscore * cap_slopes[j]
-                                                    : dscore;
-        }
+        exponentiate(weights, count, p->lse[index]);
+        if (p->dropout > 0)
+            for (int j = 0; j < count; j++) dscores[j * key_step] *= gain * (float)t->kept[i][j];
+        /* Exactly 0 for a hidden key: the dlse of a query that sees none may be NaN. */
+        for (int j = 0; j < count; j++)
+            dscores[j * key_step] =
+                weights[j] == 0 ? 0 : weights[j] * (dscores[j * key_step] - row_sum);
+        if (through_cap)
+            for (int j = 0; j < count; j++) dscores[j * key_step] *= cap_slopes[j];
+        if (holds_keys)
+            for (int j = 0; j < count; j++) scores[j] = weights[j] * gain * (float)t->kept[i][j];
     }
 }
 

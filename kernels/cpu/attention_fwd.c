@@ -1,8 +1,10 @@
 /* The forward: a task holds a tile of queries and keeps a running softmax over their keys. */
+#include <math.h>
 #include <string.h>
 
 #include "attention_cpu.h"
 #include "attention_dropout.h"
+#include "elements.h"
 #include "tasks.h"
 
 typedef struct {
@@ -37,13 +39,9 @@ static void weigh_keys(worker_tiles *t, const tile_pair *pair, int i, running_so
         row->sum *= decay;
         scale_row(t->result_vo, i, pair->p->dim_v, decay);
     }
-    for (int j = 0; j < count; j++) scores[j] = weight_of(scores[j], top);
-    double sum = 0;
-    for (int j = 0; j < count; j++) {
-        sum += scores[j];
-        t->scores[j * TILE + i] = scores[j] * (float)t->kept[i][j];
-    }
-    row->sum += sum;
+    exponentiate(scores, count, top);
+    row->sum += total(scores, count);
+    for (int j = 0; j < count; j++) t->scores[j * TILE + i] = scores[j] * (float)t->kept[i][j];
 }
 
 /* A second walk over the keys, now that lse is known. */
@@ -58,9 +56,9 @@ static void write_probs(const tfan_attn_params *p, worker_tiles *t, const sequen
         for (int i = 0; i < queries.count; i++) {
             float scores[TILE], cap_slopes[TILE];
             score_query(scores, cap_slopes, &pair, i, t->scores + i, TILE);
+            exponentiate(scores, pair.keys.count, lse[i]);
             for (int j = 0; j < pair.keys.count; j++)
-                probs[i * p->seq_k + pair.keys.first + j] =
-                    weight_of(scores[j], lse[i]) * gain * (float)t->kept[i][j];
+                probs[i * p->seq_k + pair.keys.first + j] = scores[j] * gain * (float)t->kept[i][j];
         }
     }
 }

@@ -1,5 +1,6 @@
 #include "attention_scores.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "attention_dropout.h"
@@ -107,5 +108,5 @@ void score_query(float scores[TILE], float cap_slopes[TILE], const tile_pair *pa
         for (int j = 0; j < count; j++) scores[j] = mask_shows(pair, i, j) ? scores[j] : -INFINITY;
     const key_range range = keys_in_band(pair, i);
     for (int j = 0; j < range.begin; j++) scores[j] = -INFINITY;
-    for (int j = range.end; j < count; j++) scores[j] = -INFINITY;
+    for (int j = range.end; j < tile_width(count); j++) scores[j] = -INFINITY;
 }

@@ -1,8 +1,6 @@
 /* Which tiles of queries and keys meet, and their scores when they do. */
 #pragma once
 
-#include <math.h>
-
 #include "attention_tiles.h"
 
 /* Both spans start at multiples of DROPOUT_BLOCK. */
@@ -21,15 +19,11 @@ bool next_keys(tile_pair *pair);
 /* Likewise for the queries of one head that see the keys. */
 bool next_queries(tile_pair *pair, int head);
 
-/* The scores of the pair's query `i`, -inf where hidden, from its products q.k, which lie `step`
- * apart. With a softcap, `cap_slopes` gets the cap's derivative at each key. */
+/* The scores of the pair's query `i`, from its products q.k, which lie `step` apart. They are -inf
+ * where hidden, and from the last key to a whole TILE_COLUMN_STEP. With a softcap, `cap_slopes`
+ * gets the cap's derivative at each key. */
 void score_query(float scores[TILE], float cap_slopes[TILE], const tile_pair *pair, int i,
                  const float *products, int64_t step);
-
-/* exp(score - shift), but 0 for a hidden key even where the shift is -inf too. */
-static inline float weight_of(float score, float shift) {
-    return score == -INFINITY ? 0 : expf(score - shift);
-}
 
 static inline float bias_factor(const tfan_attn_params *p) {
     return p->bias_before_scale ? p->scale : 1;

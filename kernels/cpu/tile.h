@@ -1,4 +1,4 @@
-/* Small fp32 matrix products for tiled attention. */
+/* Small fp32 matrix products and exponentials for tiled attention. */
 #pragma once
 
 #include "common.h"
@@ -13,3 +13,7 @@ void tile_product(float *c, const float *a, int a_stride, const float *b, int ro
 /* c[rows][width] += transpose(a[depth][TILE]) . b[depth][width] */
 void tile_add_transposed_product(float *c, const float *a, const float *b, int rows, int width,
                                  int depth);
+
+/* scores[j] = exp(scores[j] - shift) for j < count, in whole steps of TILE_COLUMN_STEP. A score of
+ * -inf gives 0 even where the shift is -inf too, and so does a result below the normal floats. */
+void exponentiate(float scores[TILE], int count, float shift);
