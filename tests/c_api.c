@@ -61,39 +61,30 @@ static tfan_attn_params scalar_attention(float *v, float *out, float *lse, int s
                               .scale = 1};
 }
 
-/* Its bytes make NaN. */
-static tfan_workspace dirty_workspace(size_t bytes) {
-    void *data = malloc(bytes);
-    return (tfan_workspace){data ? memset(data, 0xFF, bytes) : NULL, bytes};
+/* Enough for the small calls here, and filled with NaN. */
+static tfan_workspace dirty_workspace(void) {
+    static _Alignas(16) char memory[1 << 20];
+    return (tfan_workspace){memset(memory, 0xFF, sizeof memory), sizeof memory};
 }
 
 static tfan_status forward(const tfan_attn_params *p) {
-    size_t bytes = 0;
-    tfan_status status = tfan_attn_fwd_workspace(p, &cpu, &bytes);
-    if (status.code != TFAN_OK) return status;
-    const tfan_workspace workspace = dirty_workspace(bytes);
-    status = tfan_attn_fwd(p, &cpu, workspace);
-    free(workspace.data);
-    return status;
+    return tfan_attn_fwd(p, &cpu, dirty_workspace());
 }
 
 static tfan_status backward(const tfan_attn_bwd_params *p) {
-    size_t bytes = 0;
-    tfan_status status = tfan_attn_bwd_workspace(p, &cpu, &bytes);
-    if (status.code != TFAN_OK) return status;
-    const tfan_workspace workspace = dirty_workspace(bytes);
-    status = tfan_attn_bwd(p, &cpu, workspace);
-    free(workspace.data);
-    return status;
+    return tfan_attn_bwd(p, &cpu, dirty_workspace());
 }
 
 static void causal_attention_of_two_queries(void) {
     float v[] = {1, 3}, out[2], lse[2];
     tfan_attn_params p = scalar_attention(v, out, lse, 2, 2);
     p.causal = true;
-    EXPECT(fails_with(tfan_attn_fwd(&p, &cpu, (tfan_workspace){0}), TFAN_INVALID,
-                      "workspace has 0 bytes"));
-    EXPECT(forward(&p).code == TFAN_OK);
+    tfan_workspace workspace = {0};
+    EXPECT(fails_with(tfan_attn_fwd(&p, &cpu, workspace), TFAN_INVALID, "workspace has 0 bytes"));
+    EXPECT(tfan_attn_fwd_workspace(&p, &cpu, &workspace.bytes).code == TFAN_OK);
+    workspace.data = malloc(workspace.bytes);
+    EXPECT(tfan_attn_fwd(&p, &cpu, workspace).code == TFAN_OK);
+    free(workspace.data);
     EXPECT(is_close(out[0], 1) && is_close(out[1], 2) && is_close(lse[1], logf(2)));
 
     p.reach_left = 1;

@@ -42,13 +42,14 @@ static void recompute_tile(const bwd_job *job, worker_tiles *t, const tile_pair 
     const tfan_attn_params *p = job->fwd;
     const bool holds_keys = goal == FOR_DK_DV, through_cap = p->softcap > 0 && goal != FOR_DBIAS;
     const row_span streamed = holds_keys ? pair->queries : pair->keys;
+    const int held_count = holds_keys ? pair->keys.count : pair->queries.count;
     const int64_t query_step = holds_keys ? TILE : 1, key_step = holds_keys ? 1 : TILE;
     load_tile(t->streamed_qk, holds_keys ? &p->q : &p->k, p->dtype, streamed, p->dim);
     load_tile(t->streamed_vo, holds_keys ? &job->bwd->dout : &p->v, p->dtype, streamed, p->dim_v);
     tile_product(t->scores, t->streamed_qk, tile_width(p->dim), t->held_qk, streamed.count,
-                 (int)p->dim);
+                 held_count, (int)p->dim);
     tile_product(t->dscores, t->streamed_vo, tile_width(p->dim_v), t->held_vo, streamed.count,
-                 (int)p->dim_v);
+                 held_count, (int)p->dim_v);
     const float gain = draw_kept(t->kept, pair);
 
     const int count = pair->keys.count;

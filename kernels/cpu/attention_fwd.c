@@ -23,7 +23,7 @@ static void multiply_by_keys(worker_tiles *t, const tile_pair *pair) {
     const tfan_attn_params *p = pair->p;
     load_tile(t->streamed_qk, &p->k, p->dtype, pair->keys, p->dim);
     tile_product(t->scores, t->streamed_qk, tile_width(p->dim), t->held_qk, pair->keys.count,
-                 (int)p->dim);
+                 pair->queries.count, (int)p->dim);
 }
 
 /* Turns query i's products into weights relative to its new top, and rescales what it has summed.

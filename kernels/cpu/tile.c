@@ -8,12 +8,14 @@ typedef uint32_t quad_bits __attribute__((vector_size(16)));
 
 enum { BLOCK_ROWS = 4, BLOCK_QUADS = TILE_COLUMN_STEP / 4 };
 
-/* c[rows][width] (+)= a . b, with a[i][k] at a[i * row_step + k * depth_step]. Rows are done in
- * fours. A product is summed on its own before it joins c, which keeps long sums accurate. */
+/* c[rows][columns] (+)= a . b, with a[i][k] at a[i * row_step + k * depth_step], and the rows of b
+ * and c `width` apart. Rows are done in fours. A product is summed on its own before it joins c,
+ * which keeps long sums accurate. */
 static inline void multiply(float *c, const float *a, int64_t row_step, int64_t depth_step,
-                            const float *b, int rows, int64_t width, int depth, bool accumulate) {
+                            const float *b, int64_t width, int rows, int columns, int depth,
+                            bool accumulate) {
     for (int row = 0; row < rows; row += BLOCK_ROWS) {
-        for (int column = 0; column < width; column += TILE_COLUMN_STEP) {
+        for (int column = 0; column < columns; column += TILE_COLUMN_STEP) {
             quad sum[BLOCK_ROWS][BLOCK_QUADS] = {0};
             for (int k = 0; k < depth; k++) {
                 const quad *right = (const quad *)(b + k * width + column);
@@ -33,13 +35,14 @@ static inline void multiply(float *c, const float *a, int64_t row_step, int64_t 
     }
 }
 
-void tile_product(float *c, const float *a, int a_stride, const float *b, int rows, int depth) {
-    multiply(c, a, a_stride, 1, b, rows, TILE, depth, false);
+void tile_product(float *c, const float *a, int a_stride, const float *b, int rows, int columns,
+                  int depth) {
+    multiply(c, a, a_stride, 1, b, TILE, rows, columns, depth, false);
 }
 
 void tile_add_transposed_product(float *c, const float *a, const float *b, int rows, int width,
                                  int depth) {
-    multiply(c, a, 1, TILE, b, rows, width, depth, true);
+    multiply(c, a, 1, TILE, b, width, rows, width, depth, true);
 }
 
 /* exp(x) = 2^n exp(r), for n = round(x / ln 2) and r = x - n ln 2. As |r| < 0.35, Taylor's series

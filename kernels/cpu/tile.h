@@ -7,8 +7,10 @@
  * columns to a multiple of TILE_COLUMN_STEP. */
 enum { TILE = 64, TILE_COLUMN_STEP = 8 };
 
-/* c[rows][TILE] = a[rows][depth] . b[depth][TILE], where a's rows are `a_stride` apart. */
-void tile_product(float *c, const float *a, int a_stride, const float *b, int rows, int depth);
+/* c[rows][columns] = a[rows][depth] . b[depth][columns]. The rows of a are `a_stride` apart, and
+ * those of b and c TILE apart. */
+void tile_product(float *c, const float *a, int a_stride, const float *b, int rows, int columns,
+                  int depth);
 
 /* c[rows][width] += transpose(a[depth][TILE]) . b[depth][width] */
 void tile_add_transposed_product(float *c, const float *a, const float *b, int rows, int width,
