@@ -40,16 +40,22 @@ def commands(cuda: Cuda) -> list[list[str]]:
         ],
         ".c": c_flags(cuda),
     }
+    emulator = ROOT / "tests" / "emulator"
+    emulator_flags = ["-std=c++20", "-Wall", f"-I{emulator / 'include'}", *INCLUDES, f"-I{ROOT / 'csrc'}"]
+
+    def tidy(file: str, flags: list[str]) -> list[str]:
+        is_emulator = Path(file).match("tests/emulator/*.cpp")
+        return [tool("clang-tidy"), "--quiet", file, "--", *(emulator_flags if is_emulator else flags)]
+
+    # No .cpp includes the emulator's replacements for the GPU headers.
+    header_flags = ["-xc++-header", "-Wno-unused-function", *emulator_flags]
     return [
         [tool("ruff"), "check"],
         [tool("ruff"), "format", "--check"],
         [tool("mypy")],
         [tool("clang-format"), "--dry-run", "--Werror", *native_files(".h", ".cuh", *tidy_flags)],
-        *(
-            [tool("clang-tidy"), "--quiet", file, "--", *flags]
-            for suffix, flags in tidy_flags.items()
-            for file in native_files(suffix)
-        ),
+        *(tidy(file, flags) for suffix, flags in tidy_flags.items() for file in native_files(suffix)),
+        tidy(str(emulator / "include/gpu/attention/sm90/instructions.cuh"), header_flags),
     ]
 
 

@@ -62,12 +62,10 @@ def build(sanitize: bool) -> Path:
     entry_points = HERE / "entry_points.c"
     wrapped = sorted(set(re.findall(r"\bproduct_(attn_\w+)\(", entry_points.read_text())))
     gpu_cc = [*cc, *GPU_BUILD, *(f"-Dtfan_{name}=product_{name}" for name in wrapped)]
-    commands = {
-        **dict.fromkeys(sorted((ROOT / "kernels/gpu/attention").rglob("*.cu")), cxx + KERNEL_FLAGS),
-        **dict.fromkeys(sorted(HERE.glob("*.cpp")), [*cxx, "-std=c++20"]),
-        **dict.fromkeys([*c_sources(None), entry_points], cc),
-        **dict.fromkeys([*sorted(ROOT.glob("csrc/**/attention*.c")), ROOT / "csrc/status.c"], gpu_cc),
-    }
+    commands = {source: cxx + KERNEL_FLAGS for source in sorted(ROOT.glob("kernels/gpu/attention/**/*.cu"))}
+    commands |= {source: [*cxx, "-std=c++20"] for source in sorted(HERE.glob("*.cpp"))}
+    commands |= dict.fromkeys([*c_sources(None), entry_points], cc)
+    commands |= dict.fromkeys([*sorted(ROOT.glob("csrc/**/attention*.c")), ROOT / "csrc/status.c"], gpu_cc)
     units = [Unit(source, object_path(source, folder), command) for source, command in commands.items()]
     for unit in compile_stale(units):
         print(unit.log.read_text(), end="", flush=True)

@@ -77,7 +77,7 @@ void finish(const Load &load) {
 
 void read_shared(Addition addition) {
     const auto *from = (const float *)machine.block->shared.at(addition.from, CHUNK_BYTES, "a sum");
-    addition.values.assign(from, from + addition.from.bytes / sizeof(float));
+    addition.values.assign(from, from + addition.from.bytes / 4);
     machine.additions_to_land.push_back(std::move(addition));
 }
 

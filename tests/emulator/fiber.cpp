@@ -2,7 +2,6 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 namespace emulator {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import zlib
+from collections import defaultdict
 from collections.abc import Generator
 
 import pytest
@@ -35,14 +36,29 @@ def holds_on_a_gpu(item: pytest.Item) -> bool:
     return "device" in getattr(item, "fixturenames", ()) and not left_out
 
 
+def checksum(item: pytest.Item) -> int:
+    return zlib.crc32(item.nodeid.encode())
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--cases", type=int, metavar="N", help="run at most N cases of each test, always the same"
+    )
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    config.hook.pytest_deselected(items=[item for item in items if not holds_on_a_gpu(item)])
-    items[:] = filter(holds_on_a_gpu, items)
+    cases_by_test = defaultdict(list)
+    for item in sorted(filter(holds_on_a_gpu, items), key=checksum):
+        cases_by_test[item.nodeid.partition("[")[0]].append(item)
+    chosen = {item for cases in cases_by_test.values() for item in cases[: config.getoption("cases")]}
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
 
 
 @pytest.fixture(autouse=True)
 def emulated_gpu(request: pytest.FixtureRequest) -> None:
-    library.emulator_configure(PROCESSORS, SEED << 32 | zlib.crc32(request.node.nodeid.encode()))
+    library.emulator_configure(PROCESSORS, SEED << 32 | checksum(request.node))
 
 
 @pytest.hookimpl(wrapper=True)

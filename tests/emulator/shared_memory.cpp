@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <link.h>
-#include <sanitizer/asan_interface.h>
 
 #include "machine.h"
 

@@ -58,12 +58,12 @@ inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 /* Both ignore a NaN. They also stand in for libm's, which are calls. */
 template <typename A, typename B> inline auto min(A a, B b) {
     const decltype(a + b) first = a, second = b;
-    return first < second || second != second ? first : second;
+    return first < second || __builtin_isnan((float)second) ? first : second;
 }
 
 template <typename A, typename B> inline auto max(A a, B b) {
     const decltype(a + b) first = a, second = b;
-    return first > second || second != second ? first : second;
+    return first > second || __builtin_isnan((float)second) ? first : second;
 }
 
 #define fminf min<float, float>

@@ -17,7 +17,7 @@ template <tfan_dtype T> DEVICE_FN uint32_t round_to_16_bits(float value) {
     const uint32_t bits = __float_as_uint(value);
     const uint32_t rounded = T == TFAN_BF16 ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
                                             : __builtin_bit_cast(uint16_t, (emulator::Half)value);
-    return value != value ? 0x7FFF : rounded;
+    return isnan(value) ? 0x7FFF : rounded;
 }
 
 template <tfan_dtype T> DEVICE_FN uint32_t pack_pair(float low, float high) {

@@ -99,7 +99,7 @@ DEVICE_FN uint32_t transpose_matrix(uint32_t pair) { return emulator::transpose_
 
 /* Rounded to 12 bits, which gives half the error that the instruction may have. */
 DEVICE_FN float fast_tanh(float x) {
-    return x != x ? x : __uint_as_float((__float_as_uint(tanhf(x)) + 0x800) & ~0xFFFu);
+    return isnan(x) ? x : __uint_as_float((__float_as_uint(tanhf(x)) + 0x800) & ~0xFFFu);
 }
 
 DEVICE_FN uint32_t spread_signs(uint32_t pair) { return (pair >> 15 & 0x10001u) * 0xFFFFu; }

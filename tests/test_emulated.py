@@ -1,0 +1,28 @@
+"""The sm_90 attention kernels and their launchers, on the CPU emulator in tests/emulator."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ATTENTION_TESTS = sorted(str(path) for path in ROOT.glob("tests/test_attention*.py"))
+
+
+def emulate(*arguments):
+    command = [sys.executable, "-m", "tests.emulator", "-q", "-p", "no:cacheprovider", *arguments]
+    return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def test_attention_on_the_emulated_kernels():
+    run = emulate("--cases=6", "--maxfail=5", *ATTENTION_TESTS)
+    assert run.returncode == 0, run.stdout
+    for kernel in ("attn_fwd", "attn_bwd"):
+        assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
+
+
+def test_a_run_that_launches_no_kernel_fails():
+    run = emulate("--cases=1", "tests/test_softmax.py")
+    assert run.returncode == 1, run.stdout
+    assert "no emulated kernel ran" in run.stdout
+    assert " failed" not in run.stdout
