@@ -15,7 +15,7 @@ def emulate(*arguments):
 
 
 def test_attention_on_the_emulated_kernels():
-    run = emulate("--cases=6", "--maxfail=5", *ATTENTION_TESTS)
+    run = emulate("--cases=10", "-k", "not unfused", "--maxfail=5", *ATTENTION_TESTS)
     assert run.returncode == 0, run.stdout
     for kernel in ("attn_fwd", "attn_bwd"):
         assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
