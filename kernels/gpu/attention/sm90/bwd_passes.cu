@@ -1,5 +1,6 @@
 /* The memory-bound passes before and after the backward's main kernel; see kernels.h. */
 #include "fragment.cuh"
+#include "gpu/attention/elements.cuh"
 
 /* lse in base 2, for P = 2^(score - lse). Rows without keys get +inf, so that P is 0. From 2^22 on,
  * an lse's rounding error could leave it well below its largest score and make P overflow, so it
@@ -10,80 +11,73 @@ DEVICE_FN float lse_for_backward(float lse) {
     return fabsf(base_2) < 0x1p22f ? base_2 : fmaf(fabsf(base_2), 0x1p-22f, base_2);
 }
 
-template <tfan_dtype T> DEVICE_FN float dot_of_pairs(uint32_t a, uint32_t b, float sum) {
-    sum = fmaf(low_of_pair<T>(a), low_of_pair<T>(b), sum);
-    return fmaf(high_of_pair<T>(a), high_of_pair<T>(b), sum);
-}
-
-/* A block takes one query tile; DIM / 8 neighbouring lanes share a row. */
+/* A block takes one scratch tile of queries; DIM_V / 8 neighbouring lanes share a row. */
 template <tfan_dtype T, int DIM>
-static __global__ void __launch_bounds__(BWD_PASS_THREADS)
+static __global__ void __launch_bounds__(PASS_THREADS)
     attn_bwd_prepare(KERNEL_ARGS(attn_bwd_prepare_args) a) {
-    constexpr int QUERY_TILE = BWD_QUERY_TILE(DIM), ROW_LANES = DIM / 8;
-    constexpr int PASS_ROWS = BWD_PASS_THREADS / ROW_LANES, PASSES = QUERY_TILE / PASS_ROWS;
-    const int tile = (int)blockIdx.x, thread = (int)threadIdx.x;
-    const int flat_head = tile / a.query_tiles, first_query = tile % a.query_tiles * QUERY_TILE;
+    constexpr int QUERY_TILE = BWD_QUERY_TILE(DIM), ROW_LANES = VALUE_DIM(DIM) / 8;
+    constexpr int PASS_ROWS = PASS_THREADS / ROW_LANES, PASSES = QUERY_TILE / PASS_ROWS;
+    const int tile = (int)blockIdx.x, thread = (int)threadIdx.x, flat_head = tile / a.query_tiles;
     const int batch = flat_head / a.heads, head = flat_head % a.heads;
     const int column = thread % ROW_LANES * 8;
     wait_for_earlier_kernels();
     let_later_kernels_start();
+    const attn_span rows =
+        span_from_scratch_tile(&a.queries, QUERY_TILE, batch, tile % a.query_tiles);
 
     uint4 out[PASSES] = {}, dout[PASSES] = {};
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
-        const int query = first_query + pass * PASS_ROWS + thread / ROW_LANES;
-        if (query < a.seq_q && column < a.dim_v) {
+        const int row = pass * PASS_ROWS + thread / ROW_LANES;
+        if (row < rows.length && column < a.dim_v) {
             out[pass] = __ldcs((const uint4 *)((const uint16_t *)a.out.data + column +
-                                               attn_offset(&a.out, batch, query, head)));
+                                               attn_offset(&a.out, batch, rows.start + row, head)));
             dout[pass] = *(const uint4 *)((const uint16_t *)a.dout.data + column +
-                                          attn_offset(&a.dout, batch, query, head));
+                                          attn_offset(&a.dout, batch, rows.start + row, head));
         }
     }
 
-    const int64_t first_stat = (int64_t)flat_head * a.seq_q + first_query;
+    const int64_t first_stat = (int64_t)flat_head * a.queries.rows + rows.start;
     float *stats = a.stats + (int64_t)tile * 2 * QUERY_TILE;
     if (thread < QUERY_TILE)
-        stats[thread] = first_query + thread < a.seq_q
-                            ? lse_for_backward(a.lse[first_stat + thread])
-                            : INFINITY;
-    if (a.dq_fragments) {
+        stats[thread] =
+            thread < rows.length ? lse_for_backward(a.lse[first_stat + thread]) : INFINITY;
+    if (a.dq_fragments && rows.room > 0) {
         float4 *zeros = (float4 *)(a.dq_fragments + (int64_t)tile * QUERY_TILE * DIM);
 #pragma unroll
-        for (int i = 0; i < QUERY_TILE * DIM / 4; i += BWD_PASS_THREADS)
+        for (int i = 0; i < QUERY_TILE * DIM / 4; i += PASS_THREADS)
             zeros[i + thread] = make_float4(0, 0, 0, 0);
     }
+    if (a.dq_turns && thread < DQ_ROUNDS(DIM)) a.dq_turns[tile * DQ_ROUNDS(DIM) + thread] = 0;
     if (a.units_taken && tile == 0 && thread == 0) *a.units_taken = 0;
 
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
         const int row = pass * PASS_ROWS + thread / ROW_LANES;
-        float sum = dot_of_pairs<T>(out[pass].x, dout[pass].x, 0);
-        sum = dot_of_pairs<T>(out[pass].y, dout[pass].y, sum);
-        sum = dot_of_pairs<T>(out[pass].z, dout[pass].z, sum);
-        sum = dot_of_pairs<T>(out[pass].w, dout[pass].w, sum);
+        float sum = dot_of_eights<T>(out[pass], dout[pass], 0);
 #pragma unroll
         for (int mask = 1; mask < ROW_LANES; mask *= 2) sum += shuffle_xor(sum, mask);
         /* A row without keys ignores its dlse, which a loss on an lse of -inf can make NaN. */
-        const bool has_dlse =
-            a.dlse && first_query + row < a.seq_q && a.lse[first_stat + row] != -INFINITY;
+        const bool has_dlse = a.dlse && row < rows.length && a.lse[first_stat + row] != -INFINITY;
         if (column == 0) stats[QUERY_TILE + row] = has_dlse ? sum - a.dlse[first_stat + row] : sum;
     }
 }
 
 /* A warp takes one fragment. The last ones go first: they are the likeliest to be in L2 still. */
 template <tfan_dtype T>
-static __global__ void __launch_bounds__(BWD_PASS_THREADS)
+static __global__ void __launch_bounds__(PASS_THREADS)
     attn_bwd_finish(KERNEL_ARGS(attn_bwd_finish_args) a) {
-    constexpr int WARPS = BWD_PASS_THREADS / LANES;
-    __shared__ __align__(1024) uint8_t staging[WARPS][FRAGMENT_ROWS * PANEL_ROW_BYTES];
+    __shared__ __align__(1024) uint8_t staging[PASS_WARPS][FRAGMENT_ROWS * PANEL_ROW_BYTES];
     const int warp = (int)threadIdx.x / LANES;
-    const int64_t fragment = (int64_t)(gridDim.x - 1 - blockIdx.x) * WARPS + warp;
-    const int64_t row = fragment / a.panels * FRAGMENT_ROWS;
-    const int flat_head = (int)(row / a.padded_seq), column = (int)(fragment % a.panels) * PANEL;
-    const tile_origin origin = {(int)(row % a.padded_seq), flat_head % a.heads,
-                                flat_head / a.heads};
+    const int64_t fragment = (int64_t)(gridDim.x - 1 - blockIdx.x) * PASS_WARPS + warp;
+    const int tile_fragments = a.tile_rows / FRAGMENT_ROWS * a.panels;
+    const int tile = (int)(fragment / tile_fragments), place = (int)(fragment % tile_fragments);
+    const int row = place / a.panels * FRAGMENT_ROWS, column = place % a.panels * PANEL;
+    const int flat_head = tile / a.tiles, batch = flat_head / a.heads;
     wait_for_earlier_kernels();
-    if (fragment >= a.fragment_count || origin.row >= a.seq) return;
+    if (fragment >= a.fragment_count) return;
+    const attn_span rows = span_from_scratch_tile(&a.side, a.tile_rows, batch, tile % a.tiles);
+    if (row >= rows.room) return;
 
     float values[32] = {};
     for (int split = 0; split < a.splits; split++) {
@@ -98,18 +92,43 @@ static __global__ void __launch_bounds__(BWD_PASS_THREADS)
         }
     }
     scale_rows(values, a.factor, a.factor);
-    global_rows to = rows_at(&a.tensor, origin, a.seq, a.dim - column);
-    to.first += column;
-    store_rows<T, FRAGMENT_ROWS>(to, values, staging[warp]);
+    store_rows<T, FRAGMENT_ROWS>(rows_at(&a.tensor, {rows.start + row, flat_head % a.heads, batch},
+                                         rows.room - row, a.dim, column),
+                                 values, staging[warp]);
 }
+
+/* dsink = -sum over a head's rows of exp(sink - lse) * row sum. A block takes one head. */
+static __global__ void __launch_bounds__(PASS_THREADS) attn_dsink(KERNEL_ARGS(attn_dsink_args) a) {
+    __shared__ float warp_sums[PASS_WARPS];
+    const int head = (int)blockIdx.x, thread = (int)threadIdx.x;
+    const int tiles = a.batch * a.query_tiles, tiles_at_once = PASS_THREADS / a.query_tile;
+    wait_for_earlier_kernels();
+    let_later_kernels_start();
+
+    const float sink = __fmul_rn(a.sink[head], LOG2_E);
+    float sum = 0;
+#pragma unroll 8
+    for (int i = thread / a.query_tile; i < tiles; i += tiles_at_once) {
+        const int64_t tile =
+            ((int64_t)(i / a.query_tiles) * a.heads + head) * a.query_tiles + i % a.query_tiles;
+        const float *lse = a.stats + tile * 2 * a.query_tile + thread % a.query_tile;
+        sum = fmaf(fast_exp2(sink - *lse), -lse[a.query_tile], sum);
+    }
+#pragma unroll
+    for (int mask = 1; mask < LANES; mask *= 2) sum += shuffle_xor(sum, mask);
+    if (lane_index() == 0) warp_sums[thread / LANES] = sum;
+    __syncthreads();
+    if (thread != 0) return;
+    for (int warp = 1; warp < PASS_WARPS; warp++) sum += warp_sums[warp];
+    a.dsink[head] = sum;
+}
+
+const void *const attn_dsink_kernel = (const void *)attn_dsink;
 
 #define VARIANT(T, DIM)                                                                            \
     {T, DIM, (const void *)attn_bwd_prepare<T, DIM>, (const void *)attn_bwd_finish<T>}
 
+#define VARIANTS(T) VARIANT(T, 64), VARIANT(T, 128), VARIANT(T, 192), VARIANT(T, 256)
+
 const attn_bwd_pass_variant attn_bwd_sm90_pass_variants[] = {
-    VARIANT(TFAN_BF16, 64),
-    VARIANT(TFAN_BF16, 128),
-    VARIANT(TFAN_F16, 64),
-    VARIANT(TFAN_F16, 128),
-    {},
-};
+    VARIANTS(TFAN_BF16), VARIANTS(TFAN_F16), {}};

@@ -12,6 +12,16 @@ DEVICE_FN int thread_row(int half) { return lane_index() / 4 + 8 * half; }
 DEVICE_FN int register_column(int i) { return i / 4 * 8 + i % 2; }
 DEVICE_FN int thread_column() { return lane_index() % 4 * 2; }
 
+DEVICE_FN float row_max(float value) {
+    value = fmaxf(value, shuffle_xor(value, 1));
+    return fmaxf(value, shuffle_xor(value, 2));
+}
+
+DEVICE_FN float row_sum(float value) {
+    value += shuffle_xor(value, 1);
+    return value + shuffle_xor(value, 2);
+}
+
 template <int COUNT> DEVICE_FN void clear(float (&values)[COUNT]) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) values[i] = 0;
@@ -28,16 +38,23 @@ DEVICE_FN void pack(uint32_t (&pairs)[COUNT / 2], const float (&values)[COUNT]) 
     for (int i = 0; i < COUNT / 2; i++) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
 }
 
+/* A lane's address, for load_matrices and store_matrices, in the first 16 columns of 16 rows of a
+ * shared tile; and from that its address in a later 16, if the tile has TILE_ROWS. */
+DEVICE_FN uint32_t matrix_row(const void *rows, unsigned lane) {
+    return shared_address(rows) + lane % 16 * PANEL_ROW_BYTES + (lane / 16 ^ lane % 8) * 16;
+}
+
+template <int TILE_ROWS> DEVICE_FN uint32_t matrix_step(uint32_t first, int step) {
+    return (first ^ step % 4 * 32) + step / 4 * TILE_ROWS * PANEL_ROW_BYTES;
+}
+
 /* Writes 16 packed rows into a shared tile of TILE_ROWS, from `rows` on. */
 template <int TILE_ROWS, int COUNT>
 DEVICE_FN void stage_rows(void *rows, const uint32_t (&pairs)[COUNT], unsigned lane) {
-    const unsigned row = lane % 16;
-    const uint32_t first =
-        shared_address(rows) + row * PANEL_ROW_BYTES + (lane / 16 ^ row % 8) * 16;
+    const uint32_t first = matrix_row(rows, lane);
 #pragma unroll
     for (int step = 0; step < COUNT / 4; step++)
-        store_matrices((first ^ step % 4 * 32) + step / 4 * TILE_ROWS * PANEL_ROW_BYTES,
-                       pairs + 4 * step);
+        store_matrices(matrix_step<TILE_ROWS>(first, step), pairs + 4 * step);
 }
 
 /* 16-bit rows in global memory. Only `rows` of them and `columns` (a multiple of 8) exist. */
@@ -47,9 +64,10 @@ typedef struct {
     int rows, columns;
 } global_rows;
 
-DEVICE_FN global_rows rows_at(const tfan_attn_tensor *t, tile_origin at, int seq, int dim) {
-    return {(uint16_t *)t->data + attn_offset(t, at.batch, at.row, at.head), t->seq_stride,
-            seq - at.row, dim};
+DEVICE_FN global_rows rows_at(const tfan_attn_tensor *t, tile_origin at, int rows, int dim,
+                              int first_column = 0) {
+    return {(uint16_t *)t->data + attn_offset(t, at.batch, at.row, at.head) + first_column,
+            t->seq_stride, rows, dim - first_column};
 }
 
 /* Rounds the warp's rows and writes them in whole 128-byte lines, by way of `staging`: 16 rows of a
@@ -76,6 +94,18 @@ DEVICE_FN void store_rows(global_rows to, const float (&values)[COUNT], uint8_t 
         }
     }
     __syncwarp();
+}
+
+/* The same by way of a staging tile of 16 rows and one panel. */
+template <tfan_dtype T, int COUNT>
+DEVICE_FN void store_rows_by_panel(global_rows to, const float (&values)[COUNT], uint8_t *staging) {
+#pragma unroll
+    for (int first = 0; first < COUNT; first += PANEL / 2, to.first += PANEL, to.columns -= PANEL) {
+        float panel[PANEL / 2];
+#pragma unroll
+        for (int i = 0; i < PANEL / 2; i++) panel[i] = values[first + i];
+        store_rows<T, FRAGMENT_ROWS>(to, panel, staging);
+    }
 }
 
 /* Writes fp32 fragments in register order, to shared or global memory. */

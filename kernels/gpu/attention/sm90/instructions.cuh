@@ -98,13 +98,13 @@ DEVICE_FN void wait_for_added_floats() {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-/* Waits until `counter` is `turn`. Additions that this thread starts afterwards come after those of
- * the thread that passed it on. */
+/* Waits until `counter` reaches `turn`. Additions that this thread starts afterwards come after
+ * those of the thread that passed it on. */
 DEVICE_FN void wait_for_turn(const int *counter, int turn) {
 #ifdef TFAN_BARRIER_DEADLINE
     const long long deadline = clock64() + (1ll << 32);
 #endif
-    for (int seen = -1; seen != turn;) {
+    for (int seen = -1; seen < turn;) {
         asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
 #ifdef TFAN_BARRIER_DEADLINE
         if (clock64() > deadline) __trap();

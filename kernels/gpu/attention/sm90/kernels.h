@@ -1,7 +1,7 @@
-/* What the launcher and the sm_90 attention kernels agree on: arguments, scratch and variants. */
+/* What the launchers and the sm_90 attention kernels agree on: arguments, scratch and variants. */
 #pragma once
 
-#include "attention.h"
+#include "dropout.h"
 #include "schedule.h"
 
 enum {
@@ -9,40 +9,124 @@ enum {
     PANEL = 64, /* columns in one 128-byte row of a shared-memory tile */
 
     /* One warp's 16 x PANEL share of an fp32 accumulator. Scratch holds fragments in register
-     * order, as [batch * heads][row / FRAGMENT_ROWS][column / PANEL][FRAGMENT_FLOATS]. */
+     * order, as [scratch tiles][row / FRAGMENT_ROWS][column / PANEL][FRAGMENT_FLOATS]. */
     FRAGMENT_ROWS = 16,
     FRAGMENT_FLOATS = FRAGMENT_ROWS * PANEL,
 
-    BWD_KEY_TILE = 128,
-    BWD_PASS_THREADS = 256, /* in a block of the prepare and finish kernels */
+    PASS_THREADS = 256, /* in a block of the kernels before and after a main one */
+    PASS_WARPS = PASS_THREADS / 32,
 };
+
+/* A variant is named by its head dim for q and k: 64, 128, 192 or 256. */
+#define VALUE_DIM(dim) ((dim) == 192 ? 128 : (dim))
+#define FWD_KEY_TILE(dim) ((dim) == 256 ? 64 : 128)
+#define BWD_KEY_TILE(dim) ((dim) == 256 ? 64 : 128)
+#define BWD_QUERY_TILE(dim) ((dim) == 64 ? 128 : 64)
+/* In a round, each of the backward's eight consumer warps computes one fragment of dq. */
+#define DQ_ROUNDS(dim) ((dim) > 128 ? 2 : 1)
 
 /* A CUtensorMap over (dim, position, head, batch). Reads outside the tensor give zeros. */
 typedef struct __attribute__((aligned(64))) {
     uint64_t opaque[16];
 } tile_map;
 
+/* For 32 neighbouring tiles of a mask, a bit each: whether it shows some key, and whether it hides
+ * some. */
+typedef struct __attribute__((aligned(8))) {
+    uint32_t shown, holed;
+} mark_word;
+
+/* A line of words runs along the key tiles of one query tile, or the other way round. */
+typedef struct {
+    mark_word *words;                  /* NULL without a mask */
+    int64_t batch_stride, head_stride; /* in words; 0 where the mask is broadcast */
+    int line_words;
+} tile_marks;
+
+/* What only the general variants take. Factors are for scores in base 2. */
+typedef struct {
+    tfan_attn_matrix mask, bias;
+    const float *slopes;
+    int64_t slopes_batch_stride;
+    const int64_t *seeds; /* NULL without dropout */
+    dropout_rule dropout;
+    int heads;
+    float bias_factor;     /* positive */
+    float cap_in, cap_out; /* a capped score is cap_out * tanh(cap_in * q.k); 0 for no cap */
+    bool changes_scores;   /* by a cap, a bias or slopes */
+    bool bias_is_staged;   /* it has q's dtype, and rows that are dense and 16-byte aligned */
+} attn_options;
+
+/* ---- Before a main kernel ---- */
+
+/* Lists a packed batch in the schedule's slots and zeroes its counter. */
+typedef struct {
+    attn_batch batch;
+    tile_schedule schedule;
+    int tile_rows;
+    bool of_keys;
+} attn_list_args;
+
+/* Sets the marks, which start as zeros. A tile covers `tile_heads` heads of the mask. */
+typedef struct {
+    tfan_attn_matrix mask;
+    tile_marks by_query, by_key; /* each optional */
+    size_t bytes;                /* of both, which are neighbours */
+    int64_t tiles;
+    int seq_q, seq_k, query_tile, key_tile, tile_heads, head_groups;
+    bool reads_chunks; /* the rows are dense and 16-byte aligned */
+} attn_mark_args;
+
+/* ---- Forward ---- */
+
+/* Few queries leave most of a tile and of the GPU idle. So `fold` heads of a group may share a
+ * tile, each with 2^head_shift of its rows, and a tile's keys may be divided among `splits` blocks.
+ * Results then go here, as [splits][batch][heads][seq_q], for the combine kernel to merge. */
+typedef struct {
+    /* Rows of the variant's value dim, with each 16 columns in the order that lanes hold them:
+     * 0 1 8 9 2 3 10 11 and so on. NULL when results go straight to the tensors. */
+    float *out;
+    float *lse;
+    int splits, fold, head_shift;
+} attn_partials;
+
 typedef struct {
     tile_map q, k, v;
     tfan_attn_tensor out;
     float *lse;
-    tile_schedule schedule; /* heads: batch * heads; tiles: of queries */
-    attn_band band;
+    const float *sink;
+    attn_batch batch;
+    tile_schedule schedule; /* heads: heads / fold * splits; tiles: of queries */
+    attn_partials partials;
     int heads, group; /* group: query heads for each key head */
     int dim_v;
     float scale_log2; /* scale * log2(e), positive */
+    attn_options options;
+    tile_marks marks; /* by query */
 } attn_fwd_args;
 
-/* Prepare writes, for each query tile of each head, its lse * log2(e) and then its row sums
- * rowsum(dout * out) - dlse. It also zeroes dq's fragments and the schedule's counter. The main
- * kernel sees only these statistics, never `out`, so it can serve one block of a longer problem. */
+typedef struct {
+    attn_partials partials;
+    tfan_attn_tensor out;
+    float *lse;
+    const float *sink;
+    batch_side queries;
+    int heads, dim_v, partial_dim;
+} attn_combine_args;
+
+/* ---- Backward ---- */
+
+/* Prepare writes, for each scratch tile of queries, its lse * log2(e) and then its row sums
+ * rowsum(dout * out) - dlse. It also zeroes dq's fragments and the counters. The main kernel sees
+ * only these statistics, never `out`, so it can serve one block of a longer problem. */
 typedef struct {
     tfan_attn_tensor out, dout;
     const float *lse, *dlse;
     float *stats;
-    float *dq_fragments; /* optional */
-    int *units_taken;    /* optional */
-    int heads, seq_q, query_tiles, dim_v;
+    float *dq_fragments;         /* optional */
+    int *dq_turns, *units_taken; /* each optional */
+    batch_side queries;
+    int heads, query_tiles, dim_v;
 } attn_bwd_prepare_args;
 
 /* dk or dv. A key tile whose group of query heads is split over blocks goes to `fragments`, as
@@ -50,20 +134,32 @@ typedef struct {
 typedef struct {
     tfan_attn_tensor tensor; /* data is NULL when nobody needs it */
     float *fragments;
+    int64_t split_floats; /* in one split's fragments */
     int dim;
     float factor;
 } attn_key_gradient;
 
 typedef struct {
     tile_map q, k, v, dout;
-    const float *stats;
+    float *stats;
     float *dq_fragments; /* optional */
+    /* Optional: for each round of each scratch tile of dq, how many key tiles have added to it.
+     * They then add in the order of their ranks. */
+    int *dq_turns;
     attn_key_gradient dk, dv;
-    int64_t split_floats;   /* in one split's fragments */
-    tile_schedule schedule; /* heads: batch * kv_heads * splits; tiles: of keys */
-    attn_band band;
-    int kv_heads, splits, heads_per_split, query_tiles;
+    attn_batch batch;
+    tile_schedule schedule; /* heads: kv_heads * splits / serial_heads; tiles: of keys */
+    int kv_heads, splits, heads_per_split;
+    int query_tiles, key_tiles; /* in one head of scratch */
     float scale_log2;
+
+    attn_options options;
+    tile_marks marks, marks_by_query; /* by key; the second only with dq_turns */
+    tfan_attn_matrix dbias;           /* optional; starts as zeros */
+    float dbias_factor;
+    /* A unit goes through its key tile in this many sequences and key heads, each 1 or all, so that
+     * one thread adds to an element of a broadcast dbias, in a fixed order. */
+    int serial_sequences, serial_heads;
 } attn_bwd_args;
 
 /* Finish writes tensor = factor * (the sum of `splits` sets of fragments). */
@@ -71,14 +167,26 @@ typedef struct {
     tfan_attn_tensor tensor;
     const float *fragments;
     int64_t fragment_count; /* in one set */
-    int splits, heads, seq, padded_seq, dim, panels;
+    batch_side side;
+    int splits, heads, tiles, tile_rows, dim, panels;
     float factor;
 } attn_bwd_finish_args;
 
-/* Tables end with a row of zeros. A variant serves head dims up to its own, padded with zeros. */
+typedef struct {
+    const float *sink, *stats;
+    float *dsink;
+    int batch, heads, query_tiles, query_tile; /* of the statistics */
+} attn_dsink_args;
+
+/* ---- Variants. Tables end with a row of zeros. ---- */
+
+/* A variant serves head dims up to its own, padded with zeros. Every variant takes bands, lengths,
+ * packing and sinks; a general one takes attn_options too. */
 typedef struct {
     tfan_dtype dtype;
-    int dim, query_tile, key_tile;
+    int dim;
+    bool general;
+    int query_tile, key_tile;
     int threads, shared_bytes;
     const void *kernel;
 } attn_variant;
@@ -92,6 +200,8 @@ typedef struct {
 EXTERN_C const attn_variant attn_fwd_sm90_variants[];
 EXTERN_C const attn_variant attn_bwd_sm90_variants[];
 EXTERN_C const attn_bwd_pass_variant attn_bwd_sm90_pass_variants[];
-
-/* Chosen so that a tile of dq is one 64 x 64 accumulator for each of two warpgroups. */
-#define BWD_QUERY_TILE(dim) (2 * 64 * 64 / (dim))
+EXTERN_C const void *const attn_list_kernel;
+EXTERN_C const void *const attn_mark_kernel;
+EXTERN_C const void *const attn_combine_bf16_kernel;
+EXTERN_C const void *const attn_combine_f16_kernel;
+EXTERN_C const void *const attn_dsink_kernel;

@@ -29,10 +29,15 @@ template <int SLOTS> DEVICE_FN ring_position ring_next(const ring<SLOTS> *, ring
     return {wraps ? 0 : at.slot + 1, at.lap ^ wraps};
 }
 
-template <int SLOTS> DEVICE_FN void ring_init(ring<SLOTS> *r, int consumer_warps) {
+template <int SLOTS> DEVICE_FN ring_position ring_previous(const ring<SLOTS> *, ring_position at) {
+    const bool wraps = at.slot == 0;
+    return {wraps ? SLOTS - 1 : at.slot - 1, at.lap ^ wraps};
+}
+
+template <int SLOTS> DEVICE_FN void ring_init(ring<SLOTS> *r, int consumers, int producers = 1) {
     for (int slot = 0; slot < SLOTS; slot++) {
-        mbarrier_init(&r->full[slot], 1);
-        mbarrier_init(&r->empty[slot], consumer_warps);
+        mbarrier_init(&r->full[slot], producers);
+        mbarrier_init(&r->empty[slot], consumers);
     }
 }
 
@@ -42,6 +47,11 @@ template <int SLOTS> DEVICE_FN void ring_wait_empty(ring<SLOTS> *r, ring_positio
 
 template <int SLOTS> DEVICE_FN void ring_wait_full(ring<SLOTS> *r, ring_position at) {
     mbarrier_wait(&r->full[at.slot], at.lap);
+}
+
+/* Waits until the consumers have released what was put at `at`. */
+template <int SLOTS> DEVICE_FN void ring_wait_released(ring<SLOTS> *r, ring_position at) {
+    mbarrier_wait(&r->empty[at.slot], at.lap);
 }
 
 /* Each consumer warp calls this once all its lanes are done with the slot. */

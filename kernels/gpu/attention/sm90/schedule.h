@@ -1,86 +1,61 @@
-/* The order in which a persistent grid takes the tiles of all heads. Blocks take numbered units.
+/* The order in which a persistent grid takes the tiles of all heads. Blocks take numbered units,
+ * from a counter if there is one. A head's tiles have ranks, and cost less as the rank rises.
  *
- * When all tiles cost the same, a unit is one tile and blocks stride through them.
+ * EVEN. All tiles cost the same: a unit is one tile, and blocks stride through them.
  *
- * Under a causal mask the cost falls with a tile's rank. Heads are then taken one after another, so
- * that their operands stay in L2, in units that pair a long tile with a short one, so that blocks
- * keep in step. The last heads, about one pair for each block, go unpaired and longest first, which
- * lets all blocks finish together. */
+ * PAIRED. Heads are taken one after another, so that their operands stay in L2, in units that pair
+ * a long tile with a short one, so that blocks keep in step. The last heads, about one pair for
+ * each block, go unpaired and longest first, which lets all blocks finish together.
+ *
+ * RANKED. All heads go as those last ones do, in sections. Every unit comes from the counter, so a
+ * tile's lower ranks have been taken by blocks that are running, and it may wait for them.
+ *
+ * PACKED. Sequences go longest first, and each is RANKED. Only the device knows their lengths, so a
+ * kernel lists them ahead (plan.cu). */
 #pragma once
 
-#include "common.h"
+#include "batch.h"
+
+typedef enum { ORDER_EVEN, ORDER_PAIRED, ORDER_RANKED, ORDER_PACKED } tile_order;
+
+/* A packed sequence has one slot for each of its tiles, and a slot stands for a unit in each head.
+ */
+typedef struct __attribute__((aligned(16))) {
+    attn_sequence sequence;
+    int first_slot; /* of the sequence; negative after the last */
+} packed_slot;
 
 typedef struct {
+    tile_order order;
     int *units_taken; /* starts at 0; NULL to stride */
-    int units;
-    int tiles; /* in one head */
-    int leading_heads, units_per_leading_head;
-    int trailing_heads;
+    packed_slot *slots;
+    int blocks; /* the grid has this many, or one for each unit if that is fewer */
+    int units;  /* PACKED: at most */
+    int heads;  /* in one sequence */
+    int tiles;  /* in one head; PACKED: the number of slots */
+    int leading_heads, units_per_leading_head, trailing_heads;
 } tile_schedule;
 
-typedef struct {
-    int head, rank;
-} scheduled_tile;
+/* Enough for two tiles in each block. */
+SHARED_FN unsigned section_heads(unsigned heads, unsigned tiles, unsigned blocks) {
+    const unsigned enough = (blocks + blocks + tiles - 1) / tiles;
+    return heads < enough ? heads : enough;
+}
 
-/* heads * tiles is below 2^30. */
-SHARED_FN tile_schedule plan_schedule(int heads, int tiles, bool uneven, int blocks) {
-    tile_schedule schedule = {NULL, heads * tiles, tiles, heads, tiles, 0};
-    if (uneven && tiles > 1) {
-        schedule.units_per_leading_head = (tiles + 1) / 2;
-        schedule.trailing_heads = (int)min_i64(heads, ceil_div(2 * (int64_t)blocks, tiles));
-        schedule.leading_heads = heads - schedule.trailing_heads;
-        schedule.units = schedule.leading_heads * schedule.units_per_leading_head +
-                         schedule.trailing_heads * tiles;
+/* batch * heads * tiles is below 2^29. A packed batch counts as one. */
+SHARED_FN tile_schedule plan_schedule(tile_order order, int batch, int heads, int tiles,
+                                      int blocks) {
+    tile_schedule s = {order, NULL,  NULL,          blocks, batch * heads * tiles,
+                       heads, tiles, batch * heads, tiles,  0};
+    if (order == ORDER_PAIRED && s.units > 0) {
+        s.units_per_leading_head = (tiles + 1) / 2;
+        s.trailing_heads = (int)section_heads(batch * heads, tiles, blocks);
+        s.leading_heads -= s.trailing_heads;
+        s.units = s.leading_heads * s.units_per_leading_head + s.trailing_heads * tiles;
     }
-    return schedule;
+    return s;
 }
 
-SHARED_FN bool schedule_needs_counter(const tile_schedule *s, int blocks) {
-    return s->trailing_heads > 0 && s->units > blocks;
+SHARED_FN bool schedule_needs_counter(const tile_schedule *s) {
+    return s->order >= ORDER_RANKED || (s->order == ORDER_PAIRED && s->units > s->blocks);
 }
-
-/* A unit's first tile, and the rank of its second in the same head: negative for none. */
-SHARED_FN scheduled_tile first_tile_of_unit(const tile_schedule *s, int unit, int *second_rank) {
-    const int trailing_unit = unit - s->leading_heads * s->units_per_leading_head;
-    scheduled_tile tile;
-    *second_rank = -1;
-    if (trailing_unit >= 0) {
-        tile.head = s->leading_heads + trailing_unit % s->trailing_heads;
-        tile.rank = trailing_unit / s->trailing_heads;
-    } else {
-        tile.head = unit / s->units_per_leading_head;
-        tile.rank = unit % s->units_per_leading_head;
-        const int mirror = s->tiles - 1 - tile.rank;
-        if (mirror >= s->units_per_leading_head) *second_rank = mirror;
-    }
-    return tile;
-}
-
-#ifdef __CUDACC__
-typedef struct {
-    scheduled_tile tile;
-    int unit, second_rank;
-} schedule_cursor;
-
-/* The grid has at most one block for each unit, so every block has a first tile. */
-static __device__ __forceinline__ schedule_cursor schedule_begin(const tile_schedule *s) {
-    schedule_cursor cursor;
-    cursor.unit = (int)blockIdx.x;
-    cursor.tile = first_tile_of_unit(s, cursor.unit, &cursor.second_rank);
-    return cursor;
-}
-
-/* One thread of the block calls this. False when no tile is left. */
-static __device__ __forceinline__ bool schedule_advance(const tile_schedule *s,
-                                                        schedule_cursor *cursor) {
-    if (cursor->second_rank >= 0) {
-        cursor->tile.rank = cursor->second_rank;
-        cursor->second_rank = -1;
-        return true;
-    }
-    cursor->unit = (int)gridDim.x + (s->units_taken ? atomicAdd(s->units_taken, 1) : cursor->unit);
-    if (cursor->unit >= s->units) return false;
-    cursor->tile = first_tile_of_unit(s, cursor->unit, &cursor->second_rank);
-    return true;
-}
-#endif

@@ -21,16 +21,6 @@ static constexpr float COARSE_SHIFT = 0x1p22f;
 
 DEVICE_FN running_softmax softmax_begin() { return {{-FLT_MAX, -FLT_MAX}, {0, 0}}; }
 
-DEVICE_FN float row_max(float value) {
-    value = fmaxf(value, shuffle_xor(value, 1));
-    return fmaxf(value, shuffle_xor(value, 2));
-}
-
-DEVICE_FN float row_sum(float value) {
-    value += shuffle_xor(value, 1);
-    return value + shuffle_xor(value, 2);
-}
-
 /* Replaces scores by weights. `decay` is what each row's earlier output must be multiplied by. */
 template <int COUNT>
 DEVICE_FN void softmax_step(running_softmax *state, float (&scores)[COUNT], float scale_log2,
@@ -60,4 +50,13 @@ DEVICE_FN void softmax_step(running_softmax *state, float (&scores)[COUNT], floa
 #pragma unroll
     for (int half = 0; half < 2; half++)
         state->sum[half] = fmaf(state->sum[half], decay[half], added[half]);
+}
+
+/* Adds a logit that has no value to a row's whole sum. Returns the decay of the other weights. */
+DEVICE_FN float add_sink(float *sum, float *shift, float sink) {
+    const float logit = __fmul_rn(sink, LOG2_E), top = fmaxf(*shift, logit);
+    const float decay = fast_exp2(*shift - top);
+    *sum = fmaf(*sum, decay, fast_exp2(logit - top));
+    *shift = top;
+    return decay;
 }

@@ -34,8 +34,13 @@ template <tfan_dtype T, int ROWS, int DIM>
 DEVICE_FN void start_weighted_sum(float *d, const uint32_t *weights, const void *b) {
     const uint32_t right = tile_descriptor<ROWS>(b);
 #pragma unroll
-    for (int step = 0; step < ROWS / 16; step++)
-        wgmma_registers<T, DIM, 1>(d, weights + 4 * step, right + row_step(step), true);
+    for (int step = 0; step < ROWS / 16; step++) {
+        wgmma_registers<T, DIM == 64 ? 64 : 128, 1>(d, weights + 4 * step, right + row_step(step),
+                                                    true);
+        if constexpr (DIM > 128)
+            wgmma_registers<T, DIM - 128, 1>(d + 64, weights + 4 * step,
+                                             right + row_step(step) + column_step<ROWS>(8), true);
+    }
 }
 
 /* d[64][64] = transpose(a[ROWS][64]) . b[ROWS][64], for one panel of each. */

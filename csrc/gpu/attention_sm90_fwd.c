@@ -1,0 +1,148 @@
+/* Plans and launches attention's forward on sm_90. */
+#include <math.h>
+
+#include "attention_matrices.h"
+#include "attention_sm90.h"
+#include "attention_sm90_plan.h"
+
+/* As a head_shift: all of a tile's rows are one head's. */
+enum { UNFOLDED = 30 };
+
+/* A decoding step, or a short chunk of a long prompt. */
+static bool has_few_queries(const tfan_attn_params *p) {
+    return !attn_is_packed(p) && p->seq_q > 0 && p->seq_k > 128 && p->seq_k >= 4 * p->seq_q;
+}
+
+/* In steps of one query against one key tile. A third warpgroup hides more of the softmax, which
+ * makes its steps cheaper, but its taller tiles waste more at the edge and on the diagonal. */
+static double estimate_time(const tfan_attn_params *p, const attn_variant *variant, int blocks) {
+    const int64_t seq_q = typical_rows(p, p->seq_q), seq_k = typical_rows(p, p->seq_k);
+    const int64_t tiles = ceil_div(seq_q, variant->query_tile);
+    const double all_tiles = (double)p->batch * (double)p->heads * (double)tiles;
+    const int64_t most_keys = rows_in_reach(p, p->seq_k, variant->query_tile);
+    const double most_steps = (double)ceil_div(most_keys, variant->key_tile);
+    const double step_cost = variant->query_tile * (variant->query_tile > 128 ? 0.89 : 1.0);
+    if (!p->causal || most_keys < seq_k) return ceil(all_tiles / blocks) * most_steps * step_cost;
+    const double mean_tile_end = (double)((tiles + 1) * variant->query_tile) / 2;
+    const double mean_keys = fmax((double)(seq_k - seq_q) + mean_tile_end, (double)seq_k / 2);
+    return fmax(all_tiles / blocks * mean_keys / variant->key_tile, most_steps) * step_cost;
+}
+
+static const attn_variant *choose_variant(const tfan_attn_params *p, int blocks) {
+    const attn_variant *best = NULL;
+    for (const attn_variant *v = attn_fwd_sm90_variants; v->kernel; v++)
+        if (variant_suits(v, p) &&
+            (!best || estimate_time(p, v, blocks) < estimate_time(p, best, blocks)))
+            best = v;
+    return best;
+}
+
+/* Heads that share a tile read their keys once. Options tell heads apart, and padded queries would
+ * have to be trimmed in each head, so neither is folded. */
+static void choose_fold(const tfan_attn_params *p, const attn_variant *variant,
+                        attn_partials *partials) {
+    if (variant->general || variant->query_tile != 128 || p->queries.lengths) return;
+    int shift = 0;
+    while (1 << shift < p->seq_q) shift++;
+    for (int fold = 2; fold <= variant->query_tile >> shift; fold++)
+        if (p->heads / p->kv_heads % fold == 0) partials->fold = fold, partials->head_shift = shift;
+}
+
+/* Times are in steps. Writing and merging a full tile of partial results takes about three. */
+static int choose_splits(const tfan_attn_params *p, const attn_variant *variant, int64_t tiles,
+                         int fold, int blocks) {
+    const int64_t rows = min_i64(p->seq_q, variant->query_tile);
+    const int64_t steps = ceil_div(rows_in_reach(p, p->seq_k, rows), variant->key_tile);
+    const double tile_cost = 1, merge_cost = 3.0 * (double)(rows * fold) / variant->query_tile;
+    int best = 1;
+    double best_time = INFINITY;
+    for (int splits = 1; splits <= steps && splits * tiles <= 4 * (int64_t)blocks; splits++) {
+        const double time =
+            (double)ceil_div(splits * tiles, blocks) *
+            ((double)ceil_div(steps, splits) + tile_cost + (splits > 1 ? merge_cost : 0));
+        if (time < 0.97 * best_time) best = splits, best_time = time;
+    }
+    return best;
+}
+
+static tfan_status plan_tiles(const tfan_attn_params *p, const attn_variant *variant, int blocks,
+                              attn_fwd_args *args) {
+    const int64_t batch = attn_tensor_batch(p);
+    const int64_t tiles = p->seq_q ? scratch_tiles(&args->batch.queries, variant->query_tile) : 0;
+    TRY(check_tile_count(batch * p->heads * max_i64(tiles, 1)));
+    attn_partials *partials = &args->partials;
+    if (has_few_queries(p) && batch * p->heads > 0) {
+        choose_fold(p, variant, partials);
+        partials->splits = choose_splits(p, variant, batch * p->heads / partials->fold * tiles,
+                                         partials->fold, blocks);
+    }
+    const tile_order order = attn_is_packed(p)            ? ORDER_PACKED
+                             : tiles_are_uneven(p, tiles) ? ORDER_PAIRED
+                                                          : ORDER_EVEN;
+    args->schedule = plan_schedule(
+        order, (int)batch, args->heads / partials->fold * partials->splits, (int)tiles, blocks);
+    return success();
+}
+
+/* Returns how many bytes it takes. */
+static size_t divide_scratch(const tfan_attn_params *p, const attn_variant *variant, void *memory,
+                             attn_fwd_args *args, attn_mark_args *marking) {
+    scratch_divider divider = {memory, 0};
+    if (args->partials.splits > 1 || args->partials.fold > 1) {
+        const int64_t row_bytes = 4 * p->batch * p->heads * p->seq_q * args->partials.splits;
+        args->partials.out = take_scratch(&divider, row_bytes * VALUE_DIM(variant->dim));
+        args->partials.lse = take_scratch(&divider, row_bytes);
+    }
+    take_schedule_scratch(&args->schedule, &divider);
+    *marking = plan_marks(p, variant, 1, true, false, &divider);
+    args->marks = marking->by_query;
+    return divider.used;
+}
+
+static tfan_status run_combine(const tfan_attn_params *p, const attn_variant *variant,
+                               const attn_fwd_args *fwd, const tfan_device *device) {
+    const attn_combine_args args = {.partials = fwd->partials,
+                                    .out = p->out,
+                                    .lse = p->lse,
+                                    .sink = p->sink,
+                                    .queries = fwd->batch.queries,
+                                    .heads = fwd->heads,
+                                    .dim_v = fwd->dim_v,
+                                    .partial_dim = VALUE_DIM(variant->dim)};
+    return run_pass(p->dtype == TFAN_F16 ? attn_combine_f16_kernel : attn_combine_bf16_kernel,
+                    &args, ceil_div(p->batch * p->heads * p->seq_q, PASS_WARPS), device);
+}
+
+tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
+                          const gpu_facts *facts, scratch memory) {
+    const int blocks = facts->processors;
+    const attn_variant *variant = choose_variant(p, blocks);
+    REQUIRE(variant, TFAN_UNSUPPORTED, "no sm_90 attention kernel takes this dtype and head dim");
+    attn_fwd_args args = {.out = p->out,
+                          .lse = p->lse,
+                          .batch = batch_of(p),
+                          .partials = {.splits = 1, .fold = 1, .head_shift = UNFOLDED},
+                          .heads = (int)p->heads,
+                          .dim_v = (int)p->dim_v,
+                          .scale_log2 = scale_in_base_2(p),
+                          .options = options_of(p)};
+    attn_mark_args marking;
+    TRY(plan_tiles(p, variant, blocks, &args));
+    CLAIM_SCRATCH(memory, divide_scratch(p, variant, NULL, &args, &marking));
+    if (args.schedule.units == 0) return success();
+    divide_scratch(p, variant, memory.given.data, &args, &marking);
+    args.group = (int)(p->heads / p->kv_heads);
+    args.sink = args.partials.out ? NULL : p->sink;
+
+    const int box_rows = (int)min_i64(variant->query_tile, 1 << args.partials.head_shift);
+    TRY(encode_queries(&args.q, p, &p->q, p->dim, box_rows, variant->query_tile / box_rows));
+    TRY(encode_keys(&args.k, &args.v, p, variant->key_tile));
+    if (args.schedule.units_taken && !attn_is_packed(p))
+        TRY(gpu_zero(args.schedule.units_taken, sizeof(int), device));
+    TRY(run_marking(&marking, device));
+    TRY(run_listing(&(attn_list_args){args.batch, args.schedule, variant->query_tile, false},
+                    device));
+    TRY(run_persistent(variant, &args, &args.schedule, device));
+    if (args.partials.out) TRY(run_combine(p, variant, &args, device));
+    return p->probs ? attn_probs_gpu(p, device) : success();
+}

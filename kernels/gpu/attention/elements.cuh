@@ -1,0 +1,20 @@
+/* Stored elements as floats, and dot products of packed ones. */
+#pragma once
+
+#include "gpu/vendor.h"
+
+/* An element in the low bits of a word. */
+DEVICE_FN float widen(uint32_t bits, tfan_dtype dtype) {
+    const float as_f16 = low_of_pair<TFAN_F16>(bits);
+    return dtype == TFAN_F16 ? as_f16 : __uint_as_float(bits << (dtype == TFAN_BF16 ? 16 : 0));
+}
+
+template <tfan_dtype T> DEVICE_FN float dot_of_pairs(uint32_t a, uint32_t b, float sum) {
+    sum = fmaf(low_of_pair<T>(a), low_of_pair<T>(b), sum);
+    return fmaf(high_of_pair<T>(a), high_of_pair<T>(b), sum);
+}
+
+template <tfan_dtype T> DEVICE_FN float dot_of_eights(uint4 a, uint4 b, float sum) {
+    sum = dot_of_pairs<T>(a.y, b.y, dot_of_pairs<T>(a.x, b.x, sum));
+    return dot_of_pairs<T>(a.w, b.w, dot_of_pairs<T>(a.z, b.z, sum));
+}

@@ -1,0 +1,149 @@
+/* A warp's block of the bias, and of its gradient.
+ *
+ * A staged bias goes through the warp's own shared memory, one step ahead of its use. Any other is
+ * read element by element. Either way it counts as 0 outside the sequences, where it may be NaN. */
+#pragma once
+
+#include "gpu/attention/elements.cuh"
+#include "scores.cuh"
+#include "softmax.h"
+
+/* The forward stages a tile of 16 rows, laid out as in pipeline.cuh. The backward stages 16 bytes
+ * for each lane and each 16 queries, in the order that load_matrices wants. */
+template <bool TRANSPOSED, int COLUMNS>
+DEVICE_FN void start_staging_bias(uint8_t *staging, const tfan_attn_matrix *bias,
+                                  score_block block) {
+    constexpr int ROW_LANES = COLUMNS / 8, ROWS_AT_ONCE = TRANSPOSED ? 16 : LANES / ROW_LANES;
+    const unsigned lane = fresh_lane_index();
+    const int row = (int)(TRANSPOSED ? lane / 16 * 8 + lane % 8 : lane / ROW_LANES);
+    const int chunk = (int)(TRANSPOSED ? lane / 8 % 2 : lane % ROW_LANES);
+    const int query = block.query + row, key = block.key + 8 * chunk;
+    const int bytes = 2 * clamp_int(block.seq_k - key, 0, 8);
+    const uint16_t *from = (const uint16_t *)bias->data + key +
+                           attn_matrix_offset(bias, block.sequence, block.head, query, 0);
+#pragma unroll
+    for (int pass = 0; pass < COLUMNS / 16; pass++, from += ROWS_AT_ONCE * bias->query_stride) {
+        const unsigned tile_row = pass * ROWS_AT_ONCE + row;
+        const unsigned place = TRANSPOSED
+                                   ? (pass * LANES + lane) * 16
+                                   : (chunk / 8 * FRAGMENT_ROWS + tile_row) * PANEL_ROW_BYTES +
+                                         (chunk % 8 ^ tile_row % 8) * 16;
+        copy_chunk_async(shared_address(staging) + place, from,
+                         pass * ROWS_AT_ONCE < block.seq_q - query ? bytes : 0);
+    }
+}
+
+DEVICE_FN float biased(float score, float bias, float factor, float hiding) {
+    return fmaf(bias <= hiding ? -INFINITY : bias, factor, score);
+}
+
+template <tfan_dtype T, bool TRANSPOSED, int COUNT>
+DEVICE_FN void add_staged_bias(float (&scores)[COUNT], const uint8_t *staging, float factor) {
+    const unsigned lane = fresh_lane_index();
+    const uint32_t first =
+        TRANSPOSED ? shared_address(staging) + 16 * lane : matrix_row(staging, lane);
+    wait_for_copied_chunks();
+    __syncwarp();
+#pragma unroll
+    for (int step = 0; step < COUNT / 8; step++) {
+        uint32_t pairs[4];
+        load_matrices<TRANSPOSED>(pairs, TRANSPOSED ? first + step * LANES * 16
+                                                    : matrix_step<FRAGMENT_ROWS>(first, step));
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const float bias = i % 2 ? high_of_pair<T>(pairs[i / 2]) : low_of_pair<T>(pairs[i / 2]);
+            scores[8 * step + i] = biased(scores[8 * step + i], bias, factor, hiding_bias(T));
+        }
+    }
+    __syncwarp();
+}
+
+/* A thread gathers half of its elements at a time, as floats, in its part of the staging memory. A
+ * loop can do that, where one over the scores' registers would have to be unrolled. */
+template <bool TRANSPOSED, int COUNT>
+DEVICE_FN void add_strided_bias(float (&scores)[COUNT], const attn_options *o, score_block block,
+                                uint8_t *staging) {
+    const tfan_dtype dtype = o->bias.dtype;
+    matrix_walk walk = walk_of<TRANSPOSED>(&o->bias, dtype_bytes(dtype), block);
+    float4 *own = (float4 *)staging + fresh_lane_index();
+#pragma unroll
+    for (int first = 0; first < COUNT; first += COUNT / 2) {
+#pragma unroll 1
+        for (int group = 0; group < COUNT / 8; group += 4) {
+            uint32_t bits[16];
+#pragma unroll
+            for (int i = 0; i < 16; i++) {
+                const void *element = walk_element(&walk, i % 4);
+                bits[i] = 0;
+                if (walk_has(&walk, i % 4) && dtype == TFAN_F32)
+                    bits[i] = *(const uint32_t *)element;
+                if (walk_has(&walk, i % 4) && dtype != TFAN_F32)
+                    bits[i] = *(const uint16_t *)element;
+                if (i % 4 == 3) walk_on(&walk);
+            }
+#pragma unroll
+            for (int i = 0; i < 16; i += 4)
+                own[(group + i / 4) * LANES] =
+                    make_float4(widen(bits[i], dtype), widen(bits[i + 1], dtype),
+                                widen(bits[i + 2], dtype), widen(bits[i + 3], dtype));
+        }
+#pragma unroll
+        for (int group = 0; group < COUNT / 8; group++) {
+            const float4 four = own[group * LANES];
+            const float biases[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+            for (int i = first + 4 * group; i < first + 4 * group + 4; i++)
+                scores[i] = biased(scores[i], biases[i % 4], o->bias_factor, hiding_bias(dtype));
+        }
+    }
+}
+
+/* Turns products into scores in base 2, with the cap, the bias and the slopes. A staged bias for
+ * `next` is started, unless its query or key is negative. */
+template <tfan_dtype T, bool TRANSPOSED, int COUNT>
+DEVICE_FN void change_scores(float (&scores)[COUNT], const attn_options *o, float scale_log2,
+                             score_block block, score_block next, uint8_t *bias_staging,
+                             uint4 *cap_derivatives) {
+    const float factor = o->cap_out != 0 ? o->cap_in : scale_log2;
+    scale_rows(scores, factor, factor);
+    if (o->cap_out != 0) cap_scores(scores, o->cap_out, cap_derivatives);
+    if (o->bias_is_staged) {
+        add_staged_bias<T, TRANSPOSED>(scores, bias_staging, o->bias_factor);
+        if (next.query >= 0 && next.key >= 0)
+            start_staging_bias<TRANSPOSED, 2 * COUNT>(bias_staging, &o->bias, next);
+    } else if (o->bias.data) {
+        add_strided_bias<TRANSPOSED>(scores, o, block, bias_staging);
+    }
+    if (o->slopes && block_is_real(block)) subtract_distances<TRANSPOSED>(scores, o, block);
+}
+
+/* ptxas makes a branch of each predicated addition, so a WHOLE block goes without. */
+template <bool WHOLE, int COUNT>
+DEVICE_FN void add_elements(matrix_walk walk, float factor, const float (&values)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        add_if(WHOLE || walk_has(&walk, i % 4), (float *)walk_element(&walk, i % 4),
+               factor * values[i]);
+        if (i % 4 == 3) walk_on(&walk);
+    }
+}
+
+/* Adds factor * ds to dbias. Where the queries share an element, the warp sums them first. */
+template <int COUNT>
+DEVICE_FN void add_to_dbias(const tfan_attn_matrix *dbias, float factor, const float (&ds)[COUNT],
+                            score_block block) {
+    const matrix_walk walk = walk_of<true>(dbias, 4, block);
+    if (dbias->query_stride == 0) {
+        float sums[2] = {0, 0};
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) sums[register_half(i)] += ds[i];
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            add_if(thread_column() == 0 && walk_has(&walk, 2 * half),
+                   (float *)walk_element(&walk, 2 * half), factor * row_sum(sums[half]));
+    } else if (block.key + FRAGMENT_ROWS <= block.seq_k && block.query + 2 * COUNT <= block.seq_q) {
+        add_elements<true>(walk, factor, ds);
+    } else {
+        add_elements<false>(walk, factor, ds);
+    }
+}

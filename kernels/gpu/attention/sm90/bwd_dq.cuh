@@ -1,0 +1,92 @@
+/* How a step's share of dQ reaches the fp32 scratch.
+ *
+ * A consumer warp stages its fragment in shared memory, and the copy engine adds it. Usually the
+ * warp starts that itself, and key tiles add in any order. With dq_turns it hands the fragment to
+ * one of two adder threads, which waits until the lower key tiles have added theirs. The adders
+ * take rounds in turn, so each has two for its waiting. A round is named by its ring position. */
+#pragma once
+
+#include "bwd_shared.cuh"
+#include "fragment.cuh"
+
+/* `ds_at` counts the steps. */
+template <int DIM> DEVICE_FN ring_position dq_round(ring_position ds_at, int round) {
+    return DQ_ROUNDS(DIM) == 1 ? ds_at : ring_position{round, (uint32_t)ds_at.slot};
+}
+
+/* The panel of dQ that a warpgroup computes; at DIM 64 they divide the rows instead. They take
+ * turns at the third of three, and the other gets -1. */
+template <int DIM> DEVICE_FN int dq_panel(int warpgroup, ring_position round) {
+    if (DQ_ROUNDS(DIM) == 1 || round.slot == 0) return warpgroup;
+    return DIM == 256 ? 2 + warpgroup : warpgroup == (int)round.lap ? 2 : -1;
+}
+
+template <BWD_TEMPLATE>
+DEVICE_FN void start_adding(const attn_bwd_args *a, BWD_SHARED *s, int warp, int tile,
+                            ring_position round) {
+    constexpr int TILE_FRAGMENTS = BWD_QUERY_TILE(DIM) * DIM / FRAGMENT_FLOATS;
+    const int panel = dq_panel<DIM>(warp / 4, round);
+    const int fragment = DIM == 64 ? warp : warp % 4 * (DIM / PANEL) + panel;
+    if (DIM != 192 || panel >= 0)
+        add_floats_async(a->dq_fragments +
+                             ((int64_t)tile * TILE_FRAGMENTS + fragment) * FRAGMENT_FLOATS,
+                         s->staging[warp], FRAGMENT_FLOATS);
+}
+
+/* The warp's staging buffer, once the copy engine has read what it held before `round`. */
+template <BWD_TEMPLATE>
+DEVICE_FN float *claim_staging(const attn_bwd_args *a, BWD_SHARED *s, int warp,
+                               ring_position round) {
+    if (a->dq_turns)
+        ring_wait_released(&s->dq_ring, ring_previous(&s->dq_ring, round));
+    else
+        wait_for_added_floats();
+    __syncwarp();
+    return s->staging[warp];
+}
+
+template <BWD_TEMPLATE>
+DEVICE_FN void hand_to_adder(BWD_SHARED *s, int warp, dq_target target, int slot) {
+    if (warp == 0) s->dq_targets[slot] = target;
+    __syncwarp();
+    warp_arrive(&s->dq_ring.full[slot]);
+}
+
+/* Sends off what the warp has staged. */
+template <BWD_TEMPLATE>
+DEVICE_FN void send_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, dq_target target,
+                       ring_position round) {
+    async_proxy_fence();
+    __syncwarp();
+    if (a->dq_turns)
+        hand_to_adder(s, warp, target, round.slot);
+    else if (elected_lane())
+        start_adding(a, s, warp, target.tile, round);
+    __syncwarp();
+}
+
+/* A consumer warp's last act. */
+template <BWD_TEMPLATE>
+DEVICE_FN void end_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, ring_position next_round) {
+    claim_staging(a, s, warp, next_round);
+    if (!a->dq_turns) return;
+    hand_to_adder(s, warp, {-1, 0}, 0);
+    hand_to_adder(s, warp, {-1, 0}, 1);
+}
+
+template <BWD_TEMPLATE>
+DEVICE_FN void add_dq_in_turn(const attn_bwd_args *a, BWD_SHARED *s, int adder) {
+    for (ring_position round = {adder, 0};; round.lap ^= 1) {
+        ring_wait_full(&s->dq_ring, round);
+        const dq_target target = s->dq_targets[adder];
+        if (target.tile < 0) return;
+        int *counter = a->dq_turns + (DQ_ROUNDS(DIM) == 1 ? target.tile : 2 * target.tile + adder);
+        wait_for_turn(counter, target.turn);
+#pragma unroll 1
+        for (int warp = 0; warp < CONSUMER_WARPS; warp++)
+            start_adding(a, s, warp, target.tile, round);
+        wait_for_added_floats();
+        mbarrier_arrive(&s->dq_ring.empty[adder]);
+        pass_turn(counter);
+    }
+}

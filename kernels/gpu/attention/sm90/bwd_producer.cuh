@@ -1,0 +1,149 @@
+/* The backward's producer thread: it picks key tiles, and streams past each the Q and dO tiles of
+ * every query head that uses it. */
+#pragma once
+
+#include "bwd_shared.cuh"
+#include "marks.cuh"
+
+/* Fills in `work` and the route, for the `repeat`th key tile of the cursor's unit. */
+template <BWD_TEMPLATE>
+DEVICE_FN void describe_work(const attn_bwd_args *a, BWD_SHARED *s, unsigned repeat,
+                             bwd_work *work) {
+    constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM);
+    schedule_cursor *cursor = &s->cursor;
+    unsigned head = cursor->head; /* among the sequence's key heads times splits */
+    if (GENERAL) {
+        head += repeat % a->serial_heads;
+        if (a->serial_sequences > 1)
+            cursor->sequence = sequence_of(&a->batch, (int)(repeat / a->serial_heads));
+    }
+    work->sequence = cursor->sequence.index;
+    work->batch = tensor_batch(&a->batch, work->sequence);
+    work->kv_head = (int)(head / a->splits);
+    work->split = (int)(head % a->splits);
+    work->key = cursor->rank * KEY_TILE;
+    work->keys = cursor->sequence.keys;
+    work->band = attn_band_of(a->batch.window, cursor->sequence.queries.length, work->keys.length);
+
+    const int begin = band_query_begin(work->band, work->key);
+    const int end = band_query_end(work->band, min(work->key + KEY_TILE, work->band.seq_k) - 1);
+    const int first = begin / QUERY_TILE;
+    const mark_word *marks =
+        GENERAL ? mark_line(&a->marks, work->sequence, (int)head, cursor->rank) : NULL;
+    const int last = last_shown_tile(marks, first, begin < end ? (end - 1) / QUERY_TILE : -1);
+    /* Long key tiles go down from the last query and short ones up from their first. Blocks that do
+     * one and then the other thus all reach the same queries at the same time, in L2. */
+    const bool upwards =
+        a->schedule.order == ORDER_PAIRED && !marks && 2 * cursor->rank >= cursor->tiles;
+    work->steps = count_shown_tiles(marks, first, last) * a->heads_per_split;
+    work->first_step = {(upwards ? first : last) * QUERY_TILE, (int)head * a->heads_per_split};
+    s->route = {marks, first, work->first_step.head,
+                first_scratch_tile(&a->batch.queries, QUERY_TILE, work->sequence,
+                                   cursor->sequence.queries.start),
+                upwards ? 1 : -1};
+}
+
+/* A query tile goes through all its heads before the next. */
+template <BWD_TEMPLATE>
+DEVICE_FN query_place place_after(const attn_bwd_args *a, const BWD_SHARED *s, query_place place) {
+    constexpr int QUERY_TILE = BWD_QUERY_TILE(DIM);
+    const bwd_route *route = &s->route;
+    if (place.head + 1 < route->first_head + a->heads_per_split)
+        return {place.query, place.head + 1};
+    int tile = place.query / QUERY_TILE + route->tile_step;
+    if (GENERAL && route->marks) tile = last_shown_tile(route->marks, route->first_tile, tile);
+    return {tile * QUERY_TILE, route->first_head};
+}
+
+/* How many key tiles of a lower rank have a step for this query tile. */
+template <BWD_TEMPLATE>
+DEVICE_FN int turn_at(const attn_bwd_args *a, const BWD_SHARED *s, const bwd_work *work,
+                      int query) {
+    const mark_word *marks =
+        GENERAL ? mark_line(&a->marks_by_query, work->sequence,
+                            work->kv_head * a->splits + work->split, query / BWD_QUERY_TILE(DIM))
+                : NULL;
+    return count_shown_tiles(marks, band_key_begin(work->band, query) / BWD_KEY_TILE(DIM),
+                             s->cursor.rank - 1);
+}
+
+template <BWD_TEMPLATE>
+DEVICE_FN tile_source query_source(const attn_bwd_args *a, const BWD_SHARED *s,
+                                   const bwd_work *work, query_place place) {
+    return source_of(s->cursor.sequence.queries, a->batch.queries.rows, place.query, place.head,
+                     work->batch);
+}
+
+/* Returns the place of the next step, if `steps_after` is not 0. */
+template <BWD_TEMPLATE>
+DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, ring_position at,
+                                      const bwd_work *work, query_place place, int steps_after) {
+    constexpr int QUERY_TILE = BWD_QUERY_TILE(DIM), DIM_V = VALUE_DIM(DIM);
+    constexpr bool LONE_DOUT = BWD_SHARED::LONE_DOUT;
+    const int heads = a->kv_heads * a->splits * a->heads_per_split;
+    const int tile = (work->batch * heads + place.head) * a->query_tiles +
+                     s->route.first_scratch_tile + place.query / QUERY_TILE;
+    const int turn = a->dq_turns ? turn_at(a, s, work, place.query) : 0;
+    const query_place next = steps_after > 0 ? place_after(a, s, place) : query_place{-1, 0};
+    const bool reads_mask = GENERAL && tile_is_holed(s->route.marks, place.query / QUERY_TILE);
+
+    ring_wait_empty(&s->query_ring, at);
+    s->step[at.slot] = {place, {tile, turn}, next, reads_mask};
+    const tile_source source = query_source(a, s, work, place);
+    mbarrier *full = expect_tile<QUERY_TILE, DIM + (LONE_DOUT ? 0 : DIM_V)>(
+        &s->trim, q_buffer(s, at.slot), source.rows, &s->query_ring.full[at.slot],
+        sizeof s->stats[0]);
+    load_tile<QUERY_TILE, DIM>(q_buffer(s, at.slot), &a->q, source.at, full, EVICT_NORMAL);
+    load_bytes(s->stats[at.slot], a->stats + (int64_t)tile * 2 * QUERY_TILE, sizeof s->stats[0],
+               full);
+    if (LONE_DOUT) {
+        ring_wait_empty(&s->dout_ring, dout_position(at));
+        full = expect_tile<QUERY_TILE, DIM_V>(&s->trim, dout_buffer(s, 0), source.rows,
+                                              &s->dout_ring.full[0]);
+    }
+    load_tile<QUERY_TILE, DIM_V>(dout_buffer(s, at.slot), &a->dout, source.at, full, EVICT_NORMAL);
+    return next;
+}
+
+template <BWD_TEMPLATE>
+DEVICE_FN void produce_keys(const attn_bwd_args *a, BWD_SHARED *s, unsigned number) {
+    constexpr int KEY_TILE = BWD_KEY_TILE(DIM), DIM_V = VALUE_DIM(DIM);
+    const bwd_work *work = &s->work[number % 4];
+    ring_wait_empty(&s->key_ring, {0, number % 2});
+    if (work->steps <= 0) return mbarrier_arrive(&s->key_ring.full[0]);
+    const tile_source source =
+        source_of(work->keys, a->batch.keys.rows, work->key, work->kv_head, work->batch);
+    mbarrier *full =
+        expect_tile<KEY_TILE, DIM + DIM_V>(&s->trim, s->k_and_v, source.rows, &s->key_ring.full[0]);
+    load_tile<KEY_TILE, DIM>(s->k_and_v, &a->k, source.at, full, EVICT_FIRST);
+    load_tile<KEY_TILE, DIM_V>(v_buffer(s), &a->v, source.at, full, EVICT_FIRST);
+}
+
+template <BWD_TEMPLATE> DEVICE_FN void produce(const attn_bwd_args *a, BWD_SHARED *s) {
+    ring_position query_at = {};
+    unsigned number = 0; /* of the key tile */
+    schedule_begin(&s->cursor);
+    while (schedule_advance<BWD_KEY_TILE(DIM), true>(&a->schedule, &a->batch, &s->cursor)) {
+        const int repeats = GENERAL ? a->serial_sequences * a->serial_heads : 1;
+#pragma unroll 1
+        for (int repeat = 0; repeat < repeats; repeat++, number++) {
+            bwd_work *work = &s->work[number % 4];
+            describe_work(a, s, repeat, work);
+            query_place place = work->first_step;
+            int steps = work->steps;
+#pragma unroll 1
+            do {
+                if (steps > 0) {
+                    place = produce_queries(a, s, query_at, work, place, steps - 1);
+                    query_at = ring_next(&s->query_ring, query_at);
+                }
+                /* The first queries can load while the consumers still use the old keys. */
+                if (steps == work->steps) produce_keys(a, s, number);
+            } while (--steps > 0);
+        }
+    }
+    s->work[number % 4].steps = -1;
+    ring_wait_empty(&s->key_ring, {0, number % 2});
+    mbarrier_arrive(&s->key_ring.full[0]);
+    if (is_ragged(&a->batch)) dismiss_trimmer(&s->trim);
+}

@@ -1,0 +1,95 @@
+/* The backward's shared memory: what its warps hand to each other. */
+#pragma once
+
+#include "schedule.cuh"
+#include "trim.cuh"
+
+enum { CONSUMER_WARPS = 8 };
+
+/* A tile of Q and dO. The query is the first, counted from the sequence's start. */
+typedef struct {
+    int query, head;
+} query_place;
+
+/* Published with K and V. */
+typedef struct {
+    int sequence, batch, kv_head, split;
+    int key; /* the tile's first, counted from the sequence's start */
+    attn_span keys;
+    attn_band band;
+    int steps; /* negative: no work is left */
+    query_place first_step;
+} bwd_work;
+
+/* dq's scratch tile among those of all heads, and how many key tiles add to it before this one. */
+typedef struct {
+    int tile, turn;
+} dq_target;
+
+/* Published with Q. */
+typedef struct {
+    query_place place;
+    dq_target dq;
+    query_place next; /* general variants only; its query is negative after the last step */
+    int reads_mask;
+} bwd_step;
+
+/* What the producer needs at each step of a key tile, but has no registers for. */
+typedef struct {
+    const mark_word *marks;
+    int first_tile, first_head, first_scratch_tile;
+    int tile_step; /* 1 or -1 */
+} bwd_route;
+
+template <int DIM, bool GENERAL> struct bwd_shared {
+    static constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM),
+                         DIM_V = VALUE_DIM(DIM), STAGES = DIM == 128 && !GENERAL ? 3 : 2;
+    /* dO follows Q in each stage, unless there is room for only one. That has a ring of its own. */
+    static constexpr bool LONE_DOUT = DIM == 256;
+    static constexpr int Q_BYTES = QUERY_TILE * DIM * 2, DOUT_BYTES = QUERY_TILE * DIM_V * 2;
+    static constexpr int STAGE_BYTES = Q_BYTES + (LONE_DOUT ? 0 : DOUT_BYTES);
+    static constexpr int BIAS_BYTES = GENERAL ? FRAGMENT_ROWS * QUERY_TILE * 2 : 0;
+
+    alignas(1024) uint8_t k_and_v[KEY_TILE * (DIM + DIM_V) * 2];
+    uint8_t queries[STAGES * STAGE_BYTES + (LONE_DOUT ? DOUT_BYTES : 0)];
+    /* dS^T. A buffer is free again two steps later: by then the other consumer has published the
+     * step between, which it did after finishing its dQ from this buffer. */
+    uint8_t ds[2][KEY_TILE * QUERY_TILE * 2];
+    /* For dQ; before that for a cap's derivatives, and at a tile's end for dK and dV. */
+    float staging[CONSUMER_WARPS][FRAGMENT_FLOATS];
+    uint8_t bias[CONSUMER_WARPS * BIAS_BYTES + 16];
+    float stats[STAGES][2 * QUERY_TILE];
+    bwd_step step[STAGES];
+    /* By number: one is written while the last is in use and the one before writes dK and dV. */
+    bwd_work work[4];
+    ring<1> key_ring, dout_ring;
+    ring<STAGES> query_ring;
+    mbarrier ds_full[2];
+    ring<2> dq_ring; /* from the consumers to the adders; see bwd_dq.cuh */
+    dq_target dq_targets[2];
+    trimmer trim;
+    schedule_cursor cursor;
+    bwd_route route;
+};
+
+/* The template arguments that name a variant. */
+#define BWD_TEMPLATE int DIM, bool GENERAL
+#define BWD_SHARED bwd_shared<DIM, GENERAL>
+
+template <BWD_TEMPLATE> DEVICE_FN uint8_t *v_buffer(BWD_SHARED *s) {
+    return s->k_and_v + BWD_KEY_TILE(DIM) * DIM * 2;
+}
+
+template <BWD_TEMPLATE> DEVICE_FN uint8_t *q_buffer(BWD_SHARED *s, int stage) {
+    return s->queries + stage * BWD_SHARED::STAGE_BYTES;
+}
+
+template <BWD_TEMPLATE> DEVICE_FN uint8_t *dout_buffer(BWD_SHARED *s, int stage) {
+    return BWD_SHARED::LONE_DOUT ? q_buffer(s, BWD_SHARED::STAGES)
+                                 : q_buffer(s, stage) + BWD_SHARED::Q_BYTES;
+}
+
+/* A lone dO's ring goes round once for each of Q's two stages. */
+DEVICE_FN ring_position dout_position(ring_position query_at) {
+    return {0, (uint32_t)query_at.slot};
+}

@@ -1,0 +1,51 @@
+/* Merges the partial results of a forward whose keys were split or whose heads were folded. */
+#include <math.h>
+
+#include "softmax.cuh"
+
+/* A warp takes one query, and a lane eight of its columns. */
+template <tfan_dtype T>
+static __global__ void __launch_bounds__(PASS_THREADS) attn_fwd_combine(
+    KERNEL_ARGS(attn_combine_args) a) {
+    const int64_t rows = (int64_t)a.queries.count * a.heads * a.queries.rows;
+    const int64_t row = (int64_t)blockIdx.x * PASS_WARPS + threadIdx.x / LANES;
+    const int flat_head = (int)(row / a.queries.rows), query = (int)(row % a.queries.rows);
+    const int batch = flat_head / a.heads, head = flat_head % a.heads, column = 8 * lane_index();
+    wait_for_earlier_kernels();
+    if (row >= rows || column >= a.dim_v) return;
+
+    const bool is_real = query < side_span(&a.queries, batch).length;
+    const int splits = is_real ? a.partials.splits : 0;
+    const float sink = is_real && a.sink ? a.sink[head] : -INFINITY;
+    float top = fmaxf(sink, -FLT_MAX);
+#pragma unroll 8
+    for (int split = 0; split < splits; split++)
+        top = fmaxf(top, a.partials.lse[split * rows + row]);
+
+    float sum = fast_exp2((sink - top) * LOG2_E), out[8] = {};
+#pragma unroll 8
+    for (int split = 0; split < splits; split++) {
+        const int64_t index = split * rows + row;
+        const float weight = fast_exp2((a.partials.lse[index] - top) * LOG2_E);
+        const float2 *part = (const float2 *)(a.partials.out + index * a.partial_dim) +
+                             column / 16 * 8 + column / 8 % 2;
+        sum += weight;
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) {
+            const float2 pair = part[i];
+            out[i] = fmaf(weight, pair.x, out[i]);
+            out[i + 1] = fmaf(weight, pair.y, out[i + 1]);
+        }
+    }
+
+    const float factor = sum == 0 ? 0 : __fdividef(1, sum);
+    uint32_t pairs[4];
+    scale_rows(out, factor, factor);
+    pack<T>(pairs, out);
+    *(uint4 *)((uint16_t *)a.out.data + attn_offset(&a.out, batch, query, head) + column) =
+        make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    if (column == 0) a.lse[row] = fmaf(__log2f(sum), LN_2, top);
+}
+
+const void *const attn_combine_bf16_kernel = (const void *)attn_fwd_combine<TFAN_BF16>;
+const void *const attn_combine_f16_kernel = (const void *)attn_fwd_combine<TFAN_F16>;

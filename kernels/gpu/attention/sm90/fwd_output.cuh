@@ -1,0 +1,69 @@
+/* How a consumer warp of the forward ends a query tile. */
+#pragma once
+
+#include "fwd_shared.cuh"
+#include "softmax.cuh"
+
+/* Writes the warp's rows to the partials. */
+template <int COUNT>
+DEVICE_FN void store_partials(const attn_fwd_args *a, const fwd_work *work, int warp_row,
+                              const float (&out)[COUNT], const float (&lse)[2]) {
+    const int lane = fresh_lane_index();
+    const int64_t first_head =
+        ((int64_t)work->split * a->batch.queries.count + work->batch) * a->heads + work->head;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int row = warp_row + lane / 4 + 8 * half;
+        const int head = row >> a->partials.head_shift, query = query_in_row(a, work, row);
+        const bool is_real = head < a->partials.fold && query < work->band.seq_q;
+        const int64_t index = (first_head + head) * a->batch.queries.rows + query;
+        float *to = a->partials.out + index * 2 * COUNT + lane % 4 * 4;
+#pragma unroll
+        for (int i = 2 * half; i < COUNT; i += 8, to += 16)
+            store_if(is_real, to,
+                     make_uint4(__float_as_uint(out[i]), __float_as_uint(out[i + 1]),
+                                __float_as_uint(out[i + 4]), __float_as_uint(out[i + 5])));
+        if (is_real) a->partials.lse[index] = lse[half];
+    }
+}
+
+/* Writes out and lse for the query tile at `at`. */
+template <tfan_dtype T, FWD_TEMPLATE>
+DEVICE_FN void finish_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position at, int warp_row,
+                           float (&out)[VALUE_DIM(DIM) / 2], running_softmax softmax) {
+    const fwd_work *work = &s->work[at.slot];
+    float factor[2], lse[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        float sum = row_sum(softmax.sum[half]), shift = softmax.shift[half];
+        float gain = GENERAL ? a->options.dropout.gain : 1;
+        if (a->sink) gain *= add_sink(&sum, &shift, a->sink[work->head]);
+        if (query_in_row(a, work, warp_row + thread_row(half)) >= work->band.seq_q) sum = 0;
+        factor[half] = sum == 0 ? 0 : __fdividef(gain, sum);
+        lse[half] = (shift + __log2f(sum)) * LN_2;
+    }
+    scale_rows(out, factor[0], factor[1]);
+
+    if (a->partials.out) {
+        store_partials(a, work, warp_row, out, lse);
+    } else {
+        const int query = work->query + warp_row, rows = work->queries.room - query;
+        const tile_origin first = {work->queries.start + query, work->head, work->batch};
+        float *first_lse = a->lse + first.row +
+                           ((int64_t)first.batch * a->heads + first.head) * a->batch.queries.rows;
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            if (thread_column() == 0 && thread_row(half) < rows)
+                first_lse[thread_row(half)] = lse[half];
+        const global_rows to = rows_at(&a->out, first, rows, a->dim_v);
+        if (FWD_SHARED::Q_BUFFERS == 1)
+            store_rows_by_panel<T>(to, out, out_staging(s, warp_row / FRAGMENT_ROWS));
+        else
+            store_rows<T, FWD_SHARED::QUERY_TILE>(to, out,
+                                                  q_buffer(s, at) + warp_row * PANEL_ROW_BYTES);
+    }
+    if (FWD_SHARED::Q_BUFFERS > 1) {
+        __syncwarp();
+        ring_release(&s->q_ring, at);
+    }
+}

@@ -1,0 +1,75 @@
+/* A producer thread's way through a schedule; see schedule.h. */
+#pragma once
+
+#include "gpu/vendor.h"
+#include "schedule.h"
+
+/* Kept in shared memory: the producer has few registers, and needs this only between tiles. */
+typedef struct {
+    attn_sequence sequence;
+    int head, rank, tiles; /* the head is one of the sequence's, and has this many tiles */
+    int unit, second_rank; /* negative before the first unit, and for no second tile */
+} schedule_cursor;
+
+DEVICE_FN void schedule_begin(schedule_cursor *cursor) { cursor->unit = cursor->second_rank = -1; }
+
+DEVICE_FN int take_unit(const tile_schedule *s, int last_unit) {
+    if (s->order >= ORDER_RANKED) return atomicAdd(s->units_taken, 1);
+    if (last_unit < 0) return (int)blockIdx.x;
+    return s->blocks + (s->units_taken ? atomicAdd(s->units_taken, 1) : last_unit);
+}
+
+/* Returns the head. Sections are counted from the end, so that the last is a full one. */
+DEVICE_FN int place_ranked(const tile_schedule *s, unsigned unit, unsigned heads, unsigned tiles,
+                           int *rank) {
+    const unsigned full = section_heads(heads, tiles, s->blocks);
+    const unsigned heads_after = (heads - 1 - unit / tiles) / full * full;
+    const unsigned size = min(full, heads - heads_after), first = heads - heads_after - size;
+    *rank = (int)((unit - first * tiles) / size);
+    return (int)(first + (unit - first * tiles) % size);
+}
+
+/* Returns the head. It serves EVEN too, where no head trails and none has a mirror. */
+DEVICE_FN int place_paired(const tile_schedule *s, int unit, schedule_cursor *cursor) {
+    const int trailing_unit = unit - s->leading_heads * s->units_per_leading_head;
+    const bool trails = trailing_unit >= 0;
+    const unsigned number = trails ? trailing_unit : unit;
+    const unsigned divisor = trails ? s->trailing_heads : s->units_per_leading_head;
+    const int quotient = (int)(number / divisor), remainder = (int)(number % divisor);
+    const int mirror = s->tiles - 1 - remainder;
+    cursor->rank = trails ? quotient : remainder;
+    if (!trails && mirror >= s->units_per_leading_head) cursor->second_rank = mirror;
+    return trails ? s->leading_heads + remainder : quotient;
+}
+
+DEVICE_FN int tiles_in_room(int room, int tile_rows) { return (room + tile_rows - 1) / tile_rows; }
+
+/* False when no tile is left. The tiles have TILE_ROWS keys, or queries. */
+template <int TILE_ROWS, bool OF_KEYS>
+DEVICE_FN bool schedule_advance(const tile_schedule *s, const attn_batch *batch,
+                                schedule_cursor *cursor) {
+    if (cursor->second_rank >= 0) {
+        cursor->rank = cursor->second_rank;
+        cursor->second_rank = -1;
+        return true;
+    }
+    const int unit = cursor->unit = take_unit(s, cursor->unit);
+    if (unit >= s->units) return false;
+    if (s->order == ORDER_PACKED) {
+        const packed_slot slot = s->slots[(unsigned)unit / s->heads];
+        if (slot.first_slot < 0) return false;
+        cursor->sequence = slot.sequence;
+        cursor->tiles = tiles_in_room(
+            OF_KEYS ? slot.sequence.keys.room : slot.sequence.queries.room, TILE_ROWS);
+        cursor->head = place_ranked(s, unit - slot.first_slot * s->heads, s->heads, cursor->tiles,
+                                    &cursor->rank);
+        return true;
+    }
+    const unsigned head = s->order == ORDER_RANKED
+                              ? place_ranked(s, unit, s->leading_heads, s->tiles, &cursor->rank)
+                              : place_paired(s, unit, cursor);
+    cursor->tiles = s->tiles;
+    cursor->head = (int)(head % s->heads);
+    cursor->sequence = sequence_of(batch, (int)(head / s->heads));
+    return true;
+}
