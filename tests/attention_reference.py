@@ -64,6 +64,7 @@ class Steps:
     v: Tensor
     scale: float
     bias_scale: float
+    visible: Tensor
     cap_slope: Tensor | float
     weights: Tensor
     sink_weight: Tensor
@@ -134,8 +135,9 @@ def steps(
     column = (*scores.shape[:3], 1)
     sink_scores = scores.new_zeros(column) if sink is None else sink[:, None, None].expand(column)
     sink_visible = visible.new_zeros(column) if sink is None else sink_scores != -math.inf
+    visible = visible.expand(scores.shape)
     weights, lse = reference.masked_softmax(
-        torch.cat([scores, sink_scores], -1), torch.cat([visible.expand(scores.shape), sink_visible], -1)
+        torch.cat([scores, sink_scores], -1), torch.cat([visible, sink_visible], -1)
     )
     weights, sink_weight = weights[..., :-1], weights[..., -1:]
 
@@ -153,6 +155,7 @@ def steps(
         v,
         scale,
         bias_scale,
+        visible,
         cap_slope,
         weights,
         sink_weight,
@@ -174,10 +177,13 @@ def attention(q, k, v, return_lse=False, return_attn_probs=False, **options):
     return tuple(results) if len(results) > 1 else results[0]
 
 
-@torch.no_grad()
-def magnitudes(q, k, v, dout, dlse, **options):
+def over_groups(t, kv_heads):
+    return t.unflatten(1, (kv_heads, -1)).sum(2)
+
+
+def magnitudes(s, dout, dlse, bias, kv_heads):
     """For each result, the largest root-sum-square of the terms that one of its elements sums."""
-    s, (heads, kv_heads) = steps(q, k, v, **options), (q.shape[-2], k.shape[-2])
+    heads = s.q.shape[1]
     dout = torch.zeros_like(s.out) if dout is None else s.queries.take(dout, heads)
     dlse = 0.0 if dlse is None else s.queries.take(dlse.mT[..., None], heads).where(s.lse.isfinite(), 0)
 
@@ -188,20 +194,33 @@ def magnitudes(q, k, v, dout, dlse, **options):
     dscore_squares = dscores**2 + s.weights**2 * row_term_squares
     to_logits = s.scale * s.cap_slope
 
-    def over_groups(t):
-        return t.unflatten(1, (kv_heads, heads // kv_heads)).sum(2)
-
     squares = {
         "out": out_squares,
         "lse": (s.weights * (1 + s.scale**2 * s.q**2 @ s.k.mT**2)).sum(-1),
         "dq": (dscores * to_logits) ** 2 @ s.k**2 + row_term_squares * (s.weights * to_logits @ s.k) ** 2,
-        "dk": over_groups((dscore_squares * to_logits**2).mT @ s.q**2),
-        "dv": over_groups(s.probs.mT**2 @ dout**2),
+        "dk": over_groups((dscore_squares * to_logits**2).mT @ s.q**2, kv_heads),
+        "dv": over_groups(s.probs.mT**2 @ dout**2, kv_heads),
         "dsink": (s.sink_weight**2 * (row_term**2 + row_term_squares)).sum((0, 2, 3)),
     }
-    if options.get("bias") is not None:
-        squares["dbias"] = s.bias_scale**2 * dscore_squares.sum_to_size(options["bias"].shape)
+    if bias is not None:
+        squares["dbias"] = s.bias_scale**2 * dscore_squares.sum_to_size(bias.shape)
     return {name: math.sqrt(reference.largest(t)) for name, t in squares.items()}
+
+
+def certain_zeros(s, bias, kv_heads):
+    """For each result, the elements to which nothing contributes. These allow no error."""
+    blind_queries = s.queries.give(~s.visible.any(-1, keepdim=True), True)
+    unseen_keys = s.keys.give(over_groups(s.visible.any(-2)[..., None], kv_heads) == 0, True)
+    zeros = {
+        "out": blind_queries,
+        "dq": blind_queries,
+        "dk": unseen_keys,
+        "dv": unseen_keys,
+        "probs": s.probs == 0,
+    }
+    if bias is not None:
+        zeros["dbias"] = s.visible.int().sum_to_size(bias.shape) == 0
+    return zeros
 
 
 def results(function, q, k, v, dout, dlse=None, *, frozen=(), **options):
@@ -247,10 +266,13 @@ class Expected:
         self.dtype = q.dtype
         self.exact = results(attention, frozen=frozen, **wide)
         self.unfused = results(attention, frozen=frozen, **arguments)
-        self.magnitudes = magnitudes(**wide)
+        dout, dlse = wide.pop("dout"), wide.pop("dlse")
+        s, bias, kv_heads = steps(**wide), wide.get("bias"), k.shape[-2]
+        self.magnitudes = magnitudes(s, dout, dlse, bias, kv_heads)
+        self.zeros = certain_zeros(s, bias, kv_heads)
 
-    def assert_met_by(self, actual):
-        assert actual.keys() == self.exact.keys()
+    def assert_met_by(self, actual, without=()):
+        assert actual.keys() == self.exact.keys() - set(without)
         faults = []
         for name, t in actual.items():
             dtype = torch.float32 if name in ("lse", "probs") else self.unfused[name].dtype
@@ -262,6 +284,8 @@ class Expected:
                     name, t, self.exact[name], self.unfused[name], self.magnitudes.get(name, 0.0), coarsest
                 )
             )
+            if name in self.zeros and ((t != 0) & self.zeros[name]).any():
+                faults.append(f"{name} is not 0 everywhere that nothing contributes to it")
         assert not any(faults), "\n".join(filter(None, faults))
 
 

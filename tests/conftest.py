@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from attention_cases import Maker
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
@@ -14,6 +16,17 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=[torch.bfloat16], ids=str)
+def dtype(request):
+    """For tests that do not list their own."""
+    return request.param
+
+
+@pytest.fixture
+def make(device, dtype):
+    return Maker(device, dtype)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -23,6 +36,13 @@ def seeded():
 def nan_filled_memory():
     """torch.empty gives NaNs, so an element that is read or returned without being written shows."""
     torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def deterministic_algorithms():
+    torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
 

@@ -1,4 +1,4 @@
-"""Plain PyTorch definitions of the operators, and the accuracy promise that is measured against them.
+"""Plain PyTorch definitions of the norms and softmax, and the accuracy promise of every operator.
 
 Each definition works in the dtype of its inputs. In float64 it is the reference; in the operator's own
 dtype it is the "unfused" result whose error sets the tolerance.
@@ -12,6 +12,7 @@ HIDING_BIAS = -1e9
 
 
 def hides(bias):
+    """The comparison is in the bias's dtype, so -1e9 still hides after rounding to bf16."""
     return (bias <= HIDING_BIAS) | (bias == torch.finfo(bias.dtype).min)
 
 
@@ -25,43 +26,6 @@ def masked_softmax(logits, visible):
     logits = logits.masked_fill(~visible & has_any, -math.inf)
     weights = torch.softmax(logits, -1).masked_fill(~has_any, 0)
     return weights, torch.logsumexp(logits, -1).masked_fill(~has_any.squeeze(-1), -math.inf)
-
-
-def heads_first(t, heads):
-    return t.repeat_interleave(heads // t.shape[2], dim=2).transpose(1, 2)
-
-
-def attention_weights(q, k, causal, scale):
-    scores = heads_first(q, q.shape[2]) @ heads_first(k, q.shape[2]).transpose(2, 3) * scale
-    visible = causal_mask(q.shape[1], k.shape[1], q.device)
-    return masked_softmax(scores, visible if causal else torch.ones_like(visible))
-
-
-def attention(q, k, v, causal=False, softmax_scale=None, return_lse=False):
-    scale = q.shape[3] ** -0.5 if softmax_scale is None else softmax_scale
-    weights, lse = attention_weights(q, k, causal, scale)
-    out = (weights @ heads_first(v, q.shape[2])).transpose(1, 2)
-    return (out, lse) if return_lse else out
-
-
-def attention_magnitudes(q, k, v, dout, causal=False, softmax_scale=None):
-    """The largest root-sum-square of the terms that an element of out, dq, dk and dv sums."""
-    q, k, v, dout = (t.detach().double() for t in (q, k, v, dout))
-    heads, scale = q.shape[2], q.shape[3] ** -0.5 if softmax_scale is None else softmax_scale
-    p, _ = attention_weights(q, k, causal, scale)
-    group = (k.shape[2], heads // k.shape[2])
-    q, k, v, dout = (heads_first(t, heads) for t in (q, k, v, dout))
-    out = p @ v
-    ds = p * (dout @ v.mT - (dout * out).sum(-1, keepdim=True))
-    out_squares = p**2 @ v**2 + out**2
-    row_sum_squares = (dout**2 * out_squares).sum(-1, keepdim=True)
-    squares = [
-        out_squares,
-        scale**2 * (ds**2 @ k**2 + row_sum_squares * (p @ k) ** 2),
-        scale**2 * ((ds**2 + p**2 * row_sum_squares).mT @ q**2).unflatten(1, group).sum(2),
-        ((p**2).mT @ dout**2).unflatten(1, group).sum(2),
-    ]
-    return [math.sqrt(largest(t)) for t in squares]
 
 
 def gain(weight, zero_centered):

@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import reference
 import turbofan
+from watcher import Watcher
 
 OPS = torch.ops.turbofan
 
@@ -20,6 +22,8 @@ class Operator:
     shapes: Callable  # of the tensor arguments, for a batch size and a length
     options: tuple = ()
     writes: bool = False
+    keywords: tuple = ()  # the names of the last tensor arguments, which cannot go by position
+    extras: Callable = lambda *inputs: {}  # more keywords, which have no gradient and follow the sizes
 
     def inputs(self, device, batch=2, length=128):
         """Matrices and above are stored with their first two dimensions swapped, except the second."""
@@ -29,9 +33,15 @@ class Operator:
             for i, t in enumerate(tensors)
         ]
 
+    def arguments(self, inputs):
+        """Positional and keyword, but for the options."""
+        count = len(inputs) - len(self.keywords)
+        return inputs[:count], dict(zip(self.keywords, inputs[count:], strict=True)) | self.extras(*inputs)
+
     def __call__(self, *inputs):
         """What it returns or, for those that return nothing, its inputs."""
-        results = getattr(turbofan, self.name)(*inputs, **dict(self.options))
+        positional, keywords = self.arguments(inputs)
+        results = getattr(turbofan, self.name)(*positional, **keywords, **dict(self.options))
         return inputs if results is None else results
 
 
@@ -39,11 +49,54 @@ def rows_and_vectors(rows, vectors):
     return lambda b, s: [(b, s, 64)] * rows + [(64,)] * vectors
 
 
+def counting(like, count, dtype=torch.int32):
+    return torch.arange(count, dtype=dtype, device=like.device)
+
+
+def head_options(q, batch):
+    heads = q.shape[-2]
+    return {
+        "alibi_slopes": counting(q, heads, torch.float32) / 100,
+        "dropout_seed": counting(q, batch * heads, torch.int64).view(batch, heads),
+    }
+
+
+def dense_options(q, kv, *_):
+    batch, sk = kv.shape[:2]
+    lengths = {"seqlens_k": sk - counting(q, batch), "mask": counting(q, sk) % 3 > 0}
+    return head_options(q, batch) | lengths
+
+
+def packing(q, k, *_):
+    """Four or more sequences, as the length decides, and a little padding."""
+    batch = 4 + len(q) % 3
+    rooms = {side: len(t) // batch for side, t in (("q", q), ("k", k))}
+    offsets = {f"cu_seqlens_{side}": counting(q, batch + 1) * room for side, room in rooms.items()}
+    return offsets | {f"max_seqlen_{side}": room for side, room in rooms.items()} | head_options(q, batch)
+
+
+GENERAL_ATTENTION = (("dropout_p", 0.2), ("softcap", 4.0), ("window_size", (90, 7)), ("deterministic", True))
+
 DIFFERENTIABLE = [
     Operator(
         "flash_attn_func",
         lambda b, s: [(b, s, 8, 64), (b, s + 3, 4, 64), (b, s + 3, 4, 64)],
         (("causal", True), ("return_lse", True)),
+    ),
+    Operator("flash_attn_qkvpacked_func", lambda b, s: [(b, s, 3, 4, 64)], (("window_size", (50, 0)),)),
+    Operator(
+        "flash_attn_kvpacked_func",
+        lambda b, s: [(b, s, 8, 64), (b, s + 3, 2, 4, 64), (s, s + 3), (8,)],
+        GENERAL_ATTENTION,
+        keywords=("bias", "sink"),
+        extras=dense_options,
+    ),
+    Operator(
+        "flash_attn_varlen_func",
+        lambda b, s: [(b * s, 8, 20), (b * s + 9, 4, 20), (b * s + 9, 4, 36), (8,)],
+        GENERAL_ATTENTION,
+        keywords=("sink",),
+        extras=packing,
     ),
     Operator("rmsnorm", rows_and_vectors(1, 1)),
     Operator("gemma_rmsnorm", rows_and_vectors(1, 1)),
@@ -74,7 +127,7 @@ def run(op, function, inputs):
 
 def test_every_public_operator_is_listed():
     assert (
-        {op.name for op in DIFFERENTIABLE + WRITING}
+        {op.name for op in DIFFERENTIABLE + WRITING} | {"attention_backend"}
         == set(turbofan.ops.__all__)
         == set(turbofan.__all__) - {"nn"}
     )
@@ -83,19 +136,29 @@ def test_every_public_operator_is_listed():
 @every_operator
 def test_opcheck(device, op):
     inputs = [t.requires_grad_(not op.writes) for t in op.inputs(device, length=19)]
-    verdicts = torch.library.opcheck(getattr(OPS, op.name).default, inputs, dict(op.options))
+    positional, keywords = op.arguments(inputs)
+    verdicts = torch.library.opcheck(getattr(OPS, op.name).default, positional, keywords | dict(op.options))
     assert set(verdicts.values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize("backend", ["native", "unfused"])
+@pytest.mark.parametrize("op", DIFFERENTIABLE[:4], ids=lambda op: op.name)
+def test_opcheck_of_attentions_helper_operators(device, op, backend):
+    """With the arguments that a forward and a backward really pass them."""
+    op = replace(op, options=(*op.options, ("backend", backend)))
+    with Watcher() as watcher:
+        run(op, op, op.inputs(device, length=19))
+    assert len(watcher.turbofan_calls) >= 2
+    for helper, *arguments in watcher.turbofan_calls:
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
+        assert set(torch.library.opcheck(helper, args, kwargs).values()) == {"SUCCESS"}
+
+
 def test_opcheck_of_helper_operators(device):
-    q, k, v = DIFFERENTIABLE[0].inputs(device, length=19)
-    out, lse = turbofan.flash_attn_func(q, k, v, return_lse=True)
     x, other, weight = WRITING[0].inputs(device, length=19)
-    trained = [t.detach().requires_grad_() for t in (q, k, v, x, weight, other.float())]
+    trained = [t.detach().requires_grad_() for t in (x, weight, other.float())]
     calls = [
-        (OPS._attn_fwd, (*trained[:3], None, True, False)),
-        (OPS._attn_bwd, (out.sin(), lse.sin(), q, k, v, out, lse, None, False, False, [True, False, True])),
-        (OPS._norm_fwd, (*trained[3:], None, 1e-6, False, False, None)),
+        (OPS._norm_fwd, (*trained, None, 1e-6, False, False, None)),
         (OPS._norm_bwd, (x, None, other, weight, 1e-6, False, True, [True, True, False], torch.float32)),
         (OPS._dual_rmsnorm_bwd, (x, other, other, weight, x, weight, 1e-6, 1e-5, [True, False, True, True])),
         (OPS._softmax_bwd, (x, other, 0.5, True, torch.float32)),
@@ -111,12 +174,16 @@ def test_opcheck_of_helper_operators(device):
 def test_compiles_once_for_all_sizes(device, op):
     name, options = op.name, dict(op.options)
 
-    def function(*inputs):
-        results = getattr(turbofan, name)(*inputs, **options)
-        return inputs if results is None else results
+    @torch.compile(fullgraph=True, dynamic=True)
+    def function(positional, keywords):
+        results = getattr(turbofan, name)(*positional, **keywords, **options)
+        return positional if results is None else results
 
-    compiled = torch.compile(function, fullgraph=True, dynamic=True)
-    for number, (batch, length) in enumerate([(2, 128), (3, 196), (2, 257)]):
+    def compiled(*inputs):
+        return function(*op.arguments(inputs))
+
+    # Dynamo takes sizes that are equal in the first call to be one size, so its batch is like no other.
+    for number, (batch, length) in enumerate([(7, 128), (3, 196), (2, 257)]):
         inputs = op.inputs(device, batch, length)
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             torch.testing.assert_close(run(op, compiled, inputs), run(op, op, inputs))

@@ -1,0 +1,175 @@
+"""Bad input gets an error of the right type that names the argument."""
+
+import math
+
+import pytest
+import torch
+
+import turbofan
+from attention_cases import attend, in_fp32_on_cpu, inputs_of
+
+B, SQ, SK, H = 2, 4, 6, 4
+
+
+def zeros(*shape, dtype=torch.float32):
+    return lambda given: torch.zeros(shape, dtype=dtype, device=given["q"].device)
+
+
+def ints(*shape):
+    return zeros(*shape, dtype=torch.int32)
+
+
+def bools(*shape):
+    return zeros(*shape, dtype=torch.bool)
+
+
+def elsewhere(value):
+    return lambda given: value(given).to("meta")
+
+
+def refused(*cases):
+    """Each case is an argument, its value or a function of the good arguments, an error and a message."""
+    cases = [(*case, case[0])[:4] for case in cases]
+    ids = [f"{case[0]}-{number}" for number, case in enumerate(cases)]
+    return pytest.mark.parametrize(("name", "value", "error", "message"), cases, ids=ids)
+
+
+def assert_refused(function, given, name, value, error, message):
+    with pytest.raises(error, match=message):
+        function(**given | {name: value(given) if callable(value) else value})
+
+
+ANY_FORM = [
+    ("q", lambda g: g["q"][0], ValueError, "q has shape .* dimensions"),
+    ("k", lambda g: g["k"][..., :32], ValueError, "k has shape .* head dim"),
+    ("v", lambda g: g["v"][..., :3, :, :], ValueError, "v has shape .* length"),
+    ("q", lambda g: g["q"][..., :3, :], ValueError, "2 heads, which must divide q's 3"),
+    ("v", lambda g: torch.cat([g["v"]] * 5, -1), ValueError, "v's head dim is 320"),
+    ("v", lambda g: g["v"][..., :0], ValueError, "v's head dim is 0"),
+    ("k", lambda g: g["k"].to("meta"), ValueError, "k is on meta"),
+    ("k", lambda g: g["k"].half(), TypeError, "k is torch.float16; it must be torch.bfloat16"),
+    ("q", lambda g: g["q"].double(), TypeError, "q is torch.float64"),
+    ("v", None, TypeError, "v is None"),
+    ("q", [1.0], TypeError, "'q' but instead found type 'list"),
+    ("softmax_scale", "1", TypeError),
+    ("softmax_scale", zeros(), TypeError, "softmax_scale is a tensor"),
+    ("softmax_scale", math.nan, ValueError),
+    ("softmax_scale", math.inf, ValueError),
+    ("softmax_scale", -1.0, ValueError, "softmax_scale is -1"),
+    ("bias", 30.0, TypeError, "flash-attn has softcap"),
+    ("dropout_p", math.nan, ValueError),
+    ("dropout_p", -0.1, ValueError),
+    ("dropout_p", 1.5, ValueError),
+    ("dropout_seed", zeros(B, H), TypeError),
+    ("dropout_seed", zeros(H, B, dtype=torch.int64), ValueError),
+    ("dropout_seed", elsewhere(zeros(B, H, dtype=torch.int64)), ValueError),
+    ("dropout_seed", 7, TypeError),
+    ("window_size", (-2, 0), ValueError),
+    ("window_size", (0, -2), ValueError),
+    ("window_size", (1, 2, 3), ValueError),
+    ("window_size", (1.5, 2), TypeError),
+    ("softcap", -1.0, ValueError),
+    ("softcap", math.nan, ValueError),
+    ("softcap", math.inf, ValueError),
+    ("alibi_slopes", zeros(H + 1), ValueError),
+    ("alibi_slopes", zeros(B + 1, H), ValueError),
+    ("alibi_slopes", zeros(1, B, H), ValueError),
+    ("alibi_slopes", zeros(H, dtype=torch.bfloat16), TypeError),
+    ("alibi_slopes", elsewhere(zeros(H)), ValueError),
+    ("sink", zeros(H - 1), ValueError),
+    ("sink", zeros(B, H), ValueError),
+    ("sink", ints(H), TypeError),
+    ("sink", elsewhere(zeros(H)), ValueError),
+    ("seqlens_q", ints(B + 1), ValueError),
+    ("seqlens_k", ints(B, 1), ValueError),
+    ("seqlens_q", zeros(B, dtype=torch.int64), TypeError),
+    ("seqlens_k", zeros(B), TypeError),
+    ("seqlens_k", elsewhere(ints(B)), ValueError),
+    ("seqlens_k", [1, 2], TypeError),
+    ("backend", "flash", ValueError, "backend is 'flash'"),
+]
+backends = pytest.mark.parametrize("backend", ["native", "unfused"])
+
+
+@backends
+@refused(
+    *ANY_FORM,
+    ("k", lambda g: g["k"][:1], ValueError, "k has shape .* q's batch size"),
+    ("bias", zeros(SK, SQ), ValueError),
+    ("bias", zeros(B, 2, SQ, SK), ValueError),
+    ("bias", zeros(1, B, H, SQ, SK), ValueError),
+    ("bias", bools(SQ, SK), TypeError),
+    ("bias", ints(SQ, SK), TypeError),
+    ("bias", elsewhere(zeros(SK)), ValueError),
+    ("mask", bools(B, SK), ValueError),
+    ("mask", bools(1, B, H, SQ, SK), ValueError),
+    ("mask", zeros(SQ, SK), TypeError),
+    ("mask", zeros(SQ, SK, dtype=torch.uint8), TypeError),
+    ("mask", elsewhere(bools(SK)), ValueError),
+)
+def test_dense(make, backend, name, value, error, message):
+    given = inputs_of(make.dense(B, SQ, SK, H, 2, 64, dropout_p=0.5, backend=backend))
+    assert_refused(attend, given, name, value, error, message)
+
+
+@backends
+@refused(
+    *ANY_FORM,
+    ("cu_seqlens_q", zeros(B + 1, dtype=torch.int64), TypeError),
+    ("cu_seqlens_q", ints(1, B + 1), ValueError),
+    ("cu_seqlens_q", ints(0), ValueError),
+    ("cu_seqlens_k", ints(B + 2), ValueError),
+    ("cu_seqlens_k", None, TypeError),
+    ("cu_seqlens_k", elsewhere(ints(B + 1)), ValueError),
+    ("max_seqlen_q", "4", TypeError),
+    ("bias", zeros(1), (ValueError, NotImplementedError)),
+    ("mask", bools(1), (ValueError, NotImplementedError)),
+    ("return_attn_probs", True, (ValueError, NotImplementedError)),
+)
+def test_packed(make, backend, name, value, error, message):
+    given = inputs_of(make.packed([SQ] * B, [SK] * B, H, 2, 64, dropout_p=0.5, backend=backend))
+    assert_refused(attend, given, name, value, error, message)
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 2, 64), (2, 4, 4, 2, 64), (2, 4, 1, 2, 64)], ids=str)
+def test_stacked(make, shape):
+    with pytest.raises(ValueError, match="qkv has shape"):
+        turbofan.flash_attn_qkvpacked_func(make.normal(*shape))
+    with pytest.raises(ValueError, match="kv has shape"):
+        turbofan.flash_attn_kvpacked_func(make.normal(2, 4, 2, 64), make.normal(*shape))
+
+
+@in_fp32_on_cpu
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("cu_seqlens_q", [0, 5, 3]),
+        ("cu_seqlens_q", [-1, 4, 8]),
+        ("cu_seqlens_k", [0, 6, 13]),
+        ("seqlens_q", [5, 4]),
+        ("seqlens_k", [6, -1]),
+    ],
+    ids=str,
+)
+def test_the_cpu_checks_offsets_and_lengths(make, name, values):
+    given = inputs_of(make.packed([SQ] * B, [SK] * B, H, 2, 64))
+    assert_refused(attend, given, name, make.ints(values), ValueError, name)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "bias", "mask", "sink", "seqlens_k", "dropout_seed"])
+def test_editing_an_input_before_the_backward_raises(make, name):
+    inputs = inputs_of(make.dense(1, 8, 8, 1, 1, 64, words="bias+mask+sink+seqlens+dropout"))
+    inputs["q"].requires_grad_()
+    loss = attend(**inputs).sum()
+    inputs[name].detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_backend_variable_replaces_auto(make, monkeypatch):
+    inputs = inputs_of(make.dense(1, 4, 4, 1, 1, 64))
+    expected = attend(**inputs)
+    monkeypatch.setenv("TURBOFAN_BACKEND", "fastest")
+    with pytest.raises(ValueError, match="TURBOFAN_BACKEND is 'fastest'"):
+        attend(**inputs)
+    assert torch.equal(attend(**inputs, backend="native"), expected)
