@@ -6,7 +6,9 @@ The forward counts 2*b*h*s*s*(d + dv) and the backward 2*b*h*s*s*(3d + 2dv); cau
 import argparse
 import functools
 import statistics
+import sys
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,11 +56,13 @@ SUITE = [
 ]
 
 
-def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+def torch_attention(
+    q: Tensor, k: Tensor, v: Tensor, backend: SDPBackend = SDPBackend.CUDNN_ATTENTION, **options: Any
+) -> Tensor:
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+    with sdpa_kernel(backend):
         out = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+            q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options
         )
     return out.transpose(1, 2)
 
@@ -78,7 +82,7 @@ def prepare(case: Case, dtype: torch.dtype) -> list[dict[str, timing.Call]]:
     ours = timing.passes(
         functools.partial(turbofan.flash_attn_func, causal=case.causal, backend="native"), inputs, [dout]
     )
-    cudnn = timing.passes(functools.partial(cudnn_attention, causal=case.causal), inputs, [dout])
+    cudnn = timing.passes(functools.partial(torch_attention, is_causal=case.causal), inputs, [dout])
     timing.check_agreement(ours[2], cudnn[2])
     return [{"turbofan": ours[0], "cuDNN": cudnn[0]}, {"turbofan": ours[1], "cuDNN": cudnn[1]}]
 
@@ -96,14 +100,10 @@ def main() -> None:
     )
     measured: dict[Case, list[dict[str, timing.Call]]] = {}
     ratios: tuple[list[float], list[float]] = ([], [])
-    for case in (case for case in SUITE if case.name in args.cases):
-        try:
-            measured[case] = prepare(case, getattr(torch, args.dtype))
-        except NotImplementedError:
-            timing.print_row([*case.cells(), "not supported", *[""] * 5])
-            continue
-        cells = case.cells()
-        for backward, candidates in enumerate(measured[case]):
+
+    def measure(case: Case) -> None:
+        both, cells = prepare(case, getattr(torch, args.dtype)), case.cells()
+        for backward, candidates in enumerate(both):
             ours, cudnn = (
                 case.flops(bool(backward)) / seconds / 1e12
                 for seconds in timing.gpu_seconds(candidates).values()
@@ -111,8 +111,12 @@ def main() -> None:
             ratios[backward].append(ours / cudnn)
             cells += [f"{ours:.0f}", f"{cudnn:.0f}", f"{ours / cudnn:.2f}"]
         timing.print_row(cells)
+        measured[case] = both
+
+    cases = [case for case in SUITE if case.name in args.cases]
+    failures = [case for case in cases if not timing.survives(str(case), functools.partial(measure, case))]
     if not measured:
-        return
+        sys.exit("Every case failed.")
 
     forward, backward_mean = map(statistics.geometric_mean, ratios)
     print(f"\nGeometric mean of {len(measured)} rows: {forward:.2f} forward, {backward_mean:.2f} backward")
@@ -126,6 +130,8 @@ def main() -> None:
     for name in ("turbofan", "cuDNN"):
         calls = [candidates[name] for both in measured.values() for candidates in both]
         print(*(f"  {name}: {kernel}" for kernel in timing.kernel_names(*calls)), sep="\n")
+    if failures:
+        sys.exit(f"{len(failures)} cases failed.")
 
 
 if __name__ == "__main__":

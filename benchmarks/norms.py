@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch.nn.functional as functional
 from torch import Tensor
 
@@ -111,12 +112,6 @@ CANDIDATES = ["turbofan", "eager", "compiled", "Liger"]
 BOTH_PASSES = [f"{direction} {name}" for direction in ("fwd", "bwd") for name in CANDIDATES]
 
 
-def copies(source: Tensor) -> dict[str, timing.Call]:
-    """The faster of the two counts: in a graph, the driver's memcpy loses a fifth at some sizes."""
-    target = torch.empty_like(source)
-    return {"memcpy": lambda: target.copy_(source), "kernel": lambda: torch.neg(source, out=target)}
-
-
 def large_tensors(names: list[str], widths: list[int]) -> None:
     timing.print_header(["% of copy", "width", "copy GB/s", *BOTH_PASSES])
     for name in names:
@@ -124,7 +119,7 @@ def large_tensors(names: list[str], widths: list[int]) -> None:
             rows, cells = LARGE_ELEMENTS // width, []
             for candidates, moved in zip(prepare(name, rows, width), OPERATORS[name].moved, strict=True):
                 source = normal(rows * width * moved // 2)
-                seconds = timing.gpu_seconds(candidates | copies(source))
+                seconds = timing.gpu_seconds(candidates | timing.copies(source))
                 seconds["copy"] = min(seconds["memcpy"], seconds["kernel"])
                 cells += cells_of({k: 100 * seconds["copy"] / t for k, t in seconds.items()}, 0)
             timing.print_row([name, width, f"{2 * source.nbytes / seconds['copy'] / 1e9:.0f}", *cells])

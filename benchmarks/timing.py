@@ -14,6 +14,7 @@ import re
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
@@ -118,6 +119,22 @@ def check_agreement(results: Sequence[Tensor], expected: Sequence[Tensor]) -> No
         error = ((actual.float() - wanted.float()).norm() / wanted.float().norm()).item()
         if not error < 1e-2:
             raise ValueError(f"result {index} is off by {error:.2g} of its norm")
+
+
+def copies(source: Tensor) -> dict[str, Call]:
+    """The faster of the two counts: in a graph, the driver's memcpy loses a fifth at some sizes."""
+    target = torch.empty_like(source)
+    return {"memcpy": lambda: target.copy_(source), "kernel": lambda: torch.neg(source, out=target)}
+
+
+def survives(name: str, case: Call) -> bool:
+    """Runs one case. A failure is reported, and leaves the others to run."""
+    try:
+        case()
+    except Exception:
+        print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+        return False
+    return True
 
 
 def kernel_names(*calls: Call) -> list[str]:
