@@ -113,35 +113,31 @@ def test_real_lengths_in_a_dense_batch(make, sides, words, d):
     check(make.dense(5, 200, 200, 1, 1, d, words=words, **lengths))
 
 
+def assert_replays(problem, names, *rounds):
+    """Each round has new values for the tensors in `names`. Padding keeps its NaNs, so may only grow."""
+    graph, results = captured(problem)
+    for values in rounds:
+        for name, value in zip(names, values, strict=True):
+            problem[name].copy_(torch.tensor(value))
+        fill_padding(problem)
+        graph.replay()
+        expected_of(problem).assert_met_by(results)
+
+
 @on_gpu
 @pytest.mark.parametrize("words", ["causal", "window+alibi+sink+deterministic"])
 def test_a_graph_replays_with_other_offsets(make, words):
     problem = make.packed([256, 256, 0], [256, 256, 0], 4, 2, 128, words=words)
-    graph, results = captured(problem)
-    for cu_q, cu_k in (
-        ([0, 1, 512, 512],) * 2,
-        ([0, 0, 0, 512],) * 2,
-        ([5, 140, 141, 400], [0, 300, 300, 500]),
-    ):
-        problem["cu_seqlens_q"].copy_(make.ints(cu_q))
-        problem["cu_seqlens_k"].copy_(make.ints(cu_k))
-        fill_padding(problem)
-        graph.replay()
-        expected_of(problem).assert_met_by(results)
+    rounds = ([0, 1, 512, 512],) * 2, ([0, 0, 0, 512],) * 2, ([5, 140, 141, 400], [0, 300, 300, 500])
+    assert_replays(problem, ["cu_seqlens_q", "cu_seqlens_k"], *rounds)
 
 
 @on_gpu
 @pytest.mark.parametrize("sq", [1, 300])
 def test_a_graph_replays_with_other_lengths(make, sq):
     lengths = {"seqlens_q": make.ints([sq, sq]), "seqlens_k": make.ints([1, 1])}
-    problem = make.dense(2, sq, 3000, 4, 1, 128, causal=True) | lengths
-    graph, results = captured(problem)
-    for real_q, real_k in (([sq, sq], [3000, 2000]), ([sq // 2, sq], [1500, 129]), ([0, 1], [7, 0])):
-        lengths["seqlens_q"].copy_(make.ints(real_q))
-        lengths["seqlens_k"].copy_(make.ints(real_k))
-        fill_padding(problem)
-        graph.replay()
-        expected_of(problem).assert_met_by(results)
+    rounds = ([sq, sq], [3000, 2000]), ([sq // 2, sq], [1500, 129]), ([0, 1], [7, 0])
+    assert_replays(make.dense(2, sq, 3000, 4, 1, 128, causal=True) | lengths, lengths, *rounds)
 
 
 @on_gpu
