@@ -45,12 +45,12 @@ struct WithOptions<Function> {
                          deterministic, std::string(backend)},
                         wants_lse,
                         wants_probs};
-        return Function(request, inputs...);
+        return Function(request, std::forward<Inputs>(inputs)...);
     }
 };
 
 // Below here, None in place of k or v would mean that they are packed.
-const Tensor &required(const char *name, const Tensor &t, const Tensor &q) {
+Tensor required(const char *name, const Tensor &t, const Tensor &q) {
     check_on_device(name, t, "q", q);
     return t;
 }

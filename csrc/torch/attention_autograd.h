@@ -82,7 +82,7 @@ struct Attention : torch::autograd::Function<Attention> {
         Operands x{saved[2]};
         for (size_t i = 0; i < OPTIONAL_OPERANDS.size(); i++)
             x.*OPTIONAL_OPERANDS[i] = if_defined(saved[3 + i]);
-        const Settings s = std::apply([](auto... fields) { return Settings{fields...}; },
+        const Settings s = std::apply([](const auto &...fields) { return Settings{fields...}; },
                                       ctx->saved_data["settings"].to<SavedSettings>());
 
         // Autograd numbers only the inputs that were given.

@@ -19,15 +19,19 @@ def gpu_architectures() -> str:
 def describe_operators(device: str) -> list[str]:
     """Tries each family of operators, so that the answer is the one that a real call gets."""
     x = torch.ones(1, 1, 1, 64, dtype=torch.bfloat16, device=device)
-    trials = {
-        "attention": lambda: turbofan.flash_attn_func(x, x, x),
-        "norms and softmax": lambda: turbofan.rmsnorm(x, x.view(64)),
-    }
+
+    def attention() -> str:
+        turbofan.flash_attn_func(x, x, x)
+        return turbofan.attention_backend(x, x, x)
+
+    def rows() -> str:
+        turbofan.rmsnorm(x, x.view(64))
+        return "native"
+
     lines = []
-    for family, trial in trials.items():
+    for family, trial in (("attention", attention), ("norms and softmax", rows)):
         try:
-            trial()  # type: ignore[no-untyped-call]
-            lines.append(f"  {family}: native")
+            lines.append(f"  {family}: {trial()}")
         except (RuntimeError, ValueError) as error:
             lines.append(f"  {family}: not available: {error}")
     return lines

@@ -73,7 +73,7 @@ def _build_once(target: Path) -> None:
             return
         print(
             f"turbofan: building the binding for torch {torch.__version__} in {target.parent}. "
-            "This happens once and takes about a minute.",
+            "This happens once and takes a minute or two.",
             file=sys.stderr,
             flush=True,
         )

@@ -13,6 +13,7 @@ _varlen = operator("flash_attn_varlen_func")
 _qkvpacked = operator("flash_attn_qkvpacked_func")
 _kvpacked = operator("flash_attn_kvpacked_func")
 _backend: Callable[..., str] = operator("attention_backend")
+_KEYWORDS = ("softcap", "mask", "bias_before_scale", "seqlens_q", "seqlens_k", "backend", "dropout_seed")
 _OPTIONS = {argument.name for argument in torch.ops.turbofan.attention_backend.default._schema.arguments}
 
 
@@ -39,19 +40,13 @@ def _attend(
     dropout_p, softmax_scale, _, _, bias, _ = scores
     softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed = keywords
     _check_numbers(dropout_p, softmax_scale, softcap, bias)
-    results = call(
-        op,
-        *inputs,
-        *scores,
-        *flags_and_sink,
-        softcap=softcap,
-        mask=mask,
-        bias_before_scale=bias_before_scale,
-        seqlens_q=seqlens_q,
-        seqlens_k=seqlens_k,
-        backend=backend,
-        dropout_seed=dropout_seed,
-    )
+    # torch takes microseconds to parse keywords, and a plain call needs none.
+    named: dict[str, object] = {}
+    if not (mask is None and seqlens_q is None and seqlens_k is None and dropout_seed is None) or not (
+        softcap == 0 and bias_before_scale is False and backend == "auto"
+    ):
+        named = dict(zip(_KEYWORDS, keywords, strict=True))
+    results = call(op, *inputs, *scores, *flags_and_sink, **named)
     return results[0] if len(results) == 1 else tuple(results)
 
 
