@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
@@ -19,10 +20,62 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.enums import AttnMaskType
 
-from turbofan.megatron import allow_cpu, gpt_spec
+from turbofan.megatron import TurboLocalAttention, allow_cpu, gpt_spec
 
 BATCH, SEQUENCE, VOCABULARY = 2, 70, 64
+
+RMS = {"normalization": "RMSNorm"}
+SWIGLU = {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu, "add_bias_linear": False}
+# Every token goes to every expert, so that rounding cannot change the routing.
+MOE = (
+    RMS
+    | SWIGLU
+    | {
+        "num_moe_experts": 2,
+        "moe_router_topk": 2,
+        "moe_layer_freq": [0, 1],
+        "moe_grouped_gemm": False,
+        "moe_token_dispatcher_type": "allgather",
+        "moe_shared_expert_intermediate_size": 64,
+    }
+)
+MLA = (
+    RMS
+    | SWIGLU
+    | {
+        "multi_latent_attention": True,
+        "qk_layernorm": True,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+        "qk_head_dim": 48,
+        "qk_pos_emb_head_dim": 16,
+        "v_head_dim": 64,
+        "rope_type": "rope",
+    }
+)
+MODELS = {
+    "layernorm": {},
+    "rmsnorm": RMS | SWIGLU,
+    "gqa": RMS | {"num_query_groups": 2, "kv_channels": 128},
+    "qk_layernorm": {"qk_layernorm": True},
+    "qk_rmsnorm": RMS | {"qk_layernorm": True, "num_query_groups": 1},
+    "zero_centered_layernorm": {"layernorm_zero_centered_gamma": True},
+    "zero_centered_rmsnorm": RMS | {"layernorm_zero_centered_gamma": True, "qk_layernorm": True},
+    "scaled": {"softmax_scale": 0.05, "apply_query_key_layer_scaling": True, "layernorm_epsilon": 1e-2},
+    "full_recompute": {
+        "recompute_granularity": "full",
+        "recompute_method": "uniform",
+        "recompute_num_layers": 1,
+    },
+    "selective_recompute": {"recompute_granularity": "selective"},
+    "softcap": {"attn_logit_softcapping": 2.0, "apply_query_key_layer_scaling": True},
+    "off_by_one": {"softmax_type": "off-by-one"},
+    "learnable_sink": {"softmax_type": "learnable"},
+    "moe": MOE,
+    "mla": MLA,
+}
 
 
 @contextmanager
@@ -48,6 +101,18 @@ def megatron_running(device, store=None, rank=0, world_size=1):
         dist.destroy_process_group()
 
 
+@pytest.fixture
+def on_device(device):
+    with megatron_running(device):
+        yield device
+
+
+@pytest.fixture
+def on_cpu():
+    with megatron_running("cpu"):
+        yield
+
+
 def make_config(dtype=torch.float32, **settings):
     defaults = {
         "num_layers": 2,
@@ -65,6 +130,22 @@ def make_config(dtype=torch.float32, **settings):
     }
     kind = MLATransformerConfig if settings.get("multi_latent_attention") else TransformerConfig
     return kind(**(defaults | settings))
+
+
+def config_with(setting, value):
+    """Sets it after the config's own validation, which for some settings wants Transformer Engine."""
+    config = make_config()
+    setattr(config, setting, value)
+    return config
+
+
+def make_attention(config=None, mask_type=AttnMaskType.causal, **arguments):
+    arguments = {"layer_number": 1, "attention_type": "self"} | arguments
+    return TurboLocalAttention(config=config or make_config(), attn_mask_type=mask_type, **arguments)
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 class StockLatentAttention(DotProductAttention):
@@ -134,7 +215,7 @@ def logits_and_gradients(model, device="cpu"):
 
 def run_tensor_parallel_rank(rank, folder):
     """Saves `{sequence_parallel: {name: (ours, the same share of the unsplit stock result)}}`."""
-    settings = {"num_query_groups": 2, "qk_layernorm": True}
+    settings = {"num_query_groups": 2, "qk_layernorm": True, "softmax_type": "learnable"}
     results = {}
     with megatron_running("cpu", dist.FileStore(str(folder / "store"), 2), rank, world_size=2):
         whole = roughen(make_model(stock_spec, make_config(**settings)))

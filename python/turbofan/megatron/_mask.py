@@ -1,8 +1,10 @@
-"""Reduces Megatron's mask type and mask tensor (True = hidden) to the kernels' `causal` flag.
+"""Turns Megatron's mask type and mask tensor (True = hidden) into the kernels' `causal` and `mask`.
 
-Reading a GPU tensor stalls the host, so the verdict on a mask is kept for every later layer and step.
+Most masks are the plain causal one or hide nothing, and the kernels are faster without them. Finding that
+out stalls the host, so the verdict on a mask is kept for every later layer and step.
 """
 
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,31 +13,49 @@ from megatron.core.transformer.enums import AttnMaskType
 _TOP_LEFT_TYPES = (AttnMaskType.causal, AttnMaskType.padding_causal)
 _CAUSAL_TYPES = (*_TOP_LEFT_TYPES, AttnMaskType.causal_bottom_right)
 
-# storage -> (which view and version of it was read, whether that is the causal mask).
+
+class Verdict(NamedTuple):
+    causal: bool
+    visible: torch.Tensor | None  # None where `causal` says it all
+
+
+# storage -> (which view and version of it was read, the verdict).
 # Keyed by storage, because recompute hands each layer its own detached alias of the mask; and weakly,
 # so that an entry dies before its address can be used again.
-_verdicts: WeakKeyDictionary[torch.UntypedStorage, tuple[object, bool]] = WeakKeyDictionary()
+_verdicts: WeakKeyDictionary[torch.UntypedStorage, tuple[object, Verdict]] = WeakKeyDictionary()
 
 
-def resolve_causal(
-    mask: torch.Tensor | None, mask_type: AttnMaskType, scores_shape: tuple[int, int, int, int]
-) -> bool:
-    """Whether attention with scores `[b, h, sq, sk]` is causal. Raises if it is neither that nor full."""
-    sq, sk = scores_shape[2:]
+def is_causal(mask_type: AttnMaskType, sq: int, sk: int) -> bool:
     # A single query is the newest token of a cached sequence, as in Megatron's own attention.
     if mask_type in _TOP_LEFT_TYPES and sq != sk and sq != 1:
         raise NotImplementedError(
             f"TurboLocalAttention does not support attn_mask_type={mask_type.name} with {sq} queries and "
             f"{sk} keys; use AttnMaskType.causal_bottom_right if the queries are the last tokens"
         )
-    type_is_causal = mask_type in _CAUSAL_TYPES
+    return mask_type in _CAUSAL_TYPES
+
+
+def read_mask(mask: torch.Tensor | None, scores_shape: tuple[int, int, int, int]) -> Verdict:
+    """What `mask` hides of scores `[b, h, sq, sk]`."""
     if mask is None:
-        return type_is_causal
+        return Verdict(False, None)
     _check_form(mask, scores_shape)
-    if torch.compiler.is_compiling():
-        _check_in_graph(mask, type_is_causal, sq, sk)
-        return type_is_causal
-    return _check_contents(mask, type_is_causal, sq, sk, versioned=not mask.is_inference())
+    # Here its contents can change with no new version, so no verdict would be safe to keep.
+    if (
+        torch.compiler.is_compiling()
+        or mask.is_inference()
+        or (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
+        return Verdict(False, ~mask)
+
+    sq, sk = scores_shape[2:]
+    storage, view = (
+        mask.untyped_storage(),
+        (mask.storage_offset(), mask.shape, mask.stride(), sq, sk, mask._version),
+    )
+    if storage not in _verdicts or _verdicts[storage][0] != view:
+        _verdicts[storage] = (view, _judge(mask, sq, sk))
+    return _verdicts[storage][1]
 
 
 def _check_form(mask: object, scores_shape: tuple[int, int, int, int]) -> None:
@@ -49,53 +69,12 @@ def _check_form(mask: object, scores_shape: tuple[int, int, int, int]) -> None:
         )
 
 
-def _check_contents(mask: torch.Tensor, type_is_causal: bool, sq: int, sk: int, *, versioned: bool) -> bool:
-    """The `causal` flag for this mask. `versioned` says that every edit bumps the mask's version."""
-    storage = mask.untyped_storage()
-    view = (mask.storage_offset(), mask.shape, mask.stride(), sq, sk, mask._version if versioned else None)
-    seen_view, mask_is_causal = _verdicts.get(storage, (None, False))
-    capturing = mask.is_cuda and torch.cuda.is_current_stream_capturing()
-
-    if seen_view != view and not capturing:
-        hides_nothing, hides_future = _compare(mask, sq, sk).tolist()
-        if not (hides_nothing or hides_future):
-            raise NotImplementedError(
-                "TurboLocalAttention does not support an attention_mask with padding, document boundaries "
-                "or any other pattern; pass None, the plain causal mask or a mask that hides nothing "
-                "(for GPTDataset, set reset_attention_mask=False)"
-            )
-        _verdicts[storage] = (view, not hides_nothing)
-        return type_is_causal or not hides_nothing
-
-    causal = type_is_causal or (seen_view == view and mask_is_causal)
-    if capturing or not versioned:
-        # The contents can change unseen, so the device checks them, on every replay too, with no stall.
-        hides_nothing, hides_future = _compare(mask, sq, sk)
-        agrees = hides_future if causal else hides_nothing
-        torch._assert_async(
-            hides_nothing | hides_future if type_is_causal else agrees,
-            "TurboLocalAttention: attention_mask has changed, or hides keys that attn_mask_type does not",
-        )
-    return causal
-
-
-def _compare(mask: torch.Tensor, sq: int, sk: int) -> torch.Tensor:
-    """Two bools on the mask's device: it hides nothing; it hides just the keys `j > i + sk - sq`."""
+def _judge(mask: torch.Tensor, sq: int, sk: int) -> Verdict:
+    # A training step may use what an evaluation left here.
+    with torch.inference_mode(False):
+        visible = ~mask
     future = torch.ones(sq, sk, dtype=torch.bool, device=mask.device).triu_(sk - sq + 1)
-    return torch.stack([~mask.any(), (mask == future).all()])
-
-
-@torch.library.custom_op("turbofan::_check_megatron_mask", mutates_args=())
-def _check_in_graph(mask: torch.Tensor, type_is_causal: bool, sq: int, sk: int) -> None:
-    """The check as an opaque operator, which torch.compile calls at run time with no graph break."""
-    # Compiled code refills its own buffers without bumping their versions.
-    if _check_contents(mask, type_is_causal, sq, sk, versioned=False) != type_is_causal:
-        raise NotImplementedError(
-            "Under torch.compile, TurboLocalAttention needs attn_mask_type=AttnMaskType.causal or "
-            "causal_bottom_right beside a causal attention_mask"
-        )
-
-
-_check_in_graph.register_fake(lambda mask, type_is_causal, sq, sk: None)
-# It returns nothing, so the compiler would otherwise delete it.
-torch.fx.node.has_side_effect(torch.ops.turbofan._check_megatron_mask.default)
+    hides_nothing, hides_future = torch.stack([visible.all(), (mask == future).all()]).tolist()
+    if hides_nothing or hides_future:
+        return Verdict(not hides_nothing, None)
+    return Verdict(False, visible)

@@ -1,0 +1,204 @@
+"""How the Megatron attention module reads mask types and mask tensors."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+pytest.importorskip("megatron.core")
+
+from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids
+from megatron.core.transformer.enums import AttnMaskType
+
+import megatron_models
+from megatron_models import (
+    MODELS,
+    RMS,
+    SEQUENCE,
+    causal_mask,
+    make_attention,
+    make_config,
+    make_model,
+    relative_error,
+)
+from turbofan.megatron import (
+    TurboNorm,
+    _mask,
+    gpt_spec,
+)
+
+on_cpu = megatron_models.on_cpu
+
+
+def attend(mask, mask_type=AttnMaskType.causal, *, sq=4, device="cpu", attention=None):
+    """With equal scores, each query gets the mean of the values that it sees, out of [1, 3, 5, 7]."""
+    value = (
+        torch.tensor([1, 3, 5, 7], dtype=torch.bfloat16, device=device).view(4, 1, 1, 1).repeat(1, 2, 1, 64)
+    )
+    query = value.new_zeros(sq, 2, 2, 64)
+    # The type that it is built with is wrong on purpose: the call's must win.
+    attention = attention or make_attention(mask_type=AttnMaskType.arbitrary)
+    out = attention(query, torch.zeros_like(value), value, mask, attn_mask_type=mask_type)
+    assert out.shape == (sq, 2, 128)
+    return out[:, 0, 0].float().round(decimals=1).tolist()
+
+
+CAUSAL, FULL, DOCUMENTS = [1, 2, 3, 4], [4, 4, 4, 4], [1, 2, 5, 6]
+
+
+def document_mask(device="cpu"):
+    """Two documents of two tokens."""
+    mask = causal_mask(4, device=device)
+    mask[..., 2:, :2] = True
+    return mask
+
+
+@pytest.mark.parametrize("mask_type", AttnMaskType)
+def test_mask_type_and_tensor_hide_their_union(device, mask_type):
+    by_type = CAUSAL if "causal" in mask_type.name else FULL
+    no_padding = torch.zeros(2, 1, 1, 4, dtype=torch.bool, device=device)
+    assert attend(None, mask_type, device=device) == by_type
+    assert attend(no_padding, mask_type, device=device) == by_type
+    assert attend(causal_mask(4, device=device).expand(2, 1, 4, 4), mask_type, device=device) == CAUSAL
+    assert attend(document_mask(device), mask_type, device=device) == DOCUMENTS
+    last_is_padding = torch.arange(4, device=device) == 3
+    assert attend(last_is_padding, mask_type, device=device) == (
+        [1, 2, 3, 3] if by_type == CAUSAL else [3, 3, 3, 3]
+    )
+
+
+def test_regular_masks_do_not_reach_the_kernels_and_others_are_inverted_once():
+    shape = (2, 2, 4, 4)
+    assert _mask.read_mask(causal_mask(4), shape) == (True, None)
+    assert _mask.read_mask(torch.zeros(4, dtype=torch.bool), shape) == (False, None)
+    mask = document_mask()
+    assert _mask.read_mask(mask, shape).visible is _mask.read_mask(mask.detach(), shape).visible
+
+
+def test_mask_first_read_in_inference_mode_can_then_train():
+    attention, qkv, mask = make_attention(), random_qkv("cpu", 4), document_mask()
+    with torch.inference_mode():
+        expected = attention(*qkv, mask)
+    out = attention(qkv[0].requires_grad_(), *qkv[1:], mask)
+    assert torch.equal(out, expected)
+    assert out.requires_grad
+
+
+def test_cached_keys_align_bottom_right(device):
+    assert attend(None, AttnMaskType.causal_bottom_right, sq=2, device=device) == [3, 4]
+    assert attend(causal_mask(2, 4, device), AttnMaskType.no_mask, sq=2, device=device) == [3, 4]
+    assert attend(None, AttnMaskType.causal, sq=1, device=device) == [4]
+
+
+def test_mask_type_defaults_to_the_constructors():
+    assert attend(None, None, attention=make_attention(mask_type=AttnMaskType.causal)) == CAUSAL
+    assert attend(None, None, attention=make_attention(mask_type=AttnMaskType.no_mask)) == FULL
+
+
+def test_gpt_datasets_mask_can_separate_documents():
+    def dataset_mask(reset_attention_mask):
+        tokens, end_of_document = torch.tensor([5, 0, 6, 7]), 0
+        masks = _get_ltor_masks_and_position_ids(
+            tokens, end_of_document, False, reset_attention_mask, False, True
+        )
+        return masks[0][None]
+
+    assert attend(dataset_mask(False)) == CAUSAL
+    assert attend(dataset_mask(True)) == DOCUMENTS
+
+
+@pytest.fixture
+def mask_reads(monkeypatch):
+    """Grows by one entry each time that a mask's contents are looked at."""
+    reads, judge = [], _mask._judge
+    monkeypatch.setattr(_mask, "_judge", lambda *arguments: reads.append(None) or judge(*arguments))
+    return reads
+
+
+@pytest.mark.parametrize("model", ["layernorm", "full_recompute", "selective_recompute"])
+def test_mask_is_read_once_for_all_layers_and_steps(on_cpu, mask_reads, model):
+    gpt = make_model(gpt_spec, make_config(**MODELS[model]))
+    tokens, mask = torch.zeros(1, SEQUENCE, dtype=torch.long), causal_mask(SEQUENCE)
+    for _ in range(2):
+        gpt(tokens, torch.arange(SEQUENCE)[None], mask).sum().backward()
+    assert len(mask_reads) == 1
+
+
+def test_mask_edited_in_place_is_read_again(device):
+    mask = causal_mask(4, device=device)
+    assert attend(mask, AttnMaskType.arbitrary, device=device) == CAUSAL
+    mask[0].zero_()
+    assert attend(mask, AttnMaskType.arbitrary, device=device) == FULL
+    mask.copy_(document_mask(device))
+    assert attend(mask, device=device) == DOCUMENTS
+
+
+def test_verdict_is_not_shared_by_views_or_by_a_reused_address():
+    both = torch.cat([causal_mask(4), document_mask()])
+    assert attend(both[:1]) == CAUSAL
+    assert attend(both[1:]) == DOCUMENTS
+
+    memory = causal_mask(4).numpy()
+    assert attend(torch.from_numpy(memory)) == CAUSAL
+    memory[:] = document_mask().numpy()
+    assert attend(torch.from_numpy(memory)) == DOCUMENTS
+
+
+@torch.inference_mode()
+def test_inference_mask_has_no_version_but_edits_are_caught():
+    mask = causal_mask(4)
+    assert attend(mask, AttnMaskType.arbitrary) == attend(mask, AttnMaskType.arbitrary) == CAUSAL
+    mask.copy_(document_mask())
+    assert attend(mask) == DOCUMENTS
+
+
+def random_qkv(device, sequence=33):
+    return [torch.randn(sequence, 2, 2, 64, dtype=torch.bfloat16, device=device) for _ in range(3)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+def test_known_mask_costs_no_host_sync(mode):
+    with mode():
+        attention, qkv, mask = make_attention(), random_qkv("cuda"), causal_mask(33, device="cuda")
+        expected = attention(*qkv, mask)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            actual = attention(*qkv, mask)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(actual, expected)
+
+
+@pytest.mark.gpu
+def test_cuda_graph_replays_with_another_mask():
+    attention, qkv, mask = make_attention(), random_qkv("cuda"), causal_mask(33, device="cuda")
+    attention(*qkv, mask)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = attention(*qkv, mask)
+    qkv[2].normal_()
+    mask[..., 20:, :20] = True
+    graph.replay()
+    assert torch.equal(out, attention(*qkv, mask))
+
+
+def test_compiles_as_one_graph_that_honours_any_mask(device, fresh_compiler):
+    attention, norm = make_attention(), TurboNorm(make_config(**RMS), 64).to(device)
+
+    def layer(query, key, value, mask, mask_type=AttnMaskType.causal):
+        return attention(norm(query), key, value, mask, attn_mask_type=mask_type)
+
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
+    for sequence in (33, 4):
+        qkv = [tensor.requires_grad_() for tensor in random_qkv(device, sequence)]
+        results = []
+        for function in (compiled, layer):
+            out = function(*qkv, causal_mask(sequence, device=device))
+            results.append((out, *torch.autograd.grad(out, qkv, qkv[2].detach().flatten(2))))
+        for actual, expected in zip(*results, strict=True):
+            assert relative_error(actual, expected) < 1e-2
+
+    for arguments in ([document_mask(device)], [causal_mask(4, device=device), AttnMaskType.arbitrary]):
+        assert relative_error(compiled(*qkv, *arguments), layer(*qkv, *arguments)) < 1e-2

@@ -1,0 +1,161 @@
+"""The Megatron provider, the GPT spec, the norm module and allow_cpu."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+pytest.importorskip("megatron.core")
+
+from megatron.core import tensor_parallel
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
+
+import megatron_models
+from megatron_models import (
+    MLA,
+    MOE,
+    RMS,
+    config_with,
+    forward_and_backward,
+    make_config,
+    make_model,
+    stock_spec,
+)
+from turbofan.megatron import (
+    TurboLocalAttention,
+    TurboLocalSpecProvider,
+    TurboNorm,
+    _spec,
+    allow_cpu,
+    gpt_spec,
+)
+
+on_cpu = megatron_models.on_cpu
+
+
+def test_provider_works_alone():
+    provider, config = TurboLocalSpecProvider(), make_config(**RMS)
+    assert isinstance(provider, LocalSpecProvider)
+    assert provider.core_attention() is TurboLocalAttention
+    assert provider.column_parallel_linear() is LocalSpecProvider().column_parallel_linear()
+    # With no argument the kind still follows the config.
+    norm = provider.layer_norm()(config=config, hidden_size=4, eps=0.0)
+    assert norm(torch.tensor([[1.5, 0, 0, 0]])).tolist() == [[pytest.approx(2), 0, 0, 0]]
+
+
+def test_spec_takes_every_module_from_the_given_provider(on_cpu):
+    class Column(tensor_parallel.ColumnParallelLinear):
+        pass
+
+    class Row(tensor_parallel.RowParallelLinear):
+        pass
+
+    class Provider(TurboLocalSpecProvider):
+        def column_parallel_linear(self):
+            return Column
+
+        def row_parallel_linear(self):
+            return Row
+
+    layer = make_model(lambda config: gpt_spec(config, Provider()), make_config()).decoder.layers[0]
+    attention, mlp = layer.self_attention, layer.mlp
+    linears = [attention.linear_qkv, attention.linear_proj, mlp.linear_fc1, mlp.linear_fc2]
+    assert [type(linear) for linear in linears] == [Column, Row, Column, Row]
+
+
+def test_spec_holds_the_layers_of_its_virtual_stage(on_cpu):
+    config = make_config(
+        **MOE | {"moe_layer_freq": [0, 0, 1, 1]},
+        num_layers=4,
+        pipeline_model_parallel_size=2,
+        virtual_pipeline_model_parallel_size=2,
+        pipeline_dtype=torch.float32,
+    )
+    for vp_stage, has_experts in enumerate([False, True]):
+        layers = gpt_spec(config, vp_stage=vp_stage).layer_specs
+        assert len(layers) == get_num_layers_to_build(config, vp_stage=vp_stage) == 1
+        assert ("MoELayer" in repr(layers[0].submodules.mlp)) == has_experts
+
+
+@pytest.mark.parametrize("normalization", ["LayerNorm", "RMSNorm"])
+@pytest.mark.parametrize("zero_centered", [False, True])
+def test_new_norm_has_unit_gain_and_megatrons_marks(device, normalization, zero_centered):
+    config = make_config(
+        torch.bfloat16,
+        normalization=normalization,
+        layernorm_zero_centered_gamma=zero_centered,
+        tensor_model_parallel_size=2,
+        sequence_parallel=True,
+        use_cpu_initialization=device == "cpu",
+    )
+    norm = TurboNorm(config, hidden_size=64)
+    x = torch.tensor([1.0, -1.0], dtype=torch.bfloat16, device=device).repeat(3, 32)
+    assert torch.equal(norm(x), x)
+    assert norm.weight.is_rmsnorm_weight == (normalization == "RMSNorm")
+    assert all(weight.sequence_parallel and weight.dtype == x.dtype for weight in norm.parameters())
+
+
+def test_allow_cpu_is_undone_after_its_block():
+    def patched():
+        return torch.cuda.current_device, tensor_parallel.random.CudaRNGStatesTracker.fork
+
+    before = patched()
+    with allow_cpu(force=True):
+        assert torch.cuda.current_device() == "cpu"
+    assert patched() == before
+    with allow_cpu():
+        assert (patched() == before) == torch.cuda.is_available()
+
+
+def test_import_without_megatron_names_the_extra():
+    script = "import sys; sys.modules['megatron'] = None; import turbofan; import turbofan.megatron"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=600)
+    assert "turbofan[megatron]" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"), [("normalization", "L2Norm"), ("memory_efficient_layer_norm", True)]
+)
+def test_norm_refuses_setting(setting, value):
+    with pytest.raises(NotImplementedError, match=f"support {setting}="):
+        TurboNorm(config_with(setting, value), 64)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("experimental_attention_variant", "gated_delta_net"),
+        ("heterogeneous_block_specs", True),
+        ("enable_mhc_connections", True),
+        ("wide_residual", object()),
+        ("moe_shortcut_connection", True),
+        ("use_kitchen", True),
+        ("quant_recipe", object()),
+        ("use_te_activation_func", True),
+        ("use_transformer_engine_op_fuser", True),
+        ("transformer_impl", "inference_optimized"),
+    ],
+)
+def test_spec_refuses_setting(setting, value):
+    with pytest.raises(NotImplementedError, match=f"support {setting}=.*; set {setting}="):
+        gpt_spec(config_with(setting, value))
+
+
+def test_spec_refuses_a_provider_that_fuses_norms_into_linears():
+    class Fused(TurboLocalSpecProvider):
+        def fuse_layernorm_and_linear(self):
+            return True
+
+    with pytest.raises(NotImplementedError, match="provider='Fused'"):
+        gpt_spec(make_config(), Fused())
+
+
+@pytest.mark.skipif(not _spec._MLA_NEEDS_TRANSFORMER_ENGINE, reason="this Megatron's MLA layer runs")
+def test_spec_refuses_mla_where_the_stock_model_fails_too(on_cpu):
+    config = make_config(**MLA)
+    with pytest.raises(TypeError, match="isinstance"):
+        forward_and_backward(make_model(stock_spec, config))
+    with pytest.raises(NotImplementedError, match=r"multi_latent_attention=True.*Transformer Engine"):
+        gpt_spec(config)
