@@ -11,6 +11,7 @@ typedef struct {
     attn_mark_args marking;
     int64_t query_tiles, key_tiles; /* in the scratch of all heads */
     bool takes_turns;
+    int first_twice_summed; /* the first query tile that a unit's second key tile can reach */
 } bwd_plan;
 
 /* One block sums dk and dv over a whole group of query heads, unless that leaves the GPU short of
@@ -58,6 +59,37 @@ static tfan_status divide_heads(const tfan_attn_bwd_params *bwd, int blocks, bwd
     return success();
 }
 
+/* A RANKED head's tiles should start about two steps apart, which both keeps their queries in L2
+ * and is the time that a turn takes. Where tiles are long, sections that small would leave uneven
+ * work unbalanced, so it is PAIRED even at the price of a second sum. */
+static void plan_order(const tfan_attn_params *p, int blocks, bwd_plan *plan) {
+    attn_bwd_args *args = &plan->args;
+    const bool uneven = tiles_are_uneven(p, args->key_tiles);
+    const bool long_tiles = args->heads_per_split > 1 || args->key_tiles > 2 * blocks;
+    /* Without queries there is no prepare kernel to zero a counter, and no use for one. */
+    const tile_order order = attn_is_packed(p)                              ? ORDER_PACKED
+                             : plan->query_tiles == 0                       ? ORDER_EVEN
+                             : uneven && (long_tiles || !plan->takes_turns) ? ORDER_PAIRED
+                             : plan->takes_turns                            ? ORDER_RANKED
+                                                                            : ORDER_EVEN;
+    tile_schedule *schedule = &args->schedule;
+    *schedule =
+        plan_schedule(order, (int)attn_tensor_batch(p) / args->serial_sequences,
+                      args->kv_heads * args->splits / args->serial_heads, args->key_tiles, blocks);
+    if (order >= ORDER_RANKED)
+        schedule->section_tiles =
+            (int)ceil_div(p->causal ? 2 * blocks : blocks, max_i64(args->heads_per_split, 1));
+    if (order != ORDER_PAIRED || !plan->takes_turns) return;
+
+    schedule->in_order = true;
+    if (schedule->leading_heads > 0) args->second_set = (int)plan->query_tiles;
+    const attn_band band = attn_band_of(args->batch.window, (int)p->seq_q, (int)p->seq_k);
+    const int first_second_key = schedule->units_per_leading_head * plan->main->key_tile;
+    if (!is_ragged(&args->batch))
+        plan->first_twice_summed =
+            band_query_begin(band, first_second_key) / plan->main->query_tile;
+}
+
 static tfan_status plan_tiles(const tfan_attn_bwd_params *bwd, int blocks, bwd_plan *plan) {
     const tfan_attn_params *p = &bwd->fwd;
     attn_bwd_args *args = &plan->args;
@@ -80,15 +112,7 @@ static tfan_status plan_tiles(const tfan_attn_bwd_params *bwd, int blocks, bwd_p
     plan->key_tiles = batch * p->kv_heads * key_tiles;
     plan->takes_turns = p->deterministic && bwd->dq.data && p->seq_k > plan->main->key_tile;
 
-    /* Without queries there is no prepare kernel to zero a counter, and no use for one. */
-    const tile_order order = attn_is_packed(p)                ? ORDER_PACKED
-                             : plan->query_tiles == 0         ? ORDER_EVEN
-                             : plan->takes_turns              ? ORDER_RANKED
-                             : tiles_are_uneven(p, key_tiles) ? ORDER_PAIRED
-                                                              : ORDER_EVEN;
-    args->schedule =
-        plan_schedule(order, (int)batch / args->serial_sequences,
-                      args->kv_heads * args->splits / args->serial_heads, args->key_tiles, blocks);
+    plan_order(p, blocks, plan);
     return success();
 }
 
@@ -106,11 +130,12 @@ static size_t divide_scratch(const tfan_attn_bwd_params *bwd, void *memory, bwd_
     const int64_t query_bytes = 4 * plan->query_tiles * plan->main->query_tile;
     scratch_divider divider = {memory, 0};
     args->stats = take_scratch(&divider, 2 * query_bytes);
-    if (bwd->dq.data) args->dq_fragments = take_scratch(&divider, query_bytes * dim);
+    const int64_t sets = args->second_set ? 2 : 1;
+    if (bwd->dq.data) args->dq_fragments = take_scratch(&divider, sets * query_bytes * dim);
     take_partial_sums(&args->dk, plan, dim, &divider);
     take_partial_sums(&args->dv, plan, VALUE_DIM(dim), &divider);
     if (plan->takes_turns)
-        args->dq_turns = take_scratch(&divider, 4 * plan->query_tiles * DQ_ROUNDS(dim));
+        args->dq_turns = take_scratch(&divider, 4 * sets * plan->query_tiles * DQ_ROUNDS(dim));
     take_schedule_scratch(&args->schedule, &divider);
     plan->marking =
         plan_marks(&bwd->fwd, plan->main, args->heads_per_split, plan->takes_turns, true, &divider);
@@ -133,7 +158,9 @@ static tfan_status run_prepare(const tfan_attn_bwd_params *bwd, const bwd_plan *
                                         .queries = plan->args.batch.queries,
                                         .heads = (int)p->heads,
                                         .query_tiles = plan->args.query_tiles,
-                                        .dim_v = (int)p->dim_v};
+                                        .dim_v = (int)p->dim_v,
+                                        .second_set = plan->args.second_set,
+                                        .first_twice_summed = plan->first_twice_summed};
     TRY(run_pass(plan->passes->prepare, &args, plan->query_tiles, device));
     const attn_dsink_args dsink = {.sink = p->sink,
                                    .stats = args.stats,
@@ -190,7 +217,8 @@ static tfan_status finish_gradients(const tfan_attn_bwd_params *bwd, const bwd_p
     const attn_bwd_finish_args dq = {.tensor = bwd->dq,
                                      .fragments = plan->args.dq_fragments,
                                      .side = plan->args.batch.queries,
-                                     .splits = 1,
+                                     .splits = plan->args.second_set ? 2 : 1,
+                                     .first_split_tile = plan->first_twice_summed,
                                      .heads = (int)bwd->fwd.heads,
                                      .tiles = plan->args.query_tiles,
                                      .tile_rows = plan->main->query_tile,

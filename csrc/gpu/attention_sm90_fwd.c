@@ -31,7 +31,7 @@ static double estimate_time(const tfan_attn_params *p, const attn_variant *varia
 static const attn_variant *choose_variant(const tfan_attn_params *p, int blocks) {
     const attn_variant *best = NULL;
     for (const attn_variant *v = attn_fwd_sm90_variants; v->kernel; v++)
-        if (variant_suits(v, p) &&
+        if (variant_suits(v, p) && (v->query_tile == 128 || !has_few_queries(p)) &&
             (!best || estimate_time(p, v, blocks) < estimate_time(p, best, blocks)))
             best = v;
     return best;
@@ -41,7 +41,7 @@ static const attn_variant *choose_variant(const tfan_attn_params *p, int blocks)
  * have to be trimmed in each head, so neither is folded. */
 static void choose_fold(const tfan_attn_params *p, const attn_variant *variant,
                         attn_partials *partials) {
-    if (variant->general || variant->query_tile != 128 || p->queries.lengths) return;
+    if (variant->general || p->queries.lengths) return;
     int shift = 0;
     while (1 << shift < p->seq_q) shift++;
     for (int fold = 2; fold <= variant->query_tile >> shift; fold++)

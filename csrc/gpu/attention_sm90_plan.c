@@ -51,7 +51,8 @@ attn_options options_of(const tfan_attn_params *p) {
         .cap_in = p->softcap > 0 ? fminf(p->scale / p->softcap, FLT_MAX) : 0,
         .cap_out = fminf(p->softcap * LOG2_E, FLT_MAX),
         .changes_scores = changes_scores(p),
-        .bias_is_staged = p->bias.dtype == p->dtype && has_aligned_rows(&p->bias, 2)};
+        .bias_is_staged = p->bias.dtype == p->dtype && has_aligned_rows(&p->bias, 2),
+        .mask_is_aligned = has_aligned_rows(&p->mask, 1)};
 }
 
 /* A scale of 0 becomes the smallest normal float, which keeps masked scores at -inf. */

@@ -11,8 +11,6 @@ from collections.abc import Generator
 import pytest
 
 # The binding asks for libturbofan.so by its soname, and gets the first that was loaded: this one.
-# Lazily, which CDLL cannot do, so that a launcher that is yet to be written fails only if it is called.
-ctypes.CDLL(None).dlopen(os.fsencode(os.environ["TURBOFAN_EMULATOR_LIBRARY"]), os.RTLD_LAZY)
 library = ctypes.CDLL(os.environ["TURBOFAN_EMULATOR_LIBRARY"])
 library.emulator_configure.argtypes = [ctypes.c_int, ctypes.c_uint64]
 library.emulator_launches.restype = library.emulator_faults.restype = ctypes.c_int64

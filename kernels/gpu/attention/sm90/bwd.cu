@@ -10,62 +10,25 @@
  * dQ needs both consumers' dS, which they exchange in shared memory; each computes half of it and
  * adds that to fp32 scratch. dK and dQ get their factor `scale` when they are written.
  *
- * At head dim 256 the dK and dV of 64 keys exceed a warpgroup's registers. There both consumers
- * take the same keys, both compute P and dS, and each keeps half the columns. */
+ * At head dim 256 the consumers divide these products instead of the keys. */
+#include "bwd_by_keys.cuh"
+#include "bwd_by_roles.cuh"
 #include "bwd_producer.cuh"
-#include "bwd_step.cuh"
-
-template <tfan_dtype T, int WIDTH, BWD_TEMPLATE, int COUNT>
-DEVICE_FN void store_key_gradient(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer<DIM> *c,
-                                  const bwd_work *work, const attn_key_gradient *to,
-                                  float (&values)[COUNT]) {
-    constexpr int KEY_TILE = BWD_KEY_TILE(DIM);
-    if (!to->tensor.data) return;
-    const int key = work->key + warp_row(c);
-    if (to->fragments) {
-        const int64_t first_tile =
-            ((int64_t)work->batch * a->kv_heads + work->kv_head) * a->key_tiles +
-            first_scratch_tile(&a->batch.keys, KEY_TILE, work->sequence, work->keys.start);
-        store_fragments(to->fragments + work->split * to->split_floats +
-                            (first_tile * KEY_TILE + key) * WIDTH + warp_column(c) * FRAGMENT_ROWS,
-                        values);
-        return;
-    }
-    const global_rows rows =
-        rows_at(&to->tensor, {work->keys.start + key, work->kv_head, work->batch},
-                work->keys.room - key, to->dim, warp_column(c));
-    uint8_t *staging = (uint8_t *)claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0));
-    scale_rows(values, to->factor, to->factor);
-    if (2 * COUNT > 2 * PANEL)
-        store_rows_by_panel<T>(rows, values, staging);
-    else
-        store_rows<T, FRAGMENT_ROWS>(rows, values, staging);
-}
 
 template <tfan_dtype T, BWD_TEMPLATE>
 DEVICE_FN void consume(const attn_bwd_args *a, BWD_SHARED *s, int warp) {
-    constexpr int QUERY_TILE = BWD_QUERY_TILE(DIM);
-    bwd_consumer<DIM> c = {};
+    bwd_consumer c = {};
     c.warp = warp;
+    c.warp_row = (DIM == 256 ? warp % PARTNER_DISTANCE : warp) * FRAGMENT_ROWS;
     for (unsigned number = 0;; number++) {
-        const ring_position key_at = {0, number % 2};
-        ring_wait_full(&s->key_ring, key_at);
+        ring_wait_full(&s->key_ring, {0, number % 2});
         const bwd_work *work = &s->work[number % 4];
-        int steps = uniform(work->steps);
+        const int steps = uniform(work->steps);
         if (steps < 0) break;
-        const int key = work->key + warp_row(&c), end = band_query_end(work->band, key);
-        c.first_plain_query = uniform(band_query_begin(work->band, key + FRAGMENT_ROWS - 1));
-        c.last_plain_query = uniform(end < work->band.seq_q ? end - QUERY_TILE : end);
-        if (GENERAL && a->options.bias_is_staged && steps > 0)
-            start_staging_bias<true, QUERY_TILE>(bias_staging(s, warp), &a->options.bias,
-                                                 block_of(work, &c, work->first_step));
-        clear(c.dk);
-        clear(c.dv);
-#pragma unroll 1
-        for (; steps > 0; steps--) step<T>(a, s, &c, work);
-        ring_release(&s->key_ring, key_at);
-        store_key_gradient<T, DIM>(a, s, &c, work, &a->dk, c.dk);
-        store_key_gradient<T, VALUE_DIM(DIM)>(a, s, &c, work, &a->dv, c.dv);
+        if constexpr (DIM == 256)
+            take_tile_by_roles<T>(a, s, &c, work, steps);
+        else
+            take_tile_by_keys<T>(a, s, &c, work, steps);
     }
     end_dq(a, s, warp, dq_round<DIM>(c.ds_at, 0));
 }

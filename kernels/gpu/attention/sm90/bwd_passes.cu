@@ -11,6 +11,15 @@ DEVICE_FN float lse_for_backward(float lse) {
     return fabsf(base_2) < 0x1p22f ? base_2 : fmaf(fabsf(base_2), 0x1p-22f, base_2);
 }
 
+template <int DIM> DEVICE_FN void clear_dq(const attn_bwd_prepare_args *a, int tile) {
+    constexpr int FLOATS = BWD_QUERY_TILE(DIM) * DIM;
+    const int thread = (int)threadIdx.x;
+    float4 *zeros = (float4 *)(a->dq_fragments + (int64_t)tile * FLOATS);
+#pragma unroll
+    for (int i = 0; i < FLOATS / 4; i += PASS_THREADS) zeros[i + thread] = make_float4(0, 0, 0, 0);
+    if (a->dq_turns && thread < DQ_ROUNDS(DIM)) a->dq_turns[tile * DQ_ROUNDS(DIM) + thread] = 0;
+}
+
 /* A block takes one scratch tile of queries; DIM_V / 8 neighbouring lanes share a row. */
 template <tfan_dtype T, int DIM>
 static __global__ void __launch_bounds__(PASS_THREADS)
@@ -42,13 +51,11 @@ static __global__ void __launch_bounds__(PASS_THREADS)
     if (thread < QUERY_TILE)
         stats[thread] =
             thread < rows.length ? lse_for_backward(a.lse[first_stat + thread]) : INFINITY;
-    if (a.dq_fragments && rows.room > 0) {
-        float4 *zeros = (float4 *)(a.dq_fragments + (int64_t)tile * QUERY_TILE * DIM);
-#pragma unroll
-        for (int i = 0; i < QUERY_TILE * DIM / 4; i += PASS_THREADS)
-            zeros[i + thread] = make_float4(0, 0, 0, 0);
+    if (a.dq_fragments) {
+        clear_dq<DIM>(&a, tile);
+        if (a.second_set && tile % a.query_tiles >= a.first_twice_summed)
+            clear_dq<DIM>(&a, a.second_set + tile);
     }
-    if (a.dq_turns && thread < DQ_ROUNDS(DIM)) a.dq_turns[tile * DQ_ROUNDS(DIM) + thread] = 0;
     if (a.units_taken && tile == 0 && thread == 0) *a.units_taken = 0;
 
 #pragma unroll
@@ -80,7 +87,8 @@ static __global__ void __launch_bounds__(PASS_THREADS)
     if (row >= rows.room) return;
 
     float values[32] = {};
-    for (int split = 0; split < a.splits; split++) {
+    const int splits = tile % a.tiles < a.first_split_tile ? 1 : a.splits;
+    for (int split = 0; split < splits; split++) {
         const float *from = a.fragments + (split * a.fragment_count + fragment) * FRAGMENT_FLOATS;
 #pragma unroll
         for (int i = 0; i < 8; i++) {

@@ -55,16 +55,24 @@ DEVICE_FN query_place place_after(const attn_bwd_args *a, const BWD_SHARED *s, q
     return {tile * QUERY_TILE, route->first_head};
 }
 
-/* How many key tiles of a lower rank have a step for this query tile. */
+/* The key tiles that add to the same sum before this one are those of lower units that have a step
+ * for the query tile: the lower ranks, or for a unit's second tile the higher. */
 template <BWD_TEMPLATE>
-DEVICE_FN int turn_at(const attn_bwd_args *a, const BWD_SHARED *s, const bwd_work *work,
-                      int query) {
+DEVICE_FN dq_target target_in_turn(const attn_bwd_args *a, const BWD_SHARED *s,
+                                   const bwd_work *work, int query, int tile) {
+    constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM);
     const mark_word *marks =
         GENERAL ? mark_line(&a->marks_by_query, work->sequence,
-                            work->kv_head * a->splits + work->split, query / BWD_QUERY_TILE(DIM))
+                            work->kv_head * a->splits + work->split, query / QUERY_TILE)
                 : NULL;
-    return count_shown_tiles(marks, band_key_begin(work->band, query) / BWD_KEY_TILE(DIM),
-                             s->cursor.rank - 1);
+    const bool is_second = s->cursor.is_second;
+    const int first = is_second ? s->cursor.rank + 1 : band_key_begin(work->band, query) / KEY_TILE;
+    const int end =
+        is_second
+            ? tiles_in_room(band_key_end(work->band, min(query + QUERY_TILE, work->band.seq_q) - 1),
+                            KEY_TILE)
+            : s->cursor.rank;
+    return {is_second ? a->second_set + tile : tile, count_shown_tiles(marks, first, end - 1)};
 }
 
 template <BWD_TEMPLATE>
@@ -80,15 +88,16 @@ DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, rin
                                       const bwd_work *work, query_place place, int steps_after) {
     constexpr int QUERY_TILE = BWD_QUERY_TILE(DIM), DIM_V = VALUE_DIM(DIM);
     constexpr bool LONE_DOUT = BWD_SHARED::LONE_DOUT;
+    const query_place next = steps_after > 0 ? place_after(a, s, place) : query_place{-1, 0};
     const int heads = a->kv_heads * a->splits * a->heads_per_split;
     const int tile = (work->batch * heads + place.head) * a->query_tiles +
                      s->route.first_scratch_tile + place.query / QUERY_TILE;
-    const int turn = a->dq_turns ? turn_at(a, s, work, place.query) : 0;
-    const query_place next = steps_after > 0 ? place_after(a, s, place) : query_place{-1, 0};
-    const bool reads_mask = GENERAL && tile_is_holed(s->route.marks, place.query / QUERY_TILE);
-
+    bwd_step *step = &s->step[at.slot];
     ring_wait_empty(&s->query_ring, at);
-    s->step[at.slot] = {place, {tile, turn}, next, reads_mask};
+    step->place = place;
+    step->next = next;
+    step->dq = a->dq_turns ? target_in_turn(a, s, work, place.query, tile) : dq_target{tile, 0};
+    if (GENERAL) step->reads_mask = tile_is_holed(s->route.marks, place.query / QUERY_TILE);
     const tile_source source = query_source(a, s, work, place);
     mbarrier *full = expect_tile<QUERY_TILE, DIM + (LONE_DOUT ? 0 : DIM_V)>(
         &s->trim, q_buffer(s, at.slot), source.rows, &s->query_ring.full[at.slot],
@@ -102,7 +111,7 @@ DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, rin
                                               &s->dout_ring.full[0]);
     }
     load_tile<QUERY_TILE, DIM_V>(dout_buffer(s, at.slot), &a->dout, source.at, full, EVICT_NORMAL);
-    return next;
+    return step->next;
 }
 
 template <BWD_TEMPLATE>

@@ -49,7 +49,7 @@ DEVICE_FN void draw_transposed(uint32_t (&kept)[WORDS], const attn_options *o, s
     }
 }
 
-/* Bits 15 and 31 say whether the two registers of `pair` are kept. */
-DEVICE_FN uint32_t kept_signs(const uint32_t *kept, int pair) {
-    return kept[pair / 16] << (15 - pair % 16);
+/* A mask for the packed registers of `pair`: ones where they are kept. */
+DEVICE_FN uint32_t kept_halves(const uint32_t *kept, int pair) {
+    return spread_signs(kept[pair / 16] << (15 - pair % 16));
 }

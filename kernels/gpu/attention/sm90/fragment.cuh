@@ -115,3 +115,11 @@ template <int COUNT> DEVICE_FN void store_fragments(float *to, const float (&val
         ((float4 *)to)[i * LANES + lane_index()] =
             make_float4(values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]);
 }
+
+template <int COUNT> DEVICE_FN void load_fragments(float (&values)[COUNT], const float *from) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 4) {
+        const float4 four = ((const float4 *)from)[i / 4 * LANES + lane_index()];
+        values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+    }
+}

@@ -12,6 +12,7 @@
 #include "dropout.cuh"
 #include "fwd_output.cuh"
 #include "fwd_producer.cuh"
+#include "mask.cuh"
 #include "wgmma.cuh"
 
 /* A consumer thread's state. */
@@ -109,7 +110,7 @@ DEVICE_FN void step(const attn_fwd_args *a, FWD_SHARED *s, fwd_consumer<DIM> *c,
     const int next_tile = GENERAL ? uniform(s->step[c->k_at.slot].next_key_tile) : c->key_tile - 1;
     const bool reads_mask = GENERAL && uniform(s->step[c->k_at.slot].reads_mask);
     uint32_t shown[KEY_TILE / 64];
-    if (reads_mask) read_mask<false>(shown, &options->mask, block_of(work, c, c->key_tile));
+    if (reads_mask) read_mask<false>(shown, options, block_of(work, c, c->key_tile));
 
     wgmma_wait<PRODUCT != NO_PRODUCT>();
     pin(scores);

@@ -27,15 +27,12 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_fwd_combine(
     for (int split = 0; split < splits; split++) {
         const int64_t index = split * rows + row;
         const float weight = fast_exp2((a.partials.lse[index] - top) * LOG2_E);
-        const float2 *part = (const float2 *)(a.partials.out + index * a.partial_dim) +
-                             column / 16 * 8 + column / 8 % 2;
+        const float4 *part = (const float4 *)(a.partials.out + index * a.partial_dim + column);
+        const float4 low = part[0], high = part[1];
+        const float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
         sum += weight;
 #pragma unroll
-        for (int i = 0; i < 8; i += 2) {
-            const float2 pair = part[i];
-            out[i] = fmaf(weight, pair.x, out[i]);
-            out[i + 1] = fmaf(weight, pair.y, out[i + 1]);
-        }
+        for (int i = 0; i < 8; i++) out[i] = fmaf(weight, values[i], out[i]);
     }
 
     const float factor = sum == 0 ? 0 : __fdividef(1, sum);

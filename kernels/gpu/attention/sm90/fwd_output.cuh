@@ -4,7 +4,8 @@
 #include "fwd_shared.cuh"
 #include "softmax.cuh"
 
-/* Writes the warp's rows to the partials. */
+/* Writes the warp's rows to the partials. Without branches: after one that divides the warp, the
+ * compiler would move the main loop's state out of uniform registers. */
 template <int COUNT>
 DEVICE_FN void store_partials(const attn_fwd_args *a, const fwd_work *work, int warp_row,
                               const float (&out)[COUNT], const float (&lse)[2]) {
@@ -17,12 +18,10 @@ DEVICE_FN void store_partials(const attn_fwd_args *a, const fwd_work *work, int 
         const int head = row >> a->partials.head_shift, query = query_in_row(a, work, row);
         const bool is_real = head < a->partials.fold && query < work->band.seq_q;
         const int64_t index = (first_head + head) * a->batch.queries.rows + query;
-        float *to = a->partials.out + index * 2 * COUNT + lane % 4 * 4;
+        float2 *to = (float2 *)(a->partials.out + index * 2 * COUNT) + lane % 4;
 #pragma unroll
-        for (int i = 2 * half; i < COUNT; i += 8, to += 16)
-            store_if(is_real, to,
-                     make_uint4(__float_as_uint(out[i]), __float_as_uint(out[i + 1]),
-                                __float_as_uint(out[i + 4]), __float_as_uint(out[i + 5])));
+        for (int i = 2 * half; i < COUNT; i += 4, to += 4)
+            store_if(is_real, to, make_float2(out[i], out[i + 1]));
         if (is_real) a->partials.lse[index] = lse[half];
     }
 }
@@ -44,7 +43,7 @@ DEVICE_FN void finish_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position 
     }
     scale_rows(out, factor[0], factor[1]);
 
-    if (a->partials.out) {
+    if (CONSUMERS == 2 && a->partials.out) {
         store_partials(a, work, warp_row, out, lse);
     } else {
         const int query = work->query + warp_row, rows = work->queries.room - query;

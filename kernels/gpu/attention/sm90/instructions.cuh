@@ -138,6 +138,13 @@ DEVICE_FN void store_if(bool wanted, void *to, uint4 value) {
         "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
+DEVICE_FN void store_if(bool wanted, float2 *to, float2 value) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
+            (int)wanted),
+        "l"(to), "f"(value.x), "f"(value.y));
+}
+
 /* A predicated atomic addition in global memory. */
 DEVICE_FN void add_if(bool wanted, float *to, float value) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(
@@ -192,11 +199,11 @@ DEVICE_FN uint32_t spread_signs(uint32_t pair) {
  * the same: the 128-byte swizzle and 1024 bytes between groups of eight rows. */
 
 // clang-format off
-#define ACC_8(d, i) "+f"((d)[i]), "+f"((d)[(i) + 1]), "+f"((d)[(i) + 2]), "+f"((d)[(i) + 3]), \
-                    "+f"((d)[(i) + 4]), "+f"((d)[(i) + 5]), "+f"((d)[(i) + 6]), "+f"((d)[(i) + 7])
-#define ACC_32(d, i) ACC_8(d, i), ACC_8(d, (i) + 8), ACC_8(d, (i) + 16), ACC_8(d, (i) + 24)
-#define ACC_N64(d) ACC_32(d, 0)
-#define ACC_N128(d) ACC_32(d, 0), ACC_32(d, 32)
+#define ACC_8(use, d, i) use((d)[i]), use((d)[(i) + 1]), use((d)[(i) + 2]), use((d)[(i) + 3]), \
+                         use((d)[(i) + 4]), use((d)[(i) + 5]), use((d)[(i) + 6]), use((d)[(i) + 7])
+#define ACC_32(use, d, i) ACC_8(use, d, i), ACC_8(use, d, (i) + 8), ACC_8(use, d, (i) + 16), ACC_8(use, d, (i) + 24)
+#define ACC_N64(use, d) ACC_32(use, d, 0)
+#define ACC_N128(use, d) ACC_32(use, d, 0), ACC_32(use, d, 32)
 #define NAMES_N64 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
                   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_N128 NAMES_N64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, " \
@@ -204,18 +211,21 @@ DEVICE_FN uint32_t spread_signs(uint32_t pair) {
                    "%60, %61, %62, %63"
 
 /* The trailing arguments are the numbers of the input operands, which follow the accumulator's. */
-#define WGMMA_SHARED(type, n, A, B, ADD, TURN) \
+#define WGMMA_SHARED_AS(use, type, n, A, B, ADD, TURN) \
     asm volatile("{ .reg .pred add; .reg .b64 a, b; setp.ne.b32 add, %" #ADD ", 0;" \
                  "mov.b64 a, {%" #A ", 0x40000040}; mov.b64 b, {%" #B ", 0x40000040};" \
                  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
                  " {" NAMES_N##n "}, a, b, add, 1, 1, %" #TURN ", %" #TURN "; }" \
-                 : ACC_N##n(d) : "r"(a), "r"(b), "r"((int)add), "n"(TURNED))
+                 : ACC_N##n(use, d) : "r"(a), "r"(b), "r"((int)add), "n"(TURNED))
+/* An accumulator that is overwritten must not count as read: the compiler would carry whatever it
+ * last held round the loop, and ptxas would run out of registers. */
+#define WGMMA_SHARED(...) do { if (add) WGMMA_SHARED_AS("+f", __VA_ARGS__); else WGMMA_SHARED_AS("=f", __VA_ARGS__); } while (0)
 #define WGMMA_REGISTERS(type, n, A0, A1, A2, A3, B, ADD, TURN) \
     asm volatile("{ .reg .pred add; .reg .b64 b; setp.ne.b32 add, %" #ADD ", 0;" \
                  "mov.b64 b, {%" #B ", 0x40000040};" \
                  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
                  " {" NAMES_N##n "}, {%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, b, add, 1, 1, %" #TURN "; }" \
-                 : ACC_N##n(d) \
+                 : ACC_N##n("+f", d) \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"((int)add), "n"(TURNED))
 
 /* d[64][N] (+)= a[64][16] . b[16][N]. An operand in shared memory is summed along its tile's

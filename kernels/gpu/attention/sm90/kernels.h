@@ -55,6 +55,7 @@ typedef struct {
     float cap_in, cap_out; /* a capped score is cap_out * tanh(cap_in * q.k); 0 for no cap */
     bool changes_scores;   /* by a cap, a bias or slopes */
     bool bias_is_staged;   /* it has q's dtype, and rows that are dense and 16-byte aligned */
+    bool mask_is_aligned;  /* its rows are dense and 16-byte aligned */
 } attn_options;
 
 /* ---- Before a main kernel ---- */
@@ -81,11 +82,10 @@ typedef struct {
 
 /* Few queries leave most of a tile and of the GPU idle. So `fold` heads of a group may share a
  * tile, each with 2^head_shift of its rows, and a tile's keys may be divided among `splits` blocks.
- * Results then go here, as [splits][batch][heads][seq_q], for the combine kernel to merge. */
+ * Results then go here, as [splits][batch][heads][seq_q], for the combine kernel to merge.
+ * Only variants with 128 queries do this. */
 typedef struct {
-    /* Rows of the variant's value dim, with each 16 columns in the order that lanes hold them:
-     * 0 1 8 9 2 3 10 11 and so on. NULL when results go straight to the tensors. */
-    float *out;
+    float *out; /* rows of the variant's value dim; NULL when results go straight to the tensors */
     float *lse;
     int splits, fold, head_shift;
 } attn_partials;
@@ -127,6 +127,7 @@ typedef struct {
     int *dq_turns, *units_taken; /* each optional */
     batch_side queries;
     int heads, query_tiles, dim_v;
+    int second_set, first_twice_summed; /* a head's earlier tiles have nothing in the second set */
 } attn_bwd_prepare_args;
 
 /* dk or dv. A key tile whose group of query heads is split over blocks goes to `fragments`, as
@@ -144,8 +145,10 @@ typedef struct {
     float *stats;
     float *dq_fragments; /* optional */
     /* Optional: for each round of each scratch tile of dq, how many key tiles have added to it.
-     * They then add in the order of their ranks. */
+     * They then add in the order of their units. A unit's second tile would have to wait for the
+     * first tiles of later units, so second tiles add to a second set of scratch tiles. */
     int *dq_turns;
+    int second_set; /* the number of its first tile; 0 for none */
     attn_key_gradient dk, dv;
     attn_batch batch;
     tile_schedule schedule; /* heads: kv_heads * splits / serial_heads; tiles: of keys */
@@ -169,6 +172,7 @@ typedef struct {
     int64_t fragment_count; /* in one set */
     batch_side side;
     int splits, heads, tiles, tile_rows, dim, panels;
+    int first_split_tile; /* a head's earlier tiles are in the first set alone */
     float factor;
 } attn_bwd_finish_args;
 

@@ -4,6 +4,11 @@
 #include "gpu/vendor.h"
 #include "kernels.h"
 
+/* Bit 0 of each byte says whether that byte of a mask was not 0. */
+DEVICE_FN uint32_t bytes_set(uint32_t bytes) {
+    return (((bytes & 0x7F7F7F7Fu) + 0x7F7F7F7Fu) | bytes) >> 7 & 0x01010101u;
+}
+
 DEVICE_FN mark_word *mark_line(const tile_marks *marks, int batch, int head, int line) {
     if (!marks->words) return NULL;
     return marks->words + batch * marks->batch_stride + head * marks->head_stride +

@@ -39,11 +39,9 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_list(KERNEL_ARGS(att
     }
 }
 
-/* Bit 7 of each byte of `shown` and `holed` collects whether some byte was, or was not, set. */
 DEVICE_FN void note_bytes(mark_word *seen, uint32_t bytes) {
-    const uint32_t set = ((bytes & 0x7F7F7F7Fu) + 0x7F7F7F7Fu) | bytes;
-    seen->shown |= set;
-    seen->holed |= ~set;
+    seen->shown |= bytes;
+    seen->holed |= bytes_set(bytes) ^ 0x01010101u;
 }
 
 /* The warp reads `rows` by `columns` bytes. */
@@ -98,8 +96,7 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_mark(KERNEL_ARGS(att
                       attn_matrix_offset(&a.mask, batch, head, query, key),
                   a.mask.query_stride ? min(a.query_tile, a.seq_q - query) : 1,
                   a.mask.key_stride ? min(a.key_tile, a.seq_k - key) : 1);
-    const bool shown = any_lane(seen.shown & 0x80808080u),
-               holed = any_lane(seen.holed & 0x80808080u);
+    const bool shown = any_lane(seen.shown), holed = any_lane(seen.holed);
     if (threadIdx.x % LANES != 0) return;
     set_marks(&a.by_query, batch, group, query_tile, key_tile, shown, holed);
     set_marks(&a.by_key, batch, group, key_tile, query_tile, shown, holed);

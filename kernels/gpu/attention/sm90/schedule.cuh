@@ -9,12 +9,13 @@ typedef struct {
     attn_sequence sequence;
     int head, rank, tiles; /* the head is one of the sequence's, and has this many tiles */
     int unit, second_rank; /* negative before the first unit, and for no second tile */
+    bool is_second;        /* of its unit */
 } schedule_cursor;
 
 DEVICE_FN void schedule_begin(schedule_cursor *cursor) { cursor->unit = cursor->second_rank = -1; }
 
 DEVICE_FN int take_unit(const tile_schedule *s, int last_unit) {
-    if (s->order >= ORDER_RANKED) return atomicAdd(s->units_taken, 1);
+    if (s->in_order) return atomicAdd(s->units_taken, 1);
     if (last_unit < 0) return (int)blockIdx.x;
     return s->blocks + (s->units_taken ? atomicAdd(s->units_taken, 1) : last_unit);
 }
@@ -22,7 +23,7 @@ DEVICE_FN int take_unit(const tile_schedule *s, int last_unit) {
 /* Returns the head. Sections are counted from the end, so that the last is a full one. */
 DEVICE_FN int place_ranked(const tile_schedule *s, unsigned unit, unsigned heads, unsigned tiles,
                            int *rank) {
-    const unsigned full = section_heads(heads, tiles, s->blocks);
+    const unsigned full = section_heads(s, heads, tiles);
     const unsigned heads_after = (heads - 1 - unit / tiles) / full * full;
     const unsigned size = min(full, heads - heads_after), first = heads - heads_after - size;
     *rank = (int)((unit - first * tiles) / size);
@@ -48,7 +49,8 @@ DEVICE_FN int tiles_in_room(int room, int tile_rows) { return (room + tile_rows 
 template <int TILE_ROWS, bool OF_KEYS>
 DEVICE_FN bool schedule_advance(const tile_schedule *s, const attn_batch *batch,
                                 schedule_cursor *cursor) {
-    if (cursor->second_rank >= 0) {
+    cursor->is_second = cursor->second_rank >= 0;
+    if (cursor->is_second) {
         cursor->rank = cursor->second_rank;
         cursor->second_rank = -1;
         return true;

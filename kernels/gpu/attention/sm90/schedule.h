@@ -7,8 +7,8 @@
  * a long tile with a short one, so that blocks keep in step. The last heads, about one pair for
  * each block, go unpaired and longest first, which lets all blocks finish together.
  *
- * RANKED. All heads go as those last ones do, in sections. Every unit comes from the counter, so a
- * tile's lower ranks have been taken by blocks that are running, and it may wait for them.
+ * RANKED. All heads go as those last ones do, in sections. The size of a section sets how long
+ * after a tile the next of its head starts: too long, and their common operands have left L2.
  *
  * PACKED. Sequences go longest first, and each is RANKED. Only the device knows their lengths, so a
  * kernel lists them ahead (plan.cu). */
@@ -27,29 +27,33 @@ typedef struct __attribute__((aligned(16))) {
 
 typedef struct {
     tile_order order;
+    /* Even a block's first unit comes from the counter. All lower units have then been taken by
+     * blocks that are running, so a unit may wait for them. */
+    bool in_order;
     int *units_taken; /* starts at 0; NULL to stride */
     packed_slot *slots;
-    int blocks; /* the grid has this many, or one for each unit if that is fewer */
-    int units;  /* PACKED: at most */
-    int heads;  /* in one sequence */
-    int tiles;  /* in one head; PACKED: the number of slots */
+    int blocks;        /* the grid has this many, or one for each unit if that is fewer */
+    int units;         /* PACKED: at most */
+    int heads;         /* in one sequence */
+    int tiles;         /* in one head; PACKED: the number of slots */
+    int section_tiles; /* at least, in a section of heads that are not paired */
     int leading_heads, units_per_leading_head, trailing_heads;
 } tile_schedule;
 
-/* Enough for two tiles in each block. */
-SHARED_FN unsigned section_heads(unsigned heads, unsigned tiles, unsigned blocks) {
-    const unsigned enough = (blocks + blocks + tiles - 1) / tiles;
+SHARED_FN unsigned section_heads(const tile_schedule *s, unsigned heads, unsigned tiles) {
+    const unsigned enough = (s->section_tiles + tiles - 1) / tiles;
     return heads < enough ? heads : enough;
 }
 
 /* batch * heads * tiles is below 2^29. A packed batch counts as one. */
 SHARED_FN tile_schedule plan_schedule(tile_order order, int batch, int heads, int tiles,
                                       int blocks) {
-    tile_schedule s = {order, NULL,  NULL,          blocks, batch * heads * tiles,
-                       heads, tiles, batch * heads, tiles,  0};
+    tile_schedule s = {order,      order >= ORDER_RANKED, NULL,  NULL,
+                       blocks,     batch * heads * tiles, heads, tiles,
+                       2 * blocks, batch * heads,         tiles, 0};
     if (order == ORDER_PAIRED && s.units > 0) {
         s.units_per_leading_head = (tiles + 1) / 2;
-        s.trailing_heads = (int)section_heads(batch * heads, tiles, blocks);
+        s.trailing_heads = (int)section_heads(&s, batch * heads, tiles);
         s.leading_heads -= s.trailing_heads;
         s.units = s.leading_heads * s.units_per_leading_head + s.trailing_heads * tiles;
     }
@@ -57,5 +61,5 @@ SHARED_FN tile_schedule plan_schedule(tile_order order, int batch, int heads, in
 }
 
 SHARED_FN bool schedule_needs_counter(const tile_schedule *s) {
-    return s->order >= ORDER_RANKED || (s->order == ORDER_PAIRED && s->units > s->blocks);
+    return s->in_order || (s->order == ORDER_PAIRED && s->units > s->blocks);
 }

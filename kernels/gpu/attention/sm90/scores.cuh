@@ -63,36 +63,6 @@ DEVICE_FN void walk_on(matrix_walk *w) {
     w->columns -= 8;
 }
 
-/* Bit i % 32 of word i / 32 says whether the mask shows register i. */
-template <bool TRANSPOSED, int WORDS>
-DEVICE_FN void read_mask(uint32_t (&shown)[WORDS], const tfan_attn_matrix *mask,
-                         score_block block) {
-    matrix_walk walk = walk_of<TRANSPOSED>(mask, 1, block);
-#pragma unroll
-    for (int word = 0; word < WORDS; word++) {
-        shown[word] = 0;
-#pragma unroll 1
-        for (int first_bit = 0; first_bit < 32; first_bit += 16) {
-            uint32_t bits = 0;
-#pragma unroll
-            for (int i = 0; i < 16; i++) {
-                const uint32_t byte =
-                    walk_has(&walk, i % 4) ? *(const uint8_t *)walk_element(&walk, i % 4) : 0;
-                bits |= min(byte, 1u) << i;
-                if (i % 4 == 3) walk_on(&walk);
-            }
-            shown[word] |= bits << first_bit;
-        }
-    }
-}
-
-template <int COUNT>
-DEVICE_FN void hide_masked(float (&scores)[COUNT], const uint32_t (&shown)[COUNT / 32]) {
-#pragma unroll
-    for (int i = 0; i < COUNT; i++)
-        if (!(shown[i / 32] >> i % 32 & 1)) scores[i] = -INFINITY;
-}
-
 /* Turns x into cap * tanh(x). The backward passes `derivatives`: the warp's shared
  * memory for 1 - tanh^2 in fp16, for which there are no registers. */
 template <int COUNT>

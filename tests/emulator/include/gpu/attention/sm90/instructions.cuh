@@ -79,6 +79,12 @@ DEVICE_FN void store_if(bool wanted, void *to, uint4 value) {
     *(uint4 *)to = value;
 }
 
+DEVICE_FN void store_if(bool wanted, float2 *to, float2 value) {
+    if (!wanted) return;
+    emulator::note_global_access();
+    *to = value;
+}
+
 DEVICE_FN void add_if(bool wanted, float *to, float value) {
     if (wanted) atomicAdd(to, value);
 }

@@ -1,0 +1,114 @@
+/* The backward's consumers up to head dim 192: each owns 64 keys, and their dK and dV. */
+#pragma once
+
+#include "bwd_consumer.cuh"
+
+/* Computes P and dS, packed. */
+template <tfan_dtype T, BWD_TEMPLATE, int PAIRS>
+DEVICE_FN void compute_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
+                          const bwd_work *work, uint32_t (&p_pairs)[PAIRS],
+                          uint32_t (&ds_pairs)[PAIRS]) {
+    /* Changing 64 scores takes registers that dP would hold. */
+    constexpr bool LATE_DP = GENERAL && DIM == 64;
+    const int stage = c->query_at.slot;
+    float p[2 * PAIRS], ds[2 * PAIRS];
+    step_facts<2 * PAIRS> facts;
+    wgmma_fence();
+    start_scores<T, DIM, DIM>(p, c, s->k_and_v, q_buffer(s, stage));
+    if (!LATE_DP) start_scores<T, DIM, DIM>(ds, c, v_buffer(s), dout_buffer(s, stage));
+    learn_facts(&facts, a, s, c, work, true);
+    if (GENERAL && a->options.cap_out != 0)
+        claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0));
+
+    wgmma_wait<!LATE_DP>();
+    pin(p);
+    adjust_scores<T>(p, a, s, c, work, &facts, s->staging[c->warp]);
+    if (LATE_DP) {
+        pin(p);
+        wgmma_fence();
+        start_scores<T, DIM, DIM>(ds, c, v_buffer(s), dout_buffer(s, stage));
+    }
+    exponentiate(p, a, s, c);
+
+    wgmma_wait<0>();
+    pin(ds);
+    differentiate<T>(ds, p_pairs, p, a, s, c, &facts);
+    pack_ds<T>(ds_pairs, ds, a, s, c, work, s->staging[c->warp]);
+    pin(p_pairs);
+}
+
+/* At head dim 192, dK leaves no registers for S and dP at once. So dS comes from the packed P, once
+ * that has been added to dV. */
+template <tfan_dtype T, BWD_TEMPLATE, int PAIRS>
+DEVICE_FN void compute_dv_and_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
+                                 const bwd_work *work, float (&dv)[VALUE_DIM(DIM) / 2],
+                                 uint32_t (&ds_pairs)[PAIRS]) {
+    static_assert(!GENERAL, "it takes no options");
+    const int stage = c->query_at.slot;
+    float p[2 * PAIRS], ds[2 * PAIRS];
+    uint32_t p_pairs[PAIRS];
+    wgmma_fence();
+    start_scores<T, DIM, DIM>(p, c, s->k_and_v, q_buffer(s, stage));
+    const int query = uniform(s->step[stage].place.query);
+    wgmma_wait<0>();
+    pin(p);
+    hide_outside_band(p, work, c, query);
+    exponentiate(p, a, s, c);
+    pack<T>(p_pairs, p);
+
+    pin(p_pairs);
+    pin(dv);
+    wgmma_fence();
+    start_scores<T, DIM, VALUE_DIM(DIM)>(ds, c, v_buffer(s), dout_buffer(s, stage));
+    if (a->dv.tensor.data) start_key_gradient<T>(dv, p_pairs, dout_buffer(s, stage));
+    wgmma_wait<0>();
+    pin(ds);
+    pin(p_pairs);
+    pin(dv);
+#pragma unroll
+    for (int i = 0; i < 2 * PAIRS; i++)
+        ds[i] = (i % 2 ? high_of_pair<T>(p_pairs[i / 2]) : low_of_pair<T>(p_pairs[i / 2])) *
+                (ds[i] - stat_of_register(s->stats[stage] + BWD_QUERY_TILE(DIM), i));
+    pack<T>(ds_pairs, ds);
+    pin(ds_pairs);
+}
+
+template <tfan_dtype T, BWD_TEMPLATE>
+DEVICE_FN void step_by_keys(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
+                            const bwd_work *work, float (&dk)[DIM / 2],
+                            float (&dv)[VALUE_DIM(DIM) / 2]) {
+    constexpr int PAIRS = BWD_QUERY_TILE(DIM) / 4;
+    const int stage = c->query_at.slot;
+    uint32_t p_pairs[PAIRS], ds_pairs[PAIRS];
+    ring_wait_full(&s->query_ring, c->query_at);
+    if constexpr (DIM == 192)
+        compute_dv_and_ds<T>(a, s, c, work, dv, ds_pairs);
+    else
+        compute_ds<T>(a, s, c, work, p_pairs, ds_pairs);
+    pin(dv);
+    pin(dk);
+
+    if (DIM != 192 && a->dv.tensor.data) start_key_gradient<T>(dv, p_pairs, dout_buffer(s, stage));
+    use_ds<T, false>(a, s, c, dk, ds_pairs);
+    wgmma_wait<0>();
+    if constexpr (DIM != 192) pin(p_pairs);
+    pin(ds_pairs);
+    pin(dv);
+    pin(dk);
+    if (DQ_ROUNDS(DIM) == 2 && a->dq_fragments) compute_dq<T>(a, s, c, 1);
+    end_step(s, c);
+}
+
+template <tfan_dtype T, BWD_TEMPLATE>
+DEVICE_FN void take_tile_by_keys(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
+                                 const bwd_work *work, int steps) {
+    float dk[DIM / 2], dv[VALUE_DIM(DIM) / 2];
+    begin_key_tile(a, s, c, work);
+    clear(dk);
+    clear(dv);
+#pragma unroll 1
+    for (; steps > 0; steps--) step_by_keys<T>(a, s, c, work, dk, dv);
+    ring_release(&s->key_ring, {});
+    store_key_gradient<T>(a, s, c, work, &a->dk, dk);
+    store_key_gradient<T>(a, s, c, work, &a->dv, dv);
+}

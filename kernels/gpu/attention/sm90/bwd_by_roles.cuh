@@ -1,0 +1,94 @@
+/* The backward's consumers at head dim 256, where the dK and dV of 64 keys exceed one warpgroup's
+ * registers. Both take the same keys. The first computes P and sums dV; the second computes dS and
+ * sums dK.
+ *
+ * A warp passes its P to its partner in its own staging buffer, and a cap's derivatives in the
+ * partner's room for a bias. Both are free again once the partner has staged dS. */
+#pragma once
+
+#include "bwd_consumer.cuh"
+
+enum { PARTNER_DISTANCE = 4 };
+
+DEVICE_FN int partner_barrier(const bwd_consumer *c) { return 1 + c->warp % PARTNER_DISTANCE; }
+
+template <tfan_dtype T, BWD_TEMPLATE>
+DEVICE_FN void step_for_dv(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
+                           const bwd_work *work, float (&dv)[DIM / 2]) {
+    float p[32];
+    uint32_t pairs[16];
+    step_facts<32> facts;
+    wgmma_fence();
+    start_scores<T, DIM, DIM>(p, c, s->k_and_v, q_buffer(s, c->query_at.slot));
+    learn_facts(&facts, a, s, c, work, true);
+    wgmma_wait<0>();
+    pin(p);
+    adjust_scores<T>(p, a, s, c, work, &facts, bias_staging(s, c->warp + PARTNER_DISTANCE));
+    exponentiate(p, a, s, c);
+    store_fragments(claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0)), p);
+    named_barrier_arrive(partner_barrier(c), 2 * LANES);
+
+    pack<T>(pairs, p);
+    if (facts.drops) {
+#pragma unroll
+        for (int pair = 0; pair < 16; pair++) pairs[pair] &= kept_halves(facts.kept, pair);
+    }
+    ring_wait_full(&s->dout_ring, dout_position(c->query_at));
+    pin(pairs);
+    pin(dv);
+    if (a->dv.tensor.data) start_key_gradient<T>(dv, pairs, dout_buffer(s, 0));
+    warp_arrive(&s->ds_full[c->ds_at.slot]);
+    wgmma_wait<0>();
+    pin(pairs);
+    pin(dv);
+    ring_release(&s->dout_ring, dout_position(c->query_at));
+    mbarrier_wait(&s->ds_full[c->ds_at.slot], c->ds_at.lap);
+    if (a->dq_fragments) compute_dq<T>(a, s, c, 0);
+}
+
+template <tfan_dtype T, BWD_TEMPLATE>
+DEVICE_FN void step_for_dk(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
+                           const bwd_work *work, float (&dk)[DIM / 2]) {
+    float p[32], ds[32];
+    uint32_t pairs[16];
+    step_facts<32> facts;
+    ring_wait_full(&s->dout_ring, dout_position(c->query_at));
+    wgmma_fence();
+    start_scores<T, DIM, DIM>(ds, c, v_buffer(s), dout_buffer(s, 0));
+    learn_facts(&facts, a, s, c, work, false);
+    wgmma_wait<0>();
+    pin(ds);
+    ring_release(&s->dout_ring, dout_position(c->query_at));
+    named_barrier_wait(partner_barrier(c), 2 * LANES);
+    load_fragments(p, s->staging[c->warp - PARTNER_DISTANCE]);
+    differentiate<T>(ds, pairs, p, a, s, c, &facts);
+    pack_ds<T>(pairs, ds, a, s, c, work, bias_staging(s, c->warp));
+    exchange_ds(s, c, pairs);
+
+    pin(dk);
+    use_ds<T, true>(a, s, c, dk, pairs);
+    wgmma_wait<0>();
+    pin(pairs);
+    pin(dk);
+}
+
+template <tfan_dtype T, BWD_TEMPLATE>
+DEVICE_FN void take_tile_by_roles(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
+                                  const bwd_work *work, int steps) {
+    const bool sums_dv = c->warp < PARTNER_DISTANCE;
+    float sums[DIM / 2];
+    if (sums_dv) begin_key_tile(a, s, c, work);
+    clear(sums);
+#pragma unroll 1
+    for (; steps > 0; steps--) {
+        ring_wait_full(&s->query_ring, c->query_at);
+        if (sums_dv)
+            step_for_dv<T>(a, s, c, work, sums);
+        else
+            step_for_dk<T>(a, s, c, work, sums);
+        if (a->dq_fragments) compute_dq<T>(a, s, c, 1);
+        end_step(s, c);
+    }
+    ring_release(&s->key_ring, {});
+    store_key_gradient<T>(a, s, c, work, sums_dv ? &a->dv : &a->dk, sums);
+}

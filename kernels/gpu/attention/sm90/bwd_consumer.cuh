@@ -1,0 +1,257 @@
+/* The parts of a consumer's step that all head dims of the backward share. See bwd.cu. */
+#pragma once
+
+#include "bias.cuh"
+#include "bwd_dq.cuh"
+#include "dropout.cuh"
+#include "mask.cuh"
+#include "wgmma.cuh"
+
+/* A consumer thread's state, apart from its sums. */
+typedef struct {
+    ring_position query_at, ds_at;
+    int warp;
+    int warp_row; /* of the warp's first key within the key tile */
+    /* The band shows all the warp's keys to the real queries of tiles that start in this range. */
+    int first_plain_query, last_plain_query;
+} bwd_consumer;
+
+DEVICE_FN score_block block_of(const bwd_work *work, const bwd_consumer *c, query_place place) {
+    return {work->sequence,          place.head,       place.query,
+            work->key + c->warp_row, work->band.seq_q, work->band.seq_k};
+}
+
+template <BWD_TEMPLATE> DEVICE_FN uint8_t *bias_staging(BWD_SHARED *s, int warp) {
+    return s->bias + warp * BWD_SHARED::BIAS_BYTES;
+}
+
+/* A warp that computes P calls this before a key tile's first step. */
+template <BWD_TEMPLATE>
+DEVICE_FN void begin_key_tile(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
+                              const bwd_work *work) {
+    const int key = work->key + c->warp_row, end = band_query_end(work->band, key);
+    c->first_plain_query = uniform(band_query_begin(work->band, key + FRAGMENT_ROWS - 1));
+    c->last_plain_query = uniform(end < work->band.seq_q ? end - BWD_QUERY_TILE(DIM) : end);
+    if (GENERAL && a->options.bias_is_staged && work->steps > 0)
+        start_staging_bias<true, BWD_QUERY_TILE(DIM)>(bias_staging(s, c->warp), &a->options.bias,
+                                                      block_of(work, c, work->first_step));
+}
+
+/* Starts keys . transpose(queries) for the warpgroup's keys. */
+template <tfan_dtype T, int DIM, int COLUMNS>
+DEVICE_FN void start_scores(float *scores, const bwd_consumer *c, const uint8_t *keys,
+                            const uint8_t *queries) {
+    start_row_products<T, BWD_QUERY_TILE(DIM), COLUMNS, BWD_KEY_TILE(DIM)>(
+        scores, keys + c->warp_row / 64 * 64 * PANEL_ROW_BYTES, queries);
+    wgmma_commit();
+}
+
+template <tfan_dtype T, int COUNT, int PAIRS>
+DEVICE_FN void start_key_gradient(float (&sums)[COUNT], const uint32_t (&weights)[PAIRS],
+                                  const uint8_t *queries) {
+    wgmma_fence();
+    start_weighted_sum<T, 4 * PAIRS, 2 * COUNT>(sums, weights, queries);
+    wgmma_commit();
+}
+
+/* What a warp can learn about its COUNT scores while they are being computed. */
+template <int COUNT> struct step_facts {
+    int query;
+    bool reads_mask, drops;
+    uint32_t shown[COUNT / 32], kept[COUNT / 32];
+};
+
+template <BWD_TEMPLATE, int COUNT>
+DEVICE_FN void learn_facts(step_facts<COUNT> *facts, const attn_bwd_args *a, BWD_SHARED *s,
+                           const bwd_consumer *c, const bwd_work *work, bool computes_p) {
+    const bwd_step *step = &s->step[c->query_at.slot];
+    facts->query = uniform(step->place.query);
+    facts->reads_mask = GENERAL && computes_p && uniform(step->reads_mask);
+    facts->drops = GENERAL && a->options.seeds;
+    if (facts->reads_mask)
+        read_mask<true>(facts->shown, &a->options, block_of(work, c, step->place));
+    if (facts->drops) draw_transposed(facts->kept, &a->options, block_of(work, c, step->place));
+}
+
+template <int COUNT>
+DEVICE_FN void hide_outside_band(float (&scores)[COUNT], const bwd_work *work,
+                                 const bwd_consumer *c, int query) {
+    if (query >= c->first_plain_query && query <= c->last_plain_query) return;
+    const attn_band band = work->band;
+    const int upper = work->key + c->warp_row + fresh_lane_index() / 4, lower = upper + 8;
+    if (query < c->first_plain_query)
+        hide_before(scores, band_query_begin(band, upper) - query,
+                    band_query_begin(band, lower) - query);
+    if (query > c->last_plain_query)
+        hide_from(scores, band_query_end(band, upper) - query, band_query_end(band, lower) - query);
+}
+
+/* Everything that comes before the exponential. */
+template <tfan_dtype T, BWD_TEMPLATE, int COUNT>
+DEVICE_FN void adjust_scores(float (&scores)[COUNT], const attn_bwd_args *a, BWD_SHARED *s,
+                             const bwd_consumer *c, const bwd_work *work,
+                             const step_facts<COUNT> *facts, void *cap_derivatives) {
+    const bwd_step *step = &s->step[c->query_at.slot];
+    if (GENERAL && a->options.changes_scores)
+        change_scores<T, true>(scores, &a->options, a->scale_log2, block_of(work, c, step->place),
+                               block_of(work, c, step->next), bias_staging(s, c->warp),
+                               (uint4 *)cap_derivatives);
+    if (facts->reads_mask) hide_masked(scores, facts->shown);
+    hide_outside_band(scores, work, c, facts->query);
+}
+
+/* The statistic of register i's query. */
+DEVICE_FN float stat_of_register(const float *stats, int i) {
+    const float2 pair = *(const float2 *)(stats + register_column(i - i % 2) + thread_column());
+    return i % 2 ? pair.y : pair.x;
+}
+
+template <BWD_TEMPLATE, int COUNT>
+DEVICE_FN void exponentiate(float (&scores)[COUNT], const attn_bwd_args *a, BWD_SHARED *s,
+                            const bwd_consumer *c) {
+    const float factor = GENERAL && a->options.changes_scores ? 1 : a->scale_log2;
+    const float *lse = s->stats[c->query_at.slot];
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        scores[i] = fast_exp2(fmaf(scores[i], factor, -stat_of_register(lse, i)));
+    pin(scores);
+}
+
+/* Turns dP into dS, and packs the weights that dropout keeps. They lack its gain, which dV gets
+ * when it is written. Each branch ends its own work: shared, that would hold more registers. */
+template <tfan_dtype T, BWD_TEMPLATE, int COUNT>
+DEVICE_FN void differentiate(float (&ds)[COUNT], uint32_t (&p_pairs)[COUNT / 2],
+                             const float (&p)[COUNT], const attn_bwd_args *a, BWD_SHARED *s,
+                             const bwd_consumer *c, const step_facts<COUNT> *facts) {
+    const float *row_sums = s->stats[c->query_at.slot] + BWD_QUERY_TILE(DIM);
+    if (facts->drops) {
+#pragma unroll
+        for (int pair = 0; pair < COUNT / 2; pair++) {
+            const uint32_t kept = kept_halves(facts->kept, pair);
+#pragma unroll
+            for (int i = 2 * pair; i < 2 * pair + 2; i++) {
+                const float gain = kept >> i % 2 * 31 & 1 ? a->options.dropout.gain : 0;
+                ds[i] = p[i] * fmaf(ds[i], gain, -stat_of_register(row_sums, i));
+            }
+            p_pairs[pair] = pack_pair<T>(p[2 * pair], p[2 * pair + 1]) & kept;
+        }
+        pin(ds);
+    } else {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) ds[i] = p[i] * (ds[i] - stat_of_register(row_sums, i));
+        pack<T>(p_pairs, p);
+        pin(ds);
+    }
+}
+
+/* Adds dS to dbias, takes it back through the cap, and packs it. */
+template <tfan_dtype T, BWD_TEMPLATE, int COUNT>
+DEVICE_FN void pack_ds(uint32_t (&pairs)[COUNT / 2], float (&ds)[COUNT], const attn_bwd_args *a,
+                       BWD_SHARED *s, const bwd_consumer *c, const bwd_work *work,
+                       const void *cap_derivatives) {
+    if (GENERAL && a->dbias.data)
+        add_to_dbias(&a->dbias, a->dbias_factor, ds,
+                     block_of(work, c, s->step[c->query_at.slot].place));
+    if (GENERAL && a->options.cap_out != 0)
+        apply_cap_derivatives(ds, (const uint4 *)cap_derivatives);
+    pack<T>(pairs, ds);
+    pin(pairs);
+}
+
+/* Returns when all of dS has been staged. */
+template <BWD_TEMPLATE, int PAIRS>
+DEVICE_FN void exchange_ds(BWD_SHARED *s, const bwd_consumer *c, const uint32_t (&pairs)[PAIRS]) {
+    stage_rows<BWD_KEY_TILE(DIM)>(s->ds[c->ds_at.slot] + c->warp_row * PANEL_ROW_BYTES, pairs,
+                                  lane_index());
+    async_proxy_fence();
+    __syncwarp();
+    warp_arrive(&s->ds_full[c->ds_at.slot]);
+    mbarrier_wait(&s->ds_full[c->ds_at.slot], c->ds_at.lap);
+}
+
+template <tfan_dtype T, BWD_TEMPLATE>
+DEVICE_FN void start_dq(float (&dq)[32], BWD_SHARED *s, const bwd_consumer *c, int round) {
+    const int offset = dq_panel<DIM>(c->warp / 4, dq_round<DIM>(c->ds_at, round)) *
+                       BWD_KEY_TILE(DIM) * PANEL_ROW_BYTES;
+    wgmma_fence();
+    start_column_products<T, BWD_KEY_TILE(DIM)>(dq, s->ds[c->ds_at.slot] + (DIM == 64 ? offset : 0),
+                                                s->k_and_v + (DIM == 64 ? 0 : offset));
+    wgmma_commit();
+}
+
+/* PENDING products have been started since. */
+template <int PENDING, BWD_TEMPLATE>
+DEVICE_FN void finish_dq(float (&dq)[32], const attn_bwd_args *a, BWD_SHARED *s,
+                         const bwd_consumer *c, int round) {
+    const dq_target target = s->step[c->query_at.slot].dq;
+    wgmma_wait<PENDING>();
+    pin(dq);
+    store_fragments(claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, round)), dq);
+    send_dq(a, s, c->warp, target, dq_round<DIM>(c->ds_at, round));
+}
+
+template <tfan_dtype T, BWD_TEMPLATE>
+DEVICE_FN void compute_dq(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c, int round) {
+    const ring_position at = dq_round<DIM>(c->ds_at, round);
+    if (DIM == 192 && dq_panel<DIM>(c->warp / 4, at) < 0) {
+        claim_staging(a, s, c->warp, at);
+        send_dq(a, s, c->warp, s->step[c->query_at.slot].dq, at);
+    } else {
+        float dq[32];
+        start_dq<T>(dq, s, c, round);
+        finish_dq<0>(dq, a, s, c, round);
+    }
+}
+
+/* Computes the first round of dQ and starts dK, as far as they are wanted. dK starts second, so
+ * that it runs while dQ is being written out. */
+template <tfan_dtype T, bool IS_STAGED, BWD_TEMPLATE, int PAIRS>
+DEVICE_FN void use_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
+                      float (&dk)[DIM / 2], const uint32_t (&ds_pairs)[PAIRS]) {
+    const uint8_t *q = q_buffer(s, c->query_at.slot);
+    if (a->dq_fragments && a->dk.tensor.data) {
+        float dq[32];
+        if (!IS_STAGED) exchange_ds(s, c, ds_pairs);
+        start_dq<T>(dq, s, c, 0);
+        start_key_gradient<T>(dk, ds_pairs, q);
+        finish_dq<1>(dq, a, s, c, 0);
+    } else if (a->dq_fragments) {
+        if (!IS_STAGED) exchange_ds(s, c, ds_pairs);
+        compute_dq<T>(a, s, c, 0);
+    } else if (a->dk.tensor.data) {
+        start_key_gradient<T>(dk, ds_pairs, q);
+    }
+}
+
+template <BWD_TEMPLATE> DEVICE_FN void end_step(BWD_SHARED *s, bwd_consumer *c) {
+    ring_release(&s->query_ring, c->query_at);
+    c->query_at = ring_next(&s->query_ring, c->query_at);
+    c->ds_at = {c->ds_at.slot ^ 1, c->ds_at.lap ^ c->ds_at.slot};
+}
+
+template <tfan_dtype T, BWD_TEMPLATE, int COUNT>
+DEVICE_FN void store_key_gradient(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
+                                  const bwd_work *work, const attn_key_gradient *to,
+                                  float (&values)[COUNT]) {
+    constexpr int KEY_TILE = BWD_KEY_TILE(DIM), COLUMNS = 2 * COUNT;
+    if (!to->tensor.data) return;
+    const int key = work->key + c->warp_row;
+    if (to->fragments) {
+        const int64_t first_tile =
+            ((int64_t)work->batch * a->kv_heads + work->kv_head) * a->key_tiles +
+            first_scratch_tile(&a->batch.keys, KEY_TILE, work->sequence, work->keys.start);
+        store_fragments(to->fragments + work->split * to->split_floats +
+                            (first_tile * KEY_TILE + key) * COLUMNS,
+                        values);
+        return;
+    }
+    const global_rows rows =
+        rows_at(&to->tensor, {work->keys.start + key, work->kv_head, work->batch},
+                work->keys.room - key, to->dim);
+    uint8_t *staging = (uint8_t *)claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0));
+    scale_rows(values, to->factor, to->factor);
+    if (COLUMNS > 2 * PANEL)
+        store_rows_by_panel<T>(rows, values, staging);
+    else
+        store_rows<T, FRAGMENT_ROWS>(rows, values, staging);
+}
