@@ -77,7 +77,7 @@ def normal(*shape: int) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def prepare(name: str, rows: int, width: int) -> list[dict[str, timing.Call]]:
+def prepare(name: str, rows: int, width: int, peers: list[str]) -> list[dict[str, timing.Call]]:
     """Checks each candidate against fp32, and returns the forwards and the backwards."""
     op = OPERATORS[name]
     inputs = [normal(rows, width) for _ in range(op.matrices)] + [normal(width) for _ in range(op.vectors)]
@@ -88,10 +88,12 @@ def prepare(name: str, rows: int, width: int) -> list[dict[str, timing.Call]]:
 
     torch.compiler.reset()
     functions = {"turbofan": op.ours, "eager": op.eager, "compiled": torch.compile(op.eager, dynamic=False)}
-    if importlib.util.find_spec("liger_kernel"):
+    if "Liger" in peers and importlib.util.find_spec("liger_kernel"):
         functions["Liger"] = liger_function(name)
     both: list[dict[str, timing.Call]] = [{}, {}]
     for candidate, function in functions.items():
+        if candidate not in ("turbofan", *peers):
+            continue
         try:
             *calls, results = timing.passes(function, [t.requires_grad_() for t in inputs], grads)
             timing.check_agreement(results, expected)
@@ -112,12 +114,14 @@ CANDIDATES = ["turbofan", "eager", "compiled", "Liger"]
 BOTH_PASSES = [f"{direction} {name}" for direction in ("fwd", "bwd") for name in CANDIDATES]
 
 
-def large_tensors(names: list[str], widths: list[int]) -> None:
+def large_tensors(names: list[str], widths: list[int], peers: list[str]) -> None:
     timing.print_header(["% of copy", "width", "copy GB/s", *BOTH_PASSES])
     for name in names:
         for width in widths:
             rows, cells = LARGE_ELEMENTS // width, []
-            for candidates, moved in zip(prepare(name, rows, width), OPERATORS[name].moved, strict=True):
+            for candidates, moved in zip(
+                prepare(name, rows, width, peers), OPERATORS[name].moved, strict=True
+            ):
                 source = normal(rows * width * moved // 2)
                 seconds = timing.gpu_seconds(candidates | timing.copies(source))
                 seconds["copy"] = min(seconds["memcpy"], seconds["kernel"])
@@ -125,13 +129,13 @@ def large_tensors(names: list[str], widths: list[int]) -> None:
             timing.print_row([name, width, f"{2 * source.nbytes / seconds['copy'] / 1e9:.0f}", *cells])
 
 
-def few_rows(names: list[str], widths: list[int]) -> None:
+def few_rows(names: list[str], widths: list[int], peers: list[str]) -> None:
     timing.print_header(["GPU us", "rows", "width", *BOTH_PASSES])
     for name in names:
         for width in widths:
             for rows in (1, 64):
                 cells = []
-                for candidates in prepare(name, rows, width):
+                for candidates in prepare(name, rows, width, peers):
                     seconds = timing.gpu_seconds(candidates, small=True)
                     cells += cells_of({k: 1e6 * t for k, t in seconds.items()}, 1)
                 timing.print_row([name, rows, width, *cells])
@@ -168,17 +172,18 @@ def main() -> None:
     parser.add_argument("--operators", nargs="+", choices=OPERATORS, default=list(OPERATORS))
     parser.add_argument("--widths", nargs="*", type=int, default=WIDTHS, help="of the large tensors")
     parser.add_argument("--few-row-widths", nargs="*", type=int, default=[128, 4096, 16384])
+    parser.add_argument("--peers", nargs="*", choices=CANDIDATES[1:], default=CANDIDATES[1:])
     args = parser.parse_args()
     timing.start()
     # The backward is run many times on one forward.
     torch._functorch.config.donated_buffer = False
 
     single_calls()
-    large_tensors(args.operators, args.widths)
-    few_rows(args.operators, args.few_row_widths)
+    large_tensors(args.operators, args.widths, args.peers)
+    few_rows(args.operators, args.few_row_widths, args.peers)
     print("\nKernels that ran, at the last width:")
     for name in args.operators if args.widths else []:
-        both = prepare(name, LARGE_ELEMENTS // args.widths[-1], args.widths[-1])
+        both = prepare(name, LARGE_ELEMENTS // args.widths[-1], args.widths[-1], [])
         print(
             *(f"  {name}: {kernel}" for kernel in timing.kernel_names(*(p["turbofan"] for p in both))),
             sep="\n",

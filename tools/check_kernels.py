@@ -9,7 +9,6 @@ import sys
 
 from .build_library import OBJECTS, ROOT, is_sm90, object_path
 
-
 GENERAL_SPILL_BYTES = 128
 
 

@@ -22,7 +22,7 @@ template <int DIM> DEVICE_FN void clear_dq(const attn_bwd_prepare_args *a, int t
 
 /* A block takes one scratch tile of queries; DIM_V / 8 neighbouring lanes share a row. */
 template <tfan_dtype T, int DIM>
-static __global__ void __launch_bounds__(PASS_THREADS)
+static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
     attn_bwd_prepare(KERNEL_ARGS(attn_bwd_prepare_args) a) {
     constexpr int QUERY_TILE = BWD_QUERY_TILE(DIM), ROW_LANES = VALUE_DIM(DIM) / 8;
     constexpr int PASS_ROWS = PASS_THREADS / ROW_LANES, PASSES = QUERY_TILE / PASS_ROWS;
