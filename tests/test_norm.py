@@ -237,6 +237,7 @@ def test_gradients_repeat_bitwise(device, kind, shape):
 @pytest.mark.parametrize(
     "shape", [((1 << 19) + 1, 4096), ((1 << 23) + 16, 256), ((1 << 23) + 16, 257), (32800, 65536)], ids=str
 )
+@pytest.mark.huge
 def test_more_than_2_to_the_31_elements(kind, shape):
     last_inputs, last_grads = make(kind, "cuda", (1, shape[1]))
 

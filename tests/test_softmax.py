@@ -138,6 +138,7 @@ def test_empty(device, shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [256, 257])
+@pytest.mark.huge
 def test_more_than_2_to_the_31_elements(width):
     x = torch.randn((1 << 15) + 1, 256, width, device="cuda", dtype=BF16)
     whole = reference.results_and_gradients(lambda x: scaled_softmax(x, causal=True), [x], [x])

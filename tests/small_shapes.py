@@ -1,0 +1,51 @@
+"""Launches the GPU kernels on small, ragged shapes: a program to run under compute-sanitizer.
+
+The tests spend most of their time in the references, which the sanitizer slows down as well.
+"""
+
+import torch
+
+import turbofan
+from attention_cases import BF16, FP16, TUNED_DIMS, Maker, run
+
+GENERAL = "mask+bias+softcap+alibi+dropout+probs+deterministic"
+
+
+def plain_attention(make):
+    for d in (64, 128):
+        run(make.dense(2, 1, 1, 4, 2, d))
+        run(make.dense(2, 63, 129, 4, 2, d, words="causal"))
+        run(make.dense(2, 129, 63, 4, 2, d, words="causal+dlse"))
+        run(make.dense(2, 385, 257, 4, 2, d))
+    run(make.dense(1, 383, 129, 128, 128, 64))  # enough heads for tiles of 192 queries
+
+
+def norms_and_softmax(make):
+    for width in (1, 100, 128, 1536, 4096, 7168, 16384, 65536, 70001):
+        x, residual = (make.normal(3, width).requires_grad_() for _ in range(2))
+        weight, bias = (make.normal(width).requires_grad_() for _ in range(2))
+        results = [
+            turbofan.rmsnorm(x, weight),
+            *turbofan.add_rmsnorm(x, residual, weight),
+            *turbofan.dual_rmsnorm(x, weight, residual, bias),
+            turbofan.layernorm(x, weight, bias),
+            turbofan.scaled_softmax(x),
+        ]
+        torch.autograd.backward(results, [make.normal(3, width)] * len(results))
+
+
+def attention_options(make):
+    for d, dv in TUNED_DIMS:
+        run(make.dense(2, 131, 259, 4, 2, d, dv, "window+seqlens+sink+deterministic"))
+        run(make.dense(2, 131, 259, 4, 2, d, dv, GENERAL))
+        run(make.dense(1, 129, 256, 2, 1, d, dv, "mask+wide_bias"))
+        run(make.packed([0, 70, 129], [3, 0, 200], 4, 2, d, dv, "causal+dropout+seqlens", before=3, after=5))
+        run(make.dense(1, 3, 700, 4, 1, d, dv, "causal+sink"))
+
+
+if __name__ == "__main__":
+    for dtype in (BF16, FP16):
+        for launch in (plain_attention, norms_and_softmax, attention_options):
+            launch(Maker("cuda", dtype))
+            torch.cuda.synchronize()
+            print(f"ran {launch.__name__} in {dtype}", flush=True)
