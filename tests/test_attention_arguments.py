@@ -52,6 +52,8 @@ ANY_FORM = [
     ("v", None, TypeError, "v is None"),
     ("q", [1.0], TypeError, "'q' but instead found type 'list"),
     ("softmax_scale", "1", TypeError),
+    ("softmax_scale", True, TypeError),
+    ("dropout_p", True, TypeError, "dropout_p is True.*causal by keyword"),
     ("softmax_scale", zeros(), TypeError, "softmax_scale is a tensor"),
     ("softmax_scale", math.nan, ValueError),
     ("softmax_scale", math.inf, ValueError),

@@ -127,7 +127,6 @@ def for_examples(strategy, test, seed, count):
     [(b, dtype) for b in ("native", "unfused") for dtype in (BF16, FP16)] + [("auto", FP32)],
     ids=str,
 )
-@pytest.mark.filterwarnings("ignore:.*unfused")
 def test_any_problem(make, backend, packed):
     strategy = problems(make, packed, ANY_FORM if packed else ANY_FORM + DENSE_ONLY)
     seed = [BF16, FP16, FP32].index(make.dtype)

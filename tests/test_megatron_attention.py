@@ -164,7 +164,8 @@ def test_dropout_keeps_the_share_and_gain_that_stock_does(on_device):
     ours, stock = make_attention(config), stock_attention(config)
     found, expected = weights_of(ours, on_device), weights_of(stock, on_device)
     torch.testing.assert_close(found.unique(), expected.unique())
-    assert (found == 0).float().mean() == pytest.approx((expected == 0).float().mean().item(), abs=0.02)
+    shares = [(weights == 0).float().mean().item() for weights in (found, expected)]
+    assert shares[0] == pytest.approx(shares[1], abs=0.02)
     assert not torch.equal(weights_of(ours, on_device), found)
     assert torch.equal(weights_of(ours.eval(), on_device), weights_of(stock.eval(), on_device))
 

@@ -151,12 +151,16 @@ void add_floats(float *to, uint32_t from, int count) {
     const Span span = {from, 4 * (uint32_t)count};
     check_global(to, 4 * count, "add_floats_async");
     check_readable(span, "add_floats_async");
-    machine.thread->has_unawaited_additions = true;
+    machine.thread->has_unawaited_additions = machine.thread->has_uncommitted_additions = true;
     machine.block->unread_additions.push_back({machine.thread, to, span, {}});
     yield();
 }
 
+void commit_additions() { machine.thread->has_uncommitted_additions = false; }
+
 void wait_for_additions(bool landed) {
+    if (machine.thread->has_uncommitted_additions)
+        fault("a wait misses additions that are not committed");
     yield();
     for_own(machine.block->unread_additions, read_shared);
     if (landed) for_own(machine.additions_to_land, land);

@@ -64,7 +64,7 @@ struct Thread {
     int value;
 
     int products_started;
-    bool has_unawaited_additions;
+    bool has_unawaited_additions, has_uncommitted_additions;
     std::vector<Chunk> chunks; /* of cp.async, on their way */
 };
 

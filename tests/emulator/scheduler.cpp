@@ -88,7 +88,7 @@ void start_block(Block &block) {
             thread.warp = &warp;
             thread.lane = lane;
             thread.products_started = 0;
-            thread.has_unawaited_additions = false;
+            thread.has_unawaited_additions = thread.has_uncommitted_additions = false;
             thread.chunks.clear();
             thread.fiber.restart(run_thread);
         }

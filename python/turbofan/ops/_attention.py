@@ -1,7 +1,7 @@
 """Attention."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -19,9 +19,9 @@ _OPTIONS = {argument.name for argument in torch.ops.turbofan.attention_backend.d
 
 def _check_numbers(dropout_p: float, softmax_scale: float | None, softcap: float, bias: object) -> None:
     """Refuses what torch would convert silently, or explain badly."""
-    number("dropout_p", dropout_p)
-    number("softmax_scale", softmax_scale)
-    number("softcap", softcap)
+    for name, value in (("dropout_p", dropout_p), ("softmax_scale", softmax_scale), ("softcap", softcap)):
+        if isinstance(number(name, value), bool):
+            raise TypeError(f"{name} is {value}; it must be a number. Pass causal by keyword.")
     if isinstance(bias, (int, float)):
         raise TypeError(
             f"bias is the number {bias}; it must be a tensor or None. flash-attn has softcap in this "
@@ -242,9 +242,9 @@ def attention_backend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
     """
     for hint in ("max_seqlen_q", "max_seqlen_k"):
         longest = number(hint, options.pop(hint, 0))
-        if not isinstance(longest, int):
+        if not isinstance(longest, SupportsIndex):
             raise TypeError(f"{hint} is {longest!r}; it must be an int")
-        if longest < 0:
+        if int(longest) < 0:
             raise ValueError(f"{hint} is {longest}; it must not be negative")
     if unknown := options.keys() - _OPTIONS:
         raise TypeError(f"attention_backend() got an unexpected keyword argument {min(unknown)!r}")

@@ -63,6 +63,7 @@ void load_box(uint32_t to, const void *map, int column, int row, int head, int b
               uint32_t barrier);
 void load_bytes(uint32_t to, const void *from, int bytes, uint32_t barrier);
 void add_floats(float *to, uint32_t from, int count);
+void commit_additions();
 void wait_for_additions(bool landed);
 void wait_for_counter(const int *counter, int value);
 void copy_chunk(uint32_t to, const void *from, int bytes);

@@ -58,10 +58,12 @@ DEVICE_FN void send_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, dq_targe
                        ring_position round) {
     async_proxy_fence();
     __syncwarp();
-    if (a->dq_turns)
+    if (a->dq_turns) {
         hand_to_adder(s, warp, target, round.slot);
-    else if (elected_lane())
+    } else if (elected_lane()) {
         start_adding(a, s, warp, target.tile, round);
+        commit_added_floats();
+    }
     __syncwarp();
 }
 
@@ -85,6 +87,7 @@ DEVICE_FN void add_dq_in_turn(const attn_bwd_args *a, BWD_SHARED *s, int adder) 
 #pragma unroll 1
         for (int warp = 0; warp < CONSUMER_WARPS; warp++)
             start_adding(a, s, warp, target.tile, round);
+        commit_added_floats();
         wait_for_added_floats();
         mbarrier_arrive(&s->dq_ring.empty[adder]);
         pass_turn(counter);

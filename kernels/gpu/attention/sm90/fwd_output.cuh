@@ -61,8 +61,6 @@ DEVICE_FN void finish_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position 
             store_rows<T, FWD_SHARED::QUERY_TILE>(to, out,
                                                   q_buffer(s, at) + warp_row * PANEL_ROW_BYTES);
     }
-    if (FWD_SHARED::Q_BUFFERS > 1) {
-        __syncwarp();
-        ring_release(&s->q_ring, at);
-    }
+    __syncwarp();
+    if (FWD_SHARED::Q_BUFFERS > 1) ring_release(&s->q_ring, at);
 }

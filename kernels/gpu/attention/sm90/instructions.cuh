@@ -87,11 +87,14 @@ DEVICE_FN void load_bytes(void *to, const void *from, int bytes, mbarrier *done)
 
 /* Starts an atomic addition of floats from shared to global memory. */
 DEVICE_FN void add_floats_async(float *to, const void *from, int count) {
-    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-                 "cp.async.bulk.commit_group;" ::"l"(to),
-                 "r"(shared_address(from)), "r"(4 * count)
-                 : "memory");
+    asm volatile(
+        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+        "r"(shared_address(from)), "r"(4 * count)
+        : "memory");
 }
+
+/* Goes between additions and a wait for them. Each is a flush of the copy engine's queue. */
+DEVICE_FN void commit_added_floats() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 /* Waits until this thread's additions have read their shared memory. */
 DEVICE_FN void wait_for_added_floats() {
@@ -104,8 +107,10 @@ DEVICE_FN void wait_for_turn(const int *counter, int turn) {
 #ifdef TFAN_BARRIER_DEADLINE
     const long long deadline = clock64() + (1ll << 32);
 #endif
-    for (int seen = -1; seen < turn;) {
+    for (;;) {
+        int seen;
         asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+        if (seen >= turn) break;
 #ifdef TFAN_BARRIER_DEADLINE
         if (clock64() > deadline) __trap();
 #endif
@@ -163,12 +168,12 @@ DEVICE_FN void store_matrices(uint32_t row, const uint32_t *pairs) {
 }
 
 template <bool TRANSPOSED> DEVICE_FN void load_matrices(uint32_t *pairs, uint32_t row) {
-    if (TRANSPOSED)
+    if constexpr (TRANSPOSED)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
                      : "r"(row)
                      : "memory");
-    else
+    if constexpr (!TRANSPOSED)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
                      : "r"(row)
@@ -219,7 +224,8 @@ DEVICE_FN uint32_t spread_signs(uint32_t pair) {
                  : ACC_N##n(use, d) : "r"(a), "r"(b), "r"((int)add), "n"(TURNED))
 /* An accumulator that is overwritten must not count as read: the compiler would carry whatever it
  * last held round the loop, and ptxas would run out of registers. */
-#define WGMMA_SHARED(...) do { if (add) WGMMA_SHARED_AS("+f", __VA_ARGS__); else WGMMA_SHARED_AS("=f", __VA_ARGS__); } while (0)
+#define WGMMA_SHARED(...) do { if (add) WGMMA_SHARED_AS("+f", __VA_ARGS__); \
+                               if (!add) WGMMA_SHARED_AS("=f", __VA_ARGS__); } while (0)
 #define WGMMA_REGISTERS(type, n, A0, A1, A2, A3, B, ADD, TURN) \
     asm volatile("{ .reg .pred add; .reg .b64 b; setp.ne.b32 add, %" #ADD ", 0;" \
                  "mov.b64 b, {%" #B ", 0x40000040};" \

@@ -105,7 +105,8 @@ DEVICE_FN void subtract_distances(float (&scores)[COUNT], const attn_options *o,
     const float slope = LOG2_E * o->slopes[block.sequence * o->slopes_batch_stride + block.head];
     const int ahead = block.key - (block.query + block.seq_k - block.seq_q);
     const int lane = fresh_lane_index();
-    const float first = (float)((TRANSPOSED ? -ahead : ahead) + lane % 4 * 2 - lane / 4);
+    const int column_less_row = lane % 4 * 2 - lane / 4;
+    const float first = (float)((TRANSPOSED ? -ahead : ahead) + column_less_row);
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
         const float distance = first + (float)(register_column(i) - 8 * register_half(i));

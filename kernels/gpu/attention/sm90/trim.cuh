@@ -18,7 +18,7 @@ typedef struct {
 DEVICE_FN tile_source source_of(attn_span span, int tensor_rows, int position, int head,
                                 int batch) {
     const int rows = span.length - position;
-    if (rows <= 0) return {{ATTN_MAX_SEQ, head, batch}, INT_MAX};
+    if (rows <= 0) return {{tensor_rows + 1, head, batch}, INT_MAX};
     return {{span.start + position, head, batch},
             span.start + span.length < tensor_rows ? rows : INT_MAX};
 }

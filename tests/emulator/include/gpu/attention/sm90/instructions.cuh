@@ -54,6 +54,8 @@ DEVICE_FN void add_floats_async(float *to, const void *from, int count) {
     emulator::add_floats(to, shared_address(from), count);
 }
 
+DEVICE_FN void commit_added_floats() { emulator::commit_additions(); }
+
 DEVICE_FN void wait_for_added_floats() { emulator::wait_for_additions(false); }
 
 DEVICE_FN void wait_for_turn(const int *counter, int turn) {
