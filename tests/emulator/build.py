@@ -25,6 +25,7 @@ CXX_FLAGS = [
     "-ffp-contract=fast",
     "-Wall",
     "-Wno-psabi",
+    "-Wno-array-bounds",  # gcc cannot know that a consumer warp has an index of 4 or more
     *(["-march=native"] if platform.machine() == "x86_64" else []),
     *CXX_INCLUDES,
 ]

@@ -17,15 +17,16 @@ library.emulator_launches.restype = library.emulator_faults.restype = ctypes.c_i
 library.emulator_launch_table.restype = ctypes.c_char_p
 
 
-def setting(name: str, default: int, least: int) -> int:
+def setting(name: str, default: int, least: int, most: int) -> int:
     text = os.environ.get(name) or str(default)
-    if not text.isdecimal() or int(text) < least:
-        raise pytest.UsageError(f"{name} is {text!r}; it must be a whole number from {least} on.")
+    if not text.isdecimal() or not least <= int(text) <= most:
+        raise pytest.UsageError(f"{name} is {text!r}; it must be a whole number from {least} to {most}.")
     return int(text)
 
 
-PROCESSORS = setting("TURBOFAN_EMULATOR_PROCESSORS", 3, 1)
-SEED = setting("TURBOFAN_EMULATOR_SEED", 0, 0)
+# Each thread's stack and its guard are two mappings, of which Linux gives a process 65530.
+PROCESSORS = setting("TURBOFAN_EMULATOR_PROCESSORS", 3, 1, 48)
+SEED = setting("TURBOFAN_EMULATOR_SEED", 0, 0, 2**32 - 1)
 
 
 def holds_on_a_gpu(item: pytest.Item) -> bool:
