@@ -168,7 +168,8 @@ def test_compiled_calls_draw_new_masks(make):
 
 @on_gpu
 def test_each_replay_of_a_graph_draws_a_new_mask(make):
-    graph, results = captured(revealing(make, 2, 2, 64, dropout_p=0.5))
+    problem = revealing(make, 2, 2, 64, dropout_p=0.5)  # a graph does not keep its inputs alive
+    graph, results = captured(problem)
     seen = []
     for seed in (1, None, 1):
         if seed is not None:
