@@ -1,12 +1,10 @@
-/* Uses libturbofan.so with no torch, and checks the attention tile schedule. test_c_api.py runs it.
- */
+/* Uses libturbofan.so with no torch. test_c_api.py runs it. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "dropout.h"
-#include "gpu/attention/sm90/schedule.h"
 #include "turbofan.h"
 
 static int failures;
@@ -165,37 +163,12 @@ static void dropout_follows_the_shared_rule(void) {
     EXPECT(fails_with(tfan_attn_dropout_mask(&p, keep[0], &cpu), TFAN_INVALID, "dropout_p is nan"));
 }
 
-enum { MOST_HEADS = 300, MOST_TILES = 70 };
-
-static bool schedule_visits_each_tile_once(int heads, int tiles, bool uneven, int blocks) {
-    static int visits[MOST_HEADS][MOST_TILES];
-    memset(visits, 0, sizeof visits);
-    const tile_schedule schedule = plan_schedule(heads, tiles, uneven, blocks);
-    int total = 0;
-    for (int unit = 0; unit < schedule.units; unit++) {
-        int second_rank = 0;
-        const scheduled_tile tile = first_tile_of_unit(&schedule, unit, &second_rank);
-        if (tile.head >= heads || tile.rank >= tiles || second_rank >= tiles) return false;
-        if (visits[tile.head][tile.rank]++ > 0) return false;
-        if (second_rank >= 0 && visits[tile.head][second_rank]++ > 0) return false;
-        total += second_rank >= 0 ? 2 : 1;
-    }
-    return total == heads * tiles;
-}
-
 int main(void) {
     rmsnorm_of_a_row();
     causal_attention_of_two_queries();
     packed_attention_with_padding_all_around();
     gradients_of_a_shared_bias_and_a_sink();
     dropout_follows_the_shared_rule();
-    for (int heads = 0; heads <= MOST_HEADS; heads += 1 + heads / 4) {
-        for (int tiles = 0; tiles <= MOST_TILES; tiles++) {
-            EXPECT(schedule_visits_each_tile_once(heads, tiles, false, 132));
-            EXPECT(schedule_visits_each_tile_once(heads, tiles, true, 132));
-            EXPECT(schedule_visits_each_tile_once(heads, tiles, true, 7));
-        }
-    }
     printf("%d failures\n", failures);
     return failures > 0;
 }

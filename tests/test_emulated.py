@@ -26,3 +26,12 @@ def test_a_run_that_launches_no_kernel_fails():
     assert run.returncode == 1, run.stdout
     assert "no emulated kernel ran" in run.stdout
     assert " failed" not in run.stdout
+
+
+def test_schedules_at_the_size_of_a_real_gpu(tmp_path):
+    program = tmp_path / "schedule"
+    includes = [f"-I{ROOT / folder}" for folder in ("tests/emulator/include", "csrc/include", "kernels")]
+    subprocess.run(
+        ["c++", "-std=c++20", "-O1", *includes, ROOT / "tests/schedule.cpp", "-o", program], check=True
+    )
+    assert subprocess.run([program], capture_output=True, text=True).stdout == "0 failures\n"
