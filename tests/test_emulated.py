@@ -32,6 +32,7 @@ def test_schedules_at_the_size_of_a_real_gpu(tmp_path):
     program = tmp_path / "schedule"
     includes = [f"-I{ROOT / folder}" for folder in ("tests/emulator/include", "csrc/include", "kernels")]
     subprocess.run(
-        ["c++", "-std=c++20", "-O1", *includes, ROOT / "tests/schedule.cpp", "-o", program], check=True
+        ["c++", "-std=c++20", "-O1", *includes, ROOT / "tests/emulator/checks/schedule.cpp", "-o", program],
+        check=True,
     )
     assert subprocess.run([program], capture_output=True, text=True).stdout == "0 failures\n"

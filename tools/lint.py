@@ -44,7 +44,7 @@ def commands(cuda: Cuda) -> list[list[str]]:
     emulator_flags = ["-std=c++20", "-Wall", f"-I{emulator / 'include'}", *INCLUDES, f"-I{ROOT / 'csrc'}"]
 
     def tidy(file: str, flags: list[str]) -> list[str]:
-        is_emulator = file.endswith(".cpp") and Path(file).is_relative_to(ROOT / "tests")
+        is_emulator = file.endswith(".cpp") and Path(file).is_relative_to(emulator)
         return [tool("clang-tidy"), "--quiet", file, "--", *(emulator_flags if is_emulator else flags)]
 
     # No .cpp includes the emulator's replacements for the GPU headers.
