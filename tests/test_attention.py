@@ -26,7 +26,13 @@ causal_or_not = pytest.mark.parametrize("causal", [False, True])
 @causal_or_not
 @tuned_dims
 @pytest.mark.parametrize(
-    ("sq", "sk"), [(1, 1), (63, 65), (128, 128), (193, 129), (257, 1), (65, 385), (384, 192)]
+    ("sq", "sk"),
+    [
+        *((length, length) for length in (1, 63, 128, 129)),
+        *[(63, 65), (193, 129), (1, 257), (257, 1), (65, 385), (384, 192), (513, 129), (193, 385)],
+        (63, 1023),
+        pytest.param(1023, 1023, marks=pytest.mark.large),
+    ],
 )
 def test_tile_edges(make, sq, sk, d, dv, causal):
     check(make.dense(1, sq, sk, 2, 1 + causal, d, dv, causal=causal))
