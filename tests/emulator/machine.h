@@ -226,6 +226,13 @@ void advance_copies(Block &block);
 void land_an_addition();
 void check_readable(Span span, const char *reader);
 
+/* e4m3.cpp */
+constexpr int E4M3_DEPTH = 32;
+using Floats = float __attribute__((vector_size(32)));
+void widen_e4m3(const uint8_t *from, int count, float *to);
+/* Eight rows of one column of an FP8 product: `sums` plus the dot products of a's rows with b. */
+Floats add_e4m3_products(Floats sums, const Floats a[E4M3_DEPTH], const float b[E4M3_DEPTH]);
+
 /* wgmma.cpp */
 void check_no_product_reads(Span span, const char *writer);
 

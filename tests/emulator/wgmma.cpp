@@ -4,7 +4,9 @@
  * Before the swizzle, with `outer` counting M or N, an operand's element is at
  *
  *     start + 128 * outer + 2 * k                                       K-major
- *     start + 128 * k + 2 * (outer % 64) + leading * (outer / 64)       turned (MN-major) */
+ *     start + 128 * k + 2 * (outer % 64) + leading * (outer / 64)       turned (MN-major)
+ *
+ * An FP8 operand is K-major, and has 32 elements in the bytes that hold 16 of the others. */
 #include <algorithm>
 #include <cstring>
 #ifdef __F16C__
@@ -17,8 +19,6 @@ namespace emulator {
 namespace {
 
 constexpr int ROWS = 16, DEPTH = 16, MAX_WIDTH = 256, PANEL = 64;
-
-using Floats = float __attribute__((vector_size(32)));
 
 /* Rows are innermost in the accumulator and in A, so that they fill vectors however B lies. */
 union Column {
@@ -126,6 +126,38 @@ template <bool TURNED> void accumulate(const Product &product, const Warp &warp,
     }
 }
 
+/* Gives [outer][E4M3_DEPTH]. */
+void read_e4m3_operand(const Operand &operand, float *to) {
+    const uint32_t first_line = operand.start & -LINE_BYTES;
+    const uint8_t *memory = machine.block->shared.at({first_line, 0}, LINE_BYTES, "wgmma");
+    for (int outer = 0; outer < operand.count; outer++)
+        for (int k = 0; k < E4M3_DEPTH; k += 16)
+            widen_e4m3(memory + (swizzled(operand.address(outer, 0) + k) - first_line), 16,
+                       to + outer * E4M3_DEPTH + k);
+}
+
+void accumulate_e4m3(const Product &product, const Warp &warp, Column *d) {
+    const ProductForm &form = product.form;
+    static float operand[E4M3_DEPTH * MAX_WIDTH];
+    /* Register r of a lane has four neighbours along K, in row lane / 4 + 8 * (r % 2). */
+    for (int lane = 0; form.a_in_registers && lane < LANES; lane++)
+        for (int r = 0; r < 4; r++)
+            widen_e4m3((const uint8_t *)&product.a[lane][r], 4,
+                       operand + (lane / 4 + r % 2 * 8) * E4M3_DEPTH + r / 2 * 16 + lane % 4 * 4);
+    if (!form.a_in_registers) read_e4m3_operand(left_of(form, warp), operand);
+    Floats a[2][E4M3_DEPTH];
+    for (int row = 0; row < ROWS; row++)
+        for (int k = 0; k < E4M3_DEPTH; k++) a[row / 8][k][row % 8] = operand[row * E4M3_DEPTH + k];
+
+    read_e4m3_operand(right_of(form), operand);
+    for (int column = 0; column < form.width; column++)
+        for (int half = 0; half < 2; half++) {
+            Floats &sums = d[column].halves[half];
+            sums = add_e4m3_products(form.add ? sums : Floats{}, a[half],
+                                     operand + column * E4M3_DEPTH);
+        }
+}
+
 /* Computes the groups before `end`. A run of products gathers and scatters its accumulator once. */
 void compute_groups(Warp &warp, int end) {
     static Column d[MAX_WIDTH];
@@ -145,7 +177,10 @@ void compute_groups(Warp &warp, int end) {
                 for_registers(d, product.form.width, lane,
                               [from = product.d[lane]](int i, float &place) { place = from[i]; });
         }
-        (product.form.turned ? accumulate<true> : accumulate<false>)(product, warp, d);
+        if (product.form.e4m3)
+            accumulate_e4m3(product, warp, d);
+        else
+            (product.form.turned ? accumulate<true> : accumulate<false>)(product, warp, d);
         product.computed = true;
     }
     scatter();
@@ -163,9 +198,9 @@ void check_operand(const Operand &operand, uint32_t descriptor) {
 }
 
 uint64_t hash_of(const ProductForm &form) {
-    const uint64_t shape =
-        (((form.width * 4 + form.dtype) * 2 + form.a_in_registers) * 2 + form.turned) * 2 +
-        form.add;
+    uint64_t shape = form.width * 4 + form.dtype;
+    for (const bool flag : {form.a_in_registers, form.turned, form.add, form.e4m3})
+        shape = shape * 2 + flag;
     return ((uint64_t)form.a << 32 | form.b) + shape * 0x9E3779B97F4A7C15u;
 }
 

@@ -69,6 +69,11 @@ void wait_for_counter(const int *counter, int value);
 void copy_chunk(uint32_t to, const void *from, int bytes);
 void wait_for_chunks();
 
+/* ---- e4m3.cpp ---- */
+
+/* To nearest even. It saturates, and keeps a NaN. */
+uint8_t round_to_e4m3(float value);
+
 /* ---- wgmma.cpp ---- */
 
 /* What all threads of a warpgroup must agree on. `a` and `b` are the low words of descriptors. */
@@ -77,6 +82,7 @@ struct ProductForm {
     int width;
     uint32_t a, b;
     bool a_in_registers, turned, add;
+    bool e4m3; /* in place of `dtype` */
 };
 
 void wgmma(const ProductForm &form, float *d, const uint32_t *a);

@@ -112,6 +112,11 @@ DEVICE_FN float fast_tanh(float x) {
 
 DEVICE_FN uint32_t spread_signs(uint32_t pair) { return (pair >> 15 & 0x10001u) * 0xFFFFu; }
 
+DEVICE_FN uint32_t pack_e4m3(float a, float b, float c, float d) {
+    const auto byte = [](float value) { return (uint32_t)emulator::round_to_e4m3(value); };
+    return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
+
 /* ---- Warpgroup products ---- */
 
 template <tfan_dtype T, int N, int TURNED>
@@ -122,6 +127,15 @@ DEVICE_FN void wgmma_shared(float *d, uint32_t a, uint32_t b, bool add) {
 template <tfan_dtype T, int N, int TURNED>
 DEVICE_FN void wgmma_registers(float *d, const uint32_t *a, uint32_t b, bool add) {
     emulator::wgmma({T, N, 0, b, true, TURNED != 0, add}, d, a);
+}
+
+template <int N> DEVICE_FN void wgmma_shared_fp8(float *d, uint32_t a, uint32_t b, bool add) {
+    emulator::wgmma({.width = N, .a = a, .b = b, .add = add, .e4m3 = true}, d, nullptr);
+}
+
+template <int N>
+DEVICE_FN void wgmma_registers_fp8(float *d, const uint32_t *a, uint32_t b, bool add) {
+    emulator::wgmma({.width = N, .b = b, .a_in_registers = true, .add = add, .e4m3 = true}, d, a);
 }
 
 DEVICE_FN void wgmma_fence() { emulator::wgmma_fence(); }
