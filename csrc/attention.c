@@ -1,5 +1,6 @@
 /* Attention: checks a call and hands it to the device's kernels. */
 #include "attention_checks.h"
+#include "attention_rounding.h"
 #include "cpu/attention_cpu.h"
 #include "gpu/attention_matrices.h"
 #include "gpu/attention_sm90.h"
@@ -41,27 +42,57 @@ static tfan_status attn_gpu(const tfan_attn_params *fwd, const tfan_attn_bwd_par
 }
 #endif
 
+/* Here and below, the pass is the backward if `bwd` is given, and then `fwd` is its own. */
+static tfan_status attn_kernels(const tfan_attn_params *fwd, const tfan_attn_bwd_params *bwd,
+                                const tfan_device *device, scratch memory) {
+#ifdef TFAN_CUDA
+    if (device->kind == TFAN_GPU) return attn_gpu(fwd, bwd, device, memory);
+#endif
+    CLAIM_SCRATCH(memory,
+                  bwd ? attn_bwd_cpu_workspace(bwd, device) : attn_fwd_cpu_workspace(device));
+    TRY(check_attn_sequences(fwd));
+    if (bwd)
+        attn_bwd_cpu(bwd, device, memory.given.data);
+    else
+        attn_fwd_cpu(fwd, device, memory.given.data);
+    return success();
+}
+
+/* An FP8 call as an ordinary one on rounded copies, which lie at the start of the workspace. */
+static tfan_status attn_on_rounded_copies(const tfan_attn_params *fwd,
+                                          const tfan_attn_bwd_params *bwd,
+                                          const tfan_device *device, scratch memory) {
+    tfan_attn_bwd_params ordinary = bwd ? *bwd : (tfan_attn_bwd_params){.fwd = *fwd};
+    const tfan_attn_bwd_params *ordinary_bwd = bwd ? &ordinary : NULL;
+    ordinary.fwd.fp8 = false;
+    tfan_attn_tensor rounded[3];
+    const size_t copies = attn_place_rounded(fwd, NULL, rounded);
+    size_t rest = 0;
+    TRY(attn_kernels(&ordinary.fwd, ordinary_bwd, device, (scratch){.size_query = &rest}));
+    CLAIM_SCRATCH(memory, copies + rest);
+
+    attn_place_rounded(fwd, memory.given.data, rounded);
+    TRY(attn_round_fp8(fwd, rounded, device));
+    ordinary.fwd.q = rounded[0];
+    ordinary.fwd.k = rounded[1];
+    ordinary.fwd.v = rounded[2];
+    const tfan_workspace left = {rest ? (char *)memory.given.data + copies : NULL, rest};
+    return attn_kernels(&ordinary.fwd, ordinary_bwd, device, (scratch){.given = left});
+}
+
 static tfan_status attn_fwd(const tfan_attn_params *p, const tfan_device *device, scratch memory) {
     TRY(check_attn_fwd(p, device));
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return attn_gpu(p, NULL, device, memory);
+#ifdef TFAN_SM90
+    if (p->fp8 && device->kind == TFAN_GPU && attn_fwd_sm90_takes_fp8(p))
+        return attn_kernels(p, NULL, device, memory);
 #endif
-    CLAIM_SCRATCH(memory, attn_fwd_cpu_workspace(device));
-    TRY(check_attn_sequences(p));
-    attn_fwd_cpu(p, device, memory.given.data);
-    return success();
+    return (p->fp8 ? attn_on_rounded_copies : attn_kernels)(p, NULL, device, memory);
 }
 
 static tfan_status attn_bwd(const tfan_attn_bwd_params *p, const tfan_device *device,
                             scratch memory) {
     TRY(check_attn_bwd(p, device));
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return attn_gpu(&p->fwd, p, device, memory);
-#endif
-    CLAIM_SCRATCH(memory, attn_bwd_cpu_workspace(p, device));
-    TRY(check_attn_sequences(&p->fwd));
-    attn_bwd_cpu(p, device, memory.given.data);
-    return success();
+    return (p->fwd.fp8 ? attn_on_rounded_copies : attn_kernels)(&p->fwd, p, device, memory);
 }
 
 tfan_status tfan_attn_dropout_mask(const tfan_attn_params *p, uint8_t *keep,

@@ -48,12 +48,7 @@ static tfan_status check_problem(const tfan_attn_params *p, const tfan_device *d
             "k and v have %lld heads, which must divide q's %lld", (long long)p->kv_heads,
             (long long)p->heads);
     TRY(check_row_count(p, max_i64(p->heads, p->kv_heads)));
-    if (device->kind == TFAN_CPU) return success();
-
-    REQUIRE(p->dtype != TFAN_F32, TFAN_UNSUPPORTED,
-            "q is float32; attention on a GPU takes bfloat16 or float16. Cast q, k and v, or use "
-            "autocast");
-    REQUIRE(p->dim % 8 == 0 && p->dim_v % 8 == 0, TFAN_UNSUPPORTED,
+    REQUIRE(device->kind == TFAN_CPU || (p->dim % 8 == 0 && p->dim_v % 8 == 0), TFAN_UNSUPPORTED,
             "the head dims are %lld (q, k) and %lld (v); attention on a GPU takes multiples of 8 "
             "up to %d",
             (long long)p->dim, (long long)p->dim_v, ATTN_MAX_DIM);
@@ -118,13 +113,20 @@ static tfan_status check_tensor(const char *name, const tfan_attn_tensor *tensor
     return success();
 }
 
-tfan_status check_attn_fwd(const tfan_attn_params *p, const tfan_device *device) {
-    TRY(check_call(p, device));
-    TRY(check_problem(p, device));
-    TRY(check_options(p));
+static tfan_status check_qkv(const tfan_attn_params *p, const tfan_device *device) {
     TRY(check_tensor("q", &p->q, query_rows(p), device));
     TRY(check_tensor("k", &p->k, key_rows(p), device));
-    TRY(check_tensor("v", &p->v, key_rows(p), device));
+    return check_tensor("v", &p->v, key_rows(p), device);
+}
+
+tfan_status check_attn_fwd(const tfan_attn_params *p, const tfan_device *device) {
+    TRY(check_call(p, device));
+    REQUIRE(device->kind == TFAN_CPU || p->dtype != TFAN_F32, TFAN_UNSUPPORTED,
+            "q is float32; attention on a GPU takes bfloat16 or float16. Cast q, k and v, or use "
+            "autocast");
+    TRY(check_problem(p, device));
+    TRY(check_options(p));
+    TRY(check_qkv(p, device));
     TRY(check_tensor("out", &p->out, query_rows(p), device));
     REQUIRE(p->lse || query_rows(p) == 0, TFAN_INVALID, "lse must not be NULL");
     return success();
@@ -178,6 +180,17 @@ tfan_status check_attn_dropout_mask(const tfan_attn_params *p, const uint8_t *ke
     TRY(check_row_count(p, p->heads));
     REQUIRE(keep || !has_scores(p), TFAN_INVALID, "keep must not be NULL");
     return check_dropout(p);
+}
+
+tfan_status check_attn_round_fp8(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
+                                 const tfan_device *device) {
+    TRY(check_call(p, device));
+    TRY(check_problem(p, device));
+    TRY(check_qkv(p, device));
+    REQUIRE(rounded, TFAN_INVALID, "rounded must not be NULL");
+    TRY(check_tensor("rounded[0]", &rounded[0], query_rows(p), device));
+    TRY(check_tensor("rounded[1]", &rounded[1], key_rows(p), device));
+    return check_tensor("rounded[2]", &rounded[2], key_rows(p), device);
 }
 
 /* `side` is "q" or "k", and `rows` that tensor's second dimension. */

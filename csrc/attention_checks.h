@@ -8,6 +8,8 @@ tfan_status check_attn_fwd(const tfan_attn_params *p, const tfan_device *device)
 tfan_status check_attn_bwd(const tfan_attn_bwd_params *p, const tfan_device *device);
 tfan_status check_attn_dropout_mask(const tfan_attn_params *p, const uint8_t *keep,
                                     const tfan_device *device);
+tfan_status check_attn_round_fp8(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
+                                 const tfan_device *device);
 
 /* Reads the offsets and lengths, which must be in host memory. It follows one of the above. */
 tfan_status check_attn_sequences(const tfan_attn_params *p);

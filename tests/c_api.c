@@ -91,6 +91,25 @@ static void causal_attention_of_two_queries(void) {
     EXPECT(fails_with(forward(&p), TFAN_INVALID, "left side of window_size is -2"));
 }
 
+static void fp8_attention_and_its_rounding(void) {
+    float v[] = {17, 27, NAN}, out[3], lse[3], copies[3][3];
+    const int32_t length = 2;
+    tfan_attn_params p = scalar_attention(v, out, lse, 3, 3);
+    p.keys.lengths = &length;
+    p.fp8 = true;
+    EXPECT(forward(&p).code == TFAN_OK && out[0] == 22);
+    v[0] = 19;
+    EXPECT(forward(&p).code == TFAN_OK && out[0] == 24);
+
+    tfan_attn_tensor rounded[] = {{copies[0], 0, 1, 0}, {copies[1], 0, 1, 0}, {copies[2], 0, 1, 0}};
+    memset(copies, 0xFF, sizeof copies);
+    EXPECT(tfan_attn_round_fp8(&p, rounded, &cpu).code == TFAN_OK);
+    EXPECT(copies[2][0] == 20 && copies[2][1] == 28 && copies[2][2] == 0 && copies[0][2] == 0);
+    EXPECT(fails_with(tfan_attn_round_fp8(&p, NULL, &cpu), TFAN_INVALID, "rounded must not"));
+    rounded[1].data = NULL;
+    EXPECT(fails_with(tfan_attn_round_fp8(&p, rounded, &cpu), TFAN_INVALID, "rounded[1] must not"));
+}
+
 static void packed_attention_with_padding_all_around(void) {
     float v[] = {NAN, 1, 3, NAN, 7, NAN}, out[] = {9, 9, 9, 9, 9, 9}, lse[6];
     int32_t offsets[] = {1, 4, 4, 5}, lengths[] = {2, 0, 1};
@@ -166,6 +185,7 @@ static void dropout_follows_the_shared_rule(void) {
 int main(void) {
     rmsnorm_of_a_row();
     causal_attention_of_two_queries();
+    fp8_attention_and_its_rounding();
     packed_attention_with_padding_all_around();
     gradients_of_a_shared_bias_and_a_sink();
     dropout_follows_the_shared_rule();

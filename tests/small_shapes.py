@@ -7,6 +7,7 @@ import torch
 
 import turbofan
 from attention_cases import BF16, FP16, TUNED_DIMS, Maker, run
+from attention_fp8_reference import attend_fp8
 
 GENERAL = "mask+bias+softcap+alibi+dropout+probs+deterministic"
 
@@ -43,9 +44,22 @@ def attention_options(make):
         run(make.dense(1, 3, 700, 4, 1, d, dv, "causal+sink"))
 
 
+def fp8_attention(make):
+    for d, dv in [*TUNED_DIMS, (24, 40)]:
+        for problem in (
+            make.dense(2, 1, 1, 4, 2, d, dv),
+            make.dense(2, 129, 63, 4, 2, d, dv, "causal"),
+            make.dense(2, 131, 700, 4, 2, d, dv, "window+seqlens+sink"),
+            make.dense(1, 3, 1100, 4, 1, d, dv),
+            make.dense(2, 65, 129, 4, 2, d, dv, "softcap"),
+            make.packed([0, 70, 129], [3, 0, 200], 4, 2, d, dv, "causal+seqlens", before=3, after=5),
+        ):
+            run(problem, attend_fp8)
+
+
 if __name__ == "__main__":
     for dtype in (BF16, FP16):
-        for launch in (plain_attention, norms_and_softmax, attention_options):
+        for launch in (plain_attention, norms_and_softmax, attention_options, fp8_attention):
             launch(Maker("cuda", dtype))
             torch.cuda.synchronize()
             print(f"ran {launch.__name__} in {dtype}", flush=True)

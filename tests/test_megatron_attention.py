@@ -13,6 +13,7 @@ from megatron.core.transformer.enums import AttnMaskType
 
 import megatron_models
 import reference
+from attention_fp8_reference import rounded
 from megatron_models import (
     MODELS,
     causal_mask,
@@ -220,6 +221,51 @@ def test_value_heads_may_be_narrower_than_key_heads():
     torch.testing.assert_close(out, torch.arange(1.0, 5).view(4, 1, 1).expand(4, 1, 64))
 
 
+# FP8
+
+
+@pytest.mark.parametrize(
+    ("setting", "argument", "quantises"), [(True, None, True), (False, True, True), (True, False, False)]
+)
+def test_fp8_follows_the_argument_and_else_the_config(setting, argument, quantises):
+    qkv = random_qkv("cpu", length=70)
+    seen = [rounded(t.transpose(0, 1)).transpose(0, 1) for t in qkv] if quantises else qkv
+    attention = make_attention(config_with("fp8_dot_product_attention", setting), fp8=argument)
+    assert torch.equal(attention(*qkv, None), make_attention()(*seen, None))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_fp8_honours_every_option(on_cpu, packed):
+    config = make_config(attention_dropout=0.2, window_size=(30, 0), softmax_type="off-by-one")
+    config.attn_logit_softcapping = 3.0
+    if packed:
+        qkv = [t[:, 0] for t in random_qkv("cpu", length=100, batch=1)]
+        params = packing([0, 7, 87], [0, 9, 100])
+        seen = [rounded(t, params.cu_seqlens_q_padded, params.cu_seqlens_q.diff()) for t in qkv]
+        options = {"attention_mask": None, "packed_seq_params": params}
+    else:
+        qkv = random_qkv("cpu", length=100)
+        seen = [rounded(t.transpose(0, 1)).transpose(0, 1) for t in qkv]
+        options = {
+            "attention_mask": torch.rand(2, 1, 100, 100) < 0.3,
+            "attention_bias": torch.randn(100, 100),
+        }
+
+    def results(inputs, fp8):
+        torch.manual_seed(1)
+        attention = make_attention(config, fp8=fp8, softmax_scale=0.2)
+        return reference.results_and_gradients(
+            lambda *t: attention(*t, **options), inputs, [qkv[2].flatten(-2)]
+        )
+
+    assert all(map(torch.equal, results(qkv, True), results(seen, False)))
+
+
+def test_fp8_must_be_a_bool():
+    with pytest.raises(TypeError, match="fp8 is 'e4m3'"):
+        make_attention(fp8="e4m3")
+
+
 # Refusals
 
 
@@ -232,9 +278,6 @@ def test_value_heads_may_be_narrower_than_key_heads():
         ("context_parallel_size", 2),
         ("dynamic_context_parallel", True),
         ("hybrid_context_parallel", True),
-        ("fp8", "hybrid"),
-        ("fp4", "e2m1"),
-        ("fp8_dot_product_attention", True),
         ("fp8_multi_head_attention", True),
         ("batch_invariant_mode", True),
     ],

@@ -98,6 +98,11 @@ DIFFERENTIABLE = [
         keywords=("sink",),
         extras=packing,
     ),
+    Operator(
+        "flash_attn_fp8_func",
+        lambda b, s: [(b, s, 8, 64), (b, s + 3, 4, 64), (b, s + 3, 4, 64)],
+        (("causal", True), ("return_lse", True), ("deterministic", True)),
+    ),
     Operator("rmsnorm", rows_and_vectors(1, 1)),
     Operator("gemma_rmsnorm", rows_and_vectors(1, 1)),
     Operator("add_rmsnorm", rows_and_vectors(2, 1)),
@@ -125,9 +130,12 @@ def run(op, function, inputs):
     return [t.detach() for t in (*results, *gradients)]
 
 
+FP8_CONFIG_TYPES = {"Float8QuantConfig", "Format", "ScaleDtype", "ScalingGranularity", "ScalingStrategy"}
+
+
 def test_every_public_operator_is_listed():
     assert (
-        {op.name for op in DIFFERENTIABLE + WRITING} | {"attention_backend"}
+        {op.name for op in DIFFERENTIABLE + WRITING} | {"attention_backend"} | FP8_CONFIG_TYPES
         == set(turbofan.ops.__all__)
         == set(turbofan.__all__) - {"nn"}
     )
@@ -142,7 +150,7 @@ def test_opcheck(device, op):
 
 
 @pytest.mark.parametrize("backend", ["native", "unfused"])
-@pytest.mark.parametrize("op", DIFFERENTIABLE[:4], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", DIFFERENTIABLE[:5], ids=lambda op: op.name)
 def test_opcheck_of_attentions_helper_operators(device, op, backend):
     """With the arguments that a forward and a backward really pass them."""
     op = replace(op, options=(*op.options, ("backend", backend)))

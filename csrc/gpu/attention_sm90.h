@@ -3,6 +3,9 @@
 
 #include "runtime.h"
 
+/* Whether attn_fwd_sm90 takes this call with `fp8` set. The backward never does. */
+bool attn_fwd_sm90_takes_fp8(const tfan_attn_params *p);
+
 tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
                           const gpu_facts *facts, scratch memory);
 tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *p, const tfan_device *device,

@@ -113,6 +113,11 @@ static tfan_status run_combine(const tfan_attn_params *p, const attn_variant *va
                     &args, ceil_div(p->batch * p->heads * p->seq_q, PASS_WARPS), device);
 }
 
+bool attn_fwd_sm90_takes_fp8(const tfan_attn_params *p) {
+    (void)p;
+    return false;
+}
+
 tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
                           const gpu_facts *facts, scratch memory) {
     const int blocks = facts->processors;

@@ -134,6 +134,10 @@ typedef struct {
     /* Optional result of the forward: [batch, heads, seq_q, seq_k], dense, the weights after
      * dropout. Not when packed. */
     float *probs;
+
+    /* Both passes first round q, k and v as tfan_attn_round_fp8 does, and the gradients are those
+     * of the rounded values. A forward on FP8 tensor cores also rounds the weights to E4M3. */
+    bool fp8;
 } tfan_attn_params;
 
 typedef struct {
@@ -159,6 +163,15 @@ TFAN_API int64_t tfan_attn_padded_dim(int64_t dim, const tfan_device *device);
  * sequences, `dropout` and `seeds` are read. It runs on every GPU. */
 TFAN_API tfan_status tfan_attn_dropout_mask(const tfan_attn_params *p, uint8_t *keep,
                                             const tfan_device *device);
+
+/* Writes q, k and v to `rounded`, in their own dtype and shapes, after a round trip through E4M3.
+ * A block of 64 real rows of one head, counted from its sequence's start, shares the scale 2^e, for
+ * the smallest e from -64 on with amax <= 448 * 2^e. Elements round to nearest even, but never past
+ * the dtype's largest number. A block with a NaN or an infinity becomes NaN, and padding 0. Only q,
+ * k, v, their sizes and dtype and the sequences are read. It runs on every GPU, in every dtype. */
+TFAN_API tfan_status tfan_attn_round_fp8(const tfan_attn_params *p,
+                                         const tfan_attn_tensor rounded[3],
+                                         const tfan_device *device);
 
 TFAN_API tfan_status tfan_attn_fwd_workspace(const tfan_attn_params *p, const tfan_device *device,
                                              size_t *bytes);

@@ -42,7 +42,7 @@ struct WithOptions<Function> {
                          .lengths_q = lengths_q,
                          .lengths_k = lengths_k},
                         {dropout, scale, causal, window[0], window[1], softcap, bias_before_scale,
-                         deterministic, std::string(backend)},
+                         deterministic, std::string(backend), /*fp8=*/false},
                         wants_lse,
                         wants_probs};
         return Function(request, std::forward<Inputs>(inputs)...);
@@ -115,6 +115,16 @@ std::vector<Tensor> flash_attn_varlen_func(Request &request, const Tensor &q, co
     return attend(request);
 }
 
+template <auto Function> struct InFp8;
+
+template <typename... Inputs, std::vector<Tensor> (*Function)(Request &, Inputs...)>
+struct InFp8<Function> {
+    static std::vector<Tensor> call(Request &request, Inputs... inputs) {
+        request.settings.fp8 = true;
+        return Function(request, std::forward<Inputs>(inputs)...);
+    }
+};
+
 // A tensor with the shape and dtype that autocast would give `t`, and no contents.
 Tensor as_autocast_would(const Tensor &t) {
     const c10::DeviceType device = t.device().type();
@@ -149,10 +159,14 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define_public<flash_attn_qkvpacked_func>(library, "flash_attn_qkvpacked_func", "Tensor qkv");
     define_public<flash_attn_kvpacked_func>(library, "flash_attn_kvpacked_func",
                                             "Tensor q, Tensor kv");
-    define_public<flash_attn_varlen_func>(
-        library, "flash_attn_varlen_func",
+    const char *varlen_inputs =
         "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
-        "SymInt max_seqlen_q, SymInt max_seqlen_k");
+        "SymInt max_seqlen_q, SymInt max_seqlen_k";
+    define_public<flash_attn_varlen_func>(library, "flash_attn_varlen_func", varlen_inputs);
+    define_public<InFp8<flash_attn_func>::call>(library, "flash_attn_fp8_func",
+                                                "Tensor q, Tensor k, Tensor v");
+    define_public<InFp8<flash_attn_varlen_func>::call>(library, "_flash_attn_varlen_fp8_func",
+                                                       varlen_inputs);
     define_public<attention_backend>(
         library, "attention_backend",
         "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None",

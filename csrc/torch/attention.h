@@ -30,6 +30,7 @@ struct Settings {
     double softcap;
     bool bias_before_scale, deterministic;
     std::string backend;
+    bool fp8;
 };
 
 // A checked call on real tensors. q, k, v and out are [batch, seq, heads, dim] views, and lse is
@@ -66,6 +67,9 @@ bool cudnn_is_preferred(const Problem &problem);
 // Bool [batch, heads, seq_q, seq_k], true where a real query meets a real key of its own sequence,
 // and dropout with this chance keeps their weight.
 Tensor kept_pairs(const Problem &problem, double dropout);
+
+// Replaces q, k and v with copies that are rounded as an FP8 call asks.
+void round_to_fp8(Problem &problem);
 
 // For a backward that cannot give the same bits on every run: raises if the caller asked for that,
 // and raises or warns as torch.use_deterministic_algorithms was told to.

@@ -15,7 +15,7 @@ constexpr const char *FLAT_ARGUMENTS =
     "Tensor q, Tensor? k, Tensor? v, Tensor? bias, Tensor? sink, Tensor? mask, Tensor? slopes, "
     "Tensor? seed, Tensor? offsets_q, Tensor? offsets_k, Tensor? lengths_q, Tensor? lengths_k, "
     "float dropout, float? scale, bool causal, int window_left, int window_right, float softcap, "
-    "bool bias_before_scale, bool deterministic, str backend";
+    "bool bias_before_scale, bool deterministic, str backend, bool fp8";
 
 template <auto Kernel> struct Flat;
 
@@ -29,11 +29,11 @@ struct Flat<Kernel> {
                          Optional offsets_k, Optional lengths_q, Optional lengths_k, double dropout,
                          std::optional<double> scale, bool causal, int64_t window_left,
                          int64_t window_right, double softcap, bool bias_before_scale,
-                         bool deterministic, std::string_view backend, Rest... rest) {
+                         bool deterministic, std::string_view backend, bool fp8, Rest... rest) {
         return Kernel(
             {q, k, v, bias, sink, mask, slopes, seed, offsets_q, offsets_k, lengths_q, lengths_k},
             {dropout, scale, causal, window_left, window_right, softcap, bias_before_scale,
-             deterministic, std::string(backend)},
+             deterministic, std::string(backend), fp8},
             rest...);
     }
 
@@ -41,7 +41,7 @@ struct Flat<Kernel> {
         return dispatched<kernel>(name).call(
             x.q, x.k, x.v, x.bias, x.sink, x.mask, x.slopes, x.seed, x.offsets_q, x.offsets_k,
             x.lengths_q, x.lengths_k, s.dropout, s.scale, s.causal, s.window_left, s.window_right,
-            s.softcap, s.bias_before_scale, s.deterministic, s.backend, rest...);
+            s.softcap, s.bias_before_scale, s.deterministic, s.backend, s.fp8, rest...);
     }
 };
 
@@ -55,7 +55,7 @@ struct Attention : torch::autograd::Function<Attention> {
         &Operands::mask,      &Operands::slopes,    &Operands::seed,     &Operands::offsets_q,
         &Operands::offsets_k, &Operands::lengths_q, &Operands::lengths_k};
     using SavedSettings = std::tuple<double, std::optional<double>, bool, int64_t, int64_t, double,
-                                     bool, bool, std::string>;
+                                     bool, bool, std::string, bool>;
 
     // The first five are x's differentiable tensors again, where autograd can see them.
     static variable_list forward(AutogradContext *ctx, const Tensor &, const OptionalTensor &,
@@ -69,7 +69,7 @@ struct Attention : torch::autograd::Function<Attention> {
         ctx->save_for_backward(std::move(saved));
         ctx->saved_data["settings"] =
             SavedSettings(s.dropout, s.scale, s.causal, s.window_left, s.window_right, s.softcap,
-                          s.bias_before_scale, s.deterministic, s.backend);
+                          s.bias_before_scale, s.deterministic, s.backend, s.fp8);
         ctx->set_materialize_grads(false);
         if (!wants_probs) return {out, lse};
         ctx->mark_non_differentiable({probs});

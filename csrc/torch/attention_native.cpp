@@ -37,6 +37,7 @@ class Params {
         p.scale = problem_.scale();
         p.causal = s.causal;
         p.deterministic = s.deterministic;
+        p.fp8 = s.fp8;
         p.reach_left = reach_of(s.window_left);
         p.reach_right = reach_of(s.window_right);
         p.softcap = static_cast<float>(s.softcap);
@@ -142,6 +143,19 @@ void backward(const Problem &problem, const Gradients &g) {
 } // namespace
 
 const Backend native_backend{"native", check, forward, backward};
+
+void round_to_fp8(Problem &problem) {
+    Params params(problem);
+    const tfan_attn_params p = params.inputs();
+    const std::array copies{empty_like_shape(problem.q), empty_like_shape(problem.k),
+                            empty_like_shape(problem.v)};
+    std::array<tfan_attn_tensor, 3> rounded{};
+    for (size_t i = 0; i < copies.size(); i++)
+        rounded[i] = view_of(params.staging.result(copies[i]));
+    raise_unless_ok(tfan_attn_round_fp8(&p, rounded.data(), &params.call.device));
+    params.staging.deliver_results();
+    std::tie(problem.q, problem.k, problem.v) = std::tuple_cat(copies);
+}
 
 Tensor kept_pairs(const Problem &problem, double dropout) {
     Params params(problem);

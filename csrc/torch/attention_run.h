@@ -47,6 +47,14 @@ inline const Backend &backend_for(const Problem &problem) {
     return cudnn_is_preferred(problem) ? cudnn_backend : native_backend;
 }
 
+// The native back end rounds for itself.
+inline Problem as_backend_takes(const Backend &backend, Problem problem) {
+    if (!problem.settings.fp8 || &backend == &native_backend) return problem;
+    backend.check(problem);
+    round_to_fp8(problem);
+    return problem;
+}
+
 inline Results attn_fwd(const Operands &x, const Settings &s, bool wants_probs) {
     auto [out, lse, probs] = attn_fwd_meta(x, s, wants_probs);
     const Problem problem = problem_of(x, s, out, lse, probs);
@@ -55,7 +63,7 @@ inline Results attn_fwd(const Operands &x, const Settings &s, bool wants_probs) 
         TORCH_WARN_ONCE(
             "turbofan runs float32 attention on a GPU unfused, in quadratic memory. Cast "
             "q, k and v to bfloat16 or float16, use autocast, or pass backend='unfused'.");
-    backend.forward(problem);
+    backend.forward(as_backend_takes(backend, problem));
     return {out, lse, probs};
 }
 
@@ -67,8 +75,9 @@ inline InputGradients attn_bwd(const Operands &x, const Settings &s, const Tenso
     const auto [dq, dk, dv] = separate(x, for_q, for_k, for_v);
     const Problem problem = problem_of(x, s, out, lse.contiguous(), {});
     const Tensor dense_dlse = dlse ? with_batch(x, dlse->contiguous()) : Tensor();
-    backend_for(problem).backward(problem,
-                                  {with_batch(x, dout), dense_dlse, dq, dk, dv, dbias, dsink});
+    const Backend &backend = backend_for(problem);
+    backend.backward(as_backend_takes(backend, problem),
+                     {with_batch(x, dout), dense_dlse, dq, dk, dv, dbias, dsink});
     return results;
 }
 

@@ -12,3 +12,6 @@ size_t attn_bwd_cpu_workspace(const tfan_attn_bwd_params *p, const tfan_device *
 void attn_bwd_cpu(const tfan_attn_bwd_params *p, const tfan_device *device, void *workspace);
 
 void attn_dropout_mask_cpu(const tfan_attn_params *p, uint8_t *keep, const tfan_device *device);
+
+void attn_round_fp8_cpu(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
+                        const tfan_device *device);

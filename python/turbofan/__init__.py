@@ -2,9 +2,15 @@
 
 from . import nn
 from .ops import (
+    Float8QuantConfig,
+    Format,
+    ScaleDtype,
+    ScalingGranularity,
+    ScalingStrategy,
     add_rmsnorm,
     attention_backend,
     dual_rmsnorm,
+    flash_attn_fp8_func,
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -21,9 +27,15 @@ from .ops import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Float8QuantConfig",
+    "Format",
+    "ScaleDtype",
+    "ScalingGranularity",
+    "ScalingStrategy",
     "add_rmsnorm",
     "attention_backend",
     "dual_rmsnorm",
+    "flash_attn_fp8_func",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",

@@ -7,6 +7,7 @@
 __typeof__(tfan_attn_layout_ok) product_attn_layout_ok;
 __typeof__(tfan_attn_padded_dim) product_attn_padded_dim;
 __typeof__(tfan_attn_dropout_mask) product_attn_dropout_mask;
+__typeof__(tfan_attn_round_fp8) product_attn_round_fp8;
 __typeof__(tfan_attn_fwd_workspace) product_attn_fwd_workspace;
 __typeof__(tfan_attn_fwd) product_attn_fwd;
 __typeof__(tfan_attn_bwd_workspace) product_attn_bwd_workspace;
@@ -36,6 +37,12 @@ int64_t tfan_attn_padded_dim(int64_t dim, const tfan_device *device) {
 tfan_status tfan_attn_dropout_mask(const tfan_attn_params *p, uint8_t *keep,
                                    const tfan_device *device) {
     return product_attn_dropout_mask(p, keep, device ? &GPU : NULL);
+}
+
+/* The GPU rounds every dtype. */
+tfan_status tfan_attn_round_fp8(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
+                                const tfan_device *device) {
+    return product_attn_round_fp8(p, rounded, device ? &GPU : NULL);
 }
 
 tfan_status tfan_attn_fwd_workspace(const tfan_attn_params *p, const tfan_device *device,

@@ -11,7 +11,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import is_layer_window_attention, make_sharded_tensors_for_checkpoint
 
-from ..ops import flash_attn_func, flash_attn_varlen_func
+from ..ops import flash_attn_fp8_func, flash_attn_func, flash_attn_varlen_func
+from ..ops._attention import _flash_attn_varlen_fp8_func
 from ._mask import is_causal, read_mask
 from ._settings import refuse, require_settings
 
@@ -23,9 +24,6 @@ _SUPPORTED_SETTINGS = {
     "context_parallel_size": 1,
     "dynamic_context_parallel": False,
     "hybrid_context_parallel": False,
-    "fp8": None,
-    "fp4": None,
-    "fp8_dot_product_attention": False,
     "fp8_multi_head_attention": False,
     "batch_invariant_mode": False,
 }
@@ -37,6 +35,8 @@ class TurboLocalAttention(torch.nn.Module):
     What the kernels cannot honour raises NotImplementedError: here if the config asks for it, else in
     the call. Head counts and head sizes are read from the tensors, so tensor parallelism and MLA's
     `k_channels` and `v_channels` need no set-up; `cp_comm_type` means nothing without context parallelism.
+
+    With `fp8`, which None takes from `config.fp8_dot_product_attention`, it is `flash_attn_fp8_func`.
     """
 
     def __init__(
@@ -51,9 +51,14 @@ class TurboLocalAttention(torch.nn.Module):
         pg_collection: ProcessGroupCollection | None = None,
         k_channels: int | None = None,
         v_channels: int | None = None,
+        *,
+        fp8: bool | None = None,
     ) -> None:
         super().__init__()
         require_settings(_NAME, config, _SUPPORTED_SETTINGS)
+        if fp8 is not None and not isinstance(fp8, bool):
+            raise TypeError(f"fp8 is {fp8!r}; it must be True, False or None")
+        self.fp8: bool = config.fp8_dot_product_attention if fp8 is None else fp8
         self.softmax_type: str = getattr(config, "softmax_type", "vanilla")
         if self.softmax_type not in ("vanilla", "off-by-one", "learnable"):
             refuse(
@@ -153,13 +158,13 @@ class TurboLocalAttention(torch.nn.Module):
         with tensor_parallel.get_cuda_rng_tracker().fork() if own_numbers else nullcontext():
             if packed_seq_params is not None:
                 options |= _packing(packed_seq_params, attention_mask, attention_bias)
-                out = flash_attn_varlen_func(
+                out = (_flash_attn_varlen_fp8_func if self.fp8 else flash_attn_varlen_func)(
                     query, key, value, max_seqlen_q=sq, max_seqlen_k=sk, causal=causal, **options
                 )
             else:
                 mask = read_mask(attention_mask, (query.shape[1], heads, sq, sk))
                 # The kernels follow the strides and the output keeps query's memory order: no copies.
-                out = flash_attn_func(
+                out = (flash_attn_fp8_func if self.fp8 else flash_attn_func)(
                     query.transpose(0, 1),
                     key.transpose(0, 1),
                     value.transpose(0, 1),

@@ -2,11 +2,13 @@
 
 from ._attention import (
     attention_backend,
+    flash_attn_fp8_func,
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
 )
+from ._fp8_config import Float8QuantConfig, Format, ScaleDtype, ScalingGranularity, ScalingStrategy
 from ._norm import (
     add_rmsnorm,
     dual_rmsnorm,
@@ -20,9 +22,15 @@ from ._norm import (
 from ._softmax import scaled_softmax
 
 __all__ = [
+    "Float8QuantConfig",
+    "Format",
+    "ScaleDtype",
+    "ScalingGranularity",
+    "ScalingStrategy",
     "add_rmsnorm",
     "attention_backend",
     "dual_rmsnorm",
+    "flash_attn_fp8_func",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from ._dispatch import call, number, operator
+from ._fp8_config import Float8QuantConfig, check_attention_config
 
 _dense = operator("flash_attn_func")
 _varlen = operator("flash_attn_varlen_func")
 _qkvpacked = operator("flash_attn_qkvpacked_func")
 _kvpacked = operator("flash_attn_kvpacked_func")
+_fp8 = operator("flash_attn_fp8_func")
+_varlen_fp8 = operator("_flash_attn_varlen_fp8_func")
 _backend: Callable[..., str] = operator("attention_backend")
 _KEYWORDS = ("softcap", "mask", "bias_before_scale", "seqlens_q", "seqlens_k", "backend", "dropout_seed")
 _OPTIONS = {argument.name for argument in torch.ops.turbofan.attention_backend.default._schema.arguments}
@@ -232,6 +235,58 @@ def flash_attn_kvpacked_func(
         (deterministic, return_lse, return_attn_probs, sink),
         (softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed),
     )
+
+
+def flash_attn_fp8_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    fp8_config: Float8QuantConfig | None = None,
+    *,
+    sink: Tensor | None = None,
+    softcap: float = 0.0,
+    mask: Tensor | None = None,
+    bias_before_scale: bool = False,
+    seqlens_q: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    backend: str = "auto",
+    dropout_seed: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` on q, k and v quantised to E4M3. Inputs and results keep their own dtype.
+
+    Each 64 real rows of a head share a scale, which is a power of two. The gradients are straight-through:
+    those of attention at the quantised values.
+
+    On sm_90 the forward runs on FP8 tensor cores, and rounds the weights to E4M3 too. With `dropout_p`,
+    `bias`, `alibi_slopes`, `softcap`, `mask` or `return_attn_probs`, and on other devices and back ends, the
+    quantised values go through the ordinary kernels, which is no faster than `flash_attn_func`.
+
+    Args:
+        fp8_config: None, or the config that says the same: E4M3, `BLOCKWISE`, `block_size=64`.
+    """
+    check_attention_config(fp8_config)
+    return _attend(
+        _fp8,
+        (q, k, v),
+        (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
+        (deterministic, return_lse, return_attn_probs, sink),
+        (softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed),
+    )
+
+
+def _flash_attn_varlen_fp8_func(q: Tensor, k: Tensor, v: Tensor, *packing: Any, **options: Any) -> Any:
+    """`flash_attn_varlen_func` with `flash_attn_fp8_func`'s quantisation, for Megatron's packed sequences."""
+    results = call(_varlen_fp8, q, k, v, *packing, **options)
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def attention_backend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:

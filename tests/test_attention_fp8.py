@@ -1,0 +1,214 @@
+"""flash_attn_fp8_func's results: every element on the rounded inputs, and the SNR on the originals."""
+
+import pytest
+import torch
+
+import attention_reference
+import turbofan
+from attention_cases import BF16, FP16, LAYOUTS, both_halves, differing, on_gpu, run, stored_as
+from attention_fp8_reference import attend_fp8, check_fp8, in_float64, rounded, runs_on_fp8_cores, snr
+
+fp8_dims = pytest.mark.parametrize("d", [64, 128, 256])
+
+
+@fp8_dims
+@pytest.mark.parametrize("words", ["plain", "causal"])
+@pytest.mark.parametrize(("sq", "sk"), [(1, 1), (63, 65), (128, 128), (257, 129), (193, 641)])
+def test_lengths(make, d, words, sq, sk):
+    check_fp8(make.dense(2, sq, sk, 2, 1, d, words=words))
+
+
+@both_halves
+@pytest.mark.parametrize(("d", "dv"), [(1, 1), (20, 36), (72, 72), (192, 128), (64, 256), (250, 8)])
+def test_head_dims(make, d, dv):
+    check_fp8(make.dense(1, 131, 200, 4, 2, d, dv, "causal"))
+
+
+@fp8_dims
+@pytest.mark.parametrize(
+    "words", ["window", "seqlens", "sink+dlse", "causal+window+seqlens+sink", "bias+mask+dropout"]
+)
+@pytest.mark.parametrize("dtype", [FP16], ids=str)
+def test_options(make, d, words):
+    check_fp8(make.dense(3, 200, 330, 3, 1, d, words=words))
+
+
+@pytest.mark.parametrize("window", [(0, 0), (1, -1), (64, 63), (-1, 5)])
+def test_narrow_windows(make, window):
+    check_fp8(make.dense(1, 300, 270, 2, 2, 64, window_size=window))
+
+
+@pytest.mark.parametrize("scale", [0.0, 1.0])
+def test_softmax_scale(make, scale):
+    check_fp8(make.dense(1, 130, 300, 2, 2, 64, softmax_scale=scale))
+
+
+@fp8_dims
+@pytest.mark.parametrize("words", ["plain", "causal+seqlens+sink"])
+def test_packed_sequences(make, d, words):
+    check_fp8(
+        make.packed([5, 0, 130, 64, 200], [70, 3, 129, 0, 200], 4, 2, d, words=words, before=3, after=5)
+    )
+
+
+@fp8_dims
+@pytest.mark.parametrize(("sq", "words"), [(1, "plain"), (3, "causal+sink"), (40, "seqlens")])
+def test_few_queries_with_many_keys(make, d, sq, words):
+    check_fp8(make.dense(2, sq, 1700, 4, 1, d, words=words))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_layouts_change_nothing_and_are_kept(make, layout):
+    problem = make.dense(3, 130, 200, 4, 2, 64, words="causal+deterministic")
+    stored = problem | {name: stored_as(problem[name], layout) for name in ("q", "k", "v", "dout")}
+    results = check_fp8(stored)
+    assert differing(results, run(problem, attend_fp8)) == []
+    for result, like in {"out": "q", "dq": "q", "dk": "k", "dv": "v"}.items():
+        assert results[result].stride() == stored[like].stride()
+
+
+@pytest.mark.parametrize("frozen", ["q", "kv"])
+def test_frozen_inputs(make, frozen):
+    check_fp8(make.dense(1, 70, 130, 2, 1, 64, frozen=tuple(frozen)))
+
+
+def test_broadcast_gradient(make):
+    check_fp8(make.dense(2, 70, 130, 2, 1, 64) | {"dout": make.normal().expand(2, 70, 2, 64)})
+
+
+@on_gpu
+@fp8_dims
+@pytest.mark.parametrize("words", ["plain", "causal", "window+seqlens"])
+def test_more_tiles_than_processors(make, d, words):
+    check_fp8(make.dense(3, 1100, 1300, 16, 4, d, words=words))
+
+
+# Scales
+
+
+def scale_blocks(t, exponents):
+    """Multiplies block i of every head by 2^exponents[i]."""
+    factors = (2.0 ** torch.tensor(exponents)).repeat_interleave(64)[: t.shape[1]]
+    t *= factors.to(t)[:, None, None]
+
+
+@fp8_dims
+@pytest.mark.parametrize("words", ["plain", "causal"])
+@pytest.mark.parametrize(
+    ("name", "exponents"),
+    [
+        ("q", [0, -12, 2, -30, -3, 1]),
+        ("k", [-12, 2, -30, 0, 1, -3]),
+        ("v", [-20, -8, 0, 4, 15, 30]),
+        ("v", [30, 15, 4, 0, -8, -20]),
+        ("v", [0, 3, -2, 9, -9, 1]),
+    ],
+    ids=str,
+)
+def test_blocks_of_very_different_sizes(make, d, words, name, exponents):
+    problem = make.dense(1, 370, 370, 2, 1, d, words=words)
+    scale_blocks(problem[name], exponents)
+    check_fp8(problem)
+
+
+def test_a_window_leaves_large_values_behind(make):
+    problem = make.dense(1, 640, 640, 2, 1, 128, window_size=(40, 0))
+    scale_blocks(problem["v"], [20, 0, -20, 0, 20, 20, -20, -20, 0, 0])
+    check_fp8(problem)
+
+
+@pytest.mark.parametrize(("dtype", "exponent"), [(BF16, 40), (FP16, 6)], ids=str)
+def test_powers_of_two_pass_through_exactly(make, exponent):
+    q, k, v = (rounded(make.normal(1, 200, 2, 64)) for _ in range(3))
+    factor = 2.0**exponent
+    scaled = turbofan.flash_attn_fp8_func(q * factor, k / factor, v * factor, causal=True)
+    expected = turbofan.flash_attn_fp8_func(q, k, v, causal=True)
+    torch.testing.assert_close(scaled / factor, expected, rtol=0, atol=torch.finfo(q.dtype).smallest_normal)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+@pytest.mark.parametrize("rows", [slice(0, 64), slice(64, 192), slice(None)], ids=["first", "middle", "all"])
+def test_zero_blocks(make, name, rows):
+    problem = make.dense(1, 260, 260, 2, 1, 128, words="causal")
+    problem[name][:, rows] = 0
+    check_fp8(problem)
+
+
+def test_a_zero_channel_of_v_stays_zero(make):
+    problem = make.dense(1, 128, 200, 2, 2, 128)
+    problem["v"][..., 0] = 0
+    assert not check_fp8(problem)["out"][..., 0].any()
+
+
+# Against unquantised attention
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "words", "layout"),
+    [
+        (BF16, (2, 256, 256, 2, 2, 64), "plain", "bshd"),
+        (FP16, (1, 321, 517, 4, 1, 128), "plain", "sbhd"),
+        (BF16, (1, 200, 200, 2, 2, 256), "plain", "bhsd"),
+        (FP16, (1, 515, 515, 4, 2, 64), "causal", "bhsd"),
+        (BF16, (2, 190, 321, 4, 2, 128), "causal", "sbhd"),
+        (FP16, (1, 333, 333, 2, 1, 256), "window", "bshd"),
+        (BF16, (3, 130, 260, 4, 2, 37), "window", "sbhd"),
+        (BF16, (8, 1, 77, 32, 8, 128), "plain", "bshd"),
+        pytest.param(BF16, (1, 2048, 2048, 1, 1, 128), "plain", "bshd", marks=pytest.mark.large),
+    ],
+    ids=str,
+)
+def test_signal_to_noise(make, sizes, words, layout):
+    problem = make.dense(*sizes, words=words)
+    problem |= {name: stored_as(problem[name], layout) for name in ("q", "k", "v")}
+    actual, exact = run(problem, attend_fp8), run(in_float64(problem), attention_reference.attention)
+    found = {name: snr(actual[name], exact[name]) for name in ("out", "dq", "dk", "dv")}
+    assert min(exact[name].numel() for name in found) >= 2**15
+    assert 24 < found["out"] < 30, found
+    assert min(found.values()) > 20, found
+
+
+# Long contexts
+
+
+def long_problem(make, d, keys, uniform):
+    """A GPU gets more tiles of queries than it has processors, so that nothing splits the keys."""
+    heads = 160 if make.device == "cuda" else 1
+    q, k, v = make.normal(1, 128, heads, d), make.normal(1, keys, 1, d), make.normal(1, keys, 1, d)
+    return {"q": q * 0, "k": k, "v": torch.ones_like(v)} if uniform else {"q": q, "k": k, "v": v + 1}
+
+
+def relative_errors(problem):
+    out = attend_fp8(**problem)[0].double()
+    q, k, v = (rounded(problem[name])[0].double() for name in "qkv")
+    for head in range(q.shape[1]):
+        out[:, head] /= (q[:, head] @ k[:, 0].T / q.shape[-1] ** 0.5).softmax(-1) @ v[:, 0]
+    return out - 1
+
+
+@pytest.mark.parametrize("dtype", [FP16], ids=str)
+@pytest.mark.parametrize(
+    ("device", "d"), [("cpu", 64), *(pytest.param("cuda", d, marks=pytest.mark.gpu) for d in (64, 128, 256))]
+)
+@pytest.mark.parametrize("uniform", [True, False], ids=["uniform", "random"])
+def test_128k_keys_do_not_drift(make, d, uniform):
+    """An FP8 product's accumulator has 14 bits and cuts toward 0, so a long sum in it stops growing."""
+    problem = long_problem(make, d, 2**17, uniform)
+    short, long = relative_errors(long_problem(make, d, 2**12, uniform)), relative_errors(problem)
+    allowed = 0.02 if runs_on_fp8_cores(problem) and not uniform else 2e-3
+    assert long.abs().max() < allowed
+    assert abs(long.mean() - short.mean()) < 0.15 * allowed
+
+
+@pytest.mark.gpu
+@fp8_dims
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_forward_runs_on_fp8_tensor_cores(d, causal):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+    q = torch.randn(2, 1024, 4, d, device="cuda", dtype=BF16)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        turbofan.flash_attn_fp8_func(q, q, q, causal=causal)
+        torch.cuda.synchronize()
+    names = [event.name for event in profile.events()]
+    assert any("attn_fwd_fp8" in name for name in names), names
