@@ -35,9 +35,9 @@ SHARED_FN float attn_fp8_scaled(float x, attn_fp8_scale s) {
     return fabsf(scaled) > s.limit ? copysignf(s.limit, scaled) : scaled;
 }
 
-/* x after the round trip through E4M3. */
+/* x after the round trip through E4M3. A NaN comes back by way of the scale. */
 SHARED_FN float attn_fp8_rounded(float x, attn_fp8_scale s) {
-    const float magnitude = fabsf(attn_fp8_scaled(x, s));
+    const float size = fabsf(x * s.inverse), magnitude = size < s.limit ? size : s.limit;
     /* Adding 2^20 times the leading bit leaves three bits after it, so the adder rounds. Below
      * 2^-6 the step stays the same. */
     const float leading = f32_from_bits(f32_bits(magnitude) & F32_INFINITY);
