@@ -134,8 +134,10 @@ FP8_CONFIG_TYPES = {"Float8QuantConfig", "Format", "ScaleDtype", "ScalingGranula
 
 
 def test_every_public_operator_is_listed():
+    """test_quantize_features.py has the quantisers, which neither have gradients nor write."""
+    quantizers = {"quantize_fp8", "dequantize_fp8", "quantize_mxfp4", "dequantize_mxfp4"}
     assert (
-        {op.name for op in DIFFERENTIABLE + WRITING} | {"attention_backend"} | FP8_CONFIG_TYPES
+        {op.name for op in DIFFERENTIABLE + WRITING} | quantizers | {"attention_backend"} | FP8_CONFIG_TYPES
         == set(turbofan.ops.__all__)
         == set(turbofan.__all__) - {"nn"}
     )

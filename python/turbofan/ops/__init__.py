@@ -1,4 +1,4 @@
-"""The operators. All are differentiable unless they write in place, and work under torch.compile."""
+"""The operators. All work under torch.compile, and have gradients unless they write in place or quantise."""
 
 from ._attention import (
     attention_backend,
@@ -19,6 +19,7 @@ from ._norm import (
     layernorm,
     rmsnorm,
 )
+from ._quantize import dequantize_fp8, dequantize_mxfp4, quantize_fp8, quantize_mxfp4
 from ._softmax import scaled_softmax
 
 __all__ = [
@@ -29,6 +30,8 @@ __all__ = [
     "ScalingStrategy",
     "add_rmsnorm",
     "attention_backend",
+    "dequantize_fp8",
+    "dequantize_mxfp4",
     "dual_rmsnorm",
     "flash_attn_fp8_func",
     "flash_attn_func",
@@ -40,6 +43,8 @@ __all__ = [
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
     "layernorm",
+    "quantize_fp8",
+    "quantize_mxfp4",
     "rmsnorm",
     "scaled_softmax",
 ]

@@ -1,0 +1,113 @@
+#include "quantize_gpu.h"
+
+#include "gpu/quantize/kernels.h"
+#include "runtime.h"
+
+/* Whether the job means the same on rows of any length that holds whole blocks. */
+static bool can_be_recut(const tfan_quantize_params *p) {
+    const bool is_dense = p->col_stride == 1 && (p->row_stride == p->cols || p->rows == 1);
+    const bool is_padded = p->plain.scales && (p->plain.rows > p->rows || p->plain.cols > p->cols);
+    if (!is_dense || is_padded || p->transposed.scales || p->rows * p->cols < QUANT_TILE)
+        return false;
+    if (p->scaling == TFAN_PER_TENSOR) return true;
+    const int64_t in_tiles = p->format == TFAN_E2M1 ? p->rows * p->cols : p->cols;
+    return p->scaling == TFAN_PER_BLOCK && !p->gemm_scales && in_tiles % QUANT_TILE == 0;
+}
+
+static quantize_job recut(const quantize_job *job, int64_t first, int64_t rows, int64_t cols) {
+    quantize_job piece = *job;
+    tfan_quantize_params *p = &piece.p;
+    p->x = element_at(p->x, p->dtype, first);
+    p->rows = rows;
+    p->cols = p->row_stride = cols;
+    if (p->plain.scales) {
+        p->plain.data = (uint8_t *)p->plain.data + first;
+        p->plain.rows = rows;
+        p->plain.cols = cols;
+    }
+    return piece;
+}
+
+/* Rows as wide as a tile keep every thread busy, however narrow, flat or ragged x is. A tensorwise
+ * job may leave a last short row, which is a second piece. Returns how many there are. */
+static int split(const quantize_job *job, quantize_job pieces[2]) {
+    pieces[0] = *job;
+    if (!can_be_recut(&job->p)) return 1;
+    const int64_t elements = job->p.rows * job->p.cols, rest = elements % QUANT_TILE;
+    pieces[0] = recut(job, 0, elements / QUANT_TILE, QUANT_TILE);
+    if (rest == 0) return 1;
+    pieces[1] = recut(job, elements - rest, 1, rest);
+    return 2;
+}
+
+static tfan_status args_for(const quantize_job *job, tile_grid grid, quantize_args *args) {
+    const tfan_quantize_params *p = &job->p;
+    REQUIRE((double)grid.down * (double)grid.across <= INT32_MAX, TFAN_UNSUPPORTED,
+            "the call has %lld x %lld tiles; a launch can have 2^31 - 1", (long long)grid.down,
+            (long long)grid.across);
+    const bool rows_aligned = p->rows == 1 || p->row_stride * dtype_bytes(p->dtype) % 16 == 0;
+    *args = (quantize_args){.job = *job,
+                            .tiles = (uint32_t)(grid.down * grid.across),
+                            .tiles_across = (uint32_t)grid.across,
+                            .in_packets = p->col_stride == 1 && aligned_16(p->x) && rows_aligned};
+    return success();
+}
+
+static tfan_status measure(const quantize_job *job, const tfan_device *device) {
+    quantize_args args;
+    TRY(args_for(job, tiles_of_source(&job->p), &args));
+    gpu_launch launch = {.kernel = line_amax_kernels[job->p.dtype],
+                         .args = &args,
+                         .blocks = args.tiles,
+                         .threads = QUANT_THREADS};
+    if (job->p.scaling == TFAN_PER_TENSOR) {
+        int resident = 0;
+        launch.kernel = tensor_amax_kernels[job->p.dtype];
+        TRY(gpu_resident_blocks(&launch, device, &resident));
+        launch.blocks = max_i64(1, min_i64(args.tiles, resident));
+    }
+    return gpu_run(&launch, device);
+}
+
+static tfan_status write_copies(const quantize_job *job, const tfan_device *device) {
+    const tfan_quantize_params *p = &job->p;
+    if (!p->plain.scales && !p->transposed.scales) return success();
+    quantize_args args;
+    TRY(args_for(job, tiles_of_copies(p), &args));
+    const gpu_launch launch = {.kernel = (p->format == TFAN_E2M1 ? quantize_mxfp4_kernels
+                                                                 : quantize_fp8_kernels)[p->dtype],
+                               .args = &args,
+                               .blocks = args.tiles,
+                               .threads = QUANT_THREADS,
+                               .shared_bytes = QUANT_TILE * QUANT_TILE * dtype_bytes(p->dtype)};
+    return gpu_run(&launch, device);
+}
+
+tfan_status quantize_gpu(const quantize_job *job, tfan_workspace maxima,
+                         const tfan_device *device) {
+    gpu_facts facts;
+    TRY(gpu_select(device, &facts));
+    quantize_job pieces[2];
+    const int count = split(job, pieces);
+    if (maxima.bytes > 0) {
+        TRY(gpu_zero(maxima.data, maxima.bytes, device));
+        for (int i = 0; i < count; i++) TRY(measure(&pieces[i], device));
+    }
+    for (int i = 0; i < count; i++) TRY(write_copies(&pieces[i], device));
+    return success();
+}
+
+tfan_status dequantize_gpu(const tfan_dequantize_params *p, const tfan_device *device) {
+    gpu_facts facts;
+    TRY(gpu_select(device, &facts));
+    const int packet = 16 / dtype_bytes(p->dtype);
+    const bool shares_scale = p->scaling == TFAN_PER_TENSOR || p->cols % packet == 0;
+    const dequantize_args args = {
+        .p = *p, .map = scale_map_of(p), .in_packets = shares_scale && (uintptr_t)p->data % 8 == 0};
+    const gpu_launch launch = {
+        .kernel = dequantize_kernels[p->dtype][p->format],
+        .args = &args,
+        .blocks = ceil_div(p->rows * p->cols, QUANT_THREADS * DEQUANT_PACKETS * packet),
+        .threads = QUANT_THREADS};
+    return gpu_run(&launch, device);
+}

@@ -1,0 +1,137 @@
+/* The quantisers: checks a call and hands it to the device's kernels. */
+#include "cpu/quantize_cpu.h"
+#include "gpu/quantize_gpu.h"
+
+static tfan_status check_size(const char *name, long long rows, long long cols) {
+    const double elements = (double)max_i64(rows, 1) * (double)max_i64(cols, 1);
+    REQUIRE(rows >= 0 && cols >= 0 && elements < 0x1p56, TFAN_INVALID,
+            "%s has %lld rows of %lld; there must be from 0 to 2^56 elements", name, rows, cols);
+    return success();
+}
+
+static tfan_status check_recipe(tfan_format format, tfan_scaling scaling) {
+    REQUIRE((unsigned)format <= TFAN_E2M1, TFAN_INVALID_DTYPE,
+            "format is %d; it must be a tfan_format", (int)format);
+    REQUIRE((unsigned)scaling <= TFAN_PER_TILE, TFAN_INVALID,
+            "scaling is %d; it must be a tfan_scaling", (int)scaling);
+    REQUIRE(format != TFAN_E2M1 || scaling >= TFAN_PER_BLOCK, TFAN_INVALID,
+            "scaling is %d; for MXFP4 it must be TFAN_PER_BLOCK or TFAN_PER_TILE", (int)scaling);
+    return success();
+}
+
+static tfan_status check_result(const char *name, const void *data, bool is_empty) {
+    REQUIRE(is_empty || (data && aligned_16(data)), TFAN_INVALID,
+            "%s is at %p; it must be aligned to 16 bytes and not NULL", name, data);
+    return success();
+}
+
+static tfan_status check_copy(const char *name, const tfan_quantize_params *p,
+                              const tfan_quantized *copy, long long least_rows,
+                              long long least_cols) {
+    const long long rows = copy->rows, cols = copy->cols;
+    const bool is_mx = p->format == TFAN_E2M1, is_empty = rows == 0 || cols == 0;
+    REQUIRE(!copy->hadamard || (is_mx && p->scaling == TFAN_PER_BLOCK), TFAN_INVALID,
+            "%s asks for the Hadamard transform; only MXFP4 in blocks of 1 x 32 has one", name);
+    REQUIRE(copy->scales || !copy->data || is_empty, TFAN_INVALID,
+            "%s has data and no scales; it must have both or neither", name);
+    if (!copy->scales) return success();
+    TRY(check_size(name, rows, cols));
+    REQUIRE(rows >= least_rows && cols >= least_cols, TFAN_INVALID,
+            "%s has %lld rows of %lld; it must have at least %lld of %lld", name, rows, cols,
+            least_rows, least_cols);
+    REQUIRE(!is_mx || cols % MX_BLOCK == 0, TFAN_INVALID,
+            "%s has %lld columns; for MXFP4 it must have a multiple of 32", name, cols);
+    REQUIRE(!is_mx || !p->gemm_scales || (rows % QUANT_TILE == 0 && cols % QUANT_TILE == 0),
+            TFAN_INVALID,
+            "%s has %lld rows of %lld; with gemm_scales both must be multiples of 128", name, rows,
+            cols);
+    return check_result(name, copy->data, is_empty);
+}
+
+static tfan_status check_quantize(const tfan_quantize_params *p) {
+    TRY(check_dtype("x", p->dtype));
+    TRY(check_size("x", p->rows, p->cols));
+    REQUIRE(p->x || p->rows == 0 || p->cols == 0, TFAN_INVALID, "x must not be NULL");
+    TRY(check_recipe(p->format, p->scaling));
+    TRY(check_copy("the plain copy", p, &p->plain, p->rows, p->cols));
+    TRY(check_copy("the transposed copy", p, &p->transposed, p->cols, p->rows));
+    REQUIRE(p->scaling != TFAN_PER_TENSOR || p->amax, TFAN_INVALID,
+            "amax is NULL; TFAN_PER_TENSOR needs it");
+    REQUIRE(p->scaling == TFAN_PER_TENSOR || (!p->amax && !p->given_amax), TFAN_INVALID,
+            "amax or given_amax is set; only TFAN_PER_TENSOR has them");
+    REQUIRE((unsigned)p->scale_rule <= TFAN_SCALE_CEIL, TFAN_INVALID,
+            "scale_rule is %d; it must be a tfan_scale_rule", (int)p->scale_rule);
+    REQUIRE(p->format == TFAN_E2M1 || (!p->seed && p->scale_rule == TFAN_SCALE_EVEN), TFAN_INVALID,
+            "seed or scale_rule is set; only MXFP4 has them");
+    return success();
+}
+
+static quantize_job job_for(const tfan_quantize_params *p) {
+    const tfan_quantized none = {0};
+    const tfan_quantized plain = p->plain.scales ? p->plain : none;
+    const tfan_quantized transposed = p->transposed.scales ? p->transposed : none;
+    quantize_job job = {.p = *p};
+    job.exchanged = p->row_stride == 1 && p->col_stride != 1 && p->cols > 1;
+    job.p.plain = job.exchanged ? transposed : plain;
+    job.p.transposed = job.exchanged ? plain : transposed;
+    if (job.exchanged) {
+        job.p.rows = p->cols;
+        job.p.cols = p->rows;
+        job.p.row_stride = p->col_stride;
+        job.p.col_stride = 1;
+    }
+    if (job.p.cols == 1) job.p.col_stride = 1;
+    /* With no copy to make, delayed scaling has no pass in which to measure x. */
+    if (!plain.scales && !transposed.scales) job.p.given_amax = NULL;
+    return job;
+}
+
+static tfan_status quantize(const tfan_quantize_params *p, const tfan_device *device,
+                            scratch memory) {
+    TRY(check_call(p, device));
+    TRY(check_quantize(p));
+    quantize_job job = job_for(p);
+    const int64_t rows = p->scaling == TFAN_PER_ROW && job.p.plain.scales ? job.p.rows : 0;
+    const int64_t cols = p->scaling == TFAN_PER_ROW && job.p.transposed.scales ? job.p.cols : 0;
+    const size_t maxima_bytes = (size_t)(rows + cols) * sizeof(uint32_t);
+    CLAIM_SCRATCH(memory, maxima_bytes);
+    if (rows > 0) job.row_maxima = memory.given.data;
+    if (cols > 0) job.col_maxima = (uint32_t *)memory.given.data + rows;
+
+    const tfan_workspace maxima = p->scaling == TFAN_PER_TENSOR
+                                      ? (tfan_workspace){p->amax, sizeof(float)}
+                                      : (tfan_workspace){memory.given.data, maxima_bytes};
+#ifdef TFAN_CUDA
+    if (device->kind == TFAN_GPU) return quantize_gpu(&job, maxima, device);
+#endif
+    quantize_cpu(&job, maxima, device);
+    return success();
+}
+
+tfan_status tfan_quantize_workspace(const tfan_quantize_params *p, const tfan_device *device,
+                                    size_t *bytes) {
+    REQUIRE(bytes, TFAN_INVALID, "bytes must not be NULL");
+    return quantize(p, device, (scratch){.size_query = bytes});
+}
+
+tfan_status tfan_quantize(const tfan_quantize_params *p, const tfan_device *device,
+                          tfan_workspace workspace) {
+    return quantize(p, device, (scratch){.given = workspace});
+}
+
+tfan_status tfan_dequantize(const tfan_dequantize_params *p, const tfan_device *device) {
+    TRY(check_call(p, device));
+    TRY(check_dtype("y", p->dtype));
+    TRY(check_size("data", p->rows, p->cols));
+    TRY(check_recipe(p->format, p->scaling));
+    REQUIRE(p->format != TFAN_E2M1 || p->cols % MX_BLOCK == 0, TFAN_INVALID,
+            "cols is %lld; for MXFP4 it must be a multiple of 32", (long long)p->cols);
+    if (p->rows == 0 || p->cols == 0) return success();
+    REQUIRE(p->data && p->scales, TFAN_INVALID, "data and scales must not be NULL");
+    TRY(check_result("y", p->y, false));
+#ifdef TFAN_CUDA
+    if (device->kind == TFAN_GPU) return dequantize_gpu(p, device);
+#endif
+    dequantize_cpu(p, device);
+    return success();
+}

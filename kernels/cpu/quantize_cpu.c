@@ -1,0 +1,203 @@
+/* The quantisers. A task widens one tile of x, and quantises it line by line for each copy. */
+#include "quantize_cpu.h"
+
+#include <stdatomic.h>
+
+#include "elements.h"
+#include "tasks.h"
+
+enum { MX_BLOCKS = QUANT_TILE / MX_BLOCK };
+
+typedef struct {
+    int64_t row, col; /* of its first element */
+    int rows, cols;   /* that lie inside x; the rest count as zeros */
+    /* The spare column keeps a column's elements in different cache sets. */
+    float values[QUANT_TILE][QUANT_TILE + 1];
+} source_tile;
+
+static int within_tile(int64_t count) { return (int)max_i64(0, min_i64(count, QUANT_TILE)); }
+
+static void load_tile(source_tile *tile, const tfan_quantize_params *p, tile_grid grid,
+                      int64_t number) {
+    tile->row = number / grid.across * QUANT_TILE;
+    tile->col = number % grid.across * QUANT_TILE;
+    tile->rows = within_tile(p->rows - tile->row);
+    tile->cols = within_tile(p->cols - tile->col);
+    const int run = p->col_stride == 1 ? tile->cols : 1;
+    for (int i = 0; i < tile->rows; i++) {
+        for (int j = 0; j < tile->cols; j += run) {
+            const int64_t at = (tile->row + i) * p->row_stride + (tile->col + j) * p->col_stride;
+            widen(&tile->values[i][j], element_at(p->x, p->dtype, at), p->dtype, run);
+        }
+    }
+}
+
+static void read_line(float line[QUANT_TILE], const source_tile *tile, bool transposed, int index) {
+    memset(line, 0, QUANT_TILE * sizeof(float));
+    if (transposed && index < tile->cols)
+        for (int i = 0; i < tile->rows; i++) line[i] = tile->values[i][index];
+    if (!transposed && index < tile->rows)
+        memcpy(line, tile->values[index], (size_t)tile->cols * sizeof(float));
+}
+
+/* Maxima are magnitude_bits(). They are compared as signed, which more CPUs have vectors for. */
+static uint32_t largest_of(const float *values, int count, uint32_t so_far) {
+    int32_t largest = (int32_t)so_far;
+    for (int i = 0; i < count; i++) {
+        const int32_t magnitude = (int32_t)magnitude_bits(values[i]);
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    return (uint32_t)largest;
+}
+
+static uint32_t largest_in_square(const source_tile *tile, int row, int col, int size) {
+    const int cols = (int)min_i64(size, tile->cols - col);
+    uint32_t largest = 0;
+    for (int i = row; i < min_i64(row + size, tile->rows); i++)
+        largest = largest_of(&tile->values[i][col], cols, largest);
+    return largest;
+}
+
+static void raise_to(void *maximum, uint32_t bits) {
+    _Atomic uint32_t *shared = maximum;
+    uint32_t seen = atomic_load(shared);
+    while (seen < bits && !atomic_compare_exchange_weak(shared, &seen, bits)) {
+    }
+}
+
+static void report_amax(const tfan_quantize_params *p, const source_tile *tile) {
+    raise_to(p->amax, reported_amax(largest_in_square(tile, 0, 0, QUANT_TILE)));
+}
+
+static void measure_tile(const void *argument, int64_t number, int worker) {
+    (void)worker;
+    const quantize_job *job = argument;
+    source_tile tile;
+    load_tile(&tile, &job->p, tiles_of_source(&job->p), number);
+    if (job->p.amax) report_amax(&job->p, &tile);
+    for (int i = 0; job->row_maxima && i < tile.rows; i++)
+        raise_to(&job->row_maxima[tile.row + i], largest_of(tile.values[i], tile.cols, 0));
+    for (int j = 0; job->col_maxima && j < tile.cols; j++) {
+        float line[QUANT_TILE];
+        read_line(line, &tile, true, j);
+        raise_to(&job->col_maxima[tile.col + j], largest_of(line, tile.rows, 0));
+    }
+}
+
+/* The part of a copy that one tile gives. */
+typedef struct {
+    const tfan_quantized *copy;
+    bool transposed;
+    int64_t row, col;
+    int rows, cols;
+} copy_tile;
+
+static copy_tile part_of(const tfan_quantize_params *p, const source_tile *tile, bool transposed) {
+    const tfan_quantized *copy = transposed ? &p->transposed : &p->plain;
+    const int64_t row = transposed ? tile->col : tile->row;
+    const int64_t col = transposed ? tile->row : tile->col;
+    return (copy_tile){
+        copy, transposed, row, col, within_tile(copy->rows - row), within_tile(copy->cols - col)};
+}
+
+static float tensor_amax(const tfan_quantize_params *p) {
+    return is_delayed(p) ? *p->given_amax : *p->amax;
+}
+
+static void write_fp8(const quantize_job *job, const source_tile *tile, copy_tile part) {
+    const tfan_quantize_params *p = &job->p;
+    const tfan_format format = p->format;
+    const uint32_t *maxima = part.transposed ? job->col_maxima : job->row_maxima;
+    const int real_rows = part.transposed ? tile->cols : tile->rows;
+    uint32_t amax = p->scaling == TFAN_PER_TENSOR ? f32_bits(tensor_amax(p))
+                    : p->scaling == TFAN_PER_TILE ? largest_in_square(tile, 0, 0, QUANT_TILE)
+                                                  : 0;
+    for (int i = 0; i < part.rows; i++) {
+        const int64_t row = part.row + i;
+        float line[QUANT_TILE];
+        read_line(line, tile, part.transposed, i);
+        if (p->scaling == TFAN_PER_ROW) amax = i < real_rows ? maxima[row] : 0;
+        if (p->scaling == TFAN_PER_BLOCK) amax = largest_of(line, QUANT_TILE, 0);
+        const float scale = fp8_scale(format, f32_from_bits(amax));
+        if (p->scaling != TFAN_PER_TENSOR) store_fp8_scale(p, part.copy, row, part.col, scale);
+        if (part.cols == 0) continue;
+        uint8_t *codes = (uint8_t *)part.copy->data + row * part.copy->cols + part.col;
+        for (int j = 0; j < part.cols; j++) codes[j] = fp8_encode(format, line[j] / scale);
+    }
+}
+
+/* `index` is the block's first element's in its copy. */
+static void encode_mx_block(const quantize_job *job, copy_tile part, int64_t index,
+                            const float *values, uint8_t scale) {
+    uint8_t codes[MX_BLOCK] = {0};
+    if (scale != E8M0_NAN && job->p.seed) {
+        uint8_t draws[MX_BLOCK];
+        for (int i = 0; i < MX_BLOCK; i += DRAWS_PER_COUNTER) {
+            const random_words random =
+                rounding_draws(*job->p.seed, part.transposed != job->exchanged, index + i);
+            for (int j = 0; j < DRAWS_PER_COUNTER; j++)
+                draws[i + j] = (uint8_t)(random.word[j / 4] >> j % 4 * 8);
+        }
+        for (int i = 0; i < MX_BLOCK; i++)
+            codes[i] = e2m1_encode_stochastic(values[i] * e8m0_reciprocal(scale), draws[i]);
+    } else if (scale != E8M0_NAN) {
+        for (int i = 0; i < MX_BLOCK; i++)
+            codes[i] = e2m1_encode(values[i] * e8m0_reciprocal(scale));
+    }
+    uint8_t *pairs = (uint8_t *)part.copy->data + index / 2;
+    for (int i = 0; i < MX_BLOCK / 2; i++)
+        pairs[i] = (uint8_t)(codes[2 * i] | codes[2 * i + 1] << 4);
+}
+
+static void write_mxfp4(const quantize_job *job, const source_tile *tile, copy_tile part) {
+    const tfan_quantize_params *p = &job->p;
+    uint32_t amax[MX_BLOCKS] = {0};
+    for (int i = 0; i < part.rows; i++) {
+        float line[QUANT_TILE];
+        read_line(line, tile, part.transposed, i);
+        if (part.copy->hadamard) {
+            for (int j = 0; j < QUANT_TILE; j++) line[j] *= 0.25f;
+            for (int j = 0; j < QUANT_TILE; j += HADAMARD_SIZE) hadamard_butterflies(line + j);
+        }
+        for (int block = 0; block < part.cols / MX_BLOCK; block++) {
+            const int j = block * MX_BLOCK;
+            if (p->scaling == TFAN_PER_BLOCK) {
+                amax[block] = largest_of(line + j, MX_BLOCK, 0);
+            } else if (i % MX_BLOCK == 0) {
+                amax[block] = part.transposed ? largest_in_square(tile, j, i, MX_BLOCK)
+                                              : largest_in_square(tile, i, j, MX_BLOCK);
+            }
+            const int64_t row = part.row + i, col = part.col + j;
+            const uint8_t scale = e8m0_scale(p->scale_rule, f32_from_bits(amax[block]));
+            ((uint8_t *)part.copy->scales)[mx_scale_index(p, part.copy, row, col)] = scale;
+            encode_mx_block(job, part, row * part.copy->cols + col, line + j, scale);
+        }
+    }
+}
+
+static void quantize_tile(const void *argument, int64_t number, int worker) {
+    (void)worker;
+    const quantize_job *job = argument;
+    source_tile tile;
+    load_tile(&tile, &job->p, tiles_of_copies(&job->p), number);
+    if (is_delayed(&job->p)) report_amax(&job->p, &tile);
+    for (int transposed = 0; transposed < 2; transposed++) {
+        const copy_tile part = part_of(&job->p, &tile, transposed);
+        (job->p.format == TFAN_E2M1 ? write_mxfp4 : write_fp8)(job, &tile, part);
+    }
+}
+
+void quantize_cpu(const quantize_job *job, tfan_workspace maxima, const tfan_device *device) {
+    const tfan_quantize_params *p = &job->p;
+    const tile_grid source = tiles_of_source(p), copies = tiles_of_copies(p);
+    if (maxima.bytes > 0) {
+        memset(maxima.data, 0, maxima.bytes);
+        if (!is_delayed(p)) run_tasks(device, source.down * source.across, measure_tile, job);
+    }
+    if (!p->plain.scales && !p->transposed.scales) return;
+    run_tasks(device, copies.down * copies.across, quantize_tile, job);
+    if (p->scaling != TFAN_PER_TENSOR) return;
+    const float scale = fp8_scale(p->format, is_finite_f32(*p->amax) ? tensor_amax(p) : *p->amax);
+    if (p->plain.scales) *(float *)p->plain.scales = scale;
+    if (p->transposed.scales) *(float *)p->transposed.scales = scale;
+}

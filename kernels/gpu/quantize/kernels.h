@@ -1,0 +1,31 @@
+/* What the launcher and the quantisers' kernels agree on. */
+#pragma once
+
+#include "quantize.h"
+
+enum {
+    QUANT_THREADS = 256,
+    DEQUANT_PACKETS = 4, /* of 16 bytes, that a thread writes */
+};
+
+typedef struct {
+    quantize_job job;
+    uint32_t tiles, tiles_across;
+    bool in_packets; /* x's rows are dense and start on multiples of 16 bytes */
+    int tiles_ahead;
+} quantize_args;
+
+typedef struct {
+    tfan_dequantize_params p;
+    scale_map map;
+    bool in_packets; /* a packet's codes are aligned, and share a scale */
+} dequantize_args;
+
+/* By x's dtype. The last two take a tile's worth of shared memory. */
+EXTERN_C const void *const tensor_amax_kernels[3];
+EXTERN_C const void *const line_amax_kernels[3];
+EXTERN_C const void *const quantize_fp8_kernels[3];
+EXTERN_C const void *const quantize_mxfp4_kernels[3];
+
+/* By y's dtype and the format. */
+EXTERN_C const void *const dequantize_kernels[3][TFAN_E2M1 + 1];

@@ -1,0 +1,110 @@
+/* A block reads a tile of x, and finds maxima in it.
+ *
+ * Neighbouring threads take the neighbouring 16-byte packets of a row, and each thread takes that
+ * packet of several rows in a row, a batch at a time. Maxima are magnitude_bits(). */
+#pragma once
+
+#include "gpu/rows/packet.cuh"
+#include "instructions.cuh"
+#include "kernels.h"
+
+enum { BATCH = 8, QUANT_WARPS = QUANT_THREADS / LANES };
+
+template <tfan_dtype T> constexpr int ROW_PACKETS = QUANT_TILE / PACKET<T>;
+template <tfan_dtype T> constexpr int ROW_GROUPS = QUANT_THREADS / ROW_PACKETS<T>;
+template <tfan_dtype T> constexpr int THREAD_ROWS = QUANT_TILE / ROW_GROUPS<T>;
+template <tfan_dtype T> using x_packet = packet<T, PACKET<T>>;
+
+template <tfan_dtype T> DEVICE_FN int my_packet() { return (int)(threadIdx.x % ROW_PACKETS<T>); }
+template <tfan_dtype T> DEVICE_FN int my_row_group() { return (int)(threadIdx.x / ROW_PACKETS<T>); }
+
+struct corner {
+    int64_t row, col;
+};
+
+DEVICE_FN corner corner_of(const quantize_args &a, uint32_t tile) {
+    return {(int64_t)(tile / a.tiles_across) * QUANT_TILE,
+            (int64_t)(tile % a.tiles_across) * QUANT_TILE};
+}
+
+/* Of the tile's rows or columns, how many lie among the `remaining`. */
+DEVICE_FN int within_tile(int64_t remaining) {
+    return (int)max_i64(0, min_i64(remaining, QUANT_TILE));
+}
+
+/* The first `count` elements, and then zeros. */
+template <tfan_dtype T>
+DEVICE_FN x_packet<T> gather_packet(const void *first, int64_t stride, int count) {
+    x_packet<T> gathered = {};
+    UNROLL for (int i = 0; i < PACKET<T>; i++) {
+        if (i >= count) continue;
+        if (T == TFAN_F32) gathered.words[i % 4] = ((const uint32_t *)first)[i * stride];
+        if (T != TFAN_F32)
+            gathered.words[i / 2] |= (uint32_t)((const uint16_t *)first)[i * stride] << i % 2 * 16;
+    }
+    return gathered;
+}
+
+/* The thread's packet of the tile's rows from `row` on. What lies outside x is zero. */
+template <tfan_dtype T>
+DEVICE_FN void load_batch(x_packet<T> (&batch)[BATCH], const quantize_args &a, corner tile,
+                          int row) {
+    const tfan_quantize_params &p = a.job.p;
+    const int col = my_packet<T>() * PACKET<T>;
+    const int rows = within_tile(p.rows - tile.row) - row,
+              cols = within_tile(p.cols - tile.col) - col;
+    const void *first =
+        element_at(p.x, T, (tile.row + row) * p.row_stride + (tile.col + col) * p.col_stride);
+    if (a.in_packets && rows >= BATCH && cols >= PACKET<T>) {
+        UNROLL for (int i = 0; i < BATCH; i++)
+            batch[i] = *(const x_packet<T> *)element_at(first, T, i * p.row_stride);
+    } else {
+        UNROLL for (int i = 0; i < BATCH; i++)
+            batch[i] = gather_packet<T>(element_at(first, T, i * p.row_stride), p.col_stride,
+                                        i < rows ? cols : 0);
+    }
+}
+
+/* A stored word holds one maximum, or in 16 bits two. */
+template <tfan_dtype T> DEVICE_FN uint32_t larger_stored(uint32_t maximum, uint32_t word) {
+    return T == TFAN_F32 ? max(maximum, word & ~F32_SIGN)
+                         : larger_halves(maximum, word & 0x7FFF7FFFu);
+}
+
+template <tfan_dtype T> DEVICE_FN uint32_t larger_stored(uint32_t maximum, x_packet<T> stored) {
+    UNROLL for (const uint32_t word : stored.words)
+        maximum = larger_stored<T>(maximum, word);
+    return maximum;
+}
+
+template <tfan_dtype T> DEVICE_FN uint32_t widened_maximum(uint32_t stored) {
+    if (T == TFAN_F32) return stored;
+    return magnitude_bits(low_of_pair<T>(max(stored & 0xFFFFu, stored >> 16)));
+}
+
+/* Over each WIDTH neighbouring lanes. */
+template <int WIDTH> DEVICE_FN uint32_t largest_of_lanes(uint32_t maximum) {
+    UNROLL for (int distance = 1; distance < WIDTH; distance *= 2)
+        maximum = max(maximum, f32_bits(shuffle_xor(f32_from_bits(maximum), distance)));
+    return maximum;
+}
+
+/* Has a barrier. A kernel calls it once. */
+DEVICE_FN uint32_t largest_of_block(uint32_t maximum) {
+    __shared__ uint32_t by_warp[QUANT_WARPS];
+    maximum = largest_of_lanes<LANES>(maximum);
+    if (threadIdx.x % LANES == 0) by_warp[threadIdx.x / LANES] = maximum;
+    __syncthreads();
+    UNROLL for (const uint32_t other : by_warp)
+        maximum = max(maximum, other);
+    return maximum;
+}
+
+DEVICE_FN void store_tensor_scale(const tfan_quantize_params &p, float scale) {
+    if (p.plain.scales) *(float *)p.plain.scales = scale;
+    if (p.transposed.scales) *(float *)p.transposed.scales = scale;
+}
+
+#define BY_DTYPE(kernel)                                                                           \
+    {(const void *)kernel<TFAN_F32>, (const void *)kernel<TFAN_BF16>,                              \
+     (const void *)kernel<TFAN_F16>}

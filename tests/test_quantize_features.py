@@ -1,0 +1,134 @@
+"""The quantisers under torch's machinery: opcheck, compile, graphs, streams and checkpointing."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import turbofan
+from quantize_cases import BF16, varied
+from quantize_reference import E4M3, E5M2, RECIPES, assert_same_bits
+
+OPS = torch.ops.turbofan
+
+
+def every_quantizer(x, amax, seed):
+    results = []
+    for recipe in RECIPES:
+        copies = turbofan.quantize_fp8(x, recipe, with_transpose=True)
+        results += [*copies, turbofan.dequantize_fp8(*copies[:2], recipe, dtype=BF16)]
+        results += OPS._quantize_fp8(x, recipe, E5M2, [16, 16], [4, 128], True)[:4]
+    results += OPS._quantize_fp8(x, "tensorwise", E4M3, [], [16, 16], True, amax)[2:]
+    results += turbofan.quantize_fp8(x.expand(3, -1, -1), "blockwise")
+    copies = turbofan.quantize_mxfp4(x, with_transpose=True, hadamard_transpose=True)
+    results += [*copies, turbofan.dequantize_mxfp4(*copies[2:])]
+    return results + list(
+        OPS._quantize_mxfp4(x, [128, 128], [128, 128], True, True, "ceil", False, False, seed)
+    )
+
+
+def inputs(device, shape=(150, 200)):
+    return [varied(shape, device), torch.rand((), device=device), torch.randint(1 << 62, (), device=device)]
+
+
+def test_opcheck(device, monkeypatch):
+    # opcheck looks for changed inputs with allclose, which torch lacks for FP8.
+    allclose = torch.allclose
+    monkeypatch.setattr(
+        torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options)
+    )
+    x, amax, seed = inputs(device)
+    trained = x.detach().requires_grad_()
+    calls = [
+        (OPS.quantize_fp8, (trained, "rowwise"), {"with_transpose": True}),
+        (OPS.quantize_mxfp4, (trained,), {"hadamard": True}),
+        (OPS.dequantize_mxfp4, turbofan.quantize_mxfp4(x), {}),
+        (OPS._quantize_fp8, (x, "tensorwise", E5M2, [], [16, 16], True, amax), {}),
+        (OPS._quantize_fp8, (x.T, "blockwise", E4M3, [4, 16], [4, 16], True), {}),
+        (OPS._quantize_mxfp4, (x, [1, 32], [1, 128], False, False, "even", False, True, seed), {}),
+        (OPS.dequantize_fp8, (*turbofan.quantize_fp8(x, "blockwise_2d"), "blockwise_2d"), {}),
+    ]
+    for op, arguments, keywords in calls:
+        assert set(torch.library.opcheck(op.default, arguments, keywords).values()) == {"SUCCESS"}
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiles_once_for_all_sizes(device, backend):
+    """Sizes are above one block, since torch gives any dimension of 1 a graph of its own."""
+    compiled = torch.compile(every_quantizer, fullgraph=True, dynamic=True, backend=backend)
+    for number, shape in enumerate([(150, 200), (256, 384), (513, 131), (640, 1100)]):
+        arguments = inputs(device, shape)
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            assert_same_bits(compiled(*arguments), every_quantizer(*arguments))
+
+
+def rounded_at_random(x):
+    return turbofan.dequantize_mxfp4(*turbofan.quantize_mxfp4(x, stochastic_rounding=True))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_stochastic_rounding_draws_for_every_call(device):
+    compiled = torch.compile(lambda x: (rounded_at_random(x), rounded_at_random(x)), fullgraph=True)
+    x = varied((64, 64), device)
+    results = torch.stack([*compiled(x), *compiled(x)])
+    assert len(results.float().unique(dim=0)) == 4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_stochastic_rounding(device, reentrant):
+    x = varied((64, 64), device)
+    weight = torch.ones_like(x, requires_grad=True)
+    y = checkpoint(lambda weight: weight * rounded_at_random(x), weight, use_reentrant=reentrant)
+    y.sum().backward()
+    assert torch.equal(weight.grad, y)
+
+
+def test_autocast_inference_mode_gradients_and_the_meta_device(device):
+    x, amax, seed = inputs(device)
+    x = x.float() / 3
+    expected = every_quantizer(x, amax, seed)
+    for mode in (torch.autocast(device, BF16), torch.inference_mode()):
+        with mode:
+            assert_same_bits(every_quantizer(x, amax, seed), expected)
+    assert not any(t.requires_grad for t in every_quantizer(x.requires_grad_(), amax, seed))
+    on_meta = every_quantizer(*(t.to("meta") for t in (x, amax, seed)))
+    assert [(t.shape, t.stride(), t.dtype) for t in on_meta] == [
+        (t.shape, t.stride(), t.dtype) for t in expected
+    ]
+
+
+@pytest.mark.gpu
+def test_cuda_graph_replays_on_new_values():
+    """x shrinks, so a replay that kept the last maxima would show."""
+    arguments = inputs("cuda")
+    every_quantizer(*arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured, random = every_quantizer(*arguments), rounded_at_random(arguments[0])
+    for has_history in (True, False, True):
+        arguments[0].mul_(0.3)
+        arguments[1].fill_(has_history)
+        graph.replay()
+        assert_same_bits(captured, every_quantizer(*arguments))
+    earlier = random.clone()
+    graph.replay()
+    assert not torch.equal(random, earlier)
+
+
+@pytest.mark.gpu
+def test_side_stream_and_no_host_sync():
+    fresh = inputs("cuda")
+    expected = every_quantizer(*fresh)
+    busy = torch.randn(4096, 4096, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        arguments = [torch.zeros_like(t) for t in fresh]
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            torch.mm(busy, busy)
+            torch._foreach_copy_(arguments, fresh)
+            actual = every_quantizer(*arguments)
+            rounded_at_random(arguments[0])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert_same_bits(actual, expected)
