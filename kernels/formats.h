@@ -86,13 +86,13 @@ SHARED_FN float fp8_scale(tfan_format format, float amax) {
     return is_finite_f32(amax) ? scale : f32_from_bits(F32_NAN);
 }
 
-/* x / scale, correctly rounded, from reciprocal = 1 / scale: the second line is the first's exact
- * error. `scale` is an fp8_scale() and x / scale does not overflow. Quotients too small for any
- * FP8 format are only sure to keep their sign. */
+/* x / scale, from reciprocal = 1 / scale, by one correction with the estimate's exact error. It
+ * rounds to the FP8 code that a division would, which tests/c_quantize.c proves. `scale` is an
+ * fp8_scale(), and x / scale does not overflow. The signs are placed so that -0 stays -0. */
 SHARED_FN float quotient(float x, float scale, float reciprocal) {
     const float estimate = x * reciprocal;
     const float excess = fmaf(estimate, scale, -x);
-    return fmaf(-excess, reciprocal, estimate);
+    return fmaf(excess, -reciprocal, estimate);
 }
 
 /* ---- MXFP4 ---- */

@@ -49,25 +49,57 @@ SHARED_FN uint32_t reported_amax(uint32_t magnitude) {
     return magnitude < F32_INFINITY ? magnitude : F32_NAN;
 }
 
-/* Writes the scale of the line that starts at (row, col) of a copy, unless that scale is another
- * line's to write. `row` is inside the copy. Not for TFAN_PER_TENSOR. */
-SHARED_FN void store_fp8_scale(const tfan_quantize_params *p, const tfan_quantized *copy,
-                               int64_t row, int64_t col, float scale) {
-    float *scales = (float *)copy->scales;
-    const uint64_t block = (uint64_t)col / QUANT_TILE;
-    const uint64_t blocks = ((uint64_t)copy->cols + QUANT_TILE - 1) / QUANT_TILE;
-    if (p->scaling == TFAN_PER_ROW) {
-        if (col == 0) scales[row] = scale;
-    } else if (col >= copy->cols) {
-        return;
-    } else if (p->scaling == TFAN_PER_BLOCK) {
-        scales[p->gemm_scales ? block * copy->rows + row : row * blocks + block] = scale;
-    } else if (row % QUANT_TILE == 0) {
-        const uint64_t stride = p->gemm_scales ? (blocks + 3) / 4 * 4 : blocks;
-        scales += row / QUANT_TILE * stride;
-        scales[block] = scale;
-        for (uint64_t i = blocks; block == 0 && i < stride; i++) scales[i] = 0;
-    }
+/* The part of a copy that one tile gives. */
+typedef struct {
+    const tfan_quantized *copy;
+    bool transposed;
+    int64_t row, col;
+    int rows, cols;
+} copy_tile;
+
+/* Of a tile's rows or columns, how many lie among the `remaining`. */
+SHARED_FN int within_tile(int64_t remaining) {
+    return remaining >= QUANT_TILE ? (int)QUANT_TILE : remaining < 0 ? 0 : (int)remaining;
+}
+
+/* For the tile that starts at (x_row, x_col) of x. */
+SHARED_FN copy_tile part_of(const tfan_quantize_params *p, bool transposed, int64_t x_row,
+                            int64_t x_col) {
+    const tfan_quantized *copy = transposed ? &p->transposed : &p->plain;
+    const int64_t row = transposed ? x_col : x_row, col = transposed ? x_row : x_col;
+    const copy_tile part = {
+        copy, transposed, row, col, within_tile(copy->rows - row), within_tile(copy->cols - col)};
+    return part;
+}
+
+/* Where the FP8 scales of a tile's lines go. */
+typedef struct {
+    float *first;
+    int64_t step; /* from one line's to the next */
+} line_scales;
+
+/* `first` is NULL unless the recipe has a scale for each line, and this tile is to write them. */
+SHARED_FN line_scales line_scales_of(const tfan_quantize_params *p, copy_tile part) {
+    const tfan_quantized *copy = part.copy;
+    const int64_t block = (int64_t)((uint64_t)part.col / QUANT_TILE);
+    const int64_t blocks = (int64_t)((uint64_t)(copy->cols + QUANT_TILE - 1) / QUANT_TILE);
+    const bool by_columns = p->scaling == TFAN_PER_ROW || p->gemm_scales;
+    const bool has_any =
+        p->scaling == TFAN_PER_ROW ? part.col == 0 : p->scaling == TFAN_PER_BLOCK && part.cols > 0;
+    const int64_t first = by_columns ? block * copy->rows + part.row : part.row * blocks + block;
+    const line_scales scales = {has_any ? (float *)copy->scales + first : NULL,
+                                by_columns ? 1 : blocks};
+    return scales;
+}
+
+/* For TFAN_PER_TILE. A row's first tile also writes the row's padding. */
+SHARED_FN void store_tile_scale(const tfan_quantize_params *p, copy_tile part, float scale) {
+    if (part.rows == 0 || part.cols == 0) return;
+    const int64_t blocks = ceil_div(part.copy->cols, QUANT_TILE);
+    const int64_t stride = p->gemm_scales ? round_up(blocks, 4) : blocks;
+    float *scales = (float *)part.copy->scales + part.row / QUANT_TILE * stride;
+    scales[part.col / QUANT_TILE] = scale;
+    for (int64_t i = blocks; part.col == 0 && i < stride; i++) scales[i] = 0;
 }
 
 /* Where the scale of element (row, col) of an MXFP4 copy lies. */

@@ -35,6 +35,18 @@ def norms_and_softmax(make):
         torch.autograd.backward(results, [make.normal(3, width)] * len(results))
 
 
+def quantizers(make):
+    for shape in ((1, 1), (127, 129), (144, 272), (261, 200)):
+        for x in (make.normal(*shape), make.normal(*shape).float()):
+            for both in (False, True):
+                for recipe in ("tensorwise", "rowwise", "blockwise", "blockwise_2d"):
+                    turbofan.dequantize_fp8(
+                        *turbofan.quantize_fp8(x, recipe, with_transpose=both)[:2], recipe
+                    )
+                for options in ({"tiles": True}, {"hadamard": True, "stochastic_rounding": True}):
+                    turbofan.dequantize_mxfp4(*turbofan.quantize_mxfp4(x, with_transpose=both, **options)[:2])
+
+
 def attention_options(make):
     for d, dv in TUNED_DIMS:
         run(make.dense(2, 131, 259, 4, 2, d, dv, "window+seqlens+sink+deterministic"))
@@ -59,7 +71,7 @@ def fp8_attention(make):
 
 if __name__ == "__main__":
     for dtype in (BF16, FP16):
-        for launch in (plain_attention, norms_and_softmax, attention_options, fp8_attention):
+        for launch in (plain_attention, norms_and_softmax, quantizers, attention_options, fp8_attention):
             launch(Maker("cuda", dtype))
             torch.cuda.synchronize()
             print(f"ran {launch.__name__} in {dtype}", flush=True)

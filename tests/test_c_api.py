@@ -3,17 +3,23 @@
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from turbofan._binding import NATIVE
 
 TESTS = Path(__file__).parent
 
 
-def test_c_program(tmp_path):
-    program = tmp_path / "c_api"
+@pytest.mark.parametrize(
+    ("name", "flags"), [("c_api", []), ("c_quantize", ["-O3", "-march=native", "-ffp-contract=off"])]
+)
+def test_c_program(tmp_path, name, flags):
+    program = tmp_path / name
     includes = [f"-I{NATIVE / 'include'}", f"-I{TESTS.parent / 'kernels'}"]
     libraries = [f"-L{NATIVE}", f"-Wl,-rpath,{NATIVE}", "-lturbofan", "-lm"]
     subprocess.run(
-        ["cc", "-std=c11", "-Wpedantic", *includes, TESTS / "c_api.c", *libraries, "-o", program], check=True
+        ["cc", "-std=c11", "-Wpedantic", *flags, *includes, TESTS / f"{name}.c", *libraries, "-o", program],
+        check=True,
     )
     assert subprocess.run([program], capture_output=True, text=True).stdout == "0 failures\n"
 

@@ -1,4 +1,4 @@
-"""The sm_90 attention kernels and their launchers, on the CPU emulator in tests/emulator."""
+"""The GPU kernels of attention and the quantisers, and their launchers, on the emulator in tests/emulator."""
 
 import re
 import subprocess
@@ -18,6 +18,13 @@ def test_attention_on_the_emulated_kernels():
     run = emulate("--cases=10", "-k", "not unfused", "--maxfail=5", *ATTENTION_TESTS)
     assert run.returncode == 0, run.stdout
     for kernel in ("attn_fwd", "attn_bwd"):
+        assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
+
+
+def test_quantizers_on_the_emulated_kernels():
+    run = emulate("--cases=20", "--maxfail=5", "tests/test_quantize_fp8.py", "tests/test_quantize_mxfp4.py")
+    assert run.returncode == 0, run.stdout
+    for kernel in ("tensor_amax", "line_amax", "quantize_fp8", "quantize_mxfp4", "dequantize"):
         assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
 
 

@@ -74,8 +74,9 @@ static tfan_status write_copies(const quantize_job *job, const tfan_device *devi
     if (!p->plain.scales && !p->transposed.scales) return success();
     quantize_args args;
     TRY(args_for(job, tiles_of_copies(p), &args));
-    const gpu_launch launch = {.kernel = (p->format == TFAN_E2M1 ? quantize_mxfp4_kernels
-                                                                 : quantize_fp8_kernels)[p->dtype],
+    const gpu_launch launch = {.kernel = p->format == TFAN_E2M1
+                                             ? quantize_mxfp4_kernels[p->dtype][p->seed != NULL]
+                                             : quantize_fp8_kernels[p->dtype],
                                .args = &args,
                                .blocks = args.tiles,
                                .threads = QUANT_THREADS,

@@ -15,8 +15,6 @@ typedef struct {
     float values[QUANT_TILE][QUANT_TILE + 1];
 } source_tile;
 
-static int within_tile(int64_t count) { return (int)max_i64(0, min_i64(count, QUANT_TILE)); }
-
 static void load_tile(source_tile *tile, const tfan_quantize_params *p, tile_grid grid,
                       int64_t number) {
     tile->row = number / grid.across * QUANT_TILE;
@@ -84,22 +82,6 @@ static void measure_tile(const void *argument, int64_t number, int worker) {
     }
 }
 
-/* The part of a copy that one tile gives. */
-typedef struct {
-    const tfan_quantized *copy;
-    bool transposed;
-    int64_t row, col;
-    int rows, cols;
-} copy_tile;
-
-static copy_tile part_of(const tfan_quantize_params *p, const source_tile *tile, bool transposed) {
-    const tfan_quantized *copy = transposed ? &p->transposed : &p->plain;
-    const int64_t row = transposed ? tile->col : tile->row;
-    const int64_t col = transposed ? tile->row : tile->col;
-    return (copy_tile){
-        copy, transposed, row, col, within_tile(copy->rows - row), within_tile(copy->cols - col)};
-}
-
 static float tensor_amax(const tfan_quantize_params *p) {
     return is_delayed(p) ? *p->given_amax : *p->amax;
 }
@@ -112,6 +94,9 @@ static void write_fp8(const quantize_job *job, const source_tile *tile, copy_til
     uint32_t amax = p->scaling == TFAN_PER_TENSOR ? f32_bits(tensor_amax(p))
                     : p->scaling == TFAN_PER_TILE ? largest_in_square(tile, 0, 0, QUANT_TILE)
                                                   : 0;
+    if (p->scaling == TFAN_PER_TILE)
+        store_tile_scale(p, part, fp8_scale(format, f32_from_bits(amax)));
+    const line_scales scales = line_scales_of(p, part);
     for (int i = 0; i < part.rows; i++) {
         const int64_t row = part.row + i;
         float line[QUANT_TILE];
@@ -119,7 +104,7 @@ static void write_fp8(const quantize_job *job, const source_tile *tile, copy_til
         if (p->scaling == TFAN_PER_ROW) amax = i < real_rows ? maxima[row] : 0;
         if (p->scaling == TFAN_PER_BLOCK) amax = largest_of(line, QUANT_TILE, 0);
         const float scale = fp8_scale(format, f32_from_bits(amax));
-        if (p->scaling != TFAN_PER_TENSOR) store_fp8_scale(p, part.copy, row, part.col, scale);
+        if (scales.first) scales.first[i * scales.step] = scale;
         if (part.cols == 0) continue;
         uint8_t *codes = (uint8_t *)part.copy->data + row * part.copy->cols + part.col;
         for (int j = 0; j < part.cols; j++) codes[j] = fp8_encode(format, line[j] / scale);
@@ -182,8 +167,8 @@ static void quantize_tile(const void *argument, int64_t number, int worker) {
     load_tile(&tile, &job->p, tiles_of_copies(&job->p), number);
     if (is_delayed(&job->p)) report_amax(&job->p, &tile);
     for (int transposed = 0; transposed < 2; transposed++) {
-        const copy_tile part = part_of(&job->p, &tile, transposed);
-        (job->p.format == TFAN_E2M1 ? write_mxfp4 : write_fp8)(job, &tile, part);
+        const copy_tile part = part_of(&job->p, transposed, tile.row, tile.col);
+        if (part.rows > 0) (job->p.format == TFAN_E2M1 ? write_mxfp4 : write_fp8)(job, &tile, part);
     }
 }
 

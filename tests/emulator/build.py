@@ -1,4 +1,4 @@
-"""Builds a libturbofan.so whose attention kernels and launchers are the GPU's, on the emulator."""
+"""Builds a libturbofan.so whose attention and quantisers are the GPU's, on the emulator."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tools.build_library import INCLUDES, ROOT, c_flags, c_sources, object_path
 from turbofan._compile import Unit, compile_stale, find_compiler, link, run
 
 HERE = ROOT / "tests" / "emulator"
+FAMILIES = ["attention", "quantize"]
 GPU_BUILD = ["-DTFAN_CUDA", "-DTFAN_SM90", "-UTFAN_ARCHITECTURES", '-DTFAN_ARCHITECTURES="sm_90a"']
 CXX_INCLUDES = [f"-I{HERE / 'include'}", *INCLUDES, f"-I{ROOT / 'csrc'}"]
 CXX_FLAGS = [
@@ -60,13 +61,15 @@ def build(sanitize: bool) -> Path:
     cxx = [*cxx_compiler(), *CXX_FLAGS, *sanitizer]
     cc = [*find_compiler("CC", "cc"), *c_flags(None), *sanitizer]
 
-    entry_points = HERE / "entry_points.c"
-    wrapped = sorted(set(re.findall(r"\bproduct_(attn_\w+)\(", entry_points.read_text())))
+    entry_points = sorted(HERE.glob("*entry_points.c"))
+    wrapped = sorted(set(re.findall(r"\bproduct_(\w+)\(", "".join(map(Path.read_text, entry_points)))))
     gpu_cc = [*cc, *GPU_BUILD, *(f"-Dtfan_{name}=product_{name}" for name in wrapped)]
-    commands = {source: cxx + KERNEL_FLAGS for source in sorted(ROOT.glob("kernels/gpu/attention/**/*.cu"))}
+    kernels = [source for name in FAMILIES for source in sorted(ROOT.glob(f"kernels/gpu/{name}/**/*.cu"))]
+    launchers = [source for name in FAMILIES for source in sorted(ROOT.glob(f"csrc/**/{name}*.c"))]
+    commands = {source: cxx + KERNEL_FLAGS for source in kernels}
     commands |= {source: [*cxx, "-std=c++20"] for source in sorted(HERE.glob("*.cpp"))}
-    commands |= dict.fromkeys([*c_sources(None), entry_points], cc)
-    commands |= dict.fromkeys([*sorted(ROOT.glob("csrc/**/attention*.c")), ROOT / "csrc/status.c"], gpu_cc)
+    commands |= dict.fromkeys([*c_sources(None), *entry_points], cc)
+    commands |= dict.fromkeys([*launchers, ROOT / "csrc/status.c"], gpu_cc)
     units = [Unit(source, object_path(source, folder), command) for source, command in commands.items()]
     for unit in compile_stale(units):
         print(unit.log.read_text(), end="", flush=True)

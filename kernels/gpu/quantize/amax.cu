@@ -22,7 +22,7 @@ static __global__ void __launch_bounds__(QUANT_THREADS, 4) tensor_amax(
             x_packet<T> batch[BATCH];
             load_batch<T>(batch, a, tile, my_row_group<T>() * THREAD_ROWS<T> + row);
             UNROLL for (const x_packet<T> &loaded : batch)
-                stored = larger_stored<T>(stored, loaded);
+                stored = larger_stored<T>(stored, largest_stored(loaded));
         }
     }
     const uint32_t largest = largest_of_block(widened_maximum<T>(stored));
@@ -36,8 +36,7 @@ DEVICE_FN void raise_row_maxima(const quantize_job &job, const x_packet<T> (&bat
     const int lane = my_packet<T>();
     uint32_t mine = 0;
     UNROLL for (int i = 0; i < BATCH; i++) {
-        const uint32_t largest =
-            largest_of_lanes<ROW_PACKETS<T>>(widened_maximum<T>(larger_stored<T>(0, batch[i])));
+        const uint32_t largest = largest_of_lanes<ROW_PACKETS<T>>(largest_in(batch[i]));
         if (lane == i) mine = largest;
     }
     if (lane < BATCH && first_row + lane < job.p.rows)

@@ -45,42 +45,59 @@ DEVICE_FN void store_run(uint8_t *to, run_codes codes, int count, bool is_aligne
         if (i < count) to[i] = (uint8_t)(codes.words[i / 4] >> i % 4 * 8);
 }
 
-/* `amax` is the tensor's or the tile's, and `line_maxima` serves TFAN_PER_ROW. */
+struct divisor {
+    float scale, reciprocal;
+};
+
+DEVICE_FN divisor divisor_for(tfan_format format, float amax) {
+    const float scale = fp8_scale(format, amax);
+    return {scale, 1 / scale};
+}
+
+/* What a tile's lines are scaled by, unless each has a scale of its own. */
+struct tile_scaling {
+    divisor by;
+    float limit; /* to which x is clamped; 0 if nothing in the tile exceeds the scale's range */
+};
+
+/* `line_maxima` serves TFAN_PER_ROW. */
 template <tfan_dtype T, bool TRANSPOSED>
-DEVICE_FN void write_copy(const tfan_quantize_params &p, corner tile, float amax, bool saturates,
+DEVICE_FN void write_copy(const tfan_quantize_params &p, corner tile, tile_scaling scaling,
                           const uint32_t *line_maxima) {
-    const copy_tile part = part_of<TRANSPOSED>(p, tile);
-    const int run = (int)(threadIdx.x % LINE_RUNS), remaining = part.cols - run * RUN;
+    constexpr int STEP = QUANT_THREADS / LINE_RUNS;
+    const copy_tile part = part_of(&p, TRANSPOSED, tile.row, tile.col);
+    const int first_line = (int)(threadIdx.x / LINE_RUNS),
+              col = (int)(threadIdx.x % LINE_RUNS) * RUN;
+    const int64_t cols = part.copy->cols;
     const bool by_line = p.scaling == TFAN_PER_ROW || p.scaling == TFAN_PER_BLOCK;
-    const float limit = fmaxf(amax, SMALLEST_AMAX);
-    float scale = fp8_scale(p.format, amax), reciprocal = 1 / scale;
-    NO_UNROLL for (int done = 0; done < part.rows; done += QUANT_THREADS / LINE_RUNS) {
-        const int line = done + (int)(threadIdx.x / LINE_RUNS);
-        float values[RUN];
-        read_run<T, TRANSPOSED>(values, line, run);
+    line_scales scales = {};
+    if (by_line && col == 0) scales = line_scales_of(&p, part);
+    if (p.scaling == TFAN_PER_TILE && threadIdx.x == 0)
+        store_tile_scale(&p, part, scaling.by.scale);
+
+    int64_t index = (part.row + first_line) * cols + part.col + col;
+    NO_UNROLL for (int done = 0; done < part.rows; done += STEP, index += STEP * cols) {
+        const int line = first_line + done;
+        const packet<T, RUN> stored = read_run<T, RUN, TRANSPOSED>(line);
         if (by_line) {
-            const uint32_t largest =
-                p.scaling == TFAN_PER_ROW
-                    ? line_maxima[line]
-                    : largest_of_lanes<LINE_RUNS>(magnitude_bits(run_amax(values)));
-            scale = fp8_scale(p.format, f32_from_bits(largest));
-            reciprocal = 1 / scale;
+            const uint32_t largest = p.scaling == TFAN_PER_ROW
+                                         ? line_maxima[line]
+                                         : largest_of_lanes<LINE_RUNS>(largest_in(stored));
+            scaling.by = divisor_for(p.format, f32_from_bits(largest));
+            if (scales.first && line < part.rows)
+                scales.first[line * scales.step] = scaling.by.scale;
         }
-        if (saturates) {
+        float values[RUN];
+        unpack(values, stored);
+        if (scaling.limit > 0) {
             UNROLL for (float &value : values)
-                value = fabsf(value) > limit ? copysignf(limit, value) : value;
+                value = fabsf(value) > scaling.limit ? copysignf(scaling.limit, value) : value;
         }
         UNROLL for (float &value : values)
-            value = quotient(value, scale, reciprocal);
+            value = quotient(value, scaling.by.scale, scaling.by.reciprocal);
         const run_codes codes = encode_run(p.format, values);
-
-        if (line >= part.rows) continue;
-        const int64_t row = part.row + line, cols = part.copy->cols;
-        if (remaining > 0)
-            store_run((uint8_t *)part.copy->data + row * cols + part.col + run * RUN, codes,
-                      remaining, cols % RUN == 0);
-        if (run == 0 && p.scaling != TFAN_PER_TENSOR)
-            store_fp8_scale(&p, part.copy, row, part.col, scale);
+        if (line < part.rows && col < part.cols)
+            store_run((uint8_t *)part.copy->data + index, codes, part.cols - col, cols % RUN == 0);
     }
 }
 
@@ -105,7 +122,7 @@ static __global__ void __launch_bounds__(QUANT_THREADS, 4) quantize_fp8(
     const uint32_t col_maximum = has_col ? a.job.col_maxima[tile.col + thread] : 0;
 
     const bool measures = p.given_amax || p.scaling == TFAN_PER_TILE;
-    uint32_t largest = stage_tile<T>(a, tile, measures);
+    uint32_t largest = stage_tile<T, RUN>(a, tile, measures);
     if (thread < QUANT_TILE) row_maxima[thread] = row_maximum, col_maxima[thread] = col_maximum;
     if (measures) {
         largest = largest_of_block(largest);
@@ -115,12 +132,14 @@ static __global__ void __launch_bounds__(QUANT_THREADS, 4) quantize_fp8(
 
     const bool delayed = is_usable_amax(given);
     const float amax = delayed ? given : p.amax ? measured : f32_from_bits(largest);
+    const bool saturates = delayed && largest > f32_bits(given);
+    const tile_scaling scaling = {divisor_for(p.format, amax),
+                                  saturates ? fmaxf(given, SMALLEST_AMAX) : 0};
     if (thread == 0 && delayed) report(p, largest, f32_bits(measured));
     if (thread == 0 && !delayed && p.amax && blockIdx.x == 0)
-        store_tensor_scale(p, fp8_scale(p.format, amax));
-    const bool saturates = delayed && largest > f32_bits(given);
-    if (p.plain.scales) write_copy<T, false>(p, tile, amax, saturates, row_maxima);
-    if (p.transposed.scales) write_copy<T, true>(p, tile, amax, saturates, col_maxima);
+        store_tensor_scale(p, scaling.by.scale);
+    if (p.plain.scales) write_copy<T, false>(p, tile, scaling, row_maxima);
+    if (p.transposed.scales) write_copy<T, true>(p, tile, scaling, col_maxima);
 }
 
 const void *const quantize_fp8_kernels[] = BY_DTYPE(quantize_fp8);

@@ -11,23 +11,45 @@
 #define PTX_ARCH 0
 #endif
 
-/* Of each unsigned half. */
-DEVICE_FN uint32_t larger_halves(uint32_t a, uint32_t b) {
-#if PTX_ARCH
-    return __vmaxu2(a, b);
+/* The larger magnitude in each half of two 16-bit pairs, NaN being the largest, with any sign. */
+template <tfan_dtype T> DEVICE_FN uint32_t larger_of_pairs(uint32_t a, uint32_t b) {
+#if PTX_ARCH >= 860
+    uint32_t larger;
+    if (T == TFAN_BF16)
+        asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+    if (T != TFAN_BF16)
+        asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+    return larger;
 #else
-    return max(a & 0xFFFFu, b & 0xFFFFu) | max(a >> 16, b >> 16) << 16;
+    return max(a & 0x7FFFu, b & 0x7FFFu) | max(a & 0x7FFF0000u, b & 0x7FFF0000u) |
+           ((a ^ b) & 0x80008000u);
 #endif
 }
 
-/* NaN if either is. */
-DEVICE_FN float larger_magnitude(float a, float b) {
+/* Of each unsigned half. */
+DEVICE_FN uint32_t least_of_pairs(uint32_t a, uint32_t b, uint32_t c) {
 #if PTX_ARCH
-    float larger;
-    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(fabsf(a)), "f"(fabsf(b)));
-    return larger;
+    return __vimin3_u16x2(a, b, c);
 #else
-    return f32_from_bits(max(magnitude_bits(a), magnitude_bits(b)));
+    return min(min(a & 0xFFFFu, b & 0xFFFFu), c & 0xFFFFu) | min(min(a >> 16, b >> 16), c >> 16)
+                                                                 << 16;
+#endif
+}
+
+/* |x| * factor + addend for a pair of bf16, rounded to bf16. `factor` is a power of two, and both
+ * it and `addend` are exact in bf16. */
+DEVICE_FN uint32_t scale_sizes_and_add(uint32_t x, float factor, float addend) {
+#if PTX_ARCH
+    const uint32_t factors = __byte_perm(f32_bits(factor), 0, 0x3232);
+    const uint32_t addends = (f32_bits(addend) >> 16) * 0x10001u;
+    uint32_t sums;
+    asm("{.reg .b32 size; abs.bf16x2 size, %1; fma.rn.bf16x2 %0, size, %2, %3;}"
+        : "=r"(sums)
+        : "r"(x), "r"(factors), "r"(addends));
+    return sums;
+#else
+    return pack_pair<TFAN_BF16>(fmaf(fabsf(low_of_pair<TFAN_BF16>(x)), factor, addend),
+                                fmaf(fabsf(high_of_pair<TFAN_BF16>(x)), factor, addend));
 #endif
 }
 
@@ -69,3 +91,17 @@ DEVICE_FN uint32_t truncate_to_f16_pair(float low, float high) {
     return pair;
 #endif
 }
+
+#if PTX_ARCH
+#define HAS_MATRIX_LOADS 1
+
+/* Reads four 8 x 8 matrices of 16-bit elements from shared memory; lane l points at row l % 8 of
+ * matrix l / 8. From each, lane l gets rows l % 4 * 2 and the next of column l / 4. Has no plain
+ * form: other targets read single elements. */
+DEVICE_FN void load_matrix_columns(uint32_t *pairs, const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"((uint32_t)__cvta_generic_to_shared(row))
+                 : "memory");
+}
+#endif

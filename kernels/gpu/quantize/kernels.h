@@ -25,7 +25,7 @@ typedef struct {
 EXTERN_C const void *const tensor_amax_kernels[3];
 EXTERN_C const void *const line_amax_kernels[3];
 EXTERN_C const void *const quantize_fp8_kernels[3];
-EXTERN_C const void *const quantize_mxfp4_kernels[3];
+EXTERN_C const void *const quantize_mxfp4_kernels[3][2]; /* and by whether it has a seed */
 
 /* By y's dtype and the format. */
 EXTERN_C const void *const dequantize_kernels[3][TFAN_E2M1 + 1];

@@ -4,8 +4,8 @@
  * packet of several rows in a row, a batch at a time. Maxima are magnitude_bits(). */
 #pragma once
 
+#include "gpu/quantize/instructions.cuh"
 #include "gpu/rows/packet.cuh"
-#include "instructions.cuh"
 #include "kernels.h"
 
 enum { BATCH = 8, QUANT_WARPS = QUANT_THREADS / LANES };
@@ -27,21 +27,22 @@ DEVICE_FN corner corner_of(const quantize_args &a, uint32_t tile) {
             (int64_t)(tile % a.tiles_across) * QUANT_TILE};
 }
 
-/* Of the tile's rows or columns, how many lie among the `remaining`. */
-DEVICE_FN int within_tile(int64_t remaining) {
-    return (int)max_i64(0, min_i64(remaining, QUANT_TILE));
+/* Sets element i, which is zero so far, to from[index]. */
+template <tfan_dtype T, int N>
+DEVICE_FN void place_element(packet<T, N> *stored, int i, const void *from, int64_t index) {
+    if (T == TFAN_F32) {
+        stored->words[i] = ((const uint32_t *)from)[index];
+    } else {
+        stored->words[i / 2] |= (uint32_t)((const uint16_t *)from)[index] << i % 2 * 16;
+    }
 }
 
 /* The first `count` elements, and then zeros. */
 template <tfan_dtype T>
 DEVICE_FN x_packet<T> gather_packet(const void *first, int64_t stride, int count) {
     x_packet<T> gathered = {};
-    UNROLL for (int i = 0; i < PACKET<T>; i++) {
-        if (i >= count) continue;
-        if (T == TFAN_F32) gathered.words[i % 4] = ((const uint32_t *)first)[i * stride];
-        if (T != TFAN_F32)
-            gathered.words[i / 2] |= (uint32_t)((const uint16_t *)first)[i * stride] << i % 2 * 16;
-    }
+    UNROLL for (int i = 0; i < PACKET<T>; i++)
+        if (i < count) place_element(&gathered, i, first, i * stride);
     return gathered;
 }
 
@@ -65,21 +66,28 @@ DEVICE_FN void load_batch(x_packet<T> (&batch)[BATCH], const quantize_args &a, c
     }
 }
 
-/* A stored word holds one maximum, or in 16 bits two. */
+/* Maxima in x's dtype: a word holds one, or in 16 bits two, whose signs mean nothing. */
 template <tfan_dtype T> DEVICE_FN uint32_t larger_stored(uint32_t maximum, uint32_t word) {
-    return T == TFAN_F32 ? max(maximum, word & ~F32_SIGN)
-                         : larger_halves(maximum, word & 0x7FFF7FFFu);
+    return T == TFAN_F32 ? max(maximum, word & ~F32_SIGN) : larger_of_pairs<T>(maximum, word);
 }
 
-template <tfan_dtype T> DEVICE_FN uint32_t larger_stored(uint32_t maximum, x_packet<T> stored) {
-    UNROLL for (const uint32_t word : stored.words)
-        maximum = larger_stored<T>(maximum, word);
-    return maximum;
+template <tfan_dtype T, int N> DEVICE_FN uint32_t largest_stored(const packet<T, N> &stored) {
+    uint32_t even = T == TFAN_F32 ? stored.words[0] & ~F32_SIGN : stored.words[0];
+    uint32_t odd = T == TFAN_F32 ? stored.words[1] & ~F32_SIGN : stored.words[1];
+    UNROLL for (int i = 2; i < packet<T, N>::WORDS; i += 2) {
+        even = larger_stored<T>(even, stored.words[i]);
+        odd = larger_stored<T>(odd, stored.words[i + 1]);
+    }
+    return larger_stored<T>(even, odd);
 }
 
 template <tfan_dtype T> DEVICE_FN uint32_t widened_maximum(uint32_t stored) {
     if (T == TFAN_F32) return stored;
-    return magnitude_bits(low_of_pair<T>(max(stored & 0xFFFFu, stored >> 16)));
+    return magnitude_bits(low_of_pair<T>(larger_of_pairs<T>(stored, stored >> 16)));
+}
+
+template <tfan_dtype T, int N> DEVICE_FN uint32_t largest_in(const packet<T, N> &stored) {
+    return widened_maximum<T>(largest_stored(stored));
 }
 
 /* Over each WIDTH neighbouring lanes. */

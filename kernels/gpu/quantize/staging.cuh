@@ -8,16 +8,19 @@
 
 enum { PACKET_BYTES = 16 };
 
-/* The byte at which a packet lies. A row's packets are permuted so that none of these meet in a
- * bank: the runs of a row, which start 2 to 8 packets apart; those of two neighbouring rows; and
- * the runs of a column, which start 16 or 32 rows apart. */
-template <tfan_dtype T> DEVICE_FN uint32_t staged_at(uint32_t row, uint32_t number) {
-    const uint32_t place = number ^ number / 8 ^ row % 2 * (ROW_PACKETS<T> / 8) ^ row / 16;
-    return (row * ROW_PACKETS<T> + place) * PACKET_BYTES;
+template <tfan_dtype T> constexpr int ROW_BYTES = ROW_PACKETS<T> * PACKET_BYTES;
+
+/* The byte at which a packet lies, for runs of N = 16 or 32 elements. A row's packets are permuted
+ * so that none of these meet in a bank: the runs of a row, which start 2 to 8 packets apart; the
+ * runs of a column, which start N rows apart; and for N = 32 those of two neighbouring rows. Within
+ * a run of rows the permutation at most alternates, so most offsets are constants. */
+template <tfan_dtype T, int N> DEVICE_FN uint32_t staged_at(uint32_t row, uint32_t number) {
+    const uint32_t place = number ^ (number / 8 ^ row / N) * (N / 16) ^ row % (N / 16);
+    return row * ROW_BYTES<T> + place * PACKET_BYTES;
 }
 
 /* Needs a barrier after it. If it `measures`, returns the maximum of what this thread loaded. */
-template <tfan_dtype T>
+template <tfan_dtype T, int N>
 DEVICE_FN uint32_t stage_tile(const quantize_args &a, corner tile, bool measures) {
     uint32_t stored = 0;
     if (a.tiles_ahead && blockIdx.x + a.tiles_ahead < a.tiles) {
@@ -34,57 +37,59 @@ DEVICE_FN uint32_t stage_tile(const quantize_args &a, corner tile, bool measures
         x_packet<T> batch[BATCH];
         load_batch<T>(batch, a, tile, row);
         UNROLL for (int i = 0; i < BATCH; i++) {
-            uint8_t *pair = block_shared_memory() + i / 2 * 2 * ROW_PACKETS<T> * PACKET_BYTES;
-            *(x_packet<T> *)(pair + staged_at<T>(row + i % 2, my_packet<T>())) = batch[i];
+            uint8_t *pair = block_shared_memory() + i / 2 * 2 * ROW_BYTES<T>;
+            *(x_packet<T> *)(pair + staged_at<T, N>(row + i % 2, my_packet<T>())) = batch[i];
         }
         if (!measures) continue;
         UNROLL for (const x_packet<T> &loaded : batch)
-            stored = larger_stored<T>(stored, loaded);
+            stored = larger_stored<T>(stored, largest_stored(loaded));
     }
     return widened_maximum<T>(stored);
 }
 
-template <tfan_dtype T, bool TRANSPOSED, int N>
-DEVICE_FN void read_run(float (&values)[N], uint32_t line, uint32_t run) {
-    const uint8_t *staged = block_shared_memory();
-    if (TRANSPOSED) {
-        /* Within 16 rows the permutation only alternates, which leaves constant offsets. */
-        UNROLL for (int i = 0; i < N; i++) {
-            const uint32_t first = staged_at<T>(run * N + i / 16 * 16 + i % 2, line / PACKET<T>);
-            const uint8_t *later = staged + i % 16 / 2 * 2 * ROW_PACKETS<T> * PACKET_BYTES;
-            values[i] = load_element(later + first, T, (int)(line % PACKET<T>));
-        }
-    } else {
-        UNROLL for (int i = 0; i < N / PACKET<T>; i++) {
-            float part[PACKET<T>];
-            const uint32_t at = staged_at<T>(line, run * (N / PACKET<T>)) ^ i * PACKET_BYTES;
-            unpack(part, *(const x_packet<T> *)(staged + at));
-            UNROLL for (int j = 0; j < PACKET<T>; j++)
-                values[i * PACKET<T> + j] = part[j];
-        }
+template <tfan_dtype T, int N> DEVICE_FN packet<T, N> read_row_run(uint32_t row, uint32_t run) {
+    constexpr int PACKETS = N / PACKET<T>;
+    const uint32_t first = staged_at<T, N>(row, run * PACKETS);
+    packet<T, N> stored;
+    UNROLL for (int i = 0; i < PACKETS; i++) {
+        const x_packet<T> part =
+            *(const x_packet<T> *)(block_shared_memory() + (first ^ i * PACKET_BYTES));
+        UNROLL for (int j = 0; j < 4; j++)
+            stored.words[4 * i + j] = part.words[j];
     }
+    return stored;
 }
 
-template <int N> DEVICE_FN float run_amax(const float (&values)[N]) {
-    float even = values[0], odd = values[1];
-    UNROLL for (int i = 2; i < N; i += 2) {
-        even = larger_magnitude(even, values[i]);
-        odd = larger_magnitude(odd, values[i + 1]);
+template <tfan_dtype T, int N> DEVICE_FN packet<T, N> read_column_run(uint32_t col, uint32_t run) {
+    packet<T, N> stored = {};
+    UNROLL for (int i = 0; i < N; i++) {
+        const uint8_t *pair = block_shared_memory() + i / 2 * 2 * ROW_BYTES<T>;
+        const void *row = pair + staged_at<T, N>(run * N + i % 2, col / PACKET<T>);
+        place_element(&stored, i, row, col % PACKET<T>);
     }
-    return larger_magnitude(even, odd);
+    return stored;
 }
 
-/* The part of a copy that one tile gives. */
-struct copy_tile {
-    const tfan_quantized *copy;
-    int64_t row, col;
-    int rows, cols;
-};
+#ifdef HAS_MATRIX_LOADS
+/* The same for a warp that has eight 16-bit columns of four runs. A matrix is two rows from each
+ * run. */
+template <tfan_dtype T, int N> DEVICE_FN packet<T, N> read_column_runs_as_warp(uint32_t col) {
+    const uint32_t lane = threadIdx.x % LANES, row = lane % 8 / 2 * N + lane / 8 * 2 + lane % 2;
+    const uint8_t *first = block_shared_memory() + staged_at<T, N>(row, col / PACKET<T>);
+    packet<T, N> stored;
+    UNROLL for (int i = 0; i < N; i += 8)
+        load_matrix_columns(stored.words + i / 2, first + i * ROW_BYTES<T>);
+    return stored;
+}
+#endif
 
-template <bool TRANSPOSED> DEVICE_FN copy_tile part_of(const tfan_quantize_params &p, corner tile) {
-    const tfan_quantized *copy = TRANSPOSED ? &p.transposed : &p.plain;
-    const int64_t row = TRANSPOSED ? tile.col : tile.row, col = TRANSPOSED ? tile.row : tile.col;
-    return {copy, row, col, within_tile(copy->rows - row), within_tile(copy->cols - col)};
+/* The whole warp calls it. */
+template <tfan_dtype T, int N, bool TRANSPOSED> DEVICE_FN packet<T, N> read_run(int line) {
+    const uint32_t run = threadIdx.x % (QUANT_TILE / N);
+#ifdef HAS_MATRIX_LOADS
+    if (TRANSPOSED && T != TFAN_F32 && N == 32) return read_column_runs_as_warp<T, N>(line);
+#endif
+    return TRANSPOSED ? read_column_run<T, N>(line, run) : read_row_run<T, N>(line, run);
 }
 
 struct alignas(PACKET_BYTES) run_codes {

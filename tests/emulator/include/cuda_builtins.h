@@ -51,9 +51,17 @@ inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z,
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t)a * b >> 32; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+    const uint64_t bytes = (uint64_t)high << 32 | low;
+    unsigned picked = 0;
+    for (int i = 0; i < 4; i++) picked |= (bytes >> (selector >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+    return picked;
+}
 
 /* Both ignore a NaN. They also stand in for libm's, which are calls. */
 template <typename A, typename B> inline auto min(A a, B b) {
