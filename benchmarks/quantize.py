@@ -1,0 +1,113 @@
+"""The quantisers, as a percentage of a plain copy of the bytes that each moves. See timing.py for the method.
+
+Tensorwise and rowwise scaling read x twice, which counts. The profiler then times their two passes apart.
+"""
+
+import argparse
+import functools
+import statistics
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+import timing
+import turbofan
+
+E4M3, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+RECIPES = ["tensorwise", "rowwise", "blockwise", "blockwise_2d"]
+OPS = torch.ops.turbofan
+
+# The name, the tensors that the last pass reads, and the call.
+Case = tuple[str, list[Tensor], timing.Call]
+
+
+def cases(x: Tensor) -> Iterator[Case]:
+    """The helper operators are called as the linear layers call them."""
+    partial = functools.partial
+    amax, seed = x.abs().amax().float(), torch.tensor(1, device=x.device)
+    for suffix, both in (("", False), (" and transpose", True)):
+        fp8_copies, mx_copies = ([[n, n], [n, n] if both else []] for n in (16, 32))
+        for recipe in RECIPES:
+            yield f"{recipe}{suffix}", [x], partial(OPS._quantize_fp8, x, recipe, E4M3, *fp8_copies, both)
+        yield (
+            f"delayed{suffix}",
+            [x],
+            partial(OPS._quantize_fp8, x, RECIPES[0], E4M3, *fp8_copies, both, amax),
+        )
+        yield (
+            f"FNUZ blockwise{suffix}",
+            [x],
+            partial(OPS._quantize_fp8, x, "blockwise", FNUZ, *fp8_copies, both),
+        )
+        mxfp4 = partial(OPS._quantize_mxfp4, x, *mx_copies, False)
+        last_copy = (not both, both)
+        yield f"MXFP4{suffix}", [x], partial(mxfp4, False, "even", False, False)
+        yield f"MXFP4 tiles{suffix}", [x], partial(mxfp4, True, "even", False, False)
+        yield f"MXFP4{suffix}, Hadamard", [x], partial(mxfp4, False, "even", *last_copy)
+        yield f"MXFP4{suffix}, stochastic", [x], partial(mxfp4, False, "even", False, False, seed)
+        yield f"MXFP4{suffix}, Hadamard, stochastic", [x], partial(mxfp4, False, "even", *last_copy, seed)
+    for recipe in RECIPES:
+        stored = list(turbofan.quantize_fp8(x, recipe))
+        yield f"dequantise {recipe}", stored, partial(turbofan.dequantize_fp8, *stored, recipe, dtype=x.dtype)
+    stored = list(turbofan.quantize_mxfp4(x))
+    yield "dequantise MXFP4", stored, partial(turbofan.dequantize_mxfp4, *stored, dtype=x.dtype)
+
+
+def has_amax_pass(name: str) -> bool:
+    return name.startswith(("tensorwise", "rowwise"))
+
+
+def last_pass_bytes(inputs: list[Tensor], call: timing.Call) -> int:
+    results = call()
+    return sum(
+        t.nbytes for t in [*inputs, *(results if isinstance(results, tuple) else [results])] if t is not None
+    )
+
+
+def whole_calls(x: Tensor) -> float:
+    """Returns the copy's bytes a second."""
+    copy_rate = 2 * x.nbytes / min(timing.gpu_seconds(timing.copies(x)).values())
+    timing.print_header([f"{list(x.shape)}, {x.dtype}", "us", f"% of copy ({copy_rate / 1e9:.0f} GB/s)"])
+    for name, inputs, call in cases(x):
+        moved = last_pass_bytes(inputs, call) + has_amax_pass(name) * x.nbytes
+        seconds = timing.gpu_seconds({name: call})[name]
+        timing.print_row([name, f"{1e6 * seconds:.0f}", f"{100 * moved / seconds / copy_rate:.0f}"])
+    return copy_rate
+
+
+def single_passes(x: Tensor, copy_rate: float) -> None:
+    timing.print_header([f"{list(x.shape)}, {x.dtype}", "amax pass, % of copy", "cast pass"])
+    for name, inputs, call in cases(x):
+        if not has_amax_pass(name):
+            continue
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(30):
+                call()
+            torch.cuda.synchronize()
+        shares = []
+        for kernel, moved in (("_amax<", x.nbytes), ("quantize_fp8<", last_pass_bytes(inputs, call))):
+            micros = statistics.median(
+                event.device_time for event in profile.events() if kernel in event.name
+            )
+            shares.append(f"{100 * moved / (micros / 1e6) / copy_rate:.0f}")
+        timing.print_row([name, *shares])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=16384)
+    parser.add_argument("--widths", nargs="+", type=int, default=[14336, 4096])
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    args = parser.parse_args()
+    timing.start()
+    tensors = [
+        torch.randn(args.rows, n, device="cuda", dtype=getattr(torch, args.dtype)) for n in args.widths
+    ]
+    copy_rates = [whole_calls(x) for x in tensors]
+    for x, copy_rate in zip(tensors, copy_rates, strict=True):
+        single_passes(x, copy_rate)
+
+
+if __name__ == "__main__":
+    main()
