@@ -1,15 +1,15 @@
 /* Which attention weights dropout keeps: the same on every device and in both passes.
  *
- * Each head of each sequence has a seed, the key of Philox4x32-7. Positions count from the
- * sequence's start. With q = query % 16 and k = key % 16, a weight's draw is the low 15 bits of
+ * Each head of each sequence has a seed. Positions count from the sequence's start. With
+ * q = query % 16 and k = key % 16, a weight's draw is the low 15 bits of
  *
  *     half k % 2 of word q / 8 + 2 * (k / 8)
- *     for the counter (key / 16, query / 16, q % 8 * 4 + k % 8 / 2, 0)
+ *     of philox(seed, key / 16, query / 16 * 32 + q % 8 * 4 + k % 8 / 2)
  *
  * so one counter serves the eight weights that a tensor-core lane holds of a 16 x 16 block. */
 #pragma once
 
-#include "common.h"
+#include "philox.h"
 
 enum { DROPOUT_LEVELS = 1 << 15 };
 
@@ -25,25 +25,9 @@ SHARED_FN dropout_rule dropout_rule_of(float chance) {
     return rule;
 }
 
-typedef struct {
-    uint32_t word[4];
-} dropout_draws;
-
-/* Seven rounds are the fewest that pass BigCrush (Salmon et al., "Parallel random numbers: as easy
- * as 1, 2, 3", 2011). */
-SHARED_FN dropout_draws dropout_draws_of(uint64_t seed, uint32_t query_block, uint32_t key_block,
-                                         uint32_t lane) {
-    dropout_draws x = {{key_block, query_block, lane, 0}};
-    for (uint32_t round = 0; round < 7; round++) {
-        const uint64_t first = (uint64_t)0xD2511F53u * x.word[0];
-        const uint64_t second = (uint64_t)0xCD9E8D57u * x.word[2];
-        x.word[0] = (uint32_t)(second >> 32) ^ x.word[1] ^ ((uint32_t)seed + round * 0x9E3779B9u);
-        x.word[1] = (uint32_t)second;
-        x.word[2] =
-            (uint32_t)(first >> 32) ^ x.word[3] ^ ((uint32_t)(seed >> 32) + round * 0xBB67AE85u);
-        x.word[3] = (uint32_t)first;
-    }
-    return x;
+SHARED_FN random_words dropout_draws_of(uint64_t seed, uint32_t query_block, uint32_t key_block,
+                                        uint32_t lane) {
+    return philox(seed, key_block, query_block * 32 + lane);
 }
 
 /* Bits 15 and 31 of the result say whether the word's two weights are kept. */
@@ -52,7 +36,7 @@ SHARED_FN uint32_t dropout_kept_pair(uint32_t word, uint32_t threshold) {
 }
 
 SHARED_FN bool dropout_keeps(uint64_t seed, uint32_t threshold, uint32_t query, uint32_t key) {
-    const dropout_draws draws =
+    const random_words draws =
         dropout_draws_of(seed, query / 16, key / 16, query % 8 * 4 + key % 8 / 2);
     const uint32_t word = draws.word[query % 16 / 8 + key % 16 / 8 * 2];
     return dropout_kept_pair(word, threshold) >> (key % 2 * 16 + 15) & 1;

@@ -24,9 +24,8 @@ def kept(seeds, chance, sq, sk):
         torch.arange(count, device=seeds.device) for count in (math.ceil(sq / 16), math.ceil(sk / 16), 32)
     )
     seeds = seeds[:, :, None, None, None]
-    words = philox(
-        (key_blocks[:, None], query_blocks[:, None, None], lanes, 0), (seeds & WORD, seeds >> 32 & WORD)
-    )
+    counter = key_blocks[:, None], seeds & WORD, 32 * query_blocks[:, None, None] + lanes, seeds >> 32 & WORD
+    words = philox(counter, (0, 0))
     query, key = torch.arange(sq, device=seeds.device)[:, None], torch.arange(sk, device=seeds.device)
     q, k = query % 16, key % 16
     word = torch.stack(words, -1)[:, :, query // 16, key // 16, q % 8 * 4 + k % 8 // 2, q // 8 + 2 * (k // 8)]

@@ -73,12 +73,13 @@ static void plan_order(const tfan_attn_params *p, int blocks, bwd_plan *plan) {
                              : plan->takes_turns                            ? ORDER_RANKED
                                                                             : ORDER_EVEN;
     tile_schedule *schedule = &args->schedule;
+    const int batch = (int)attn_tensor_batch(p) / args->serial_sequences;
     *schedule =
-        plan_schedule(order, (int)attn_tensor_batch(p) / args->serial_sequences,
+        plan_schedule(order, batch, sequences_abreast(p, batch),
                       args->kv_heads * args->splits / args->serial_heads, args->key_tiles, blocks);
     if (order >= ORDER_RANKED)
-        schedule->section_tiles =
-            (int)ceil_div(p->causal ? 2 * blocks : blocks, max_i64(args->heads_per_split, 1));
+        schedule->section_tiles = (int)ceil_div(
+            p->causal ? 2 * blocks : blocks, max_i64(args->heads_per_split, 1) * schedule->abreast);
     if (order != ORDER_PAIRED || !plan->takes_turns) return;
 
     schedule->in_order = true;
@@ -147,6 +148,7 @@ static size_t divide_scratch(const tfan_attn_bwd_params *bwd, void *memory, bwd_
 static tfan_status run_prepare(const tfan_attn_bwd_params *bwd, const bwd_plan *plan,
                                const tfan_device *device) {
     const tfan_attn_params *p = &bwd->fwd;
+    const float gain = p->dropout < 1 ? plan->args.options.dropout.gain : 1;
     const attn_bwd_prepare_args args = {.out = p->out,
                                         .dout = bwd->dout,
                                         .lse = p->lse,
@@ -159,6 +161,8 @@ static tfan_status run_prepare(const tfan_attn_bwd_params *bwd, const bwd_plan *
                                         .heads = (int)p->heads,
                                         .query_tiles = plan->args.query_tiles,
                                         .dim_v = (int)p->dim_v,
+                                        .log2_gain = log2f(gain),
+                                        .inverse_gain = 1 / gain,
                                         .second_set = plan->args.second_set,
                                         .first_twice_summed = plan->first_twice_summed};
     TRY(run_pass(plan->passes->prepare, &args, plan->query_tiles, device));
@@ -233,16 +237,14 @@ static tfan_status finish_gradients(const tfan_attn_bwd_params *bwd, const bwd_p
 tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *bwd, const tfan_device *device,
                           const gpu_facts *facts, scratch memory) {
     const tfan_attn_params *p = &bwd->fwd;
-    const attn_options options = options_of(p);
-    bwd_plan plan = {
-        .args = {.dk = {.tensor = bwd->dk, .dim = (int)p->dim, .factor = p->scale},
-                 .dv = {.tensor = bwd->dv, .dim = (int)p->dim_v, .factor = options.dropout.gain},
-                 .batch = batch_of(p),
-                 .kv_heads = (int)p->kv_heads,
-                 .scale_log2 = scale_in_base_2(p),
-                 .options = options,
-                 .dbias = bwd->dbias,
-                 .dbias_factor = p->bias_before_scale ? p->scale : 1}};
+    bwd_plan plan = {.args = {.dk = {.tensor = bwd->dk, .dim = (int)p->dim, .factor = p->scale},
+                              .dv = {.tensor = bwd->dv, .dim = (int)p->dim_v, .factor = 1},
+                              .batch = batch_of(p),
+                              .kv_heads = (int)p->kv_heads,
+                              .scale_log2 = scale_in_base_2(p),
+                              .options = options_of(p),
+                              .dbias = bwd->dbias,
+                              .dbias_factor = p->bias_before_scale ? p->scale : 1}};
     TRY(plan_tiles(bwd, facts->processors, &plan));
     CLAIM_SCRATCH(memory, divide_scratch(bwd, NULL, &plan));
     divide_scratch(bwd, memory.given.data, &plan);

@@ -79,8 +79,9 @@ static tfan_status plan_tiles(const tfan_attn_params *p, const attn_variant *var
     const tile_order order = attn_is_packed(p)            ? ORDER_PACKED
                              : tiles_are_uneven(p, tiles) ? ORDER_PAIRED
                                                           : ORDER_EVEN;
-    args->schedule = plan_schedule(
-        order, (int)batch, args->heads / partials->fold * partials->splits, (int)tiles, blocks);
+    args->schedule =
+        plan_schedule(order, (int)batch, sequences_abreast(p, (int)batch),
+                      args->heads / partials->fold * partials->splits, (int)tiles, blocks);
     return success();
 }
 

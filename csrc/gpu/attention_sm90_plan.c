@@ -63,6 +63,16 @@ bool tiles_are_uneven(const tfan_attn_params *p, int64_t tiles) {
     return (banded && tiles > 1) || p->mask.data || p->queries.lengths || p->keys.lengths;
 }
 
+/* With more than eight, the blocks that run together would share their other operands too little.
+ */
+int sequences_abreast(const tfan_attn_params *p, int batch) {
+    const bool share_bias =
+        p->bias.data && !p->bias.batch_stride && p->bias.query_stride && p->bias.key_stride;
+    int abreast = share_bias && batch > 0 ? 8 : 1;
+    while (batch % abreast != 0) abreast--;
+    return abreast;
+}
+
 /* Weighted by their work, exponentially distributed lengths average three times their mean. */
 int64_t typical_rows(const tfan_attn_params *p, int64_t rows) {
     return attn_is_packed(p) ? min_i64(rows, 3 * rows / max_i64(p->batch, 1)) : rows;

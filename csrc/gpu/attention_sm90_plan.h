@@ -24,6 +24,9 @@ float scale_in_base_2(const tfan_attn_params *p);
 /* Whether some tiles cost much less than others, if a head has this many. */
 bool tiles_are_uneven(const tfan_attn_params *p, int64_t tiles);
 
+/* A schedule's `abreast`, if it has `batch` sequences. */
+int sequences_abreast(const tfan_attn_params *p, int batch);
+
 /* For estimates: the rows of the sequences that most of the work is in, and how many of those a
  * tile on the other side sees at most. */
 int64_t typical_rows(const tfan_attn_params *p, int64_t rows);

@@ -11,9 +11,8 @@ enum { HALF_BLOCK = DROPOUT_BLOCK / 2, COUNTERS_PER_BLOCK = 32 };
 static void draw_block(uint8_t kept[TILE][TILE], const tile_pair *pair, int i, int j, uint64_t seed,
                        uint32_t threshold) {
     for (int lane = 0; lane < COUNTERS_PER_BLOCK; lane++) {
-        const dropout_draws draws =
-            dropout_draws_of(seed, (pair->queries.first + i) / DROPOUT_BLOCK,
-                             (pair->keys.first + j) / DROPOUT_BLOCK, lane);
+        const random_words draws = dropout_draws_of(seed, (pair->queries.first + i) / DROPOUT_BLOCK,
+                                                    (pair->keys.first + j) / DROPOUT_BLOCK, lane);
         for (int word = 0; word < 4; word++) {
             const uint32_t bits = dropout_kept_pair(draws.word[word], threshold);
             const int query = i + lane / 4 + word % 2 * HALF_BLOCK;

@@ -10,7 +10,7 @@ namespace {
 // Every tile comes once. Ordered additions also need a head's first tiles to come by rising rank,
 // and its second ones by falling rank.
 bool is_sound(tile_order order, int heads, int tiles, int blocks) {
-    const tile_schedule schedule = plan_schedule(order, 1, heads, tiles, blocks);
+    const tile_schedule schedule = plan_schedule(order, 1, 1, heads, tiles, blocks);
     std::vector<int> next_first(heads, 0), next_second(heads, tiles - 1);
     for (int unit = 0; unit < schedule.units; unit++) {
         schedule_cursor cursor = {};

@@ -32,7 +32,7 @@ DEVICE_FN void compute_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consu
 
     wgmma_wait<0>();
     pin(ds);
-    differentiate<T>(ds, p_pairs, p, a, s, c, &facts);
+    differentiate<T>(ds, p_pairs, p, s, c, &facts);
     pack_ds<T>(ds_pairs, ds, a, s, c, work, s->staging[c->warp]);
     pin(p_pairs);
 }

@@ -28,11 +28,11 @@ DEVICE_FN void step_for_dv(const attn_bwd_args *a, BWD_SHARED *s, const bwd_cons
     store_fragments(claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0)), p);
     named_barrier_arrive(partner_barrier(c), 2 * LANES);
 
-    pack<T>(pairs, p);
     if (facts.drops) {
 #pragma unroll
-        for (int pair = 0; pair < 16; pair++) pairs[pair] &= kept_halves(facts.kept, pair);
+        for (int i = 0; i < 32; i++) p[i] = if_kept(facts.kept, i, p[i]);
     }
+    pack<T>(pairs, p);
     ring_wait_full(&s->dout_ring, dout_position(c->query_at));
     pin(pairs);
     pin(dv);
@@ -61,7 +61,7 @@ DEVICE_FN void step_for_dk(const attn_bwd_args *a, BWD_SHARED *s, const bwd_cons
     ring_release(&s->dout_ring, dout_position(c->query_at));
     named_barrier_wait(partner_barrier(c), 2 * LANES);
     load_fragments(p, s->staging[c->warp - PARTNER_DISTANCE]);
-    differentiate<T>(ds, pairs, p, a, s, c, &facts);
+    differentiate<T>(ds, pairs, p, s, c, &facts);
     pack_ds<T>(pairs, ds, a, s, c, work, bias_staging(s, c->warp));
     exchange_ds(s, c, pairs);
 

@@ -117,24 +117,21 @@ DEVICE_FN void exponentiate(float (&scores)[COUNT], const attn_bwd_args *a, BWD_
     pin(scores);
 }
 
-/* Turns dP into dS, and packs the weights that dropout keeps. They lack its gain, which dV gets
- * when it is written. Each branch ends its own work: shared, that would hold more registers. */
+/* Turns dP into dS, and packs the weights that dropout keeps. The statistics have put its gain into
+ * P and taken it out of the row sums. Each branch ends its own work: shared, that would hold more
+ * registers. */
 template <tfan_dtype T, BWD_TEMPLATE, int COUNT>
-DEVICE_FN void differentiate(float (&ds)[COUNT], uint32_t (&p_pairs)[COUNT / 2],
-                             const float (&p)[COUNT], const attn_bwd_args *a, BWD_SHARED *s,
-                             const bwd_consumer *c, const step_facts<COUNT> *facts) {
+DEVICE_FN void differentiate(float (&ds)[COUNT], uint32_t (&p_pairs)[COUNT / 2], float (&p)[COUNT],
+                             BWD_SHARED *s, const bwd_consumer *c, const step_facts<COUNT> *facts) {
     const float *row_sums = s->stats[c->query_at.slot] + BWD_QUERY_TILE(DIM);
     if (facts->drops) {
 #pragma unroll
-        for (int pair = 0; pair < COUNT / 2; pair++) {
-            const uint32_t kept = kept_halves(facts->kept, pair);
-#pragma unroll
-            for (int i = 2 * pair; i < 2 * pair + 2; i++) {
-                const float gain = kept >> i % 2 * 31 & 1 ? a->options.dropout.gain : 0;
-                ds[i] = p[i] * fmaf(ds[i], gain, -stat_of_register(row_sums, i));
-            }
-            p_pairs[pair] = pack_pair<T>(p[2 * pair], p[2 * pair + 1]) & kept;
+        for (int n = 0; n < COUNT; n++) {
+            const int i = in_order_of_draws(n);
+            ds[i] = p[i] * (if_kept(facts->kept, i, ds[i]) - stat_of_register(row_sums, i));
+            p[i] = if_kept(facts->kept, i, p[i]);
         }
+        pack<T>(p_pairs, p);
         pin(ds);
     } else {
 #pragma unroll

@@ -49,8 +49,9 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
     const int64_t first_stat = (int64_t)flat_head * a.queries.rows + rows.start;
     float *stats = a.stats + (int64_t)tile * 2 * QUERY_TILE;
     if (thread < QUERY_TILE)
-        stats[thread] =
-            thread < rows.length ? lse_for_backward(a.lse[first_stat + thread]) : INFINITY;
+        stats[thread] = thread < rows.length
+                            ? lse_for_backward(a.lse[first_stat + thread]) - a.log2_gain
+                            : INFINITY;
     if (a.dq_fragments) {
         clear_dq<DIM>(&a, tile);
         if (a.second_set && tile % a.query_tiles >= a.first_twice_summed)
@@ -66,7 +67,8 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
         for (int mask = 1; mask < ROW_LANES; mask *= 2) sum += shuffle_xor(sum, mask);
         /* A row without keys ignores its dlse, which a loss on an lse of -inf can make NaN. */
         const bool has_dlse = a.dlse && row < rows.length && a.lse[first_stat + row] != -INFINITY;
-        if (column == 0) stats[QUERY_TILE + row] = has_dlse ? sum - a.dlse[first_stat + row] : sum;
+        if (has_dlse) sum -= a.dlse[first_stat + row];
+        if (column == 0) stats[QUERY_TILE + row] = sum * a.inverse_gain;
     }
 }
 

@@ -132,7 +132,8 @@ template <BWD_TEMPLATE> DEVICE_FN void produce(const attn_bwd_args *a, BWD_SHARE
     ring_position query_at = {};
     unsigned number = 0; /* of the key tile */
     schedule_begin(&s->cursor);
-    while (schedule_advance<BWD_KEY_TILE(DIM), true>(&a->schedule, &a->batch, &s->cursor)) {
+    while (
+        schedule_advance<BWD_KEY_TILE(DIM), true, GENERAL>(&a->schedule, &a->batch, &s->cursor)) {
         const int repeats = GENERAL ? a->serial_sequences * a->serial_heads : 1;
 #pragma unroll 1
         for (int repeat = 0; repeat < repeats; repeat++, number++) {

@@ -3,10 +3,8 @@
 
 #include "scores.cuh"
 
-/* Uniform, so that Philox's round keys stay out of the thread's registers. */
 DEVICE_FN uint64_t seed_of(const attn_options *o, score_block block) {
-    const uint64_t seed = o->seeds[(int64_t)block.sequence * o->heads + block.head];
-    return (uint64_t)(uint32_t)uniform((int)(seed >> 32)) << 32 | (uint32_t)uniform((int)seed);
+    return o->seeds[(int64_t)block.sequence * o->heads + block.head];
 }
 
 /* The forward: a counter's four words are the four pairs of 16 keys. */
@@ -16,8 +14,8 @@ DEVICE_FN void drop_weights(uint32_t (&pairs)[COUNT], const attn_options *o, sco
     const uint32_t lane = fresh_lane_index();
 #pragma unroll
     for (int step = 0; step < COUNT / 4; step++) {
-        const dropout_draws draws = dropout_draws_of(seed, (uint32_t)block.query / 16,
-                                                     (uint32_t)block.key / 16 + step, lane);
+        const random_words draws = dropout_draws_of(seed, (uint32_t)block.query / 16,
+                                                    (uint32_t)block.key / 16 + step, lane);
 #pragma unroll
         for (int word = 0; word < 4; word++)
             pairs[4 * step + word] &=
@@ -35,21 +33,27 @@ DEVICE_FN void draw_transposed(uint32_t (&kept)[WORDS], const attn_options *o, s
     for (int word = 0; word < WORDS; word++) {
         uint32_t bits = 0;
 #pragma unroll
-        for (int step = 0; step < 4; step++) {
-            const dropout_draws draws = dropout_draws_of(
-                seed, (uint32_t)block.query / 16 + 4 * word + step, (uint32_t)block.key / 16, lane);
+        for (int step = 0; step < 2; step++) {
+            const uint32_t queries = (uint32_t)block.query / 16 + 4 * word + step;
+            const random_words early =
+                dropout_draws_of(seed, queries, (uint32_t)block.key / 16, lane);
+            const random_words late =
+                dropout_draws_of(seed, queries + 2, (uint32_t)block.key / 16, lane);
 #pragma unroll
-            for (int matrix = 0; matrix < 4; matrix++) {
-                const int pair = 4 * step + matrix / 2 + matrix % 2 * 2;
-                bits |= dropout_kept_pair(draws.word[matrix], o->dropout.threshold) >> (15 - pair) &
-                        0x10001u << pair;
-            }
+            for (int matrix = 0; matrix < 4; matrix++)
+                bits |=
+                    interleave_signs(dropout_kept_pair(early.word[matrix], o->dropout.threshold),
+                                     dropout_kept_pair(late.word[matrix], o->dropout.threshold)) &
+                    0x01010101u << (4 * step + matrix / 2 + matrix % 2 * 2);
         }
         kept[word] = transpose_matrix(bits);
     }
 }
 
-/* A mask for the packed registers of `pair`: ones where they are kept. */
-DEVICE_FN uint32_t kept_halves(const uint32_t *kept, int pair) {
-    return spread_signs(kept[pair / 16] << (15 - pair % 16));
+/* The nth register to visit. This order goes through `kept` byte by byte, which lets ptxas move
+ * seven bits at a time into predicates. */
+DEVICE_FN int in_order_of_draws(int n) { return n / 16 * 16 + n % 8 * 2 + n / 8 % 2; }
+
+DEVICE_FN float if_kept(const uint32_t *kept, int i, float weight) {
+    return kept[i / 32] & 1u << (i % 32 / 2 + i % 2 * 16) ? weight : 0;
 }

@@ -80,7 +80,8 @@ template <FWD_TEMPLATE> DEVICE_FN void produce(const attn_fwd_args *a, FWD_SHARE
     ring_position q_at = {}, k_at = {};
     tile_source values = {{-1, 0, 0}, 0}; /* V follows K by one step, as the consumers need it */
     schedule_begin(&s->cursor);
-    while (schedule_advance<FWD_SHARED::QUERY_TILE, false>(&a->schedule, &a->batch, &s->cursor)) {
+    while (schedule_advance<FWD_SHARED::QUERY_TILE, false, GENERAL>(&a->schedule, &a->batch,
+                                                                    &s->cursor)) {
         fwd_work *work = &s->work[q_at.slot];
         if (!LONE_Q) ring_wait_empty(&s->q_ring, q_at);
         const mark_word *marks = describe_work(a, s, work);

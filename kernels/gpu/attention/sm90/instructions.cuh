@@ -199,6 +199,12 @@ DEVICE_FN uint32_t spread_signs(uint32_t pair) {
     return pair;
 }
 
+/* Four bytes, filled with bit 15 of a, bit 15 of b, bit 31 of a and bit 31 of b. */
+DEVICE_FN uint32_t interleave_signs(uint32_t a, uint32_t b) {
+    asm("prmt.b32 %0, %0, %1, 0xFBD9;" : "+r"(a) : "r"(b));
+    return a;
+}
+
 /* ---- Warpgroup products; wgmma.cuh has the layouts ----
  * An operand in shared memory is given by the low word of its descriptor. The high word is always
  * the same: the 128-byte swizzle and 1024 bytes between groups of eight rows. */

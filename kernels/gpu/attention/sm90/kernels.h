@@ -116,9 +116,10 @@ typedef struct {
 
 /* ---- Backward ---- */
 
-/* Prepare writes, for each scratch tile of queries, its lse * log2(e) and then its row sums
- * rowsum(dout * out) - dlse. It also zeroes dq's fragments and the counters. The main kernel sees
- * only these statistics, never `out`, so it can serve one block of a longer problem. */
+/* Prepare writes, for each scratch tile of queries, its lse * log2(e) - log2(gain) and then its row
+ * sums (rowsum(dout * out) - dlse) / gain, where the gain is dropout's. It also zeroes dq's
+ * fragments and the counters. The main kernel sees only these statistics, never `out`, so it can
+ * serve one block of a longer problem. */
 typedef struct {
     tfan_attn_tensor out, dout;
     const float *lse, *dlse;
@@ -127,6 +128,7 @@ typedef struct {
     int *dq_turns, *units_taken; /* each optional */
     batch_side queries;
     int heads, query_tiles, dim_v;
+    float log2_gain, inverse_gain;
     int second_set, first_twice_summed; /* a head's earlier tiles have nothing in the second set */
 } attn_bwd_prepare_args;
 

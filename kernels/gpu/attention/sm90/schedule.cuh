@@ -46,7 +46,7 @@ DEVICE_FN int place_paired(const tile_schedule *s, int unit, schedule_cursor *cu
 DEVICE_FN int tiles_in_room(int room, int tile_rows) { return (room + tile_rows - 1) / tile_rows; }
 
 /* False when no tile is left. The tiles have TILE_ROWS keys, or queries. */
-template <int TILE_ROWS, bool OF_KEYS>
+template <int TILE_ROWS, bool OF_KEYS, bool GENERAL>
 DEVICE_FN bool schedule_advance(const tile_schedule *s, const attn_batch *batch,
                                 schedule_cursor *cursor) {
     cursor->is_second = cursor->second_rank >= 0;
@@ -67,11 +67,12 @@ DEVICE_FN bool schedule_advance(const tile_schedule *s, const attn_batch *batch,
                                     &cursor->rank);
         return true;
     }
+    const unsigned abreast = GENERAL ? s->abreast : 1, turn = unit / abreast;
     const unsigned head = s->order == ORDER_RANKED
-                              ? place_ranked(s, unit, s->leading_heads, s->tiles, &cursor->rank)
-                              : place_paired(s, unit, cursor);
+                              ? place_ranked(s, turn, s->leading_heads, s->tiles, &cursor->rank)
+                              : place_paired(s, (int)turn, cursor);
     cursor->tiles = s->tiles;
     cursor->head = (int)(head % s->heads);
-    cursor->sequence = sequence_of(batch, (int)(head / s->heads));
+    cursor->sequence = sequence_of(batch, (int)(head / s->heads * abreast + unit % abreast));
     return true;
 }

@@ -11,7 +11,10 @@
  * after a tile the next of its head starts: too long, and their common operands have left L2.
  *
  * PACKED. Sequences go longest first, and each is RANKED. Only the device knows their lengths, so a
- * kernel lists them ahead (plan.cu). */
+ * kernel lists them ahead (plan.cu).
+ *
+ * Sequences that share a bias may go `abreast`: each unit of the above is then that many
+ * neighbouring ones, which take the same tile in different sequences and meet in L2. */
 #pragma once
 
 #include "batch.h"
@@ -38,6 +41,7 @@ typedef struct {
     int tiles;         /* in one head; PACKED: the number of slots */
     int section_tiles; /* at least, in a section of heads that are not paired */
     int leading_heads, units_per_leading_head, trailing_heads;
+    int abreast; /* divides the batch; above 1 only for general variants */
 } tile_schedule;
 
 SHARED_FN unsigned section_heads(const tile_schedule *s, unsigned heads, unsigned tiles) {
@@ -46,17 +50,29 @@ SHARED_FN unsigned section_heads(const tile_schedule *s, unsigned heads, unsigne
 }
 
 /* batch * heads * tiles is below 2^29. A packed batch counts as one. */
-SHARED_FN tile_schedule plan_schedule(tile_order order, int batch, int heads, int tiles,
-                                      int blocks) {
-    tile_schedule s = {order,      order >= ORDER_RANKED, NULL,  NULL,
-                       blocks,     batch * heads * tiles, heads, tiles,
-                       2 * blocks, batch * heads,         tiles, 0};
+SHARED_FN tile_schedule plan_schedule(tile_order order, int batch, int abreast, int heads,
+                                      int tiles, int blocks) {
+    const int all_heads = batch / abreast * heads;
+    tile_schedule s = {order,
+                       order >= ORDER_RANKED,
+                       NULL,
+                       NULL,
+                       blocks,
+                       all_heads * tiles,
+                       heads,
+                       tiles,
+                       (int)ceil_div(2 * (int64_t)blocks, abreast),
+                       all_heads,
+                       tiles,
+                       0,
+                       abreast};
     if (order == ORDER_PAIRED && s.units > 0) {
         s.units_per_leading_head = (tiles + 1) / 2;
-        s.trailing_heads = (int)section_heads(&s, batch * heads, tiles);
+        s.trailing_heads = (int)section_heads(&s, all_heads, tiles);
         s.leading_heads -= s.trailing_heads;
         s.units = s.leading_heads * s.units_per_leading_head + s.trailing_heads * tiles;
     }
+    s.units *= abreast;
     return s;
 }
 

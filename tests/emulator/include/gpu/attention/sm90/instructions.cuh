@@ -115,6 +115,9 @@ DEVICE_FN uint32_t spread_signs(uint32_t pair) { return (pair >> 15 & 0x10001u) 
 DEVICE_FN uint32_t pack_e4m3(float a, float b, float c, float d) {
     const auto byte = [](float value) { return (uint32_t)emulator::round_to_e4m3(value); };
     return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+
+DEVICE_FN uint32_t interleave_signs(uint32_t a, uint32_t b) {
+    return (spread_signs(a) & 0x00FF00FFu) | (spread_signs(b) & 0xFF00FF00u);
 }
 
 /* ---- Warpgroup products ---- */
