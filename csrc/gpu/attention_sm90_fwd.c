@@ -3,7 +3,7 @@
 
 #include "attention_matrices.h"
 #include "attention_sm90.h"
-#include "attention_sm90_plan.h"
+#include "attention_sm90_fp8.h"
 
 /* As a head_shift: all of a tile's rows are one head's. */
 enum { UNFOLDED = 30 };
@@ -30,7 +30,8 @@ static double estimate_time(const tfan_attn_params *p, const attn_variant *varia
 
 static const attn_variant *choose_variant(const tfan_attn_params *p, int blocks) {
     const attn_variant *best = NULL;
-    for (const attn_variant *v = attn_fwd_sm90_variants; v->kernel; v++)
+    for (const attn_variant *v = p->fp8 ? attn_fwd_sm90_fp8_variants : attn_fwd_sm90_variants;
+         v->kernel; v++)
         if (variant_suits(v, p) && (v->query_tile == 128 || !has_few_queries(p)) &&
             (!best || estimate_time(p, v, blocks) < estimate_time(p, best, blocks)))
             best = v;
@@ -38,10 +39,10 @@ static const attn_variant *choose_variant(const tfan_attn_params *p, int blocks)
 }
 
 /* Heads that share a tile read their keys once. Options tell heads apart, and padded queries would
- * have to be trimmed in each head, so neither is folded. */
+ * have to be trimmed in each head, so neither is folded; nor are FP8 tiles, which have one head. */
 static void choose_fold(const tfan_attn_params *p, const attn_variant *variant,
                         attn_partials *partials) {
-    if (variant->general || p->queries.lengths) return;
+    if (variant->kind != KIND_PLAIN || p->queries.lengths) return;
     int shift = 0;
     while (1 << shift < p->seq_q) shift++;
     for (int fold = 2; fold <= variant->query_tile >> shift; fold++)
@@ -70,6 +71,9 @@ static tfan_status plan_tiles(const tfan_attn_params *p, const attn_variant *var
     const int64_t batch = attn_tensor_batch(p);
     const int64_t tiles = p->seq_q ? scratch_tiles(&args->batch.queries, variant->query_tile) : 0;
     TRY(check_tile_count(batch * p->heads * max_i64(tiles, 1)));
+    if (p->fp8)
+        TRY(check_tile_count(batch * p->kv_heads *
+                             scratch_tiles(&args->batch.keys, FP8_TILE_ROWS)));
     attn_partials *partials = &args->partials;
     if (has_few_queries(p) && batch * p->heads > 0) {
         choose_fold(p, variant, partials);
@@ -87,8 +91,15 @@ static tfan_status plan_tiles(const tfan_attn_params *p, const attn_variant *var
 
 /* Returns how many bytes it takes. */
 static size_t divide_scratch(const tfan_attn_params *p, const attn_variant *variant, void *memory,
-                             attn_fwd_args *args, attn_mark_args *marking) {
+                             attn_fwd_args *args, attn_mark_args *marking,
+                             attn_fp8_args *quantizing) {
     scratch_divider divider = {memory, 0};
+    if (p->fp8) {
+        *quantizing = plan_fp8_tiles(p, variant->dim, &divider);
+        args->fp8_q = quantizing->operands[0].tiles;
+        args->fp8_k = quantizing->operands[1].tiles;
+        args->fp8_v = quantizing->operands[2].tiles;
+    }
     if (args->partials.splits > 1 || args->partials.fold > 1) {
         const int64_t row_bytes = 4 * p->batch * p->heads * p->seq_q * args->partials.splits;
         args->partials.out = take_scratch(&divider, row_bytes * VALUE_DIM(variant->dim));
@@ -98,6 +109,13 @@ static size_t divide_scratch(const tfan_attn_params *p, const attn_variant *vari
     *marking = plan_marks(p, variant, 1, true, false, &divider);
     args->marks = marking->by_query;
     return divider.used;
+}
+
+static tfan_status encode_operands(const tfan_attn_params *p, const attn_variant *variant,
+                                   attn_fwd_args *args) {
+    const int box_rows = (int)min_i64(variant->query_tile, 1 << args->partials.head_shift);
+    TRY(encode_queries(&args->q, p, &p->q, p->dim, box_rows, variant->query_tile / box_rows));
+    return encode_keys(&args->k, &args->v, p, variant->key_tile);
 }
 
 static tfan_status run_combine(const tfan_attn_params *p, const attn_variant *variant,
@@ -114,10 +132,7 @@ static tfan_status run_combine(const tfan_attn_params *p, const attn_variant *va
                     &args, ceil_div(p->batch * p->heads * p->seq_q, PASS_WARPS), device);
 }
 
-bool attn_fwd_sm90_takes_fp8(const tfan_attn_params *p) {
-    (void)p;
-    return false;
-}
+bool attn_fwd_sm90_takes_fp8(const tfan_attn_params *p) { return !has_options(p) && !p->probs; }
 
 tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
                           const gpu_facts *facts, scratch memory) {
@@ -133,18 +148,18 @@ tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
                           .scale_log2 = scale_in_base_2(p),
                           .options = options_of(p)};
     attn_mark_args marking;
+    attn_fp8_args quantizing;
     TRY(plan_tiles(p, variant, blocks, &args));
-    CLAIM_SCRATCH(memory, divide_scratch(p, variant, NULL, &args, &marking));
+    CLAIM_SCRATCH(memory, divide_scratch(p, variant, NULL, &args, &marking, &quantizing));
     if (args.schedule.units == 0) return success();
-    divide_scratch(p, variant, memory.given.data, &args, &marking);
+    divide_scratch(p, variant, memory.given.data, &args, &marking, &quantizing);
     args.group = (int)(p->heads / p->kv_heads);
     args.sink = args.partials.out ? NULL : p->sink;
 
-    const int box_rows = (int)min_i64(variant->query_tile, 1 << args.partials.head_shift);
-    TRY(encode_queries(&args.q, p, &p->q, p->dim, box_rows, variant->query_tile / box_rows));
-    TRY(encode_keys(&args.k, &args.v, p, variant->key_tile));
+    if (!p->fp8) TRY(encode_operands(p, variant, &args));
     if (args.schedule.units_taken && !attn_is_packed(p))
         TRY(gpu_zero(args.schedule.units_taken, sizeof(int), device));
+    if (p->fp8) TRY(run_fp8_quantizer(&quantizing, variant, device));
     TRY(run_marking(&marking, device));
     TRY(run_listing(&(attn_list_args){args.batch, args.schedule, variant->query_tile, false},
                     device));

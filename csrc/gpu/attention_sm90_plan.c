@@ -13,11 +13,15 @@ static bool changes_scores(const tfan_attn_params *p) {
     return p->softcap > 0 || p->bias.data || p->slopes;
 }
 
+bool has_options(const tfan_attn_params *p) {
+    return changes_scores(p) || p->mask.data || p->dropout > 0;
+}
+
 bool variant_suits(const attn_variant *variant, const tfan_attn_params *p) {
-    const bool general = changes_scores(p) || p->mask.data || p->dropout > 0;
+    const variant_kind kind = p->fp8 ? KIND_FP8 : has_options(p) ? KIND_GENERAL : KIND_PLAIN;
     int64_t dim = round_up(max_i64(p->dim, p->dim_v), PANEL);
-    if (dim == 192 && (general || p->dim_v > VALUE_DIM(192))) dim = 256;
-    return variant->dtype == p->dtype && variant->general == general && variant->dim == dim;
+    if (dim == 192 && (kind != KIND_PLAIN || p->dim_v > VALUE_DIM(192))) dim = 256;
+    return variant->dtype == p->dtype && variant->kind == kind && variant->dim == dim;
 }
 
 tfan_status check_tile_count(int64_t tiles) {

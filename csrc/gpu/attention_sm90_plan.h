@@ -12,6 +12,9 @@ typedef struct {
 
 void *take_scratch(scratch_divider *divider, int64_t bytes);
 
+/* Whether the call needs a general variant. */
+bool has_options(const tfan_attn_params *p);
+
 /* Whether `variant` is of the narrowest kind that takes the call. */
 bool variant_suits(const attn_variant *variant, const tfan_attn_params *p);
 

@@ -65,7 +65,7 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
 #define VARIANT(T, DIM, GENERAL)                                                                   \
     {T,                                                                                            \
      DIM,                                                                                          \
-     GENERAL,                                                                                      \
+     (GENERAL) ? KIND_GENERAL : KIND_PLAIN,                                                        \
      BWD_QUERY_TILE(DIM),                                                                          \
      BWD_KEY_TILE(DIM),                                                                            \
      3 * WARPGROUP,                                                                                \

@@ -35,7 +35,7 @@ DEVICE_FN void finish_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position 
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         float sum = row_sum(softmax.sum[half]), shift = softmax.shift[half];
-        float gain = GENERAL ? a->options.dropout.gain : 1;
+        float gain = KIND == KIND_GENERAL ? a->options.dropout.gain : 1;
         if (a->sink) gain *= add_sink(&sum, &shift, a->sink[work->head]);
         if (query_in_row(a, work, warp_row + thread_row(half)) >= work->band.seq_q) sum = 0;
         factor[half] = sum == 0 ? 0 : __fdividef(gain, sum);
@@ -55,7 +55,7 @@ DEVICE_FN void finish_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position 
             if (thread_column() == 0 && thread_row(half) < rows)
                 first_lse[thread_row(half)] = lse[half];
         const global_rows to = rows_at(&a->out, first, rows, a->dim_v);
-        if (FWD_SHARED::Q_BUFFERS == 1)
+        if (FWD_SHARED::OUT_BYTES > 0)
             store_rows_by_panel<T>(to, out, out_staging(s, warp_row / FRAGMENT_ROWS));
         else
             store_rows<T, FWD_SHARED::QUERY_TILE>(to, out,

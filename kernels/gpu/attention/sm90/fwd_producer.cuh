@@ -33,7 +33,7 @@ DEVICE_FN const mark_word *describe_work(const attn_fwd_args *a, const FWD_SHARE
         last = min(last, first + share - 1);
     }
     const mark_word *marks =
-        GENERAL ? mark_line(&a->marks, work->sequence, work->head, tile) : NULL;
+        KIND == KIND_GENERAL ? mark_line(&a->marks, work->sequence, work->head, tile) : NULL;
     last = last_shown_tile(marks, first, last);
     if (last < 0) first = last = tiles_in_room(band.seq_k, KEY_TILE), marks = NULL;
     work->first_key_tile = first;
@@ -48,15 +48,55 @@ DEVICE_FN void produce_tile(trimmer *t, uint8_t *tile, const tile_map *map, tile
                          policy);
 }
 
+/* FP8 tiles come trimmed. */
+template <variant_kind KIND> DEVICE_FN bool trims(const attn_fwd_args *a) {
+    return KIND != KIND_FP8 && is_ragged(&a->batch);
+}
+
+/* The number of the tile from `position` on in a sequence. */
+DEVICE_FN int fp8_tile_at(const fp8_tiles *tiles, const batch_side *side, const fwd_work *work,
+                          attn_span span, int position, int head) {
+    if (position >= span.length) return tiles->zeros;
+    return (work->batch * tiles->heads + head) * tiles->in_head + position / FP8_TILE_ROWS +
+           first_scratch_tile(side, FP8_TILE_ROWS, work->sequence, span.start);
+}
+
+/* `scales` is optional. */
+template <int DIM>
+DEVICE_FN void produce_fp8_tile(uint8_t *tile, fp8_scales *scales, const fp8_tiles *from,
+                                int number, mbarrier *full) {
+    constexpr int BYTES = FP8_TILE_ROWS * DIM;
+    mbarrier_arrive_expecting(full, BYTES + (scales ? sizeof *scales : 0));
+    load_bytes(tile, from->bytes + (int64_t)number * BYTES, BYTES, full);
+    if (scales) load_bytes(scales, from->scales + number, sizeof *scales, full);
+}
+
 DEVICE_FN tile_source query_source(const attn_fwd_args *a, const fwd_work *work) {
     return source_of(work->queries, a->batch.queries.rows, work->query, work->head, work->batch);
 }
 
+/* An FP8 tile has its number in place of a row. */
+template <FWD_TEMPLATE>
+DEVICE_FN tile_source key_source(const attn_fwd_args *a, const FWD_SHARED *s, const fwd_work *work,
+                                 int key, int head) {
+    const attn_span keys = s->cursor.sequence.keys;
+    if (KIND == KIND_FP8)
+        return {{fp8_tile_at(&a->fp8_k, &a->batch.keys, work, keys, key, head), 0, 0}, 0};
+    return source_of(keys, a->batch.keys.rows, key, head, work->batch);
+}
+
 template <FWD_TEMPLATE>
 DEVICE_FN void produce_queries(const attn_fwd_args *a, FWD_SHARED *s, ring_position at) {
-    produce_tile<FWD_SHARED::QUERY_TILE, DIM>(&s->trim, q_buffer(s, at), &a->q,
-                                              query_source(a, &s->work[at.slot]),
-                                              &s->q_ring.full[at.slot], EVICT_FIRST);
+    const fwd_work *work = &s->work[at.slot];
+    mbarrier *full = &s->q_ring.full[at.slot];
+    if constexpr (KIND == KIND_FP8)
+        produce_fp8_tile<DIM>(
+            q_buffer(s, at), &s->q_scales[at.slot], &a->fp8_q,
+            fp8_tile_at(&a->fp8_q, &a->batch.queries, work, work->queries, work->query, work->head),
+            full);
+    else
+        produce_tile<FWD_SHARED::QUERY_TILE, DIM>(&s->trim, q_buffer(s, at), &a->q,
+                                                  query_source(a, work), full, EVICT_FIRST);
 }
 
 template <int DIM> DEVICE_FN void prefetch_queries(const attn_fwd_args *a, const fwd_work *work) {
@@ -67,11 +107,26 @@ template <int DIM> DEVICE_FN void prefetch_queries(const attn_fwd_args *a, const
 }
 
 template <FWD_TEMPLATE>
+DEVICE_FN void produce_keys(const attn_fwd_args *a, FWD_SHARED *s, ring_position at,
+                            tile_source keys) {
+    mbarrier *full = &s->k_ring.full[at.slot];
+    if constexpr (KIND == KIND_FP8)
+        produce_fp8_tile<DIM>(s->k[at.slot], &s->k_scales[at.slot], &a->fp8_k, keys.at.row, full);
+    else
+        produce_tile<FWD_SHARED::KEY_TILE, DIM>(&s->trim, s->k[at.slot], &a->k, keys, full,
+                                                EVICT_NORMAL);
+}
+
+template <FWD_TEMPLATE>
 DEVICE_FN void produce_values(const attn_fwd_args *a, FWD_SHARED *s, ring_position at,
                               tile_source values) {
+    mbarrier *full = &s->v_ring.full[at.slot];
     ring_wait_empty(&s->v_ring, at);
-    produce_tile<FWD_SHARED::KEY_TILE, VALUE_DIM(DIM)>(&s->trim, s->v[at.slot], &a->v, values,
-                                                       &s->v_ring.full[at.slot], EVICT_NORMAL);
+    if constexpr (KIND == KIND_FP8)
+        produce_fp8_tile<DIM>(s->v[at.slot], NULL, &a->fp8_v, values.at.row, full);
+    else
+        produce_tile<FWD_SHARED::KEY_TILE, VALUE_DIM(DIM)>(&s->trim, s->v[at.slot], &a->v, values,
+                                                           full, EVICT_NORMAL);
 }
 
 template <FWD_TEMPLATE> DEVICE_FN void produce(const attn_fwd_args *a, FWD_SHARED *s) {
@@ -80,27 +135,25 @@ template <FWD_TEMPLATE> DEVICE_FN void produce(const attn_fwd_args *a, FWD_SHARE
     ring_position q_at = {}, k_at = {};
     tile_source values = {{-1, 0, 0}, 0}; /* V follows K by one step, as the consumers need it */
     schedule_begin(&s->cursor);
-    while (schedule_advance<FWD_SHARED::QUERY_TILE, false, GENERAL>(&a->schedule, &a->batch,
-                                                                    &s->cursor)) {
+    while (schedule_advance<FWD_SHARED::QUERY_TILE, false, KIND == KIND_GENERAL>(
+        &a->schedule, &a->batch, &s->cursor)) {
         fwd_work *work = &s->work[q_at.slot];
         if (!LONE_Q) ring_wait_empty(&s->q_ring, q_at);
         const mark_word *marks = describe_work(a, s, work);
-        if (LONE_Q)
-            prefetch_queries<DIM>(a, work);
-        else
+        if (!LONE_Q)
             produce_queries(a, s, q_at);
+        else if (KIND != KIND_FP8)
+            prefetch_queries<DIM>(a, work);
 
         const int kv_head = (int)((unsigned)work->head / a->group);
 #pragma unroll 1
         for (int tile = work->last_key_tile, next; tile >= 0; tile = next) {
-            const tile_source keys = source_of(s->cursor.sequence.keys, a->batch.keys.rows,
-                                               tile * KEY_TILE, kv_head, work->batch);
+            const tile_source keys = key_source(a, s, work, tile * KEY_TILE, kv_head);
             next = last_shown_tile(marks, work->first_key_tile, tile - 1);
             const fwd_step step = {next, tile_is_holed(marks, tile)};
             ring_wait_empty(&s->k_ring, k_at);
-            if (GENERAL) s->step[k_at.slot] = step;
-            produce_tile<KEY_TILE, DIM>(&s->trim, s->k[k_at.slot], &a->k, keys,
-                                        &s->k_ring.full[k_at.slot], EVICT_NORMAL);
+            if (KIND == KIND_GENERAL) s->step[k_at.slot] = step;
+            produce_keys(a, s, k_at, keys);
             if (values.at.row >= 0) produce_values(a, s, ring_previous(&s->k_ring, k_at), values);
             values = keys;
             k_at = ring_next(&s->k_ring, k_at);
@@ -116,5 +169,5 @@ template <FWD_TEMPLATE> DEVICE_FN void produce(const attn_fwd_args *a, FWD_SHARE
     ring_wait_empty(&s->q_ring, q_at);
     s->work[q_at.slot].last_key_tile = -1;
     mbarrier_arrive(&s->q_ring.full[q_at.slot]);
-    if (is_ragged(&a->batch)) dismiss_trimmer(&s->trim);
+    if (trims<KIND>(a)) dismiss_trimmer(&s->trim);
 }

@@ -20,19 +20,29 @@ typedef struct {
     int reads_mask;
 } fwd_step;
 
-template <int DIM, int CONSUMERS, bool GENERAL> struct fwd_shared {
-    static constexpr int QUERY_TILE = 64 * CONSUMERS, KEY_TILE = FWD_KEY_TILE(DIM),
-                         DIM_V = VALUE_DIM(DIM), WARPS = 4 * CONSUMERS, STAGES = DIM == 64 ? 4 : 2;
-    /* With several buffers, a Q tile stages its own output and is released after that. A lone one
-     * is released after its last scores, while its work is still needed, so the ring is longer. */
+/* The template arguments that name a variant. */
+#define FWD_TEMPLATE int DIM, int CONSUMERS, variant_kind KIND
+#define FWD_SHARED fwd_shared<DIM, CONSUMERS, KIND>
+
+template <FWD_TEMPLATE> struct fwd_shared {
+    static constexpr bool GENERAL = KIND == KIND_GENERAL, FP8 = KIND == KIND_FP8;
+    static constexpr int QUERY_TILE = 64 * CONSUMERS, KEY_TILE = DIM == 256 && !FP8 ? 64 : 128,
+                         DIM_V = VALUE_DIM(DIM), WARPS = 4 * CONSUMERS, BYTES = FP8 ? 1 : 2,
+                         STAGES = DIM * BYTES <= 128 ? 4 : 2;
+    /* With several buffers, a Q tile is released after its output is written. A lone one is
+     * released after its last scores, while its work is still needed, so the ring is longer. */
     static constexpr int Q_BUFFERS = DIM > 128 ? 1 : DIM == 128 && GENERAL ? 2 : 3;
     static constexpr int Q_SLOTS = Q_BUFFERS == 1 ? 4 : Q_BUFFERS;
-    static constexpr int OUT_BYTES = Q_BUFFERS == 1 ? FRAGMENT_ROWS * PANEL_ROW_BYTES : 0;
+    /* A warp stages its output in its rows of Q, else a panel at a time in room of its own. That is
+     * also its bank, where it has one in memory (fp8_bank.cuh). */
+    static constexpr int OUT_BYTES =
+        Q_BUFFERS > 1 && !FP8 ? 0 : FRAGMENT_ROWS * (FP8 && DIM == 256 ? 2 * DIM : PANEL_ROW_BYTES);
     static constexpr int BIAS_BYTES = GENERAL ? FRAGMENT_ROWS * KEY_TILE * 2 : 0;
 
-    alignas(1024) uint8_t q[Q_BUFFERS][QUERY_TILE * DIM * 2];
-    uint8_t k[STAGES][KEY_TILE * DIM * 2], v[STAGES][KEY_TILE * DIM_V * 2];
+    alignas(1024) uint8_t q[Q_BUFFERS][QUERY_TILE * DIM * BYTES];
+    uint8_t k[STAGES][KEY_TILE * DIM * BYTES], v[STAGES][KEY_TILE * DIM_V * BYTES];
     uint8_t staging[WARPS * (OUT_BYTES + BIAS_BYTES) + 16]; /* each warp's output, then its bias */
+    fp8_scales q_scales[Q_SLOTS], k_scales[STAGES];
     fwd_work work[Q_SLOTS];
     fwd_step step[STAGES];
     ring<Q_SLOTS> q_ring;
@@ -40,10 +50,6 @@ template <int DIM, int CONSUMERS, bool GENERAL> struct fwd_shared {
     trimmer trim;
     schedule_cursor cursor;
 };
-
-/* The template arguments that name a variant. */
-#define FWD_TEMPLATE int DIM, int CONSUMERS, bool GENERAL
-#define FWD_SHARED fwd_shared<DIM, CONSUMERS, GENERAL>
 
 template <FWD_TEMPLATE> DEVICE_FN uint8_t *q_buffer(FWD_SHARED *s, ring_position at) {
     return s->q[FWD_SHARED::Q_BUFFERS == 1 ? 0 : at.slot];

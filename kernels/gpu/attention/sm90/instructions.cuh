@@ -205,6 +205,20 @@ DEVICE_FN uint32_t interleave_signs(uint32_t a, uint32_t b) {
     return a;
 }
 
+DEVICE_FN uint32_t larger_halves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
+
+DEVICE_FN uint32_t warp_max(uint32_t value) { return __reduce_max_sync(~0u, value); }
+
+/* Rounds to nearest and saturates; `a` takes the lowest byte. */
+DEVICE_FN uint32_t pack_e4m3(float a, float b, float c, float d) {
+    uint32_t quad;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+        : "=r"(quad)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+    return quad;
+}
+
 /* ---- Warpgroup products; wgmma.cuh has the layouts ----
  * An operand in shared memory is given by the low word of its descriptor. The high word is always
  * the same: the 128-byte swizzle and 1024 bytes between groups of eight rows. */
@@ -221,43 +235,62 @@ DEVICE_FN uint32_t interleave_signs(uint32_t a, uint32_t b) {
                    "%45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, " \
                    "%60, %61, %62, %63"
 
-/* The trailing arguments are the numbers of the input operands, which follow the accumulator's. */
-#define WGMMA_SHARED_AS(use, type, n, A, B, ADD, TURN) \
+/* `form` is the instruction's depth and types, and `turns` its flags for transposing. The trailing
+ * arguments are the numbers of the input operands, which follow the accumulator's. */
+#define WGMMA_SHARED_AS(use, form, turns, n, A, B, ADD) \
     asm volatile("{ .reg .pred add; .reg .b64 a, b; setp.ne.b32 add, %" #ADD ", 0;" \
                  "mov.b64 a, {%" #A ", 0x40000040}; mov.b64 b, {%" #B ", 0x40000040};" \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
-                 " {" NAMES_N##n "}, a, b, add, 1, 1, %" #TURN ", %" #TURN "; }" \
+                 "wgmma.mma_async.sync.aligned.m64n" #n form \
+                 " {" NAMES_N##n "}, a, b, add, 1, 1" turns "; }" \
                  : ACC_N##n(use, d) : "r"(a), "r"(b), "r"((int)add), "n"(TURNED))
 /* An accumulator that is overwritten must not count as read: the compiler would carry whatever it
  * last held round the loop, and ptxas would run out of registers. */
 #define WGMMA_SHARED(...) do { if (add) WGMMA_SHARED_AS("+f", __VA_ARGS__); \
                                if (!add) WGMMA_SHARED_AS("=f", __VA_ARGS__); } while (0)
-#define WGMMA_REGISTERS(type, n, A0, A1, A2, A3, B, ADD, TURN) \
+#define WGMMA_REGISTERS(form, turns, n, A0, A1, A2, A3, B, ADD) \
     asm volatile("{ .reg .pred add; .reg .b64 b; setp.ne.b32 add, %" #ADD ", 0;" \
                  "mov.b64 b, {%" #B ", 0x40000040};" \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
-                 " {" NAMES_N##n "}, {%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, b, add, 1, 1, %" #TURN "; }" \
+                 "wgmma.mma_async.sync.aligned.m64n" #n form \
+                 " {" NAMES_N##n "}, {%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, b, add, 1, 1" turns "; }" \
                  : ACC_N##n("+f", d) \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"((int)add), "n"(TURNED))
+#define BF16_FORM "k16.f32.bf16.bf16"
+#define F16_FORM "k16.f32.f16.f16"
+#define E4M3_FORM "k32.f32.e4m3.e4m3"
 
 /* d[64][N] (+)= a[64][16] . b[16][N]. An operand in shared memory is summed along its tile's
  * columns, or along its rows when TURNED. */
 template <tfan_dtype T, int N, int TURNED>
 DEVICE_FN void wgmma_shared(float *d, uint32_t a, uint32_t b, bool add) {
     static_assert(N == 64 || N == 128, "no register list for this width");
-    if constexpr (N == 64 && T == TFAN_BF16) WGMMA_SHARED("bf16", 64, 32, 33, 34, 35);
-    if constexpr (N == 64 && T == TFAN_F16) WGMMA_SHARED("f16", 64, 32, 33, 34, 35);
-    if constexpr (N == 128 && T == TFAN_BF16) WGMMA_SHARED("bf16", 128, 64, 65, 66, 67);
-    if constexpr (N == 128 && T == TFAN_F16) WGMMA_SHARED("f16", 128, 64, 65, 66, 67);
+    if constexpr (N == 64 && T == TFAN_BF16) WGMMA_SHARED(BF16_FORM, ", %35, %35", 64, 32, 33, 34);
+    if constexpr (N == 64 && T == TFAN_F16) WGMMA_SHARED(F16_FORM, ", %35, %35", 64, 32, 33, 34);
+    if constexpr (N == 128 && T == TFAN_BF16) WGMMA_SHARED(BF16_FORM, ", %67, %67", 128, 64, 65, 66);
+    if constexpr (N == 128 && T == TFAN_F16) WGMMA_SHARED(F16_FORM, ", %67, %67", 128, 64, 65, 66);
 }
 
 template <tfan_dtype T, int N, int TURNED>
 DEVICE_FN void wgmma_registers(float *d, const uint32_t *a, uint32_t b, bool add) {
     static_assert(N == 64 || N == 128, "no register list for this width");
-    if constexpr (N == 64 && T == TFAN_BF16) WGMMA_REGISTERS("bf16", 64, 32, 33, 34, 35, 36, 37, 38);
-    if constexpr (N == 64 && T == TFAN_F16) WGMMA_REGISTERS("f16", 64, 32, 33, 34, 35, 36, 37, 38);
-    if constexpr (N == 128 && T == TFAN_BF16) WGMMA_REGISTERS("bf16", 128, 64, 65, 66, 67, 68, 69, 70);
-    if constexpr (N == 128 && T == TFAN_F16) WGMMA_REGISTERS("f16", 128, 64, 65, 66, 67, 68, 69, 70);
+    if constexpr (N == 64 && T == TFAN_BF16) WGMMA_REGISTERS(BF16_FORM, ", %38", 64, 32, 33, 34, 35, 36, 37);
+    if constexpr (N == 64 && T == TFAN_F16) WGMMA_REGISTERS(F16_FORM, ", %38", 64, 32, 33, 34, 35, 36, 37);
+    if constexpr (N == 128 && T == TFAN_BF16) WGMMA_REGISTERS(BF16_FORM, ", %70", 128, 64, 65, 66, 67, 68, 69);
+    if constexpr (N == 128 && T == TFAN_F16) WGMMA_REGISTERS(F16_FORM, ", %70", 128, 64, 65, 66, 67, 68, 69);
+}
+
+/* The same for E4M3, 32 deep. It cannot turn an operand. */
+template <int N> DEVICE_FN void wgmma_shared_fp8(float *d, uint32_t a, uint32_t b, bool add) {
+    static_assert(N == 64 || N == 128, "no register list for this width");
+    constexpr int TURNED = 0;
+    if constexpr (N == 64) WGMMA_SHARED(E4M3_FORM, "", 64, 32, 33, 34);
+    if constexpr (N == 128) WGMMA_SHARED(E4M3_FORM, "", 128, 64, 65, 66);
+}
+
+template <int N> DEVICE_FN void wgmma_registers_fp8(float *d, const uint32_t *a, uint32_t b, bool add) {
+    static_assert(N == 64 || N == 128, "no register list for this width");
+    constexpr int TURNED = 0;
+    if constexpr (N == 64) WGMMA_REGISTERS(E4M3_FORM, "", 64, 32, 33, 34, 35, 36, 37);
+    if constexpr (N == 128) WGMMA_REGISTERS(E4M3_FORM, "", 128, 64, 65, 66, 67, 68, 69);
 }
 // clang-format on
 

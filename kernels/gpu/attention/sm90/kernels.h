@@ -19,11 +19,14 @@ enum {
 
 /* A variant is named by its head dim for q and k: 64, 128, 192 or 256. */
 #define VALUE_DIM(dim) ((dim) == 192 ? 128 : (dim))
-#define FWD_KEY_TILE(dim) ((dim) == 256 ? 64 : 128)
 #define BWD_KEY_TILE(dim) ((dim) == 256 ? 64 : 128)
 #define BWD_QUERY_TILE(dim) ((dim) == 64 ? 128 : 64)
 /* In a round, each of the backward's eight consumer warps computes one fragment of dq. */
 #define DQ_ROUNDS(dim) ((dim) > 128 ? 2 : 1)
+
+/* Every kind of variant takes bands, lengths, packing and sinks. A general one takes attn_options
+ * too. An FP8 one, which only the forward has, reads fp8_tiles. */
+typedef enum { KIND_PLAIN, KIND_GENERAL, KIND_FP8 } variant_kind;
 
 /* A CUtensorMap over (dim, position, head, batch). Reads outside the tensor give zeros. */
 typedef struct __attribute__((aligned(64))) {
@@ -78,6 +81,38 @@ typedef struct {
     bool reads_chunks; /* the rows are dense and 16-byte aligned */
 } attn_mark_args;
 
+enum { FP8_TILE_ROWS = 128 };
+
+/* For each of a tile's two blocks of 64 rows. Keys and values share one record. */
+typedef struct __attribute__((aligned(16))) {
+    float scale[2];                            /* of q or k */
+    float value_exponent[2], value_inverse[2]; /* log2 and reciprocal of v's scale */
+    float unused[2];
+} fp8_scales;
+
+/* q, k or v in E4M3, as scratch tiles (batch.h) that are copied to shared memory as they are: lines
+ * of 128 bytes, swizzled as in pipeline.cuh. Rows past a sequence's end are zeros.
+ *
+ * q and k: a line has 128 columns of a row, or at head dim 64 both row r and row r + 64.
+ * v: a line is a column, with each 16 keys in the order 0 1 8 9 2 3 10 11 4 5 12 13 6 7 14 15. */
+typedef struct {
+    uint8_t *bytes;
+    fp8_scales *scales;
+    int heads, in_head;
+    int zeros; /* the number of one more tile, which stands in for all that have no real row */
+} fp8_tiles;
+
+typedef struct {
+    tfan_attn_tensor tensor;
+    batch_side side;
+    int dim;
+    fp8_tiles tiles;
+} fp8_operand;
+
+typedef struct {
+    fp8_operand operands[3]; /* q, k, v */
+} attn_fp8_args;
+
 /* ---- Forward ---- */
 
 /* Few queries leave most of a tile and of the GPU idle. So `fold` heads of a group may share a
@@ -103,6 +138,7 @@ typedef struct {
     float scale_log2; /* scale * log2(e), positive */
     attn_options options;
     tile_marks marks; /* by query */
+    fp8_tiles fp8_q, fp8_k, fp8_v;
 } attn_fwd_args;
 
 typedef struct {
@@ -186,12 +222,11 @@ typedef struct {
 
 /* ---- Variants. Tables end with a row of zeros. ---- */
 
-/* A variant serves head dims up to its own, padded with zeros. Every variant takes bands, lengths,
- * packing and sinks; a general one takes attn_options too. */
+/* A variant serves head dims up to its own, padded with zeros. */
 typedef struct {
     tfan_dtype dtype;
     int dim;
-    bool general;
+    variant_kind kind;
     int query_tile, key_tile;
     int threads, shared_bytes;
     const void *kernel;
@@ -203,7 +238,15 @@ typedef struct {
     const void *prepare, *finish;
 } attn_bwd_pass_variant;
 
+typedef struct {
+    tfan_dtype dtype;
+    int dim; /* and as many threads */
+    const void *kernel;
+} attn_fp8_variant;
+
 EXTERN_C const attn_variant attn_fwd_sm90_variants[];
+EXTERN_C const attn_variant attn_fwd_sm90_fp8_variants[];
+EXTERN_C const attn_fp8_variant attn_fp8_sm90_quantizers[];
 EXTERN_C const attn_variant attn_bwd_sm90_variants[];
 EXTERN_C const attn_bwd_pass_variant attn_bwd_sm90_pass_variants[];
 EXTERN_C const void *const attn_list_kernel;

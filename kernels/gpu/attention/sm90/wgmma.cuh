@@ -51,3 +51,34 @@ DEVICE_FN void start_column_products(float *d, const void *a, const void *b) {
     for (int step = 0; step < ROWS / 16; step++)
         wgmma_shared<T, 64, 1>(d, left + row_step(step), right + row_step(step), step > 0);
 }
+
+/* start_row_products for the half of an FP8 tile `a` that is this warpgroup's; see fp8_tiles. */
+template <int DIM>
+DEVICE_FN void start_fp8_row_products(float *d, const void *a, int warpgroup, const void *b) {
+    constexpr int ROWS = FP8_TILE_ROWS, HALF_BYTES = DIM == 64 ? 64 : 64 * PANEL_ROW_BYTES;
+    const uint32_t left = tile_descriptor<ROWS>(a) + warpgroup * (HALF_BYTES / 16);
+    const uint32_t right = tile_descriptor<ROWS>(b);
+#pragma unroll
+    for (int step = 0; step < DIM / 32; step++) {
+        const uint32_t offset = column_step<ROWS>(step);
+        if constexpr (DIM == 64) {
+            wgmma_shared_fp8<64>(d, left + offset, right + offset, step > 0);
+            wgmma_shared_fp8<64>(d + 32, left + offset, right + offset + HALF_BYTES / 16, step > 0);
+        } else {
+            wgmma_shared_fp8<128>(d, left + offset, right + offset, step > 0);
+        }
+    }
+}
+
+/* start_weighted_sum for an FP8 tile of values, which is stored by columns. */
+template <int DIM>
+DEVICE_FN void start_fp8_weighted_sum(float *d, const uint32_t *weights, const void *b, bool add) {
+    constexpr int WIDTH = DIM == 64 ? 64 : 128;
+    const uint32_t right = tile_descriptor<DIM>(b);
+#pragma unroll
+    for (int step = 0; step < FP8_TILE_ROWS / 32; step++)
+#pragma unroll
+        for (int column = 0; column < DIM; column += WIDTH)
+            wgmma_registers_fp8<WIDTH>(d + column / 2, weights + 4 * step,
+                                       right + column_step<DIM>(step) + row_step(column / 16), add || step > 0);
+}

@@ -112,9 +112,20 @@ DEVICE_FN float fast_tanh(float x) {
 
 DEVICE_FN uint32_t spread_signs(uint32_t pair) { return (pair >> 15 & 0x10001u) * 0xFFFFu; }
 
+DEVICE_FN uint32_t larger_halves(uint32_t a, uint32_t b) {
+    return max(a & 0xFFFFu, b & 0xFFFFu) | max(a >> 16, b >> 16) << 16;
+}
+
+DEVICE_FN uint32_t warp_max(uint32_t value) {
+    for (int mask = 1; mask < LANES; mask *= 2)
+        value = max(value, __shfl_xor_sync(~0u, value, mask));
+    return value;
+}
+
 DEVICE_FN uint32_t pack_e4m3(float a, float b, float c, float d) {
     const auto byte = [](float value) { return (uint32_t)emulator::round_to_e4m3(value); };
     return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
 
 DEVICE_FN uint32_t interleave_signs(uint32_t a, uint32_t b) {
     return (spread_signs(a) & 0x00FF00FFu) | (spread_signs(b) & 0xFF00FF00u);

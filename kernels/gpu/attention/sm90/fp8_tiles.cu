@@ -1,0 +1,138 @@
+/* Quantises q, k and v into the tiles that the FP8 forward loads; fp8_tiles in kernels.h has their
+ * layout. A block takes one tile, and a thread 16 of its rows by 8 columns. */
+#include "attention_fp8.h"
+#include "pipeline.cuh"
+
+enum { THREAD_ROWS = 16, ROW_GROUPS = FP8_TILE_ROWS / THREAD_ROWS };
+
+typedef struct {
+    uint32_t pairs[THREAD_ROWS][4];
+    int row, column; /* the first of each, within the tile */
+} patch;
+
+/* What lies outside the sequence or the head dim stays 0. */
+DEVICE_FN void load_patch(patch *p, const fp8_operand *from, attn_span rows, int batch, int head) {
+    const uint16_t *line = (const uint16_t *)from->tensor.data + p->column +
+                           attn_offset(&from->tensor, batch, rows.start + p->row, head);
+#pragma unroll
+    for (int row = 0; row < THREAD_ROWS; row++, line += from->tensor.seq_stride) {
+        uint4 eight = make_uint4(0, 0, 0, 0);
+        if (p->row + row < rows.length && p->column < from->dim)
+            eight = __ldcs((const uint4 *)line);
+        p->pairs[row][0] = eight.x, p->pairs[row][1] = eight.y;
+        p->pairs[row][2] = eight.z, p->pairs[row][3] = eight.w;
+    }
+}
+
+template <tfan_dtype T> DEVICE_FN uint32_t largest_magnitude(const patch *p) {
+    uint32_t top = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * THREAD_ROWS; i++)
+        top = larger_halves(top, p->pairs[i / 4][i % 4] & 0x7FFF7FFFu);
+    return max(magnitude_bits(low_of_pair<T>(top)), magnitude_bits(high_of_pair<T>(top)));
+}
+
+/* The scale of the thread's block of rows. */
+template <tfan_dtype T, int DIM> DEVICE_FN attn_fp8_scale agree_on_scale(const patch *p) {
+    __shared__ uint32_t tops[2][DIM / LANES];
+    const int own_block = p->row / ATTN_FP8_BLOCK_ROWS;
+    const uint32_t own_top = largest_magnitude<T>(p);
+#pragma unroll
+    for (int block = 0; block < 2; block++) {
+        const uint32_t top = warp_max(block == own_block ? own_top : 0);
+        if (lane_index() == 0) tops[block][threadIdx.x / LANES] = top;
+    }
+    __syncthreads();
+    uint32_t top = 0;
+#pragma unroll
+    for (int warp = 0; warp < DIM / LANES; warp++) top = max(top, tops[own_block][warp]);
+    return attn_fp8_scale_of(top, T);
+}
+
+template <tfan_dtype T>
+DEVICE_FN float scaled_element(const patch *p, int row, int column, attn_fp8_scale scale) {
+    const uint32_t pair = p->pairs[row][column / 2];
+    return attn_fp8_scaled(column % 2 ? high_of_pair<T>(pair) : low_of_pair<T>(pair), scale);
+}
+
+DEVICE_FN int swizzled(int line, int byte) {
+    return line * PANEL_ROW_BYTES + (byte ^ line % 8 * 16);
+}
+
+template <tfan_dtype T, int DIM>
+DEVICE_FN void store_by_rows(uint8_t *tile, const patch *p, attn_fp8_scale scale) {
+    const int line = DIM == 64 ? p->row % 64 : p->column / PANEL_ROW_BYTES * FP8_TILE_ROWS + p->row;
+    const int byte = DIM == 64 ? p->row / 64 * 64 + p->column : p->column % PANEL_ROW_BYTES;
+#pragma unroll
+    for (int row = 0; row < THREAD_ROWS; row++) {
+        float x[8];
+#pragma unroll
+        for (int column = 0; column < 8; column++)
+            x[column] = scaled_element<T>(p, row, column, scale);
+        *(uint64_t *)(tile + line * PANEL_ROW_BYTES + swizzled(row, byte)) =
+            pack_e4m3(x[0], x[1], x[2], x[3]) | (uint64_t)pack_e4m3(x[4], x[5], x[6], x[7]) << 32;
+    }
+}
+
+template <tfan_dtype T>
+DEVICE_FN void store_by_columns(uint8_t *tile, const patch *p, attn_fp8_scale scale) {
+#pragma unroll
+    for (int column = 0; column < 8; column++) {
+        float x[THREAD_ROWS];
+#pragma unroll
+        for (int row = 0; row < THREAD_ROWS; row++)
+            x[row] = scaled_element<T>(p, row, column, scale);
+        *(uint4 *)(tile + p->column * PANEL_ROW_BYTES + swizzled(column, p->row)) =
+            make_uint4(pack_e4m3(x[0], x[1], x[8], x[9]), pack_e4m3(x[2], x[3], x[10], x[11]),
+                       pack_e4m3(x[4], x[5], x[12], x[13]), pack_e4m3(x[6], x[7], x[14], x[15]));
+    }
+}
+
+/* The last tiles go first, so that the first heads are still in L2 when the forward starts. */
+template <tfan_dtype T, int DIM>
+static __global__ void __launch_bounds__(DIM) attn_fp8_quantize(KERNEL_ARGS(attn_fp8_args) a) {
+    const int query_blocks = a.operands[0].tiles.zeros + 1, thread = (int)threadIdx.x;
+    const int number = (int)(gridDim.x - 1 - blockIdx.x), key_number = number - query_blocks;
+    const bool is_value = key_number >= 0 && key_number % 2;
+    const fp8_operand *operand = &a.operands[key_number < 0 ? 0 : 1 + is_value];
+    const fp8_tiles *tiles = &operand->tiles;
+    const int tile = key_number < 0 ? number : key_number / 2;
+    wait_for_earlier_kernels();
+    let_later_kernels_start();
+
+    attn_span rows = {0, 0, 0};
+    int batch = 0, head = 0;
+    if (tile != tiles->zeros) {
+        batch = tile / tiles->in_head / tiles->heads, head = tile / tiles->in_head % tiles->heads;
+        rows = span_from_scratch_tile(&operand->side, FP8_TILE_ROWS, batch, tile % tiles->in_head);
+        if (rows.length <= 0) return;
+    }
+
+    /* Neighbouring threads write one line of the tile. */
+    patch p;
+    p.row = THREAD_ROWS * (is_value ? thread % ROW_GROUPS : thread / (DIM / 8));
+    p.column = 8 * (is_value ? thread / ROW_GROUPS : thread % (DIM / 8));
+    load_patch(&p, operand, rows, batch, head);
+    const attn_fp8_scale scale = agree_on_scale<T, DIM>(&p);
+
+    uint8_t *bytes = tiles->bytes + (int64_t)tile * FP8_TILE_ROWS * DIM;
+    if (is_value)
+        store_by_columns<T>(bytes, &p, scale);
+    else
+        store_by_rows<T, DIM>(bytes, &p, scale);
+
+    if (p.column != 0 || p.row % ATTN_FP8_BLOCK_ROWS != 0) return;
+    fp8_scales *scales = &tiles->scales[tile];
+    const int block = p.row / ATTN_FP8_BLOCK_ROWS;
+    if (is_value) {
+        scales->value_exponent[block] = (float)((int)(f32_bits(scale.scale) >> 23) - 127);
+        scales->value_inverse[block] = scale.inverse;
+    } else {
+        scales->scale[block] = scale.scale;
+    }
+}
+
+#define VARIANT(T, DIM) {T, DIM, (const void *)attn_fp8_quantize<T, DIM>}
+#define VARIANTS(T) VARIANT(T, 64), VARIANT(T, 128), VARIANT(T, 256)
+
+const attn_fp8_variant attn_fp8_sm90_quantizers[] = {VARIANTS(TFAN_BF16), VARIANTS(TFAN_F16), {}};

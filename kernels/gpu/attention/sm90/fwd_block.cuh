@@ -1,0 +1,79 @@
+/* Attention forward on sm_90.
+ *
+ * A persistent block has a producer thread (fwd_producer.cuh) and CONSUMERS warpgroups that own 64
+ * queries each. A consumer's step is
+ *
+ *     start S = Q K(j)^T;  start O += P V(j-1);  softmax of S;  P = S
+ *
+ * and steps run on across query tiles: the first S of a tile starts together with the last P V of
+ * the tile before. Consumers take turns to start their products, so one's softmax runs beside
+ * another's products. */
+#pragma once
+
+#include "fwd_producer.cuh"
+#include "fwd_steps.cuh"
+
+template <tfan_dtype T, FWD_TEMPLATE>
+DEVICE_FN void consume(const attn_fwd_args *a, FWD_SHARED *s, int warp) {
+    FWD_CONSUMER c = {};
+    c.warpgroup = warp / 4;
+    c.warp_row = warp * FRAGMENT_ROWS;
+    if (!take_work(a, s, &c)) return;
+    if (c.warpgroup == CONSUMERS - 1) named_barrier_arrive(1, 2 * WARPGROUP);
+
+    step<T, NO_PRODUCT>(a, s, &c);
+    ring_position tile;
+    for (;;) {
+#pragma unroll 1
+        while (c.key_tile >= c.first_key_tile) step<T, SAME_TILE>(a, s, &c);
+        tile = c.q_at;
+        c.q_at = ring_next(&s->q_ring, tile);
+        if (!take_work(a, s, &c)) break;
+        step<T, EARLIER_TILE>(a, s, &c, tile);
+    }
+    /* One more turn, so that every arrival at a barrier meets its wait. */
+    named_barrier_wait(1 + c.warpgroup, 2 * WARPGROUP);
+    start_output<T>(s, &c);
+    if (c.warpgroup < CONSUMERS - 1) named_barrier_arrive(2 + c.warpgroup, 2 * WARPGROUP);
+    await_output(s, &c);
+    end_tile<T>(a, s, &c, tile, c.softmax);
+}
+
+template <tfan_dtype T, FWD_TEMPLATE> DEVICE_FN void run_block(const attn_fwd_args *a) {
+    auto *s = (FWD_SHARED *)block_shared_memory();
+    static_assert(sizeof *s <= 227 * 1024, "the tiles exceed shared memory");
+    if (threadIdx.x == 0) {
+        if (KIND != KIND_FP8) {
+            prefetch_tile_map(&a->q);
+            prefetch_tile_map(&a->k);
+            prefetch_tile_map(&a->v);
+        }
+        ring_init(&s->q_ring, FWD_SHARED::WARPS);
+        ring_init(&s->k_ring, FWD_SHARED::WARPS);
+        ring_init(&s->v_ring, FWD_SHARED::WARPS);
+        trimmer_init(&s->trim);
+        mbarrier_init_fence();
+    }
+    __syncthreads();
+    wait_for_earlier_kernels();
+
+    const int warp = uniform((int)threadIdx.x / LANES);
+    if (warp < 4) {
+        give_up_registers<CONSUMERS == 3 ? 32 : KIND == KIND_FP8 ? 24 : 40>();
+        if (warp == 0 && elected_lane()) produce(a, s);
+        if (warp == 1 && trims<KIND>(a)) trim_tiles(&s->trim);
+    } else {
+        claim_registers<CONSUMERS == 3 ? 160 : KIND == KIND_FP8 ? 240 : 232>();
+        consume<T>(a, s, warp - 4);
+    }
+}
+
+#define FWD_VARIANT(T, DIM, CONSUMERS, KIND, kernel)                                               \
+    {T,                                                                                            \
+     DIM,                                                                                          \
+     KIND,                                                                                         \
+     64 * (CONSUMERS),                                                                             \
+     fwd_shared<DIM, CONSUMERS, KIND>::KEY_TILE,                                                   \
+     ((CONSUMERS) + 1) * WARPGROUP,                                                                \
+     sizeof(fwd_shared<DIM, CONSUMERS, KIND>),                                                     \
+     (const void *)(kernel)}

@@ -1,0 +1,127 @@
+/* The parts of a consumer's step that all kinds of the forward share. See fwd_block.cuh. */
+#pragma once
+
+#include "bias.cuh"
+#include "fp8_bank.cuh"
+#include "fwd_output.cuh"
+#include "wgmma.cuh"
+
+#define FWD_CONSUMER fwd_consumer<DIM, CONSUMERS, KIND>
+
+/* A consumer thread's state. */
+template <FWD_TEMPLATE> struct fwd_consumer {
+    float out[VALUE_DIM(DIM) / 2];
+    /* P of the latest step, whose product with V is yet to start. */
+    uint32_t weights[FWD_SHARED::KEY_TILE * FWD_SHARED::BYTES / 8];
+    running_softmax softmax;
+    output_bank<DIM> bank; /* FP8 only */
+    ring_position q_at, k_at, v_at;
+    int warpgroup;
+    int warp_row; /* of the warp's first query within the query tile */
+    int key_tile; /* of the next step */
+    int first_key_tile;
+    int plain_begin,
+        plain_end; /* the band shows all keys of these tiles to all the warp's queries */
+};
+
+template <FWD_TEMPLATE>
+DEVICE_FN score_block block_of(const fwd_work *work, const FWD_CONSUMER *c, int key_tile) {
+    return {work->sequence,
+            work->head,
+            work->query + c->warp_row,
+            key_tile * FWD_SHARED::KEY_TILE,
+            work->band.seq_q,
+            work->band.seq_k};
+}
+
+/* Waits for the next query tile. False when there is none. */
+template <FWD_TEMPLATE>
+DEVICE_FN bool take_work(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *c) {
+    constexpr int KEY_TILE = FWD_SHARED::KEY_TILE;
+    ring_wait_full(&s->q_ring, c->q_at);
+    const fwd_work *work = &s->work[c->q_at.slot];
+    c->key_tile = uniform(work->last_key_tile);
+    if (c->key_tile < 0) return false;
+    const int first_query = query_in_row(a, work, c->warp_row);
+    const int last_query = query_in_row(a, work, c->warp_row + FRAGMENT_ROWS - 1);
+    c->first_key_tile = uniform(work->first_key_tile);
+    c->plain_begin = uniform(tiles_in_room(band_key_begin(work->band, last_query), KEY_TILE));
+    c->plain_end = uniform(band_key_end(work->band, first_query) / KEY_TILE);
+    if (KIND == KIND_GENERAL && a->options.bias_is_staged)
+        start_staging_bias<false, KEY_TILE>(bias_staging(s, c->warp_row / FRAGMENT_ROWS),
+                                            &a->options.bias, block_of(work, c, c->key_tile));
+    return true;
+}
+
+template <tfan_dtype T, FWD_TEMPLATE> DEVICE_FN void start_output(FWD_SHARED *s, FWD_CONSUMER *c) {
+    ring_wait_full(&s->v_ring, c->v_at);
+    pin(c->out);
+    pin(c->weights);
+    wgmma_fence();
+    if constexpr (KIND == KIND_FP8)
+        start_fp8_weighted_sum<DIM>(c->out, c->weights, s->v[c->v_at.slot], !c->bank.has_all);
+    else
+        start_weighted_sum<T, FWD_SHARED::KEY_TILE, VALUE_DIM(DIM)>(c->out, c->weights,
+                                                                    s->v[c->v_at.slot]);
+    wgmma_commit();
+}
+
+template <FWD_TEMPLATE> DEVICE_FN void await_output(FWD_SHARED *s, FWD_CONSUMER *c) {
+    wgmma_wait<0>();
+    pin(c->out);
+    pin(c->weights);
+    ring_release(&s->v_ring, c->v_at);
+    c->v_at = ring_next(&s->v_ring, c->v_at);
+}
+
+template <FWD_TEMPLATE, int COUNT>
+DEVICE_FN void hide_outside_band(float (&scores)[COUNT], const attn_fwd_args *a,
+                                 const fwd_work *work, const FWD_CONSUMER *c) {
+    if (c->key_tile >= c->plain_begin && c->key_tile < c->plain_end) return;
+    const attn_band band = work->band;
+    const int key = c->key_tile * FWD_SHARED::KEY_TILE, row = c->warp_row + fresh_lane_index() / 4;
+    const int upper = query_in_row(a, work, row), lower = query_in_row(a, work, row + 8);
+    if (c->key_tile >= c->plain_end)
+        hide_from(scores, band_key_end(band, upper) - key, band_key_end(band, lower) - key);
+    if (c->key_tile < c->plain_begin)
+        hide_before(scores, band_key_begin(band, upper) - key, band_key_begin(band, lower) - key);
+}
+
+/* What the P V product of a step belongs to. */
+enum { NO_PRODUCT, SAME_TILE, EARLIER_TILE };
+
+/* Takes the consumer's turn on the tensor cores. */
+template <tfan_dtype T, int PRODUCT, FWD_TEMPLATE>
+DEVICE_FN void start_products(FWD_SHARED *s, FWD_CONSUMER *c, float *scores) {
+    const uint8_t *q = q_buffer(s, c->q_at), *k = s->k[c->k_at.slot];
+    ring_wait_full(&s->k_ring, c->k_at);
+    named_barrier_wait(1 + c->warpgroup, 2 * WARPGROUP);
+    wgmma_fence();
+    if constexpr (KIND == KIND_FP8)
+        start_fp8_row_products<DIM>(scores, q, c->warpgroup, k);
+    else
+        start_row_products<T, FWD_SHARED::KEY_TILE, DIM, 64 * CONSUMERS>(
+            scores, q + c->warpgroup * 64 * PANEL_ROW_BYTES, k);
+    wgmma_commit();
+    if (PRODUCT != NO_PRODUCT) start_output<T>(s, c);
+    named_barrier_arrive(1 + (c->warpgroup + 1) % CONSUMERS, 2 * WARPGROUP);
+}
+
+template <int PRODUCT, FWD_TEMPLATE, int COUNT>
+DEVICE_FN void await_scores(FWD_SHARED *s, FWD_CONSUMER *c, float (&scores)[COUNT], int next_tile) {
+    wgmma_wait<PRODUCT != NO_PRODUCT>();
+    pin(scores);
+    ring_release(&s->k_ring, c->k_at);
+    c->k_at = ring_next(&s->k_ring, c->k_at);
+    if (FWD_SHARED::Q_BUFFERS == 1 && next_tile < c->first_key_tile)
+        ring_release(&s->q_ring, c->q_at);
+}
+
+/* Writes the results of the query tile at `at`, once its last product has ended. */
+template <tfan_dtype T, FWD_TEMPLATE>
+DEVICE_FN void end_tile(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *c, ring_position at,
+                        running_softmax softmax) {
+    if constexpr (KIND == KIND_FP8)
+        close_bank(&c->bank, out_staging(s, c->warp_row / FRAGMENT_ROWS), c->out);
+    finish_tile<T>(a, s, at, c->warp_row, c->out, softmax);
+}
