@@ -92,6 +92,10 @@ static tfan_status attn_fwd(const tfan_attn_params *p, const tfan_device *device
 static tfan_status attn_bwd(const tfan_attn_bwd_params *p, const tfan_device *device,
                             scratch memory) {
     TRY(check_attn_bwd(p, device));
+#ifdef TFAN_SM90
+    if (p->fwd.fp8 && device->kind == TFAN_GPU && attn_bwd_sm90_takes_fp8(&p->fwd))
+        return attn_kernels(&p->fwd, p, device, memory);
+#endif
     return (p->fwd.fp8 ? attn_on_rounded_copies : attn_kernels)(&p->fwd, p, device, memory);
 }
 

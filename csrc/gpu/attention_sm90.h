@@ -3,8 +3,9 @@
 
 #include "runtime.h"
 
-/* Whether attn_fwd_sm90 takes this call with `fp8` set. The backward never does. */
+/* Whether the pass takes this call with `fp8` set. */
 bool attn_fwd_sm90_takes_fp8(const tfan_attn_params *p);
+bool attn_bwd_sm90_takes_fp8(const tfan_attn_params *p);
 
 tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
                           const gpu_facts *facts, scratch memory);

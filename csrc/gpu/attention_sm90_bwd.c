@@ -2,13 +2,14 @@
 #include <math.h>
 
 #include "attention_sm90.h"
-#include "attention_sm90_plan.h"
+#include "attention_sm90_fp8.h"
 
 typedef struct {
     const attn_variant *main;
     const attn_bwd_pass_variant *passes;
     attn_bwd_args args;
     attn_mark_args marking;
+    attn_fp8_args quantizing;
     int64_t query_tiles, key_tiles; /* in the scratch of all heads */
     bool takes_turns;
     int first_twice_summed; /* the first query tile that a unit's second key tile can reach */
@@ -130,6 +131,8 @@ static size_t divide_scratch(const tfan_attn_bwd_params *bwd, void *memory, bwd_
     const int dim = plan->main->dim;
     const int64_t query_bytes = 4 * plan->query_tiles * plan->main->query_tile;
     scratch_divider divider = {memory, 0};
+    if (bwd->fwd.fp8)
+        plan->quantizing = plan_fp8_tiles(&bwd->fwd, &bwd->dout, dim, args->fp8, &divider);
     args->stats = take_scratch(&divider, 2 * query_bytes);
     const int64_t sets = args->second_set ? 2 : 1;
     if (bwd->dq.data) args->dq_fragments = take_scratch(&divider, sets * query_bytes * dim);
@@ -234,6 +237,20 @@ static tfan_status finish_gradients(const tfan_attn_bwd_params *bwd, const bwd_p
     return finish_key_gradient(plan, &plan->args.dv, VALUE_DIM(dim), device);
 }
 
+/* From then on, the rounded copies stand in for q, k and dout. */
+static tfan_status quantize(tfan_attn_bwd_params *bwd, const bwd_plan *plan,
+                            const tfan_device *device) {
+    const fp8_operand *operands = plan->quantizing.operands;
+    bwd->fwd.q = operands[FP8_Q].rounded;
+    bwd->fwd.k = operands[FP8_K].rounded;
+    bwd->dout = operands[FP8_DOUT].rounded;
+    return run_fp8_quantizer(&plan->quantizing, plan->main, device);
+}
+
+bool attn_bwd_sm90_takes_fp8(const tfan_attn_params *p) {
+    return !has_options(p) && round_up(max_i64(p->dim, p->dim_v), PANEL) == FP8_BWD_DIM;
+}
+
 tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *bwd, const tfan_device *device,
                           const gpu_facts *facts, scratch memory) {
     const tfan_attn_params *p = &bwd->fwd;
@@ -250,7 +267,9 @@ tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *bwd, const tfan_device *de
     divide_scratch(bwd, memory.given.data, &plan);
 
     if (bwd->dbias.data) TRY(gpu_zero(bwd->dbias.data, 4 * attn_dbias_count(bwd), device));
-    TRY(run_prepare(bwd, &plan, device));
-    TRY(run_main(bwd, &plan, device));
+    tfan_attn_bwd_params call = *bwd;
+    if (p->fp8) TRY(quantize(&call, &plan, device));
+    TRY(run_prepare(&call, &plan, device));
+    TRY(run_main(&call, &plan, device));
     return finish_gradients(bwd, &plan, device);
 }

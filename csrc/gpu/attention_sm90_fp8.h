@@ -1,9 +1,11 @@
-/* The pass that turns q, k and v into the FP8 forward's tiles. */
+/* The pass that turns attention's operands into the tiles of an FP8 variant. */
 #pragma once
 
 #include "attention_sm90_plan.h"
 
-attn_fp8_args plan_fp8_tiles(const tfan_attn_params *p, int dim, scratch_divider *divider);
+/* Fills in `tiles` too. The backward passes `dout`, and also gets rounded copies of q, k and it. */
+attn_fp8_args plan_fp8_tiles(const tfan_attn_params *p, const tfan_attn_tensor *dout, int dim,
+                             fp8_tiles tiles[FP8_OPERANDS], scratch_divider *divider);
 
 tfan_status run_fp8_quantizer(const attn_fp8_args *args, const attn_variant *variant,
                               const tfan_device *device);

@@ -94,12 +94,7 @@ static size_t divide_scratch(const tfan_attn_params *p, const attn_variant *vari
                              attn_fwd_args *args, attn_mark_args *marking,
                              attn_fp8_args *quantizing) {
     scratch_divider divider = {memory, 0};
-    if (p->fp8) {
-        *quantizing = plan_fp8_tiles(p, variant->dim, &divider);
-        args->fp8_q = quantizing->operands[0].tiles;
-        args->fp8_k = quantizing->operands[1].tiles;
-        args->fp8_v = quantizing->operands[2].tiles;
-    }
+    if (p->fp8) *quantizing = plan_fp8_tiles(p, NULL, variant->dim, args->fp8, &divider);
     if (args->partials.splits > 1 || args->partials.fold > 1) {
         const int64_t row_bytes = 4 * p->batch * p->heads * p->seq_q * args->partials.splits;
         args->partials.out = take_scratch(&divider, row_bytes * VALUE_DIM(variant->dim));

@@ -10,6 +10,9 @@
  * dQ needs both consumers' dS, which they exchange in shared memory; each computes half of it and
  * adds that to fp32 scratch. dK and dQ get their factor `scale` when they are written.
  *
+ * The FP8 variant computes S and dP in FP8. Its other products stay in 16 bits: P and dS would need
+ * scales, and dK and dV have no registers for a bank (fp8_bank.cuh).
+ *
  * At head dim 256 the consumers divide these products instead of the keys. */
 #include "bwd_by_keys.cuh"
 #include "bwd_by_roles.cuh"
@@ -62,18 +65,19 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
     }
 }
 
-#define VARIANT(T, DIM, GENERAL)                                                                   \
+#define VARIANT(T, DIM, KIND)                                                                      \
     {T,                                                                                            \
      DIM,                                                                                          \
-     (GENERAL) ? KIND_GENERAL : KIND_PLAIN,                                                        \
+     KIND,                                                                                         \
      BWD_QUERY_TILE(DIM),                                                                          \
      BWD_KEY_TILE(DIM),                                                                            \
      3 * WARPGROUP,                                                                                \
-     sizeof(bwd_shared<DIM, GENERAL>),                                                             \
-     (const void *)attn_bwd<T, DIM, GENERAL>}
+     sizeof(bwd_shared<DIM, KIND>),                                                                \
+     (const void *)attn_bwd<T, DIM, KIND>}
 
 #define VARIANTS(T)                                                                                \
-    VARIANT(T, 64, false), VARIANT(T, 128, false), VARIANT(T, 192, false), VARIANT(T, 256, false), \
-        VARIANT(T, 64, true), VARIANT(T, 128, true), VARIANT(T, 256, true)
+    VARIANT(T, 64, KIND_PLAIN), VARIANT(T, 128, KIND_PLAIN), VARIANT(T, 192, KIND_PLAIN),          \
+        VARIANT(T, 256, KIND_PLAIN), VARIANT(T, 64, KIND_GENERAL), VARIANT(T, 128, KIND_GENERAL),  \
+        VARIANT(T, 256, KIND_GENERAL), VARIANT(T, 128, KIND_FP8)
 
 const attn_variant attn_bwd_sm90_variants[] = {VARIANTS(TFAN_BF16), VARIANTS(TFAN_F16), {}};

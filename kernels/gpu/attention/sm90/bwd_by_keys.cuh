@@ -9,15 +9,14 @@ DEVICE_FN void compute_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consu
                           const bwd_work *work, uint32_t (&p_pairs)[PAIRS],
                           uint32_t (&ds_pairs)[PAIRS]) {
     /* Changing 64 scores takes registers that dP would hold. */
-    constexpr bool LATE_DP = GENERAL && DIM == 64;
-    const int stage = c->query_at.slot;
+    constexpr bool LATE_DP = KIND == KIND_GENERAL && DIM == 64;
     float p[2 * PAIRS], ds[2 * PAIRS];
     step_facts<2 * PAIRS> facts;
     wgmma_fence();
-    start_scores<T, DIM, DIM>(p, c, s->k_and_v, q_buffer(s, stage));
-    if (!LATE_DP) start_scores<T, DIM, DIM>(ds, c, v_buffer(s), dout_buffer(s, stage));
+    start_scores<T, false>(p, s, c);
+    if (!LATE_DP) start_scores<T, true>(ds, s, c);
     learn_facts(&facts, a, s, c, work, true);
-    if (GENERAL && a->options.cap_out != 0)
+    if (KIND == KIND_GENERAL && a->options.cap_out != 0)
         claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0));
 
     wgmma_wait<!LATE_DP>();
@@ -26,9 +25,9 @@ DEVICE_FN void compute_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consu
     if (LATE_DP) {
         pin(p);
         wgmma_fence();
-        start_scores<T, DIM, DIM>(ds, c, v_buffer(s), dout_buffer(s, stage));
+        start_scores<T, true>(ds, s, c);
     }
-    exponentiate(p, a, s, c);
+    exponentiate(p, s, c, facts.score_factor);
 
     wgmma_wait<0>();
     pin(ds);
@@ -43,23 +42,23 @@ template <tfan_dtype T, BWD_TEMPLATE, int PAIRS>
 DEVICE_FN void compute_dv_and_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
                                  const bwd_work *work, float (&dv)[VALUE_DIM(DIM) / 2],
                                  uint32_t (&ds_pairs)[PAIRS]) {
-    static_assert(!GENERAL, "it takes no options");
+    static_assert(KIND == KIND_PLAIN, "it takes no options");
     const int stage = c->query_at.slot;
     float p[2 * PAIRS], ds[2 * PAIRS];
     uint32_t p_pairs[PAIRS];
     wgmma_fence();
-    start_scores<T, DIM, DIM>(p, c, s->k_and_v, q_buffer(s, stage));
+    start_scores<T, false>(p, s, c);
     const int query = uniform(s->step[stage].place.query);
     wgmma_wait<0>();
     pin(p);
     hide_outside_band(p, work, c, query);
-    exponentiate(p, a, s, c);
+    exponentiate(p, s, c, a->scale_log2);
     pack<T>(p_pairs, p);
 
     pin(p_pairs);
     pin(dv);
     wgmma_fence();
-    start_scores<T, DIM, VALUE_DIM(DIM)>(ds, c, v_buffer(s), dout_buffer(s, stage));
+    start_scores<T, true>(ds, s, c);
     if (a->dv.tensor.data) start_key_gradient<T>(dv, p_pairs, dout_buffer(s, stage));
     wgmma_wait<0>();
     pin(ds);

@@ -19,12 +19,12 @@ DEVICE_FN void step_for_dv(const attn_bwd_args *a, BWD_SHARED *s, const bwd_cons
     uint32_t pairs[16];
     step_facts<32> facts;
     wgmma_fence();
-    start_scores<T, DIM, DIM>(p, c, s->k_and_v, q_buffer(s, c->query_at.slot));
+    start_scores<T, false>(p, s, c);
     learn_facts(&facts, a, s, c, work, true);
     wgmma_wait<0>();
     pin(p);
     adjust_scores<T>(p, a, s, c, work, &facts, bias_staging(s, c->warp + PARTNER_DISTANCE));
-    exponentiate(p, a, s, c);
+    exponentiate(p, s, c, facts.score_factor);
     store_fragments(claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0)), p);
     named_barrier_arrive(partner_barrier(c), 2 * LANES);
 
@@ -54,7 +54,7 @@ DEVICE_FN void step_for_dk(const attn_bwd_args *a, BWD_SHARED *s, const bwd_cons
     step_facts<32> facts;
     ring_wait_full(&s->dout_ring, dout_position(c->query_at));
     wgmma_fence();
-    start_scores<T, DIM, DIM>(ds, c, v_buffer(s), dout_buffer(s, 0));
+    start_scores<T, true>(ds, s, c);
     learn_facts(&facts, a, s, c, work, false);
     wgmma_wait<0>();
     pin(ds);

@@ -32,17 +32,24 @@ DEVICE_FN void begin_key_tile(const attn_bwd_args *a, BWD_SHARED *s, bwd_consume
     const int key = work->key + c->warp_row, end = band_query_end(work->band, key);
     c->first_plain_query = uniform(band_query_begin(work->band, key + FRAGMENT_ROWS - 1));
     c->last_plain_query = uniform(end < work->band.seq_q ? end - BWD_QUERY_TILE(DIM) : end);
-    if (GENERAL && a->options.bias_is_staged && work->steps > 0)
+    if (KIND == KIND_GENERAL && a->options.bias_is_staged && work->steps > 0)
         start_staging_bias<true, BWD_QUERY_TILE(DIM)>(bias_staging(s, c->warp), &a->options.bias,
                                                       block_of(work, c, work->first_step));
 }
 
-/* Starts keys . transpose(queries) for the warpgroup's keys. */
-template <tfan_dtype T, int DIM, int COLUMNS>
-DEVICE_FN void start_scores(float *scores, const bwd_consumer *c, const uint8_t *keys,
-                            const uint8_t *queries) {
-    start_row_products<T, BWD_QUERY_TILE(DIM), COLUMNS, BWD_KEY_TILE(DIM)>(
-        scores, keys + c->warp_row / 64 * 64 * PANEL_ROW_BYTES, queries);
+/* Starts S^T for the warpgroup's keys, or dP^T if OF_VALUES. */
+template <tfan_dtype T, bool OF_VALUES, BWD_TEMPLATE>
+DEVICE_FN void start_scores(float *scores, BWD_SHARED *s, const bwd_consumer *c) {
+    const int stage = c->query_at.slot, half = c->warp_row / 64;
+    if constexpr (KIND == KIND_FP8)
+        start_fp8_row_products<BWD_QUERY_TILE(DIM), DIM>(
+            scores, fp8_buffer(s, OF_VALUES ? FP8_V : FP8_K), half,
+            fp8_buffer(s, OF_VALUES ? FP8_DOUT : FP8_Q, stage));
+    else
+        start_row_products<T, BWD_QUERY_TILE(DIM), OF_VALUES ? VALUE_DIM(DIM) : DIM,
+                           BWD_KEY_TILE(DIM)>(
+            scores, (OF_VALUES ? v_buffer(s) : s->k_and_v) + half * 64 * PANEL_ROW_BYTES,
+            OF_VALUES ? dout_buffer(s, stage) : q_buffer(s, stage));
     wgmma_commit();
 }
 
@@ -58,6 +65,7 @@ DEVICE_FN void start_key_gradient(float (&sums)[COUNT], const uint32_t (&weights
 template <int COUNT> struct step_facts {
     int query;
     bool reads_mask, drops;
+    float score_factor, dp_factor; /* what the products must be multiplied by */
     uint32_t shown[COUNT / 32], kept[COUNT / 32];
 };
 
@@ -66,8 +74,18 @@ DEVICE_FN void learn_facts(step_facts<COUNT> *facts, const attn_bwd_args *a, BWD
                            const bwd_consumer *c, const bwd_work *work, bool computes_p) {
     const bwd_step *step = &s->step[c->query_at.slot];
     facts->query = uniform(step->place.query);
-    facts->reads_mask = GENERAL && computes_p && uniform(step->reads_mask);
-    facts->drops = GENERAL && a->options.seeds;
+    facts->reads_mask = KIND == KIND_GENERAL && computes_p && uniform(step->reads_mask);
+    facts->drops = KIND == KIND_GENERAL && a->options.seeds;
+    facts->score_factor = KIND == KIND_GENERAL && a->options.changes_scores ? 1 : a->scale_log2;
+    facts->dp_factor = 1;
+    if constexpr (KIND == KIND_FP8) {
+        const fp8_scales *keys = &s->key_scales, *queries = &s->query_scales[c->query_at.slot];
+        const int key_block = c->warp_row / 64,
+                  query_block = (int)((unsigned)facts->query / 64 % 2);
+        facts->score_factor =
+            fp8_score_factor(a->scale_log2 * queries->scale[query_block], keys->scale[key_block]);
+        facts->dp_factor = queries->value_scale[query_block] * keys->value_scale[key_block];
+    }
     if (facts->reads_mask)
         read_mask<true>(facts->shown, &a->options, block_of(work, c, step->place));
     if (facts->drops) draw_transposed(facts->kept, &a->options, block_of(work, c, step->place));
@@ -92,7 +110,7 @@ DEVICE_FN void adjust_scores(float (&scores)[COUNT], const attn_bwd_args *a, BWD
                              const bwd_consumer *c, const bwd_work *work,
                              const step_facts<COUNT> *facts, void *cap_derivatives) {
     const bwd_step *step = &s->step[c->query_at.slot];
-    if (GENERAL && a->options.changes_scores)
+    if (KIND == KIND_GENERAL && a->options.changes_scores)
         change_scores<T, true>(scores, &a->options, a->scale_log2, block_of(work, c, step->place),
                                block_of(work, c, step->next), bias_staging(s, c->warp),
                                (uint4 *)cap_derivatives);
@@ -107,9 +125,8 @@ DEVICE_FN float stat_of_register(const float *stats, int i) {
 }
 
 template <BWD_TEMPLATE, int COUNT>
-DEVICE_FN void exponentiate(float (&scores)[COUNT], const attn_bwd_args *a, BWD_SHARED *s,
-                            const bwd_consumer *c) {
-    const float factor = GENERAL && a->options.changes_scores ? 1 : a->scale_log2;
+DEVICE_FN void exponentiate(float (&scores)[COUNT], BWD_SHARED *s, const bwd_consumer *c,
+                            float factor) {
     const float *lse = s->stats[c->query_at.slot];
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
@@ -135,7 +152,8 @@ DEVICE_FN void differentiate(float (&ds)[COUNT], uint32_t (&p_pairs)[COUNT / 2],
         pin(ds);
     } else {
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) ds[i] = p[i] * (ds[i] - stat_of_register(row_sums, i));
+        for (int i = 0; i < COUNT; i++)
+            ds[i] = p[i] * fmaf(ds[i], facts->dp_factor, -stat_of_register(row_sums, i));
         pack<T>(p_pairs, p);
         pin(ds);
     }
@@ -146,10 +164,10 @@ template <tfan_dtype T, BWD_TEMPLATE, int COUNT>
 DEVICE_FN void pack_ds(uint32_t (&pairs)[COUNT / 2], float (&ds)[COUNT], const attn_bwd_args *a,
                        BWD_SHARED *s, const bwd_consumer *c, const bwd_work *work,
                        const void *cap_derivatives) {
-    if (GENERAL && a->dbias.data)
+    if (KIND == KIND_GENERAL && a->dbias.data)
         add_to_dbias(&a->dbias, a->dbias_factor, ds,
                      block_of(work, c, s->step[c->query_at.slot].place));
-    if (GENERAL && a->options.cap_out != 0)
+    if (KIND == KIND_GENERAL && a->options.cap_out != 0)
         apply_cap_derivatives(ds, (const uint4 *)cap_derivatives);
     pack<T>(pairs, ds);
     pin(pairs);

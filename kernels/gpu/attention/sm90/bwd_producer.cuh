@@ -12,7 +12,7 @@ DEVICE_FN void describe_work(const attn_bwd_args *a, BWD_SHARED *s, unsigned rep
     constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM);
     schedule_cursor *cursor = &s->cursor;
     unsigned head = cursor->head; /* among the sequence's key heads times splits */
-    if (GENERAL) {
+    if (KIND == KIND_GENERAL) {
         head += repeat % a->serial_heads;
         if (a->serial_sequences > 1)
             cursor->sequence = sequence_of(&a->batch, (int)(repeat / a->serial_heads));
@@ -29,7 +29,7 @@ DEVICE_FN void describe_work(const attn_bwd_args *a, BWD_SHARED *s, unsigned rep
     const int end = band_query_end(work->band, min(work->key + KEY_TILE, work->band.seq_k) - 1);
     const int first = begin / QUERY_TILE;
     const mark_word *marks =
-        GENERAL ? mark_line(&a->marks, work->sequence, (int)head, cursor->rank) : NULL;
+        KIND == KIND_GENERAL ? mark_line(&a->marks, work->sequence, (int)head, cursor->rank) : NULL;
     const int last = last_shown_tile(marks, first, begin < end ? (end - 1) / QUERY_TILE : -1);
     /* Long key tiles go down from the last query and short ones up from their first. Blocks that do
      * one and then the other thus all reach the same queries at the same time, in L2. */
@@ -37,9 +37,15 @@ DEVICE_FN void describe_work(const attn_bwd_args *a, BWD_SHARED *s, unsigned rep
         a->schedule.order == ORDER_PAIRED && !marks && 2 * cursor->rank >= cursor->tiles;
     work->steps = count_shown_tiles(marks, first, last) * a->heads_per_split;
     work->first_step = {(upwards ? first : last) * QUERY_TILE, (int)head * a->heads_per_split};
-    s->route = {marks, first, work->first_step.head,
+    s->route = {marks,
+                first,
+                work->first_step.head,
                 first_scratch_tile(&a->batch.queries, QUERY_TILE, work->sequence,
                                    cursor->sequence.queries.start),
+                KIND == KIND_FP8
+                    ? first_scratch_tile(&a->batch.queries, FP8_TILE_ROWS, work->sequence,
+                                         cursor->sequence.queries.start)
+                    : 0,
                 upwards ? 1 : -1};
 }
 
@@ -51,7 +57,8 @@ DEVICE_FN query_place place_after(const attn_bwd_args *a, const BWD_SHARED *s, q
     if (place.head + 1 < route->first_head + a->heads_per_split)
         return {place.query, place.head + 1};
     int tile = place.query / QUERY_TILE + route->tile_step;
-    if (GENERAL && route->marks) tile = last_shown_tile(route->marks, route->first_tile, tile);
+    if (KIND == KIND_GENERAL && route->marks)
+        tile = last_shown_tile(route->marks, route->first_tile, tile);
     return {tile * QUERY_TILE, route->first_head};
 }
 
@@ -62,9 +69,10 @@ DEVICE_FN dq_target target_in_turn(const attn_bwd_args *a, const BWD_SHARED *s,
                                    const bwd_work *work, int query, int tile) {
     constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM);
     const mark_word *marks =
-        GENERAL ? mark_line(&a->marks_by_query, work->sequence,
-                            work->kv_head * a->splits + work->split, query / QUERY_TILE)
-                : NULL;
+        KIND == KIND_GENERAL
+            ? mark_line(&a->marks_by_query, work->sequence, work->kv_head * a->splits + work->split,
+                        query / QUERY_TILE)
+            : NULL;
     const bool is_second = s->cursor.is_second;
     const int first = is_second ? s->cursor.rank + 1 : band_key_begin(work->band, query) / KEY_TILE;
     const int end =
@@ -82,6 +90,31 @@ DEVICE_FN tile_source query_source(const attn_bwd_args *a, const BWD_SHARED *s,
                      work->batch);
 }
 
+/* A step takes half of an FP8 tile. */
+template <BWD_TEMPLATE>
+DEVICE_FN void load_fp8_queries(const attn_bwd_args *a, BWD_SHARED *s, int stage,
+                                const bwd_work *work, query_place place, mbarrier *full) {
+    constexpr int BYTES = BWD_SHARED::FP8_Q_BYTES;
+    const int tile = fp8_tile_number(&a->fp8[FP8_Q], work->batch, place.head, place.query) +
+                     s->route.first_fp8_tile;
+    const int64_t offset = (int64_t)(2 * tile + place.query / BWD_QUERY_TILE(DIM) % 2) * BYTES;
+    load_bytes(fp8_buffer(s, FP8_Q, stage), a->fp8[FP8_Q].bytes + offset, BYTES, full);
+    load_bytes(fp8_buffer(s, FP8_DOUT, stage), a->fp8[FP8_DOUT].bytes + offset, BYTES, full);
+    load_bytes(&s->query_scales[stage], a->fp8[FP8_Q].scales + tile, sizeof(fp8_scales), full);
+}
+
+template <BWD_TEMPLATE>
+DEVICE_FN void load_fp8_keys(const attn_bwd_args *a, BWD_SHARED *s, const bwd_work *work,
+                             mbarrier *full) {
+    constexpr int BYTES = FP8_TILE_ROWS * DIM;
+    const int64_t tile =
+        fp8_tile_number(&a->fp8[FP8_K], work->batch, work->kv_head, work->key) +
+        first_scratch_tile(&a->batch.keys, FP8_TILE_ROWS, work->sequence, work->keys.start);
+    load_bytes(fp8_buffer(s, FP8_K), a->fp8[FP8_K].bytes + tile * BYTES, BYTES, full);
+    load_bytes(fp8_buffer(s, FP8_V), a->fp8[FP8_V].bytes + tile * BYTES, BYTES, full);
+    load_bytes(&s->key_scales, a->fp8[FP8_K].scales + tile, sizeof(fp8_scales), full);
+}
+
 /* Returns the place of the next step, if `steps_after` is not 0. */
 template <BWD_TEMPLATE>
 DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, ring_position at,
@@ -97,11 +130,14 @@ DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, rin
     step->place = place;
     step->next = next;
     step->dq = a->dq_turns ? target_in_turn(a, s, work, place.query, tile) : dq_target{tile, 0};
-    if (GENERAL) step->reads_mask = tile_is_holed(s->route.marks, place.query / QUERY_TILE);
+    if (KIND == KIND_GENERAL)
+        step->reads_mask = tile_is_holed(s->route.marks, place.query / QUERY_TILE);
     const tile_source source = query_source(a, s, work, place);
     mbarrier *full = expect_tile<QUERY_TILE, DIM + (LONE_DOUT ? 0 : DIM_V)>(
         &s->trim, q_buffer(s, at.slot), source.rows, &s->query_ring.full[at.slot],
-        sizeof s->stats[0]);
+        sizeof s->stats[0] +
+            (KIND == KIND_FP8 ? 2 * BWD_SHARED::FP8_Q_BYTES + sizeof(fp8_scales) : 0));
+    if constexpr (KIND == KIND_FP8) load_fp8_queries(a, s, at.slot, work, place, full);
     load_tile<QUERY_TILE, DIM>(q_buffer(s, at.slot), &a->q, source.at, full, EVICT_NORMAL);
     load_bytes(s->stats[at.slot], a->stats + (int64_t)tile * 2 * QUERY_TILE, sizeof s->stats[0],
                full);
@@ -122,19 +158,24 @@ DEVICE_FN void produce_keys(const attn_bwd_args *a, BWD_SHARED *s, unsigned numb
     if (work->steps <= 0) return mbarrier_arrive(&s->key_ring.full[0]);
     const tile_source source =
         source_of(work->keys, a->batch.keys.rows, work->key, work->kv_head, work->batch);
-    mbarrier *full =
-        expect_tile<KEY_TILE, DIM + DIM_V>(&s->trim, s->k_and_v, source.rows, &s->key_ring.full[0]);
+    constexpr bool FP8 = KIND == KIND_FP8;
+    mbarrier *full = expect_tile<KEY_TILE, DIM + (FP8 ? 0 : DIM_V)>(
+        &s->trim, s->k_and_v, source.rows, &s->key_ring.full[0],
+        FP8 ? 2 * KEY_TILE * DIM + sizeof(fp8_scales) : 0);
     load_tile<KEY_TILE, DIM>(s->k_and_v, &a->k, source.at, full, EVICT_FIRST);
-    load_tile<KEY_TILE, DIM_V>(v_buffer(s), &a->v, source.at, full, EVICT_FIRST);
+    if constexpr (FP8)
+        load_fp8_keys(a, s, work, full);
+    else
+        load_tile<KEY_TILE, DIM_V>(v_buffer(s), &a->v, source.at, full, EVICT_FIRST);
 }
 
 template <BWD_TEMPLATE> DEVICE_FN void produce(const attn_bwd_args *a, BWD_SHARED *s) {
     ring_position query_at = {};
     unsigned number = 0; /* of the key tile */
     schedule_begin(&s->cursor);
-    while (
-        schedule_advance<BWD_KEY_TILE(DIM), true, GENERAL>(&a->schedule, &a->batch, &s->cursor)) {
-        const int repeats = GENERAL ? a->serial_sequences * a->serial_heads : 1;
+    while (schedule_advance<BWD_KEY_TILE(DIM), true, KIND == KIND_GENERAL>(&a->schedule, &a->batch,
+                                                                           &s->cursor)) {
+        const int repeats = KIND == KIND_GENERAL ? a->serial_sequences * a->serial_heads : 1;
 #pragma unroll 1
         for (int repeat = 0; repeat < repeats; repeat++, number++) {
             bwd_work *work = &s->work[number % 4];

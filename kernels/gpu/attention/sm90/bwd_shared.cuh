@@ -38,17 +38,20 @@ typedef struct {
 typedef struct {
     const mark_word *marks;
     int first_tile, first_head, first_scratch_tile;
+    int first_fp8_tile;
     int tile_step; /* 1 or -1 */
 } bwd_route;
 
-template <int DIM, bool GENERAL> struct bwd_shared {
+template <int DIM, variant_kind KIND> struct bwd_shared {
     static constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM),
-                         DIM_V = VALUE_DIM(DIM), STAGES = DIM == 128 && !GENERAL ? 3 : 2;
+                         DIM_V = VALUE_DIM(DIM), STAGES = DIM == 128 && KIND == KIND_PLAIN ? 3 : 2;
     /* dO follows Q in each stage, unless there is room for only one. That has a ring of its own. */
     static constexpr bool LONE_DOUT = DIM == 256;
     static constexpr int Q_BYTES = QUERY_TILE * DIM * 2, DOUT_BYTES = QUERY_TILE * DIM_V * 2;
-    static constexpr int STAGE_BYTES = Q_BYTES + (LONE_DOUT ? 0 : DOUT_BYTES);
-    static constexpr int BIAS_BYTES = GENERAL ? FRAGMENT_ROWS * QUERY_TILE * 2 : 0;
+    /* In the FP8 variant, Q and dO follow once more in FP8, and V's room holds K and V in FP8. */
+    static constexpr int FP8_Q_BYTES = KIND == KIND_FP8 ? QUERY_TILE * DIM : 0;
+    static constexpr int STAGE_BYTES = Q_BYTES + (LONE_DOUT ? 0 : DOUT_BYTES) + 2 * FP8_Q_BYTES;
+    static constexpr int BIAS_BYTES = KIND == KIND_GENERAL ? FRAGMENT_ROWS * QUERY_TILE * 2 : 0;
 
     alignas(1024) uint8_t k_and_v[KEY_TILE * (DIM + DIM_V) * 2];
     uint8_t queries[STAGES * STAGE_BYTES + (LONE_DOUT ? DOUT_BYTES : 0)];
@@ -59,6 +62,7 @@ template <int DIM, bool GENERAL> struct bwd_shared {
     float staging[CONSUMER_WARPS][FRAGMENT_FLOATS];
     uint8_t bias[CONSUMER_WARPS * BIAS_BYTES + 16];
     float stats[STAGES][2 * QUERY_TILE];
+    fp8_scales key_scales, query_scales[STAGES];
     bwd_step step[STAGES];
     /* By number: one is written while the last is in use and the one before writes dK and dV. */
     bwd_work work[4];
@@ -73,8 +77,8 @@ template <int DIM, bool GENERAL> struct bwd_shared {
 };
 
 /* The template arguments that name a variant. */
-#define BWD_TEMPLATE int DIM, bool GENERAL
-#define BWD_SHARED bwd_shared<DIM, GENERAL>
+#define BWD_TEMPLATE int DIM, variant_kind KIND
+#define BWD_SHARED bwd_shared<DIM, KIND>
 
 template <BWD_TEMPLATE> DEVICE_FN uint8_t *v_buffer(BWD_SHARED *s) {
     return s->k_and_v + BWD_KEY_TILE(DIM) * DIM * 2;
@@ -87,6 +91,12 @@ template <BWD_TEMPLATE> DEVICE_FN uint8_t *q_buffer(BWD_SHARED *s, int stage) {
 template <BWD_TEMPLATE> DEVICE_FN uint8_t *dout_buffer(BWD_SHARED *s, int stage) {
     return BWD_SHARED::LONE_DOUT ? q_buffer(s, BWD_SHARED::STAGES)
                                  : q_buffer(s, stage) + BWD_SHARED::Q_BYTES;
+}
+
+template <BWD_TEMPLATE> DEVICE_FN uint8_t *fp8_buffer(BWD_SHARED *s, int operand, int stage = 0) {
+    if (operand == FP8_K || operand == FP8_V)
+        return v_buffer(s) + (operand == FP8_V ? FP8_TILE_ROWS * DIM : 0);
+    return q_buffer(s, stage + 1) - (operand == FP8_Q ? 2 : 1) * BWD_SHARED::FP8_Q_BYTES;
 }
 
 /* A lone dO's ring goes round once for each of Q's two stages. */

@@ -1,5 +1,5 @@
-/* Quantises q, k and v into the tiles that the FP8 forward loads; fp8_tiles in kernels.h has their
- * layout. A block takes one tile, and a thread 16 of its rows by 8 columns. */
+/* Quantises attention's operands into the tiles that FP8 variants load; fp8_tiles in kernels.h has
+ * their layout. A block takes one tile, and a thread 16 of its rows by 8 columns. */
 #include "attention_fp8.h"
 #include "pipeline.cuh"
 
@@ -88,15 +88,31 @@ DEVICE_FN void store_by_columns(uint8_t *tile, const patch *p, attn_fp8_scale sc
     }
 }
 
-/* The last tiles go first, so that the first heads are still in L2 when the forward starts. */
+template <tfan_dtype T>
+DEVICE_FN void store_rounded(const fp8_operand *to, const patch *p, attn_fp8_scale scale,
+                             attn_span rows, int batch, int head) {
+    uint16_t *line = (uint16_t *)to->rounded.data + p->column +
+                     attn_offset(&to->rounded, batch, rows.start + p->row, head);
+#pragma unroll
+    for (int row = 0; row < THREAD_ROWS; row++, line += to->rounded.seq_stride) {
+        uint32_t pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            pairs[i] = pack_pair<T>(attn_fp8_rounded(low_of_pair<T>(p->pairs[row][i]), scale),
+                                    attn_fp8_rounded(high_of_pair<T>(p->pairs[row][i]), scale));
+        store_if(p->row + row < rows.length && p->column < to->dim, line,
+                 make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]));
+    }
+}
+
 template <tfan_dtype T, int DIM>
 static __global__ void __launch_bounds__(DIM) attn_fp8_quantize(KERNEL_ARGS(attn_fp8_args) a) {
-    const int query_blocks = a.operands[0].tiles.zeros + 1, thread = (int)threadIdx.x;
-    const int number = (int)(gridDim.x - 1 - blockIdx.x), key_number = number - query_blocks;
-    const bool is_value = key_number >= 0 && key_number % 2;
-    const fp8_operand *operand = &a.operands[key_number < 0 ? 0 : 1 + is_value];
+    const int thread = (int)threadIdx.x;
+    int index = FP8_Q, tile = (int)blockIdx.x;
+#pragma unroll 1
+    while (tile > a.operands[index].tiles.zeros) tile -= a.operands[index++].tiles.zeros + 1;
+    const fp8_operand *operand = &a.operands[index];
     const fp8_tiles *tiles = &operand->tiles;
-    const int tile = key_number < 0 ? number : key_number / 2;
     wait_for_earlier_kernels();
     let_later_kernels_start();
 
@@ -110,13 +126,15 @@ static __global__ void __launch_bounds__(DIM) attn_fp8_quantize(KERNEL_ARGS(attn
 
     /* Neighbouring threads write one line of the tile. */
     patch p;
-    p.row = THREAD_ROWS * (is_value ? thread % ROW_GROUPS : thread / (DIM / 8));
-    p.column = 8 * (is_value ? thread / ROW_GROUPS : thread % (DIM / 8));
+    p.row = THREAD_ROWS * (operand->by_columns ? thread % ROW_GROUPS : thread / (DIM / 8));
+    p.column = 8 * (operand->by_columns ? thread / ROW_GROUPS : thread % (DIM / 8));
     load_patch(&p, operand, rows, batch, head);
     const attn_fp8_scale scale = agree_on_scale<T, DIM>(&p);
+    if (DIM == FP8_BWD_DIM && operand->rounded.data)
+        store_rounded<T>(operand, &p, scale, rows, batch, head);
 
     uint8_t *bytes = tiles->bytes + (int64_t)tile * FP8_TILE_ROWS * DIM;
-    if (is_value)
+    if (operand->by_columns)
         store_by_columns<T>(bytes, &p, scale);
     else
         store_by_rows<T, DIM>(bytes, &p, scale);
@@ -124,7 +142,8 @@ static __global__ void __launch_bounds__(DIM) attn_fp8_quantize(KERNEL_ARGS(attn
     if (p.column != 0 || p.row % ATTN_FP8_BLOCK_ROWS != 0) return;
     fp8_scales *scales = &tiles->scales[tile];
     const int block = p.row / ATTN_FP8_BLOCK_ROWS;
-    if (is_value) {
+    if (index >= FP8_V) {
+        scales->value_scale[block] = scale.scale;
         scales->value_exponent[block] = (float)((int)(f32_bits(scale.scale) >> 23) - 127);
         scales->value_inverse[block] = scale.inverse;
     } else {

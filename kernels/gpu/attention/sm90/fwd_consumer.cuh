@@ -98,7 +98,7 @@ DEVICE_FN void start_products(FWD_SHARED *s, FWD_CONSUMER *c, float *scores) {
     named_barrier_wait(1 + c->warpgroup, 2 * WARPGROUP);
     wgmma_fence();
     if constexpr (KIND == KIND_FP8)
-        start_fp8_row_products<DIM>(scores, q, c->warpgroup, k);
+        start_fp8_row_products<FP8_TILE_ROWS, DIM>(scores, q, c->warpgroup, k);
     else
         start_row_products<T, FWD_SHARED::KEY_TILE, DIM, 64 * CONSUMERS>(
             scores, q + c->warpgroup * 64 * PANEL_ROW_BYTES, k);

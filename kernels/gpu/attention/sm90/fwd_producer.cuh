@@ -57,7 +57,7 @@ template <variant_kind KIND> DEVICE_FN bool trims(const attn_fwd_args *a) {
 DEVICE_FN int fp8_tile_at(const fp8_tiles *tiles, const batch_side *side, const fwd_work *work,
                           attn_span span, int position, int head) {
     if (position >= span.length) return tiles->zeros;
-    return (work->batch * tiles->heads + head) * tiles->in_head + position / FP8_TILE_ROWS +
+    return fp8_tile_number(tiles, work->batch, head, position) +
            first_scratch_tile(side, FP8_TILE_ROWS, work->sequence, span.start);
 }
 
@@ -81,7 +81,7 @@ DEVICE_FN tile_source key_source(const attn_fwd_args *a, const FWD_SHARED *s, co
                                  int key, int head) {
     const attn_span keys = s->cursor.sequence.keys;
     if (KIND == KIND_FP8)
-        return {{fp8_tile_at(&a->fp8_k, &a->batch.keys, work, keys, key, head), 0, 0}, 0};
+        return {{fp8_tile_at(&a->fp8[FP8_K], &a->batch.keys, work, keys, key, head), 0, 0}, 0};
     return source_of(keys, a->batch.keys.rows, key, head, work->batch);
 }
 
@@ -90,10 +90,10 @@ DEVICE_FN void produce_queries(const attn_fwd_args *a, FWD_SHARED *s, ring_posit
     const fwd_work *work = &s->work[at.slot];
     mbarrier *full = &s->q_ring.full[at.slot];
     if constexpr (KIND == KIND_FP8)
-        produce_fp8_tile<DIM>(
-            q_buffer(s, at), &s->q_scales[at.slot], &a->fp8_q,
-            fp8_tile_at(&a->fp8_q, &a->batch.queries, work, work->queries, work->query, work->head),
-            full);
+        produce_fp8_tile<DIM>(q_buffer(s, at), &s->q_scales[at.slot], &a->fp8[FP8_Q],
+                              fp8_tile_at(&a->fp8[FP8_Q], &a->batch.queries, work, work->queries,
+                                          work->query, work->head),
+                              full);
     else
         produce_tile<FWD_SHARED::QUERY_TILE, DIM>(&s->trim, q_buffer(s, at), &a->q,
                                                   query_source(a, work), full, EVICT_FIRST);
@@ -111,7 +111,8 @@ DEVICE_FN void produce_keys(const attn_fwd_args *a, FWD_SHARED *s, ring_position
                             tile_source keys) {
     mbarrier *full = &s->k_ring.full[at.slot];
     if constexpr (KIND == KIND_FP8)
-        produce_fp8_tile<DIM>(s->k[at.slot], &s->k_scales[at.slot], &a->fp8_k, keys.at.row, full);
+        produce_fp8_tile<DIM>(s->k[at.slot], &s->k_scales[at.slot], &a->fp8[FP8_K], keys.at.row,
+                              full);
     else
         produce_tile<FWD_SHARED::KEY_TILE, DIM>(&s->trim, s->k[at.slot], &a->k, keys, full,
                                                 EVICT_NORMAL);
@@ -123,7 +124,7 @@ DEVICE_FN void produce_values(const attn_fwd_args *a, FWD_SHARED *s, ring_positi
     mbarrier *full = &s->v_ring.full[at.slot];
     ring_wait_empty(&s->v_ring, at);
     if constexpr (KIND == KIND_FP8)
-        produce_fp8_tile<DIM>(s->v[at.slot], NULL, &a->fp8_v, values.at.row, full);
+        produce_fp8_tile<DIM>(s->v[at.slot], NULL, &a->fp8[FP8_V], values.at.row, full);
     else
         produce_tile<FWD_SHARED::KEY_TILE, VALUE_DIM(DIM)>(&s->trim, s->v[at.slot], &a->v, values,
                                                            full, EVICT_NORMAL);

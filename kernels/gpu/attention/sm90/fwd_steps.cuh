@@ -59,12 +59,11 @@ DEVICE_FN void step_in_fp8(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *
     float scores[FP8_SCORES];
     start_products<T, PRODUCT>(s, c, scores);
 
-    /* A factor of 0 would turn hidden scores into NaN. */
     fp8_scales keys = s->k_scales[c->k_at.slot];
     const float query_factor = a->scale_log2 * s->q_scales[c->q_at.slot].scale[c->warpgroup];
 #pragma unroll
     for (int block = 0; block < 2; block++)
-        keys.scale[block] = fmaf(keys.scale[block], query_factor, FLT_MIN);
+        keys.scale[block] = fp8_score_factor(query_factor, keys.scale[block]);
 
     await_scores<PRODUCT>(s, c, scores, c->key_tile - 1);
     hide_outside_band(scores, a, &s->work[c->q_at.slot], c);

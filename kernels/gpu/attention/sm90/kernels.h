@@ -25,7 +25,7 @@ enum {
 #define DQ_ROUNDS(dim) ((dim) > 128 ? 2 : 1)
 
 /* Every kind of variant takes bands, lengths, packing and sinks. A general one takes attn_options
- * too. An FP8 one, which only the forward has, reads fp8_tiles. */
+ * too. An FP8 one reads fp8_tiles. */
 typedef enum { KIND_PLAIN, KIND_GENERAL, KIND_FP8 } variant_kind;
 
 /* A CUtensorMap over (dim, position, head, batch). Reads outside the tensor give zeros. */
@@ -81,20 +81,22 @@ typedef struct {
     bool reads_chunks; /* the rows are dense and 16-byte aligned */
 } attn_mark_args;
 
-enum { FP8_TILE_ROWS = 128 };
+/* The backward has one FP8 variant. At head dim 256 there is no room for both forms of Q and dO. */
+enum { FP8_TILE_ROWS = 128, FP8_BWD_DIM = 128 };
 
-/* For each of a tile's two blocks of 64 rows. Keys and values share one record. */
+/* For each of a tile's two blocks of 64 rows. v shares the record of k, and dout that of q. */
 typedef struct __attribute__((aligned(16))) {
     float scale[2];                            /* of q or k */
     float value_exponent[2], value_inverse[2]; /* log2 and reciprocal of v's scale */
-    float unused[2];
+    float value_scale[2];                      /* of v or dout */
 } fp8_scales;
 
-/* q, k or v in E4M3, as scratch tiles (batch.h) that are copied to shared memory as they are: lines
- * of 128 bytes, swizzled as in pipeline.cuh. Rows past a sequence's end are zeros.
+/* An operand in E4M3, as scratch tiles (batch.h) that are copied to shared memory as they are:
+ * lines of 128 bytes, swizzled as in pipeline.cuh. Rows past a sequence's end are zeros.
  *
- * q and k: a line has 128 columns of a row, or at head dim 64 both row r and row r + 64.
- * v: a line is a column, with each 16 keys in the order 0 1 8 9 2 3 10 11 4 5 12 13 6 7 14 15. */
+ * By rows, a line has 128 columns of a row, or at head dim 64 both row r and row r + 64.
+ * The forward's v goes by columns: a line is one, with each 16 keys in the order
+ * 0 1 8 9 2 3 10 11 4 5 12 13 6 7 14 15. */
 typedef struct {
     uint8_t *bytes;
     fp8_scales *scales;
@@ -102,15 +104,24 @@ typedef struct {
     int zeros; /* the number of one more tile, which stands in for all that have no real row */
 } fp8_tiles;
 
+/* Of the tile that holds `position`, in a sequence that starts its head. */
+SHARED_FN int fp8_tile_number(const fp8_tiles *tiles, int batch, int head, int position) {
+    return (batch * tiles->heads + head) * tiles->in_head + position / FP8_TILE_ROWS;
+}
+
 typedef struct {
     tfan_attn_tensor tensor;
+    tfan_attn_tensor rounded; /* optional result: the tiles' real rows, in the tensor's dtype */
     batch_side side;
     int dim;
+    bool by_columns;
     fp8_tiles tiles;
 } fp8_operand;
 
+enum { FP8_Q, FP8_K, FP8_V, FP8_DOUT, FP8_OPERANDS };
+
 typedef struct {
-    fp8_operand operands[3]; /* q, k, v */
+    fp8_operand operands[FP8_OPERANDS]; /* the forward's end before dout */
 } attn_fp8_args;
 
 /* ---- Forward ---- */
@@ -138,7 +149,7 @@ typedef struct {
     float scale_log2; /* scale * log2(e), positive */
     attn_options options;
     tile_marks marks; /* by query */
-    fp8_tiles fp8_q, fp8_k, fp8_v;
+    fp8_tiles fp8[FP8_OPERANDS];
 } attn_fwd_args;
 
 typedef struct {
@@ -201,6 +212,7 @@ typedef struct {
     /* A unit goes through its key tile in this many sequences and key heads, each 1 or all, so that
      * one thread adds to an element of a broadcast dbias, in a fixed order. */
     int serial_sequences, serial_heads;
+    fp8_tiles fp8[FP8_OPERANDS];
 } attn_bwd_args;
 
 /* Finish writes tensor = factor * (the sum of `splits` sets of fragments). */

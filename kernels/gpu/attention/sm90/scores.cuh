@@ -2,6 +2,7 @@
  * queries by many keys; the backward's is TRANSPOSED, with 16 keys by many queries. */
 #pragma once
 
+#include <float.h>
 #include <math.h>
 
 #include "fragment.cuh"
@@ -11,6 +12,11 @@ typedef struct {
     int query, key; /* the first of each, counted from the sequence's start */
     int seq_q, seq_k;
 } score_block;
+
+/* For a product of FP8 tiles. It is never 0, which would turn hidden scores into NaN. */
+DEVICE_FN float fp8_score_factor(float query_factor, float key_scale) {
+    return fmaf(query_factor, key_scale, FLT_MIN);
+}
 
 /* Hides, in each of the thread's two rows, the block's columns from `end` on. */
 template <int COUNT>

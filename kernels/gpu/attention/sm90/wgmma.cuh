@@ -53,8 +53,9 @@ DEVICE_FN void start_column_products(float *d, const void *a, const void *b) {
 }
 
 /* start_row_products for the half of an FP8 tile `a` that is this warpgroup's; see fp8_tiles. */
-template <int DIM>
+template <int N, int DIM>
 DEVICE_FN void start_fp8_row_products(float *d, const void *a, int warpgroup, const void *b) {
+    static_assert(N == FP8_TILE_ROWS || DIM == 128, "only then is half a tile dense");
     constexpr int ROWS = FP8_TILE_ROWS, HALF_BYTES = DIM == 64 ? 64 : 64 * PANEL_ROW_BYTES;
     const uint32_t left = tile_descriptor<ROWS>(a) + warpgroup * (HALF_BYTES / 16);
     const uint32_t right = tile_descriptor<ROWS>(b);
@@ -65,7 +66,7 @@ DEVICE_FN void start_fp8_row_products(float *d, const void *a, int warpgroup, co
             wgmma_shared_fp8<64>(d, left + offset, right + offset, step > 0);
             wgmma_shared_fp8<64>(d + 32, left + offset, right + offset + HALF_BYTES / 16, step > 0);
         } else {
-            wgmma_shared_fp8<128>(d, left + offset, right + offset, step > 0);
+            wgmma_shared_fp8<N>(d, left + offset, right + offset, step > 0);
         }
     }
 }
@@ -80,5 +81,6 @@ DEVICE_FN void start_fp8_weighted_sum(float *d, const uint32_t *weights, const v
 #pragma unroll
         for (int column = 0; column < DIM; column += WIDTH)
             wgmma_registers_fp8<WIDTH>(d + column / 2, weights + 4 * step,
-                                       right + column_step<DIM>(step) + row_step(column / 16), add || step > 0);
+                                       right + column_step<DIM>(step) + row_step(column / 16),
+                                       add || step > 0);
 }
