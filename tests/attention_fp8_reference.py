@@ -50,10 +50,11 @@ def rounded(t, offsets=None, lengths=None):
     return result
 
 
-def with_rounded_inputs(problem):
+def with_rounded_inputs(problem, names=("q", "k", "v")):
+    sides = {name: "k" if name in ("k", "v") else "q" for name in names}
     return problem | {
         name: rounded(problem[name], problem.get(f"cu_seqlens_{side}"), problem.get(f"seqlens_{side}"))
-        for name, side in ("qq", "kk", "vk")
+        for name, side in sides.items()
     }
 
 
@@ -66,6 +67,13 @@ def runs_on_fp8_cores(problem):
     )
     is_plain = problem.get("backend", "native") == "native" and not problem.keys() & ON_ORDINARY_KERNELS
     return on_sm90 and q.dtype != torch.float32 and is_plain
+
+
+def backward_runs_on_fp8_cores(problem):
+    """It then rounds dout as it does q."""
+    widest = max(problem["q"].shape[-1], problem["v"].shape[-1])
+    without_probs = {name: value for name, value in problem.items() if name != "return_attn_probs"}
+    return 64 < widest <= 128 and runs_on_fp8_cores(without_probs)
 
 
 def in_float64(problem):
@@ -124,6 +132,8 @@ def check_fp8(problem):
     with Watcher():
         actual = run(problem, attend_fp8)
     quantised = with_rounded_inputs(problem)
+    if backward_runs_on_fp8_cores(problem):
+        quantised = with_rounded_inputs(quantised, ["dout"])
     if not runs_on_fp8_cores(problem):
         expected_of(quantised).assert_met_by(actual)
         return actual

@@ -26,7 +26,7 @@ def test_head_dims(make, d, dv):
 
 @fp8_dims
 @pytest.mark.parametrize(
-    "words", ["window", "seqlens", "sink+dlse", "causal+window+seqlens+sink", "bias+mask+dropout"]
+    "words", ["window", "seqlens", "sink+dlse", "causal+window+seqlens+sink", "probs", "bias+mask+dropout"]
 )
 @pytest.mark.parametrize("dtype", [FP16], ids=str)
 def test_options(make, d, words):
@@ -57,9 +57,10 @@ def test_few_queries_with_many_keys(make, d, sq, words):
     check_fp8(make.dense(2, sq, 1700, 4, 1, d, words=words))
 
 
+@pytest.mark.parametrize("d", [64, 128])
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
-def test_layouts_change_nothing_and_are_kept(make, layout):
-    problem = make.dense(3, 130, 200, 4, 2, 64, words="causal+deterministic")
+def test_layouts_change_nothing_and_are_kept(make, layout, d):
+    problem = make.dense(3, 130, 200, 4, 2, d, words="causal+deterministic")
     stored = problem | {name: stored_as(problem[name], layout) for name in ("q", "k", "v", "dout")}
     results = check_fp8(stored)
     assert differing(results, run(problem, attend_fp8)) == []
@@ -69,11 +70,11 @@ def test_layouts_change_nothing_and_are_kept(make, layout):
 
 @pytest.mark.parametrize("frozen", ["q", "kv"])
 def test_frozen_inputs(make, frozen):
-    check_fp8(make.dense(1, 70, 130, 2, 1, 64, frozen=tuple(frozen)))
+    check_fp8(make.dense(1, 70, 130, 2, 1, 128, frozen=tuple(frozen)))
 
 
 def test_broadcast_gradient(make):
-    check_fp8(make.dense(2, 70, 130, 2, 1, 64) | {"dout": make.normal().expand(2, 70, 2, 64)})
+    check_fp8(make.dense(2, 70, 130, 2, 1, 128) | {"dout": make.normal().expand(2, 70, 2, 128)})
 
 
 @on_gpu
@@ -102,6 +103,7 @@ def scale_blocks(t, exponents):
         ("v", [-20, -8, 0, 4, 15, 30]),
         ("v", [30, 15, 4, 0, -8, -20]),
         ("v", [0, 3, -2, 9, -9, 1]),
+        ("dout", [-3, 0, -20, 2, -1, -40]),
     ],
     ids=str,
 )
@@ -118,15 +120,13 @@ def test_a_window_leaves_large_values_behind(make):
 
 
 @pytest.mark.parametrize(("dtype", "exponent"), [(BF16, 40), (FP16, 6)], ids=str)
-def test_powers_of_two_pass_through_exactly(make, exponent):
-    q, k, v = (rounded(make.normal(1, 200, 2, 64)) for _ in range(3))
-    factor = 2.0**exponent
-    scaled = turbofan.flash_attn_fp8_func(q * factor, k / factor, v * factor, causal=True)
-    expected = turbofan.flash_attn_fp8_func(q, k, v, causal=True)
-    torch.testing.assert_close(scaled / factor, expected, rtol=0, atol=torch.finfo(q.dtype).smallest_normal)
+@fp8_dims
+def test_very_large_and_small_tensors(make, d, exponent):
+    problem, factor = make.dense(1, 200, 200, 2, 1, d, words="causal"), 2.0**exponent
+    check_fp8(problem | {"q": problem["q"] * factor, "k": problem["k"] / factor, "v": problem["v"] * factor})
 
 
-@pytest.mark.parametrize("name", ["q", "k", "v"])
+@pytest.mark.parametrize("name", ["q", "k", "v", "dout"])
 @pytest.mark.parametrize("rows", [slice(0, 64), slice(64, 192), slice(None)], ids=["first", "middle", "all"])
 def test_zero_blocks(make, name, rows):
     problem = make.dense(1, 260, 260, 2, 1, 128, words="causal")

@@ -133,11 +133,11 @@ def test_cudnn_back_end(make, words):
     torch.testing.assert_close(actual["dq"], expected["dq"])
 
 
-@pytest.mark.parametrize("words", ["plain", "softcap"])
+@pytest.mark.parametrize(("d", "words"), [(64, "plain"), (128, "plain"), (64, "softcap")])
 @pytest.mark.parametrize("name", ["q", "k", "v"])
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
-def test_a_nan_or_infinity_spoils_its_block_and_no_other_head(make, words, name, value):
-    problem = make.dense(2, 150, 150, 2, 2, 64, words=words)
+def test_a_nan_or_infinity_spoils_its_block_and_no_other_head(make, d, words, name, value):
+    problem = make.dense(2, 150, 150, 2, 2, d, words=words)
     problem[name][1, 100, 0, 5] = value
     spoilt = torch.zeros_like(problem["dout"], dtype=torch.bool)
     spoilt[1, slice(64, 128) if name == "q" else slice(None), 0] = True
@@ -149,10 +149,20 @@ def test_a_nan_or_infinity_spoils_its_block_and_no_other_head(make, words, name,
 @pytest.mark.parametrize(
     "sizes", [(0, 5, 5, 2, 2), (2, 0, 5, 2, 2), (2, 5, 0, 2, 2), (2, 5, 5, 0, 0), (2, 5, 5, 0, 2)]
 )
-def test_empty_tensors(make, sizes):
-    problem = make.dense(*sizes, 64)
+@pytest.mark.parametrize("d", [64, 128])
+def test_empty_tensors(make, sizes, d):
+    problem = make.dense(*sizes, d)
     with Watcher():
         assert differing(run(problem, attend_fp8), run(problem)) == []
+
+
+@pytest.mark.parametrize("d", [64, 128])
+def test_an_overflowed_gradient_is_not_hidden(make, d):
+    problem = make.dense(1, 70, 70, 2, 2, d)
+    problem["dout"][0, 3, 1, 5] = math.inf
+    results = run(problem, attend_fp8)
+    for name in ("dq", "dk", "dv"):
+        assert results[name].isfinite().all((0, 1, 3)).tolist() == [True, False]
 
 
 def test_only_the_inputs_are_saved_and_they_are_left_alone(make):

@@ -266,9 +266,10 @@ def flash_attn_fp8_func(
     Each 64 real rows of a head share a scale, which is a power of two. The gradients are straight-through:
     those of attention at the quantised values.
 
-    On sm_90 the forward runs on FP8 tensor cores, and rounds the weights to E4M3 too. With `dropout_p`,
-    `bias`, `alibi_slopes`, `softcap`, `mask` or `return_attn_probs`, and on other devices and back ends, the
-    quantised values go through the ordinary kernels, which is no faster than `flash_attn_func`.
+    On sm_90 the forward runs on FP8 tensor cores, and rounds the weights to E4M3 too. At head dims from 65
+    to 128, two of the backward's five products run there too, and it quantises the incoming gradient like q.
+    With `dropout_p`, `bias`, `alibi_slopes`, `softcap`, `mask` or `return_attn_probs`, and on other devices
+    and back ends, the quantised values go through the ordinary kernels, which saves no time.
 
     Args:
         fp8_config: None, or the config that says the same: E4M3, `BLOCKWISE`, `block_size=64`.
