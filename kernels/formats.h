@@ -59,12 +59,15 @@ SHARED_FN uint8_t fp8_encode(tfan_format format, float value) {
     const int dropped = 23 - fp8_mantissa_bits(format), bias = fp8_bias(format);
     const uint32_t magnitude = magnitude_bits(value), largest = f32_bits(fp8_largest(format));
     const uint32_t clamped = magnitude < largest ? magnitude : largest;
+    const uint32_t least_normal = f32_bits(power_of_two(1 - bias));
     /* This addend's last bit is worth one subnormal step, so the adder rounds. */
     const float rounder = power_of_two(1 - bias + dropped);
     const uint32_t subnormal = f32_bits(f32_from_bits(clamped) + rounder) - f32_bits(rounder);
     const uint32_t below_half = (1u << (dropped - 1)) - 1, is_odd = clamped >> dropped & 1;
     const uint32_t normal = (clamped - ((127u - bias) << 23) + below_half + is_odd) >> dropped;
-    const uint32_t code = clamped < f32_bits(power_of_two(1 - bias)) ? subnormal : normal;
+    /* A mask, since compilers make no vector code of an addition that only one branch needs. */
+    const uint32_t is_subnormal = -(uint32_t)(clamped < least_normal);
+    const uint32_t code = (subnormal & is_subnormal) | (normal & ~is_subnormal);
     const uint32_t sign = fp8_is_fnuz(format) && code == 0 ? 0 : f32_bits(value) >> 24 & 0x80;
     const uint32_t nan = fp8_is_fnuz(format) ? 0x80 : 0x7F;
     return (uint8_t)(magnitude > F32_INFINITY ? nan : sign | code);

@@ -49,7 +49,7 @@ DEVICE_FN void raise_col_maxima(const quantize_job &job, x_packet<T> by_column, 
     __shared__ x_packet<T> by_group[ROW_GROUPS<T>][ROW_PACKETS<T>];
     by_group[my_row_group<T>()][my_packet<T>()] = by_column;
     __syncthreads();
-    const int col = (int)threadIdx.x;
+    const int col = (int)(threadIdx.x % QUANT_THREADS);
     if (col >= within_tile(job.p.cols - first_col)) return;
     uint32_t largest = 0;
     UNROLL for (const auto &group : by_group)
@@ -73,5 +73,9 @@ static __global__ void __launch_bounds__(QUANT_THREADS, 4) line_amax(KERNEL_ARGS
     if (a.job.col_maxima) raise_col_maxima<T>(a.job, by_column, tile.col);
 }
 
-const void *const tensor_amax_kernels[] = BY_DTYPE(tensor_amax);
-const void *const line_amax_kernels[] = BY_DTYPE(line_amax);
+const void *const tensor_amax_kernels[] = {(const void *)tensor_amax<TFAN_F32>,
+                                           (const void *)tensor_amax<TFAN_BF16>,
+                                           (const void *)tensor_amax<TFAN_F16>};
+const void *const line_amax_kernels[] = {(const void *)line_amax<TFAN_F32>,
+                                         (const void *)line_amax<TFAN_BF16>,
+                                         (const void *)line_amax<TFAN_F16>};

@@ -115,7 +115,7 @@ static __global__ void __launch_bounds__(QUANT_THREADS, 4) quantize_fp8(
     const corner tile = corner_of(a, blockIdx.x);
     /* These loads are first used after the tile's, so that all are in flight together. */
     const float given = p.given_amax ? *p.given_amax : 0, measured = p.amax ? *p.amax : 0;
-    const int thread = (int)threadIdx.x;
+    const int thread = (int)(threadIdx.x % QUANT_THREADS);
     const bool has_row = a.job.row_maxima && thread < within_tile(p.rows - tile.row);
     const bool has_col = a.job.col_maxima && thread < within_tile(p.cols - tile.col);
     const uint32_t row_maximum = has_row ? a.job.row_maxima[tile.row + thread] : 0;
@@ -142,4 +142,6 @@ static __global__ void __launch_bounds__(QUANT_THREADS, 4) quantize_fp8(
     if (p.transposed.scales) write_copy<T, true>(p, tile, scaling, col_maxima);
 }
 
-const void *const quantize_fp8_kernels[] = BY_DTYPE(quantize_fp8);
+const void *const quantize_fp8_kernels[] = {(const void *)quantize_fp8<TFAN_F32>,
+                                            (const void *)quantize_fp8<TFAN_BF16>,
+                                            (const void *)quantize_fp8<TFAN_F16>};

@@ -112,7 +112,3 @@ DEVICE_FN void store_tensor_scale(const tfan_quantize_params &p, float scale) {
     if (p.plain.scales) *(float *)p.plain.scales = scale;
     if (p.transposed.scales) *(float *)p.transposed.scales = scale;
 }
-
-#define BY_DTYPE(kernel)                                                                           \
-    {(const void *)kernel<TFAN_F32>, (const void *)kernel<TFAN_BF16>,                              \
-     (const void *)kernel<TFAN_F16>}
