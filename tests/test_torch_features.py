@@ -49,6 +49,10 @@ def rows_and_vectors(rows, vectors):
     return lambda b, s: [(b, s, 64)] * rows + [(64,)] * vectors
 
 
+def linear_shapes(batch, length):
+    return [(batch, length, 200), (136, 200), (136,)]
+
+
 def counting(like, count, dtype=torch.int32):
     return torch.arange(count, dtype=dtype, device=like.device)
 
@@ -110,6 +114,8 @@ DIFFERENTIABLE = [
     Operator("layernorm", rows_and_vectors(1, 2), (("zero_centered", True),)),
     Operator("dual_rmsnorm", lambda b, s: [(b, s, 64), (64,), (b, s, 24), (24,)]),
     Operator("scaled_softmax", lambda b, s: [(b, s, s + 3)], (("scale", 0.5), ("causal", True))),
+    Operator("fp8_linear", linear_shapes, (("recipe", "blockwise"), ("format", "hybrid"))),
+    Operator("mxfp4_linear", linear_shapes),
 ]
 WRITING = [
     Operator(name, rows_and_vectors(2, 1), writes=True)

@@ -9,6 +9,7 @@ from ._attention import (
     flash_attn_varlen_func,
 )
 from ._fp8_config import Float8QuantConfig, Format, ScaleDtype, ScalingGranularity, ScalingStrategy
+from ._linear import fp8_linear, mxfp4_linear
 from ._norm import (
     add_rmsnorm,
     dual_rmsnorm,
@@ -38,11 +39,13 @@ __all__ = [
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "fp8_linear",
     "fused_add_rmsnorm",
     "gemma_add_rmsnorm",
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
     "layernorm",
+    "mxfp4_linear",
     "quantize_fp8",
     "quantize_mxfp4",
     "rmsnorm",
