@@ -1,6 +1,7 @@
 """Small Megatron GPTs for the tests. Run as a script, it is one rank of the tensor-parallel test."""
 
 import os
+import subprocess
 import sys
 from contextlib import contextmanager
 from datetime import timedelta
@@ -211,6 +212,20 @@ def forward_and_backward(model, device="cpu"):
 def logits_and_gradients(model, device="cpu"):
     logits = forward_and_backward(model, device)
     return {"logits": logits} | {name: weight.grad for name, weight in model.named_parameters()}
+
+
+def run_two_ranks(script, folder):
+    """Runs `script RANK FOLDER` twice, on the CPU, and returns what each rank saved."""
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    ranks = [
+        subprocess.Popen([sys.executable, script, str(rank), folder], env=environment) for rank in range(2)
+    ]
+    try:
+        assert [rank.wait(timeout=600) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
 
 
 def run_tensor_parallel_rank(rank, folder):

@@ -1,8 +1,5 @@
 """Whole GPT models against the real Megatron Core and its stock local modules."""
 
-import os
-import subprocess
-import sys
 from importlib.metadata import version
 
 import pytest
@@ -130,18 +127,7 @@ def test_checkpoints_load_both_ways(on_cpu, model):
 
 @pytest.fixture(scope="module")
 def tensor_parallel_results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tensor_parallel")
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    ranks = [
-        subprocess.Popen([sys.executable, megatron_models.__file__, str(rank), folder], env=environment)
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(timeout=600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+    return megatron_models.run_two_ranks(megatron_models.__file__, tmp_path_factory.mktemp("tensor_parallel"))
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])

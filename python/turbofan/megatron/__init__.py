@@ -1,4 +1,4 @@
-"""Turbofan's attention and norms as Megatron Core modules: `GPTModel(config, gpt_spec(config), ...)`."""
+"""Turbofan's operators as Megatron Core modules: `GPTModel(config, gpt_spec(config), ...)`."""
 
 try:
     import megatron.core  # noqa: F401
@@ -13,8 +13,26 @@ except ModuleNotFoundError as error:
 
 from ._attention import TurboLocalAttention
 from ._cpu import allow_cpu
+from ._linear import (
+    Float8ColumnParallelLinear,
+    Float8RowParallelLinear,
+    MXFP4ColumnParallelLinear,
+    MXFP4RowParallelLinear,
+)
 from ._norm import TurboNorm
-from ._provider import TurboLocalSpecProvider
+from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider, TurboMXFP4LocalSpecProvider
 from ._spec import gpt_spec
 
-__all__ = ["TurboLocalAttention", "TurboLocalSpecProvider", "TurboNorm", "allow_cpu", "gpt_spec"]
+__all__ = [
+    "Float8ColumnParallelLinear",
+    "Float8RowParallelLinear",
+    "MXFP4ColumnParallelLinear",
+    "MXFP4RowParallelLinear",
+    "TurboFloat8LocalSpecProvider",
+    "TurboLocalAttention",
+    "TurboLocalSpecProvider",
+    "TurboMXFP4LocalSpecProvider",
+    "TurboNorm",
+    "allow_cpu",
+    "gpt_spec",
+]

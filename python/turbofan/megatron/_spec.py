@@ -8,11 +8,13 @@ from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_decoder_block_spec,
     get_mlp_module_spec_for_backend,
 )
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig, multi_latent_attention
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
-from ._provider import TurboLocalSpecProvider
+from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider
 from ._settings import refuse, require_settings
 
 # Other values need layer classes that the local spec lacks.
@@ -38,7 +40,8 @@ def gpt_spec(
     """The `transformer_layer_spec` for `GPTModel`: this pipeline stage's layers and the final norm.
 
     It has the structure and the checkpoint keys of Megatron's local spec for `config` (dense or MoE, GQA or
-    MLA, q and k norms), with the modules of `provider`, by default `TurboLocalSpecProvider()`.
+    MLA, q and k norms), with the modules of `provider`, by default `TurboLocalSpecProvider()`, or
+    `TurboFloat8LocalSpecProvider()` if `config.fp8` is set.
     `vp_stage` is the virtual pipeline stage, where there are any.
     """
     require_settings("gpt_spec", config, _SUPPORTED_SETTINGS)
@@ -48,7 +51,14 @@ def gpt_spec(
         remedy = "this megatron-core needs Transformer Engine for it, so install that or megatron-core 0.19"
         refuse("gpt_spec", "multi_latent_attention", True, remedy)
     if provider is None:
-        provider = TurboLocalSpecProvider()
+        provider = TurboFloat8LocalSpecProvider() if config.fp8 else TurboLocalSpecProvider()
+    for switch, quantizing in (
+        ("fp8", "TurboFloat8LocalSpecProvider"),
+        ("fp4", "TurboMXFP4LocalSpecProvider"),
+    ):
+        if getattr(config, switch, None) and provider.column_parallel_linear() is ColumnParallelLinear:
+            remedy = f"set {switch}=None in the config, or pass {quantizing}()"
+            refuse(f"gpt_spec with {type(provider).__name__}", switch, getattr(config, switch), remedy)
     if provider.fuse_layernorm_and_linear():
         remedy = "pass one whose norms are separate from its linear layers, such as TurboLocalSpecProvider()"
         refuse("gpt_spec", "provider", type(provider).__name__, remedy)
@@ -60,10 +70,21 @@ def gpt_spec(
         qk_l2_norm=getattr(config, "qk_l2_norm", False),
         vp_stage=vp_stage,
     )
+    layers = enumerate(stock.layer_specs, start=get_transformer_layer_offset(config, vp_stage))
     return TransformerBlockSubmodules(
-        layer_specs=[_layer_spec(layer, config, provider) for layer in stock.layer_specs],
+        layer_specs=[
+            _layer_spec(layer, config, _provider_of(index, config, provider)) for index, layer in layers
+        ],
         layer_norm=provider.layer_norm(rms_norm=config.normalization == "RMSNorm"),
     )
+
+
+def _provider_of(index: int, config: TransformerConfig, provider: BackendSpecProvider) -> BackendSpecProvider:
+    """`index` counts the layers of all pipeline stages, from 0."""
+    if not (config.first_last_layers_bf16 and isinstance(provider, TurboLocalSpecProvider)):
+        return provider
+    end = config.num_layers - config.num_layers_at_end_in_bf16
+    return provider._for_layer(low_precision=config.num_layers_at_start_in_bf16 <= index < end)
 
 
 def _layer_spec(stock: ModuleSpec, config: TransformerConfig, provider: BackendSpecProvider) -> ModuleSpec:

@@ -1,0 +1,92 @@
+"""Reads the FP8 and FP4 settings of a config, and refuses those that the linear layers cannot honour."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from megatron.core.transformer import TransformerConfig
+
+from ._settings import refuse, require_settings
+
+FP8_RECIPES = ("tensorwise", "rowwise", "blockwise", "delayed")
+FP8_FORMATS = ("e4m3", "hybrid")
+BACKWARD_PRECISIONS = ("mxfp4", "fp8")
+
+_SUPPORTED_SETTINGS = {
+    "fp8_param": False,
+    "fp4_param": False,
+    "fp8_quantizer_factory": None,
+    "fp4_quantizer_factory": None,
+    "fp8_recipe_attrs": None,
+    "fp4_recipe_attrs": None,
+    "fp8_interval": 1,
+    "fp8_output_proj": False,
+    "tp_only_amax_red": False,
+    "keep_mtp_in_bf16": False,
+}
+
+# With config.fp8 or config.fp4 set, Megatron recomputes these through Transformer Engine.
+_RECOMPUTED_BY_ENGINE = {"mlp", "moe", "shared_experts", "layernorm"}
+
+
+def check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
+
+
+def check_settings(who: str, config: TransformerConfig, switch: str) -> None:
+    """`switch` is the setting, "fp8" or "fp4", that may ask for this layer's precision."""
+    require_settings(who, config, _SUPPORTED_SETTINGS | {"fp4" if switch == "fp8" else "fp8": None})
+    if switch == "fp4":
+        require_settings(who, config, {"fp8_margin": 0})
+    value = getattr(config, switch, None)
+    if value and _recomputes_by_engine(config) and find_spec("transformer_engine") is None:
+        remedy = (
+            f"Megatron would need Transformer Engine to recompute, so set {switch}=None in the config and "
+            "give the recipe to the provider"
+        )
+        refuse(who, switch, value, remedy)
+
+
+def _recomputes_by_engine(config: TransformerConfig) -> bool:
+    if config.recompute_granularity == "selective":
+        return not _RECOMPUTED_BY_ENGINE.isdisjoint(config.recompute_modules or ())
+    return bool(config.recompute_granularity == "full")
+
+
+def fp8_choices(
+    who: str, config: TransformerConfig, recipe: str | None, format: str | None
+) -> tuple[str, str]:
+    """The recipe and the format: as given, else the config's if it asks for FP8, else the defaults."""
+    asked = getattr(config, "fp8", None)
+    if recipe is None and asked:
+        recipe = getattr(config.fp8_recipe, "value", config.fp8_recipe)
+        if recipe not in FP8_RECIPES:
+            refuse(who, "fp8_recipe", recipe, "set fp8_recipe='tensorwise', 'blockwise' or 'delayed'")
+    recipe = "tensorwise" if recipe is None else recipe
+    if format is None:
+        # One scale for a whole gradient needs E5M2's range.
+        format = asked or ("hybrid" if recipe in ("tensorwise", "delayed") else "e4m3")
+    check_choice("recipe", recipe, FP8_RECIPES)
+    check_choice("format", format, FP8_FORMATS)
+
+    if recipe != "delayed":
+        require_settings(f"{who} with recipe={recipe!r}", config, {"fp8_margin": 0})
+        return recipe, format
+    check_choice("fp8_amax_compute_algo", config.fp8_amax_compute_algo, ("most_recent", "max"))
+    if config.fp8_amax_history_len < 1:
+        raise ValueError(f"fp8_amax_history_len is {config.fp8_amax_history_len}; it must be at least 1")
+    return recipe, format
+
+
+def mxfp4_choices(
+    config: TransformerConfig, backward_precision: str | None, stochastic_rounding: bool | None
+) -> tuple[str, bool]:
+    """As given, else by the fields that Primus adds to a config, else the defaults."""
+    if backward_precision is None:
+        backward_precision = getattr(config, "mxfp4_backward_precision", None) or "mxfp4"
+    if stochastic_rounding is None:
+        stochastic_rounding = bool(getattr(config, "mxfp4_gradient_stochastic_rounding", False))
+    check_choice("backward_precision", backward_precision, BACKWARD_PRECISIONS)
+    if stochastic_rounding and backward_precision == "fp8":
+        raise ValueError("stochastic_rounding is True; it needs backward_precision='mxfp4'")
+    return backward_precision, stochastic_rounding

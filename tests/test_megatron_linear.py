@@ -1,0 +1,405 @@
+"""The FP8 and MXFP4 layers and their providers, in the real Megatron Core."""
+
+import functools
+from importlib.metadata import version
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+pytest.importorskip("megatron.core")
+
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import TransformerConfig
+
+import megatron_linears
+import megatron_models
+import turbofan
+from linear_reference import FP8, MXFP4, TENSORWISE, assert_same_products, operands, products, run
+from megatron_linears import (
+    CALM,
+    EXPERTS,
+    PROVIDERS,
+    QUANTIZED,
+    kinds_of_linear,
+    main_grads,
+    make_gpt,
+    make_linear,
+)
+from megatron_models import (
+    MLA,
+    config_with,
+    logits_and_gradients,
+    make_config,
+    make_model,
+    relative_error,
+    roughen,
+)
+from turbofan.megatron import (
+    TurboFloat8LocalSpecProvider,
+    TurboLocalSpecProvider,
+    TurboMXFP4LocalSpecProvider,
+    _spec,
+    gpt_spec,
+)
+from watcher import Watcher
+
+pytestmark = pytest.mark.filterwarnings("ignore:This device has no FP4 tensor cores")
+
+on_cpu, on_device = megatron_models.on_cpu, megatron_models.on_device
+both_sides = pytest.mark.parametrize("side", ["column", "row"])
+both_formats = pytest.mark.parametrize("provider", ["tensorwise", "mxfp4"])
+needs_experts = pytest.mark.skipif(
+    version("megatron-core").startswith("0.16."), reason="megatron-core 0.16 needs Transformer Engine for MoE"
+)
+STOCK = {ColumnParallelLinear, RowParallelLinear}
+
+
+def as_function(layer):
+    return lambda x, weight, bias: torch.func.functional_call(layer, {"weight": weight, "bias": bias}, x)[0]
+
+
+def assert_computes(recipe, layer, device="cpu"):
+    inputs = operands(device, torch.float32, 40, 64, 48)
+    assert_same_products(run(as_function(layer), *inputs), products(recipe, *inputs))
+
+
+def assert_near_stock(actual, expected, noise):
+    """Further off than rounding, so something was quantised, and no further than the format's noise."""
+    assert actual.keys() == expected.keys()
+    assert relative_error(actual["logits"], expected["logits"]) > noise / 50
+    for name, wanted in expected.items():
+        assert (actual[name] - wanted).norm() <= noise * wanted.norm(), name
+
+
+@both_sides
+@pytest.mark.parametrize("recipe", FP8 + MXFP4, ids=str)
+def test_the_provider_carries_the_recipe(on_device, recipe, side):
+    kind = TurboMXFP4LocalSpecProvider if recipe.forward == "mxfp4" else TurboFloat8LocalSpecProvider
+    assert_computes(recipe, make_linear(kind(**recipe.options), side, device=on_device), on_device)
+
+
+def test_providers_work_with_no_arguments(on_cpu):
+    fp8, mxfp4 = TurboFloat8LocalSpecProvider(), TurboMXFP4LocalSpecProvider()
+    classes = [slot() for p in (fp8, mxfp4) for slot in (p.column_parallel_linear, p.row_parallel_linear)]
+    assert tuple(classes) == QUANTIZED
+    assert_computes(TENSORWISE, make_linear(fp8))
+    assert_computes(MXFP4[0], make_linear(mxfp4))
+
+
+@pytest.mark.parametrize(
+    ("given", "settings", "expected"),
+    [
+        ({}, {"fp8": "e4m3"}, ("delayed", "e4m3")),
+        ({}, {"fp8": "hybrid", "fp8_recipe": "blockwise"}, ("blockwise", "hybrid")),
+        ({}, {"fp8_recipe": "blockwise"}, ("tensorwise", "hybrid")),
+        ({"recipe": "rowwise"}, {}, ("rowwise", "e4m3")),
+        ({"recipe": "rowwise"}, {"fp8": "hybrid", "fp8_recipe": "mxfp8"}, ("rowwise", "hybrid")),
+        ({"format": "e4m3"}, {"fp8": "hybrid", "fp8_recipe": "tensorwise"}, ("tensorwise", "e4m3")),
+    ],
+)
+def test_the_config_fills_in_what_the_provider_leaves_open(on_cpu, given, settings, expected):
+    layer = make_linear(TurboFloat8LocalSpecProvider(**given), config=make_config(**settings))
+    assert (layer.recipe, layer.format) == expected
+    assert "recipe={}, format={}".format(*expected) in repr(layer)
+
+
+def test_primuss_config_fields_are_read(on_cpu):
+    provider = TurboMXFP4LocalSpecProvider()
+    assert_computes(MXFP4[1], make_linear(provider, config=config_with("mxfp4_backward_precision", "fp8")))
+    layer = make_linear(provider, config=config_with("mxfp4_gradient_stochastic_rounding", True))
+    inputs, results = operands("cpu", torch.float32, 40, 64, 48), []
+    for function in (as_function(layer), functools.partial(turbofan.mxfp4_linear, stochastic_rounding=True)):
+        torch.manual_seed(1)
+        results.append(run(function, *inputs))
+    assert all(map(torch.equal, *results))
+
+
+@both_formats
+def test_fp8_wgrad_off_leaves_that_product_unquantised(on_device, dtype, provider):
+    layer = make_linear(PROVIDERS[provider], config=make_config(dtype, fp8_wgrad=False), device=on_device)
+    x, _, _, dy = inputs = operands(on_device, dtype, 40, 64, 48)
+    expected = products(MXFP4[0] if provider == "mxfp4" else TENSORWISE, *inputs)
+    expected[2] = (dy.double().T @ x.double()).cpu()
+    assert_same_products(run(as_function(layer), *inputs), expected)
+
+
+@both_sides
+@pytest.mark.parametrize("provider", ["tensorwise", "blockwise", "mxfp4"])
+def test_fused_accumulation_adds_to_main_grad_in_fp32(on_device, dtype, provider, side):
+    config = make_config(dtype, gradient_accumulation_fusion=True)
+    layer = make_linear(PROVIDERS[provider], side, config, device=on_device)
+    assert layer.config is config
+    assert config.gradient_accumulation_fusion
+    x, _, _, dy = operands(on_device, dtype, 40, 64, 48)
+    layer.weight.main_grad = torch.ones_like(layer.weight, dtype=torch.float32)
+    for y in [layer(x)[0] for _ in range(2)]:
+        y.backward(dy)
+    recipe = {"tensorwise": TENSORWISE, "blockwise": FP8[4], "mxfp4": MXFP4[0]}[provider]
+    assert_same_products([layer.weight.main_grad], [1 + 2 * products(recipe, x, layer.weight, None, dy)[2]])
+    assert layer.weight.grad_added_to_main_grad
+    assert not layer.weight.grad.any()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_megatrons_ddp_accumulates_every_gradient_once(on_cpu, fused, overlap):
+    expected = logits_and_gradients(make_gpt("blockwise", make_config(**CALM)))
+    model = make_gpt("blockwise", make_config(**CALM))
+    for layer in model.modules():
+        if isinstance(layer, QUANTIZED):
+            layer.gradient_accumulation_fusion = fused
+    actual = main_grads(model, microbatches=2, overlap_grad_reduce=overlap)
+    torch.testing.assert_close(
+        actual, {name: t if name == "logits" else 2 * t for name, t in expected.items()}
+    )
+    assert model.decoder.layers[0].mlp.linear_fc1.weight.grad_added_to_main_grad == fused
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@both_formats
+def test_layers_compile_whole_and_leave_main_grad_to_the_hook(on_cpu, provider):
+    config = make_config(gradient_accumulation_fusion=True)
+    first, second = (make_linear(PROVIDERS[provider], side, config, (64, 64)) for side in ("column", "row"))
+
+    def block(x):
+        return second(first(x)[0])[0]
+
+    x, _, _, dy = operands("cpu", torch.float32, 40, 64, 64)
+    expected = torch.autograd.grad(block(x), first.weight, dy)
+    first.weight.main_grad, first.weight.grad_added_to_main_grad = torch.zeros(64, 64), False
+    with torch.compiler.set_stance("default"):
+        torch.compile(block, fullgraph=True, backend="aot_eager")(x).backward(dy)
+    assert torch.equal(first.weight.grad, *expected)
+    assert not first.weight.grad_added_to_main_grad
+    assert not first.weight.main_grad.any()
+
+
+@both_sides
+@both_formats
+def test_a_frozen_weight_is_still_quantised_and_gets_no_gradient(on_cpu, provider, side):
+    layer = make_linear(PROVIDERS[provider], side, make_config(gradient_accumulation_fusion=True))
+    x, _, _, dy = operands("cpu", torch.float32, 40, 64, 48)
+    expected = torch.autograd.grad(layer(x.requires_grad_())[0], x, dy)
+    layer.requires_grad_(False).weight.main_grad = torch.zeros(48, 64)
+    layer(x)[0].backward(dy)
+    assert torch.equal(x.grad, *expected)
+    assert layer.weight.grad is None
+    assert not layer.weight.main_grad.any()
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize(
+    "settings", [pytest.param({}, id="dense"), pytest.param(EXPERTS, id="experts", marks=needs_experts)]
+)
+def test_a_model_is_near_stock_and_shares_its_state_dict(on_device, dtype, provider, settings):
+    config = make_config(dtype, **CALM | settings)
+    ours, stock = make_gpt(provider, config, on_device), make_gpt(None, config, on_device)
+    assert kinds_of_linear(ours.decoder) == set(QUANTIZED[2:] if provider == "mxfp4" else QUANTIZED[:2])
+    for source, target in ((ours, stock), (stock, ours)):
+        target.load_state_dict(roughen(source).state_dict(), strict=True)
+        torch.testing.assert_close([*ours.parameters()], [*stock.parameters()], rtol=0, atol=0)
+    keys = [{name: shard.key for name, shard in gpt.sharded_state_dict().items()} for gpt in (ours, stock)]
+    assert keys[0] == keys[1]
+
+    actual, expected = (logits_and_gradients(gpt, on_device) for gpt in (ours, stock))
+    assert_near_stock(actual, expected, 0.6 if provider == "mxfp4" else 0.2)
+    if settings:
+        assert not actual["decoder.layers.0.mlp.experts.local_experts.1.linear_fc1.weight"].any()
+
+
+def test_mla_keeps_the_down_projections_that_megatron_insists_on(on_cpu, monkeypatch):
+    """Releases that cannot run MLA without Transformer Engine can still build it."""
+    runs = not _spec._MLA_NEEDS_TRANSFORMER_ENGINE and not version("megatron-core").startswith("0.16.")
+    monkeypatch.setattr(_spec, "_MLA_NEEDS_TRANSFORMER_ENGINE", False)
+    config = make_config(**CALM | MLA)
+    ours = make_gpt("blockwise", config)
+    attention = ours.decoder.layers[0].self_attention
+    quantized = {name for name, layer in attention.named_children() if isinstance(layer, QUANTIZED)}
+    assert quantized == {"linear_q_up_proj", "linear_kv_up_proj", "linear_proj"}
+    if runs:
+        assert_near_stock(logits_and_gradients(ours), logits_and_gradients(make_gpt(None, config)), 0.2)
+
+
+@pytest.mark.parametrize("provider", ["delayed", "mxfp4"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        megatron_models.MODELS["full_recompute"],
+        {"recompute_granularity": "selective", "recompute_modules": ["mlp"]},
+    ],
+    ids=["full", "mlp"],
+)
+def test_megatrons_recompute_changes_nothing(on_cpu, provider, settings):
+    # Megatron cannot recompute an MLP that returns its bias.
+    results = [
+        megatron_linears.train(make_gpt(provider, make_config(**CALM | s, add_bias_linear=False)), 2)
+        for s in (settings, {})
+    ]
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("settings", [{"fp8": "hybrid"}, {"fp8": "e4m3", "fp8_recipe": "blockwise"}], ids=str)
+def test_config_fp8_alone_picks_the_provider(on_cpu, settings):
+    recipe = settings.get("fp8_recipe", "delayed")
+    models = make_model(gpt_spec, make_config(**CALM | settings)), make_gpt(recipe, make_config(**CALM))
+    assert all(map(torch.equal, *(megatron_linears.train(model, 2) for model in models)))
+
+
+def test_config_fp4_goes_with_the_mxfp4_provider(on_cpu):
+    models = (make_gpt("mxfp4", make_config(**CALM | settings)) for settings in ({"fp4": "e2m1"}, {}))
+    assert all(map(torch.equal, *(megatron_linears.train(model, 1) for model in models)))
+
+
+def runs_fp8_attention(layer):
+    with Watcher() as watcher:
+        layer(torch.randn(16, 1, 64, dtype=torch.bfloat16), attention_mask=None)
+    ((op, args, _),) = [call for call in watcher.turbofan_calls if "_attn_fwd" in str(call[0])]
+    return args[[argument.name for argument in op._schema.arguments].index("fp8")]
+
+
+@pytest.mark.parametrize(
+    "kind", [TurboLocalSpecProvider, TurboFloat8LocalSpecProvider, TurboMXFP4LocalSpecProvider]
+)
+@pytest.mark.parametrize(("given", "configured"), [(None, False), (None, True), (True, False), (False, True)])
+def test_fp8_attention_on_any_provider(on_cpu, dtype, kind, given, configured):
+    config = make_config(dtype, num_layers=1, fp8_dot_product_attention=configured)
+    model = make_model(functools.partial(gpt_spec, provider=kind(fp8_attention=given)), config)
+    assert runs_fp8_attention(model.decoder.layers[0]) == (configured if given is None else given)
+
+
+@needs_experts
+@pytest.mark.parametrize("kind", [TurboFloat8LocalSpecProvider, TurboMXFP4LocalSpecProvider])
+def test_first_and_last_layers_stay_in_bf16(on_cpu, dtype, kind):
+    config = make_config(
+        dtype, **EXPERTS, num_layers=4, first_last_layers_bf16=True, num_layers_at_start_in_bf16=2
+    )
+    provider = kind(fp8_attention=True)
+    layers = make_model(functools.partial(gpt_spec, provider=provider), config).decoder.layers
+    quantized = {provider.column_parallel_linear(), provider.row_parallel_linear()}
+    assert [kinds_of_linear(layer) for layer in layers] == [STOCK, STOCK, quantized, STOCK]
+    assert [runs_fp8_attention(layer) for layer in layers] == [False, False, True, False]
+
+
+REFUSED = {
+    "fp8_param": True,
+    "fp4_param": True,
+    "fp8_quantizer_factory": "a.b",
+    "fp4_quantizer_factory": "a.b",
+    "fp8_recipe_attrs": {"a": 1},
+    "fp4_recipe_attrs": {"a": 1},
+    "fp8_interval": 2,
+    "fp8_output_proj": True,
+    "fp8_margin": 1,
+    "tp_only_amax_red": True,
+    "keep_mtp_in_bf16": True,
+    "first_last_layers_bf16": True,
+}
+
+
+@both_formats
+@pytest.mark.parametrize("setting", REFUSED)
+def test_layers_refuse_setting(on_cpu, provider, setting):
+    with pytest.raises(NotImplementedError, match=f"support {setting}="):
+        make_linear(PROVIDERS[provider], config=config_with(setting, REFUSED[setting]))
+
+
+def test_no_fp8_or_fp4_setting_is_overlooked():
+    honoured = {
+        "fp8",
+        "fp8_recipe",
+        "fp8_amax_history_len",
+        "fp8_amax_compute_algo",
+        "fp8_wgrad",
+        "fp4",
+        "fp4_recipe",
+    }
+    attentions = {"fp8_dot_product_attention", "fp8_multi_head_attention"}
+    settings = {name for name in TransformerConfig.__dataclass_fields__ if name.startswith(("fp8", "fp4"))}
+    assert settings <= honoured | attentions | set(REFUSED)
+
+
+@pytest.mark.parametrize(
+    ("provider", "settings", "error", "message"),
+    [
+        (
+            TurboFloat8LocalSpecProvider(),
+            {"fp8": "e4m3", "fp8_recipe": "mxfp8"},
+            NotImplementedError,
+            "fp8_recipe='mxfp8'",
+        ),
+        (PROVIDERS["tensorwise"], {"fp4": "e2m1"}, NotImplementedError, "fp4='e2m1'"),
+        (PROVIDERS["mxfp4"], {"fp8": "e4m3"}, NotImplementedError, "fp8='e4m3'"),
+        (TurboLocalSpecProvider(), {"fp8": "e4m3"}, NotImplementedError, "fp8='e4m3'.*TurboFloat8"),
+        (LocalSpecProvider(), {"fp8": "e4m3"}, NotImplementedError, "fp8='e4m3'.*TurboFloat8"),
+        (None, {"fp4": "e2m1"}, NotImplementedError, "fp4='e2m1'.*TurboMXFP4"),
+        (PROVIDERS["delayed"], {"fp8_amax_history_len": 0}, ValueError, "fp8_amax_history_len is 0"),
+        (
+            PROVIDERS["delayed"],
+            {"fp8_amax_compute_algo": "mean"},
+            ValueError,
+            "fp8_amax_compute_algo is 'mean'",
+        ),
+    ],
+)
+def test_mismatched_settings_are_refused(on_cpu, provider, settings, error, message):
+    with pytest.raises(error, match=message):
+        make_model(functools.partial(gpt_spec, provider=provider), make_config(**settings))
+
+
+@pytest.mark.skipif(find_spec("transformer_engine") is not None, reason="Megatron can recompute in FP8")
+def test_recompute_that_needs_transformer_engine_is_refused(on_cpu):
+    with pytest.raises(NotImplementedError, match="set fp8=None in the config and give the recipe"):
+        make_model(gpt_spec, make_config(fp8="hybrid", **megatron_models.MODELS["full_recompute"]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (TurboFloat8LocalSpecProvider, "recipe", "mxfp8"),
+        (TurboFloat8LocalSpecProvider, "format", "e5m2"),
+        (TurboMXFP4LocalSpecProvider, "backward_precision", "bf16"),
+        (TurboMXFP4LocalSpecProvider, "stochastic_rounding", "yes"),
+        (TurboLocalSpecProvider, "fp8_attention", "e4m3"),
+    ],
+)
+def test_providers_refuse_bad_arguments(kind, name, value):
+    with pytest.raises(ValueError, match=f"{name} is '{value}'; it must be one of"):
+        kind(**{name: value})
+
+
+# ---- On two ranks
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return megatron_models.run_two_ranks(megatron_linears.__file__, tmp_path_factory.mktemp("linears"))
+
+
+@both_sides
+@pytest.mark.parametrize("provider", ["blockwise", "mxfp4"])
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_split_layers_give_the_results_of_one_process(ranks, provider, side, sequence_parallel):
+    for rank in ranks:
+        for actual, expected in zip(*rank["layers"][provider, side, sequence_parallel], strict=True):
+            assert actual.shape == expected.shape
+            assert relative_error(actual, expected) < 1e-5
+
+
+@pytest.mark.parametrize("split", megatron_linears.SPLIT_MODELS)
+def test_split_models_are_near_stock_and_resume_from_a_distributed_checkpoint(ranks, split):
+    for rank in ranks:
+        if split not in rank["models"]:
+            pytest.skip("megatron-core 0.16 needs Transformer Engine for MoE")
+        assert_near_stock(*rank["models"][split]["gradients"], 0.2)
+        resumed = rank["models"][split]["resumed"]
+        ours, *others = resumed["weights"]
+        assert all(all(map(torch.equal, ours, weights)) for weights in others)
+        kept_going, with_history, without = resumed["results"]
+        assert all(map(torch.equal, with_history, kept_going))
+        assert 0 < relative_error(without[0], kept_going[0]) < 0.2
+
+
+def test_bf16_layers_are_counted_over_all_pipeline_stages(ranks):
+    assert [rank["stage"] for rank in ranks] == [{1: False, 2: True, 3: True}, {4: True, 5: False, 6: False}]
