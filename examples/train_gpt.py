@@ -1,6 +1,6 @@
 """Train Megatron Core's GPTModel on the bytes of a text file, with Turbofan's attention and norms.
 
-Runs in bf16 on the GPU if there is one, else trains a small model on the CPU. For one seed, both providers
+Runs in bf16 on the GPU if there is one, else trains a small model on the CPU. For one seed, all providers
 start from the same weights and see the same batches, so their losses can be compared.
 """
 
@@ -13,7 +13,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -25,7 +25,14 @@ warnings.filterwarnings("ignore", "full scope is deprecated")  # about a default
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     # This import goes first because its error says what to install.
-    from turbofan.megatron import allow_cpu, gpt_spec  # isort: split
+    from turbofan.megatron import (
+        TurboFloat8LocalSpecProvider,
+        TurboMXFP4LocalSpecProvider,
+        allow_cpu,
+        gpt_spec,
+    )
+
+    # isort: split
 
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.models.gpt import GPTModel
@@ -40,6 +47,8 @@ REPORTED_STEPS = 50
 
 SPECS = {
     "turbofan": gpt_spec,
+    "fp8": lambda config: gpt_spec(config, TurboFloat8LocalSpecProvider(fp8_attention=True)),
+    "mxfp4": lambda config: gpt_spec(config, TurboMXFP4LocalSpecProvider()),
     "stock": lambda config: get_gpt_decoder_block_spec(config, use_transformer_engine=False),
 }
 
@@ -58,6 +67,9 @@ class Recipe:
 # A low learning rate keeps rounding differences from growing, so that bf16 runs can be compared.
 GPU_RECIPE = Recipe("cuda", torch.bfloat16, layers=12, heads=8, sequence=1024, batch=8, learning_rate=1.5e-4)
 CPU_RECIPE = Recipe("cpu", torch.float32, layers=4, heads=2, sequence=128, batch=8, learning_rate=2e-3)
+
+# What each --model changes in the device's recipe. The large one has 101M parameters.
+MODELS = {"small": {}, "large": {"layers": 8, "heads": 16, "learning_rate": 1e-4}}
 
 
 def read_tokens(path: Path | None, at_least: int) -> torch.Tensor:
@@ -97,7 +109,7 @@ def start_megatron(seed: int) -> None:
 
 
 def build_model(recipe: Recipe, provider: str) -> GPTModel:
-    """A small Llama-like model: RMSNorm, RoPE, grouped queries and SwiGLU, with q and k norms."""
+    """A Llama-like model: RMSNorm, RoPE, grouped queries and SwiGLU, with q and k norms."""
     config = TransformerConfig(
         num_layers=recipe.layers,
         hidden_size=recipe.heads * HEAD_SIZE,
@@ -169,10 +181,27 @@ def train(
     return losses, seconds
 
 
+def write_losses(path: Path | None, losses: list[float]) -> None:
+    try:
+        if path is not None:
+            path.write_text("".join(f"{loss:.5f}\n" for loss in losses))
+    except OSError as error:
+        sys.exit(f"error: cannot write --losses {path}: {error.strerror}")
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's own help topics")
-    parser.add_argument("--provider", choices=SPECS, default="turbofan", help="stock is Megatron's own")
+    parser.add_argument(
+        "--provider",
+        choices=SPECS,
+        default="turbofan",
+        help="fp8 quantises linear layers and attention, mxfp4 linear layers; stock is Megatron's own",
+    )
+    parser.add_argument("--model", choices=MODELS, default="small", help="large has 101M parameters")
+    parser.add_argument(
+        "--losses", type=Path, metavar="FILE", help="gets each step's loss, for plot_losses.py"
+    )
     parser.add_argument("--steps", type=int, default=300, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=1, help="for weights and batches; default: %(default)s")
     arguments = parser.parse_args()
@@ -185,8 +214,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    recipe = GPU_RECIPE if torch.cuda.is_available() else CPU_RECIPE
+    recipe = replace(GPU_RECIPE if torch.cuda.is_available() else CPU_RECIPE, **MODELS[arguments.model])
     tokens = read_tokens(arguments.text, at_least=recipe.sequence + 1)
+    write_losses(arguments.losses, [])  # a bad path fails now, not after the run
     start_megatron(arguments.seed)
     model = build_model(recipe, arguments.provider)
 
@@ -199,6 +229,7 @@ def main() -> None:
     )
     losses, seconds = train(model, batches(tokens, recipe, arguments.seed), recipe, arguments.steps)
     torch.distributed.destroy_process_group()
+    write_losses(arguments.losses, losses)
 
     last = losses[-REPORTED_STEPS:]
     print(f"first loss: {losses[0]:.4f}")

@@ -1,4 +1,4 @@
-"""examples/train_gpt.py, run the way a user runs it."""
+"""The examples, run the way a user runs them."""
 
 import math
 import os
@@ -7,34 +7,41 @@ import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
+import torch
 
 pytest.importorskip("megatron.core")
 pytest.importorskip("tqdm")
 
+from megatron_models import megatron_running
+
 EXAMPLE = Path(__file__).parents[1] / "examples" / "train_gpt.py"
+PLOT = EXAMPLE.with_name("plot_losses.py")
 
 
-def train_with_both_providers(*arguments, environment=None):
+def train_with(providers, folder, *arguments, environment=None):
     def train(provider):
-        command = [sys.executable, EXAMPLE, "--provider", provider, *arguments]
+        command = [sys.executable, EXAMPLE, "--provider", provider, "--losses", folder / provider, *arguments]
         result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
         assert result.returncode == 0, result.stderr
         return result
 
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(train, ["turbofan", "stock"]))
+        return list(pool.map(train, providers))
 
 
 def reported(result, label):
     return float(re.search(rf"^{label}.*: ([\d,.]+)$", result.stdout, re.MULTILINE)[1].replace(",", ""))
 
 
-def test_providers_learn_alike_on_the_cpu():
+def test_providers_learn_alike_on_the_cpu(tmp_path):
     no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    ours, stock = train_with_both_providers("--steps", "10", "--seed", "3", environment=no_gpu)
+    providers = ["turbofan", "stock", "fp8", "mxfp4"]
+    ours, stock, *_ = train_with(providers, tmp_path, "--steps", "10", "--seed", "3", environment=no_gpu)
     assert "on the CPU" in ours.stdout
     assert "10/10" in ours.stderr
     assert not re.search("Transformer ?Engine|Apex", ours.stderr)
@@ -44,10 +51,16 @@ def test_providers_learn_alike_on_the_cpu():
     for label in ("first loss", "mean loss"):
         assert reported(ours, label) == pytest.approx(reported(stock, label), rel=2e-4)
 
+    losses = {name: [float(line) for line in (tmp_path / name).read_text().split()] for name in providers}
+    assert sum(losses["turbofan"]) / 10 == pytest.approx(reported(ours, "mean loss"), abs=1e-4)
+    for name, tolerance in (("fp8", 0.02), ("mxfp4", 0.05)):
+        assert losses[name] == pytest.approx(losses["turbofan"], rel=tolerance)
+        assert losses[name] != pytest.approx(losses["turbofan"], rel=1e-4)
+
 
 @pytest.mark.gpu
-def test_providers_end_within_one_percent_after_300_steps(capsys):
-    runs = train_with_both_providers("--steps", "300")
+def test_providers_end_within_one_percent_after_300_steps(capsys, tmp_path):
+    runs = train_with(["turbofan", "stock"], tmp_path, "--steps", "300")
     ours, stock = (reported(run, "mean loss of the last 50") for run in runs)
     with capsys.disabled():
         print(f"\nmean loss of the last 50 steps: turbofan {ours:.4f}, stock {stock:.4f}")
@@ -59,6 +72,24 @@ def test_providers_end_within_one_percent_after_300_steps(capsys):
 @pytest.fixture(scope="module")
 def example():
     return runpy.run_path(str(EXAMPLE))
+
+
+def test_every_provider_starts_from_the_same_weights(example):
+    def weights(provider):
+        torch.manual_seed(0)
+        return dict(example["build_model"](example["CPU_RECIPE"], provider).named_parameters())
+
+    with megatron_running("cpu"):
+        for provider in ("fp8", "mxfp4"):
+            torch.testing.assert_close(weights(provider), weights("turbofan"), rtol=0, atol=0)
+
+
+def test_the_large_model_has_100m_parameters(example):
+    with megatron_running("cpu"):
+        model = example["build_model"](
+            replace(example["CPU_RECIPE"], **example["MODELS"]["large"]), "turbofan"
+        )
+    assert sum(weight.numel() for weight in model.parameters()) // 10**6 == 101
 
 
 def test_any_bytes_are_tokens(example, tmp_path):
@@ -91,3 +122,46 @@ def test_out_of_range_option_is_named(example, monkeypatch, capsys, arguments):
     with pytest.raises(SystemExit):
         example["main"]()
     assert f"error: {arguments[0]} must be" in capsys.readouterr().err
+
+
+def test_unwritable_losses_file_is_named_before_training(example, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), "--losses", str(tmp_path / "missing" / "losses")])
+    with pytest.raises(SystemExit, match=r"cannot write --losses .*missing"):
+        example["main"]()
+    assert not capsys.readouterr().out
+
+
+def plot(folder, **runs):
+    for name, losses in runs.items():
+        (folder / f"{name}.txt").write_text("\n".join(map(str, losses)))
+    command = [sys.executable, PLOT, *(f"{name}.txt" for name in runs), "--output", "losses.svg"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_plot_draws_and_compares_the_runs(tmp_path):
+    result = plot(tmp_path, bf16=[5] * 20 + [2] * 50, fp8=[5] * 20 + [2.03] * 50)
+    assert "| bf16 | 2.0000 | +0.00% |\n| fp8 | 2.0300 | +1.50% |" in result.stdout
+    svg = ElementTree.parse(tmp_path / "losses.svg")
+    assert {"bf16", "fp8"} < {label.text for label in svg.findall("{*}text")}
+    heights = [
+        [-float(point.split(",")[1]) for point in line.get("points").split()]
+        for line in svg.findall("{*}polyline")
+    ]
+    bf16, fp8, no_gap, gap = (curve for curve in heights if len(curve) == 70)
+    assert bf16[0] == fp8[0] > fp8[-1] > bf16[-1]
+    assert no_gap[-1] == gap[0] < gap[-1]
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ([3, 2], "the same number"),
+        ([], "two or more"),
+        ([3, math.nan, 1], "positive"),
+        ("abc", "cannot read"),
+    ],
+)
+def test_plot_names_an_unusable_file(tmp_path, second, message):
+    result = plot(tmp_path, first=[3, 2, 1], second=second)
+    assert result.returncode != 0
+    assert message in result.stderr
