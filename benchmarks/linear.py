@@ -5,7 +5,6 @@ import functools
 import math
 import re
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -82,7 +81,6 @@ def main() -> None:
     )
     tokens, features, outputs = parser.parse_args().shape
     timing.start()
-    warnings.filterwarnings("ignore", "This device has no FP4 tensor cores")
     x, weight, dy = (
         torch.randn(shape, device="cuda", dtype=torch.bfloat16)
         for shape in [(tokens, features), (outputs, features), (tokens, outputs)]

@@ -99,6 +99,8 @@ def train(model, steps):
         model.zero_grad()
         results = [forward_and_backward(model), *(weight.grad for weight in model.parameters())]
         for weight in model.parameters():
+            if getattr(weight, "sequence_parallel", False):
+                dist.all_reduce(weight.grad)
             weight.data.sub_(weight.grad, alpha=1e-3)
     return results
 
@@ -110,6 +112,7 @@ def regroup(**sizes):
 
 def split_layers(rank):
     """Blocks end where shards do, so the shards' quantised values are those of one process."""
+    torch.manual_seed(0)
     x, weight, bias, dy = operands("cpu", torch.float32, 256, 256, 256)
 
     def results_of(layer, x, weight, bias, dy):

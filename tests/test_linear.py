@@ -1,8 +1,6 @@
 """fp8_linear and mxfp4_linear: values, shapes, layouts, what they save, and their arguments."""
 
 import functools
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,8 +10,6 @@ from torch.utils.checkpoint import checkpoint
 import turbofan
 from linear_reference import FP8, MXFP4, TENSORWISE, assert_same_products, operands, products, run, snr
 from watcher import Watcher
-
-pytestmark = pytest.mark.filterwarnings("ignore:This device has no FP4 tensor cores")
 
 every_recipe = pytest.mark.parametrize("recipe", FP8 + MXFP4, ids=str)
 every_scaling = pytest.mark.parametrize("recipe", FP8[1::2] + MXFP4, ids=str)
@@ -243,12 +239,37 @@ def test_stochastic_rounding_is_the_same_under_checkpointing(device, dtype, reen
     assert all(map(torch.equal, *results))
 
 
-def test_widening_warns_once():
-    script = "import torch, turbofan\nx = torch.ones(32, 32)\n" + "turbofan.mxfp4_linear(x, x)\n" * 2
-    result = subprocess.run(
-        [sys.executable, "-W", "always", "-c", script], capture_output=True, text=True, timeout=600
-    )
-    assert (result.returncode, result.stderr.count("no FP4 tensor cores")) == (0, 1), result.stderr
+def test_widening_warns_once(capfd, recwarn):
+    def warnings_from(operator):
+        operator(torch.ones(32, 32), torch.ones(32, 32))
+        messages = [capfd.readouterr().err, *(str(recwarn.pop().message) for _ in range(len(recwarn)))]
+        return "".join(messages).count("no FP4 tensor cores")
+
+    # An earlier test may have had the one.
+    assert [warnings_from(turbofan.mxfp4_linear) for _ in range(2)] in ([1, 0], [0, 0])
+    torch.set_warn_always(True)
+    try:
+        assert [warnings_from(turbofan.mxfp4_linear), warnings_from(turbofan.fp8_linear)] == [1, 0]
+    finally:
+        torch.set_warn_always(False)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(
+    "recipe", [TENSORWISE, FP8[2], MXFP4[1], stochastic], ids=["tensorwise", "rowwise", "fp8", "stochastic"]
+)
+def test_one_graph_serves_any_token_count_under_autocast(device, recipe):
+    """test_torch_features.py has the other recipes, with Inductor."""
+    function = torch.autocast(device, torch.bfloat16)(lambda *inputs: recipe(*inputs))
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for number, rows in enumerate([50, 7, 256, 0]):
+        *inputs, dy = operands(device, torch.float32, rows, 72, 40)
+        results = []
+        with torch.compiler.set_stance("fail_on_recompile" if number and rows else "default"):
+            for layer in (compiled, function):
+                torch.manual_seed(1)
+                results.append(run(layer, *inputs, dy.bfloat16()))
+        assert all(map(torch.equal, *results))
 
 
 @pytest.mark.parametrize("operator", [turbofan.fp8_linear, turbofan.mxfp4_linear])

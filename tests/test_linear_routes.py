@@ -10,8 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import quantize_reference as formats
 from linear_reference import FP8, MXFP4, assert_same_products, operands, products, run
 
-pytestmark = pytest.mark.filterwarnings("ignore:This device has no FP4 tensor cores")
-
 ATEN = torch.ops.aten
 SCALED_GEMMS = (ATEN._scaled_mm.default, ATEN._scaled_mm_v2.default)
 

@@ -45,8 +45,6 @@ from turbofan.megatron import (
 )
 from watcher import Watcher
 
-pytestmark = pytest.mark.filterwarnings("ignore:This device has no FP4 tensor cores")
-
 on_cpu, on_device = megatron_models.on_cpu, megatron_models.on_device
 both_sides = pytest.mark.parametrize("side", ["column", "row"])
 both_formats = pytest.mark.parametrize("provider", ["tensorwise", "mxfp4"])
