@@ -220,6 +220,10 @@ def test_random_copies_with_padding_and_gemm_scales(device, case):
         assert_same_bits(actual, [data, reference.swizzled(scale) if gemm_scales else scale])
 
 
+def test_enough_rows_for_bands_of_tiles(device):
+    check(varied((2200, 136), device), rotate=(False, True), seed=SEED)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("shape", [(70001, 8), (1100, 2048)], ids=str)
 def test_large(device, shape):

@@ -40,15 +40,27 @@ static int split(const quantize_job *job, quantize_job pieces[2]) {
     return 2;
 }
 
+/* In a transposed MXFP4 copy, a tile writes half a cache line of data and an eighth of a sector of
+ * scales to each row. Bands make the tiles that complete them run at the same time. */
+static int band_log2_for(const tfan_quantize_params *p, tile_grid grid) {
+    enum { BAND_LOG2 = 4 };
+    const bool has_bands = p->format == TFAN_E2M1 && p->transposed.scales && grid.down >> BAND_LOG2;
+    return has_bands ? BAND_LOG2 : 0;
+}
+
 static tfan_status args_for(const quantize_job *job, tile_grid grid, quantize_args *args) {
     const tfan_quantize_params *p = &job->p;
-    REQUIRE((double)grid.down * (double)grid.across <= INT32_MAX, TFAN_UNSUPPORTED,
-            "the call has %lld x %lld tiles; a launch can have 2^31 - 1", (long long)grid.down,
+    const int band_log2 = band_log2_for(p, grid);
+    const int64_t down = round_up(grid.down, 1 << band_log2);
+    REQUIRE((double)down * (double)grid.across <= INT32_MAX, TFAN_UNSUPPORTED,
+            "the call has %lld x %lld tiles; a launch can have 2^31 - 1", (long long)down,
             (long long)grid.across);
     const bool rows_aligned = p->rows == 1 || p->row_stride * dtype_bytes(p->dtype) % 16 == 0;
     *args = (quantize_args){.job = *job,
-                            .tiles = (uint32_t)(grid.down * grid.across),
+                            .tiles = (uint32_t)(down * grid.across),
                             .tiles_across = (uint32_t)grid.across,
+                            .band_log2 = band_log2,
+                            .inverse_across = (uint64_t)(INT64_MAX / max_i64(grid.across, 1)) + 1,
                             .in_packets = p->col_stride == 1 && aligned_16(p->x) && rows_aligned};
     return success();
 }

@@ -8,6 +8,7 @@
 #include "gpu/rows/packet.cuh"
 
 #define EACH_NIBBLE(value) (0x11111111u * (value))
+#define LOW_NIBBLES 0x0F0F0F0Fu
 
 /* `sizes` has nibbles from 0 to 8, and `signs` the sign at the top of each. */
 DEVICE_FN uint32_t saturated_codes(uint32_t sizes, uint32_t signs) {
@@ -16,7 +17,7 @@ DEVICE_FN uint32_t saturated_codes(uint32_t sizes, uint32_t signs) {
 
 /* Each byte of the result is the high nibble of `even`'s byte, and above it that of `odd`'s. */
 DEVICE_FN uint32_t high_nibbles(uint32_t even, uint32_t odd) {
-    return (even >> 4 & 0x0F0F0F0Fu) | (odd & 0xF0F0F0F0u);
+    return select_bits(LOW_NIBBLES, even >> 4, odd);
 }
 
 /* e2m1_encode(). The code of v is the least of 2v, v + 2 and v / 2 + 4, rounded. Each is formed in
@@ -67,14 +68,14 @@ DEVICE_FN uint32_t encode_e2m1_stochastic(const float *values, float factor,
         uint32_t pairs[2];
         UNROLL for (int i = 0; i < 2; i++) {
             const float *first = values + 4 * i + odd;
-            const uint32_t two_draws = __byte_perm(draws[i], 0, odd ? 0x4341 : 0x4240);
-            pairs[i] = truncate_to_f16_pair(first[0] * shrink, first[2] * shrink) +
-                       (two_draws * 2 + 0x10001u);
+            /* 2 * draw + 1 in each half. */
+            const uint32_t nudges = __byte_perm(0x80, draws[i], odd ? 0x7050 : 0x6040) >> 7;
+            pairs[i] = truncate_to_f16_pair(first[0] * shrink, first[2] * shrink) + nudges;
         }
         top_bytes[odd] = __byte_perm(pairs[0], pairs[1], 0x7531);
     }
     /* A byte is the sign, two zeros, a size from 0 to 8 in four bits, and one of the fraction. */
-    const uint32_t sizes = (top_bytes[0] >> 1 & 0x0F0F0F0Fu) | (top_bytes[1] << 3 & 0xF0F0F0F0u);
+    const uint32_t sizes = select_bits(LOW_NIBBLES, top_bytes[0] >> 1, top_bytes[1] << 3);
     const uint32_t signs_and_eights = high_nibbles(top_bytes[0], top_bytes[1]);
     return (sizes - (signs_and_eights & EACH_NIBBLE(1))) | (signs_and_eights & EACH_NIBBLE(8));
 }

@@ -15,9 +15,9 @@ template <tfan_format F> DEVICE_FN uint32_t encode_four_fnuz(float a, float b, f
                    twice = encode_four<F>(2 * a, 2 * b, 2 * c, 2 * d);
     const uint32_t raised = (once & EACH_BYTE(0x7F)) + EACH_BYTE(1 << fp8_mantissa_bits(F));
     const uint32_t is_large = byte_mask(once << 1), is_nan = byte_mask(raised);
-    const uint32_t size = ((raised & is_large) | (twice & ~is_large)) & EACH_BYTE(0x7F) & ~is_nan;
+    const uint32_t size = select_bits(is_large, raised, twice) & EACH_BYTE(0x7F) & ~is_nan;
     const uint32_t is_nonzero = size + EACH_BYTE(0x7F);
-    return size | (((once & is_nonzero) | is_nan) & EACH_BYTE(0x80));
+    return select_bits(EACH_BYTE(0x80), (once & is_nonzero) | raised, size);
 }
 
 template <tfan_format F, bool FNUZ> DEVICE_FN run_codes encode_run(const float (&q)[RUN]) {

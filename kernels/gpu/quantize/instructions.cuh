@@ -11,6 +11,17 @@
 #define PTX_ARCH 0
 #endif
 
+/* `a` where the mask is set, else `b`. Compilers spend two instructions on a constant mask. */
+DEVICE_FN uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
+#if PTX_ARCH
+    uint32_t selected;
+    asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(selected) : "r"(mask), "r"(a), "r"(b));
+    return selected;
+#else
+    return (a & mask) | (b & ~mask);
+#endif
+}
+
 /* The larger magnitude in each half of two 16-bit pairs, NaN being the largest, with any sign. */
 template <tfan_dtype T> DEVICE_FN uint32_t larger_of_pairs(uint32_t a, uint32_t b) {
 #if PTX_ARCH >= 860

@@ -10,9 +10,12 @@ enum {
 
 typedef struct {
     quantize_job job;
+    /* Tiles are numbered down the columns of a band of 2^band_log2 rows of tiles, band by band. The
+     * last band may reach past the last row. */
     uint32_t tiles, tiles_across;
-    bool in_packets; /* x's rows are dense and start on multiples of 16 bytes */
-    int tiles_ahead;
+    int band_log2;
+    uint64_t inverse_across; /* 2^63 / tiles_across, rounded up */
+    bool in_packets;         /* x's rows are dense and start on multiples of 16 bytes */
 } quantize_args;
 
 typedef struct {

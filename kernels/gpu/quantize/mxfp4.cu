@@ -61,6 +61,7 @@ DEVICE_FN void write_copy(const quantize_job &job, corner tile, uint64_t seed,
     const tfan_quantize_params &p = job.p;
     const copy_tile part = part_of(&p, TRANSPOSED, tile.row, tile.col);
     const int run = (int)(threadIdx.x % LINE_RUNS);
+    if (part.cols == 0) return;
     NO_UNROLL for (int done = 0; done < part.rows; done += QUANT_THREADS / LINE_RUNS) {
         const int line = done + (int)(threadIdx.x / LINE_RUNS);
         const uint64_t row = part.row + line, col = part.col + run * MX_BLOCK;

@@ -23,8 +23,10 @@ struct corner {
 };
 
 DEVICE_FN corner corner_of(const quantize_args &a, uint32_t tile) {
-    return {(int64_t)(tile / a.tiles_across) * QUANT_TILE,
-            (int64_t)(tile % a.tiles_across) * QUANT_TILE};
+    const uint32_t column = tile >> a.band_log2, in_band = tile - (column << a.band_log2);
+    const uint32_t band = (uint32_t)__umul64hi(2 * column, a.inverse_across);
+    return {(int64_t)((band << a.band_log2) + in_band) * QUANT_TILE,
+            (int64_t)(column - band * a.tiles_across) * QUANT_TILE};
 }
 
 /* Sets element i, which is zero so far, to from[index]. */

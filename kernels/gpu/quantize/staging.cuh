@@ -23,15 +23,6 @@ template <tfan_dtype T, int N> DEVICE_FN uint32_t staged_at(uint32_t row, uint32
 template <tfan_dtype T, int N>
 DEVICE_FN uint32_t stage_tile(const quantize_args &a, corner tile, bool measures) {
     uint32_t stored = 0;
-    if (a.tiles_ahead && blockIdx.x + a.tiles_ahead < a.tiles) {
-        const tfan_quantize_params &p = a.job.p;
-        const corner next = corner_of(a, blockIdx.x + a.tiles_ahead);
-        for (int i = threadIdx.x; i < 256; i += QUANT_THREADS) {
-            const int64_t row = next.row + i / 2, col = next.col + i % 2 * 64;
-            if (row < p.rows && col < p.cols)
-                prefetch_to_l2(element_at(p.x, T, row * p.row_stride + col));
-        }
-    }
     NO_UNROLL for (int done = 0; done < THREAD_ROWS<T>; done += BATCH) {
         const int row = my_row_group<T>() * THREAD_ROWS<T> + done;
         x_packet<T> batch[BATCH];
