@@ -154,7 +154,7 @@ def test_the_widened_route_on_a_gpu(recipe, dtype):
 def test_the_profiler_sees_three_fp8_gemms_and_no_other(recipe, dtype, rows):
     if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the kernel names are those of sm_90")
-    x, weight, _, dy = operands("cuda", dtype, rows, 512, 768)
+    x, weight, _, dy = operands("cuda", dtype, rows, 512, 1024)
     with torch.profiler.profile(record_shapes=True) as profile:
         run(recipe, x, weight, None, dy)
         torch.cuda.synchronize()

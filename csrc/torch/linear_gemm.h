@@ -110,7 +110,7 @@ inline Tensor blockwise_product(const Factor &a, const Factor &b, const Optional
 }
 
 // Never with fast accumulation, which keeps the whole sum in the tensor cores' short accumulator:
-// on an H100 it saves 4 to 6% of the time, and loses 6% of a sum of 4096 positive terms.
+// on an H100 it saves about 5% of the time, and loses 6% of a sum of 4096 positive terms.
 inline Tensor scaled_product(const ScaledGemm &gemm, const Factor &a, const Factor &b,
                              const OptionalTensor &bias, at::ScalarType dtype) {
     if (a.scaling == "mxfp4") return mxfp4_product(a, b, dtype, gemm.architecture == "sm_100");
@@ -176,11 +176,13 @@ inline Tensor quantized_mm_meta(const Tensor &a, const OptionalTensor &, std::st
 
 // The first `rows` and `columns` of the product. `architecture` stands in for the device's, so
 // that any device can test any route.
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher takes SymInt only by value
 inline Tensor quantized_mm(const Tensor &a_data, const OptionalTensor &a_scale,
                            std::string_view a_scaling, bool a_e5m2, const Tensor &b_data,
                            const OptionalTensor &b_scale, std::string_view b_scaling,
                            const OptionalTensor &bias, c10::SymInt rows, c10::SymInt columns,
                            at::ScalarType dtype, std::optional<std::string_view> architecture) {
+    // NOLINTEND(performance-unnecessary-value-param)
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const int64_t m = rows.expect_int(), n = columns.expect_int();
     if (a_data.numel() == 0 || b_data.numel() == 0) {
