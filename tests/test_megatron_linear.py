@@ -48,8 +48,8 @@ from watcher import Watcher
 on_cpu, on_device = megatron_models.on_cpu, megatron_models.on_device
 both_sides = pytest.mark.parametrize("side", ["column", "row"])
 both_formats = pytest.mark.parametrize("provider", ["tensorwise", "mxfp4"])
-needs_experts = pytest.mark.skipif(
-    version("megatron-core").startswith("0.16."), reason="megatron-core 0.16 needs Transformer Engine for MoE"
+not_on_0_16 = pytest.mark.skipif(
+    version("megatron-core").startswith("0.16."), reason="it needs Transformer Engine for MoE and MLA"
 )
 STOCK = {ColumnParallelLinear, RowParallelLinear}
 
@@ -100,7 +100,7 @@ def test_providers_work_with_no_arguments(on_cpu):
 def test_the_config_fills_in_what_the_provider_leaves_open(on_cpu, given, settings, expected):
     layer = make_linear(TurboFloat8LocalSpecProvider(**given), config=make_config(**settings))
     assert (layer.recipe, layer.format) == expected
-    assert "recipe={}, format={}".format(*expected) in repr(layer)
+    assert "recipe={}, format={}".format(*expected) in layer.extra_repr()
 
 
 def test_primuss_config_fields_are_read(on_cpu):
@@ -189,7 +189,7 @@ def test_a_frozen_weight_is_still_quantised_and_gets_no_gradient(on_cpu, provide
 
 @pytest.mark.parametrize("provider", PROVIDERS)
 @pytest.mark.parametrize(
-    "settings", [pytest.param({}, id="dense"), pytest.param(EXPERTS, id="experts", marks=needs_experts)]
+    "settings", [pytest.param({}, id="dense"), pytest.param(EXPERTS, id="experts", marks=not_on_0_16)]
 )
 def test_a_model_is_near_stock_and_shares_its_state_dict(on_device, dtype, provider, settings):
     config = make_config(dtype, **CALM | settings)
@@ -207,11 +207,12 @@ def test_a_model_is_near_stock_and_shares_its_state_dict(on_device, dtype, provi
         assert not actual["decoder.layers.0.mlp.experts.local_experts.1.linear_fc1.weight"].any()
 
 
+@not_on_0_16
 def test_mla_keeps_the_down_projections_that_megatron_insists_on(on_cpu, monkeypatch):
     """Releases that cannot run MLA without Transformer Engine can still build it."""
-    runs = not _spec._MLA_NEEDS_TRANSFORMER_ENGINE and not version("megatron-core").startswith("0.16.")
+    runs = not _spec._MLA_NEEDS_TRANSFORMER_ENGINE
     monkeypatch.setattr(_spec, "_MLA_NEEDS_TRANSFORMER_ENGINE", False)
-    config = make_config(**CALM | MLA)
+    config = make_config(**MLA, init_method_std=CALM["init_method_std"])
     ours = make_gpt("blockwise", config)
     attention = ours.decoder.layers[0].self_attention
     quantized = {name for name, layer in attention.named_children() if isinstance(layer, QUANTIZED)}
@@ -267,7 +268,7 @@ def test_fp8_attention_on_any_provider(on_cpu, dtype, kind, given, configured):
     assert runs_fp8_attention(model.decoder.layers[0]) == (configured if given is None else given)
 
 
-@needs_experts
+@not_on_0_16
 @pytest.mark.parametrize("kind", [TurboFloat8LocalSpecProvider, TurboMXFP4LocalSpecProvider])
 def test_first_and_last_layers_stay_in_bf16(on_cpu, dtype, kind):
     config = make_config(

@@ -24,6 +24,8 @@ def allow_cpu(*, force: bool = False) -> AbstractContextManager[object]:
     # Megatron allocates with device=torch.cuda.current_device().
     patch(torch.cuda, "current_device", lambda: "cpu")
     patch(torch.cuda, "current_stream", torch.cpu.current_stream)
+    # Older releases wait for the GPU before they write a distributed checkpoint.
+    patch(torch.cuda, "synchronize", torch.cpu.synchronize)
     # Random numbers come from torch's CPU generator, which Megatron's recompute saves by itself.
     patch(megatron_random.CudaRNGStatesTracker, "fork", lambda *args, **kwargs: nullcontext())
     patch(megatron_random, "_get_cuda_rng_state", lambda *args, **kwargs: None)
