@@ -13,8 +13,8 @@ GENERAL_SPILL_BYTES = 128
 
 
 def allowed_spill(kernel: str) -> int:
-    """A general variant, whose last template argument is `true`, may spill a few of its many values."""
-    return GENERAL_SPILL_BYTES if re.search(r"attn_(fwd|bwd)I.*Lb1EEv", kernel) else 0
+    """A general variant, as its last template argument says, may spill a few of its many values."""
+    return GENERAL_SPILL_BYTES if re.search(r"attn_(fwdI.*Lb1|bwdI.*variant_kind1)EEv", kernel) else 0
 
 
 def faults_in(report: str, may_spill: bool) -> list[str]:

@@ -61,12 +61,12 @@ static tfan_status divide_heads(const tfan_attn_bwd_params *bwd, int blocks, bwd
 }
 
 /* A RANKED head's tiles should start about two steps apart, which both keeps their queries in L2
- * and is the time that a turn takes. Where tiles are long, sections that small would leave uneven
- * work unbalanced, so it is PAIRED even at the price of a second sum. */
+ * and is the time that a turn takes. Where a tile has several heads, sections that small would
+ * leave uneven work unbalanced, so it is PAIRED even at the price of a second sum. */
 static void plan_order(const tfan_attn_params *p, int blocks, bwd_plan *plan) {
     attn_bwd_args *args = &plan->args;
     const bool uneven = tiles_are_uneven(p, args->key_tiles);
-    const bool long_tiles = args->heads_per_split > 1 || args->key_tiles > 2 * blocks;
+    const bool long_tiles = args->heads_per_split > 1;
     /* Without queries there is no prepare kernel to zero a counter, and no use for one. */
     const tile_order order = attn_is_packed(p)                              ? ORDER_PACKED
                              : plan->query_tiles == 0                       ? ORDER_EVEN
@@ -96,7 +96,7 @@ static tfan_status plan_tiles(const tfan_attn_bwd_params *bwd, int blocks, bwd_p
     const tfan_attn_params *p = &bwd->fwd;
     attn_bwd_args *args = &plan->args;
     for (const attn_variant *v = attn_bwd_sm90_variants; v->kernel; v++)
-        if (variant_suits(v, p)) plan->main = v;
+        if (variant_suits(v, kind_of(p), p)) plan->main = v;
     for (const attn_bwd_pass_variant *v = attn_bwd_sm90_pass_variants; v->prepare; v++)
         if (plan->main && v->dtype == p->dtype && v->dim == plan->main->dim) plan->passes = v;
     REQUIRE(plan->passes, TFAN_UNSUPPORTED,
@@ -241,9 +241,9 @@ static tfan_status finish_gradients(const tfan_attn_bwd_params *bwd, const bwd_p
 static tfan_status quantize(tfan_attn_bwd_params *bwd, const bwd_plan *plan,
                             const tfan_device *device) {
     const fp8_operand *operands = plan->quantizing.operands;
-    bwd->fwd.q = operands[FP8_Q].rounded;
-    bwd->fwd.k = operands[FP8_K].rounded;
-    bwd->dout = operands[FP8_DOUT].rounded;
+    bwd->fwd.q = operands[OPERAND_Q].rounded;
+    bwd->fwd.k = operands[OPERAND_K].rounded;
+    bwd->dout = operands[OPERAND_DOUT].rounded;
     return run_fp8_quantizer(&plan->quantizing, plan->main, device);
 }
 

@@ -5,7 +5,7 @@
 
 /* Fills in `tiles` too. The backward passes `dout`, and also gets rounded copies of q, k and it. */
 attn_fp8_args plan_fp8_tiles(const tfan_attn_params *p, const tfan_attn_tensor *dout, int dim,
-                             fp8_tiles tiles[FP8_OPERANDS], scratch_divider *divider);
+                             fp8_tiles tiles[OPERANDS], scratch_divider *divider);
 
 tfan_status run_fp8_quantizer(const attn_fp8_args *args, const attn_variant *variant,
                               const tfan_device *device);

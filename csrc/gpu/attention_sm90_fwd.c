@@ -28,11 +28,13 @@ static double estimate_time(const tfan_attn_params *p, const attn_variant *varia
     return fmax(all_tiles / blocks * mean_keys / variant->key_tile, most_steps) * step_cost;
 }
 
-static const attn_variant *choose_variant(const tfan_attn_params *p, int blocks) {
+static const attn_variant *choose_variant(const tfan_attn_params *p, bool for_partials,
+                                          int blocks) {
+    const variant_kind kind = for_partials && !p->fp8 ? KIND_GENERAL : kind_of(p);
     const attn_variant *best = NULL;
     for (const attn_variant *v = p->fp8 ? attn_fwd_sm90_fp8_variants : attn_fwd_sm90_variants;
          v->kernel; v++)
-        if (variant_suits(v, p) && (v->query_tile == 128 || !has_few_queries(p)) &&
+        if (variant_suits(v, kind, p) && (v->query_tile == 128 || !for_partials) &&
             (!best || estimate_time(p, v, blocks) < estimate_time(p, best, blocks)))
             best = v;
     return best;
@@ -42,7 +44,7 @@ static const attn_variant *choose_variant(const tfan_attn_params *p, int blocks)
  * have to be trimmed in each head, so neither is folded; nor are FP8 tiles, which have one head. */
 static void choose_fold(const tfan_attn_params *p, const attn_variant *variant,
                         attn_partials *partials) {
-    if (variant->kind != KIND_PLAIN || p->queries.lengths) return;
+    if (kind_of(p) != KIND_PLAIN || p->queries.lengths) return;
     int shift = 0;
     while (1 << shift < p->seq_q) shift++;
     for (int fold = 2; fold <= variant->query_tile >> shift; fold++)
@@ -66,6 +68,25 @@ static int choose_splits(const tfan_attn_params *p, const attn_variant *variant,
     return best;
 }
 
+static bool has_partials(const attn_partials *partials) {
+    return partials->splits > 1 || partials->fold > 1;
+}
+
+/* Returns the variant. */
+static const attn_variant *plan_partials(const tfan_attn_params *p, int blocks,
+                                         attn_partials *partials) {
+    *partials = (attn_partials){.splits = 1, .fold = 1, .head_shift = UNFOLDED};
+    const attn_variant *variant =
+        has_few_queries(p) && p->batch * p->heads > 0 ? choose_variant(p, true, blocks) : NULL;
+    if (variant) {
+        choose_fold(p, variant, partials);
+        const int64_t tiles =
+            p->batch * p->heads / partials->fold * ceil_div(p->seq_q, variant->query_tile);
+        partials->splits = choose_splits(p, variant, tiles, partials->fold, blocks);
+    }
+    return has_partials(partials) ? variant : choose_variant(p, false, blocks);
+}
+
 static tfan_status plan_tiles(const tfan_attn_params *p, const attn_variant *variant, int blocks,
                               attn_fwd_args *args) {
     const int64_t batch = attn_tensor_batch(p);
@@ -74,12 +95,7 @@ static tfan_status plan_tiles(const tfan_attn_params *p, const attn_variant *var
     if (p->fp8)
         TRY(check_tile_count(batch * p->kv_heads *
                              scratch_tiles(&args->batch.keys, FP8_TILE_ROWS)));
-    attn_partials *partials = &args->partials;
-    if (has_few_queries(p) && batch * p->heads > 0) {
-        choose_fold(p, variant, partials);
-        partials->splits = choose_splits(p, variant, batch * p->heads / partials->fold * tiles,
-                                         partials->fold, blocks);
-    }
+    const attn_partials *partials = &args->partials;
     const tile_order order = attn_is_packed(p)            ? ORDER_PACKED
                              : tiles_are_uneven(p, tiles) ? ORDER_PAIRED
                                                           : ORDER_EVEN;
@@ -95,7 +111,7 @@ static size_t divide_scratch(const tfan_attn_params *p, const attn_variant *vari
                              attn_fp8_args *quantizing) {
     scratch_divider divider = {memory, 0};
     if (p->fp8) *quantizing = plan_fp8_tiles(p, NULL, variant->dim, args->fp8, &divider);
-    if (args->partials.splits > 1 || args->partials.fold > 1) {
+    if (has_partials(&args->partials)) {
         const int64_t row_bytes = 4 * p->batch * p->heads * p->seq_q * args->partials.splits;
         args->partials.out = take_scratch(&divider, row_bytes * VALUE_DIM(variant->dim));
         args->partials.lse = take_scratch(&divider, row_bytes);
@@ -132,12 +148,13 @@ bool attn_fwd_sm90_takes_fp8(const tfan_attn_params *p) { return !has_options(p)
 tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
                           const gpu_facts *facts, scratch memory) {
     const int blocks = facts->processors;
-    const attn_variant *variant = choose_variant(p, blocks);
+    attn_partials partials;
+    const attn_variant *variant = plan_partials(p, blocks, &partials);
     REQUIRE(variant, TFAN_UNSUPPORTED, "no sm_90 attention kernel takes this dtype and head dim");
     attn_fwd_args args = {.out = p->out,
                           .lse = p->lse,
                           .batch = batch_of(p),
-                          .partials = {.splits = 1, .fold = 1, .head_shift = UNFOLDED},
+                          .partials = partials,
                           .heads = (int)p->heads,
                           .dim_v = (int)p->dim_v,
                           .scale_log2 = scale_in_base_2(p),

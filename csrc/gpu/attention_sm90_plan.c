@@ -17,8 +17,11 @@ bool has_options(const tfan_attn_params *p) {
     return changes_scores(p) || p->mask.data || p->dropout > 0;
 }
 
-bool variant_suits(const attn_variant *variant, const tfan_attn_params *p) {
-    const variant_kind kind = p->fp8 ? KIND_FP8 : has_options(p) ? KIND_GENERAL : KIND_PLAIN;
+variant_kind kind_of(const tfan_attn_params *p) {
+    return p->fp8 ? KIND_FP8 : has_options(p) ? KIND_GENERAL : KIND_PLAIN;
+}
+
+bool variant_suits(const attn_variant *variant, variant_kind kind, const tfan_attn_params *p) {
     int64_t dim = round_up(max_i64(p->dim, p->dim_v), PANEL);
     if (dim == 192 && (kind != KIND_PLAIN || p->dim_v > VALUE_DIM(192))) dim = 256;
     return variant->dtype == p->dtype && variant->kind == kind && variant->dim == dim;

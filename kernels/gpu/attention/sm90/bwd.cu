@@ -55,12 +55,12 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
 
     const int warp = uniform((int)threadIdx.x / LANES);
     if (warp < 4) {
-        give_up_registers<24>();
+        give_up_registers<BWD_SHARED::PRODUCER_REGISTERS>();
         if (warp == 0 && elected_lane()) produce(&a, s);
         if (warp == 1 && is_ragged(&a.batch)) trim_tiles(&s->trim);
-        if (warp >= 2 && a.dq_turns && elected_lane()) add_dq_in_turn(&a, s, warp - 2);
+        if (warp >= 2 && uses_adders<DIM>(&a) && elected_lane()) add_dq(&a, s, warp - 2);
     } else {
-        claim_registers<240>();
+        claim_registers<(504 - BWD_SHARED::PRODUCER_REGISTERS) / 2>();
         consume<T>(&a, s, warp - 4);
     }
 }

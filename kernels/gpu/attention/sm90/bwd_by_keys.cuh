@@ -12,10 +12,11 @@ DEVICE_FN void compute_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consu
     constexpr bool LATE_DP = KIND == KIND_GENERAL && DIM == 64;
     float p[2 * PAIRS], ds[2 * PAIRS];
     step_facts<2 * PAIRS> facts;
+    read_facts(&facts, a, s, c, true);
     wgmma_fence();
     start_scores<T, false>(p, s, c);
     if (!LATE_DP) start_scores<T, true>(ds, s, c);
-    learn_facts(&facts, a, s, c, work, true);
+    work_out_facts(&facts, a, s, c, work);
     if (KIND == KIND_GENERAL && a->options.cap_out != 0)
         claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0));
 
@@ -27,7 +28,7 @@ DEVICE_FN void compute_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consu
         wgmma_fence();
         start_scores<T, true>(ds, s, c);
     }
-    exponentiate(p, s, c, facts.score_factor);
+    exponentiate(p, s, c, &facts);
 
     wgmma_wait<0>();
     pin(ds);
@@ -46,13 +47,14 @@ DEVICE_FN void compute_dv_and_ds(const attn_bwd_args *a, BWD_SHARED *s, const bw
     const int stage = c->query_at.slot;
     float p[2 * PAIRS], ds[2 * PAIRS];
     uint32_t p_pairs[PAIRS];
+    step_facts<2 * PAIRS> facts;
+    read_facts(&facts, a, s, c, true);
     wgmma_fence();
     start_scores<T, false>(p, s, c);
-    const int query = uniform(s->step[stage].place.query);
     wgmma_wait<0>();
     pin(p);
-    hide_outside_band(p, work, c, query);
-    exponentiate(p, s, c, a->scale_log2);
+    hide_outside_band(p, c, facts.query);
+    exponentiate(p, s, c, &facts);
     pack<T>(p_pairs, p);
 
     pin(p_pairs);
@@ -95,14 +97,14 @@ DEVICE_FN void step_by_keys(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer 
     pin(dv);
     pin(dk);
     if (DQ_ROUNDS(DIM) == 2 && a->dq_fragments) compute_dq<T>(a, s, c, 1);
-    end_step(s, c);
+    end_step(a, s, c);
 }
 
 template <tfan_dtype T, BWD_TEMPLATE>
 DEVICE_FN void take_tile_by_keys(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
                                  const bwd_work *work, int steps) {
     float dk[DIM / 2], dv[VALUE_DIM(DIM) / 2];
-    begin_key_tile(a, s, c, work);
+    begin_key_tile(a, s, c, work, true);
     clear(dk);
     clear(dv);
 #pragma unroll 1

@@ -18,13 +18,14 @@ DEVICE_FN void step_for_dv(const attn_bwd_args *a, BWD_SHARED *s, const bwd_cons
     float p[32];
     uint32_t pairs[16];
     step_facts<32> facts;
+    read_facts(&facts, a, s, c, true);
     wgmma_fence();
     start_scores<T, false>(p, s, c);
-    learn_facts(&facts, a, s, c, work, true);
+    work_out_facts(&facts, a, s, c, work);
     wgmma_wait<0>();
     pin(p);
     adjust_scores<T>(p, a, s, c, work, &facts, bias_staging(s, c->warp + PARTNER_DISTANCE));
-    exponentiate(p, s, c, facts.score_factor);
+    exponentiate(p, s, c, &facts);
     store_fragments(claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0)), p);
     named_barrier_arrive(partner_barrier(c), 2 * LANES);
 
@@ -52,10 +53,11 @@ DEVICE_FN void step_for_dk(const attn_bwd_args *a, BWD_SHARED *s, const bwd_cons
     float p[32], ds[32];
     uint32_t pairs[16];
     step_facts<32> facts;
+    read_facts(&facts, a, s, c, false);
     ring_wait_full(&s->dout_ring, dout_position(c->query_at));
     wgmma_fence();
     start_scores<T, true>(ds, s, c);
-    learn_facts(&facts, a, s, c, work, false);
+    work_out_facts(&facts, a, s, c, work);
     wgmma_wait<0>();
     pin(ds);
     ring_release(&s->dout_ring, dout_position(c->query_at));
@@ -77,7 +79,7 @@ DEVICE_FN void take_tile_by_roles(const attn_bwd_args *a, BWD_SHARED *s, bwd_con
                                   const bwd_work *work, int steps) {
     const bool sums_dv = c->warp < PARTNER_DISTANCE;
     float sums[DIM / 2];
-    if (sums_dv) begin_key_tile(a, s, c, work);
+    begin_key_tile(a, s, c, work, sums_dv);
     clear(sums);
 #pragma unroll 1
     for (; steps > 0; steps--) {
@@ -87,7 +89,7 @@ DEVICE_FN void take_tile_by_roles(const attn_bwd_args *a, BWD_SHARED *s, bwd_con
         else
             step_for_dk<T>(a, s, c, work, sums);
         if (a->dq_fragments) compute_dq<T>(a, s, c, 1);
-        end_step(s, c);
+        end_step(a, s, c);
     }
     ring_release(&s->key_ring, {});
     store_key_gradient<T>(a, s, c, work, sums_dv ? &a->dv : &a->dk, sums);

@@ -12,27 +12,28 @@ typedef struct {
     ring_position query_at, ds_at;
     int warp;
     int warp_row; /* of the warp's first key within the key tile */
-    /* The band shows all the warp's keys to the real queries of tiles that start in this range. */
-    int first_plain_query, last_plain_query;
+    /* The warp's first key is seen from query `begin` up to `end`, and each further one a query
+     * later. Only `real_keys` exist. */
+    int key, begin, end, real_keys;
 } bwd_consumer;
 
 DEVICE_FN score_block block_of(const bwd_work *work, const bwd_consumer *c, query_place place) {
-    return {work->sequence,          place.head,       place.query,
-            work->key + c->warp_row, work->band.seq_q, work->band.seq_k};
+    return {work->sequence, place.head,       place.query,
+            c->key,         work->band.seq_q, c->key + c->real_keys};
 }
 
 template <BWD_TEMPLATE> DEVICE_FN uint8_t *bias_staging(BWD_SHARED *s, int warp) {
     return s->bias + warp * BWD_SHARED::BIAS_BYTES;
 }
 
-/* A warp that computes P calls this before a key tile's first step. */
 template <BWD_TEMPLATE>
 DEVICE_FN void begin_key_tile(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
-                              const bwd_work *work) {
-    const int key = work->key + c->warp_row, end = band_query_end(work->band, key);
-    c->first_plain_query = uniform(band_query_begin(work->band, key + FRAGMENT_ROWS - 1));
-    c->last_plain_query = uniform(end < work->band.seq_q ? end - BWD_QUERY_TILE(DIM) : end);
-    if (KIND == KIND_GENERAL && a->options.bias_is_staged && work->steps > 0)
+                              const bwd_work *work, bool computes_p) {
+    c->key = uniform(work->key + c->warp_row);
+    c->begin = uniform(c->key - work->band.highest);
+    c->end = uniform(c->key - work->band.lowest + 1);
+    c->real_keys = uniform(work->band.seq_k - c->key);
+    if (KIND == KIND_GENERAL && computes_p && a->options.bias_is_staged && work->steps > 0)
         start_staging_bias<true, BWD_QUERY_TILE(DIM)>(bias_staging(s, c->warp), &a->options.bias,
                                                       block_of(work, c, work->first_step));
 }
@@ -43,8 +44,8 @@ DEVICE_FN void start_scores(float *scores, BWD_SHARED *s, const bwd_consumer *c)
     const int stage = c->query_at.slot, half = c->warp_row / 64;
     if constexpr (KIND == KIND_FP8)
         start_fp8_row_products<BWD_QUERY_TILE(DIM), DIM>(
-            scores, fp8_buffer(s, OF_VALUES ? FP8_V : FP8_K), half,
-            fp8_buffer(s, OF_VALUES ? FP8_DOUT : FP8_Q, stage));
+            scores, fp8_buffer(s, OF_VALUES ? OPERAND_V : OPERAND_K), half,
+            fp8_buffer(s, OF_VALUES ? OPERAND_DOUT : OPERAND_Q, stage));
     else
         start_row_products<T, BWD_QUERY_TILE(DIM), OF_VALUES ? VALUE_DIM(DIM) : DIM,
                            BWD_KEY_TILE(DIM)>(
@@ -61,21 +62,31 @@ DEVICE_FN void start_key_gradient(float (&sums)[COUNT], const uint32_t (&weights
     wgmma_commit();
 }
 
-/* What a warp can learn about its COUNT scores while they are being computed. */
+/* What a warp can learn about its COUNT scores before it has them. */
 template <int COUNT> struct step_facts {
     int query;
     bool reads_mask, drops;
+    uint64_t seed;
     float score_factor, dp_factor; /* what the products must be multiplied by */
     uint32_t shown[COUNT / 32], kept[COUNT / 32];
 };
 
+/* The statistic of register i's query. */
+DEVICE_FN float stat_of_register(const float *stats, int i) {
+    const float2 pair = *(const float2 *)(stats + register_column(i - i % 2) + thread_column());
+    return i % 2 ? pair.y : pair.x;
+}
+
+/* Goes ahead of the products. They take all of shared memory's bandwidth, so a load that starts
+ * after them ends after them. */
 template <BWD_TEMPLATE, int COUNT>
-DEVICE_FN void learn_facts(step_facts<COUNT> *facts, const attn_bwd_args *a, BWD_SHARED *s,
-                           const bwd_consumer *c, const bwd_work *work, bool computes_p) {
+DEVICE_FN void read_facts(step_facts<COUNT> *facts, const attn_bwd_args *a, BWD_SHARED *s,
+                          const bwd_consumer *c, bool computes_p) {
     const bwd_step *step = &s->step[c->query_at.slot];
     facts->query = uniform(step->place.query);
     facts->reads_mask = KIND == KIND_GENERAL && computes_p && uniform(step->reads_mask);
     facts->drops = KIND == KIND_GENERAL && a->options.seeds;
+    facts->seed = step->seed;
     facts->score_factor = KIND == KIND_GENERAL && a->options.changes_scores ? 1 : a->scale_log2;
     facts->dp_factor = 1;
     if constexpr (KIND == KIND_FP8) {
@@ -86,22 +97,29 @@ DEVICE_FN void learn_facts(step_facts<COUNT> *facts, const attn_bwd_args *a, BWD
             fp8_score_factor(a->scale_log2 * queries->scale[query_block], keys->scale[key_block]);
         facts->dp_factor = queries->value_scale[query_block] * keys->value_scale[key_block];
     }
-    if (facts->reads_mask)
-        read_mask<true>(facts->shown, &a->options, block_of(work, c, step->place));
-    if (facts->drops) draw_transposed(facts->kept, &a->options, block_of(work, c, step->place));
 }
 
+/* Runs beside the products. */
+template <BWD_TEMPLATE, int COUNT>
+DEVICE_FN void work_out_facts(step_facts<COUNT> *facts, const attn_bwd_args *a, BWD_SHARED *s,
+                              const bwd_consumer *c, const bwd_work *work) {
+    if (facts->reads_mask)
+        read_mask<true>(facts->shown, &a->options,
+                        block_of(work, c, s->step[c->query_at.slot].place));
+    if (facts->drops) draw_transposed(facts->kept, &a->options, facts->seed, facts->query, c->key);
+}
+
+/* Queries past the sequence's end need no hiding: their lse is +inf. */
 template <int COUNT>
-DEVICE_FN void hide_outside_band(float (&scores)[COUNT], const bwd_work *work,
-                                 const bwd_consumer *c, int query) {
-    if (query >= c->first_plain_query && query <= c->last_plain_query) return;
-    const attn_band band = work->band;
-    const int upper = work->key + c->warp_row + fresh_lane_index() / 4, lower = upper + 8;
-    if (query < c->first_plain_query)
-        hide_before(scores, band_query_begin(band, upper) - query,
-                    band_query_begin(band, lower) - query);
-    if (query > c->last_plain_query)
-        hide_from(scores, band_query_end(band, upper) - query, band_query_end(band, lower) - query);
+DEVICE_FN void hide_outside_band(float (&scores)[COUNT], const bwd_consumer *c, int query) {
+    const bool hides_early = query < c->begin + FRAGMENT_ROWS - 1 || c->real_keys < FRAGMENT_ROWS;
+    const bool hides_late = query + 2 * COUNT > c->end;
+    if (!hides_early && !hides_late) return;
+    const int upper = fresh_lane_index() / 4, lower = upper + 8;
+    if (hides_early)
+        hide_before(scores, upper < c->real_keys ? c->begin - query + upper : 2 * COUNT,
+                    lower < c->real_keys ? c->begin - query + lower : 2 * COUNT);
+    if (hides_late) hide_from(scores, c->end - query + upper, c->end - query + lower);
 }
 
 /* Everything that comes before the exponential. */
@@ -115,22 +133,17 @@ DEVICE_FN void adjust_scores(float (&scores)[COUNT], const attn_bwd_args *a, BWD
                                block_of(work, c, step->next), bias_staging(s, c->warp),
                                (uint4 *)cap_derivatives);
     if (facts->reads_mask) hide_masked(scores, facts->shown);
-    hide_outside_band(scores, work, c, facts->query);
-}
-
-/* The statistic of register i's query. */
-DEVICE_FN float stat_of_register(const float *stats, int i) {
-    const float2 pair = *(const float2 *)(stats + register_column(i - i % 2) + thread_column());
-    return i % 2 ? pair.y : pair.x;
+    hide_outside_band(scores, c, facts->query);
 }
 
 template <BWD_TEMPLATE, int COUNT>
 DEVICE_FN void exponentiate(float (&scores)[COUNT], BWD_SHARED *s, const bwd_consumer *c,
-                            float factor) {
-    const float *lse = s->stats[c->query_at.slot];
+                            const step_facts<COUNT> *facts) {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++)
-        scores[i] = fast_exp2(fmaf(scores[i], factor, -stat_of_register(lse, i)));
+    for (int i = 0; i < COUNT; i++) {
+        const float lse = stat_of_register(s->stats[c->query_at.slot], i);
+        scores[i] = fast_exp2(fmaf(scores[i], facts->score_factor, -lse));
+    }
     pin(scores);
 }
 
@@ -145,8 +158,12 @@ DEVICE_FN void differentiate(float (&ds)[COUNT], uint32_t (&p_pairs)[COUNT / 2],
 #pragma unroll
         for (int n = 0; n < COUNT; n++) {
             const int i = in_order_of_draws(n);
-            ds[i] = p[i] * (if_kept(facts->kept, i, ds[i]) - stat_of_register(row_sums, i));
-            p[i] = if_kept(facts->kept, i, p[i]);
+            const float row_sum = stat_of_register(row_sums, i),
+                        kept_p = if_kept(facts->kept, i, p[i]);
+            /* The first form is shorter, but with 64 scores it runs out of registers. */
+            ds[i] = COUNT == 32 ? fmaf(kept_p, ds[i], -p[i] * row_sum)
+                                : p[i] * (if_kept(facts->kept, i, ds[i]) - row_sum);
+            p[i] = kept_p;
         }
         pack<T>(p_pairs, p);
         pin(ds);
@@ -238,10 +255,12 @@ DEVICE_FN void use_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer 
     }
 }
 
-template <BWD_TEMPLATE> DEVICE_FN void end_step(BWD_SHARED *s, bwd_consumer *c) {
+/* `ds_at` counts only steps that exchange dS. */
+template <BWD_TEMPLATE>
+DEVICE_FN void end_step(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c) {
     ring_release(&s->query_ring, c->query_at);
     c->query_at = ring_next(&s->query_ring, c->query_at);
-    c->ds_at = {c->ds_at.slot ^ 1, c->ds_at.lap ^ c->ds_at.slot};
+    if (a->dq_fragments || DIM == 256) c->ds_at = {c->ds_at.slot ^ 1, c->ds_at.lap ^ c->ds_at.slot};
 }
 
 template <tfan_dtype T, BWD_TEMPLATE, int COUNT>

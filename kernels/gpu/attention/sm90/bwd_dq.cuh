@@ -1,13 +1,20 @@
 /* How a step's share of dQ reaches the fp32 scratch.
  *
- * A consumer warp stages its fragment in shared memory, and the copy engine adds it. Usually the
- * warp starts that itself, and key tiles add in any order. With dq_turns it hands the fragment to
- * one of two adder threads, which waits until the lower key tiles have added theirs. The adders
- * take rounds in turn, so each has two for its waiting. A round is named by its ring position. */
+ * A consumer warp stages its fragment in shared memory, and the copy engine adds it. One of two
+ * adder threads starts that, which spares the consumers a slow proxy fence. With dq_turns the adder
+ * first waits until the lower key tiles have added theirs. The adders take rounds in turn, so each
+ * has two for its waiting. A round is named by its ring position.
+ *
+ * Where a step has two rounds the staging buffer is needed again too soon, so without dq_turns each
+ * warp starts its own addition. */
 #pragma once
 
 #include "bwd_shared.cuh"
 #include "fragment.cuh"
+
+template <int DIM> DEVICE_FN bool uses_adders(const attn_bwd_args *a) {
+    return DQ_ROUNDS(DIM) == 1 || a->dq_turns;
+}
 
 /* `ds_at` counts the steps. */
 template <int DIM> DEVICE_FN ring_position dq_round(ring_position ds_at, int round) {
@@ -37,7 +44,7 @@ DEVICE_FN void start_adding(const attn_bwd_args *a, BWD_SHARED *s, int warp, int
 template <BWD_TEMPLATE>
 DEVICE_FN float *claim_staging(const attn_bwd_args *a, BWD_SHARED *s, int warp,
                                ring_position round) {
-    if (a->dq_turns)
+    if (uses_adders<DIM>(a))
         ring_wait_released(&s->dq_ring, ring_previous(&s->dq_ring, round));
     else
         wait_for_added_floats();
@@ -56,11 +63,10 @@ DEVICE_FN void hand_to_adder(BWD_SHARED *s, int warp, dq_target target, int slot
 template <BWD_TEMPLATE>
 DEVICE_FN void send_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, dq_target target,
                        ring_position round) {
+    if (uses_adders<DIM>(a)) return hand_to_adder(s, warp, target, round.slot);
     async_proxy_fence();
     __syncwarp();
-    if (a->dq_turns) {
-        hand_to_adder(s, warp, target, round.slot);
-    } else if (elected_lane()) {
+    if (elected_lane()) {
         start_adding(a, s, warp, target.tile, round);
         commit_added_floats();
     }
@@ -71,25 +77,25 @@ DEVICE_FN void send_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, dq_targe
 template <BWD_TEMPLATE>
 DEVICE_FN void end_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, ring_position next_round) {
     claim_staging(a, s, warp, next_round);
-    if (!a->dq_turns) return;
+    if (!uses_adders<DIM>(a)) return;
     hand_to_adder(s, warp, {-1, 0}, 0);
     hand_to_adder(s, warp, {-1, 0}, 1);
 }
 
-template <BWD_TEMPLATE>
-DEVICE_FN void add_dq_in_turn(const attn_bwd_args *a, BWD_SHARED *s, int adder) {
+template <BWD_TEMPLATE> DEVICE_FN void add_dq(const attn_bwd_args *a, BWD_SHARED *s, int adder) {
     for (ring_position round = {adder, 0};; round.lap ^= 1) {
         ring_wait_full(&s->dq_ring, round);
         const dq_target target = s->dq_targets[adder];
         if (target.tile < 0) return;
         int *counter = a->dq_turns + (DQ_ROUNDS(DIM) == 1 ? target.tile : 2 * target.tile + adder);
-        wait_for_turn(counter, target.turn);
+        async_proxy_fence();
+        if (a->dq_turns) wait_for_turn(counter, target.turn);
 #pragma unroll 1
         for (int warp = 0; warp < CONSUMER_WARPS; warp++)
             start_adding(a, s, warp, target.tile, round);
         commit_added_floats();
         wait_for_added_floats();
         mbarrier_arrive(&s->dq_ring.empty[adder]);
-        pass_turn(counter);
+        if (a->dq_turns) pass_turn(counter);
     }
 }

@@ -79,9 +79,13 @@ static __global__ void __launch_bounds__(PASS_THREADS)
     __shared__ __align__(1024) uint8_t staging[PASS_WARPS][FRAGMENT_ROWS * PANEL_ROW_BYTES];
     const int warp = (int)threadIdx.x / LANES;
     const int64_t fragment = (int64_t)(gridDim.x - 1 - blockIdx.x) * PASS_WARPS + warp;
-    const int tile_fragments = a.tile_rows / FRAGMENT_ROWS * a.panels;
-    const int tile = (int)(fragment / tile_fragments), place = (int)(fragment % tile_fragments);
-    const int row = place / a.panels * FRAGMENT_ROWS, column = place % a.panels * PANEL;
+    /* A tile has a multiple of four fragments, which spares a 64-bit division. */
+    const unsigned four = (unsigned)(fragment / 4),
+                   tile_fours = a.tile_rows / (4 * FRAGMENT_ROWS) * a.panels;
+    const int tile = (int)(four / tile_fours);
+    const unsigned place = four % tile_fours * 4 + warp % 4;
+    const int row = (int)(place / a.panels * FRAGMENT_ROWS),
+              column = (int)(place % a.panels * PANEL);
     const int flat_head = tile / a.tiles, batch = flat_head / a.heads;
     wait_for_earlier_kernels();
     if (fragment >= a.fragment_count) return;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "bwd_shared.cuh"
+#include "dropout.cuh"
 #include "marks.cuh"
 
 /* Fills in `work` and the route, for the `repeat`th key tile of the cursor's unit. */
@@ -95,12 +96,13 @@ template <BWD_TEMPLATE>
 DEVICE_FN void load_fp8_queries(const attn_bwd_args *a, BWD_SHARED *s, int stage,
                                 const bwd_work *work, query_place place, mbarrier *full) {
     constexpr int BYTES = BWD_SHARED::FP8_Q_BYTES;
-    const int tile = fp8_tile_number(&a->fp8[FP8_Q], work->batch, place.head, place.query) +
+    const int tile = fp8_tile_number(&a->fp8[OPERAND_Q], work->batch, place.head, place.query) +
                      s->route.first_fp8_tile;
     const int64_t offset = (int64_t)(2 * tile + place.query / BWD_QUERY_TILE(DIM) % 2) * BYTES;
-    load_bytes(fp8_buffer(s, FP8_Q, stage), a->fp8[FP8_Q].bytes + offset, BYTES, full);
-    load_bytes(fp8_buffer(s, FP8_DOUT, stage), a->fp8[FP8_DOUT].bytes + offset, BYTES, full);
-    load_bytes(&s->query_scales[stage], a->fp8[FP8_Q].scales + tile, sizeof(fp8_scales), full);
+    load_bytes(fp8_buffer(s, OPERAND_Q, stage), a->fp8[OPERAND_Q].bytes + offset, BYTES, full);
+    load_bytes(fp8_buffer(s, OPERAND_DOUT, stage), a->fp8[OPERAND_DOUT].bytes + offset, BYTES,
+               full);
+    load_bytes(&s->query_scales[stage], a->fp8[OPERAND_Q].scales + tile, sizeof(fp8_scales), full);
 }
 
 template <BWD_TEMPLATE>
@@ -108,11 +110,11 @@ DEVICE_FN void load_fp8_keys(const attn_bwd_args *a, BWD_SHARED *s, const bwd_wo
                              mbarrier *full) {
     constexpr int BYTES = FP8_TILE_ROWS * DIM;
     const int64_t tile =
-        fp8_tile_number(&a->fp8[FP8_K], work->batch, work->kv_head, work->key) +
+        fp8_tile_number(&a->fp8[OPERAND_K], work->batch, work->kv_head, work->key) +
         first_scratch_tile(&a->batch.keys, FP8_TILE_ROWS, work->sequence, work->keys.start);
-    load_bytes(fp8_buffer(s, FP8_K), a->fp8[FP8_K].bytes + tile * BYTES, BYTES, full);
-    load_bytes(fp8_buffer(s, FP8_V), a->fp8[FP8_V].bytes + tile * BYTES, BYTES, full);
-    load_bytes(&s->key_scales, a->fp8[FP8_K].scales + tile, sizeof(fp8_scales), full);
+    load_bytes(fp8_buffer(s, OPERAND_K), a->fp8[OPERAND_K].bytes + tile * BYTES, BYTES, full);
+    load_bytes(fp8_buffer(s, OPERAND_V), a->fp8[OPERAND_V].bytes + tile * BYTES, BYTES, full);
+    load_bytes(&s->key_scales, a->fp8[OPERAND_K].scales + tile, sizeof(fp8_scales), full);
 }
 
 /* Returns the place of the next step, if `steps_after` is not 0. */
@@ -128,10 +130,12 @@ DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, rin
     bwd_step *step = &s->step[at.slot];
     ring_wait_empty(&s->query_ring, at);
     step->place = place;
-    step->next = next;
     step->dq = a->dq_turns ? target_in_turn(a, s, work, place.query, tile) : dq_target{tile, 0};
-    if (KIND == KIND_GENERAL)
+    step->next = next;
+    if (KIND == KIND_GENERAL) {
         step->reads_mask = tile_is_holed(s->route.marks, place.query / QUERY_TILE);
+        if (a->options.seeds) step->seed = seed_of(&a->options, work->sequence, place.head);
+    }
     const tile_source source = query_source(a, s, work, place);
     mbarrier *full = expect_tile<QUERY_TILE, DIM + (LONE_DOUT ? 0 : DIM_V)>(
         &s->trim, q_buffer(s, at.slot), source.rows, &s->query_ring.full[at.slot],
@@ -150,15 +154,26 @@ DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, rin
     return step->next;
 }
 
+DEVICE_FN tile_source key_source(const attn_bwd_args *a, const bwd_work *work) {
+    return source_of(work->keys, a->batch.keys.rows, work->key, work->kv_head, work->batch);
+}
+
+/* There is room for one tile of keys, so the consumers wait while the next loads. */
+template <BWD_TEMPLATE> DEVICE_FN void prefetch_keys(const attn_bwd_args *a, const bwd_work *work) {
+    const tile_origin at = key_source(a, work).at;
+    prefetch_tile<DIM>(&a->k, at);
+    if (KIND != KIND_FP8) prefetch_tile<VALUE_DIM(DIM)>(&a->v, at);
+}
+
 template <BWD_TEMPLATE>
 DEVICE_FN void produce_keys(const attn_bwd_args *a, BWD_SHARED *s, unsigned number) {
     constexpr int KEY_TILE = BWD_KEY_TILE(DIM), DIM_V = VALUE_DIM(DIM);
     const bwd_work *work = &s->work[number % 4];
+    constexpr bool FP8 = KIND == KIND_FP8;
+    if (work->steps > 0) prefetch_keys<DIM, KIND>(a, work);
     ring_wait_empty(&s->key_ring, {0, number % 2});
     if (work->steps <= 0) return mbarrier_arrive(&s->key_ring.full[0]);
-    const tile_source source =
-        source_of(work->keys, a->batch.keys.rows, work->key, work->kv_head, work->batch);
-    constexpr bool FP8 = KIND == KIND_FP8;
+    const tile_source source = key_source(a, work);
     mbarrier *full = expect_tile<KEY_TILE, DIM + (FP8 ? 0 : DIM_V)>(
         &s->trim, s->k_and_v, source.rows, &s->key_ring.full[0],
         FP8 ? 2 * KEY_TILE * DIM + sizeof(fp8_scales) : 0);
@@ -171,14 +186,14 @@ DEVICE_FN void produce_keys(const attn_bwd_args *a, BWD_SHARED *s, unsigned numb
 
 template <BWD_TEMPLATE> DEVICE_FN void produce(const attn_bwd_args *a, BWD_SHARED *s) {
     ring_position query_at = {};
-    unsigned number = 0; /* of the key tile */
+    s->tile_number = 0;
     schedule_begin(&s->cursor);
     while (schedule_advance<BWD_KEY_TILE(DIM), true, KIND == KIND_GENERAL>(&a->schedule, &a->batch,
                                                                            &s->cursor)) {
         const int repeats = KIND == KIND_GENERAL ? a->serial_sequences * a->serial_heads : 1;
 #pragma unroll 1
-        for (int repeat = 0; repeat < repeats; repeat++, number++) {
-            bwd_work *work = &s->work[number % 4];
+        for (int repeat = 0; repeat < repeats; repeat++, s->tile_number++) {
+            bwd_work *work = &s->work[s->tile_number % 4];
             describe_work(a, s, repeat, work);
             query_place place = work->first_step;
             int steps = work->steps;
@@ -189,12 +204,12 @@ template <BWD_TEMPLATE> DEVICE_FN void produce(const attn_bwd_args *a, BWD_SHARE
                     query_at = ring_next(&s->query_ring, query_at);
                 }
                 /* The first queries can load while the consumers still use the old keys. */
-                if (steps == work->steps) produce_keys(a, s, number);
+                if (steps == work->steps) produce_keys(a, s, s->tile_number);
             } while (--steps > 0);
         }
     }
-    s->work[number % 4].steps = -1;
-    ring_wait_empty(&s->key_ring, {0, number % 2});
+    s->work[s->tile_number % 4].steps = -1;
+    ring_wait_empty(&s->key_ring, {0, s->tile_number % 2});
     mbarrier_arrive(&s->key_ring.full[0]);
     if (is_ragged(&a->batch)) dismiss_trimmer(&s->trim);
 }

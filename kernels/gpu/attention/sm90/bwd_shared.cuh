@@ -32,6 +32,7 @@ typedef struct {
     dq_target dq;
     query_place next; /* general variants only; its query is negative after the last step */
     int reads_mask;
+    uint64_t seed; /* with dropout */
 } bwd_step;
 
 /* What the producer needs at each step of a key tile, but has no registers for. */
@@ -45,6 +46,7 @@ typedef struct {
 template <int DIM, variant_kind KIND> struct bwd_shared {
     static constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM),
                          DIM_V = VALUE_DIM(DIM), STAGES = DIM == 128 && KIND == KIND_PLAIN ? 3 : 2;
+    static constexpr int PRODUCER_REGISTERS = DIM == 128 && KIND != KIND_GENERAL ? 40 : 24;
     /* dO follows Q in each stage, unless there is room for only one. That has a ring of its own. */
     static constexpr bool LONE_DOUT = DIM == 256;
     static constexpr int Q_BYTES = QUERY_TILE * DIM * 2, DOUT_BYTES = QUERY_TILE * DIM_V * 2;
@@ -74,6 +76,7 @@ template <int DIM, variant_kind KIND> struct bwd_shared {
     trimmer trim;
     schedule_cursor cursor;
     bwd_route route;
+    unsigned tile_number; /* of the producer's key tile */
 };
 
 /* The template arguments that name a variant. */
@@ -94,9 +97,9 @@ template <BWD_TEMPLATE> DEVICE_FN uint8_t *dout_buffer(BWD_SHARED *s, int stage)
 }
 
 template <BWD_TEMPLATE> DEVICE_FN uint8_t *fp8_buffer(BWD_SHARED *s, int operand, int stage = 0) {
-    if (operand == FP8_K || operand == FP8_V)
-        return v_buffer(s) + (operand == FP8_V ? FP8_TILE_ROWS * DIM : 0);
-    return q_buffer(s, stage + 1) - (operand == FP8_Q ? 2 : 1) * BWD_SHARED::FP8_Q_BYTES;
+    if (operand == OPERAND_K || operand == OPERAND_V)
+        return v_buffer(s) + (operand == OPERAND_V ? FP8_TILE_ROWS * DIM : 0);
+    return q_buffer(s, stage + 1) - (operand == OPERAND_Q ? 2 : 1) * BWD_SHARED::FP8_Q_BYTES;
 }
 
 /* A lone dO's ring goes round once for each of Q's two stages. */

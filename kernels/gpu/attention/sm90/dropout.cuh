@@ -3,14 +3,14 @@
 
 #include "scores.cuh"
 
-DEVICE_FN uint64_t seed_of(const attn_options *o, score_block block) {
-    return o->seeds[(int64_t)block.sequence * o->heads + block.head];
+DEVICE_FN uint64_t seed_of(const attn_options *o, int sequence, int head) {
+    return o->seeds[(int64_t)sequence * o->heads + head];
 }
 
 /* The forward: a counter's four words are the four pairs of 16 keys. */
 template <int COUNT>
 DEVICE_FN void drop_weights(uint32_t (&pairs)[COUNT], const attn_options *o, score_block block) {
-    const uint64_t seed = seed_of(o, block);
+    const uint64_t seed = seed_of(o, block.sequence, block.head);
     const uint32_t lane = fresh_lane_index();
 #pragma unroll
     for (int step = 0; step < COUNT / 4; step++) {
@@ -26,19 +26,17 @@ DEVICE_FN void drop_weights(uint32_t (&pairs)[COUNT], const attn_options *o, sco
 /* The backward draws as the forward's lanes do, and keeps one bit of each draw. A half of a word
  * then holds the same element of sixteen 8 x 8 matrices, so one transposition turns them all. */
 template <int WORDS>
-DEVICE_FN void draw_transposed(uint32_t (&kept)[WORDS], const attn_options *o, score_block block) {
-    const uint64_t seed = seed_of(o, block);
+DEVICE_FN void draw_transposed(uint32_t (&kept)[WORDS], const attn_options *o, uint64_t seed,
+                               int query, int key) {
     const uint32_t lane = fresh_lane_index();
 #pragma unroll
     for (int word = 0; word < WORDS; word++) {
         uint32_t bits = 0;
 #pragma unroll
         for (int step = 0; step < 2; step++) {
-            const uint32_t queries = (uint32_t)block.query / 16 + 4 * word + step;
-            const random_words early =
-                dropout_draws_of(seed, queries, (uint32_t)block.key / 16, lane);
-            const random_words late =
-                dropout_draws_of(seed, queries + 2, (uint32_t)block.key / 16, lane);
+            const uint32_t queries = (uint32_t)query / 16 + 4 * word + step;
+            const random_words early = dropout_draws_of(seed, queries, (uint32_t)key / 16, lane);
+            const random_words late = dropout_draws_of(seed, queries + 2, (uint32_t)key / 16, lane);
 #pragma unroll
             for (int matrix = 0; matrix < 4; matrix++)
                 bits |=

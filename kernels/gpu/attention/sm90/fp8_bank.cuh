@@ -4,8 +4,8 @@
  * sign thus lose a share that grows with their number: 1% at 512, and all from about 16000 on. So
  * every few key tiles, the accumulator's contents move to a bank that fp32 instructions add to.
  *
- * Up to head dim 128 the bank is in registers. At 256 it is in shared memory, which has room only
- * for bf16, and what that rounds off stays in the accumulator. */
+ * At head dim 128 the bank is in registers. Otherwise it is in shared memory, which at 256 has room
+ * only for bf16, and what that rounds off stays in the accumulator. */
 #pragma once
 
 #include "fragment.cuh"
@@ -13,7 +13,7 @@
 enum { KEY_TILES_PER_DEPOSIT = 4 };
 
 template <int DIM> struct output_bank {
-    float sums[DIM <= 128 ? DIM / 2 : 1];
+    float sums[DIM == 128 ? DIM / 2 : 1];
     float decay[2]; /* of each row, since the last deposit */
     bool has_all;   /* the next product overwrites the accumulator, which spares clearing it */
 };
@@ -27,7 +27,7 @@ template <int DIM> DEVICE_FN void open_bank(output_bank<DIM> *bank, uint8_t *mem
     bank->decay[0] = bank->decay[1] = 1;
     bank->has_all = true;
     clear(bank->sums);
-    if constexpr (DIM > 128) {
+    if constexpr (DIM != 128) {
 #pragma unroll
         for (int first = 0; first < DIM / 2; first += 8)
             *banked_chunk(memory, first) = make_uint4(0, 0, 0, 0);
@@ -46,7 +46,7 @@ DEVICE_FN void add_banked_chunk(float *out, uint4 chunk, const float (&decay)[2]
 /* Leaves the whole sum in `out`. */
 template <int DIM>
 DEVICE_FN void close_bank(const output_bank<DIM> *bank, uint8_t *memory, float (&out)[DIM / 2]) {
-    if constexpr (DIM <= 128) {
+    if constexpr (DIM == 128) {
 #pragma unroll
         for (int i = 0; i < DIM / 2; i++)
             out[i] = fmaf(bank->sums[i], bank->decay[register_half(i)], out[i]);
@@ -60,7 +60,7 @@ DEVICE_FN void close_bank(const output_bank<DIM> *bank, uint8_t *memory, float (
 
 template <int DIM>
 DEVICE_FN void deposit(output_bank<DIM> *bank, uint8_t *memory, float (&out)[DIM / 2]) {
-    if constexpr (DIM <= 128) {
+    if constexpr (DIM == 128) {
 #pragma unroll
         for (int i = 0; i < DIM / 2; i++)
             bank->sums[i] = fmaf(bank->sums[i], bank->decay[register_half(i)], out[i]);

@@ -8,25 +8,27 @@
 #pragma once
 
 #include "softmax.cuh"
+#include "turns.cuh"
 
 static constexpr float FP8_FRESH_PEAK = 7, FP8_HIGHEST_PEAK = 8.5f;
 
 /* Up to here, the rounding of the exponent's terms cannot lift a weight past 448. */
 static constexpr float FP8_COARSE_SHIFT = 0x1p20f;
 
-enum { FP8_SCORES = FP8_TILE_ROWS / 2 };
+/* A turn ends well before its last exponential, since handing it over takes time. */
+enum { FP8_SCORES = FP8_TILE_ROWS / 2, TURN_ENDS_AFTER = FP8_SCORES / 2 + 3 };
 
 DEVICE_FN int register_block(int i) { return i / (FP8_SCORES / 2); }
 
 DEVICE_FN bool has_coarse_shift(const running_softmax *state) {
-    return fmaxf(fabsf(state->shift[0]), fabsf(state->shift[1])) > FP8_COARSE_SHIFT;
+    return largest_shift(state) > FP8_COARSE_SHIFT;
 }
 
 /* Replaces scores by weights. `keys` has the factors as its scales. Returns whether the warp's
  * earlier output must be multiplied by `decay`, which is set only then. */
-template <bool IS_FIRST>
+template <bool IS_FIRST, bool TAKES_TURN>
 DEVICE_FN bool fp8_softmax_step(running_softmax *state, float (&scores)[FP8_SCORES],
-                                fp8_scales keys, float (&decay)[2]) {
+                                fp8_scales keys, float (&decay)[2], turn t) {
     float *factor = keys.scale, *exponent = keys.value_exponent;
     float top[2][2], peak[2];
 #pragma unroll
@@ -42,8 +44,7 @@ DEVICE_FN bool fp8_softmax_step(running_softmax *state, float (&scores)[FP8_SCOR
     /* In most steps no row moves, and lanes need not even exchange their maxima. */
     const bool some_row_moves =
         IS_FIRST || __any_sync(~0u, fmaxf(peak[0] - state->shift[0], peak[1] - state->shift[1]) >
-                                            FP8_HIGHEST_PEAK ||
-                                        has_coarse_shift(state));
+                                        (has_coarse_shift(state) ? -INFINITY : FP8_HIGHEST_PEAK));
     if (some_row_moves) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -62,14 +63,25 @@ DEVICE_FN bool fp8_softmax_step(running_softmax *state, float (&scores)[FP8_SCOR
         }
     }
 
+#pragma unroll
+    for (int i = 0; i < FP8_SCORES; i++)
+        scores[i] = fmaf(scores[i], factor[register_block(i)],
+                         exponent[register_block(i)] - state->shift[register_half(i)]);
+    if (TAKES_TURN) {
+        pin(scores);
+        begin_turn(t);
+        pin(scores);
+    }
     float added[2];
 #pragma unroll
     for (int i = 0; i < FP8_SCORES; i++) {
         const int block = register_block(i), half = register_half(i), place = i % (FP8_SCORES / 2);
-        scores[i] = fast_exp2(fmaf(scores[i], factor[block], exponent[block] - state->shift[half]));
+        scores[i] = fast_exp2(scores[i]);
         added[half] = place == 2 * half ? scores[i] : added[half] + scores[i];
         if (place == FP8_SCORES / 2 - 3 + 2 * half)
             state->sum[half] = fmaf(added[half], keys.value_inverse[block], state->sum[half]);
+        if (TAKES_TURN && i == TURN_ENDS_AFTER)
+            end_turn(t, (state->sum[0] + state->sum[1]) + (added[0] + added[1]));
     }
     return some_row_moves;
 }

@@ -108,7 +108,7 @@ DEVICE_FN void store_rounded(const fp8_operand *to, const patch *p, attn_fp8_sca
 template <tfan_dtype T, int DIM>
 static __global__ void __launch_bounds__(DIM) attn_fp8_quantize(KERNEL_ARGS(attn_fp8_args) a) {
     const int thread = (int)threadIdx.x;
-    int index = FP8_Q, tile = (int)blockIdx.x;
+    int index = OPERAND_Q, tile = (int)blockIdx.x;
 #pragma unroll 1
     while (tile > a.operands[index].tiles.zeros) tile -= a.operands[index++].tiles.zeros + 1;
     const fp8_operand *operand = &a.operands[index];
@@ -142,7 +142,7 @@ static __global__ void __launch_bounds__(DIM) attn_fp8_quantize(KERNEL_ARGS(attn
     if (p.column != 0 || p.row % ATTN_FP8_BLOCK_ROWS != 0) return;
     fp8_scales *scales = &tiles->scales[tile];
     const int block = p.row / ATTN_FP8_BLOCK_ROWS;
-    if (index >= FP8_V) {
+    if (index >= OPERAND_V) {
         scales->value_scale[block] = scale.scale;
         scales->value_exponent[block] = (float)((int)(f32_bits(scale.scale) >> 23) - 127);
         scales->value_inverse[block] = scale.inverse;

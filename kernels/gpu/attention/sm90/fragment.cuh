@@ -6,7 +6,6 @@
 
 /* Which of the thread's two rows register i belongs to. */
 DEVICE_FN int register_half(int i) { return i / 2 % 2; }
-DEVICE_FN int thread_row(int half) { return lane_index() / 4 + 8 * half; }
 
 /* Register i is column register_column(i) + thread_column(). */
 DEVICE_FN int register_column(int i) { return i / 4 * 8 + i % 2; }

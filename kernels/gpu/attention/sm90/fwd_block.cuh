@@ -6,8 +6,8 @@
  *     start S = Q K(j)^T;  start O += P V(j-1);  softmax of S;  P = S
  *
  * and steps run on across query tiles: the first S of a tile starts together with the last P V of
- * the tile before. Consumers take turns to start their products, so one's softmax runs beside
- * another's products. */
+ * the tile before. Consumers take turns (turns.cuh), so that one's softmax runs beside another's
+ * products. */
 #pragma once
 
 #include "fwd_producer.cuh"
@@ -19,7 +19,7 @@ DEVICE_FN void consume(const attn_fwd_args *a, FWD_SHARED *s, int warp) {
     c.warpgroup = warp / 4;
     c.warp_row = warp * FRAGMENT_ROWS;
     if (!take_work(a, s, &c)) return;
-    if (c.warpgroup == CONSUMERS - 1) named_barrier_arrive(1, 2 * WARPGROUP);
+    if (c.warpgroup == CONSUMERS - 1) end_turn(turn_of<CONSUMERS>(CONSUMERS - 1));
 
     step<T, NO_PRODUCT>(a, s, &c);
     ring_position tile;
@@ -32,9 +32,10 @@ DEVICE_FN void consume(const attn_fwd_args *a, FWD_SHARED *s, int warp) {
         step<T, EARLIER_TILE>(a, s, &c, tile);
     }
     /* One more turn, so that every arrival at a barrier meets its wait. */
-    named_barrier_wait(1 + c.warpgroup, 2 * WARPGROUP);
+    const int warpgroup = uniform((int)threadIdx.x / WARPGROUP - 1);
+    begin_turn(turn_of<CONSUMERS>(warpgroup));
     start_output<T>(s, &c);
-    if (c.warpgroup < CONSUMERS - 1) named_barrier_arrive(2 + c.warpgroup, 2 * WARPGROUP);
+    if (warpgroup < CONSUMERS - 1) end_turn(turn_of<CONSUMERS>(warpgroup));
     await_output(s, &c);
     end_tile<T>(a, s, &c, tile, c.softmax);
 }

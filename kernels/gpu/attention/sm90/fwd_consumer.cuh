@@ -4,6 +4,7 @@
 #include "bias.cuh"
 #include "fp8_bank.cuh"
 #include "fwd_output.cuh"
+#include "turns.cuh"
 #include "wgmma.cuh"
 
 #define FWD_CONSUMER fwd_consumer<DIM, CONSUMERS, KIND>
@@ -15,6 +16,7 @@ template <FWD_TEMPLATE> struct fwd_consumer {
     uint32_t weights[FWD_SHARED::KEY_TILE * FWD_SHARED::BYTES / 8];
     running_softmax softmax;
     output_bank<DIM> bank; /* FP8 only */
+    unsigned query_block;  /* FP8 only: the warpgroup's 64 queries, among those in the Q buffer */
     ring_position q_at, k_at, v_at;
     int warpgroup;
     int warp_row; /* of the warp's first query within the query tile */
@@ -42,8 +44,9 @@ DEVICE_FN bool take_work(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *c)
     const fwd_work *work = &s->work[c->q_at.slot];
     c->key_tile = uniform(work->last_key_tile);
     if (c->key_tile < 0) return false;
-    const int first_query = query_in_row(a, work, c->warp_row);
-    const int last_query = query_in_row(a, work, c->warp_row + FRAGMENT_ROWS - 1);
+    const int first_query = query_in_row<KIND>(a, work, c->warp_row);
+    const int last_query = query_in_row<KIND>(a, work, c->warp_row + FRAGMENT_ROWS - 1);
+    c->query_block = c->warpgroup + (CONSUMERS == 3 ? uniform(work->query / 64 % 2) : 0);
     c->first_key_tile = uniform(work->first_key_tile);
     c->plain_begin = uniform(tiles_in_room(band_key_begin(work->band, last_query), KEY_TILE));
     c->plain_end = uniform(band_key_end(work->band, first_query) / KEY_TILE);
@@ -80,7 +83,8 @@ DEVICE_FN void hide_outside_band(float (&scores)[COUNT], const attn_fwd_args *a,
     if (c->key_tile >= c->plain_begin && c->key_tile < c->plain_end) return;
     const attn_band band = work->band;
     const int key = c->key_tile * FWD_SHARED::KEY_TILE, row = c->warp_row + fresh_lane_index() / 4;
-    const int upper = query_in_row(a, work, row), lower = query_in_row(a, work, row + 8);
+    const int upper = query_in_row<KIND>(a, work, row),
+              lower = query_in_row<KIND>(a, work, row + 8);
     if (c->key_tile >= c->plain_end)
         hide_from(scores, band_key_end(band, upper) - key, band_key_end(band, lower) - key);
     if (c->key_tile < c->plain_begin)
@@ -90,21 +94,21 @@ DEVICE_FN void hide_outside_band(float (&scores)[COUNT], const attn_fwd_args *a,
 /* What the P V product of a step belongs to. */
 enum { NO_PRODUCT, SAME_TILE, EARLIER_TILE };
 
-/* Takes the consumer's turn on the tensor cores. */
 template <tfan_dtype T, int PRODUCT, FWD_TEMPLATE>
 DEVICE_FN void start_products(FWD_SHARED *s, FWD_CONSUMER *c, float *scores) {
     const uint8_t *q = q_buffer(s, c->q_at), *k = s->k[c->k_at.slot];
     ring_wait_full(&s->k_ring, c->k_at);
-    named_barrier_wait(1 + c->warpgroup, 2 * WARPGROUP);
+    if (!FWD_SHARED::TURNS_AT_EXP) begin_turn(turn_of<CONSUMERS>(c->warpgroup));
     wgmma_fence();
     if constexpr (KIND == KIND_FP8)
-        start_fp8_row_products<FP8_TILE_ROWS, DIM>(scores, q, c->warpgroup, k);
+        start_fp8_row_products<FP8_TILE_ROWS, DIM>(
+            scores, q + c->query_block / 2 * FP8_TILE_ROWS * DIM, c->query_block % 2, k);
     else
         start_row_products<T, FWD_SHARED::KEY_TILE, DIM, 64 * CONSUMERS>(
             scores, q + c->warpgroup * 64 * PANEL_ROW_BYTES, k);
     wgmma_commit();
     if (PRODUCT != NO_PRODUCT) start_output<T>(s, c);
-    named_barrier_arrive(1 + (c->warpgroup + 1) % CONSUMERS, 2 * WARPGROUP);
+    if (!FWD_SHARED::TURNS_AT_EXP) end_turn(turn_of<CONSUMERS>(c->warpgroup));
 }
 
 template <int PRODUCT, FWD_TEMPLATE, int COUNT>

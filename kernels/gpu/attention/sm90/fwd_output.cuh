@@ -6,7 +6,7 @@
 
 /* Writes the warp's rows to the partials. Without branches: after one that divides the warp, the
  * compiler would move the main loop's state out of uniform registers. */
-template <int COUNT>
+template <variant_kind KIND, int COUNT>
 DEVICE_FN void store_partials(const attn_fwd_args *a, const fwd_work *work, int warp_row,
                               const float (&out)[COUNT], const float (&lse)[2]) {
     const int lane = fresh_lane_index();
@@ -15,14 +15,14 @@ DEVICE_FN void store_partials(const attn_fwd_args *a, const fwd_work *work, int 
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int row = warp_row + lane / 4 + 8 * half;
-        const int head = row >> a->partials.head_shift, query = query_in_row(a, work, row);
+        const int head = row >> a->partials.head_shift, query = query_in_row<KIND>(a, work, row);
         const bool is_real = head < a->partials.fold && query < work->band.seq_q;
         const int64_t index = (first_head + head) * a->batch.queries.rows + query;
         float2 *to = (float2 *)(a->partials.out + index * 2 * COUNT) + lane % 4;
 #pragma unroll
         for (int i = 2 * half; i < COUNT; i += 4, to += 4)
             store_if(is_real, to, make_float2(out[i], out[i + 1]));
-        if (is_real) a->partials.lse[index] = lse[half];
+        store_if(is_real, a->partials.lse + index, lse[half]);
     }
 }
 
@@ -31,30 +31,31 @@ template <tfan_dtype T, FWD_TEMPLATE>
 DEVICE_FN void finish_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position at, int warp_row,
                            float (&out)[VALUE_DIM(DIM) / 2], running_softmax softmax) {
     const fwd_work *work = &s->work[at.slot];
+    const int lane = fresh_lane_index();
     float factor[2], lse[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         float sum = row_sum(softmax.sum[half]), shift = softmax.shift[half];
         float gain = KIND == KIND_GENERAL ? a->options.dropout.gain : 1;
-        if (a->sink) gain *= add_sink(&sum, &shift, a->sink[work->head]);
-        if (query_in_row(a, work, warp_row + thread_row(half)) >= work->band.seq_q) sum = 0;
-        factor[half] = sum == 0 ? 0 : __fdividef(gain, sum);
-        lse[half] = (shift + __log2f(sum)) * LN_2;
+        gain *= add_sink(&sum, &shift, work->sink);
+        if (query_in_row<KIND>(a, work, warp_row + lane / 4 + 8 * half) >= work->band.seq_q)
+            sum = 0;
+        factor[half] = sum == 0 ? 0 : gain * fast_reciprocal(sum);
+        lse[half] = (shift + fast_log2(sum)) * LN_2;
     }
     scale_rows(out, factor[0], factor[1]);
 
-    if (CONSUMERS == 2 && a->partials.out) {
-        store_partials(a, work, warp_row, out, lse);
+    if (FWD_SHARED::HAS_PARTIALS && a->partials.out) {
+        store_partials<KIND>(a, work, warp_row, out, lse);
     } else {
-        const int query = work->query + warp_row, rows = work->queries.room - query;
-        const tile_origin first = {work->queries.start + query, work->head, work->batch};
-        float *first_lse = a->lse + first.row +
-                           ((int64_t)first.batch * a->heads + first.head) * a->batch.queries.rows;
+        const int rows = work->queries.room - work->query - warp_row;
 #pragma unroll
         for (int half = 0; half < 2; half++)
-            if (thread_column() == 0 && thread_row(half) < rows)
-                first_lse[thread_row(half)] = lse[half];
-        const global_rows to = rows_at(&a->out, first, rows, a->dim_v);
+            store_if(lane % 4 == 0 && lane / 4 + 8 * half < rows,
+                     a->lse + work->lse_offset + warp_row + lane / 4 + 8 * half, lse[half]);
+        const global_rows to = {(uint16_t *)a->out.data + work->out_offset +
+                                    warp_row * a->out.seq_stride,
+                                a->out.seq_stride, rows, a->dim_v};
         if (FWD_SHARED::OUT_BYTES > 0)
             store_rows_by_panel<T>(to, out, out_staging(s, warp_row / FRAGMENT_ROWS));
         else

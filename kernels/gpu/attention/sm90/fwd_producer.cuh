@@ -4,6 +4,13 @@
 #include "fwd_shared.cuh"
 #include "marks.cuh"
 
+DEVICE_FN void describe_results(const attn_fwd_args *a, fwd_work *work) {
+    const int row = work->queries.start + work->query;
+    work->out_offset = attn_offset(&a->out, work->batch, row, work->head);
+    work->lse_offset = ((int64_t)work->batch * a->heads + work->head) * a->batch.queries.rows + row;
+    work->sink = a->sink ? __fmul_rn(a->sink[work->head], LOG2_E) : -INFINITY;
+}
+
 /* Returns the tile's line of marks. Queries that see no key take one step over the zeros past the
  * last key, so that every tile has a step. */
 template <FWD_TEMPLATE>
@@ -11,13 +18,13 @@ DEVICE_FN const mark_word *describe_work(const attn_fwd_args *a, const FWD_SHARE
                                          fwd_work *work) {
     constexpr int QUERY_TILE = FWD_SHARED::QUERY_TILE, KEY_TILE = FWD_SHARED::KEY_TILE;
     const schedule_cursor *cursor = &s->cursor;
-    const unsigned splits = a->partials.splits;
+    const unsigned splits = FWD_SHARED::HAS_PARTIALS ? a->partials.splits : 1;
     const int tile = cursor->tiles - 1 - cursor->rank, query = tile * QUERY_TILE;
     const attn_band band = attn_band_of(a->batch.window, cursor->sequence.queries.length,
                                         cursor->sequence.keys.length);
     work->sequence = cursor->sequence.index;
     work->batch = tensor_batch(&a->batch, work->sequence);
-    work->head = (int)(cursor->head / splits) * a->partials.fold;
+    work->head = (int)(cursor->head / splits) * (KIND == KIND_GENERAL ? a->partials.fold : 1);
     work->split = (int)(cursor->head % splits);
     work->query = query;
     work->queries = cursor->sequence.queries;
@@ -38,6 +45,8 @@ DEVICE_FN const mark_word *describe_work(const attn_fwd_args *a, const FWD_SHARE
     if (last < 0) first = last = tiles_in_room(band.seq_k, KEY_TILE), marks = NULL;
     work->first_key_tile = first;
     work->last_key_tile = last;
+    forget_stores();
+    describe_results(a, work);
     return marks;
 }
 
@@ -53,69 +62,81 @@ template <variant_kind KIND> DEVICE_FN bool trims(const attn_fwd_args *a) {
     return KIND != KIND_FP8 && is_ragged(&a->batch);
 }
 
-/* The number of the tile from `position` on in a sequence. */
-DEVICE_FN int fp8_tile_at(const fp8_tiles *tiles, const batch_side *side, const fwd_work *work,
-                          attn_span span, int position, int head) {
-    if (position >= span.length) return tiles->zeros;
-    return fp8_tile_number(tiles, work->batch, head, position) +
-           first_scratch_tile(side, FP8_TILE_ROWS, work->sequence, span.start);
+/* A sequence's rows of one head. In FP8, `span` starts at the number of its first tile instead. */
+typedef struct {
+    attn_span span;
+    int head, batch;
+} head_rows;
+
+template <variant_kind KIND>
+DEVICE_FN head_rows rows_of_head(const attn_fwd_args *a, int operand, const fwd_work *work,
+                                 attn_span span, int head) {
+    if (KIND == KIND_FP8)
+        span.start = fp8_tile_number(&a->fp8[operand], work->batch, head, 0) +
+                     first_scratch_tile(operand == OPERAND_Q ? &a->batch.queries : &a->batch.keys,
+                                        FP8_TILE_ROWS, work->sequence, span.start);
+    return {span, head, work->batch};
+}
+
+/* The tile from `position` on. An FP8 one has its number in place of a row. */
+template <variant_kind KIND>
+DEVICE_FN tile_source source_in(const attn_fwd_args *a, int operand, head_rows rows, int position) {
+    if (KIND == KIND_FP8)
+        return {{position < rows.span.length ? rows.span.start + position / FP8_TILE_ROWS
+                                             : a->fp8[operand].zeros,
+                 0, 0},
+                0};
+    return source_of(rows.span, operand == OPERAND_Q ? a->batch.queries.rows : a->batch.keys.rows,
+                     position, rows.head, rows.batch);
 }
 
 /* `scales` is optional. */
 template <int DIM>
-DEVICE_FN void produce_fp8_tile(uint8_t *tile, fp8_scales *scales, const fp8_tiles *from,
-                                int number, mbarrier *full) {
+DEVICE_FN void load_fp8_tile(uint8_t *tile, fp8_scales *scales, const fp8_tiles *from,
+                             tile_source source, mbarrier *full) {
     constexpr int BYTES = FP8_TILE_ROWS * DIM;
-    mbarrier_arrive_expecting(full, BYTES + (scales ? sizeof *scales : 0));
-    load_bytes(tile, from->bytes + (int64_t)number * BYTES, BYTES, full);
-    if (scales) load_bytes(scales, from->scales + number, sizeof *scales, full);
+    load_bytes(tile, from->bytes + (int64_t)source.at.row * BYTES, BYTES, full);
+    if (scales) load_bytes(scales, from->scales + source.at.row, sizeof *scales, full);
 }
 
-DEVICE_FN tile_source query_source(const attn_fwd_args *a, const fwd_work *work) {
-    return source_of(work->queries, a->batch.queries.rows, work->query, work->head, work->batch);
-}
-
-/* An FP8 tile has its number in place of a row. */
-template <FWD_TEMPLATE>
-DEVICE_FN tile_source key_source(const attn_fwd_args *a, const FWD_SHARED *s, const fwd_work *work,
-                                 int key, int head) {
-    const attn_span keys = s->cursor.sequence.keys;
-    if (KIND == KIND_FP8)
-        return {{fp8_tile_at(&a->fp8[FP8_K], &a->batch.keys, work, keys, key, head), 0, 0}, 0};
-    return source_of(keys, a->batch.keys.rows, key, head, work->batch);
+template <variant_kind KIND>
+DEVICE_FN tile_source query_source(const attn_fwd_args *a, const fwd_work *work, int query) {
+    return source_in<KIND>(
+        a, OPERAND_Q, rows_of_head<KIND>(a, OPERAND_Q, work, work->queries, work->head), query);
 }
 
 template <FWD_TEMPLATE>
 DEVICE_FN void produce_queries(const attn_fwd_args *a, FWD_SHARED *s, ring_position at) {
     const fwd_work *work = &s->work[at.slot];
     mbarrier *full = &s->q_ring.full[at.slot];
-    if constexpr (KIND == KIND_FP8)
-        produce_fp8_tile<DIM>(q_buffer(s, at), &s->q_scales[at.slot], &a->fp8[FP8_Q],
-                              fp8_tile_at(&a->fp8[FP8_Q], &a->batch.queries, work, work->queries,
-                                          work->query, work->head),
-                              full);
-    else
-        produce_tile<FWD_SHARED::QUERY_TILE, DIM>(&s->trim, q_buffer(s, at), &a->q,
-                                                  query_source(a, work), full, EVICT_FIRST);
-}
-
-template <int DIM> DEVICE_FN void prefetch_queries(const attn_fwd_args *a, const fwd_work *work) {
-    const tile_origin at = query_source(a, work).at;
+    if constexpr (KIND == KIND_FP8) {
+        mbarrier_arrive_expecting(full, sizeof s->q[0] + sizeof s->q_scales[0]);
 #pragma unroll
-    for (int column = 0; column < DIM; column += PANEL)
-        prefetch_box(&a->q, column, at.row, at.head, at.batch);
+        for (int tile = 0; tile < FWD_SHARED::FP8_Q_TILES; tile++)
+            load_fp8_tile<DIM>(
+                q_buffer(s, at) + tile * FP8_TILE_ROWS * DIM, &s->q_scales[at.slot][tile],
+                &a->fp8[OPERAND_Q],
+                query_source<KIND>(a, work, (work->query / FP8_TILE_ROWS + tile) * FP8_TILE_ROWS),
+                full);
+    } else {
+        produce_tile<FWD_SHARED::QUERY_TILE, DIM>(&s->trim, q_buffer(s, at), &a->q,
+                                                  query_source<KIND>(a, work, work->query), full,
+                                                  EVICT_FIRST);
+    }
 }
 
 template <FWD_TEMPLATE>
 DEVICE_FN void produce_keys(const attn_fwd_args *a, FWD_SHARED *s, ring_position at,
                             tile_source keys) {
     mbarrier *full = &s->k_ring.full[at.slot];
-    if constexpr (KIND == KIND_FP8)
-        produce_fp8_tile<DIM>(s->k[at.slot], &s->k_scales[at.slot], &a->fp8[FP8_K], keys.at.row,
-                              full);
-    else
+    if constexpr (KIND == KIND_FP8) {
+        mbarrier_arrive_expecting(full, sizeof s->k[0] + sizeof(fp8_scales));
+        load_fp8_tile<DIM>(s->k[at.slot], &s->k_scales[at.lap][at.slot], &a->fp8[OPERAND_K], keys,
+                           full);
+    } else {
         produce_tile<FWD_SHARED::KEY_TILE, DIM>(&s->trim, s->k[at.slot], &a->k, keys, full,
                                                 EVICT_NORMAL);
+    }
 }
 
 template <FWD_TEMPLATE>
@@ -123,42 +144,55 @@ DEVICE_FN void produce_values(const attn_fwd_args *a, FWD_SHARED *s, ring_positi
                               tile_source values) {
     mbarrier *full = &s->v_ring.full[at.slot];
     ring_wait_empty(&s->v_ring, at);
-    if constexpr (KIND == KIND_FP8)
-        produce_fp8_tile<DIM>(s->v[at.slot], NULL, &a->fp8[FP8_V], values.at.row, full);
-    else
+    if constexpr (KIND == KIND_FP8) {
+        mbarrier_arrive_expecting(full, sizeof s->v[0]);
+        load_fp8_tile<DIM>(s->v[at.slot], NULL, &a->fp8[OPERAND_V], values, full);
+    } else {
         produce_tile<FWD_SHARED::KEY_TILE, VALUE_DIM(DIM)>(&s->trim, s->v[at.slot], &a->v, values,
                                                            full, EVICT_NORMAL);
+    }
+}
+
+/* Describes the next tile at `at`, and starts on its queries. False when none is left. */
+template <FWD_TEMPLATE>
+DEVICE_FN bool take_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position at,
+                         const mark_word **marks) {
+    if (!schedule_advance<FWD_SHARED::QUERY_TILE, false, KIND == KIND_GENERAL>(
+            &a->schedule, &a->batch, &s->cursor))
+        return false;
+    fwd_work *work = &s->work[at.slot];
+    if (FWD_SHARED::Q_BUFFERS > 1) ring_wait_empty(&s->q_ring, at);
+    *marks = describe_work(a, s, work);
+    if (FWD_SHARED::Q_BUFFERS > 1)
+        produce_queries(a, s, at);
+    else if (KIND != KIND_FP8)
+        prefetch_tile<DIM>(&a->q, query_source<KIND>(a, work, work->query).at);
+    return true;
 }
 
 template <FWD_TEMPLATE> DEVICE_FN void produce(const attn_fwd_args *a, FWD_SHARED *s) {
-    constexpr int KEY_TILE = FWD_SHARED::KEY_TILE;
-    constexpr bool LONE_Q = FWD_SHARED::Q_BUFFERS == 1;
     ring_position q_at = {}, k_at = {};
     tile_source values = {{-1, 0, 0}, 0}; /* V follows K by one step, as the consumers need it */
+    const mark_word *marks = NULL;
     schedule_begin(&s->cursor);
-    while (schedule_advance<FWD_SHARED::QUERY_TILE, false, KIND == KIND_GENERAL>(
-        &a->schedule, &a->batch, &s->cursor)) {
-        fwd_work *work = &s->work[q_at.slot];
-        if (!LONE_Q) ring_wait_empty(&s->q_ring, q_at);
-        const mark_word *marks = describe_work(a, s, work);
-        if (!LONE_Q)
-            produce_queries(a, s, q_at);
-        else if (KIND != KIND_FP8)
-            prefetch_queries<DIM>(a, work);
-
-        const int kv_head = (int)((unsigned)work->head / a->group);
+    while (take_tile(a, s, q_at, &marks)) {
+        const fwd_work *work = &s->work[q_at.slot];
+        const head_rows all_keys = rows_of_head<KIND>(a, OPERAND_K, work, s->cursor.sequence.keys,
+                                                      (int)((unsigned)work->head / a->group));
+        const int first = work->first_key_tile, last = work->last_key_tile;
 #pragma unroll 1
-        for (int tile = work->last_key_tile, next; tile >= 0; tile = next) {
-            const tile_source keys = key_source(a, s, work, tile * KEY_TILE, kv_head);
-            next = last_shown_tile(marks, work->first_key_tile, tile - 1);
+        for (int tile = last, next; tile >= 0; tile = next) {
+            next = last_shown_tile(marks, first, tile - 1);
             const fwd_step step = {next, tile_is_holed(marks, tile)};
+            const tile_source keys =
+                source_in<KIND>(a, OPERAND_K, all_keys, tile * FWD_SHARED::KEY_TILE);
             ring_wait_empty(&s->k_ring, k_at);
             if (KIND == KIND_GENERAL) s->step[k_at.slot] = step;
             produce_keys(a, s, k_at, keys);
             if (values.at.row >= 0) produce_values(a, s, ring_previous(&s->k_ring, k_at), values);
             values = keys;
             k_at = ring_next(&s->k_ring, k_at);
-            if (LONE_Q && tile == work->last_key_tile) {
+            if (FWD_SHARED::Q_BUFFERS == 1 && tile == last) {
                 ring_wait_released(&s->q_ring, ring_previous(&s->q_ring, q_at));
                 produce_queries(a, s, q_at);
             }

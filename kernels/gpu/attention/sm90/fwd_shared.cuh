@@ -12,6 +12,8 @@ typedef struct {
     attn_band band;
     /* Taken from last to first; last is -1 when no work is left. */
     int first_key_tile, last_key_tile;
+    int64_t out_offset, lse_offset; /* of the first query */
+    float sink;                     /* in base 2; -inf for none */
 } fwd_work;
 
 /* Published with each K tile of a general variant. */
@@ -26,9 +28,13 @@ typedef struct {
 
 template <FWD_TEMPLATE> struct fwd_shared {
     static constexpr bool GENERAL = KIND == KIND_GENERAL, FP8 = KIND == KIND_FP8;
+    /* Consumers take turns to start their products, unless the exponentials take as long as those
+     * and only two consumers share them. They would then bunch up, so the turns go there. */
+    static constexpr bool TURNS_AT_EXP = FP8 && DIM == 128;
+    static constexpr bool HAS_PARTIALS = KIND != KIND_PLAIN && CONSUMERS == 2;
     static constexpr int QUERY_TILE = 64 * CONSUMERS, KEY_TILE = DIM == 256 && !FP8 ? 64 : 128,
                          DIM_V = VALUE_DIM(DIM), WARPS = 4 * CONSUMERS, BYTES = FP8 ? 1 : 2,
-                         STAGES = DIM * BYTES <= 128 ? 4 : 2;
+                         STAGES = DIM == 64 || (FP8 && DIM == 128) ? 4 : 2;
     /* With several buffers, a Q tile is released after its output is written. A lone one is
      * released after its last scores, while its work is still needed, so the ring is longer. */
     static constexpr int Q_BUFFERS = DIM > 128 ? 1 : DIM == 128 && GENERAL ? 2 : 3;
@@ -39,10 +45,16 @@ template <FWD_TEMPLATE> struct fwd_shared {
         Q_BUFFERS > 1 && !FP8 ? 0 : FRAGMENT_ROWS * (FP8 && DIM == 256 ? 2 * DIM : PANEL_ROW_BYTES);
     static constexpr int BIAS_BYTES = GENERAL ? FRAGMENT_ROWS * KEY_TILE * 2 : 0;
 
-    alignas(1024) uint8_t q[Q_BUFFERS][QUERY_TILE * DIM * BYTES];
+    /* 192 queries lie in two FP8 tiles. */
+    static constexpr int FP8_Q_TILES = CONSUMERS - 1;
+
+    alignas(
+        1024) uint8_t q[Q_BUFFERS][FP8 ? FP8_Q_TILES * FP8_TILE_ROWS * DIM : QUERY_TILE * DIM * 2];
     uint8_t k[STAGES][KEY_TILE * DIM * BYTES], v[STAGES][KEY_TILE * DIM_V * BYTES];
     uint8_t staging[WARPS * (OUT_BYTES + BIAS_BYTES) + 16]; /* each warp's output, then its bias */
-    fp8_scales q_scales[Q_SLOTS], k_scales[STAGES];
+    fp8_scales q_scales[Q_SLOTS][FP8_Q_TILES];
+    /* For each lap: consumers release a stage while their reads of its scales may be under way. */
+    fp8_scales k_scales[2][STAGES];
     fwd_work work[Q_SLOTS];
     fwd_step step[STAGES];
     ring<Q_SLOTS> q_ring;
@@ -64,6 +76,7 @@ template <FWD_TEMPLATE> DEVICE_FN uint8_t *bias_staging(FWD_SHARED *s, int warp)
 }
 
 /* The query in a row of the tile. Folded heads repeat the same ones. */
+template <variant_kind KIND>
 DEVICE_FN int query_in_row(const attn_fwd_args *a, const fwd_work *work, int row) {
-    return work->query + (row & ((1 << a->partials.head_shift) - 1));
+    return work->query + (KIND == KIND_GENERAL ? row & ((1 << a->partials.head_shift) - 1) : row);
 }

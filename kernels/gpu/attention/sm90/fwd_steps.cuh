@@ -34,7 +34,8 @@ DEVICE_FN void step_in_16_bits(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUM
     const running_softmax earlier = c->softmax;
     if (PRODUCT != SAME_TILE) c->softmax = softmax_begin();
     float decay[2];
-    softmax_step(&c->softmax, scores, changed ? 1 : a->scale_log2, decay);
+    const bool decays =
+        softmax_step<PRODUCT != SAME_TILE>(&c->softmax, scores, changed ? 1 : a->scale_log2, decay);
     pin(scores);
 
     /* ptxas moves this wait up among the exponentials, to interleave them with the packing. That is
@@ -45,7 +46,7 @@ DEVICE_FN void step_in_16_bits(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUM
         drop_weights(c->weights, options, block_of(work, c, c->key_tile));
     c->key_tile = next_tile;
     if (PRODUCT == SAME_TILE) {
-        if (__any_sync(~0u, decay[0] != 1 || decay[1] != 1)) scale_rows(c->out, decay[0], decay[1]);
+        if (decays) scale_rows(c->out, decay[0], decay[1]);
     } else {
         if (PRODUCT == EARLIER_TILE) end_tile<T>(a, s, c, earlier_tile, earlier);
         clear(c->out);
@@ -59,8 +60,9 @@ DEVICE_FN void step_in_fp8(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *
     float scores[FP8_SCORES];
     start_products<T, PRODUCT>(s, c, scores);
 
-    fp8_scales keys = s->k_scales[c->k_at.slot];
-    const float query_factor = a->scale_log2 * s->q_scales[c->q_at.slot].scale[c->warpgroup];
+    fp8_scales keys = s->k_scales[c->k_at.lap][c->k_at.slot];
+    const float query_factor =
+        a->scale_log2 * s->q_scales[c->q_at.slot][c->query_block / 2].scale[c->query_block % 2];
 #pragma unroll
     for (int block = 0; block < 2; block++)
         keys.scale[block] = fp8_score_factor(query_factor, keys.scale[block]);
@@ -70,7 +72,8 @@ DEVICE_FN void step_in_fp8(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *
     const running_softmax earlier = c->softmax;
     if (PRODUCT != SAME_TILE) c->softmax = softmax_begin();
     float decay[2];
-    const bool decays = fp8_softmax_step<PRODUCT != SAME_TILE>(&c->softmax, scores, keys, decay);
+    const bool decays = fp8_softmax_step<PRODUCT != SAME_TILE, FWD_SHARED::TURNS_AT_EXP>(
+        &c->softmax, scores, keys, decay, turn_of<CONSUMERS>(c->warpgroup));
     pin(scores);
 
     if (PRODUCT != NO_PRODUCT) await_output(s, c);

@@ -150,6 +150,12 @@ DEVICE_FN void store_if(bool wanted, float2 *to, float2 value) {
         "l"(to), "f"(value.x), "f"(value.y));
 }
 
+DEVICE_FN void store_if(bool wanted, float *to, float value) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"((int)wanted),
+        "l"(to), "f"(value));
+}
+
 /* A predicated atomic addition in global memory. */
 DEVICE_FN void add_if(bool wanted, float *to, float value) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(
@@ -190,6 +196,17 @@ DEVICE_FN uint32_t transpose_matrix(uint32_t pair) {
 /* Within 2^-11 of the result. */
 DEVICE_FN float fast_tanh(float x) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* These two take a subnormal for 0. */
+DEVICE_FN float fast_log2(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE_FN float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 

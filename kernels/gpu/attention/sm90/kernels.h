@@ -118,10 +118,10 @@ typedef struct {
     fp8_tiles tiles;
 } fp8_operand;
 
-enum { FP8_Q, FP8_K, FP8_V, FP8_DOUT, FP8_OPERANDS };
+enum { OPERAND_Q, OPERAND_K, OPERAND_V, OPERAND_DOUT, OPERANDS };
 
 typedef struct {
-    fp8_operand operands[FP8_OPERANDS]; /* the forward's end before dout */
+    fp8_operand operands[OPERANDS]; /* the forward's end before dout */
 } attn_fp8_args;
 
 /* ---- Forward ---- */
@@ -129,7 +129,7 @@ typedef struct {
 /* Few queries leave most of a tile and of the GPU idle. So `fold` heads of a group may share a
  * tile, each with 2^head_shift of its rows, and a tile's keys may be divided among `splits` blocks.
  * Results then go here, as [splits][batch][heads][seq_q], for the combine kernel to merge.
- * Only variants with 128 queries do this. */
+ * Only variants with 128 queries that are not plain do this. */
 typedef struct {
     float *out; /* rows of the variant's value dim; NULL when results go straight to the tensors */
     float *lse;
@@ -149,7 +149,7 @@ typedef struct {
     float scale_log2; /* scale * log2(e), positive */
     attn_options options;
     tile_marks marks; /* by query */
-    fp8_tiles fp8[FP8_OPERANDS];
+    fp8_tiles fp8[OPERANDS];
 } attn_fwd_args;
 
 typedef struct {
@@ -212,7 +212,7 @@ typedef struct {
     /* A unit goes through its key tile in this many sequences and key heads, each 1 or all, so that
      * one thread adds to an element of a broadcast dbias, in a fixed order. */
     int serial_sequences, serial_heads;
-    fp8_tiles fp8[FP8_OPERANDS];
+    fp8_tiles fp8[OPERANDS];
 } attn_bwd_args;
 
 /* Finish writes tensor = factor * (the sum of `splits` sets of fragments). */

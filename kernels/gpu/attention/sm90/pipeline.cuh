@@ -72,3 +72,10 @@ DEVICE_FN void load_tile(void *tile, const tile_map *map, tile_origin at, mbarri
         load_box(shared_address(tile) + panel * ROWS * PANEL_ROW_BYTES, map, panel * PANEL, at.row,
                  at.head, at.batch, done, policy);
 }
+
+/* Brings a tile into L2. */
+template <int DIM> DEVICE_FN void prefetch_tile(const tile_map *map, tile_origin at) {
+#pragma unroll
+    for (int column = 0; column < DIM; column += PANEL)
+        prefetch_box(map, column, at.row, at.head, at.batch);
+}

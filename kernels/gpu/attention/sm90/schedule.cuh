@@ -5,12 +5,15 @@
 #include "schedule.h"
 
 /* Kept in shared memory: the producer has few registers, and needs this only between tiles. */
-typedef struct {
+typedef struct __attribute__((aligned(16))) {
     attn_sequence sequence;
     int head, rank, tiles; /* the head is one of the sequence's, and has this many tiles */
     int unit, second_rank; /* negative before the first unit, and for no second tile */
     bool is_second;        /* of its unit */
 } schedule_cursor;
+
+/* Keeps the compiler from holding in registers what the producer has stored. */
+DEVICE_FN void forget_stores() { asm volatile("" ::: "memory"); }
 
 DEVICE_FN void schedule_begin(schedule_cursor *cursor) { cursor->unit = cursor->second_rank = -1; }
 
@@ -49,6 +52,7 @@ DEVICE_FN int tiles_in_room(int room, int tile_rows) { return (room + tile_rows 
 template <int TILE_ROWS, bool OF_KEYS, bool GENERAL>
 DEVICE_FN bool schedule_advance(const tile_schedule *s, const attn_batch *batch,
                                 schedule_cursor *cursor) {
+    forget_stores();
     cursor->is_second = cursor->second_rank >= 0;
     if (cursor->is_second) {
         cursor->rank = cursor->second_rank;
@@ -58,13 +62,15 @@ DEVICE_FN bool schedule_advance(const tile_schedule *s, const attn_batch *batch,
     const int unit = cursor->unit = take_unit(s, cursor->unit);
     if (unit >= s->units) return false;
     if (s->order == ORDER_PACKED) {
-        const packed_slot slot = s->slots[(unsigned)unit / s->heads];
-        if (slot.first_slot < 0) return false;
-        cursor->sequence = slot.sequence;
+        const packed_slot *slot = &s->slots[(unsigned)unit / s->heads];
+        const int first_slot = slot->first_slot;
+        cursor->sequence = slot->sequence;
+        if (first_slot < 0) return false;
+        forget_stores();
         cursor->tiles = tiles_in_room(
-            OF_KEYS ? slot.sequence.keys.room : slot.sequence.queries.room, TILE_ROWS);
-        cursor->head = place_ranked(s, unit - slot.first_slot * s->heads, s->heads, cursor->tiles,
-                                    &cursor->rank);
+            OF_KEYS ? cursor->sequence.keys.room : cursor->sequence.queries.room, TILE_ROWS);
+        cursor->head =
+            place_ranked(s, unit - first_slot * s->heads, s->heads, cursor->tiles, &cursor->rank);
         return true;
     }
     const unsigned abreast = GENERAL ? s->abreast : 1, turn = unit / abreast;

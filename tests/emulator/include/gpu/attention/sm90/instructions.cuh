@@ -81,7 +81,7 @@ DEVICE_FN void store_if(bool wanted, void *to, uint4 value) {
     *(uint4 *)to = value;
 }
 
-DEVICE_FN void store_if(bool wanted, float2 *to, float2 value) {
+template <typename Value> DEVICE_FN void store_if(bool wanted, Value *to, Value value) {
     if (!wanted) return;
     emulator::note_global_access();
     *to = value;
@@ -109,6 +109,10 @@ DEVICE_FN uint32_t transpose_matrix(uint32_t pair) { return emulator::transpose_
 DEVICE_FN float fast_tanh(float x) {
     return isnan(x) ? x : __uint_as_float((__float_as_uint(tanhf(x)) + 0x800) & ~0xFFFu);
 }
+
+DEVICE_FN float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 : x; }
+DEVICE_FN float fast_log2(float x) { return log2f(flushed(x)); }
+DEVICE_FN float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
 
 DEVICE_FN uint32_t spread_signs(uint32_t pair) { return (pair >> 15 & 0x10001u) * 0xFFFFu; }
 
