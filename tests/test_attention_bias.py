@@ -35,6 +35,14 @@ def test_broadcasts(make, shape, d, wide, words):
     check(make.dense(2, 133, 136, 4, 2, d, words=f"{words}+sink", bias=bias))
 
 
+@pytest.mark.parametrize("batch", [6, 9, 11, 16])
+@pytest.mark.parametrize("words", ["plain", "causal+seqlens", "causal+deterministic"])
+@pytest.mark.parametrize("frozen", [[], ["bias"]], ids=["trained", "frozen"])
+def test_many_sequences_share_a_bias(make, frozen, words, batch):
+    """A GPU takes up to eight of them abreast."""
+    check(make.dense(batch, 140, 264, 2, 1, 64, words=words, bias=make.normal(2, 140, 264), frozen=frozen))
+
+
 @pytest.mark.parametrize("shape", [(), (43,), (37, 43), (2, 1, 43)], ids=str)
 def test_fewer_dimensions(make, shape):
     check(make.dense(3, 37, 43, 2, 1, 64, words="sink", bias=make.normal(*shape)))

@@ -8,6 +8,7 @@ from attention_cases import (
     FP16,
     FP32,
     TUNED_DIMS,
+    attend,
     both_halves,
     check,
     differing,
@@ -16,6 +17,7 @@ from attention_cases import (
     run,
     tuned_dims,
 )
+from attention_fp8_reference import attend_fp8
 
 REPEATS = 200
 SUMMED_IN_ANY_ORDER = {"dq", "dbias"}
@@ -26,12 +28,12 @@ def check_twice(problem):
     assert not differing(check(problem), run(problem))
 
 
-def assert_repeats(problem, repeats=REPEATS, may_move=()):
+def assert_repeats(problem, repeats=REPEATS, may_move=(), function=attend):
     """The results that may move do so by a rounding at most. Only the end waits for the GPU."""
-    first = run(problem)
+    first = run(problem, function)
     lowest, highest = ({name: t.clone() for name, t in first.items()} for _ in range(2))
     for _ in range(repeats):
-        for name, t in run(problem).items():
+        for name, t in run(problem, function).items():
             torch.minimum(lowest[name], t, out=lowest[name])
             torch.maximum(highest[name], t, out=highest[name])
     assert set(differing(lowest, highest)) <= set(may_move)
@@ -132,3 +134,13 @@ def test_repeats_of_uneven_work(make, kind, deterministic):
     }[kind]()
     problem["deterministic"] = deterministic
     assert_repeats(problem, may_move=() if deterministic else SUMMED_IN_ANY_ORDER)
+
+
+@on_gpu
+@pytest.mark.parametrize("function", [attend, attend_fp8], ids=["16 bits", "fp8"])
+@pytest.mark.parametrize("d", [64, 128, 256])
+@pytest.mark.parametrize("words", ["plain", "causal"])
+def test_repeats_of_long_sequences(make, words, d, function):
+    """Only in a long run of steps do the products keep shared memory busy enough to delay a warp's loads."""
+    problem = make.dense(1, 8192, 8192, 8, 4, d, words=words, deterministic=True)
+    assert_repeats(problem, repeats=20, function=function)
