@@ -155,6 +155,13 @@ def test_megatrons_ddp_accumulates_every_gradient_once(on_cpu, fused, overlap):
     assert model.decoder.layers[0].mlp.linear_fc1.weight.grad_added_to_main_grad == fused
 
 
+@pytest.mark.skipif(find_spec("apex") is not None, reason="Apex gives the stock layers the fusion")
+def test_only_megatrons_output_layer_wants_apex(on_cpu):
+    with pytest.raises(RuntimeError, match="APEX") as error:
+        make_gpt("tensorwise", make_config(gradient_accumulation_fusion=True))
+    assert error.traceback[-2].path.name == "gpt_model.py"
+
+
 @pytest.mark.usefixtures("fresh_compiler")
 @both_formats
 def test_layers_compile_whole_and_leave_main_grad_to_the_hook(on_cpu, provider):
