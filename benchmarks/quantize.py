@@ -85,13 +85,21 @@ def single_passes(x: Tensor, copy_rate: float) -> None:
             for _ in range(30):
                 call()
             torch.cuda.synchronize()
-        shares = []
-        for kernel, moved in (("_amax<", x.nbytes), ("quantize_fp8<", last_pass_bytes(inputs, call))):
-            micros = statistics.median(
-                event.device_time for event in profile.events() if kernel in event.name
+        amaxes, casts = (
+            sorted(
+                (event.time_range.end, event.time_range.start)
+                for event in profile.events()
+                if kernel in event.name
             )
-            shares.append(f"{100 * moved / (micros / 1e6) / copy_rate:.0f}")
-        timing.print_row([name, *shares])
+            for kernel in ("_amax<", "quantize_fp8<")
+        )
+        # The cast is launched early and waits, so its time counts from the amax pass's end.
+        amax_micros = statistics.median(end - start for end, start in amaxes)
+        cast_micros = statistics.median(
+            cast[0] - amax[0] for amax, cast in zip(amaxes[::-1], casts[::-1], strict=False)
+        )
+        rates = [x.nbytes / amax_micros, last_pass_bytes(inputs, call) / cast_micros]
+        timing.print_row([name, *(f"{1e8 * rate / copy_rate:.0f}" for rate in rates)])
 
 
 def main() -> None:

@@ -92,7 +92,8 @@ static tfan_status write_copies(const quantize_job *job, const tfan_device *devi
                                .args = &args,
                                .blocks = args.tiles,
                                .threads = QUANT_THREADS,
-                               .shared_bytes = QUANT_TILE * QUANT_TILE * dtype_bytes(p->dtype)};
+                               .shared_bytes = QUANT_TILE * QUANT_TILE * dtype_bytes(p->dtype),
+                               .starts_early = true};
     return gpu_run(&launch, device);
 }
 
@@ -121,6 +122,7 @@ tfan_status dequantize_gpu(const tfan_dequantize_params *p, const tfan_device *d
         .kernel = dequantize_kernels[p->dtype][p->format],
         .args = &args,
         .blocks = ceil_div(p->rows * p->cols, QUANT_THREADS * DEQUANT_PACKETS * packet),
-        .threads = QUANT_THREADS};
+        .threads = QUANT_THREADS,
+        .starts_early = true};
     return gpu_run(&launch, device);
 }

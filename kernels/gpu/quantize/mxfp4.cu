@@ -59,20 +59,22 @@ template <tfan_dtype T, bool TRANSPOSED, bool STOCHASTIC>
 DEVICE_FN void write_copy(const quantize_job &job, corner tile, uint64_t seed,
                           const group_maxima<T> &maxima) {
     const tfan_quantize_params &p = job.p;
-    const copy_tile part = part_of(&p, TRANSPOSED, tile.row, tile.col);
+    const tfan_quantized &copy = TRANSPOSED ? p.transposed : p.plain;
     const int run = (int)(threadIdx.x % LINE_RUNS);
-    if (part.cols == 0) return;
-    NO_UNROLL for (int done = 0; done < part.rows; done += QUANT_THREADS / LINE_RUNS) {
+    const int64_t first_row = TRANSPOSED ? tile.col : tile.row;
+    const int64_t col = (TRANSPOSED ? tile.row : tile.col) + run * MX_BLOCK;
+    NO_UNROLL for (int done = 0; done < QUANT_TILE; done += QUANT_THREADS / LINE_RUNS) {
         const int line = done + (int)(threadIdx.x / LINE_RUNS);
-        const uint64_t row = part.row + line, col = part.col + run * MX_BLOCK;
-        const draw_source source = {seed, row * part.copy->cols + col, TRANSPOSED != job.exchanged};
+        const int64_t row = first_row + line;
+        const draw_source source = {seed, (uint64_t)(row * copy.cols + col),
+                                    TRANSPOSED != job.exchanged};
         const packet<T, MX_BLOCK> stored = read_run<T, MX_BLOCK, TRANSPOSED>(line);
         float values[MX_BLOCK];
         unpack(values, stored);
 
         uint8_t scale;
         run_codes codes;
-        if (part.copy->hadamard) {
+        if (copy.hadamard) {
             scale = e8m0_scale(p.scale_rule, f32_from_bits(rotate<T>(values)));
             codes = encode_run<STOCHASTIC>(values, e8m0_reciprocal(scale), source);
         } else {
@@ -91,9 +93,9 @@ DEVICE_FN void write_copy(const quantize_job &job, corner tile, uint64_t seed,
         }
         if (scale == E8M0_NAN) codes = {};
 
-        if (line >= part.rows || run * MX_BLOCK >= part.cols) continue;
-        *(run_codes *)((uint8_t *)part.copy->data + source.index / 2) = codes;
-        ((uint8_t *)part.copy->scales)[mx_scale_index(&p, part.copy, row, col)] = scale;
+        if (row >= copy.rows || col >= copy.cols) continue;
+        *(run_codes *)((uint8_t *)copy.data + source.index / 2) = codes;
+        ((uint8_t *)copy.scales)[mx_scale_index(&p, &copy, row, col)] = scale;
     }
 }
 
@@ -103,6 +105,10 @@ static __global__ void __launch_bounds__(QUANT_THREADS, 4) quantize_mxfp4(
     __shared__ group_maxima<T> maxima;
     const tfan_quantize_params &p = a.job.p;
     const corner tile = corner_of(a, blockIdx.x);
+    wait_for_earlier_kernels();
+    let_later_kernels_start();
+    /* The last band may have tiles to spare. */
+    if (tile.row >= p.plain.rows && tile.row >= p.transposed.cols) return;
     const uint64_t seed = STOCHASTIC ? *p.seed : 0;
     const uint32_t mine = stage_tile<T, MX_BLOCK>(a, tile, p.scaling == TFAN_PER_TILE);
     if (p.scaling == TFAN_PER_TILE) {

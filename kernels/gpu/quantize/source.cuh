@@ -25,8 +25,8 @@ struct corner {
 DEVICE_FN corner corner_of(const quantize_args &a, uint32_t tile) {
     const uint32_t column = tile >> a.band_log2, in_band = tile - (column << a.band_log2);
     const uint32_t band = (uint32_t)__umul64hi(2 * column, a.inverse_across);
-    return {(int64_t)((band << a.band_log2) + in_band) * QUANT_TILE,
-            (int64_t)(column - band * a.tiles_across) * QUANT_TILE};
+    const uint32_t down = (band << a.band_log2) + in_band, across = column - band * a.tiles_across;
+    return {(int64_t)down * QUANT_TILE, (int64_t)across * QUANT_TILE};
 }
 
 /* Sets element i, which is zero so far, to from[index]. */
@@ -54,17 +54,16 @@ DEVICE_FN void load_batch(x_packet<T> (&batch)[BATCH], const quantize_args &a, c
                           int row) {
     const tfan_quantize_params &p = a.job.p;
     const int col = my_packet<T>() * PACKET<T>;
-    const int rows = within_tile(p.rows - tile.row) - row,
-              cols = within_tile(p.cols - tile.col) - col;
     const void *first =
         element_at(p.x, T, (tile.row + row) * p.row_stride + (tile.col + col) * p.col_stride);
+    const int64_t rows = p.rows - tile.row - row, cols = p.cols - tile.col - col;
     if (a.in_packets && rows >= BATCH && cols >= PACKET<T>) {
         UNROLL for (int i = 0; i < BATCH; i++)
             batch[i] = *(const x_packet<T> *)element_at(first, T, i * p.row_stride);
     } else {
         UNROLL for (int i = 0; i < BATCH; i++)
             batch[i] = gather_packet<T>(element_at(first, T, i * p.row_stride), p.col_stride,
-                                        i < rows ? cols : 0);
+                                        i < rows ? within_tile(cols) : 0);
     }
 }
 
