@@ -17,7 +17,7 @@ def emulate(*arguments):
 def test_attention_on_the_emulated_kernels():
     run = emulate("--cases=10", "-k", "not unfused", "--maxfail=5", *ATTENTION_TESTS)
     assert run.returncode == 0, run.stdout
-    for kernel in ("attn_fwd", "attn_bwd"):
+    for kernel in ("attn_fwd", "attn_bwd", "attn_fwd_fp8", "attn_round_fp8"):
         assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
 
 
