@@ -58,6 +58,15 @@ def test_more_rows_than_the_gpu_holds_at_once(kind, dtype, width):
     check(kind, *make(kind, "cuda", ((1 << 23) // width + 141, width), dtype))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("rows", [1, 2, 8, 9, 17, 64, 65, 133])
+@pytest.mark.parametrize("width", [128, 4104, 16384])
+def test_few_rows(kind, rows, width):
+    """The GPU's backward has kernels for one row, for one block of rows, for up to 64 and for more."""
+    check(kind, *make(kind, "cuda", (rows, width)))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("zero_centered", [False, True])
 @pytest.mark.parametrize("width", [100, 2048])
@@ -201,9 +210,9 @@ def test_empty(device, kind, shape):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("width", [100, 256])
-def test_each_gradient_alone(device, kind, width):
-    inputs, grads = make(kind, device, (40, width))
+@pytest.mark.parametrize("shape", [(40, 100), (40, 256), (1, 256), (2, 256), (100, 256)], ids=str)
+def test_each_gradient_alone(device, kind, shape):
+    inputs, grads = make(kind, device, shape)
     expected = check(kind, inputs, grads)[len(grads) :]
     for index, gradient in enumerate(expected):
         leaves = [t.detach().requires_grad_(i == index) for i, t in enumerate(inputs)]
@@ -220,7 +229,7 @@ def test_frozen_weight_allocates_nothing(device):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shape", [(3000, 128), (500, 1001), (300, 16384)], ids=str)
+@pytest.mark.parametrize("shape", [(3000, 128), (500, 1001), (300, 16384), (64, 4096)], ids=str)
 def test_gradients_repeat_bitwise(device, kind, shape):
     inputs, grads = make(kind, device, shape, weight_dtype=FP32)
     first = reference.results_and_gradients(getattr(turbofan, kind), inputs, grads)
@@ -252,6 +261,16 @@ def test_more_than_2_to_the_31_elements(kind, shape):
     for actual, alone in zip(whole, check(kind, last_inputs, last_grads), strict=True):
         torch.testing.assert_close(actual if actual.dim() == 1 else actual[-1:], alone)
         assert actual.dim() == 1 or not actual[:-1].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.huge
+@pytest.mark.parametrize("stride", [(1 << 32) - 8, 1 << 32])
+def test_rows_2_to_the_32_elements_apart(stride):
+    (x, weight), (dy,) = make("rmsnorm", "cuda", (2, 128))
+    apart = torch.empty(stride + 128, device="cuda", dtype=BF16).as_strided(x.shape, (stride, 1)).copy_(x)
+    results = reference.results_and_gradients(turbofan.rmsnorm, [apart, weight], [dy])
+    torch.testing.assert_close(results, check("rmsnorm", [x, weight], [dy]))
 
 
 def test_backward_leaves_the_gradient_of_a_residual_branch_alone(device):
@@ -373,15 +392,16 @@ def test_dual_with_one_input_that_trains(device, index):
 
 
 @pytest.mark.gpu
-def test_dual_is_one_launch_each_way():
+@pytest.mark.parametrize(("rows", "reduction"), [(64, "norm_bwd_columns"), (65, "sum_partials")])
+def test_dual_is_one_launch_each_way(rows, reduction):
     torch.use_deterministic_algorithms(False)
-    inputs, grads = make_dual("cuda", 64, (1536, 512))
+    inputs, grads = make_dual("cuda", rows, (1536, 512))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         reference.results_and_gradients(turbofan.dual_rmsnorm, inputs, grads)
         torch.cuda.synchronize()
     kernels = [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     assert len(kernels) == 3
-    assert all(any(stem in name for name in kernels) for stem in ("norm_fwd", "norm_bwd", "sum_partials"))
+    assert all(any(stem in name for name in kernels) for stem in ("norm_fwd", "norm_bwd", reduction))
 
 
 @pytest.mark.parametrize(

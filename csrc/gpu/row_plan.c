@@ -3,19 +3,29 @@
 enum {
     BLOCK_THREADS = 128, /* unless a team needs more */
     CLUSTER_BLOCK_THREADS = 256,
-    PREFETCH_BYTES = 4 << 20,
     USUAL_ELEMENTS = 32,
+    QUICK_ELEMENTS = 16, /* when latency counts, and a row is too wide for one small block */
     STREAMED_ELEMENTS = 8,
     LINE_THREADS = 8,   /* that cover a 128-byte line with one packet each */
-    BUSY_THREADS = 256, /* on each processor; with fewer, latency counts and not bandwidth */
+    BUSY_THREADS = 512, /* on each processor; with fewer, latency counts and not bandwidth */
+    SPREAD_BLOCKS = 2,  /* on each processor, up to which few rows are spread over clusters */
+    /* A forward asks L2 for rows this far ahead. Twice as far, L2 drops some before their use. */
+    PREFETCH_BYTES = 3 << 20,
+    CACHED_BYTES = 20 << 20, /* a smaller matrix is likely to be in L2 already */
+    /* More reads in flight than the memory serves in this time slow the backward down. */
+    IN_FLIGHT_NS = 1800,
 };
 
 static bool aligned_for_packets(const void *data, const int64_t *strides, int stride_count,
                                 int element_bytes, tfan_dtype activations) {
     const int64_t access = min_i64(16, (int64_t)packet_elements(activations) * element_bytes);
     uintptr_t offsets = (uintptr_t)data;
-    for (int i = 0; i < stride_count; i++) offsets |= (uintptr_t)strides[i] * element_bytes;
-    return !data || (offsets & (access - 1)) == 0;
+    bool short_strides = true;
+    for (int i = 0; i < stride_count; i++) {
+        offsets |= (uintptr_t)strides[i] * element_bytes;
+        short_strides &= (uint64_t)strides[i] <= UINT32_MAX;
+    }
+    return !data || (short_strides && (offsets & (access - 1)) == 0);
 }
 
 bool rows_in_packets(const tfan_rows *rows, tfan_dtype activations) {
@@ -44,13 +54,23 @@ static bool serves(const row_variant *variant, row_kind kind) {
 
 /* Many elements for each thread keep many bytes in flight. Fewer suit narrow rows, whose teams
  * should still cover whole lines, and small tensors, which need all the threads they can get.
- * RMSNorm's backward gains more from more bytes in flight than it loses on half lines. */
+ * The norms' backward gains more from more bytes in flight than it loses on half lines. */
 static int wanted_elements(const row_request *request, const tfan_row_shape *shape,
                            const gpu_facts *facts) {
-    const bool half_lines = request->persistent && !request->kind.subtract_mean;
-    const int64_t for_lines = shape->cols / (half_lines ? LINE_THREADS / 2 : LINE_THREADS);
-    const int64_t for_latency = shape->rows * shape->cols / facts->processors / BUSY_THREADS;
+    const int64_t for_lines = shape->cols / (request->persistent ? LINE_THREADS / 2 : LINE_THREADS);
+    /* A processor holds half as many threads of a persistent kernel. */
+    const int busy = request->persistent ? BUSY_THREADS / 2 : BUSY_THREADS;
+    int64_t for_latency = shape->rows * shape->cols / facts->processors / busy;
+    if (!request->persistent && shape->cols > (int64_t)BLOCK_THREADS * QUICK_ELEMENTS / 2)
+        for_latency = max_i64(for_latency, QUICK_ELEMENTS);
     return (int)min_i64(min_i64(for_lines, for_latency), USUAL_ELEMENTS);
+}
+
+/* Whether a device has room to spread each row over a cluster of 2^cluster_log2 small blocks. */
+static bool can_spread(const row_request *request, const tfan_row_shape *shape, int cluster_log2,
+                       const gpu_facts *facts) {
+    return !request->persistent && 1 << cluster_log2 <= facts->max_cluster &&
+           shape->rows <= SPREAD_BLOCKS * facts->processors >> cluster_log2;
 }
 
 static int team_threads_log2(int64_t cols, const row_variant *variant) {
@@ -58,16 +78,20 @@ static int team_threads_log2(int64_t cols, const row_variant *variant) {
 }
 
 /* Tables list a kind's streaming kernel and then its resident ones in rising order. This takes the
- * first resident one that has the wanted elements and fits a row in a block, or else the last, but
- * passes over any that only adds idle elements to a team of the same size. */
+ * first resident one that has the wanted elements and fits a row in a block (few rows: in a cluster
+ * of small blocks), or else the last, but passes over any that only adds idle elements to a team of
+ * the same size. */
 static const row_variant *choose_variant(const row_request *request, const gpu_facts *facts) {
     bool in_packets = request->in_packets;
+    bool spread = true;
     int wanted = 1;
     int64_t widest = 0;
     for (int job = 0; job < 2 && request->shapes[job]; job++) {
         const tfan_row_shape *shape = request->shapes[job];
-        in_packets &= shape->cols % packet_elements(request->kind.dtype) == 0;
+        in_packets &=
+            shape->cols % packet_elements(request->kind.dtype) == 0 && shape->rows <= INT32_MAX;
         wanted = (int)max_i64(wanted, wanted_elements(request, shape, facts));
+        spread &= can_spread(request, shape, 1, facts);
         widest = max_i64(widest, shape->cols);
     }
     const row_variant *chosen = NULL;
@@ -80,7 +104,9 @@ static const row_variant *choose_variant(const row_request *request, const gpu_f
             if (!chosen || chosen->elements == 0 ||
                 team_threads_log2(widest, v) < team_threads_log2(widest, chosen))
                 chosen = v;
-            if (v->elements >= wanted && widest <= (int64_t)v->elements * v->max_threads) break;
+            const int64_t threads =
+                max_i64(v->max_threads, spread ? BLOCK_THREADS * facts->max_cluster : 0);
+            if (v->elements >= wanted && widest <= v->elements * threads) break;
         }
     }
     return chosen;
@@ -90,24 +116,56 @@ static row_plan plan_team(const row_request *request, const tfan_row_shape *shap
                           const row_variant *variant, const gpu_facts *facts) {
     const int threads = team_threads_log2(shape->cols, variant),
               most = ceil_log2(variant->max_threads);
-    if (threads <= most || variant->elements == 0)
-        return (row_plan){.team_log2 = (int)min_i64(threads, most)};
+    if (variant->elements == 0) return (row_plan){.team_log2 = (int)min_i64(threads, most)};
 
-    /* The blocks of a cluster wait for each other with no loads in flight. Small blocks let others
-     * fill those gaps, and so does asking L2 for later rows. */
-    const int cluster =
-        (int)min_i64(threads - ceil_log2(CLUSTER_BLOCK_THREADS), ceil_log2(facts->max_cluster));
-    const int64_t row_bytes = shape->cols * dtype_bytes(request->kind.dtype);
-    return (row_plan){.team_log2 = threads - cluster,
-                      .cluster_log2 = cluster,
-                      .rows_ahead =
-                          request->reads_one_matrix ? (int)(PREFETCH_BYTES / row_bytes) : 0};
+    const int small = ceil_log2(CLUSTER_BLOCK_THREADS);
+    const bool large_blocks =
+        request->persistent || (request->adds_residual && !can_spread(request, shape, 1, facts));
+    if (threads <= (large_blocks ? most : small)) return (row_plan){.team_log2 = threads};
+
+    /* A block waits for its team with no loads in flight. Small blocks let others fill those gaps.
+     */
+    int cluster = (int)min_i64(threads - small, ceil_log2(facts->max_cluster));
+    while (1 << (threads - cluster) > BLOCK_THREADS &&
+           can_spread(request, shape, cluster + 1, facts))
+        cluster++;
+    return (row_plan){.team_log2 = threads - cluster, .cluster_log2 = cluster};
 }
 
-static int shared_bytes(const row_request *request, const row_launch *planned, int lanes) {
+/* A forward asks L2 for the rows of teams that are about to start. The backward holds its next rows
+ * of s and dy, and asks for the s after that where the memory can serve so much. */
+static int rows_ahead(const row_request *request, const row_launch *planned, int job,
+                      const gpu_facts *facts) {
+    const tfan_rows *rows = request->prefetched[job];
+    const tfan_row_shape *shape = request->shapes[job];
+    const row_plan *plan = &planned->plan[job];
+    const int block_teams = planned->launch.threads >> plan->team_log2;
+    if (!rows || plan->blocks == 0) return 0;
+    if (block_teams > 1 && (shape->fold[0] != 0 || rows->stride[0] != shape->cols)) return 0;
+
+    const int64_t row_bytes = shape->cols * dtype_bytes(rows->dtype);
+    if (!request->persistent)
+        return shape->rows > CACHED_BYTES / row_bytes ? (int)(PREFETCH_BYTES / row_bytes) : 0;
+
+    /* Waves that exchange nothing drift apart, so one cannot ask for all of them. */
+    if (1 << plan->team_log2 <= facts->lanes) return 0;
+    const int64_t teams = (int64_t)(plan->blocks >> plan->cluster_log2) * block_teams;
+    const int64_t in_flight = 3 * teams * row_bytes * planned->launch.blocks / plan->blocks;
+    return in_flight <= (int64_t)facts->bytes_per_us * IN_FLIGHT_NS / 1000 ? (int)(2 * teams) : 0;
+}
+
+/* A block of several teams adds up their partial sums. */
+static bool pools_teams(const row_request *request, const row_launch *planned, int job) {
+    return request->persistent && !planned->streaming &&
+           planned->launch.threads > 1 << planned->plan[job].team_log2;
+}
+
+static int shared_bytes(const row_variant *variant, const row_launch *planned, int lanes) {
     const gpu_launch *launch = &planned->launch;
     const int slots = 2 * launch->threads / lanes * launch->cluster * TEAM_MAX_VALUES;
-    const int partial_table = request->persistent ? launch->threads * MAX_PACKET : 0;
+    const int partial_table = planned->plan[0].pools_teams || planned->plan[1].pools_teams
+                                  ? launch->threads * variant->elements
+                                  : 0;
     return TEAM_BARRIER_BYTES + (int)(sizeof(float) * max_i64(slots, partial_table));
 }
 
@@ -138,6 +196,11 @@ static tfan_status count_blocks(const row_request *request, const tfan_device *d
     return success();
 }
 
+const void *kernel_of_kind(const row_variant *variants, row_kind kind) {
+    while (variants->kernel && !serves(variants, kind)) variants++;
+    return variants->kernel;
+}
+
 tfan_status plan_rows(const row_request *request, const tfan_device *device, row_launch *result) {
     gpu_facts facts;
     TRY(gpu_select(device, &facts));
@@ -162,6 +225,11 @@ tfan_status plan_rows(const row_request *request, const tfan_device *device, row
         result->plan[job].team_log2 = ceil_log2(launch->threads);
         result->plan[job].cluster_log2 = ceil_log2(launch->cluster);
     }
-    launch->shared_bytes = shared_bytes(request, result, facts.lanes);
-    return count_blocks(request, device, jobs, result);
+    for (int job = 0; job < jobs; job++)
+        result->plan[job].pools_teams = pools_teams(request, result, job);
+    launch->shared_bytes = shared_bytes(variant, result, facts.lanes);
+    TRY(count_blocks(request, device, jobs, result));
+    for (int job = 0; job < jobs; job++)
+        result->plan[job].rows_ahead = rows_ahead(request, result, job, &facts);
+    return success();
 }

@@ -5,10 +5,11 @@
 #include "../status.h"
 
 typedef struct {
-    int processors;  /* streaming multiprocessors */
-    int lanes;       /* threads in a warp or wave */
-    int capability;  /* 10 * major + minor */
-    int max_cluster; /* blocks that can exchange data through shared memory; 1 for none */
+    int processors;   /* streaming multiprocessors */
+    int lanes;        /* threads in a warp or wave */
+    int capability;   /* 10 * major + minor */
+    int max_cluster;  /* blocks that can exchange data through shared memory; 1 for none */
+    int bytes_per_us; /* the memory's peak rate */
     bool dependent_launch;
 } gpu_facts;
 

@@ -32,6 +32,10 @@ static tfan_status read_facts(int gpu, gpu_facts *facts) {
     TRY(read_attribute(&major, cudaDevAttrComputeCapabilityMajor, gpu));
     TRY(read_attribute(&minor, cudaDevAttrComputeCapabilityMinor, gpu));
     facts->capability = 10 * major + minor;
+    int memory_khz = 0, bus_bits = 0;
+    TRY(read_attribute(&memory_khz, cudaDevAttrMemoryClockRate, gpu));
+    TRY(read_attribute(&bus_bits, cudaDevAttrGlobalMemoryBusWidth, gpu));
+    facts->bytes_per_us = 2 * (memory_khz / 1000) * (bus_bits / 8);
 
     /* Features follow the code that was loaded, not the chip: PTX for sm_80 runs on sm_90 too, but
      * without the instructions that clusters and dependent launches rely on. */

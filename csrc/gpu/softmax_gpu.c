@@ -20,7 +20,7 @@ tfan_status softmax_fwd_gpu(const tfan_softmax_fwd_params *p, const tfan_device 
         .shapes = {&p->shape},
         .in_packets = rows_in_packets(&p->x, dtype) && rows_in_packets(&p->y, dtype) &&
                       rows_in_packets(&p->bias, dtype) && mask_in_packets(&p->mask, dtype),
-        .reads_one_matrix = !p->bias.data && !p->mask.data && p->causal_rows == 0};
+        .prefetched = {!p->bias.data && !p->mask.data && p->causal_rows == 0 ? &p->x : NULL}};
     softmax_fwd_args args = {.p = *p};
     return plan_and_run(&request, &args, &args.plan, device);
 }

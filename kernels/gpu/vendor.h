@@ -28,8 +28,12 @@ DEVICE_FN float widen_f16(uint16_t bits) { return (float)__builtin_bit_cast(_Flo
 
 DEVICE_FN float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 
+DEVICE_FN float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
 DEVICE_FN void forget_origin(uint32_t *) {}
+DEVICE_FN void *settled(void *address) { return address; }
 DEVICE_FN void prefetch_to_l2(const void *) {}
+DEVICE_FN void prefetch_span_to_l2(const void *, uint32_t) {}
 DEVICE_FN void wait_for_earlier_kernels() {}
 DEVICE_FN void let_later_kernels_start() {}
 
@@ -66,11 +70,32 @@ DEVICE_FN float fast_exp2(float x) {
     return power;
 }
 
+/* For x from 2^-126 to 2^126. */
+DEVICE_FN float fast_reciprocal(float x) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+    return reciprocal;
+}
+
 /* Hides from the optimiser where a value came from. */
 DEVICE_FN void forget_origin(uint32_t *value) { asm volatile("" : "+r"(*value)); }
 
+/* The same address in global memory, worked out here rather than again in each use. */
+DEVICE_FN void *settled(void *address) {
+    size_t bits = __cvta_generic_to_global(address);
+    asm volatile("" : "+l"(bits));
+    return __cvta_global_to_generic(bits);
+}
+
 DEVICE_FN void prefetch_to_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/* Both are multiples of 16. */
+DEVICE_FN void prefetch_span_to_l2(const void *address, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
 }
 
 /* See gpu_launch's `starts_early`. */

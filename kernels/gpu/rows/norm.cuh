@@ -5,7 +5,7 @@
  * moments are taken again, so rows far from zero keep their small differences. */
 #pragma once
 
-#include "team.cuh"
+#include "resident.cuh"
 
 typedef struct {
     float mean; /* of c for LayerNorm, else 0 */
@@ -13,8 +13,13 @@ typedef struct {
     bool off_centre;
 } row_stats;
 
+DEVICE_FN float per_column(const tfan_norm *norm) {
+    return fast_reciprocal((float)(int)norm->shape.cols);
+}
+
+template <bool CENTRE>
 DEVICE_FN row_stats stats_of(const tfan_norm *norm, float sum, float sum_of_squares) {
-    const float share = __fdividef(1, (float)(int)norm->shape.cols), mean = sum * share;
+    const float share = per_column(norm), mean = CENTRE ? sum * share : 0;
     const float variance = sum_of_squares * share - mean * mean;
     return {mean, rsqrtf((variance < 0 ? 0 : variance) + norm->eps),
             !(mean * mean <= variance && variance < INFINITY)};
@@ -44,7 +49,7 @@ DEVICE_FN float gain_at(const tfan_norm *norm, int column) {
 DEVICE_FN int job_of_block(const row_plan plan[2]) { return (int)blockIdx.x >= plan[0].blocks; }
 
 DEVICE_FN row_team join_job(const row_plan plan[2], int job) {
-    return join_team(&plan[job], (int)blockIdx.x - job * plan[0].blocks);
+    return join_team(&plan[job], blockIdx.x - job * plan[0].blocks);
 }
 
 /* Calls ROWS(dtype, the sum's dtype, subtract_mean) for each kind of norm. */

@@ -8,33 +8,32 @@ enum { ROOM_WORDS = 32 };
 
 template <bool CENTRE>
 DEVICE_FN row_stats reduce_stats(row_team *team, const tfan_norm *norm, float sum, float squares) {
-    if (!CENTRE) return stats_of(norm, 0, team_sum_one(team, squares));
+    if (!CENTRE) return stats_of<CENTRE>(norm, 0, team_sum_one(team, squares));
     float moments[] = {sum, squares};
     team_sum(team, moments);
-    return stats_of(norm, moments[0], moments[1]);
+    return stats_of<CENTRE>(norm, moments[0], moments[1]);
 }
 
 /* Loads s, and writes the sum if there is a residual. All loads start before the first store. */
 template <tfan_dtype T, tfan_dtype R, bool CENTRE, int ITEMS, int N>
 DEVICE_FN void load_and_add(packet<R, N> (&s)[ITEMS], const tfan_norm_fwd_params *p,
-                            const row_team *team, team_row row) {
+                            const void *x_start, const void *residual_start, row_share share) {
     if (CENTRE || (R == T && !p->residual.data)) {
-        load_row(s, &p->x, team, row);
+        load_share(s, x_start, share);
         return;
     }
     packet<T, N> x[ITEMS];
-    load_row(x, &p->x, team, row);
-    load_row(s, &p->residual, team, row);
-    void *sum_row = element_at(p->sum.data, R, row_offset(&p->sum, row.index));
+    load_share(x, x_start, share);
+    load_share(s, residual_start, share);
+    void *sum_start = share_start<R>(&p->sum, share);
     UNROLL for (int item = 0; item < ITEMS; item++) {
-        const int column = packet_column<N>(team, item);
         float sum[N], addend[N];
         unpack(sum, s[item]);
         unpack(addend, x[item]);
         UNROLL for (int i = 0; i < N; i++)
             sum[i] += addend[i];
         s[item] = rounded<R>(sum);
-        store_packet(sum_row, column, column < row.cols, s[item]);
+        store_item(sum_start, share, item, s[item]);
     }
 }
 
@@ -42,20 +41,27 @@ template <tfan_dtype W, int N> struct affine_packets {
     packet<W, N> weight, bias;
 };
 
-template <bool CENTRE, tfan_dtype W, int N>
-DEVICE_FN void load_affine(affine_packets<W, N> *affine, const tfan_norm_fwd_params *p, int column,
-                           int cols) {
-    affine->weight = load_packet<W, N>(p->norm.weight.data, column, column < cols);
-    affine->bias = load_packet<W, N>(p->bias.data, column, CENTRE && p->bias.data && column < cols);
+/* The share_starts of the weight and the bias. */
+typedef struct {
+    const void *weight, *bias;
+    bool has_bias;
+} affine_starts;
+
+template <tfan_dtype W, int N>
+DEVICE_FN void load_affine(affine_packets<W, N> *affine, affine_starts starts, row_share share,
+                           int item) {
+    affine->weight = load_item<W, N>(starts.weight, share, item);
+    affine->bias = load_packet<W, N>(packet_at(starts.bias, W, share, item), 0,
+                                     starts.has_bias && has_packet(share, item));
 }
 
 /* Of c = s - shift. */
 template <bool CENTRE, tfan_dtype R, int ITEMS, int N>
 DEVICE_FN row_stats resident_stats(row_team *team, const tfan_norm *norm,
-                                   const packet<R, N> (&s)[ITEMS], int cols, float shift) {
+                                   const packet<R, N> (&s)[ITEMS], row_share share, float shift) {
     float sum = 0, squares = 0;
     UNROLL for (int item = 0; item < ITEMS; item++) {
-        const float packet_shift = packet_column<N>(team, item) < cols ? shift : 0;
+        const float packet_shift = has_packet(share, item) ? shift : 0;
         float values[N];
         unpack(values, opaque(s[item]));
         UNROLL for (int i = 0; i < N; i++) {
@@ -65,6 +71,28 @@ DEVICE_FN row_stats resident_stats(row_team *team, const tfan_norm *norm,
         }
     }
     return reduce_stats<CENTRE>(team, norm, sum, squares);
+}
+
+/* The first EARLY of `affine` are loaded. Most rows have no shift and a gain that is the weight
+ * itself, and skip both additions. */
+template <tfan_dtype T, bool CENTRE, int EARLY, bool ADJUSTS, tfan_dtype R, tfan_dtype W, int ITEMS,
+          int N>
+DEVICE_FN void store_result(void *y_start, row_share share, const tfan_norm *norm,
+                            const packet<R, N> (&s)[ITEMS], affine_packets<W, N> (&affine)[ITEMS],
+                            affine_starts starts, row_stats stats, float shift) {
+    UNROLL for (int item = 0; item < ITEMS; item++) {
+        float y[N], weight[N], bias[N];
+        unpack_again(y, s[item]);
+        unpack(weight, opaque(affine[item].weight));
+        unpack(bias, opaque(affine[item].bias));
+        UNROLL for (int i = 0; i < N; i++) {
+            const float h = normalised<CENTRE>(y[i] - shift, stats);
+            const float gain = ADJUSTS ? gain_of(norm, weight[i]) : weight[i];
+            y[i] = CENTRE ? h * gain + bias[i] : h * gain;
+        }
+        store_item(y_start, share, item, rounded<T>(y));
+        if (item + EARLY < ITEMS) load_affine(&affine[item + EARLY], starts, share, item + EARLY);
+    }
 }
 
 template <tfan_dtype T, tfan_dtype R, bool CENTRE, tfan_dtype W, int ELEMENTS>
@@ -79,39 +107,36 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(R, ELEMENTS
     const int job = job_of_block(a.plan);
     const tfan_norm_fwd_params *p = &a.p[job];
     row_team team = join_job(a.plan, job);
-    const team_row row = row_numbered(&p->norm.shape, team.number);
-    wait_for_earlier_kernels();
+    const row_share share = share_of_row<N>(&team, &p->norm.shape, (uint32_t)team.number);
+    const void *x_start = share_start<T>(&p->x, share);
+    const void *residual_start =
+        !CENTRE && p->residual.data ? share_start<R>(&p->residual, share) : x_start;
+    void *y_start = share_start<T>(&p->y, share);
+    const affine_starts starts = {share_start<W>(&p->norm.weight, share),
+                                  CENTRE ? share_start<W>(&p->bias, share) : NULL,
+                                  CENTRE && p->bias.data};
+    wait_with_addresses(x_start, residual_start, y_start, starts.weight);
     let_later_kernels_start();
-    prefetch_ahead<T, ELEMENTS>(&p->x, &p->norm.shape, &team, &a.plan[job]);
 
     packet<R, N> s[ITEMS];
     affine_packets<W, N> affine[ITEMS];
-    if (ITEMS > 2) load_and_add<T, R, CENTRE>(s, p, &team, row);
+    if (ITEMS > 2) load_and_add<T, R, CENTRE>(s, p, x_start, residual_start, share);
     UNROLL for (int item = 0; item < EARLY; item++)
-        load_affine<CENTRE>(&affine[item], p, packet_column<N>(&team, item), row.cols);
-    if (ITEMS <= 2) load_and_add<T, R, CENTRE>(s, p, &team, row);
+        load_affine(&affine[item], starts, share, item);
+    if (ITEMS <= 2) load_and_add<T, R, CENTRE>(s, p, x_start, residual_start, share);
+    prefetch_ahead<T, ELEMENTS>(&p->x, &p->norm.shape, &team, &a.plan[job], (uint32_t)team.number);
 
-    row_stats stats = resident_stats<CENTRE>(&team, &p->norm, s, row.cols, 0);
+    row_stats stats = resident_stats<CENTRE>(&team, &p->norm, s, share, 0);
     const float shift = CENTRE && stats.off_centre ? stats.mean : 0;
-    if (CENTRE && any_neighbour(&team, stats.off_centre))
-        stats = resident_stats<CENTRE>(&team, &p->norm, s, row.cols, shift);
+    const bool shifts = CENTRE && any_neighbour(&team, stats.off_centre);
+    if (shifts) stats = resident_stats<CENTRE>(&team, &p->norm, s, share, shift);
 
-    void *y_row = element_at(p->y.data, T, row_offset(&p->y, row.index));
-    UNROLL for (int item = 0; item < ITEMS; item++) {
-        float y[N], weight[N], bias[N];
-        unpack(y, opaque(s[item]));
-        unpack(weight, affine[item].weight);
-        unpack(bias, affine[item].bias);
-        UNROLL for (int i = 0; i < N; i++) {
-            const float h = normalised<CENTRE>(y[i] - shift, stats),
-                        gain = gain_of(&p->norm, weight[i]);
-            y[i] = CENTRE ? h * gain + bias[i] : h * gain;
-        }
-        const int column = packet_column<N>(&team, item);
-        store_packet(y_row, column, column < row.cols, rounded<T>(y));
-        if (item + EARLY < ITEMS)
-            load_affine<CENTRE>(&affine[item + EARLY], p, packet_column<N>(&team, item + EARLY),
-                                row.cols);
+    if (shifts || p->norm.zero_centered) {
+        store_result<T, CENTRE, EARLY, true>(y_start, share, &p->norm, s, affine, starts, stats,
+                                             shift);
+    } else {
+        store_result<T, CENTRE, EARLY, false>(y_start, share, &p->norm, s, affine, starts, stats,
+                                              0);
     }
 }
 

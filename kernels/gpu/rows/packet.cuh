@@ -52,6 +52,40 @@ template <tfan_dtype T, int N> DEVICE_FN packet<T, N> opaque(packet<T, N> stored
     return stored;
 }
 
+/* Unpacks with other instructions than `unpack`. ptxas sees through `opaque`, and would spill the
+ * earlier floats rather than make them twice. */
+template <tfan_dtype T, int N>
+DEVICE_FN void unpack_again(float (&values)[N], packet<T, N> stored) {
+    stored = opaque(stored);
+    if constexpr (T == TFAN_F32) {
+        unpack(values, stored);
+    } else {
+        UNROLL for (int i = 0; i < N; i++) {
+            const uint32_t pair = stored.words[i / 2], swapped = __byte_perm(pair, 0, 0x1032);
+            values[i] = T == TFAN_BF16
+                            ? __uint_as_float(__byte_perm(pair, 0, i % 2 ? 0x3244 : 0x1044))
+                        : i % 2 ? low_of_pair<T>(swapped)
+                                : high_of_pair<T>(swapped);
+        }
+    }
+}
+
+/* Has the values worked out by this point, so that the registers of their packet are free. */
+template <int N> DEVICE_FN void pin(float (&values)[N]) {
+    UNROLL for (float &value : values) {
+        uint32_t bits = __float_as_uint(value);
+        forget_origin(&bits);
+        value = __uint_as_float(bits);
+    }
+}
+
+/* wait_for_earlier_kernels(), but only once these addresses of packets have been worked out, so
+ * that this work overlaps the kernel ahead. Left alone, ptxas puts the wait first. The condition
+ * always holds, since no packet has an odd address. */
+template <typename... Pointers> DEVICE_FN void wait_with_addresses(Pointers... addresses) {
+    if (((uintptr_t)addresses & ...) != UINTPTR_MAX) wait_for_earlier_kernels();
+}
+
 /* The forms for operands whose dtype is known only at run time. */
 
 template <int N>

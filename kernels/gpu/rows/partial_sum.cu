@@ -1,31 +1,29 @@
-/* Adds up the blocks' shares of weight and bias gradients. A block takes PARTIAL_SUM_COLUMNS
- * columns and spreads the rows over its threads. */
-#include "kernels.h"
-#include "packet.cuh"
+/* Adds up the partial sums of weight and bias gradients that norm_bwd.cu leaves. */
+#include "column_sum.cuh"
 
-static __global__ void __launch_bounds__(ROW_MAX_THREADS) sum_partials(
+enum { ROWS_IN_FLIGHT = 8 };
+
+static __global__ void __launch_bounds__(COLUMN_THREADS, 4) sum_partials(
     KERNEL_ARGS(partial_sum_args) a) {
-    __shared__ float shares[ROW_MAX_THREADS];
-    const partial_sum *job = a.sums;
-    int block = (int)blockIdx.x;
-    for (; block >= job->blocks; job++) block -= job->blocks;
-    const int thread = (int)threadIdx.x, row_step = (int)blockDim.x / PARTIAL_SUM_COLUMNS;
-    const int column = block * PARTIAL_SUM_COLUMNS + thread % PARTIAL_SUM_COLUMNS;
-    wait_for_earlier_kernels();
+    int block = (int)blockIdx.x, index = 0;
+    for (; block >= a.sums[index].blocks; index++) block -= a.sums[index].blocks;
+    const partial_sum job = a.sums[index];
+    const int column = column_of_thread(block), rows = column < job.cols ? job.rows : 0;
+    const int64_t stride = partial_row_stride(job.cols), step = COLUMN_ROWS * stride;
+    const float *next = job.partials + first_row_of_thread() * stride + column;
+    const tfan_vector total = total_of_thread(job.result, block, job.cols);
+    wait_with_addresses(next, total.data);
     let_later_kernels_start();
 
-    float sum = 0;
-    if (column < job->cols) {
-        _Pragma("unroll 8") for (int row = thread / PARTIAL_SUM_COLUMNS; row < job->rows;
-                                 row += row_step) sum +=
-            job->partials[(int64_t)row * job->cols + column];
+    float sums[1][COLUMN_PACKET] = {};
+    NO_UNROLL for (int row = first_row_of_thread(); row < rows;) {
+        float values[ROWS_IN_FLIGHT][COLUMN_PACKET];
+        UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; i++, row += COLUMN_ROWS, next += step)
+            unpack(values[i], load_packet<TFAN_F32, COLUMN_PACKET>(next, 0, row < rows));
+        UNROLL for (int i = 0; i < ROWS_IN_FLIGHT * COLUMN_PACKET; i++)
+            sums[0][i % COLUMN_PACKET] += values[i / COLUMN_PACKET][i % COLUMN_PACKET];
     }
-    shares[thread] = sum;
-    __syncthreads();
-    if (thread >= PARTIAL_SUM_COLUMNS || column >= job->cols) return;
-    for (int other = 1; other < row_step; other++)
-        sum += shares[other * PARTIAL_SUM_COLUMNS + thread];
-    store_element(job->result.data, job->result.dtype, column, sum);
+    store_column_sums(total, sums);
 }
 
 const void *const partial_sum_kernel = (const void *)sum_partials;

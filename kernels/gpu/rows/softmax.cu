@@ -1,8 +1,8 @@
 /* Scaled, masked softmax and its backward. */
 #include <float.h>
 
+#include "resident.cuh"
 #include "softmax.h"
-#include "team.cuh"
 
 /* Each wave lowers its logits by its own maximum, so that a team needs only one exchange. Starting
  * from a finite value keeps the weight of a hidden column at 0 even if all are hidden. */
@@ -16,13 +16,29 @@ DEVICE_FN float wave_top(const row_team *team, float top) {
 
 DEVICE_FN float weight_of(float logit, float top) { return fast_exp2((logit - top) * LOG2_E); }
 
+/* Turns a wave's top and sum of weights into the whole row's. */
+DEVICE_FN void merge_waves(row_team *team, float (&top)[1], float (&sum)[1]) {
+    const float4 *slot =
+        first_slot_of_lane(team, exchange(team, make_float4(top[0], sum[0], 0, 0)));
+    float lane_top = slot->x, lane_sum = slot->y;
+    NO_UNROLL for (uint32_t wave = LANES; wave < waves_of(team); wave += LANES) {
+        const float4 next = slot[wave];
+        const float both = fmaxf(lane_top, next.x);
+        lane_sum = lane_sum * weight_of(lane_top, both) + next.y * weight_of(next.x, both);
+        lane_top = both;
+    }
+    top[0] = lane_top;
+    reduce_lanes<MAX>(top, (int)waves_of(team));
+    sum[0] = __fmul_rn(lane_sum, weight_of(lane_top, top[0]));
+    reduce_lanes<SUM>(sum, (int)waves_of(team));
+}
+
 /* What this wave's weights are multiplied by, given its top and this thread's sum of them. */
 DEVICE_FN float normaliser_of(row_team *team, float top, float sum) {
-    float wave_sum[] = {sum};
-    reduce_lanes<SUM>(wave_sum, team->size);
-    float row[] = {top, wave_sum[0]};
-    reduce_waves<EXP_SUM>(team, row);
-    return row[1] == 0 ? 0 : __fdividef(weight_of(top, row[0]), row[1]);
+    float row_top[] = {top}, row_sum[] = {sum};
+    reduce_lanes<SUM>(row_sum, team->size);
+    if (team->size > LANES) merge_waves(team, row_top, row_sum);
+    return row_sum[0] == 0 ? 0 : weight_of(top, row_top[0]) * fast_reciprocal(row_sum[0]);
 }
 
 DEVICE_FN const uint8_t *mask_row(const tfan_softmax_fwd_params *p, row_index row) {
@@ -33,39 +49,56 @@ template <int N> struct mask_packet {
     alignas(N) uint32_t words[N / 4];
 };
 
-template <tfan_dtype T, int ITEMS, int N>
-DEVICE_FN void load_logits(float (&logits)[ITEMS][N], const tfan_softmax_fwd_params *p,
-                           const row_team *team, row_index row, int visible) {
-    const void *x_row = element_at(p->x.data, T, row_offset(&p->x, row));
-    packet<T, N> x[ITEMS];
-    mask_packet<N> mask[ITEMS] = {};
+template <tfan_dtype B, int ITEMS, int N>
+DEVICE_FN void add_bias_as(float (&logits)[ITEMS][N], const tfan_rows *rows, row_share visible) {
+    const void *start = share_start<B>(rows, visible);
     UNROLL for (int item = 0; item < ITEMS; item++) {
-        const int column = packet_column<N>(team, item);
-        x[item] = load_packet<T, N>(x_row, column, column < visible);
-        if (p->mask.data && column < visible)
-            mask[item] = *(const mask_packet<N> *)(mask_row(p, row) + column);
+        float bias[N];
+        unpack(bias, load_item<B, N>(start, visible, item));
+        UNROLL for (int i = 0; i < N; i++)
+            logits[item][i] = add_bias(logits[item][i], bias[i], B);
     }
+}
+
+template <int ITEMS, int N>
+DEVICE_FN void load_mask(mask_packet<N> (&mask)[ITEMS], const tfan_rows *rows, row_share visible) {
+    UNROLL for (int item = 0; item < ITEMS; item++)
+        mask[item] = {};
+    if (!rows->data) return;
+    const uint8_t *start = (const uint8_t *)rows->data + share_offset(rows, visible);
     UNROLL for (int item = 0; item < ITEMS; item++) {
-        const int column = packet_column<N>(team, item);
+        if (has_packet(visible, item))
+            mask[item] = *(const mask_packet<N> *)(start + item * visible.step);
+    }
+}
+
+/* `mask` is loaded already unless there is a bias, beside which registers have no room for it. */
+template <tfan_dtype T, int ITEMS, int N>
+DEVICE_FN void make_logits(float (&logits)[ITEMS][N], const tfan_softmax_fwd_params *p,
+                           const packet<T, N> (&x)[ITEMS], mask_packet<N> (&mask)[ITEMS],
+                           row_share visible) {
+    UNROLL for (int item = 0; item < ITEMS; item++) {
         unpack(logits[item], x[item]);
         UNROLL for (int i = 0; i < N; i++)
             logits[item][i] = __fmul_rn(logits[item][i], p->scale);
-        if (p->bias.data) {
-            float bias[N];
-            load_values(bias, row_start(&p->bias, row), p->bias.dtype, column, column < visible);
-            UNROLL for (int i = 0; i < N; i++)
-                logits[item][i] = add_bias(logits[item][i], bias[i], p->bias.dtype);
+    }
+    if (p->bias.data) {
+        if (p->bias.dtype == TFAN_BF16) add_bias_as<TFAN_BF16>(logits, &p->bias, visible);
+        if (p->bias.dtype == TFAN_F16) add_bias_as<TFAN_F16>(logits, &p->bias, visible);
+        if (p->bias.dtype == TFAN_F32) add_bias_as<TFAN_F32>(logits, &p->bias, visible);
+        load_mask(mask, &p->mask, visible);
+    }
+    if (p->mask.data) {
+        UNROLL for (int i = 0; i < ITEMS * N; i++) {
+            if ((mask[i / N].words[i % N / 4] & 0xFFu << i % 4 * 8) == 0)
+                logits[i / N][i % N] = -INFINITY;
         }
-        if (p->mask.data) {
-            UNROLL for (int i = 0; i < N; i++) {
-                if ((mask[item].words[i / 4] & 0xFFu << i % 4 * 8) == 0)
-                    logits[item][i] = -INFINITY;
-            }
-        }
-        if (column + N > visible) {
-            UNROLL for (int i = 0; i < N; i++) {
-                if (column + i >= visible) logits[item][i] = -INFINITY;
-            }
+    }
+    UNROLL for (int item = 0; item < ITEMS; item++) {
+        const int left = visible.left - item * (int)visible.step;
+        if (left >= N) continue;
+        UNROLL for (int i = 0; i < N; i++) {
+            if (i >= left) logits[item][i] = -INFINITY;
         }
     }
 }
@@ -75,15 +108,24 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(T, ELEMENTS
     softmax_fwd_resident(KERNEL_ARGS(softmax_fwd_args) a) {
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
     const tfan_softmax_fwd_params *p = &a.p;
-    row_team team = join_team(&a.plan, (int)blockIdx.x);
-    const team_row row = row_numbered(&p->shape, team.number);
-    const int visible = min(row.cols, softmax_visible_columns(p, team.number));
-    wait_for_earlier_kernels();
+    row_team team = join_team(&a.plan, blockIdx.x);
+    const uint32_t number = (uint32_t)team.number;
+    const row_share share = share_of_row<N>(&team, &p->shape, number);
+    row_share visible = share;
+    visible.left = min(share.left, softmax_visible_columns(p, number) - (int)share.column);
+    const void *x_start = share_start<T>(&p->x, share);
+    void *y_start = share_start<T>(&p->y, share);
+    wait_with_addresses(x_start, y_start);
     let_later_kernels_start();
-    prefetch_ahead<T, ELEMENTS>(&p->x, &p->shape, &team, &a.plan);
+
+    packet<T, N> x[ITEMS];
+    mask_packet<N> mask[ITEMS] = {};
+    load_share(x, x_start, visible);
+    if (!p->bias.data) load_mask(mask, &p->mask, visible);
+    prefetch_ahead<T, ELEMENTS>(&p->x, &p->shape, &team, &a.plan, number);
 
     float values[ITEMS][N], top = NO_TOP, sum = 0;
-    load_logits<T>(values, p, &team, row.index, visible);
+    make_logits(values, p, x, mask, visible);
     UNROLL for (int i = 0; i < ELEMENTS; i++)
         top = fmaxf(top, values[i / N][i % N]);
     top = wave_top(&team, top);
@@ -94,7 +136,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(T, ELEMENTS
     const float normaliser = normaliser_of(&team, top, sum);
     UNROLL for (int i = 0; i < ELEMENTS; i++)
         values[i / N][i % N] *= normaliser;
-    store_row<T>(&p->y, &team, row, values);
+    store_share<T>(y_start, share, values);
 }
 
 template <tfan_dtype T>
@@ -110,7 +152,7 @@ template <tfan_dtype T>
 static __global__ void __launch_bounds__(ROW_MAX_THREADS)
     softmax_fwd_streaming(KERNEL_ARGS(softmax_fwd_args) a) {
     const tfan_softmax_fwd_params *p = &a.p;
-    row_team team = join_team(&a.plan, (int)blockIdx.x);
+    row_team team = join_team(&a.plan, blockIdx.x);
     const team_row row = row_numbered(&p->shape, team.number);
     const int visible = min(row.cols, softmax_visible_columns(p, team.number));
     wait_for_earlier_kernels();
@@ -128,19 +170,44 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS)
     }
 }
 
+/* `sum` is that of y * dy over the row. */
+template <bool DLOGITS, tfan_dtype T, int ITEMS, int N>
+DEVICE_FN void store_gradients(const tfan_softmax_bwd_params *p, void *dx_start, row_share share,
+                               const packet<T, N> (&y_packets)[ITEMS],
+                               const packet<T, N> (&dy_packets)[ITEMS], float sum) {
+    void *dlogits_start =
+        element_at(p->dlogits.data, p->dlogits.dtype, share_offset(&p->dlogits, share));
+    UNROLL for (int item = 0; item < ITEMS; item++) {
+        float y[N], dy[N];
+        unpack_again(y, y_packets[item]);
+        unpack_again(dy, dy_packets[item]);
+        UNROLL for (int i = 0; i < N; i++)
+            y[i] *= dy[i] - sum;
+        if (DLOGITS)
+            store_values(dlogits_start, p->dlogits.dtype, item * (int)share.step,
+                         has_packet(share, item), y);
+        UNROLL for (int i = 0; i < N; i++)
+            y[i] *= p->scale;
+        store_packet(packet_at(dx_start, T, share, item), 0, p->dx.data && has_packet(share, item),
+                     rounded<T>(y));
+    }
+}
+
 template <tfan_dtype T, int ELEMENTS>
 static __global__ void __launch_bounds__(ROW_MAX_THREADS, T == TFAN_F32 ? 1 : 2)
     softmax_bwd_resident(KERNEL_ARGS(softmax_bwd_args) a) {
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
     const tfan_softmax_bwd_params *p = &a.p;
-    row_team team = join_team(&a.plan, (int)blockIdx.x);
-    const team_row row = row_numbered(&p->shape, team.number);
+    row_team team = join_team(&a.plan, blockIdx.x);
+    const row_share share = share_of_row<N>(&team, &p->shape, (uint32_t)team.number);
+    const void *y_start = share_start<T>(&p->y, share), *dy_start = share_start<T>(&p->dy, share);
+    void *dx_start = share_start<T>(&p->dx, share);
     wait_for_earlier_kernels();
     let_later_kernels_start();
 
     packet<T, N> y_packets[ITEMS], dy_packets[ITEMS];
-    load_row(y_packets, &p->y, &team, row);
-    load_row(dy_packets, &p->dy, &team, row);
+    load_share(y_packets, y_start, share);
+    load_share(dy_packets, dy_start, share);
     float sum = 0, y[N], dy[N];
     UNROLL for (int item = 0; item < ITEMS; item++) {
         unpack(y, y_packets[item]);
@@ -150,19 +217,10 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, T == TFAN_F32 ? 1 : 2)
     }
     sum = team_sum_one(&team, sum);
 
-    UNROLL for (int item = 0; item < ITEMS; item++) {
-        const int column = packet_column<N>(&team, item);
-        unpack(y, opaque(y_packets[item]));
-        unpack(dy, opaque(dy_packets[item]));
-        UNROLL for (int i = 0; i < N; i++)
-            y[i] *= dy[i] - sum;
-        if (p->dlogits.data)
-            store_values(row_start(&p->dlogits, row.index), p->dlogits.dtype, column,
-                         column < row.cols, y);
-        UNROLL for (int i = 0; i < N; i++)
-            y[i] *= p->scale;
-        store_packet(element_at(p->dx.data, T, row_offset(&p->dx, row.index)), column,
-                     p->dx.data && column < row.cols, rounded<T>(y));
+    if (p->dlogits.data) {
+        store_gradients<true>(p, dx_start, share, y_packets, dy_packets, sum);
+    } else {
+        store_gradients<false>(p, dx_start, share, y_packets, dy_packets, sum);
     }
 }
 
@@ -170,7 +228,7 @@ template <tfan_dtype T>
 static __global__ void __launch_bounds__(ROW_MAX_THREADS)
     softmax_bwd_streaming(KERNEL_ARGS(softmax_bwd_args) a) {
     const tfan_softmax_bwd_params *p = &a.p;
-    row_team team = join_team(&a.plan, (int)blockIdx.x);
+    row_team team = join_team(&a.plan, blockIdx.x);
     const team_row row = row_numbered(&p->shape, team.number);
     const void *y = row_start(&p->y, row.index), *dy = row_start(&p->dy, row.index);
     wait_for_earlier_kernels();

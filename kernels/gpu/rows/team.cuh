@@ -12,26 +12,29 @@
 
 typedef struct {
     int team_log2, cluster_log2;
-    int rank, size;     /* this thread's, in the team */
-    int64_t number;     /* the team's, in the plan, which is also its first row */
-    int64_t teams;      /* in the plan */
-    int block_team;     /* the team's number within this block */
-    uint32_t exchanges; /* so far */
+    int rank, size;       /* this thread's, in the team */
+    uint32_t group;       /* the number of the team's block or cluster, in the plan */
+    uint32_t block_teams; /* in each block */
+    uint32_t block_team;  /* the team's number within this block */
+    uint32_t teams;       /* in the plan, if that is persistent */
+    int64_t number;       /* the team's, in the plan, which is also its first row */
+    uint32_t exchanges;   /* so far */
 } row_team;
 
 /* `block` counts from the plan's first. Every thread of the block calls this, once. */
-DEVICE_FN row_team join_team(const row_plan *plan, int block) {
-    const int thread = (int)threadIdx.x, block_teams = (int)blockDim.x >> plan->team_log2;
+DEVICE_FN row_team join_team(const row_plan *plan, uint32_t block) {
+    const uint32_t thread = threadIdx.x;
     row_team team;
     team.team_log2 = plan->team_log2;
     team.cluster_log2 = plan->cluster_log2;
     team.size = 1 << (plan->team_log2 + plan->cluster_log2);
-    team.rank =
-        (int)(((uint32_t)block << plan->team_log2 | (thread & ((1 << plan->team_log2) - 1))) &
-              (team.size - 1));
+    team.rank = (int)((block << plan->team_log2 | (thread & ((1 << plan->team_log2) - 1))) &
+                      (team.size - 1));
+    team.group = block >> plan->cluster_log2;
+    team.block_teams = blockDim.x >> plan->team_log2;
     team.block_team = thread >> plan->team_log2;
-    team.number = (int64_t)(block >> plan->cluster_log2) * block_teams + team.block_team;
-    team.teams = (int64_t)(plan->blocks >> plan->cluster_log2) * block_teams;
+    team.teams = (plan->blocks >> plan->cluster_log2) * team.block_teams;
+    team.number = (int64_t)((uint64_t)team.group * team.block_teams + team.block_team);
     team.exchanges = 0;
 #ifdef HAS_CLUSTERS
     if (plan->cluster_log2 > 0) {
@@ -43,12 +46,7 @@ DEVICE_FN row_team join_team(const row_plan *plan, int block) {
     return team;
 }
 
-/* The column at which this thread's packet number `item` starts. */
-template <int N> DEVICE_FN int packet_column(const row_team *team, int item) {
-    return (item * team->size + team->rank) * N;
-}
-
-/* The row that a team is working on. */
+/* The row that a team of a streaming kernel is working on. */
 typedef struct {
     row_index index;
     int cols; /* 0 past the last row */
@@ -58,58 +56,11 @@ DEVICE_FN team_row row_numbered(const tfan_row_shape *shape, int64_t number) {
     return {unfold_row(shape, number), number < shape->rows ? (int)shape->cols : 0};
 }
 
-template <tfan_dtype T, int ITEMS, int N>
-DEVICE_FN void load_row(packet<T, N> (&packets)[ITEMS], const tfan_rows *rows, const row_team *team,
-                        team_row row) {
-    const void *start = element_at(rows->data, T, row_offset(rows, row.index));
-    UNROLL for (int item = 0; item < ITEMS; item++) {
-        const int column = packet_column<N>(team, item);
-        packets[item] = load_packet<T, N>(start, column, column < row.cols);
-    }
-}
-
-template <tfan_dtype T, int ITEMS, int N>
-DEVICE_FN void prefetch_row(const tfan_rows *rows, const row_team *team, team_row row) {
-    const void *start = element_at(rows->data, T, row_offset(rows, row.index));
-    UNROLL for (int item = 0; item < ITEMS; item++) {
-        const int column = packet_column<N>(team, item);
-        if (column < row.cols) prefetch_to_l2(element_at(start, T, column));
-    }
-}
-
-/* Asks L2 for the row of a team that has yet to start. Only wide teams have any `rows_ahead`. */
-template <tfan_dtype T, int ELEMENTS>
-DEVICE_FN void prefetch_ahead(const tfan_rows *rows, const tfan_row_shape *shape,
-                              const row_team *team, const row_plan *plan) {
-    if (ELEMENTS > 16 && plan->rows_ahead > 0)
-        prefetch_row<T, ELEMENTS / PACKET<T>, PACKET<T>>(
-            rows, team, row_numbered(shape, team->number + plan->rows_ahead));
-}
-
-template <tfan_dtype T, int ITEMS, int N>
-DEVICE_FN void store_row(const tfan_rows *rows, const row_team *team, team_row row,
-                         const float (&values)[ITEMS][N]) {
-    void *start = element_at(rows->data, T, row_offset(rows, row.index));
-    UNROLL for (int item = 0; item < ITEMS; item++) {
-        const int column = packet_column<N>(team, item);
-        store_packet(start, column, column < row.cols, rounded<T>(values[item]));
-    }
-}
-
-/* How values combine. Under EXP_SUM a pair (top, sum) stands for sum * exp(top), with a finite top.
- */
-enum { SUM, MAX, EXP_SUM };
+enum { SUM, MAX };
 
 template <int OP, int N> DEVICE_FN void combine(float (&values)[N], const float *others) {
-    if constexpr (OP == EXP_SUM) {
-        const float top = fmaxf(values[0], others[0]);
-        values[1] = values[1] * fast_exp2((values[0] - top) * LOG2_E) +
-                    others[1] * fast_exp2((others[0] - top) * LOG2_E);
-        values[0] = top;
-    } else {
-        UNROLL for (int i = 0; i < N; i++)
-            values[i] = OP == SUM ? values[i] + others[i] : fmaxf(values[i], others[i]);
-    }
+    UNROLL for (int i = 0; i < N; i++)
+        values[i] = OP == SUM ? values[i] + others[i] : fmaxf(values[i], others[i]);
 }
 
 template <int OP, int N> DEVICE_FN void combine_with_lane(float (&values)[N], int mask) {
@@ -125,61 +76,68 @@ template <int OP, int N> DEVICE_FN void reduce_lanes(float (&values)[N], int lan
         UNROLL for (int mask = 1; mask < LANES; mask *= 2)
             combine_with_lane<OP>(values, mask);
     } else {
-        NO_UNROLL for (int mask = 1; mask < lanes; mask *= 2)
+        UNROLL for (int mask = 1; mask < LANES / 2; mask *= 2) {
+            if (mask >= lanes) break;
             combine_with_lane<OP>(values, mask);
+        }
     }
 }
 
+DEVICE_FN uint32_t waves_of(const row_team *team) { return (uint32_t)team->size / LANES; }
+
 /* Puts each wave's value where its whole team can read it, and returns the team's first slot.
- * Exchanges alternate between two sets of slots, so one barrier each is enough: nobody can be two
- * exchanges ahead of a wave that has yet to read. */
+ * Every thread of the block makes the same calls, whether its team has a row or not. Exchanges
+ * alternate between two sets of slots, so one barrier each is enough: nobody can be two exchanges
+ * ahead of a wave that has yet to read. */
 DEVICE_FN const float4 *exchange(row_team *team, float4 value) {
-    const int lane = (int)threadIdx.x % LANES, set = (int)(team->exchanges % 2);
-    const int slot_count = (int)blockDim.x / LANES << team->cluster_log2;
-    float4 *slots = (float4 *)(block_shared_memory() + TEAM_BARRIER_BYTES) + set * slot_count +
-                    team->block_team * (team->size / LANES);
+    const uint32_t lane = threadIdx.x % LANES, wave = threadIdx.x / LANES;
+    const uint32_t set = team->exchanges % 2, slot_count = blockDim.x / LANES << team->cluster_log2;
+    float4 *slots = (float4 *)(block_shared_memory() + TEAM_BARRIER_BYTES) + set * slot_count;
 #ifdef HAS_CLUSTERS
     if (team->cluster_log2 > 0) {
         mbarrier *delivered = (mbarrier *)block_shared_memory() + set;
         if (team->exchanges == 0) cluster_wait();
-        if (threadIdx.x == 0) mbarrier_arrive_expecting(delivered, slot_count * (int)sizeof value);
-        if (lane < 1 << team->cluster_log2)
-            send_to_block(lane, slots + team->rank / LANES, value, delivered);
+        if (lane < 1u << team->cluster_log2)
+            send_to_block((int)lane, slots + (uint32_t)team->rank / LANES, value, delivered);
+        if (threadIdx.x == 0)
+            mbarrier_arrive_expecting(delivered, (int)(slot_count * sizeof value));
         mbarrier_wait(delivered, team->exchanges++ / 2 % 2);
         return slots;
     }
 #endif
-    if (lane == 0) slots[team->rank / LANES] = value;
+    if (lane == 0) slots[wave] = value;
     __syncthreads();
     team->exchanges++;
-    return slots;
+    return slots + (wave & -waves_of(team));
 }
 
-/* Combines over the team `values` that are already the same throughout each wave. Every thread of
- * the block makes the same calls, whether its team has a row or not. */
-template <int OP, int N> DEVICE_FN void reduce_waves(row_team *team, float (&values)[N]) {
+/* The lanes of a wave share out the slots: each takes this one and every LANES-th after it. */
+DEVICE_FN const float4 *first_slot_of_lane(const row_team *team, const float4 *slots) {
+    return slots + (threadIdx.x % LANES & (waves_of(team) - 1));
+}
+
+/* Sums over the team `values` that are already the same throughout each wave. */
+template <int N> DEVICE_FN void sum_waves(row_team *team, float (&values)[N]) {
     static_assert(N <= TEAM_MAX_VALUES, "a slot is one float4");
-    if (team->size <= LANES) return;
-    const float4 *slots =
-        exchange(team, make_float4(values[0], values[1 % N], values[2 % N], values[3 % N]));
-    const int waves = team->size / LANES;
-    int wave = (int)threadIdx.x % LANES & (waves - 1);
-    const float4 first = slots[wave];
+    const float4 *slot = first_slot_of_lane(
+        team, exchange(team, make_float4(values[0], values[1 % N], values[2 % N], values[3 % N])));
+    const float4 first = *slot;
     const float firsts[] = {first.x, first.y, first.z, first.w};
     UNROLL for (int i = 0; i < N; i++)
         values[i] = firsts[i];
-    NO_UNROLL for (wave += LANES; wave < waves; wave += LANES) {
-        const float4 slot = slots[wave];
-        const float others[] = {slot.x, slot.y, slot.z, slot.w};
-        combine<OP>(values, others);
+    UNROLL for (uint32_t wave = LANES; wave < TEAM_MAX_THREADS / LANES; wave += LANES) {
+        if (wave >= waves_of(team)) break;
+        const float4 next = slot[wave];
+        const float others[] = {next.x, next.y, next.z, next.w};
+        combine<SUM>(values, others);
     }
-    reduce_lanes<OP>(values, waves);
+    reduce_lanes<SUM>(values, (int)waves_of(team));
 }
 
 /* All the team's threads get the same bits. */
 template <int N> DEVICE_FN void team_sum(row_team *team, float (&values)[N]) {
     reduce_lanes<SUM>(values, team->size);
-    reduce_waves<SUM>(team, values);
+    if (team->size > LANES) sum_waves(team, values);
 }
 
 DEVICE_FN float team_sum_one(row_team *team, float value) {
@@ -191,6 +149,7 @@ DEVICE_FN float team_sum_one(row_team *team, float value) {
 /* Whether a flag that is the same throughout each team is set in any team that has to make the same
  * calls as this one. */
 DEVICE_FN bool any_neighbour(const row_team *team, bool flag) {
-    if (team->size <= LANES) return any_lane(flag);
-    return (int)blockDim.x == 1 << team->team_log2 ? flag : __syncthreads_or(flag) != 0;
+    /* The vote also shows the compiler that a wave stays together. */
+    if (team->size > LANES && team->block_teams > 1) flag = __syncthreads_or(flag) != 0;
+    return any_lane(flag);
 }
