@@ -114,8 +114,9 @@ CANDIDATES = ["turbofan", "eager", "compiled", "Liger"]
 BOTH_PASSES = [f"{direction} {name}" for direction in ("fwd", "bwd") for name in CANDIDATES]
 
 
-def large_tensors(names: list[str], widths: list[int], peers: list[str]) -> None:
+def large_tensors(names: list[str], widths: list[int], peers: list[str], copy_once: bool) -> None:
     timing.print_header(["% of copy", "width", "copy GB/s", *BOTH_PASSES])
+    copy_rates: dict[int, float] = {}  # in bytes a second, by the matrices moved
     for name in names:
         for width in widths:
             rows, cells = LARGE_ELEMENTS // width, []
@@ -123,10 +124,13 @@ def large_tensors(names: list[str], widths: list[int], peers: list[str]) -> None
                 prepare(name, rows, width, peers), OPERATORS[name].moved, strict=True
             ):
                 source = normal(rows * width * moved // 2)
-                seconds = timing.gpu_seconds(candidates | timing.copies(source))
-                seconds["copy"] = min(seconds["memcpy"], seconds["kernel"])
-                cells += cells_of({k: 100 * seconds["copy"] / t for k, t in seconds.items()}, 0)
-            timing.print_row([name, width, f"{2 * source.nbytes / seconds['copy'] / 1e9:.0f}", *cells])
+                copies = {} if copy_once and moved in copy_rates else timing.copies(source)
+                seconds = timing.gpu_seconds(candidates | copies)
+                if copies:
+                    copy_rates[moved] = 2 * source.nbytes / min(seconds[copy] for copy in copies)
+                copy_seconds = 2 * source.nbytes / copy_rates[moved]
+                cells += cells_of({k: 100 * copy_seconds / t for k, t in seconds.items()}, 0)
+            timing.print_row([name, width, f"{copy_rates[moved] / 1e9:.0f}", *cells])
 
 
 def few_rows(names: list[str], widths: list[int], peers: list[str]) -> None:
@@ -173,13 +177,18 @@ def main() -> None:
     parser.add_argument("--widths", nargs="*", type=int, default=WIDTHS, help="of the large tensors")
     parser.add_argument("--few-row-widths", nargs="*", type=int, default=[128, 4096, 16384])
     parser.add_argument("--peers", nargs="*", choices=CANDIDATES[1:], default=CANDIDATES[1:])
+    parser.add_argument("--large-peers", nargs="*", choices=CANDIDATES[1:], help="if not those of --peers")
+    parser.add_argument(
+        "--copy-once", action="store_true", help="time each size of copy once, not beside every case"
+    )
     args = parser.parse_args()
+    large_peers = args.peers if args.large_peers is None else args.large_peers
     timing.start()
     # The backward is run many times on one forward.
     torch._functorch.config.donated_buffer = False
 
     single_calls()
-    large_tensors(args.operators, args.widths, args.peers)
+    large_tensors(args.operators, args.widths, large_peers, args.copy_once)
     few_rows(args.operators, args.few_row_widths, args.peers)
     print("\nKernels that ran, at the last width:")
     for name in args.operators if args.widths else []:
