@@ -5,7 +5,7 @@ import torch
 
 import attention_reference
 import turbofan
-from attention_cases import BF16, FP16, LAYOUTS, both_halves, differing, on_gpu, run, stored_as
+from attention_cases import BF16, FP16, LAYOUTS, TUNED_DIMS, both_halves, differing, on_gpu, run, stored_as
 from attention_fp8_reference import attend_fp8, check_fp8, in_float64, rounded, runs_on_fp8_cores, snr
 
 fp8_dims = pytest.mark.parametrize("d", [64, 128, 256])
@@ -124,6 +124,18 @@ def test_a_window_leaves_large_values_behind(make):
 def test_very_large_and_small_tensors(make, d, exponent):
     problem, factor = make.dense(1, 200, 200, 2, 1, d, words="causal"), 2.0**exponent
     check_fp8(problem | {"q": problem["q"] * factor, "k": problem["k"] / factor, "v": problem["v"] * factor})
+
+
+@both_halves
+@pytest.mark.parametrize(("d", "dv"), TUNED_DIMS, ids=str)
+@pytest.mark.parametrize("words", ["causal", "probs"])
+def test_huge_logits_leave_every_weight_at_most_one(make, words, d, dv):
+    """The two passes may round a score differently, by far more than the exponential can take."""
+    problem = make.dense(1, 128, 128, 1, 1, d, dv, words)
+    q, k, dout = problem["q"] * 300, problem["k"] * 300, problem["dout"] / 1024
+    results = run(problem | {"q": q, "k": k, "dout": dout}, attend_fp8)
+    assert all(results[name].isfinite().all() for name in ("out", "dq", "dk", "dv"))
+    assert (results["dv"].float().abs() <= 1.1 * dout.float().abs().sum(1, keepdim=True)).all()
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "dout"])

@@ -9,9 +9,11 @@ import torch
 
 pytest.importorskip("megatron.core")
 
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, build_module
+from megatron.core.transformer.enums import AttnMaskType
 
 import megatron_linears
 import megatron_models
@@ -181,6 +183,20 @@ def test_layers_compile_whole_and_leave_main_grad_to_the_hook(on_cpu, provider):
     assert not first.weight.main_grad.any()
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("order", ["cec", "ecc", "ece"])
+def test_eager_and_compiled_microbatches_all_reach_main_grad(on_cpu, order):
+    config = make_config(gradient_accumulation_fusion=True)
+    layer = make_linear(PROVIDERS["tensorwise"], "column", config, (64, 64))
+    parallel = DistributedDataParallel(config, DistributedDataParallelConfig(), layer)
+    parallel.zero_grad_buffer()
+    functions = {"e": layer, "c": torch.compile(layer.forward, fullgraph=True, backend="aot_eager")}
+    with torch.compiler.set_stance("default"):
+        for kind in order:
+            functions[kind](torch.ones(8, 1, 64))[0].sum().backward()
+    torch.testing.assert_close(layer.weight.main_grad, torch.full((64, 64), 8.0 * len(order)))
+
+
 @both_sides
 @both_formats
 def test_a_frozen_weight_is_still_quantised_and_gets_no_gradient(on_cpu, provider, side):
@@ -309,6 +325,24 @@ REFUSED = {
 def test_layers_refuse_setting(on_cpu, provider, setting):
     with pytest.raises(NotImplementedError, match=f"support {setting}="):
         make_linear(PROVIDERS[provider], config=config_with(setting, REFUSED[setting]))
+
+
+def attention_of(provider, config, layer_number=1):
+    """As a spec that is not gpt_spec's would build it."""
+    return build_module(provider.core_attention(), config, layer_number, AttnMaskType.causal, "self")
+
+
+def test_the_plain_provider_refuses_config_fp8_in_any_spec(on_cpu):
+    config = make_config(fp8="e4m3")
+    with pytest.raises(NotImplementedError, match=r"fp8='e4m3'.*TurboFloat8LocalSpecProvider"):
+        attention_of(TurboLocalSpecProvider(), config)
+    assert not attention_of(TurboFloat8LocalSpecProvider(), config).fp8
+
+
+def test_fp8_attention_spares_the_bf16_layers_in_any_spec(on_cpu):
+    config = make_config(first_last_layers_bf16=True, num_layers=3)
+    layers = [attention_of(TurboLocalSpecProvider(fp8_attention=True), config, n) for n in (1, 2, 3)]
+    assert [layer.fp8 for layer in layers] == [False, True, False]
 
 
 def test_no_fp8_or_fp4_setting_is_overlooked():

@@ -95,8 +95,9 @@ static void plan_order(const tfan_attn_params *p, int blocks, bwd_plan *plan) {
 static tfan_status plan_tiles(const tfan_attn_bwd_params *bwd, int blocks, bwd_plan *plan) {
     const tfan_attn_params *p = &bwd->fwd;
     attn_bwd_args *args = &plan->args;
-    for (const attn_variant *v = attn_bwd_sm90_variants; v->kernel; v++)
-        if (variant_suits(v, kind_of(p), p)) plan->main = v;
+    for (const attn_variant *v = p->fp8 ? attn_bwd_sm90_fp8_variants : attn_bwd_sm90_variants;
+         v->kernel; v++)
+        if (variant_suits(v, kind_of(p), p) && !plan->main) plan->main = v;
     for (const attn_bwd_pass_variant *v = attn_bwd_sm90_pass_variants; v->prepare; v++)
         if (plan->main && v->dtype == p->dtype && v->dim == plan->main->dim) plan->passes = v;
     REQUIRE(plan->passes, TFAN_UNSUPPORTED,
@@ -237,19 +238,17 @@ static tfan_status finish_gradients(const tfan_attn_bwd_params *bwd, const bwd_p
     return finish_key_gradient(plan, &plan->args.dv, VALUE_DIM(dim), device);
 }
 
-/* From then on, the rounded copies stand in for q, k and dout. */
+/* From then on, rounded copies stand in for their tensors. */
 static tfan_status quantize(tfan_attn_bwd_params *bwd, const bwd_plan *plan,
                             const tfan_device *device) {
-    const fp8_operand *operands = plan->quantizing.operands;
-    bwd->fwd.q = operands[OPERAND_Q].rounded;
-    bwd->fwd.k = operands[OPERAND_K].rounded;
-    bwd->dout = operands[OPERAND_DOUT].rounded;
+    tfan_attn_tensor *tensors[OPERANDS] = {&bwd->fwd.q, &bwd->fwd.k, &bwd->fwd.v, &bwd->dout};
+    for (int i = 0; i < OPERANDS; i++)
+        if (plan->quantizing.operands[i].rounded.data)
+            *tensors[i] = plan->quantizing.operands[i].rounded;
     return run_fp8_quantizer(&plan->quantizing, plan->main, device);
 }
 
-bool attn_bwd_sm90_takes_fp8(const tfan_attn_params *p) {
-    return !has_options(p) && round_up(max_i64(p->dim, p->dim_v), PANEL) == FP8_BWD_DIM;
-}
+bool attn_bwd_sm90_takes_fp8(const tfan_attn_params *p) { return !has_options(p); }
 
 tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *bwd, const tfan_device *device,
                           const gpu_facts *facts, scratch memory) {

@@ -22,23 +22,28 @@ static tfan_attn_tensor take_rounded(const fp8_operand *operand, int64_t batch,
                               row, operand->dim};
 }
 
+static void take_tiles(attn_fp8_args *args, int index, int dim, scratch_divider *divider) {
+    fp8_tiles *tiles = &args->operands[index].tiles;
+    const int64_t count = (int64_t)tiles->zeros + 1;
+    tiles->bytes = take_scratch(divider, count * FP8_TILE_ROWS * dim);
+    if (index < OPERAND_V)
+        tiles->scales = take_scratch(divider, round_up(count * (int64_t)sizeof(fp8_scales), 128));
+    else
+        tiles->scales = args->operands[index == OPERAND_V ? OPERAND_K : OPERAND_Q].tiles.scales;
+}
+
 attn_fp8_args plan_fp8_tiles(const tfan_attn_params *p, const tfan_attn_tensor *dout, int dim,
                              fp8_tiles tiles[OPERANDS], scratch_divider *divider) {
-    const tfan_attn_tensor *tensors[] = {&p->q, &p->k, &p->v, dout};
+    const bool has_products = !dout || dim == FP8_BWD_DIM;
+    const tfan_attn_tensor *tensors[] = {&p->q, &p->k, &p->v, has_products ? dout : NULL};
     attn_fp8_args args = {0};
-    for (int i = 0; i < OPERANDS && tensors[i]; i++) {
+    for (int i = 0; i < OPERANDS && tensors[i]; i++, args.count++) {
         fp8_operand *operand = &args.operands[i];
         *operand = plan_operand(p, i, *tensors[i]);
         operand->by_columns = i == OPERAND_V && !dout;
-        if (i != OPERAND_V && dout)
+        if (dout && (i != OPERAND_V || !has_products))
             operand->rounded = take_rounded(operand, attn_tensor_batch(p), divider);
-        const int64_t count = (int64_t)operand->tiles.zeros + 1;
-        operand->tiles.bytes = take_scratch(divider, count * FP8_TILE_ROWS * dim);
-        operand->tiles.scales =
-            i == OPERAND_V ? tiles[OPERAND_K].scales
-            : i == OPERAND_DOUT
-                ? tiles[OPERAND_Q].scales
-                : take_scratch(divider, round_up(count * (int64_t)sizeof(fp8_scales), 128));
+        if (has_products) take_tiles(&args, i, dim, divider);
         tiles[i] = operand->tiles;
     }
     return args;
@@ -46,10 +51,10 @@ attn_fp8_args plan_fp8_tiles(const tfan_attn_params *p, const tfan_attn_tensor *
 
 tfan_status run_fp8_quantizer(const attn_fp8_args *args, const attn_variant *variant,
                               const tfan_device *device) {
-    gpu_launch launch = {.args = args, .threads = variant->dim, .starts_early = true};
-    for (int i = 0; i < OPERANDS && args->operands[i].tiles.bytes; i++)
-        launch.blocks += args->operands[i].tiles.zeros + 1;
-    for (const attn_fp8_variant *v = attn_fp8_sm90_quantizers; v->kernel; v++)
-        if (v->dtype == variant->dtype && v->dim == variant->dim) launch.kernel = v->kernel;
+    gpu_launch launch = {.args = args, .starts_early = true};
+    for (int i = 0; i < args->count; i++) launch.blocks += args->operands[i].tiles.zeros + 1;
+    for (const attn_fp8_variant *v = attn_fp8_sm90_quantizers; !launch.kernel; v++)
+        if (v->dtype == variant->dtype && v->dim >= variant->dim)
+            launch.kernel = v->kernel, launch.threads = v->dim;
     return gpu_run(&launch, device);
 }

@@ -3,7 +3,8 @@
 
 #include "attention_sm90_plan.h"
 
-/* Fills in `tiles` too. The backward passes `dout`, and also gets rounded copies of q, k and it. */
+/* Fills in `tiles` too. The backward passes `dout`, and gets rounded copies of what it multiplies
+ * in 16 bits. */
 attn_fp8_args plan_fp8_tiles(const tfan_attn_params *p, const tfan_attn_tensor *dout, int dim,
                              fp8_tiles tiles[OPERANDS], scratch_divider *divider);
 

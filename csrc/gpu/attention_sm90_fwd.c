@@ -35,7 +35,8 @@ static const attn_variant *choose_variant(const tfan_attn_params *p, bool for_pa
     for (const attn_variant *v = p->fp8 ? attn_fwd_sm90_fp8_variants : attn_fwd_sm90_variants;
          v->kernel; v++)
         if (variant_suits(v, kind, p) && (v->query_tile == 128 || !for_partials) &&
-            (!best || estimate_time(p, v, blocks) < estimate_time(p, best, blocks)))
+            (!best ||
+             (v->dim == best->dim && estimate_time(p, v, blocks) < estimate_time(p, best, blocks))))
             best = v;
     return best;
 }

@@ -22,9 +22,8 @@ variant_kind kind_of(const tfan_attn_params *p) {
 }
 
 bool variant_suits(const attn_variant *variant, variant_kind kind, const tfan_attn_params *p) {
-    int64_t dim = round_up(max_i64(p->dim, p->dim_v), PANEL);
-    if (dim == 192 && (kind != KIND_PLAIN || p->dim_v > VALUE_DIM(192))) dim = 256;
-    return variant->dtype == p->dtype && variant->kind == kind && variant->dim == dim;
+    return variant->dtype == p->dtype && variant->kind == kind && variant->dim >= p->dim &&
+           VALUE_DIM(variant->dim) >= p->dim_v;
 }
 
 tfan_status check_tile_count(int64_t tiles) {

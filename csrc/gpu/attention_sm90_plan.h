@@ -16,7 +16,7 @@ void *take_scratch(scratch_divider *divider, int64_t bytes);
 bool has_options(const tfan_attn_params *p);
 variant_kind kind_of(const tfan_attn_params *p);
 
-/* Whether `variant` is the narrowest of this kind that takes the call. */
+/* Whether `variant` is of this kind and takes the call. Tables list narrow variants first. */
 bool variant_suits(const attn_variant *variant, variant_kind kind, const tfan_attn_params *p);
 
 tfan_status check_tile_count(int64_t tiles);

@@ -136,7 +136,8 @@ typedef struct {
     float *probs;
 
     /* Both passes first round q, k and v as tfan_attn_round_fp8 does, and the gradients are those
-     * of the rounded values. A forward on FP8 tensor cores also rounds the weights to E4M3. */
+     * of the rounded values. On FP8 tensor cores, a forward also rounds the weights to E4M3, and a
+     * backward rounds dout as it does q. */
     bool fp8;
 } tfan_attn_params;
 

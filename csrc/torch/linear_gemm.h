@@ -110,7 +110,7 @@ inline Tensor blockwise_product(const Factor &a, const Factor &b, const Optional
 }
 
 // Never with fast accumulation, which keeps the whole sum in the tensor cores' short accumulator:
-// on an H100 it saves about 5% of the time, and loses 6% of a sum of 4096 positive terms.
+// on an H200 it saves about 5% of the time, and loses 6% of a sum of 4096 positive terms.
 inline Tensor scaled_product(const ScaledGemm &gemm, const Factor &a, const Factor &b,
                              const OptionalTensor &bias, at::ScalarType dtype) {
     if (a.scaling == "mxfp4") return mxfp4_product(a, b, dtype, gemm.architecture == "sm_100");

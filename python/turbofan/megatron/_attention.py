@@ -14,7 +14,7 @@ from megatron.core.transformer.utils import is_layer_window_attention, make_shar
 from ..ops import flash_attn_fp8_func, flash_attn_func, flash_attn_varlen_func
 from ..ops._attention import _flash_attn_varlen_fp8_func
 from ._mask import is_causal, read_mask
-from ._settings import refuse, require_settings
+from ._settings import refuse, require_quantizing_provider, require_settings, stays_in_bf16
 
 _NAME = "TurboLocalAttention"
 
@@ -36,8 +36,11 @@ class TurboLocalAttention(torch.nn.Module):
     the call. Head counts and head sizes are read from the tensors, so tensor parallelism and MLA's
     `k_channels` and `v_channels` need no set-up; `cp_comm_type` means nothing without context parallelism.
 
-    With `fp8`, which None takes from `config.fp8_dot_product_attention`, it is `flash_attn_fp8_func`.
+    With `fp8`, which None takes from `config.fp8_dot_product_attention`, it is `flash_attn_fp8_func`,
+    except in the layers that `first_last_layers_bf16` names.
     """
+
+    _beside_quantized_linears = False
 
     def __init__(
         self,
@@ -59,6 +62,9 @@ class TurboLocalAttention(torch.nn.Module):
         if fp8 is not None and not isinstance(fp8, bool):
             raise TypeError(f"fp8 is {fp8!r}; it must be True, False or None")
         self.fp8: bool = config.fp8_dot_product_attention if fp8 is None else fp8
+        if fp8 is None and not self.fp8 and not self._beside_quantized_linears:
+            require_quantizing_provider(_NAME, config)
+        self.fp8 = self.fp8 and not stays_in_bf16(config, layer_number - 1)
         self.softmax_type: str = getattr(config, "softmax_type", "vanilla")
         if self.softmax_type not in ("vanilla", "off-by-one", "learnable"):
             refuse(

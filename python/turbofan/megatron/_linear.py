@@ -79,7 +79,11 @@ def _claim_main_grad(weight: Tensor) -> Tensor | None:
     A compiled backward would refuse a buffer that other passes have written since its forward, and
     Megatron's FSDP allocates it only in the backward.
     """
-    if torch.compiler.is_compiling() or hasattr(weight, "__fsdp_param__"):
+    if hasattr(weight, "__fsdp_param__"):
+        return None
+    if torch.compiler.is_compiling():
+        # This makes the hook add even after an eager pass of the same step, which hands it zeros.
+        weight.zero_out_wgrad = True  # type: ignore[attr-defined]
         return None
     main_grad: Tensor | None = getattr(weight, "main_grad", None)
     if main_grad is not None and weight.requires_grad and torch.is_grad_enabled():

@@ -58,12 +58,19 @@ class TurboLocalSpecProvider(LocalSpecProvider):  # type: ignore[misc]
         return provider
 
 
+class _AttentionBesideQuantizedLinears(TurboLocalAttention):
+    _beside_quantized_linears = True
+
+
 class QuantizingProvider(TurboLocalSpecProvider):
     """What the two providers with linear layers of their own share."""
 
     _column: ClassVar[type]
     _row: ClassVar[type]
     _linear_options: dict[str, object] | None  # None for Megatron's layers
+
+    def core_attention(self) -> type | ModuleSpec:
+        return _with_options(_AttentionBesideQuantizedLinears, fp8=self.fp8_attention)
 
     def column_parallel_linear(self) -> Any:
         if self._linear_options is None:

@@ -1,4 +1,4 @@
-"""One wording for the Megatron settings that Turbofan refuses."""
+"""Reading Megatron's settings, and one wording for those that Turbofan refuses."""
 
 from collections.abc import Mapping
 from typing import NoReturn
@@ -19,3 +19,16 @@ def require_settings(who: str, config: TransformerConfig, supported: Mapping[str
         value = getattr(config, setting, None)
         if value is not None and value != wanted:
             refuse(who, setting, value, f"set {setting}={wanted!r} in the config")
+
+
+def require_quantizing_provider(who: str, config: TransformerConfig) -> None:
+    """For a model with Megatron's own linear layers, which would ignore `fp8` and `fp4`."""
+    for switch, provider in (("fp8", "TurboFloat8LocalSpecProvider"), ("fp4", "TurboMXFP4LocalSpecProvider")):
+        if value := getattr(config, switch, None):
+            refuse(who, switch, value, f"set {switch}=None in the config, or pass {provider}()")
+
+
+def stays_in_bf16(config: TransformerConfig, index: int) -> bool:
+    """Whether `first_last_layers_bf16` names this layer. `index` counts over all stages, from 0."""
+    end = config.num_layers - config.num_layers_at_end_in_bf16
+    return bool(config.first_last_layers_bf16) and not config.num_layers_at_start_in_bf16 <= index < end

@@ -15,7 +15,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider
-from ._settings import refuse, require_settings
+from ._settings import refuse, require_quantizing_provider, require_settings, stays_in_bf16
 
 # Other values need layer classes that the local spec lacks.
 _SUPPORTED_SETTINGS = {
@@ -52,13 +52,8 @@ def gpt_spec(
         refuse("gpt_spec", "multi_latent_attention", True, remedy)
     if provider is None:
         provider = TurboFloat8LocalSpecProvider() if config.fp8 else TurboLocalSpecProvider()
-    for switch, quantizing in (
-        ("fp8", "TurboFloat8LocalSpecProvider"),
-        ("fp4", "TurboMXFP4LocalSpecProvider"),
-    ):
-        if getattr(config, switch, None) and provider.column_parallel_linear() is ColumnParallelLinear:
-            remedy = f"set {switch}=None in the config, or pass {quantizing}()"
-            refuse(f"gpt_spec with {type(provider).__name__}", switch, getattr(config, switch), remedy)
+    if provider.column_parallel_linear() is ColumnParallelLinear:
+        require_quantizing_provider(f"gpt_spec with {type(provider).__name__}", config)
     if provider.fuse_layernorm_and_linear():
         remedy = "pass one whose norms are separate from its linear layers, such as TurboLocalSpecProvider()"
         refuse("gpt_spec", "provider", type(provider).__name__, remedy)
@@ -83,8 +78,7 @@ def _provider_of(index: int, config: TransformerConfig, provider: BackendSpecPro
     """`index` counts the layers of all pipeline stages, from 0."""
     if not (config.first_last_layers_bf16 and isinstance(provider, TurboLocalSpecProvider)):
         return provider
-    end = config.num_layers - config.num_layers_at_end_in_bf16
-    return provider._for_layer(low_precision=config.num_layers_at_start_in_bf16 <= index < end)
+    return provider._for_layer(low_precision=not stays_in_bf16(config, index))
 
 
 def _layer_spec(stock: ModuleSpec, config: TransformerConfig, provider: BackendSpecProvider) -> ModuleSpec:

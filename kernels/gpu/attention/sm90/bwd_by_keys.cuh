@@ -43,7 +43,7 @@ template <tfan_dtype T, BWD_TEMPLATE, int PAIRS>
 DEVICE_FN void compute_dv_and_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
                                  const bwd_work *work, float (&dv)[VALUE_DIM(DIM) / 2],
                                  uint32_t (&ds_pairs)[PAIRS]) {
-    static_assert(KIND == KIND_PLAIN, "it takes no options");
+    static_assert(KIND != KIND_GENERAL, "it takes no options");
     const int stage = c->query_at.slot;
     float p[2 * PAIRS], ds[2 * PAIRS];
     uint32_t p_pairs[PAIRS];

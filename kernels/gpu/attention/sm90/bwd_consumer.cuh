@@ -1,4 +1,4 @@
-/* The parts of a consumer's step that all head dims of the backward share. See bwd.cu. */
+/* The parts of a consumer's step that all head dims of the backward share. See bwd_block.cuh. */
 #pragma once
 
 #include "bias.cuh"
@@ -42,7 +42,7 @@ DEVICE_FN void begin_key_tile(const attn_bwd_args *a, BWD_SHARED *s, bwd_consume
 template <tfan_dtype T, bool OF_VALUES, BWD_TEMPLATE>
 DEVICE_FN void start_scores(float *scores, BWD_SHARED *s, const bwd_consumer *c) {
     const int stage = c->query_at.slot, half = c->warp_row / 64;
-    if constexpr (KIND == KIND_FP8)
+    if constexpr (BWD_SHARED::FP8_PRODUCTS)
         start_fp8_row_products<BWD_QUERY_TILE(DIM), DIM>(
             scores, fp8_buffer(s, OF_VALUES ? OPERAND_V : OPERAND_K), half,
             fp8_buffer(s, OF_VALUES ? OPERAND_DOUT : OPERAND_Q, stage));
@@ -89,7 +89,7 @@ DEVICE_FN void read_facts(step_facts<COUNT> *facts, const attn_bwd_args *a, BWD_
     facts->seed = step->seed;
     facts->score_factor = KIND == KIND_GENERAL && a->options.changes_scores ? 1 : a->scale_log2;
     facts->dp_factor = 1;
-    if constexpr (KIND == KIND_FP8) {
+    if constexpr (BWD_SHARED::FP8_PRODUCTS) {
         const fp8_scales *keys = &s->key_scales, *queries = &s->query_scales[c->query_at.slot];
         const int key_block = c->warp_row / 64,
                   query_block = (int)((unsigned)facts->query / 64 % 2);
@@ -136,6 +136,8 @@ DEVICE_FN void adjust_scores(float (&scores)[COUNT], const attn_bwd_args *a, BWD
     hide_outside_band(scores, c, facts->query);
 }
 
+/* FP8 and 16-bit products disagree by about 2^-13 of a score. Where the passes use different ones,
+ * a huge score could exceed its lse by enough to overflow P. */
 template <BWD_TEMPLATE, int COUNT>
 DEVICE_FN void exponentiate(float (&scores)[COUNT], BWD_SHARED *s, const bwd_consumer *c,
                             const step_facts<COUNT> *facts) {
@@ -143,6 +145,7 @@ DEVICE_FN void exponentiate(float (&scores)[COUNT], BWD_SHARED *s, const bwd_con
     for (int i = 0; i < COUNT; i++) {
         const float lse = stat_of_register(s->stats[c->query_at.slot], i);
         scores[i] = fast_exp2(fmaf(scores[i], facts->score_factor, -lse));
+        if (KIND == KIND_FP8) scores[i] = at_most_one(scores[i]);
     }
     pin(scores);
 }

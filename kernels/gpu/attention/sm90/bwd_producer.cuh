@@ -43,7 +43,7 @@ DEVICE_FN void describe_work(const attn_bwd_args *a, BWD_SHARED *s, unsigned rep
                 work->first_step.head,
                 first_scratch_tile(&a->batch.queries, QUERY_TILE, work->sequence,
                                    cursor->sequence.queries.start),
-                KIND == KIND_FP8
+                BWD_SHARED::FP8_PRODUCTS
                     ? first_scratch_tile(&a->batch.queries, FP8_TILE_ROWS, work->sequence,
                                          cursor->sequence.queries.start)
                     : 0,
@@ -140,8 +140,8 @@ DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, rin
     mbarrier *full = expect_tile<QUERY_TILE, DIM + (LONE_DOUT ? 0 : DIM_V)>(
         &s->trim, q_buffer(s, at.slot), source.rows, &s->query_ring.full[at.slot],
         sizeof s->stats[0] +
-            (KIND == KIND_FP8 ? 2 * BWD_SHARED::FP8_Q_BYTES + sizeof(fp8_scales) : 0));
-    if constexpr (KIND == KIND_FP8) load_fp8_queries(a, s, at.slot, work, place, full);
+            (BWD_SHARED::FP8_PRODUCTS ? 2 * BWD_SHARED::FP8_Q_BYTES + sizeof(fp8_scales) : 0));
+    if constexpr (BWD_SHARED::FP8_PRODUCTS) load_fp8_queries(a, s, at.slot, work, place, full);
     load_tile<QUERY_TILE, DIM>(q_buffer(s, at.slot), &a->q, source.at, full, EVICT_NORMAL);
     load_bytes(s->stats[at.slot], a->stats + (int64_t)tile * 2 * QUERY_TILE, sizeof s->stats[0],
                full);
@@ -162,14 +162,14 @@ DEVICE_FN tile_source key_source(const attn_bwd_args *a, const bwd_work *work) {
 template <BWD_TEMPLATE> DEVICE_FN void prefetch_keys(const attn_bwd_args *a, const bwd_work *work) {
     const tile_origin at = key_source(a, work).at;
     prefetch_tile<DIM>(&a->k, at);
-    if (KIND != KIND_FP8) prefetch_tile<VALUE_DIM(DIM)>(&a->v, at);
+    if (!BWD_SHARED::FP8_PRODUCTS) prefetch_tile<VALUE_DIM(DIM)>(&a->v, at);
 }
 
 template <BWD_TEMPLATE>
 DEVICE_FN void produce_keys(const attn_bwd_args *a, BWD_SHARED *s, unsigned number) {
     constexpr int KEY_TILE = BWD_KEY_TILE(DIM), DIM_V = VALUE_DIM(DIM);
     const bwd_work *work = &s->work[number % 4];
-    constexpr bool FP8 = KIND == KIND_FP8;
+    constexpr bool FP8 = BWD_SHARED::FP8_PRODUCTS;
     if (work->steps > 0) prefetch_keys<DIM, KIND>(a, work);
     ring_wait_empty(&s->key_ring, {0, number % 2});
     if (work->steps <= 0) return mbarrier_arrive(&s->key_ring.full[0]);

@@ -46,12 +46,13 @@ typedef struct {
 template <int DIM, variant_kind KIND> struct bwd_shared {
     static constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM),
                          DIM_V = VALUE_DIM(DIM), STAGES = DIM == 128 && KIND == KIND_PLAIN ? 3 : 2;
+    static constexpr bool FP8_PRODUCTS = KIND == KIND_FP8 && DIM == FP8_BWD_DIM;
     static constexpr int PRODUCER_REGISTERS = DIM == 128 && KIND != KIND_GENERAL ? 40 : 24;
     /* dO follows Q in each stage, unless there is room for only one. That has a ring of its own. */
     static constexpr bool LONE_DOUT = DIM == 256;
     static constexpr int Q_BYTES = QUERY_TILE * DIM * 2, DOUT_BYTES = QUERY_TILE * DIM_V * 2;
-    /* In the FP8 variant, Q and dO follow once more in FP8, and V's room holds K and V in FP8. */
-    static constexpr int FP8_Q_BYTES = KIND == KIND_FP8 ? QUERY_TILE * DIM : 0;
+    /* For FP8 products, Q and dO follow once more in FP8, and V's room holds K and V in FP8. */
+    static constexpr int FP8_Q_BYTES = FP8_PRODUCTS ? QUERY_TILE * DIM : 0;
     static constexpr int STAGE_BYTES = Q_BYTES + (LONE_DOUT ? 0 : DOUT_BYTES) + 2 * FP8_Q_BYTES;
     static constexpr int BIAS_BYTES = KIND == KIND_GENERAL ? FRAGMENT_ROWS * QUERY_TILE * 2 : 0;
 

@@ -130,8 +130,8 @@ static __global__ void __launch_bounds__(DIM) attn_fp8_quantize(KERNEL_ARGS(attn
     p.column = 8 * (operand->by_columns ? thread / ROW_GROUPS : thread % (DIM / 8));
     load_patch(&p, operand, rows, batch, head);
     const attn_fp8_scale scale = agree_on_scale<T, DIM>(&p);
-    if (DIM == FP8_BWD_DIM && operand->rounded.data)
-        store_rounded<T>(operand, &p, scale, rows, batch, head);
+    if (operand->rounded.data) store_rounded<T>(operand, &p, scale, rows, batch, head);
+    if (!tiles->bytes) return;
 
     uint8_t *bytes = tiles->bytes + (int64_t)tile * FP8_TILE_ROWS * DIM;
     if (operand->by_columns)

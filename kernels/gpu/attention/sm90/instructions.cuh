@@ -199,6 +199,12 @@ DEVICE_FN float fast_tanh(float x) {
     return x;
 }
 
+/* Keeps a NaN. */
+DEVICE_FN float at_most_one(float x) {
+    asm("min.NaN.f32 %0, %0, 0f3F800000;" : "+f"(x));
+    return x;
+}
+
 /* These two take a subnormal for 0. */
 DEVICE_FN float fast_log2(float x) {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -81,7 +81,8 @@ typedef struct {
     bool reads_chunks; /* the rows are dense and 16-byte aligned */
 } attn_mark_args;
 
-/* The backward has one FP8 variant. At head dim 256 there is no room for both forms of Q and dO. */
+/* The backward has FP8 products at one head dim. At 64 they would save little, and above 128 there
+ * is no room for both forms of Q and dO. */
 enum { FP8_TILE_ROWS = 128, FP8_BWD_DIM = 128 };
 
 /* For each of a tile's two blocks of 64 rows. v shares the record of k, and dout that of q. */
@@ -98,7 +99,7 @@ typedef struct __attribute__((aligned(16))) {
  * The forward's v goes by columns: a line is one, with each 16 keys in the order
  * 0 1 8 9 2 3 10 11 4 5 12 13 6 7 14 15. */
 typedef struct {
-    uint8_t *bytes;
+    uint8_t *bytes; /* NULL, like the scales, where only rounded copies are wanted */
     fp8_scales *scales;
     int heads, in_head;
     int zeros; /* the number of one more tile, which stands in for all that have no real row */
@@ -121,7 +122,8 @@ typedef struct {
 enum { OPERAND_Q, OPERAND_K, OPERAND_V, OPERAND_DOUT, OPERANDS };
 
 typedef struct {
-    fp8_operand operands[OPERANDS]; /* the forward's end before dout */
+    fp8_operand operands[OPERANDS];
+    int count; /* dout is left out, except for the backward's FP8 products */
 } attn_fp8_args;
 
 /* ---- Forward ---- */
@@ -260,6 +262,7 @@ EXTERN_C const attn_variant attn_fwd_sm90_variants[];
 EXTERN_C const attn_variant attn_fwd_sm90_fp8_variants[];
 EXTERN_C const attn_fp8_variant attn_fp8_sm90_quantizers[];
 EXTERN_C const attn_variant attn_bwd_sm90_variants[];
+EXTERN_C const attn_variant attn_bwd_sm90_fp8_variants[];
 EXTERN_C const attn_bwd_pass_variant attn_bwd_sm90_pass_variants[];
 EXTERN_C const void *const attn_list_kernel;
 EXTERN_C const void *const attn_mark_kernel;

@@ -110,6 +110,8 @@ DEVICE_FN float fast_tanh(float x) {
     return isnan(x) ? x : __uint_as_float((__float_as_uint(tanhf(x)) + 0x800) & ~0xFFFu);
 }
 
+DEVICE_FN float at_most_one(float x) { return x > 1 ? 1 : x; }
+
 DEVICE_FN float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 : x; }
 DEVICE_FN float fast_log2(float x) { return log2f(flushed(x)); }
 DEVICE_FN float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }

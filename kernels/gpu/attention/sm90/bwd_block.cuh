@@ -1,0 +1,79 @@
+/* Attention backward on sm_90: the main kernel, between prepare and finish (bwd_passes.cu).
+ *
+ * A persistent block holds one tile of K and V and streams past it the Q and dO tiles of every
+ * query head that uses them. Each of two consumer warpgroups owns 64 keys and works on transposed
+ * scores, so P and dS go into the next products straight from registers:
+ *
+ *     S^T = K Q^T      P = 2^(S * scale_log2 - lse)      dV += P^T dO
+ *     dP^T = V dO^T    dS = P * (dP - row sum)           dK += dS^T Q      dQ += dS K
+ *
+ * dQ needs both consumers' dS, which they exchange in shared memory; each computes half of it and
+ * adds that to fp32 scratch. dK and dQ get their factor `scale` when they are written.
+ *
+ * FP8 variants work on rounded copies. That of head dim 128 computes S and dP in FP8. Its other
+ * products stay in 16 bits: P and dS would need scales, and dK and dV have no registers for a bank
+ * (fp8_bank.cuh).
+ *
+ * At head dim 256 the consumers divide these products instead of the keys. */
+#pragma once
+
+#include "bwd_by_keys.cuh"
+#include "bwd_by_roles.cuh"
+#include "bwd_producer.cuh"
+
+template <tfan_dtype T, BWD_TEMPLATE>
+DEVICE_FN void consume(const attn_bwd_args *a, BWD_SHARED *s, int warp) {
+    bwd_consumer c = {};
+    c.warp = warp;
+    c.warp_row = (DIM == 256 ? warp % PARTNER_DISTANCE : warp) * FRAGMENT_ROWS;
+    for (unsigned number = 0;; number++) {
+        ring_wait_full(&s->key_ring, {0, number % 2});
+        const bwd_work *work = &s->work[number % 4];
+        const int steps = uniform(work->steps);
+        if (steps < 0) break;
+        if constexpr (DIM == 256)
+            take_tile_by_roles<T>(a, s, &c, work, steps);
+        else
+            take_tile_by_keys<T>(a, s, &c, work, steps);
+    }
+    end_dq(a, s, warp, dq_round<DIM>(c.ds_at, 0));
+}
+
+template <tfan_dtype T, BWD_TEMPLATE>
+static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(attn_bwd_args) a) {
+    auto *s = (BWD_SHARED *)block_shared_memory();
+    static_assert(sizeof *s <= 227 * 1024, "the tiles exceed shared memory");
+    if (threadIdx.x == 0) {
+        ring_init(&s->key_ring, CONSUMER_WARPS);
+        ring_init(&s->query_ring, CONSUMER_WARPS);
+        ring_init(&s->dout_ring, CONSUMER_WARPS);
+        ring_init(&s->dq_ring, 1, CONSUMER_WARPS);
+        mbarrier_init(&s->ds_full[0], CONSUMER_WARPS);
+        mbarrier_init(&s->ds_full[1], CONSUMER_WARPS);
+        trimmer_init(&s->trim);
+        mbarrier_init_fence();
+    }
+    __syncthreads();
+    wait_for_earlier_kernels();
+
+    const int warp = uniform((int)threadIdx.x / LANES);
+    if (warp < 4) {
+        give_up_registers<BWD_SHARED::PRODUCER_REGISTERS>();
+        if (warp == 0 && elected_lane()) produce(&a, s);
+        if (warp == 1 && is_ragged(&a.batch)) trim_tiles(&s->trim);
+        if (warp >= 2 && uses_adders<DIM>(&a) && elected_lane()) add_dq(&a, s, warp - 2);
+    } else {
+        claim_registers<(504 - BWD_SHARED::PRODUCER_REGISTERS) / 2>();
+        consume<T>(&a, s, warp - 4);
+    }
+}
+
+#define BWD_VARIANT(T, DIM, KIND)                                                                  \
+    {T,                                                                                            \
+     DIM,                                                                                          \
+     KIND,                                                                                         \
+     BWD_QUERY_TILE(DIM),                                                                          \
+     BWD_KEY_TILE(DIM),                                                                            \
+     3 * WARPGROUP,                                                                                \
+     sizeof(bwd_shared<DIM, KIND>),                                                                \
+     (const void *)attn_bwd<T, DIM, KIND>}
