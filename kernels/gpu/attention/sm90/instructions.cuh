@@ -205,14 +205,9 @@ DEVICE_FN float at_most_one(float x) {
     return x;
 }
 
-/* These two take a subnormal for 0. */
+/* Takes a subnormal for 0. */
 DEVICE_FN float fast_log2(float x) {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
-DEVICE_FN float fast_reciprocal(float x) {
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 

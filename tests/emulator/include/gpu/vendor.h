@@ -34,6 +34,9 @@ template <tfan_dtype T> DEVICE_FN float high_of_pair(uint32_t pair) {
     return low_of_pair<T>(pair >> 16);
 }
 
+DEVICE_FN float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 : x; }
+DEVICE_FN float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
+
 DEVICE_FN float fast_exp2(float x) { return flushed_exp2(x); }
 DEVICE_FN void forget_origin(uint32_t *) {}
 DEVICE_FN void prefetch_to_l2(const void *) {}

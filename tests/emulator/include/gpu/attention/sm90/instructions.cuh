@@ -112,9 +112,7 @@ DEVICE_FN float fast_tanh(float x) {
 
 DEVICE_FN float at_most_one(float x) { return x > 1 ? 1 : x; }
 
-DEVICE_FN float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 : x; }
 DEVICE_FN float fast_log2(float x) { return log2f(flushed(x)); }
-DEVICE_FN float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
 
 DEVICE_FN uint32_t spread_signs(uint32_t pair) { return (pair >> 15 & 0x10001u) * 0xFFFFu; }
 
