@@ -8,7 +8,7 @@
 #include "formats.h"
 #include "philox.h"
 
-enum { QUANT_TILE = 128, DRAWS_PER_COUNTER = 16 };
+enum { QUANT_TILE = 128 };
 
 typedef struct {
     tfan_quantize_params p;
@@ -111,11 +111,20 @@ SHARED_FN uint64_t mx_scale_index(const tfan_quantize_params *p, const tfan_quan
     return tile * 512 + row % 32 * 16 + row % QUANT_TILE / 32 * 4 + col % QUANT_TILE / MX_BLOCK;
 }
 
-/* A byte for each of the 16 elements from `index` on, counted row by row through a padded copy.
- * `transposed` is as the caller sees it. */
-SHARED_FN random_words rounding_draws(uint64_t seed, bool transposed, uint64_t index) {
-    const uint64_t counter = index / DRAWS_PER_COUNTER;
-    return philox(seed, (uint32_t)counter, (uint32_t)(counter >> 32) | (uint32_t)transposed << 31);
+typedef struct {
+    uint32_t word[MX_BLOCK / 4];
+} block_draws;
+
+/* A byte for each element of the block at `index`, counted row by row through a padded copy.
+ * `transposed` is as the caller sees it. The last 16 are XORs of the first, which halves the cost.
+ * Any two stay independent, and that is all that the mean and the variance of a sum depend on. */
+SHARED_FN block_draws rounding_draws(uint64_t seed, bool transposed, uint64_t index) {
+    const uint64_t counter = index / MX_BLOCK;
+    const random_words x =
+        philox(seed, (uint32_t)counter, (uint32_t)(counter >> 32) | (uint32_t)transposed << 31);
+    const uint32_t a = x.word[0], b = x.word[1], c = x.word[2], d = x.word[3];
+    const block_draws draws = {{a, b, c, d, a ^ b, b ^ c, c ^ d, d ^ a}};
+    return draws;
 }
 
 /* Element (row, col) of FP8 data has scale (row >> row_shift) * row_stride + (col >> col_shift). */

@@ -108,9 +108,12 @@ def hadamard(x):
 
 def draws(seed, shape, transposed):
     """A number from 0 to 255 for each element."""
-    counter = torch.arange(shape.numel() // 16)
+    counter = torch.arange(shape.numel() // 32)
     words = philox((counter & WORD, seed & WORD, counter >> 32 | transposed << 31, seed >> 32 & WORD), (0, 0))
-    return (torch.stack(words, -1)[..., None] >> torch.tensor([0, 8, 16, 24]) & 255).view(shape)
+    first = torch.stack(words, -1)
+    return (
+        torch.cat([first, first ^ first.roll(-1, -1)], -1)[..., None] >> torch.tensor([0, 8, 16, 24]) & 255
+    ).view(shape)
 
 
 def mx_exponents(amax, rule):

@@ -116,15 +116,11 @@ static void encode_mx_block(const quantize_job *job, copy_tile part, int64_t ind
                             const float *values, uint8_t scale) {
     uint8_t codes[MX_BLOCK] = {0};
     if (scale != E8M0_NAN && job->p.seed) {
-        uint8_t draws[MX_BLOCK];
-        for (int i = 0; i < MX_BLOCK; i += DRAWS_PER_COUNTER) {
-            const random_words random =
-                rounding_draws(*job->p.seed, part.transposed != job->exchanged, index + i);
-            for (int j = 0; j < DRAWS_PER_COUNTER; j++)
-                draws[i + j] = (uint8_t)(random.word[j / 4] >> j % 4 * 8);
-        }
+        const block_draws draws =
+            rounding_draws(*job->p.seed, part.transposed != job->exchanged, index);
         for (int i = 0; i < MX_BLOCK; i++)
-            codes[i] = e2m1_encode_stochastic(values[i] * e8m0_reciprocal(scale), draws[i]);
+            codes[i] = e2m1_encode_stochastic(values[i] * e8m0_reciprocal(scale),
+                                              (uint8_t)(draws.word[i / 4] >> i % 4 * 8));
     } else if (scale != E8M0_NAN) {
         for (int i = 0; i < MX_BLOCK; i++)
             codes[i] = e2m1_encode(values[i] * e8m0_reciprocal(scale));

@@ -45,13 +45,11 @@ struct draw_source {
 template <bool STOCHASTIC>
 DEVICE_FN run_codes encode_run(const float (&values)[MX_BLOCK], float factor, draw_source source) {
     run_codes codes;
-    UNROLL for (int i = 0; i < MX_BLOCK; i += DRAWS_PER_COUNTER) {
-        const random_words draws = rounding_draws(source.seed, source.transposed, source.index | i);
-        UNROLL for (int j = 0; j < DRAWS_PER_COUNTER; j += 8)
-            codes.words[(i + j) / 8] =
-                STOCHASTIC ? encode_e2m1_stochastic(values + i + j, factor, draws.word + j / 4)
-                           : encode_e2m1(values + i + j, factor);
-    }
+    const block_draws draws = rounding_draws(source.seed, source.transposed, source.index);
+    UNROLL for (int i = 0; i < MX_BLOCK; i += 8)
+        codes.words[i / 8] = STOCHASTIC
+                                 ? encode_e2m1_stochastic(values + i, factor, draws.word + i / 4)
+                                 : encode_e2m1(values + i, factor);
     return codes;
 }
 

@@ -9,14 +9,15 @@
 #include "softmax.h"
 
 /* The forward stages a tile of 16 rows, laid out as in pipeline.cuh. The backward stages 16 bytes
- * for each lane and each 16 queries, in the order that load_matrices wants. */
+ * for each lane and each 16 queries, in the order that load_matrices wants. Neighbouring lanes read
+ * neighbouring bytes, or L2 would be asked twice for each sector. */
 template <bool TRANSPOSED, int COLUMNS>
 DEVICE_FN void start_staging_bias(uint8_t *staging, const tfan_attn_matrix *bias,
                                   score_block block) {
-    constexpr int ROW_LANES = COLUMNS / 8, ROWS_AT_ONCE = TRANSPOSED ? 16 : LANES / ROW_LANES;
+    constexpr int ROW_LANES = TRANSPOSED ? 2 : COLUMNS / 8, ROWS_AT_ONCE = LANES / ROW_LANES;
     const unsigned lane = fresh_lane_index();
-    const int row = (int)(TRANSPOSED ? lane / 16 * 8 + lane % 8 : lane / ROW_LANES);
-    const int chunk = (int)(TRANSPOSED ? lane / 8 % 2 : lane % ROW_LANES);
+    const int row = (int)(lane / ROW_LANES);
+    const int chunk = (int)(lane % ROW_LANES);
     const int query = block.query + row, key = block.key + 8 * chunk;
     const int bytes = 2 * clamp_int(block.seq_k - key, 0, 8);
     const uint16_t *from = (const uint16_t *)bias->data + key +
@@ -25,7 +26,7 @@ DEVICE_FN void start_staging_bias(uint8_t *staging, const tfan_attn_matrix *bias
     for (int pass = 0; pass < COLUMNS / 16; pass++, from += ROWS_AT_ONCE * bias->query_stride) {
         const unsigned tile_row = pass * ROWS_AT_ONCE + row;
         const unsigned place = TRANSPOSED
-                                   ? (pass * LANES + lane) * 16
+                                   ? (pass * LANES + row / 8 * 16 + chunk * 8 + row % 8) * 16
                                    : (chunk / 8 * FRAGMENT_ROWS + tile_row) * PANEL_ROW_BYTES +
                                          (chunk % 8 ^ tile_row % 8) * 16;
         copy_chunk_async(shared_address(staging) + place, from,
@@ -117,14 +118,30 @@ DEVICE_FN void change_scores(float (&scores)[COUNT], const attn_options *o, floa
     if (o->slopes && block_is_real(block)) subtract_distances<TRANSPOSED>(scores, o, block);
 }
 
-/* ptxas makes a branch of each predicated addition, so a WHOLE block goes without. */
+/* L2 is limited by the number of requests, which is one for each query that an instruction touches.
+ * So neighbouring lanes first trade, until each has four queries of one key in every eight.
+ *
+ * ptxas makes a branch of each predicated addition, so a WHOLE block goes without. */
 template <bool WHOLE, int COUNT>
-DEVICE_FN void add_elements(matrix_walk walk, float factor, const float (&values)[COUNT]) {
+DEVICE_FN void add_elements(const tfan_attn_matrix *dbias, float factor, const float (&ds)[COUNT],
+                            score_block block) {
+    const int lane = fresh_lane_index();
+    const bool is_odd = lane % 2;
+    const int key = block.key + lane / 4 + 8 * is_odd, query = block.query + lane % 4 / 2 * 4;
+    const int queries = key < block.seq_k ? block.seq_q - query : 0;
+    float *to =
+        (float *)dbias->data + attn_matrix_offset(dbias, block.sequence, block.head, query, key);
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-        add_if(WHOLE || walk_has(&walk, i % 4), (float *)walk_element(&walk, i % 4),
-               factor * values[i]);
-        if (i % 4 == 3) walk_on(&walk);
+    for (int first = 0; first < COUNT; first += 4, to += 8 * dbias->query_stride) {
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const float upper = factor * ds[first + i], lower = factor * ds[first + 2 + i];
+            const float traded = shuffle_xor(is_odd ? upper : lower, 1);
+            add_if(WHOLE || 2 * first + i < queries, to + i * dbias->query_stride,
+                   is_odd ? traded : upper);
+            add_if(WHOLE || 2 * first + i + 2 < queries, to + (i + 2) * dbias->query_stride,
+                   is_odd ? lower : traded);
+        }
     }
 }
 
@@ -132,8 +149,8 @@ DEVICE_FN void add_elements(matrix_walk walk, float factor, const float (&values
 template <int COUNT>
 DEVICE_FN void add_to_dbias(const tfan_attn_matrix *dbias, float factor, const float (&ds)[COUNT],
                             score_block block) {
-    const matrix_walk walk = walk_of<true>(dbias, 4, block);
     if (dbias->query_stride == 0) {
+        const matrix_walk walk = walk_of<true>(dbias, 4, block);
         float sums[2] = {0, 0};
 #pragma unroll
         for (int i = 0; i < COUNT; i++) sums[register_half(i)] += ds[i];
@@ -142,8 +159,8 @@ DEVICE_FN void add_to_dbias(const tfan_attn_matrix *dbias, float factor, const f
             add_if(thread_column() == 0 && walk_has(&walk, 2 * half),
                    (float *)walk_element(&walk, 2 * half), factor * row_sum(sums[half]));
     } else if (block.key + FRAGMENT_ROWS <= block.seq_k && block.query + 2 * COUNT <= block.seq_q) {
-        add_elements<true>(walk, factor, ds);
+        add_elements<true>(dbias, factor, ds, block);
     } else {
-        add_elements<false>(walk, factor, ds);
+        add_elements<false>(dbias, factor, ds, block);
     }
 }

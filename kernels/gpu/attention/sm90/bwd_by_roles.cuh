@@ -18,9 +18,9 @@ DEVICE_FN void step_for_dv(const attn_bwd_args *a, BWD_SHARED *s, const bwd_cons
     float p[32];
     uint32_t pairs[16];
     step_facts<32> facts;
-    read_facts(&facts, a, s, c, true);
     wgmma_fence();
     start_scores<T, false>(p, s, c);
+    read_facts(&facts, a, s, c, true); /* late, since the partner waits for this product */
     work_out_facts(&facts, a, s, c, work);
     wgmma_wait<0>();
     pin(p);

@@ -35,7 +35,7 @@ template <tfan_dtype T> DEVICE_FN uint32_t largest_magnitude(const patch *p) {
 /* The scale of the thread's block of rows. */
 template <tfan_dtype T, int DIM> DEVICE_FN attn_fp8_scale agree_on_scale(const patch *p) {
     __shared__ uint32_t tops[2][DIM / LANES];
-    const int own_block = p->row / ATTN_FP8_BLOCK_ROWS;
+    const int own_block = p->row >= ATTN_FP8_BLOCK_ROWS;
     const uint32_t own_top = largest_magnitude<T>(p);
 #pragma unroll
     for (int block = 0; block < 2; block++) {
