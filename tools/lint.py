@@ -37,6 +37,8 @@ def commands(cuda: Cuda) -> list[list[str]]:
             f"--cuda-path={cuda.headers.parent}",
             "-Wno-unknown-cuda-version",
             f"-idirafter{stand_ins}",
+            # The analyser spends its whole budget on each unrolled variant: by default, 20 minutes in all.
+            *("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=50000"),
         ],
         ".c": c_flags(cuda),
     }
