@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from attention_cases import Maker
+from ranks import Ranks
 
 
 def pytest_collection_modifyitems(items):
@@ -53,3 +54,12 @@ def fresh_compiler():
     torch.compiler.reset()
     with torch.compiler.config.patch(force_disable_caches=True):
         yield
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(size, device)` gives the session's one group of that many processes."""
+    groups = {}
+    yield lambda size, device="cpu": groups.setdefault((size, device), Ranks(size, device))
+    for group in groups.values():
+        group.close()
