@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
+from turbofan._binding import torch_header_flags
 
 from .build_library import INCLUDES, ROOT, Cuda, c_flags, find_nvcc
 
@@ -21,13 +21,12 @@ def native_files(*suffixes: str) -> list[str]:
 
 
 def commands(cuda: Cuda) -> list[list[str]]:
-    torch_headers = str(Path(torch.__file__).parent / "include")
     # clang's CUDA prelude includes a header that CUDA 13 no longer has.
     stand_ins = ROOT / "build" / "lint"
     stand_ins.mkdir(parents=True, exist_ok=True)
     (stand_ins / "texture_fetch_functions.h").touch()
     tidy_flags = {
-        ".cpp": ["-std=c++20", "-Wall", *INCLUDES, "-isystem", torch_headers],
+        ".cpp": ["-std=c++20", "-Wall", *INCLUDES, *torch_header_flags()],
         ".cu": [
             "-std=c++17",
             "-Wall",

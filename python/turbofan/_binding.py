@@ -35,6 +35,11 @@ def compiler_flags() -> list[str]:
     return ["-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", f"-D_GLIBCXX_USE_CXX11_ABI={abi}"]
 
 
+def torch_header_flags() -> list[str]:
+    """The macro keeps autograd's headers from declaring every ATen operator, which is slow to compile."""
+    return ["-isystem", str(Path(torch.__file__).parent / "include"), "-DAT_PER_OPERATOR_HEADERS"]
+
+
 def binding_name(native: Path) -> str:
     """A file name that changes with the binding's source and with the build of torch."""
     identity = [torch.__version__, torch.version.git_version, platform.machine(), *compiler_flags()]
@@ -48,7 +53,7 @@ def build(sources: Path, library: Path, objects: Path, target: Path) -> None:
     """Compiles `sources`/torch against `sources`/include and this torch, and links `target`."""
     compiler = _compile.find_compiler("CXX", "c++")
     root = Path(torch.__file__).parent
-    flags = [*compiler_flags(), f"-I{sources / 'include'}", "-isystem", str(root / "include")]
+    flags = [*compiler_flags(), f"-I{sources / 'include'}", *torch_header_flags()]
     units = [
         _compile.Unit(source, objects / f"{source.stem}.o", [*compiler, *flags])
         for source in sorted((sources / "torch").glob("*.cpp"))
