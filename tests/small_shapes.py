@@ -22,8 +22,10 @@ def plain_attention(make):
 
 
 def norms_and_softmax(make):
-    for width in (1, 100, 128, 1536, 4096, 7168, 16384, 65536, 70001):
-        x, residual = (make.normal(3, width).requires_grad_() for _ in range(2))
+    widths = (1, 100, 128, 1536, 4096, 7168, 16384, 65536, 70001)
+    ragged = [(1, 504), (1, 20008), (333, 56), (1801, 1480), (70, 20008)]
+    for rows, width in [(3, width) for width in widths] + ragged:
+        x, residual = (make.normal(rows, width).requires_grad_() for _ in range(2))
         weight, bias = (make.normal(width).requires_grad_() for _ in range(2))
         results = [
             turbofan.rmsnorm(x, weight),
@@ -32,7 +34,7 @@ def norms_and_softmax(make):
             turbofan.layernorm(x, weight, bias),
             turbofan.scaled_softmax(x),
         ]
-        torch.autograd.backward(results, [make.normal(3, width)] * len(results))
+        torch.autograd.backward(results, [make.normal(rows, width)] * len(results))
 
 
 def quantizers(make):

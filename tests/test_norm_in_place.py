@@ -68,6 +68,16 @@ def test_fused_add_overwrites_both(device, gemma, residual_dtype, view):
     assert torch.equal(residual, total)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("residual_dtype", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("shape", [(3, 20008), (300, 40008), (3000, 1480), (300, 4001)], ids=str)
+def test_fused_add_on_rows_that_many_threads_share(shape, residual_dtype):
+    (x, residual, weight), _ = make("add_rmsnorm", "cuda", shape, residual_dtype=residual_dtype)
+    expected = turbofan.add_rmsnorm(x, residual, weight)
+    turbofan.fused_add_rmsnorm(x, residual, weight)
+    assert all(map(torch.equal, (x, residual), expected))
+
+
 @pytest.mark.parametrize("given", [("out1",), ("out2",), ("out1", "out2")], ids=str)
 def test_dual_outputs(device, given):
     inputs, _ = make_dual(device, 9, (256, 64))

@@ -1,5 +1,6 @@
 """scaled_softmax: values, gradients, layouts and refusals."""
 
+import functools
 import math
 
 import pytest
@@ -83,7 +84,11 @@ def test_bias_alone_trains(device):
     assert torch.equal(bias.grad, expected)
 
 
-@pytest.mark.parametrize("width", [43, 64])
+# On a GPU, the wider rows have whole waves, and whole blocks of a cluster, with nothing visible.
+HIDING_WIDTHS = [43, 64, 2000, 40001, 40008]
+
+
+@pytest.mark.parametrize("width", HIDING_WIDTHS)
 @pytest.mark.parametrize(
     ("dtype", "value"),
     [
@@ -108,7 +113,7 @@ def test_fully_hidden_rows_give_zeros(device, dtype, value, width):
         assert all(map(torch.equal, actual, expected))
 
 
-@pytest.mark.parametrize("width", [43, 64])
+@pytest.mark.parametrize("width", HIDING_WIDTHS)
 def test_extreme_logits(device, width):
     x = normal((4, width), device, FP32)
     x[0] *= 1e30
@@ -118,6 +123,30 @@ def test_extreme_logits(device, width):
     mask = torch.arange(width, device=device) < 40
     check(x[:3], mask=mask)
     assert scaled_softmax(x, mask=mask)[3, :40].isnan().all()
+
+
+@pytest.mark.parametrize("width", HIDING_WIDTHS)
+def test_parts_of_a_row_far_apart(device, width):
+    x = normal((4, width), device, FP32)
+    x[0, -9:] += 300
+    x[1, :-9] = -math.inf
+    x[2] = torch.finfo(FP32).min
+    x[3, 8:-9] = torch.finfo(FP32).min
+    check(x)
+
+
+@pytest.mark.parametrize("width", HIDING_WIDTHS)
+@pytest.mark.parametrize("junk", [math.nan, math.inf])
+def test_hidden_columns_may_hold_anything(device, width, junk):
+    x, dy = normal((5, width), device), normal((5, width), device)
+    mask = torch.rand(x.shape, device=device) < 0.5
+    visible = mask & reference.causal_mask(5, width, device)
+    for options in ({"mask": mask}, {"bias": torch.where(mask, 0, -math.inf)}):
+        softmax = functools.partial(scaled_softmax, causal=True, **options)
+        clean, dirty = (
+            reference.results_and_gradients(softmax, [t], [dy]) for t in (x, x.where(visible, junk))
+        )
+        assert all(map(torch.equal, dirty, clean))
 
 
 def test_strided_tensors(device):
