@@ -114,7 +114,9 @@ CANDIDATES = ["turbofan", "eager", "compiled", "Liger"]
 BOTH_PASSES = [f"{direction} {name}" for direction in ("fwd", "bwd") for name in CANDIDATES]
 
 
-def large_tensors(names: list[str], widths: list[int], peers: list[str], copy_once: bool) -> None:
+def large_tensors(
+    names: list[str], widths: list[int], peers: list[str], copy_once: bool, share: float
+) -> None:
     timing.print_header(["% of copy", "width", "copy GB/s", *BOTH_PASSES])
     copy_rates: dict[int, float] = {}  # in bytes a second, by the matrices moved
     for name in names:
@@ -125,7 +127,7 @@ def large_tensors(names: list[str], widths: list[int], peers: list[str], copy_on
             ):
                 source = normal(rows * width * moved // 2)
                 copies = {} if copy_once and moved in copy_rates else timing.copies(source)
-                seconds = timing.gpu_seconds(candidates | copies)
+                seconds = timing.gpu_seconds(candidates | copies, share=share)
                 if copies:
                     copy_rates[moved] = 2 * source.nbytes / min(seconds[copy] for copy in copies)
                 copy_seconds = 2 * source.nbytes / copy_rates[moved]
@@ -141,7 +143,7 @@ def few_rows(names: list[str], widths: list[int], peers: list[str]) -> None:
                 cells = []
                 for candidates in prepare(name, rows, width, peers):
                     seconds = timing.gpu_seconds(candidates, small=True)
-                    cells += cells_of({k: 1e6 * t for k, t in seconds.items()}, 1)
+                    cells += cells_of({k: 1e6 * t for k, t in seconds.items()}, 2)
                 timing.print_row([name, rows, width, *cells])
 
 
@@ -159,14 +161,13 @@ def single_calls() -> None:
         gpu = timing.gpu_seconds(
             {"with": ours, "without": functools.partial(ours, enable_pdl=False)}, small=True
         )
-        cells = [f"{1e6 * t:.1f}" for t in (*host.values(), *gpu.values())]
         timing.print_row(
             [
                 "training" if trains else "inference",
                 rows,
-                *cells[:2],
+                *(f"{1e6 * t:.1f}" for t in host.values()),
                 f"{host['ours'] / host['torch']:.2f}",
-                *cells[2:],
+                *(f"{1e6 * t:.2f}" for t in gpu.values()),
             ]
         )
 
@@ -181,6 +182,9 @@ def main() -> None:
     parser.add_argument(
         "--copy-once", action="store_true", help="time each size of copy once, not beside every case"
     )
+    parser.add_argument(
+        "--time-share", type=float, default=1.0, help="of the usual time that each large case runs for"
+    )
     args = parser.parse_args()
     large_peers = args.peers if args.large_peers is None else args.large_peers
     timing.start()
@@ -188,7 +192,7 @@ def main() -> None:
     torch._functorch.config.donated_buffer = False
 
     single_calls()
-    large_tensors(args.operators, args.widths, large_peers, args.copy_once)
+    large_tensors(args.operators, args.widths, large_peers, args.copy_once, args.time_share)
     few_rows(args.operators, args.few_row_widths, args.peers)
     print("\nKernels that ran, at the last width:")
     for name in args.operators if args.widths else []:

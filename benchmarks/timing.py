@@ -62,8 +62,7 @@ def _in_alternating_order(measures: Mapping[str, Callable[[], float]], rounds: i
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
-def _graph_timer(call: Call, small: bool) -> Callable[[], float]:
-    calls_per_graph, share = (50, 0.1) if small else (4, 1.0)
+def _graph_timer(call: Call, calls_per_graph: int, share: float) -> Callable[[], float]:
     call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=_stream()):
@@ -80,9 +79,10 @@ def _graph_timer(call: Call, small: bool) -> Callable[[], float]:
     return measure
 
 
-def gpu_seconds(candidates: Mapping[str, Call], small: bool = False) -> dict[str, float]:
-    """GPU time of one call."""
-    timers = {name: _graph_timer(call, small) for name, call in candidates.items()}
+def gpu_seconds(candidates: Mapping[str, Call], small: bool = False, share: float = 1.0) -> dict[str, float]:
+    """GPU time of one call. `share` scales the times of warming up and of timing."""
+    calls_per_graph, share = (50, share / 10) if small else (4, share)
+    timers = {name: _graph_timer(call, calls_per_graph, share) for name, call in candidates.items()}
     return _in_alternating_order(timers, ROUNDS)
 
 
