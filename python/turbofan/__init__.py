@@ -1,5 +1,8 @@
 """Fused transformer operators for PyTorch training."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from . import nn
 from .ops import (
     Float8QuantConfig,
@@ -61,3 +64,13 @@ __all__ = [
     "rmsnorm",
     "scaled_softmax",
 ]
+
+if TYPE_CHECKING:
+    from . import hf as hf
+else:
+
+    def __getattr__(name):
+        """`turbofan.hf` imports transformers, so it waits for its first use."""
+        if name == "hf":
+            return importlib.import_module(".hf", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

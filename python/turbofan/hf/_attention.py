@@ -1,0 +1,177 @@
+"""The attention function that each layer of a transformers model calls."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from . import _packing
+from ._mask import Mask, Options, band
+from ._packing import Packing
+
+# Models hand their own keywords down to every layer. These say nothing about attention's result.
+UNRELATED_KEYWORDS = frozenset(
+    {
+        *("use_cache", "cache_position", "past_key_values", "position_embeddings"),
+        *("return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"),
+        *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "return_loss"),
+        *("input_ids", "token_type_ids", "mm_token_type_ids", "interpolate_pos_encoding"),
+        *("encoder_hidden_states", "encoder_attention_mask"),
+    }
+)
+
+
+def _refuse_unknown(keywords: dict[str, object], unrelated: frozenset[str], module: torch.nn.Module) -> None:
+    for name, value in keywords.items():
+        if value is not None and name not in unrelated:
+            raise NotImplementedError(
+                f"{type(module).__name__} passes {name!r} to attention, and turbofan does not know that "
+                f"keyword. If attention does not depend on it, call turbofan.hf.register(ignore=[{name!r}]); "
+                "otherwise use another attn_implementation"
+            )
+
+
+def _visibility(
+    mask: Mask | Tensor | None, q: Tensor, k: Tensor, is_causal: bool, sliding_window: int | None
+) -> Options:
+    """As in eager attention, a mask has the last word. The keywords serve where there is none."""
+    if mask is None:
+        reach = None if sliding_window is None else sliding_window - 1
+        return band(reach, 0 if is_causal else reach)
+    if isinstance(mask, Tensor):
+        return {"mask" if mask.dtype == torch.bool else "bias": mask}
+    if not isinstance(mask, Mask):
+        raise TypeError(f"attention_mask is a {type(mask).__name__}; it must be a tensor or None")
+    if mask.built is not None:
+        return {"bias": mask.built}
+    # Without a band or lengths, the operator broadcasts the mask and checks its shape.
+    is_aligned = any(name != "mask" for name in mask.options)
+    if is_aligned and (mask.shape[3] != k.shape[1] or (mask.shape[2] != q.shape[1] and _has_band(mask))):
+        raise ValueError(
+            f"attention_mask is for {mask.shape[2]} queries and {mask.shape[3]} keys, but the layer has "
+            f"{q.shape[1]} and {k.shape[1]}"
+        )
+    return {
+        name: value.to(q.device) if isinstance(value, Tensor) else value
+        for name, value in mask.options.items()
+    }
+
+
+def _has_band(mask: Mask) -> bool:
+    return "causal" in mask.options or "window_size" in mask.options
+
+
+def _find_once(
+    find: Callable[[Tensor], Packing | None], source: Tensor, batch: int, mask: object
+) -> Packing | None:
+    # torch.compile allows no assignment inside a checkpointed layer.
+    if not isinstance(mask, Mask) or torch.compiler.is_compiling():
+        return find(source.expand(batch, -1))
+    if mask.found is None or mask.found[0] is not source:
+        mask.found = (source, find(source.expand(batch, -1)))
+    return mask.found[1]
+
+
+def _find_documents(
+    mask: Mask | Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    is_causal: bool,
+    seq_idx: Tensor | None,
+    position_ids: Tensor | None,
+) -> Packing | None:
+    batch, tokens = q.shape[:2]
+    if seq_idx is not None:
+        if seq_idx.ndim != 2 or not seq_idx.shape[1] == tokens == k.shape[1]:
+            raise ValueError(
+                f"seq_idx has shape {list(seq_idx.shape)}, with {tokens} queries and {k.shape[1]} keys; it "
+                "must be [batch, tokens], with one token for each query and each key"
+            )
+        return _find_once(_packing.from_labels, seq_idx, batch, mask)
+    if isinstance(mask, Mask) and not mask.may_restart:
+        return mask.packing
+    # transformers looks at position_ids only when there is no cache, and by default there is an empty one.
+    may_restart = isinstance(mask, Mask) or (mask is None and is_causal)
+    if may_restart and position_ids is not None and position_ids.ndim == 2:
+        is_whole = position_ids.shape[1] == tokens == k.shape[1] and position_ids.shape[0] in (1, batch)
+        if is_whole and tokens > 1:
+            return _find_once(_packing.from_positions, position_ids, batch, mask)
+    return None
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: Options) -> Any:
+    if packing is None:
+        return ops.flash_attn_func(q, k, v, **options)
+    needs_rows = any(name in options for name in ("mask", "bias", "seqlens_k", "return_attn_probs"))
+    if needs_rows or not packing.suits_varlen:
+        mask = packing.same_document(q.shape[0], q.shape[1], k.shape[1]).to(q.device)
+        if "mask" in options:
+            mask = mask & options["mask"]
+        return ops.flash_attn_func(q, k, v, **(options | {"mask": mask}))
+    out = ops.flash_attn_varlen_func(
+        *(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)),
+        *(packing.offsets_q.to(q.device), packing.offsets_k.to(q.device), q.shape[1], k.shape[1]),
+        **options,
+    )
+    return out.unflatten(0, q.shape[:2])
+
+
+def attention(
+    unrelated: frozenset[str],
+    /,
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask | Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    max_length_q: object = None,  # hints, which no result depends on
+    max_length_k: object = None,
+    deterministic: bool | None = None,
+    output_attentions: bool | None = None,
+    **others: object,
+) -> tuple[Tensor, Tensor | None]:
+    """Takes `[batch, heads, tokens, d]`. Returns `[batch, tokens, heads, dv]`, and the weights if asked."""
+    _refuse_unknown(others, unrelated, module)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", False)
+
+    options = _visibility(attention_mask, q, k, is_causal, sliding_window) | {
+        "dropout_p": dropout,
+        "softmax_scale": scaling,
+        "softcap": softcap or 0.0,
+        "sink": s_aux,
+        "deterministic": bool(deterministic),
+    }
+    if position_bias is not None:
+        options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
+    if cu_seq_lens_q is None and cu_seq_lens_k is None:
+        packing = _find_documents(attention_mask, q, k, is_causal, seq_idx, position_ids)
+    else:
+        packing = _packing.from_offsets(cu_seq_lens_q, cu_seq_lens_k, q.device)
+
+    # Some models view the result, so it has to be contiguous. It already is, unless q is in bhsd order.
+    if not output_attentions:
+        return _attend(q, k, v, packing, options).contiguous(), None
+    out, weights = _attend(q, k, v, packing, options | {"return_attn_probs": True})
+    if out.requires_grad and not torch.compiler.is_compiling():
+        warnings.warn(
+            "turbofan's attention weights have no gradient; a loss on them needs eager attention",
+            stacklevel=2,
+        )
+    return out.contiguous(), weights.to(out.dtype)
