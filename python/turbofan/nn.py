@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from . import ops
+from ._self_attention import SelfAttention
 from .ops._dispatch import operator
 
-__all__ = ["FusedRMSNorm", "GemmaRMSNorm", "LayerNorm", "RMSNorm"]
+__all__ = ["FusedRMSNorm", "GemmaRMSNorm", "LayerNorm", "RMSNorm", "SelfAttention"]
 
 Device = torch.device | str | int | None
 
