@@ -31,20 +31,27 @@ DEVICE_FN void store_partials(tfan_vector partials, const row_plan *plan, const 
     if (plan->pools_teams) return pool_teams(row, partials.dtype, team, (int)cols, sums);
     const row_share share =
         share_of_vector<N>(team, number < (uint32_t)shape->rows ? (int)cols : 0);
-    store_vector_share({row, partials.dtype}, share, sums);
+    store_vector_share(vector_start({row, partials.dtype}, share), partials.dtype, share, sums);
 }
 
 /* Kernels that fit in 128 registers can have twice the threads on a processor. */
 #define BWD_THREADS(R, CENTRE, ELEMENTS)                                                           \
     ((ELEMENTS) <= ((CENTRE) || (R) == TFAN_F32 ? 8 : 16) ? ROW_MAX_THREADS : ROW_FEW_THREADS)
 
+/* A bound of 384 threads holds a kernel to 168 registers, so that a processor has room for three
+ * blocks of 128 rather than two. Of the kernels that would take more, only these do not spill. */
+template <tfan_dtype R, bool CENTRE, int ELEMENTS>
+constexpr bool SQUEEZED = !CENTRE && R != TFAN_F32 && ELEMENTS == 24;
+
 /* Few threads with many elements each spread the cost of addressing and reducing a row. */
 template <tfan_dtype T, tfan_dtype R, bool CENTRE, int ELEMENTS>
-static __global__ void __launch_bounds__(BWD_THREADS(R, CENTRE, ELEMENTS), 1)
+static __global__ void
+__launch_bounds__((SQUEEZED<R, CENTRE, ELEMENTS>) ? 384 : BWD_THREADS(R, CENTRE, ELEMENTS), 1)
     norm_bwd_resident(KERNEL_ARGS(norm_bwd_args) a) {
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
     /* The next row loads while this one is worked on: to registers if there is room, else to L2. */
     constexpr bool HOLDS_NEXT = R != TFAN_F32;
+    constexpr bool KEEPS_G = !CENTRE && !SQUEEZED<R, CENTRE, ELEMENTS>;
     const int job = job_of_block(a.plan);
     const tfan_norm_bwd_params *p = &a.p[job];
     const row_plan *plan = &a.plan[job];
@@ -65,6 +72,7 @@ static __global__ void __launch_bounds__(BWD_THREADS(R, CENTRE, ELEMENTS), 1)
         load_share(stored_dy, dy_start, share);
     }
     float gain[ITEMS][N], dweight[ITEMS][N] = {}, dbias[ITEMS][N] = {};
+    const norm_constants constants = early_constants(&p->norm);
     load_gain(gain, &p->norm, weight_start, columns);
 
     /* The loop counts the rows of the block's first team, so that all threads agree on its end. */
@@ -97,7 +105,7 @@ static __global__ void __launch_bounds__(BWD_THREADS(R, CENTRE, ELEMENTS), 1)
         if (adds_dsum) prefetch_share<R, ITEMS>(&p->dsum, next);
         if (HOLDS_NEXT) prefetch_ahead<R, ELEMENTS>(&p->s, shape, &team, plan, first);
 
-        row_terms terms = centred_terms<CENTRE>(&team, &p->norm, share, c, dy, gain);
+        row_terms terms = centred_terms<CENTRE>(&team, constants, share, c, dy, gain);
         /* A team without a row has zeros, whose rstd is infinite when eps is 0. */
         if (number >= (uint32_t)shape->rows) terms.stats.rstd = 0;
         UNROLL for (int i = 0; i < ELEMENTS; i++) {
@@ -105,8 +113,8 @@ static __global__ void __launch_bounds__(BWD_THREADS(R, CENTRE, ELEMENTS), 1)
                 dy[i / N][i % N] * normalised<CENTRE>(c[i / N][i % N], terms.stats);
             dbias[i / N][i % N] += dy[i / N][i % N];
         }
-        store_input_gradients<T, CENTRE>(p, share_start<T>(&p->dx, share), share, c, dy, gain, dsum,
-                                         terms);
+        store_input_gradients<T, CENTRE, KEEPS_G>(p, share_start<T>(&p->dx, share), share, c, dy,
+                                                  gain, dsum, terms);
         share = next;
     }
 
@@ -139,7 +147,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_bwd_streaming(
         for (int column = team.rank; column < row.cols; column += team.size)
             add_to_sums(&sums, load_element(s, R, column) - mean,
                         load_element(dy, T, column) * gain_at(&p->norm, column));
-        const row_terms terms = reduce_terms<CENTRE>(&team, &p->norm, sums);
+        const row_terms terms = reduce_terms<CENTRE>(&team, constants_of(&p->norm), sums);
 
         for (int column = team.rank; column < row.cols; column += team.size) {
             const float h = normalised<CENTRE>(load_element(s, R, column) - mean, terms.stats);

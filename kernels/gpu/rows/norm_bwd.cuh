@@ -26,8 +26,16 @@ DEVICE_FN void add_to_sums(row_sums *sums, float c, float g) {
     sums->g += g;
 }
 
+/* Left alone, the compiler works these out after the reduction, where nothing hides the wait. */
+DEVICE_FN norm_constants early_constants(const tfan_norm *norm) {
+    const norm_constants constants = constants_of(norm);
+    float values[] = {constants.per_column, constants.eps};
+    pin(values);
+    return {values[0], values[1]};
+}
+
 template <bool CENTRE>
-DEVICE_FN row_terms reduce_terms(row_team *team, const tfan_norm *norm, row_sums sums) {
+DEVICE_FN row_terms reduce_terms(row_team *team, norm_constants constants, row_sums sums) {
     if (CENTRE) {
         float values[] = {sums.squares, sums.gc, sums.c, sums.g};
         team_sum(team, values);
@@ -37,8 +45,8 @@ DEVICE_FN row_terms reduce_terms(row_team *team, const tfan_norm *norm, row_sums
         team_sum(team, values);
         sums = {values[0], values[1], 0, 0};
     }
-    const row_stats stats = stats_of<CENTRE>(norm, sums.c, sums.squares);
-    const float share = per_column(norm);
+    const row_stats stats = stats_of<CENTRE>(constants, sums.c, sums.squares);
+    const float share = constants.per_column;
     return {stats, sums.g * share,
             (CENTRE ? sums.gc - stats.mean * sums.g : sums.gc) * share * stats.rstd, 0};
 }
@@ -47,14 +55,21 @@ template <bool CENTRE> DEVICE_FN float input_gradient(float g, float h, row_term
     return terms.stats.rstd * ((CENTRE ? g - terms.mean_g : g) - h * terms.mean_gh);
 }
 
+/* The same without g, which then needs no register while the team reduces. */
+template <bool CENTRE>
+DEVICE_FN float input_gradient_from(float dy, float gain, float h, row_terms terms) {
+    const float rest = CENTRE ? fmaf(h, -terms.mean_gh, -terms.mean_g) : h * -terms.mean_gh;
+    return terms.stats.rstd * fmaf(dy, gain, rest);
+}
+
 template <bool CENTRE, int ITEMS, int N>
-DEVICE_FN row_terms resident_terms(row_team *team, const tfan_norm *norm,
+DEVICE_FN row_terms resident_terms(row_team *team, norm_constants constants,
                                    const float (&c)[ITEMS][N], const float (&dy)[ITEMS][N],
                                    const float (&gain)[ITEMS][N]) {
     row_sums sums = {};
     UNROLL for (int i = 0; i < ITEMS * N; i++)
         add_to_sums(&sums, c[i / N][i % N], dy[i / N][i % N] * gain[i / N][i % N]);
-    return reduce_terms<CENTRE>(team, norm, sums);
+    return reduce_terms<CENTRE>(team, constants, sums);
 }
 
 /* The share_start of a vector whose dtype is known only at run time. */
@@ -71,6 +86,8 @@ DEVICE_FN void load_weight_as(float (&weight)[ITEMS][N], const void *start, row_
 template <int ITEMS, int N>
 DEVICE_FN void load_gain(float (&gain)[ITEMS][N], const tfan_norm *norm, const void *start,
                          row_share share) {
+    float offset[] = {gain_offset(norm)};
+    pin(offset); /* ahead of the branches, which wait for their loads */
     if (norm->weight.dtype == TFAN_BF16) {
         load_weight_as<TFAN_BF16>(gain, start, share);
     } else if (norm->weight.dtype == TFAN_F16) {
@@ -79,36 +96,39 @@ DEVICE_FN void load_gain(float (&gain)[ITEMS][N], const tfan_norm *norm, const v
         load_weight_as<TFAN_F32>(gain, start, share);
     }
     UNROLL for (int i = 0; i < ITEMS * N; i++)
-        gain[i / N][i % N] = gain_of(norm, gain[i / N][i % N]);
+        gain[i / N][i % N] += offset[0];
 }
 
 /* Takes s in `c`, and leaves there s - shift. */
 template <bool CENTRE, int ITEMS, int N>
-DEVICE_FN row_terms centred_terms(row_team *team, const tfan_norm *norm, row_share share,
+DEVICE_FN row_terms centred_terms(row_team *team, norm_constants constants, row_share share,
                                   float (&c)[ITEMS][N], const float (&dy)[ITEMS][N],
                                   const float (&gain)[ITEMS][N]) {
-    row_terms terms = resident_terms<CENTRE>(team, norm, c, dy, gain);
+    row_terms terms = resident_terms<CENTRE>(team, constants, c, dy, gain);
     if (CENTRE && any_neighbour(team, terms.stats.off_centre)) {
         const float shift = terms.stats.off_centre ? terms.stats.mean : 0;
         UNROLL for (int i = 0; i < ITEMS * N; i++)
             c[i / N][i % N] -= has_packet(share, i / N) ? shift : 0;
-        terms = resident_terms<CENTRE>(team, norm, c, dy, gain);
+        terms = resident_terms<CENTRE>(team, constants, c, dy, gain);
         terms.shift = shift;
     }
     return terms;
 }
 
-/* Reads `dsum` only if `p` has one. */
-template <tfan_dtype T, bool CENTRE, tfan_dtype R, int ITEMS, int N>
+/* Reads `dsum` only if `p` has one. Keeping g saves RMSNorm an instruction for each element. */
+template <tfan_dtype T, bool CENTRE, bool KEEPS_G, tfan_dtype R, int ITEMS, int N>
 DEVICE_FN void store_input_gradients(const tfan_norm_bwd_params *p, void *dx_start, row_share share,
                                      const float (&c)[ITEMS][N], const float (&dy)[ITEMS][N],
                                      const float (&gain)[ITEMS][N],
                                      const packet<R, N> (&dsum)[ITEMS], row_terms terms) {
     float ds[ITEMS][N];
     UNROLL for (int item = 0; item < ITEMS; item++) {
-        UNROLL for (int i = 0; i < N; i++)
-            ds[item][i] = input_gradient<CENTRE>(
-                dy[item][i] * gain[item][i], normalised<CENTRE>(c[item][i], terms.stats), terms);
+        UNROLL for (int i = 0; i < N; i++) {
+            const float h = normalised<CENTRE>(c[item][i], terms.stats);
+            ds[item][i] = KEEPS_G
+                              ? input_gradient<CENTRE>(dy[item][i] * gain[item][i], h, terms)
+                              : input_gradient_from<CENTRE>(dy[item][i], gain[item][i], h, terms);
+        }
     }
     if (!CENTRE && p->dsum.data) {
         UNROLL for (int item = 0; item < ITEMS; item++) {
@@ -123,11 +143,11 @@ DEVICE_FN void store_input_gradients(const tfan_norm_bwd_params *p, void *dx_sta
         store_share<R>(share_start<R>(&p->dresidual, share), share, ds);
 }
 
+/* `start` is a vector_start. */
 template <int ITEMS, int N>
-DEVICE_FN void store_vector_share(tfan_vector vector, row_share share,
+DEVICE_FN void store_vector_share(void *start, tfan_dtype dtype, row_share share,
                                   const float (&values)[ITEMS][N]) {
-    void *start = vector_start(vector, share);
-    if (vector.dtype == TFAN_BF16) return store_share<TFAN_BF16>(start, share, values);
-    if (vector.dtype == TFAN_F32) return store_share<TFAN_F32>(start, share, values);
+    if (dtype == TFAN_BF16) return store_share<TFAN_BF16>(start, share, values);
+    if (dtype == TFAN_F32) return store_share<TFAN_F32>(start, share, values);
     store_share<TFAN_F16>(start, share, values);
 }

@@ -18,7 +18,12 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
     const void *dsum_start = CENTRE ? s_start : share_start<R>(&p->dsum, share);
     const void *weight_start = vector_start(p->norm.weight, share);
     void *dx_start = share_start<T>(&p->dx, share);
-    wait_with_addresses(s_start, dy_start, dsum_start, weight_start, dx_start);
+    void *dweight_start = settled(vector_start(p->dweight, share));
+    void *dbias_start = CENTRE ? settled(vector_start(p->dbias, share)) : dweight_start;
+    saved_stats *stats = a.stats[job];
+    const norm_constants constants = early_constants(&p->norm);
+    wait_with_addresses(s_start, dy_start, dsum_start, weight_start, dx_start, dweight_start,
+                        dbias_start, stats);
     let_later_kernels_start();
 
     packet<R, N> stored_s[ITEMS], dsum[ITEMS];
@@ -32,19 +37,19 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
         unpack(c[item], stored_s[item]);
         unpack(dy[item], stored_dy[item]);
     }
-    const row_terms terms = centred_terms<CENTRE>(&team, &p->norm, share, c, dy, gain);
-    store_input_gradients<T, CENTRE>(p, dx_start, share, c, dy, gain, dsum, terms);
+    const row_terms terms = centred_terms<CENTRE>(&team, constants, share, c, dy, gain);
+    store_input_gradients<T, CENTRE, true>(p, dx_start, share, c, dy, gain, dsum, terms);
 
-    if (a.stats[job]) {
+    if (stats) {
         if (team.rank == 0 && has_packet(share, 0))
-            *(float4 *)&a.stats[job][(uint32_t)team.number] =
+            *(float4 *)&stats[(uint32_t)team.number] =
                 make_float4(terms.stats.rstd, terms.stats.mean, terms.shift, 0);
         return;
     }
-    if (CENTRE && p->dbias.data) store_vector_share(p->dbias, share, dy);
+    if (CENTRE && p->dbias.data) store_vector_share(dbias_start, p->dbias.dtype, share, dy);
     UNROLL for (int i = 0; i < ELEMENTS; i++)
         dy[i / N][i % N] *= normalised<CENTRE>(c[i / N][i % N], terms.stats);
-    if (p->dweight.data) store_vector_share(p->dweight, share, dy);
+    if (p->dweight.data) store_vector_share(dweight_start, p->dweight.dtype, share, dy);
 }
 
 template <tfan_dtype T, tfan_dtype R, bool CENTRE>

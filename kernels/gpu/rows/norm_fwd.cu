@@ -8,10 +8,13 @@ enum { ROOM_WORDS = 32 };
 
 template <bool CENTRE>
 DEVICE_FN row_stats reduce_stats(row_team *team, const tfan_norm *norm, float sum, float squares) {
-    if (!CENTRE) return stats_of<CENTRE>(norm, 0, team_sum_one(team, squares));
+    if (!CENTRE) {
+        squares = team_sum_one(team, squares);
+        return stats_of<CENTRE>(constants_of(norm), 0, squares);
+    }
     float moments[] = {sum, squares};
     team_sum(team, moments);
-    return stats_of<CENTRE>(norm, moments[0], moments[1]);
+    return stats_of<CENTRE>(constants_of(norm), moments[0], moments[1]);
 }
 
 /* Loads s, and writes the sum if there is a residual. All loads start before the first store. */
