@@ -38,8 +38,11 @@ ENVIRONMENT = {
 class Ranks:
     """`size` processes in one default group. A failure kills them, and the next case gets new ones."""
 
-    def __init__(self, size, device="cpu"):
-        self.size, self.device = size, device
+    def __init__(self, size, device="cpu", environment=None):
+        self.size = size
+        self._environment = ENVIRONMENT | (environment or {})
+        if device == "cpu":
+            self._environment["CUDA_VISIBLE_DEVICES"] = ""
         self._processes, self._pipes, self._folder = [], [], None
 
     def run(self, case, /, *args, timeout=CASE_SECONDS, **kwargs):
@@ -71,7 +74,7 @@ class Ranks:
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = (theirs, f"{self._folder.name}/store", rank, self.size, self.device)
+            arguments = (theirs, f"{self._folder.name}/store", rank, self.size, self._environment)
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
@@ -116,8 +119,8 @@ def _receive(pipe, map_location=None):
     return torch.load(io.BytesIO(pipe.recv_bytes()), map_location, weights_only=False)
 
 
-def _serve(pipe, store, rank, size, device):
-    os.environ.update(ENVIRONMENT | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}))
+def _serve(pipe, store, rank, size, environment):
+    os.environ.update(environment)
     faulthandler.enable()
     torch.set_num_threads(1)
     dist.init_process_group(

@@ -139,11 +139,16 @@ def run(op, function, inputs):
 FP8_CONFIG_TYPES = {"Float8QuantConfig", "Format", "ScaleDtype", "ScalingGranularity", "ScalingStrategy"}
 
 
+# test_collectives.py has these, which need a group.
+COLLECTIVES = {"allreduce_residual_rmsnorm", "reducescatter_residual_rmsnorm", "allgather_dual_rmsnorm"}
+ELSEWHERE = COLLECTIVES | {"enable_peer_memory", "attention_backend"}
+
+
 def test_every_public_operator_is_listed():
     """test_quantize_features.py has the quantisers, which neither have gradients nor write."""
     quantizers = {"quantize_fp8", "dequantize_fp8", "quantize_mxfp4", "dequantize_mxfp4"}
     assert (
-        {op.name for op in DIFFERENTIABLE + WRITING} | quantizers | {"attention_backend"} | FP8_CONFIG_TYPES
+        {op.name for op in DIFFERENTIABLE + WRITING} | quantizers | ELSEWHERE | FP8_CONFIG_TYPES
         == set(turbofan.ops.__all__)
         == set(turbofan.__all__) - {"nn"}
     )

@@ -30,12 +30,16 @@ inline void check_twin(const char *name, const Tensor &t, const char *x_name, co
     check_shape(name, t, x.sym_sizes(), "like the input");
 }
 
-inline void check_residual(const Tensor &residual, const Tensor &x) {
+inline void check_residual_dtype(const Tensor &residual, const Tensor &x) {
     check_floating("residual", residual, "x", x);
     TORCH_CHECK_TYPE(residual.scalar_type() == x.scalar_type() ||
                          residual.scalar_type() == at::kFloat,
                      "residual is ", dtype_name(residual.scalar_type()),
                      "; it must be float32 or have x's dtype, ", dtype_name(x.scalar_type()));
+}
+
+inline void check_residual(const Tensor &residual, const Tensor &x) {
+    check_residual_dtype(residual, x);
     check_shape("residual", residual, x.sym_sizes(), "like x");
 }
 

@@ -15,6 +15,7 @@ from torch.nn import Module, Parameter
 from . import ops
 from ._self_attention import SelfAttention
 from .ops._dispatch import operator
+from .ops._peer_memory import Group, name_group
 
 __all__ = ["FusedRMSNorm", "GemmaRMSNorm", "LayerNorm", "RMSNorm", "SelfAttention"]
 
@@ -79,7 +80,63 @@ class LayerNorm(_Norm):
         return ops.layernorm(x, self.weight, self.bias, self.variance_epsilon)
 
 
-class RMSNorm(_Norm):
+def _check_rank(rank: int, group: Group, x: Tensor) -> None:
+    own_rank = name_group(group, x)[1]
+    if rank != own_rank:
+        raise ValueError(f"rank is {rank}; it must be {own_rank}, this process's place in the group")
+
+
+class _ResidualNorm(_Norm):
+    """The collective fusions, which overwrite nothing and run their collective even without a residual.
+
+    `rank` counts within `group`, which is a process group or the global ranks of one. `max_sm_to_use` and
+    `trigger_completion_at_end` steer other libraries' scheduling, and have no effect here.
+    """
+
+    _zero_centered = False
+
+    def forward_with_allreduce_fusion(
+        self,
+        rank: int,
+        group: Group,
+        x: Tensor,
+        residual: Tensor | None = None,
+        fuse_block_quant_fp8: bool = False,
+        residual_reduce_scattered: bool = False,
+        max_sm_to_use: int | None = None,
+        trigger_completion_at_end: bool = False,
+        has_partial_norm_out: bool = False,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """`allreduce_residual_rmsnorm`: returns `(y, residual, scale, partial_y)`."""
+        _check_rank(rank, group, x)
+        return ops.allreduce_residual_rmsnorm(
+            *(x, residual, self.weight, group, self.variance_epsilon),
+            zero_centered=self._zero_centered,
+            block_quant_fp8=fuse_block_quant_fp8,
+            residual_reduce_scattered=residual_reduce_scattered,
+            has_partial_norm_out=has_partial_norm_out,
+        )
+
+    def forward_with_reducescatter_fusion(
+        self,
+        rank: int,
+        group: Group,
+        x: Tensor,
+        residual: Tensor | None = None,
+        fuse_block_quant_fp8: bool = False,
+        add_in: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """`reducescatter_residual_rmsnorm`: returns `(y, residual, scale)`."""
+        _check_rank(rank, group, x)
+        return ops.reducescatter_residual_rmsnorm(
+            *(x, residual, self.weight, group, self.variance_epsilon),
+            zero_centered=self._zero_centered,
+            block_quant_fp8=fuse_block_quant_fp8,
+            add_in=add_in,
+        )
+
+
+class RMSNorm(_ResidualNorm):
     """RMSNorm over the last dimension, with an optional residual add."""
 
     def forward(
@@ -110,13 +167,14 @@ def _load_weight(param: Tensor, loaded_weight: Tensor) -> None:
         param.copy_(loaded_weight)
 
 
-class GemmaRMSNorm(_Norm):
+class GemmaRMSNorm(_ResidualNorm):
     """RMSNorm with the gain `1 + weight`, and a weight that starts at 0.
 
     `weight.weight_loader(param, loaded_weight)` checks the shape and copies a checkpoint's tensor in.
     """
 
     _initial_weight = 0.0
+    _zero_centered = True
 
     @property
     def gemma_weight(self) -> Tensor:
@@ -201,4 +259,25 @@ class FusedRMSNorm(Module):
             eps2=self.kv_a_norm.variance_epsilon,
             out1=output_q_a,
             out2=output_kv_a,
+        )
+
+    def forward_with_allgather_fusion(
+        self,
+        rank: int,
+        group: Group,
+        qkv: Tensor,
+        total_num_tokens: int,
+        fuse_block_quant_fp8: bool = False,
+        trigger_completion_at_end: bool = False,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """`allgather_dual_rmsnorm`: returns `(gathered, q, kv, scale)`, and leaves qkv alone.
+
+        `rank` counts within `group`. `trigger_completion_at_end` has no effect.
+        """
+        _check_rank(rank, group, qkv)
+        return ops.allgather_dual_rmsnorm(
+            *(qkv, total_num_tokens, self.weight_q_a, self.weight_kv_a, group),
+            eps_q=self.q_a_norm.variance_epsilon,
+            eps_kv=self.kv_a_norm.variance_epsilon,
+            block_quant_fp8=fuse_block_quant_fp8,
         )

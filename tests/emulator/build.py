@@ -1,4 +1,4 @@
-"""Builds a libturbofan.so whose attention and quantisers are the GPU's, on the emulator."""
+"""Builds a libturbofan.so whose attention, quantisers and collectives are the GPU's, on the emulator."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tools.build_library import INCLUDES, ROOT, c_flags, c_sources, object_path
 from turbofan._compile import Unit, compile_stale, find_compiler, link, run
 
 HERE = ROOT / "tests" / "emulator"
-FAMILIES = ["attention", "quantize"]
+FAMILIES = ["attention", "quantize", "collective"]
 GPU_BUILD = ["-DTFAN_CUDA", "-DTFAN_SM90", "-UTFAN_ARCHITECTURES", '-DTFAN_ARCHITECTURES="sm_90a"']
 CXX_INCLUDES = [f"-I{HERE / 'include'}", *INCLUDES, f"-I{ROOT / 'csrc'}"]
 CXX_FLAGS = [

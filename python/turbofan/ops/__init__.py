@@ -8,6 +8,7 @@ from ._attention import (
     flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
 )
+from ._collective import allgather_dual_rmsnorm, allreduce_residual_rmsnorm, reducescatter_residual_rmsnorm
 from ._fp8_config import Float8QuantConfig, Format, ScaleDtype, ScalingGranularity, ScalingStrategy
 from ._linear import fp8_linear, mxfp4_linear
 from ._norm import (
@@ -20,6 +21,7 @@ from ._norm import (
     layernorm,
     rmsnorm,
 )
+from ._peer_memory import enable_peer_memory
 from ._quantize import dequantize_fp8, dequantize_mxfp4, quantize_fp8, quantize_mxfp4
 from ._softmax import scaled_softmax
 
@@ -30,10 +32,13 @@ __all__ = [
     "ScalingGranularity",
     "ScalingStrategy",
     "add_rmsnorm",
+    "allgather_dual_rmsnorm",
+    "allreduce_residual_rmsnorm",
     "attention_backend",
     "dequantize_fp8",
     "dequantize_mxfp4",
     "dual_rmsnorm",
+    "enable_peer_memory",
     "flash_attn_fp8_func",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
@@ -48,6 +53,7 @@ __all__ = [
     "mxfp4_linear",
     "quantize_fp8",
     "quantize_mxfp4",
+    "reducescatter_residual_rmsnorm",
     "rmsnorm",
     "scaled_softmax",
 ]

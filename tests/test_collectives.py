@@ -1,0 +1,280 @@
+"""The fused collectives on groups of processes, against one process. GPU cases use peer memory."""
+
+import contextlib
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._dynamo.utils import counters
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+import turbofan
+from collective_cases import KINDS, Gather, Reduce, by_columns, each_kind, every_option, misaligned
+from ranks import subgroup
+from watcher import Watcher
+
+gpu = pytest.mark.gpu
+every_group = pytest.mark.parametrize(
+    ("size", "device"), [(2, "cpu"), (4, "cpu"), pytest.param(2, "cuda", marks=gpu)]
+)
+
+
+def peer_memory(device, max_bytes=1 << 22):
+    if device == "cpu":
+        return contextlib.nullcontext()
+    return turbofan.enable_peer_memory(dist.group.WORLD, max_bytes, timeout=120)
+
+
+def place():
+    return dist.group.WORLD, dist.get_rank(), dist.get_world_size()
+
+
+def own_inputs(case, device):
+    return case.tensors(case.inputs, dist.get_rank(), dist.get_world_size(), device, seed=0)
+
+
+def collectives_so_far():
+    return dist.group.WORLD._get_sequence_number_for_group()
+
+
+def check_all(cases, by_rank):
+    for case, *results in zip(cases, *by_rank, strict=True):
+        case.check(results)
+
+
+def run_cases(cases, device, max_bytes=1 << 22, **options):
+    with peer_memory(device, max_bytes):
+        return [case.run(*place(), device, **options) for case in cases]
+
+
+@every_group
+@pytest.mark.parametrize("tokens", [0, 1, 7, 24])
+def test_every_option_matches_one_process(ranks, size, device, tokens):
+    cases = every_option(tokens)
+    check_all(cases, ranks(size, device).run(run_cases, cases, device))
+
+
+def test_a_rank_that_is_alone(device):
+    for case in every_option(5):
+        case.check([case.run((0,), 0, 1, device)])
+
+
+@pytest.mark.parametrize("arrange", [misaligned, by_columns])
+def test_strided_inputs_and_gradients(ranks, device, arrange):
+    cases = each_kind(5) + each_kind(6)
+    check_all(cases, ranks(2, device).run(run_cases, cases, device, arrange=arrange))
+
+
+def test_widths_that_peer_memory_leaves_to_the_group(ranks, device):
+    cases = [Reduce(kind, 3, width) for kind in KINDS for width in (3, 229, 16392)] + [Gather(3, (131, 5, 8))]
+    check_all(cases, ranks(2, device).run(run_cases, cases, device))
+
+
+@gpu
+def test_two_shots(ranks):
+    cases = [Reduce(kind, 511, 4096, extra=True) for kind in KINDS] + [Gather(901, (1536, 512, 64))]
+    check_all(cases, ranks(2, "cuda").run(run_cases, cases, "cuda"))
+
+
+@gpu
+def test_every_option_past_max_bytes(ranks):
+    cases = every_option(7) + each_kind(1)
+    check_all(cases, ranks(2, "cuda").run(run_cases, cases, "cuda", max_bytes=1))
+
+
+def count_collectives(case, device):
+    before = collectives_so_far()
+    results = case.call(dist.group.WORLD, **own_inputs(case, device))
+    return collectives_so_far() - before, [t for t in results.values() if t is not None]
+
+
+def routes(device):
+    for case in each_kind(8):
+        limit = 8 * 2 * (sum(case.widths) if isinstance(case, Gather) else case.width)
+        with peer_memory(device, limit):
+            count, fused = count_collectives(case, device)
+            assert count == 0
+            assert count_collectives(case, "cpu")[0] > 0
+            with pytest.raises(ValueError, match="has peer memory already"):
+                peer_memory(device)
+        with peer_memory(device, limit - 1):
+            assert count_collectives(case, device)[0] > 0
+        count, unfused = count_collectives(case, device)
+        assert count > 0
+        torch.testing.assert_close(fused, unfused)
+    with pytest.raises(ValueError, match=r"max_bytes is \[100, 101\], by rank"):
+        peer_memory(device, 100 + dist.get_rank())
+
+    twin = subgroup((0, 1))
+    with turbofan.enable_peer_memory(twin, 1 << 20):
+        before = collectives_so_far(), twin._get_sequence_number_for_group()
+        case.call((0, 1), **own_inputs(case, device))
+        assert (collectives_so_far(), twin._get_sequence_number_for_group()) == before
+
+
+@gpu
+def test_peer_memory_serves_calls_up_to_max_bytes_until_it_is_closed(ranks):
+    ranks(2, "cuda").run(routes, "cuda")
+
+
+def backward_of_some(device):
+    """Rank 1 uses only y, which must not keep it out of a collective."""
+    group, rank, _ = place()
+    for case in each_kind(5):
+        for trained in case.inputs:
+            inputs = own_inputs(case, device)
+            leaf = inputs[trained].requires_grad_()
+            results = [t for t in case.call(group, **inputs).values() if t is not None]
+            loss = results[0].sum() + sum(0 * t.sum() for t in results[1:] if rank == 0)
+            before = collectives_so_far()
+            with Watcher() as watcher:
+                (alone,) = torch.autograd.grad(loss, leaf)
+            assert sum(watcher.turbofan_calls[0][1][-1]) == 1, "a gradient that nobody needs was asked for"
+            if case == Reduce("all", 5):
+                assert collectives_so_far() == before, "a plain all-reduce's backward communicated"
+
+            leaves = [t.requires_grad_() for t in inputs.values()]
+            next(iter(case.call(group, **inputs).values())).sum().backward()
+            torch.testing.assert_close(alone, leaves[list(inputs).index(trained)].grad)
+
+
+def test_frozen_inputs_and_unused_results(ranks):
+    ranks(2).run(backward_of_some, "cpu")
+
+
+def under_torch_features(case, device):
+    group = dist.group.WORLD
+
+    def checkpointed(*args, **kwargs):
+        return checkpoint(case.call, *args, **kwargs, use_reentrant=False)
+
+    with peer_memory(device):
+        expected = case.run(*place(), device)
+        for call in (checkpointed, torch.autocast(device, torch.float16)(case.call)):
+            torch.testing.assert_close(case.run(*place(), device, call), expected, rtol=0, atol=0)
+        inputs = own_inputs(case, device)
+        with torch.inference_mode():
+            results = case.call(group, **inputs)
+        on_meta = case.call(group, **{name: t.to("meta") for name, t in inputs.items()})
+        for name in case.results:
+            assert torch.equal(results[name], expected[name])
+            assert (on_meta[name].shape, on_meta[name].stride()) == (
+                results[name].shape,
+                results[name].stride(),
+            )
+
+        leaves = [t.requires_grad_() for t in inputs.values()]
+        y = case.call(group, **inputs)[case.normalised]
+        (gradient,) = torch.autograd.grad(y.square().sum(), leaves[0], create_graph=True)
+        with pytest.raises(RuntimeError, match=r"derivative for turbofan::\w+ is not implemented"):
+            gradient.sum().backward()
+        with pytest.raises(RuntimeError, match="block_quant_fp8 is True and an input requires a gradient"):
+            case.call(group, **inputs, block_quant_fp8=True)
+
+
+@pytest.mark.parametrize("case", each_kind(5), ids=[*KINDS, "gather"])
+def test_checkpointing_autocast_inference_mode_meta_and_double_backward(ranks, device, case):
+    ranks(2, device).run(under_torch_features, case, device)
+
+
+def opcheck(device):
+    group, rank, size = place()
+    ops, named = torch.ops.turbofan, (group.group_name, rank, size)
+    reduce, gather = Reduce("scatter", 5, extra=True), Gather(5)
+    x, weight, residual, add_in = (t.requires_grad_() for t in own_inputs(reduce, device).values())
+    qkv, *weights = (t.requires_grad_() for t in own_inputs(gather, device).values())
+    scattered = {"residual_reduce_scattered": True, "has_partial_norm_out": True}
+    calls = [
+        (ops.allreduce_residual_rmsnorm.default, (x, residual, weight, *named), scattered),
+        (ops.reducescatter_residual_rmsnorm.default, (x, residual, weight, *named), {"add_in": add_in}),
+        (ops.allgather_dual_rmsnorm.default, (qkv, 5, *weights, *named), {}),
+    ]
+    with peer_memory(device):
+        with Watcher() as watcher:
+            for op, args, kwargs in calls[1:]:
+                op(*args, **kwargs)[0].sum().backward()
+        assert len(watcher.turbofan_calls) == 4
+        for t in (x, weight, residual, add_in, qkv, *weights):
+            t.grad = None
+        for call in calls + tree_map_only(torch.Tensor, torch.Tensor.detach, watcher.turbofan_calls):
+            assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
+
+
+def test_opcheck(ranks, device):
+    ranks(2, device).run(opcheck, device)
+
+
+def run_compiled(cases, device, recompiles, **options):
+    """Each case goes through one compiled function, which gets its token count as an argument."""
+    torch.compiler.reset()
+
+    def function(case, group, tensors, options):
+        return case.call(group, **tensors, **options)
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, **options)
+    results = []
+    with peer_memory(device), torch._dynamo.config.patch(recompile_limit=32):
+        for number, case in enumerate(cases):
+
+            def call(group, block_quant_fp8=False, case=case, **tensors):
+                return compiled(case, group, tensors, {"block_quant_fp8": block_quant_fp8})
+
+            with torch.compiler.set_stance("default" if number < recompiles else "fail_on_recompile"):
+                results.append(case.run(*place(), device, call))
+    return results
+
+
+@every_group
+def test_compiled_with_a_rank_that_has_no_tokens(ranks, size, device):
+    cases = each_kind(size - 1)
+    check_all(cases, ranks(size, device).run(run_compiled, cases, device, len(cases), backend="aot_eager"))
+
+
+def test_compiles_once_for_all_token_counts(ranks, device):
+    cases = each_kind(13) + each_kind(18) + each_kind(32)
+    check_all(cases, ranks(2, device).run(run_compiled, cases, device, 4, backend="aot_eager"))
+
+
+def run_inductor(cases, device, cache):
+    counters.clear()
+    with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
+        results = run_compiled(cases, device, len(cases))
+    return results, counters["inductor"]["fxgraph_cache_miss"], counters["inductor"]["fxgraph_cache_hit"]
+
+
+def test_inductor_with_a_cache_that_the_ranks_share(ranks, device, tmp_path):
+    """With 1 token, rank 1 has only empty results. With 4, the ranks' graphs differ only in the rank."""
+    cases = [Reduce("scatter", 1), Gather(1), Reduce("scattered_residual", 4, extra=True)]
+    for is_warm in (False, True):
+        results, misses, hits = zip(
+            *ranks(2, device).run(run_inductor, cases, device, str(tmp_path)), strict=True
+        )
+        check_all(cases, results)
+        assert max(misses if is_warm else hits) == 0
+        assert min(hits if is_warm else misses) > 0
+
+
+def replay_graphs(cases):
+    with peer_memory("cuda"):
+        inputs = [own_inputs(case, "cuda") for case in cases]
+        buffers = tree_map_only(torch.Tensor, torch.zeros_like, inputs)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = [
+                case.call(dist.group.WORLD, **tensors) for case, tensors in zip(cases, buffers, strict=True)
+            ]
+        graph.replay()
+        for to, tensors in zip(buffers, inputs, strict=True):
+            torch._foreach_copy_(list(to.values()), list(tensors.values()))
+        graph.replay()
+    return results
+
+
+@gpu
+def test_graph_replay_on_new_values(ranks):
+    cases = [*each_kind(7), Reduce("all", 3)]
+    for case, *results in zip(cases, *ranks(2, "cuda").run(replay_graphs, cases), strict=True):
+        case.check(results, with_gradients=False)
