@@ -1,4 +1,4 @@
-"""The GPU kernels of attention and the quantisers, and their launchers, on the emulator in tests/emulator."""
+"""The GPU kernels of attention, quantisers and collectives, and their launchers, on tests/emulator."""
 
 import re
 import subprocess
@@ -25,6 +25,13 @@ def test_quantizers_on_the_emulated_kernels():
     run = emulate("--cases=20", "--maxfail=5", "tests/test_quantize_fp8.py", "tests/test_quantize_mxfp4.py")
     assert run.returncode == 0, run.stdout
     for kernel in ("tensor_amax", "line_amax", "quantize_fp8", "quantize_mxfp4", "dequantize"):
+        assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
+
+
+def test_collectives_on_the_emulated_kernels():
+    run = emulate("--maxfail=3", "tests/test_peer_kernels.py")
+    assert run.returncode == 0, run.stdout
+    for kernel in ("reduce_norm", "gather_norm"):
         assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
 
 

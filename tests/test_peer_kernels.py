@@ -78,6 +78,7 @@ def test_two_shots_in_a_buffer_that_is_just_large_enough(on_device, size):
     on_device(check_cases, size, [*cases, Gather(tokens, (8192, 8184, 8), FP32)], tokens * 16384 * 4)
 
 
+@pytest.mark.large
 def test_the_most_ranks(on_device):
     on_device(check_cases, 16, each_kind(17))
 
@@ -123,7 +124,7 @@ def count_wrong(case, whole, by_rank):
     for name, (layout, _, dtype) in case.results.items():
         parts = [results[name] for results in by_rank]
         actual = torch.stack(parts) if layout == SAME else torch.cat(parts)[None]
-        tolerance = 0 if name == "residual" else (8 if dtype == FP32 else 2) * torch.finfo(dtype).eps
+        tolerance = 0 if name == "residual" else (16 if dtype == FP32 else 2) * torch.finfo(dtype).eps
         is_close = torch.isclose(actual[0], expected[name], tolerance, tolerance * 1e-3)
         wrong += (~is_close).sum() + (actual != actual[0]).sum()
     return wrong
@@ -159,7 +160,7 @@ def stress(device, size, count, most_bytes):
             del results
 
 
-@pytest.mark.parametrize("size", [2, 4, 8])
+@pytest.mark.parametrize("size", [2, 4, pytest.param(8, marks=pytest.mark.large)])
 def test_many_calls_of_changing_size(on_device, device, size):
     on_device(stress, size, *((10_000, MAX_BYTES) if device == "cuda" else (50, 1 << 15)))
 

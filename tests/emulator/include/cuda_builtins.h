@@ -89,7 +89,8 @@ inline float flushed_exp2(float x) {
     return x < -126 ? 0 : x < 128 ? power : x * INFINITY;
 }
 
-/* glibc declares functions of these three names. */
+/* glibc declares functions of these names. */
+#define rsqrtf(x) (1 / sqrtf(x))
 #define __expf(x) flushed_exp2(1.4426950408889634f * (x))
 #define __log2f log2f
 #define __logf logf
