@@ -182,6 +182,28 @@ static void dropout_follows_the_shared_rule(void) {
     EXPECT(fails_with(tfan_attn_dropout_mask(&p, keep[0], &cpu), TFAN_INVALID, "dropout_p is nan"));
 }
 
+static void shares_and_what_peer_memory_takes(void) {
+    EXPECT(tfan_share_of(7, 2, 4).first == 4 && tfan_share_of(7, 2, 4).count == 2);
+    EXPECT(tfan_share_of(1, 3, 4).first == 1 && tfan_share_of(1, 3, 4).count == 0);
+    EXPECT(tfan_share_of(7, 0, 0).count == 0);
+
+    _Alignas(16) char buffer[16];
+    tfan_peers peers = {.ranks = 2, .buffers = {buffer}, .max_bytes = 96, .processors = 1};
+    EXPECT(fails_with(tfan_check_peers(&peers), TFAN_INVALID, "timeout is 0"));
+    peers.timeout_seconds = 1;
+    EXPECT(fails_with(tfan_check_peers(&peers), TFAN_INVALID, "rank 1's buffer"));
+    peers.buffers[1] = buffer;
+    tfan_reduce_norm_params p = {.norm = {.shape = {.rows = 3, .cols = 8}}};
+    EXPECT(tfan_reduce_norm_fits(&p, &peers));
+    EXPECT(fails_with(tfan_reduce_norm(&p, &peers, &cpu), TFAN_UNSUPPORTED, "only GPUs"));
+    p.norm.shape = (tfan_row_shape){.rows = 4, .cols = 8};
+    EXPECT(!tfan_reduce_norm_fits(&p, &peers));
+    p.norm.shape = (tfan_row_shape){.rows = 1, .cols = 12};
+    EXPECT(!tfan_reduce_norm_fits(&p, &peers));
+    peers.ranks = TFAN_MAX_PEERS + 1;
+    EXPECT(fails_with(tfan_check_peers(&peers), TFAN_INVALID, "17 ranks"));
+}
+
 int main(void) {
     rmsnorm_of_a_row();
     causal_attention_of_two_queries();
@@ -189,6 +211,7 @@ int main(void) {
     packed_attention_with_padding_all_around();
     gradients_of_a_shared_bias_and_a_sink();
     dropout_follows_the_shared_rule();
+    shares_and_what_peer_memory_takes();
     printf("%d failures\n", failures);
     return failures > 0;
 }

@@ -278,3 +278,21 @@ def test_graph_replay_on_new_values(ranks):
     cases = [*each_kind(7), Reduce("all", 3)]
     for case, *results in zip(cases, *ranks(2, "cuda").run(replay_graphs, cases), strict=True):
         case.check(results, with_gradients=False)
+
+
+@gpu
+def test_the_scaled_gemm_takes_the_quantised_result():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only sm_90 has a GEMM with 1 x 128 scales")
+    x, weight = torch.randn(20, 512, device="cuda").bfloat16(), torch.randn(256, 512, device="cuda")
+    data, _, scale, _ = turbofan.allreduce_residual_rmsnorm(x, x, x[0], (0,), block_quant_fp8=True)
+    weight, weight_scale = turbofan.quantize_fp8(weight, "blockwise_2d")
+    kinds = torch.nn.functional.ScalingType
+    product = torch.nn.functional.scaled_mm(
+        data, weight.t(), scale, kinds.BlockWise1x128, weight_scale.t(), kinds.BlockWise128x128
+    )
+    expected = (
+        turbofan.dequantize_fp8(data, scale, "blockwise")
+        @ turbofan.dequantize_fp8(weight, weight_scale, "blockwise_2d").t()
+    )
+    assert (product - expected).norm() < 5e-3 * expected.norm()
