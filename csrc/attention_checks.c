@@ -20,8 +20,7 @@ static int64_t key_rows(const tfan_attn_params *p) {
 
 static bool has_scores(const tfan_attn_params *p) { return query_rows(p) > 0 && p->seq_k > 0; }
 
-/* The shape of the scores, and whether it is packed. */
-static tfan_status check_score_shape(const tfan_attn_params *p) {
+tfan_status check_attn_score_shape(const tfan_attn_params *p) {
     REQUIRE(!p->queries.offsets == !p->keys.offsets, TFAN_INVALID,
             "only %s is given; a packed batch needs both cu_seqlens_q and cu_seqlens_k",
             p->queries.offsets ? "cu_seqlens_q" : "cu_seqlens_k");
@@ -40,7 +39,7 @@ static tfan_status check_row_count(const tfan_attn_params *p, int64_t heads) {
 
 static tfan_status check_problem(const tfan_attn_params *p, const tfan_device *device) {
     TRY(check_dtype("q", p->dtype));
-    TRY(check_score_shape(p));
+    TRY(check_attn_score_shape(p));
     TRY(check_size("k's number of heads", p->kv_heads, 0, INT32_MAX));
     TRY(check_size("q's head dim", p->dim, 1, ATTN_MAX_DIM));
     TRY(check_size("v's head dim", p->dim_v, 1, ATTN_MAX_DIM));
@@ -78,6 +77,11 @@ static tfan_status check_reach(const char *side, int64_t reach) {
     return success();
 }
 
+tfan_status check_attn_reaches(const tfan_attn_params *p) {
+    TRY(check_reach("left", p->reach_left));
+    return check_reach("right", p->reach_right);
+}
+
 static tfan_status check_not_packed(const tfan_attn_params *p, const char *name, const void *data) {
     REQUIRE(!data || !attn_is_packed(p), TFAN_INVALID,
             "%s cannot be used with a packed batch (cu_seqlens_q); pad the batch and give "
@@ -89,11 +93,11 @@ static tfan_status check_not_packed(const tfan_attn_params *p, const char *name,
 static tfan_status check_options(const tfan_attn_params *p) {
     TRY(check_factor("softmax_scale", p->scale));
     TRY(check_factor("softcap", p->softcap));
-    TRY(check_reach("left", p->reach_left));
-    TRY(check_reach("right", p->reach_right));
+    TRY(check_attn_reaches(p));
     TRY(check_not_packed(p, "mask", p->mask.data));
     TRY(check_not_packed(p, "bias", p->bias.data));
     TRY(check_not_packed(p, "return_attn_probs", p->probs));
+    REQUIRE(!p->shifts || !p->probs, TFAN_INVALID, "probs is given; with shifts it must be NULL");
     if (p->bias.data) TRY(check_dtype("bias", p->bias.dtype));
     REQUIRE(p->slopes_batch_stride >= 0, TFAN_INVALID,
             "alibi_slopes has batch stride %lld; it must not be negative",
@@ -176,7 +180,7 @@ tfan_status check_attn_bwd(const tfan_attn_bwd_params *p, const tfan_device *dev
 tfan_status check_attn_dropout_mask(const tfan_attn_params *p, const uint8_t *keep,
                                     const tfan_device *device) {
     TRY(check_call(p, device));
-    TRY(check_score_shape(p));
+    TRY(check_attn_score_shape(p));
     TRY(check_row_count(p, p->heads));
     REQUIRE(keep || !has_scores(p), TFAN_INVALID, "keep must not be NULL");
     return check_dropout(p);

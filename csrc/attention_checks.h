@@ -11,5 +11,9 @@ tfan_status check_attn_dropout_mask(const tfan_attn_params *p, const uint8_t *ke
 tfan_status check_attn_round_fp8(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
                                  const tfan_device *device);
 
+/* Parts of those: the shape of the scores and whether it is packed, and the window. */
+tfan_status check_attn_score_shape(const tfan_attn_params *p);
+tfan_status check_attn_reaches(const tfan_attn_params *p);
+
 /* Reads the offsets and lengths, which must be in host memory. It follows one of the above. */
 tfan_status check_attn_sequences(const tfan_attn_params *p);

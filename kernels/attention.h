@@ -5,6 +5,7 @@
 
 /* Leaves room in an int for a position plus a band's edge plus a tile. */
 #define ATTN_MAX_SEQ (1 << 29)
+#define ATTN_MAX_SHIFT (1 << 28)
 #define ATTN_MAX_DIM 256
 
 SHARED_FN int clamp_int(int value, int least, int most) {
@@ -65,8 +66,13 @@ SHARED_FN attn_window attn_window_of(const tfan_attn_params *p) {
     return window;
 }
 
-/* Query i < seq_q sees key j < seq_k when lowest <= j - i <= highest. A block of a longer problem,
- * such as a ring step, has its query offset minus its key offset added to both. */
+/* `shifts` is optional. Only a sequence with real rows is sure to have an entry. */
+SHARED_FN int attn_shift_of(const int32_t *shifts, int sequence, int real_rows) {
+    return shifts && real_rows > 0 ? clamp_int(shifts[sequence], -ATTN_MAX_SHIFT, ATTN_MAX_SHIFT)
+                                   : 0;
+}
+
+/* Query i < seq_q sees key j < seq_k when lowest <= j - i <= highest. */
 typedef struct {
     int seq_q, seq_k, lowest, highest;
 } attn_band;
@@ -74,6 +80,13 @@ typedef struct {
 SHARED_FN attn_band attn_band_of(attn_window window, int seq_q, int seq_k) {
     const attn_band band = {seq_q, seq_k, seq_k - seq_q - window.left,
                             seq_k - seq_q + window.right};
+    return band;
+}
+
+/* That of a block of a longer problem, such as a ring step. */
+SHARED_FN attn_band band_shifted(attn_band band, int shift) {
+    band.lowest -= shift;
+    band.highest -= shift;
     return band;
 }
 

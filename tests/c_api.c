@@ -204,6 +204,34 @@ static void shares_and_what_peer_memory_takes(void) {
     EXPECT(fails_with(tfan_check_peers(&peers), TFAN_INVALID, "17 ranks"));
 }
 
+static void a_ring_is_planned_and_merged(void) {
+    tfan_usp_params p = {.whole = {.batch = 1, .seq_q = 16, .seq_k = 16, .causal = true},
+                         .ulysses_size = 1,
+                         .ring_size = 2,
+                         .zigzag = true};
+    tfan_usp_step step;
+    EXPECT(tfan_usp_plan(&p, 1, &step).code == TFAN_OK && step.block_count == 1);
+    EXPECT(step.blocks[0].queries.first == 4 && step.received.count == 8 && step.sent.count == 4);
+    EXPECT(fails_with(tfan_usp_plan(&p, 2, &step), TFAN_INVALID, "number is 2"));
+    p.whole.seq_k = 6;
+    EXPECT(fails_with(tfan_usp_check(&p, &cpu), TFAN_INVALID, "k has 3 rows on each rank"));
+
+    float values[] = {1, 5, 9}, lses[] = {0, 0, logf(3)}, out[3], lse[3];
+    tfan_attn_merge_params merge = {
+        .parts = {{{values, 0, 1, 0}, lses, {0, 2}}, {{values + 2, 0, 1, 0}, lses + 2, {1, 1}}},
+        .out = {out, 0, 1, 0},
+        .lse = lse,
+        .batch = 1,
+        .seq = 3,
+        .heads = 1,
+        .dim = 1};
+    EXPECT(tfan_attn_merge(&merge, &cpu).code == TFAN_OK);
+    EXPECT(is_close(out[0], 1) && is_close(out[1], 8) && is_close(lse[1], logf(4)));
+    EXPECT(out[2] == 0 && lse[2] == -INFINITY);
+    merge.parts[1].rows.first = 3;
+    EXPECT(fails_with(tfan_attn_merge(&merge, &cpu), TFAN_INVALID, "must lie within 3"));
+}
+
 int main(void) {
     rmsnorm_of_a_row();
     causal_attention_of_two_queries();
@@ -212,6 +240,7 @@ int main(void) {
     gradients_of_a_shared_bias_and_a_sink();
     dropout_follows_the_shared_rule();
     shares_and_what_peer_memory_takes();
+    a_ring_is_planned_and_merged();
     printf("%d failures\n", failures);
     return failures > 0;
 }

@@ -78,6 +78,7 @@ static void plan_order(const tfan_attn_params *p, int blocks, bwd_plan *plan) {
     *schedule =
         plan_schedule(order, batch, sequences_abreast(p, batch),
                       args->kv_heads * args->splits / args->serial_heads, args->key_tiles, blocks);
+    schedule->in_order |= p->overlapped && plan->query_tiles > 0;
     if (order >= ORDER_RANKED)
         schedule->section_tiles = (int)ceil_div(
             p->causal ? 2 * blocks : blocks, max_i64(args->heads_per_split, 1) * schedule->abreast);
@@ -87,7 +88,7 @@ static void plan_order(const tfan_attn_params *p, int blocks, bwd_plan *plan) {
     if (schedule->leading_heads > 0) args->second_set = (int)plan->query_tiles;
     const attn_band band = attn_band_of(args->batch.window, (int)p->seq_q, (int)p->seq_k);
     const int first_second_key = schedule->units_per_leading_head * plan->main->key_tile;
-    if (!is_ragged(&args->batch))
+    if (!is_ragged(&args->batch) && !p->shifts)
         plan->first_twice_summed =
             band_query_begin(band, first_second_key) / plan->main->query_tile;
 }

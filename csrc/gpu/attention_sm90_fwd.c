@@ -103,6 +103,7 @@ static tfan_status plan_tiles(const tfan_attn_params *p, const attn_variant *var
     args->schedule =
         plan_schedule(order, (int)batch, sequences_abreast(p, (int)batch),
                       args->heads / partials->fold * partials->splits, (int)tiles, blocks);
+    args->schedule.in_order |= p->overlapped;
     return success();
 }
 

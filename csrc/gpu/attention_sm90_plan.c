@@ -35,7 +35,8 @@ tfan_status check_tile_count(int64_t tiles) {
 attn_batch batch_of(const tfan_attn_params *p) {
     return (attn_batch){{p->queries, (int)p->batch, (int)p->seq_q},
                         {p->keys, (int)p->batch, (int)p->seq_k},
-                        attn_window_of(p)};
+                        attn_window_of(p),
+                        p->shifts};
 }
 
 static bool has_aligned_rows(const tfan_attn_matrix *m, int element_bytes) {
@@ -50,6 +51,7 @@ attn_options options_of(const tfan_attn_params *p) {
         .bias = p->bias,
         .slopes = p->slopes,
         .slopes_batch_stride = p->slopes_batch_stride,
+        .shifts = p->shifts,
         .seeds = p->dropout > 0 ? p->seeds : NULL,
         .dropout = dropout_rule_of(p->dropout),
         .heads = (int)p->heads,

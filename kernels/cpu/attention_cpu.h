@@ -15,3 +15,5 @@ void attn_dropout_mask_cpu(const tfan_attn_params *p, uint8_t *keep, const tfan_
 
 void attn_round_fp8_cpu(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
                         const tfan_device *device);
+
+void attn_merge_cpu(const tfan_attn_merge_params *p, const tfan_device *device);

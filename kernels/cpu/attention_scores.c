@@ -91,7 +91,7 @@ static void apply_alibi(float *scores, const tile_pair *pair, int i) {
     const float slope =
         pair->p->slopes[s->number * pair->p->slopes_batch_stride + pair->queries.head];
     const int diagonal =
-        pair->queries.first + i + s->keys.length - s->queries.length - pair->keys.first;
+        pair->queries.first + i + s->keys.length - s->queries.length - s->shift - pair->keys.first;
     for (int j = 0; j < pair->keys.count; j++) scores[j] -= slope * (float)abs(j - diagonal);
 }
 

@@ -8,8 +8,10 @@
 sequence sequence_of(const tfan_attn_params *p, int number) {
     const attn_span queries = attn_span_of(&p->queries, (int)p->batch, (int)p->seq_q, number);
     const attn_span keys = attn_span_of(&p->keys, (int)p->batch, (int)p->seq_k, number);
-    return (sequence){number, attn_is_packed(p) ? 0 : number, queries, keys,
-                      attn_band_of(attn_window_of(p), queries.length, keys.length)};
+    const attn_band band = attn_band_of(attn_window_of(p), queries.length, keys.length);
+    const int batch = attn_is_packed(p) ? 0 : number;
+    const int shift = attn_shift_of(p->shifts, number, queries.length);
+    return (sequence){number, batch, queries, keys, band_shifted(band, shift), shift};
 }
 
 typedef struct {

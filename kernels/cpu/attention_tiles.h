@@ -22,6 +22,7 @@ typedef struct {
     int batch;  /* its index in the tensors' first dimension */
     attn_span queries, keys;
     attn_band band;
+    int shift;
 } sequence;
 
 /* Up to TILE consecutive rows of one head of one sequence: `count` real ones, then `padding`. */

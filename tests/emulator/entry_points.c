@@ -1,5 +1,5 @@
 /* The library's attention functions. They send 16-bit calls to the emulated GPU, whose memory is
- * the CPU's. The build renames the product's own from tfan_attn_* to product_attn_*. */
+ * the CPU's. The build renames the product's own from tfan_* to product_*. */
 #include <string.h>
 
 #include "turbofan.h"
@@ -12,6 +12,9 @@ __typeof__(tfan_attn_fwd_workspace) product_attn_fwd_workspace;
 __typeof__(tfan_attn_fwd) product_attn_fwd;
 __typeof__(tfan_attn_bwd_workspace) product_attn_bwd_workspace;
 __typeof__(tfan_attn_bwd) product_attn_bwd;
+__typeof__(tfan_attn_merge) product_attn_merge;
+__typeof__(tfan_usp_describe) product_usp_describe;
+__typeof__(tfan_usp_order) product_usp_order;
 
 static const tfan_device GPU = {.kind = TFAN_GPU};
 
@@ -63,4 +66,19 @@ tfan_status tfan_attn_bwd_workspace(const tfan_attn_bwd_params *p, const tfan_de
 tfan_status tfan_attn_bwd(const tfan_attn_bwd_params *p, const tfan_device *device,
                           tfan_workspace workspace) {
     return product_attn_bwd(p, device_for(p ? &p->fwd : NULL, device), poisoned(workspace));
+}
+
+/* The kernels around a ring's blocks take every dtype. */
+tfan_status tfan_attn_merge(const tfan_attn_merge_params *p, const tfan_device *device) {
+    return product_attn_merge(p, device ? &GPU : NULL);
+}
+
+tfan_status tfan_usp_describe(const tfan_usp_params *p, const tfan_usp_block *block,
+                              const tfan_usp_tables *tables, const tfan_device *device) {
+    return product_usp_describe(p, block, tables, device ? &GPU : NULL);
+}
+
+tfan_status tfan_usp_order(const tfan_usp_params *p, bool of_keys, int32_t *order,
+                           const tfan_device *device) {
+    return product_usp_order(p, of_keys, order, device ? &GPU : NULL);
 }

@@ -13,6 +13,7 @@ typedef struct {
 typedef struct {
     batch_side queries, keys;
     attn_window window;
+    const int32_t *shifts; /* optional */
 } attn_batch;
 
 typedef struct {
@@ -28,6 +29,11 @@ SHARED_FN attn_sequence sequence_of(const attn_batch *batch, int index) {
     const attn_sequence sequence = {index, side_span(&batch->queries, index),
                                     side_span(&batch->keys, index)};
     return sequence;
+}
+
+SHARED_FN attn_band band_of(const attn_batch *batch, const attn_sequence *s) {
+    return band_shifted(attn_band_of(batch->window, s->queries.length, s->keys.length),
+                        attn_shift_of(batch->shifts, s->index, s->queries.length));
 }
 
 /* A sequence's coordinate in the tensors' first dimension. */

@@ -24,7 +24,7 @@ DEVICE_FN void describe_work(const attn_bwd_args *a, BWD_SHARED *s, unsigned rep
     work->split = (int)(head % a->splits);
     work->key = cursor->rank * KEY_TILE;
     work->keys = cursor->sequence.keys;
-    work->band = attn_band_of(a->batch.window, cursor->sequence.queries.length, work->keys.length);
+    work->band = band_of(&a->batch, &cursor->sequence);
 
     const int begin = band_query_begin(work->band, work->key);
     const int end = band_query_end(work->band, min(work->key + KEY_TILE, work->band.seq_k) - 1);

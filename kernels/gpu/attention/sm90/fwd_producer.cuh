@@ -20,8 +20,7 @@ DEVICE_FN const mark_word *describe_work(const attn_fwd_args *a, const FWD_SHARE
     const schedule_cursor *cursor = &s->cursor;
     const unsigned splits = FWD_SHARED::HAS_PARTIALS ? a->partials.splits : 1;
     const int tile = cursor->tiles - 1 - cursor->rank, query = tile * QUERY_TILE;
-    const attn_band band = attn_band_of(a->batch.window, cursor->sequence.queries.length,
-                                        cursor->sequence.keys.length);
+    const attn_band band = band_of(&a->batch, &cursor->sequence);
     work->sequence = cursor->sequence.index;
     work->batch = tensor_batch(&a->batch, work->sequence);
     work->head = (int)(cursor->head / splits) * (KIND == KIND_GENERAL ? a->partials.fold : 1);

@@ -51,7 +51,8 @@ typedef struct {
     tfan_attn_matrix mask, bias;
     const float *slopes;
     int64_t slopes_batch_stride;
-    const int64_t *seeds; /* NULL without dropout */
+    const int32_t *shifts; /* the batch's */
+    const int64_t *seeds;  /* NULL without dropout */
     dropout_rule dropout;
     int heads;
     float bias_factor;     /* positive */

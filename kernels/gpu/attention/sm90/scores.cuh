@@ -109,7 +109,8 @@ template <bool TRANSPOSED, int COUNT>
 DEVICE_FN void subtract_distances(float (&scores)[COUNT], const attn_options *o,
                                   score_block block) {
     const float slope = LOG2_E * o->slopes[block.sequence * o->slopes_batch_stride + block.head];
-    const int ahead = block.key - (block.query + block.seq_k - block.seq_q);
+    const int ahead = block.key - (block.query + block.seq_k - block.seq_q) +
+                      attn_shift_of(o->shifts, block.sequence, block.seq_q);
     const int lane = fresh_lane_index();
     const int column_less_row = lane % 4 * 2 - lane / 4;
     const float first = (float)((TRANSPOSED ? -ahead : ahead) + column_less_row);

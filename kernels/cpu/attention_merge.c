@@ -1,0 +1,27 @@
+/* Merges the blocks of a ring, a row at a time. */
+#include "attention_merge.h"
+
+#include "attention_cpu.h"
+#include "elements.h"
+#include "tasks.h"
+
+static void merge_one_row(const void *argument, int64_t number) {
+    const tfan_attn_merge_params *p = argument;
+    const merge_row row = merge_row_at(p, number);
+    float weights[MERGE_TERMS], values[ATTN_MAX_DIM], sum[ATTN_MAX_DIM] = {0};
+    merge_weights(weights, p, row, true);
+    for (int term = 0; term < MERGE_TERMS; term++) {
+        const tfan_attn_part *part = merge_term(p, term);
+        const tfan_dtype dtype = part == &p->earlier ? TFAN_F32 : p->dtype;
+        if (!part_covers(part, row)) continue;
+        widen(values, part_row(part, dtype, row), dtype, p->dim);
+        for (int i = 0; i < p->dim; i++) sum[i] += weights[term] * values[i];
+    }
+    const int64_t offset = attn_offset(&p->out, row.batch, row.position, row.head);
+    narrow(element_at(p->out.data, p->out_dtype, offset), p->out_dtype, sum, p->dim);
+}
+
+void attn_merge_cpu(const tfan_attn_merge_params *p, const tfan_device *device) {
+    const tfan_row_shape shape = {.rows = p->batch * p->seq * p->heads, .cols = p->dim};
+    run_rows(device, &shape, merge_one_row, p);
+}
