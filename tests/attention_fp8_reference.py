@@ -127,10 +127,11 @@ def given_forward(problem, actual, exact):
     return problem | {"dout": dout * factor.mT[..., None], "dlse": dlse * factor}
 
 
-def check_fp8(problem):
+def check_fp8(problem, actual=None):
     """Holds every element of every result to float64 attention on the rounded inputs, and returns them."""
-    with Watcher():
-        actual = run(problem, attend_fp8)
+    if actual is None:
+        with Watcher():
+            actual = run(problem, attend_fp8)
     quantised = with_rounded_inputs(problem)
     if backward_runs_on_fp8_cores(problem):
         quantised = with_rounded_inputs(quantised, ["dout"])

@@ -141,7 +141,9 @@ FP8_CONFIG_TYPES = {"Float8QuantConfig", "Format", "ScaleDtype", "ScalingGranula
 
 # test_collectives.py has these, which need a group.
 COLLECTIVES = {"allreduce_residual_rmsnorm", "reducescatter_residual_rmsnorm", "allgather_dual_rmsnorm"}
-ELSEWHERE = COLLECTIVES | {"enable_peer_memory", "attention_backend"}
+# And test_usp_features.py these.
+USP = {"flash_attn_usp_func", "flash_attn_fp8_usp_func", "flash_attn_varlen_usp_func"}
+ELSEWHERE = COLLECTIVES | USP | {"enable_peer_memory", "attention_backend"}
 
 
 def test_every_public_operator_is_listed():

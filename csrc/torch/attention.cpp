@@ -1,7 +1,7 @@
-// The public attention operators. They differ only in how q, k and v arrive.
+// The public attention operators. They differ only in how q, k and v arrive, and on how many ranks.
 #include <ATen/ops/randint.h>
 
-#include "attention_autograd.h"
+#include "usp_autograd.h"
 
 namespace turbofan {
 namespace {
@@ -18,6 +18,7 @@ struct Request {
     Operands operands;
     Settings settings;
     bool wants_lse, wants_probs;
+    std::optional<Grid> grid;
 };
 
 // A kernel that takes `Function`'s arguments after the first, and then OPTIONS.
@@ -76,7 +77,9 @@ std::vector<Tensor> attend(Request &request) {
             at::randint_symint(std::numeric_limits<int64_t>::max(),
                                {x.sequences(), x.q.sym_size(-2)}, x.q.options().dtype(at::kLong));
     }
-    auto [out, lse, probs] = dispatch_attn_fwd(x, request.settings, request.wants_probs);
+    auto [out, lse, probs] =
+        request.grid ? attend_over_ranks(x, request.settings, *request.grid, request.wants_lse)
+                     : dispatch_attn_fwd(x, request.settings, request.wants_probs);
     std::vector<Tensor> results{out};
     if (request.wants_lse) results.push_back(lse);
     if (request.wants_probs) results.push_back(probs);
@@ -125,6 +128,31 @@ struct InFp8<Function> {
     }
 };
 
+// What OverRanks puts after an operator's inputs.
+constexpr const char *GROUPS = "str ulysses_group, int ulysses_rank, int ulysses_size, "
+                               "str ring_group, int ring_rank, int ring_size, str layout";
+
+template <auto Function> struct OverRanks;
+
+template <typename... Inputs, std::vector<Tensor> (*Function)(Request &, Inputs...)>
+struct OverRanks<Function> {
+    static std::vector<Tensor> call(Request &request, Inputs... inputs,
+                                    std::string_view ulysses_group, int64_t ulysses_rank,
+                                    int64_t ulysses_size, std::string_view ring_group,
+                                    int64_t ring_rank, int64_t ring_size, std::string_view layout) {
+        TORCH_CHECK_VALUE(layout == "contiguous" || layout == "zigzag", "layout is '", layout,
+                          "'; it must be 'contiguous' or 'zigzag'");
+        TORCH_CHECK_VALUE(!request.wants_probs,
+                          "return_attn_probs is True; under USP it must be False");
+        const Grid grid{{ulysses_group, ulysses_rank, ulysses_size},
+                        {ring_group, ring_rank, ring_size},
+                        layout == "zigzag"};
+        check_grid(request.operands, grid);
+        if (grid.ulysses.size > 1 || grid.ring.size > 1) request.grid = grid;
+        return Function(request, std::forward<Inputs>(inputs)...);
+    }
+};
+
 // A tensor with the shape and dtype that autocast would give `t`, and no contents.
 Tensor as_autocast_would(const Tensor &t) {
     const c10::DeviceType device = t.device().type();
@@ -153,9 +181,16 @@ void define_public(torch::Library &library, const char *name, const char *inputs
     library.impl(name, TORCH_FN(WithOptions<Function>::kernel));
 }
 
+template <auto Function>
+void define_usp(torch::Library &library, const char *name, const char *inputs) {
+    define_public<OverRanks<Function>::call>(library, name, c10::str(inputs, ", ", GROUPS).c_str());
+}
+
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define_attention_helpers(library);
-    define_public<flash_attn_func>(library, "flash_attn_func", "Tensor q, Tensor k, Tensor v");
+    define_usp_helpers(library);
+    const char *dense_inputs = "Tensor q, Tensor k, Tensor v";
+    define_public<flash_attn_func>(library, "flash_attn_func", dense_inputs);
     define_public<flash_attn_qkvpacked_func>(library, "flash_attn_qkvpacked_func", "Tensor qkv");
     define_public<flash_attn_kvpacked_func>(library, "flash_attn_kvpacked_func",
                                             "Tensor q, Tensor kv");
@@ -163,10 +198,14 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
         "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
         "SymInt max_seqlen_q, SymInt max_seqlen_k";
     define_public<flash_attn_varlen_func>(library, "flash_attn_varlen_func", varlen_inputs);
-    define_public<InFp8<flash_attn_func>::call>(library, "flash_attn_fp8_func",
-                                                "Tensor q, Tensor k, Tensor v");
+    define_public<InFp8<flash_attn_func>::call>(library, "flash_attn_fp8_func", dense_inputs);
     define_public<InFp8<flash_attn_varlen_func>::call>(library, "_flash_attn_varlen_fp8_func",
                                                        varlen_inputs);
+    define_usp<flash_attn_func>(library, "flash_attn_usp_func", dense_inputs);
+    define_usp<flash_attn_varlen_func>(library, "flash_attn_varlen_usp_func", varlen_inputs);
+    define_usp<InFp8<flash_attn_func>::call>(library, "flash_attn_fp8_usp_func", dense_inputs);
+    define_usp<InFp8<flash_attn_varlen_func>::call>(library, "_flash_attn_varlen_fp8_usp_func",
+                                                    varlen_inputs);
     define_public<attention_backend>(
         library, "attention_backend",
         "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None",

@@ -40,6 +40,9 @@ struct Problem {
     const Settings &settings;
     Tensor q, k, v, out, lse;
     Tensor probs; // optional
+    // A block of a ring runs beside an exchange, and its backward has the whole ring's out and lse.
+    bool is_block = false;
+    OptionalTensor shifts; // as in tfan_attn_params
 
     [[nodiscard]] float scale() const {
         return static_cast<float>(
@@ -60,6 +63,9 @@ struct Backend {
 };
 
 extern const Backend native_backend, unfused_backend, cudnn_backend;
+
+// A window of INT64_MAX is as unbounded as one of -1.
+inline int64_t reach_of(int64_t window) { return window < INT64_MAX ? window + 1 : 0; }
 
 // Whether "auto" picks cuDNN.
 bool cudnn_is_preferred(const Problem &problem);

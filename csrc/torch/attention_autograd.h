@@ -49,7 +49,8 @@ inline Results dispatch_attn_fwd(const Operands &x, const Settings &s, bool want
     return Flat<attn_fwd>::dispatch("turbofan::_attn_fwd", x, s, wants_probs);
 }
 
-struct Attention : torch::autograd::Function<Attention> {
+// What a backward needs of its call.
+struct SavedCall {
     static constexpr std::array OPTIONAL_OPERANDS{
         &Operands::k,         &Operands::v,         &Operands::bias,     &Operands::sink,
         &Operands::mask,      &Operands::slopes,    &Operands::seed,     &Operands::offsets_q,
@@ -57,6 +58,37 @@ struct Attention : torch::autograd::Function<Attention> {
     using SavedSettings = std::tuple<double, std::optional<double>, bool, int64_t, int64_t, double,
                                      bool, bool, std::string, bool>;
 
+    Operands x;
+    Settings s;
+    Tensor out, lse;
+    Wanted wanted{};
+
+    static void save(AutogradContext *ctx, const Operands &x, const Settings &s, const Tensor &out,
+                     const Tensor &lse) {
+        variable_list saved{out, lse, x.q};
+        for (const auto member : OPTIONAL_OPERANDS) saved.push_back((x.*member).value_or(Tensor()));
+        ctx->save_for_backward(std::move(saved));
+        ctx->saved_data["settings"] =
+            SavedSettings(s.dropout, s.scale, s.causal, s.window_left, s.window_right, s.softcap,
+                          s.bias_before_scale, s.deterministic, s.backend, s.fp8);
+    }
+
+    explicit SavedCall(AutogradContext *ctx)
+        : s(std::apply([](const auto &...fields) { return Settings{fields...}; },
+                       ctx->saved_data["settings"].to<SavedSettings>())) {
+        const variable_list saved = ctx->get_saved_variables();
+        out = saved[0];
+        lse = saved[1];
+        x.q = saved[2];
+        for (size_t i = 0; i < OPTIONAL_OPERANDS.size(); i++)
+            x.*OPTIONAL_OPERANDS[i] = if_defined(saved[3 + i]);
+        // Autograd numbers only the inputs that were given.
+        for (size_t i = 0, edge = 0; i < wanted.size(); i++)
+            wanted[i] = saved[2 + i].defined() && ctx->needs_input_grad(edge++);
+    }
+};
+
+struct Attention : torch::autograd::Function<Attention> {
     // The first five are x's differentiable tensors again, where autograd can see them.
     static variable_list forward(AutogradContext *ctx, const Tensor &, const OptionalTensor &,
                                  const OptionalTensor &, const OptionalTensor &,
@@ -64,12 +96,7 @@ struct Attention : torch::autograd::Function<Attention> {
                                  bool wants_probs) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
         auto [out, lse, probs] = dispatch_attn_fwd(x, s, wants_probs);
-        variable_list saved{out, lse, x.q};
-        for (const auto member : OPTIONAL_OPERANDS) saved.push_back((x.*member).value_or(Tensor()));
-        ctx->save_for_backward(std::move(saved));
-        ctx->saved_data["settings"] =
-            SavedSettings(s.dropout, s.scale, s.causal, s.window_left, s.window_right, s.softcap,
-                          s.bias_before_scale, s.deterministic, s.backend, s.fp8);
+        SavedCall::save(ctx, x, s, out, lse);
         ctx->set_materialize_grads(false);
         if (!wants_probs) return {out, lse};
         ctx->mark_non_differentiable({probs});
@@ -77,18 +104,7 @@ struct Attention : torch::autograd::Function<Attention> {
     }
 
     static variable_list backward(AutogradContext *ctx, const variable_list &grads) {
-        const variable_list saved = ctx->get_saved_variables();
-        const Tensor &out = saved[0], &lse = saved[1];
-        Operands x{saved[2]};
-        for (size_t i = 0; i < OPTIONAL_OPERANDS.size(); i++)
-            x.*OPTIONAL_OPERANDS[i] = if_defined(saved[3 + i]);
-        const Settings s = std::apply([](const auto &...fields) { return Settings{fields...}; },
-                                      ctx->saved_data["settings"].to<SavedSettings>());
-
-        // Autograd numbers only the inputs that were given.
-        Wanted wanted{};
-        for (size_t i = 0, edge = 0; i < wanted.size(); i++)
-            wanted[i] = saved[2 + i].defined() && ctx->needs_input_grad(edge++);
+        const auto [x, s, out, lse, wanted] = SavedCall(ctx);
         auto [dq, dk, dv, dbias, dsink] = Flat<attn_bwd>::dispatch(
             "turbofan::_attn_bwd", x, s, out, lse,
             grads[0].defined() ? grads[0] : at::zeros_like(out), if_defined(grads[1]), wanted);
@@ -113,15 +129,28 @@ template <typename Cast> Operands with_qkv_cast(Operands x, const Cast &cast) {
     return x;
 }
 
-template <c10::DeviceType Device>
-Results attn_fwd_autocast(const Operands &x, const Settings &s, bool wants_probs) {
-    const c10::impl::ExcludeDispatchKeyGuard below_autocast(
-        at::autocast::get_autocast_dispatch_key_from_device_type(Device));
-    const auto cast = [](const Tensor &t) {
-        return at::autocast::cached_cast(at::autocast::get_autocast_dtype(Device), t, Device);
-    };
-    return dispatch_attn_fwd(with_qkv_cast(x, cast), s, wants_probs);
-}
+// Calls `Dispatch` on q, k and v in autocast's dtype.
+template <auto Dispatch> struct Autocast;
+
+template <typename Result, typename... Rest,
+          Result (*Dispatch)(const Operands &, const Settings &, Rest...)>
+struct Autocast<Dispatch> {
+    template <c10::DeviceType Device>
+    static Result kernel(const Operands &x, const Settings &s, Rest... rest) {
+        const c10::impl::ExcludeDispatchKeyGuard below_autocast(
+            at::autocast::get_autocast_dispatch_key_from_device_type(Device));
+        const auto cast = [](const Tensor &t) {
+            return at::autocast::cached_cast(at::autocast::get_autocast_dtype(Device), t, Device);
+        };
+        return Dispatch(with_qkv_cast(x, cast), s, rest...);
+    }
+
+    static void implement(torch::Library &library, const char *name) {
+        library.impl(name, c10::DispatchKey::AutocastCPU, TORCH_FN(Flat<kernel<at::kCPU>>::kernel));
+        library.impl(name, c10::DispatchKey::AutocastCUDA,
+                     TORCH_FN(Flat<kernel<at::kCUDA>>::kernel));
+    }
+};
 
 inline void define_attention_helpers(torch::Library &library) {
     define(library, c10::str("_attn_fwd(", FLAT_ARGUMENTS,
@@ -129,10 +158,7 @@ inline void define_attention_helpers(torch::Library &library) {
                         .c_str());
     implement<Flat<attn_fwd>::kernel, Flat<attn_fwd_meta>::kernel>(library, "_attn_fwd");
     implement_autograd<Flat<attn_fwd_autograd>::kernel>(library, "_attn_fwd");
-    library.impl("_attn_fwd", c10::DispatchKey::AutocastCPU,
-                 TORCH_FN(Flat<attn_fwd_autocast<at::kCPU>>::kernel));
-    library.impl("_attn_fwd", c10::DispatchKey::AutocastCUDA,
-                 TORCH_FN(Flat<attn_fwd_autocast<at::kCUDA>>::kernel));
+    Autocast<dispatch_attn_fwd>::implement(library, "_attn_fwd");
 
     define(library, c10::str("_attn_bwd(", FLAT_ARGUMENTS,
                              ", Tensor out, Tensor lse, Tensor dout, Tensor? dlse, bool[5] wanted) "

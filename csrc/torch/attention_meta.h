@@ -170,33 +170,42 @@ inline void check_attention(const Operands &x, const Settings &s, bool wants_pro
 // Some of a tensor's dimensions before the last.
 using Dimensions = c10::SmallVector<int64_t, 4>;
 
-// Dense, with the sizes that `dims` have in `like` and then `head_dim`, in the memory order that
-// they have there. Expanded dimensions go outermost.
-inline Tensor empty_in_order_of(const Tensor &like, const Dimensions &dims,
-                                const c10::SymInt &head_dim) {
+// The places of `dims`, and then of the head dim, from outermost to innermost in `like`'s memory.
+// Expanded dimensions go outermost.
+inline c10::DimVector memory_order(const Tensor &like, const Dimensions &dims) {
     const auto is_outside = [&](int64_t a, int64_t b) {
         const c10::SymInt first = like.sym_stride(dims[a]), second = like.sym_stride(dims[b]);
         if (TORCH_GUARD_OR_FALSE(second.sym_eq(0))) return false;
         return TORCH_GUARD_OR_FALSE(first.sym_eq(0)) || TORCH_GUARD_OR_FALSE(first.sym_gt(second));
     };
     const auto count = static_cast<int64_t>(dims.size());
-    c10::SymDimVector shape;
     c10::DimVector order;
     for (int64_t i = 0; i < count; i++) {
-        shape.push_back(like.sym_size(dims[i]));
         order.push_back(i);
         for (int64_t j = i; j > 0 && is_outside(order[j], order[j - 1]); j--)
             std::swap(order[j], order[j - 1]);
     }
-    shape.push_back(head_dim);
     order.push_back(count);
-    return at::empty_permuted_symint(shape, order, like.options());
+    return order;
+}
+
+// Dense, with the sizes that `dims` have in `like` and then `head_dim`, in their memory order.
+inline Tensor empty_in_order_of(const Tensor &like, const Dimensions &dims,
+                                const c10::SymInt &head_dim) {
+    c10::SymDimVector shape;
+    for (const int64_t dim : dims) shape.push_back(like.sym_size(dim));
+    shape.push_back(head_dim);
+    return at::empty_permuted_symint(shape, memory_order(like, dims), like.options());
+}
+
+inline Dimensions leading_dimensions(const Tensor &t) {
+    Dimensions dims(t.dim() - 1);
+    std::iota(dims.begin(), dims.end(), 0);
+    return dims;
 }
 
 inline Tensor empty_in_order_of(const Tensor &like) {
-    Dimensions dims(like.dim() - 1);
-    std::iota(dims.begin(), dims.end(), 0);
-    return empty_in_order_of(like, dims, like.sym_size(-1));
+    return empty_in_order_of(like, leading_dimensions(like), like.sym_size(-1));
 }
 
 // Those of q that the output has too.

@@ -14,9 +14,6 @@ tfan_attn_matrix matrix_of(const Tensor &t) {
     return {data_of(t), dtype_of(t), stride(-4), stride(-3), stride(-2), stride(-1)};
 }
 
-// A window of INT64_MAX is as unbounded as one of -1.
-int64_t reach_of(int64_t window) { return window < INT64_MAX ? window + 1 : 0; }
-
 // Makes params, and keeps alive the copies that they point to.
 class Params {
   public:
@@ -47,6 +44,8 @@ class Params {
         p.sink = dense<float>(x.sink);
         p.slopes = dense<float>(x.slopes);
         p.slopes_batch_stride = x.slopes && x.slopes->dim() == 2 ? p.heads : 0;
+        p.shifts = dense<int32_t>(problem_.shifts);
+        p.overlapped = problem_.is_block;
         return p;
     }
 

@@ -55,15 +55,19 @@ inline Problem as_backend_takes(const Backend &backend, Problem problem) {
     return problem;
 }
 
-inline Results attn_fwd(const Operands &x, const Settings &s, bool wants_probs) {
-    auto [out, lse, probs] = attn_fwd_meta(x, s, wants_probs);
-    const Problem problem = problem_of(x, s, out, lse, probs);
-    const Backend &backend = backend_for(problem);
-    if (&backend == &unfused_backend && requested_backend(s) == "auto")
+inline void run_forward(const Backend &backend, const Problem &problem) {
+    if (&backend == &unfused_backend && requested_backend(problem.settings) == "auto") {
         TORCH_WARN_ONCE(
             "turbofan runs float32 attention on a GPU unfused, in quadratic memory. Cast "
             "q, k and v to bfloat16 or float16, use autocast, or pass backend='unfused'.");
+    }
     backend.forward(as_backend_takes(backend, problem));
+}
+
+inline Results attn_fwd(const Operands &x, const Settings &s, bool wants_probs) {
+    auto [out, lse, probs] = attn_fwd_meta(x, s, wants_probs);
+    const Problem problem = problem_of(x, s, out, lse, probs);
+    run_forward(backend_for(problem), problem);
     return {out, lse, probs};
 }
 

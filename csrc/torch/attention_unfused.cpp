@@ -91,7 +91,7 @@ class Weights {
 
     explicit Weights(const Problem &problem) : problem_(problem) {
         if (s_.dropout > 0) dropped_ = kept_pairs(problem, s_.dropout).logical_not_();
-        const Tensor ahead = by_key(keys.from_end).sub(by_query(queries.from_end));
+        const Tensor ahead = by_key(keys.from_end).sub(by_query(shifted(queries.from_end)));
         scores = scores_of_all_pairs(ahead).masked_fill_(hidden_pairs(ahead), HIDDEN);
         if (x_.sink) {
             const Tensor sink = x_.sink->to(at::kFloat)
@@ -120,6 +120,14 @@ class Weights {
     }
 
   private:
+    [[nodiscard]] Tensor shifted(const Tensor &of_queries) const {
+        if (!problem_.shifts) return of_queries;
+        const Tensor &shifts = *problem_.shifts;
+        return of_queries.sub(x_.is_varlen()
+                                  ? at::constant_pad_nd(shifts, {1, 1}).take(queries.sequence)
+                                  : shifts.unsqueeze(1));
+    }
+
     Tensor scores_of_all_pairs(const Tensor &ahead) {
         Tensor result = q.matmul(k.mT()).mul_(problem_.scale());
         if (s_.softcap > 0) {
@@ -163,7 +171,9 @@ void forward(const Problem &problem) {
 }
 
 void backward(const Problem &problem, const Gradients &g) {
-    const Weights w(problem);
+    Weights w(problem);
+    if (problem.is_block)
+        w.weights = w.scores.sub(problem.lse.unsqueeze(3)).exp_().where(w.visible, 0);
     const Settings &s = problem.settings;
     const Tensor dout = w.queries.heads_first(g.dout);
     if (g.dv.defined()) g.dv.copy_(w.summed_over_groups(w.drop(w.weights).mT().matmul(dout)));
@@ -171,7 +181,10 @@ void backward(const Problem &problem, const Gradients &g) {
 
     Tensor dweights = w.drop(dout.matmul(w.v.mT()));
     if (problem.given.sink) dweights = at::constant_pad_nd(dweights, {0, 1});
-    Tensor dscores = softmax_gradient(dweights, w.weights);
+    Tensor dscores = problem.is_block
+                         ? dweights.sub(dout.mul(w.queries.heads_first(problem.out)).sum(3, true))
+                               .mul_(w.weights)
+                         : softmax_gradient(dweights, w.weights);
     if (g.dlse.defined()) dscores.addcmul_(g.dlse.unsqueeze(3), w.weights);
     dscores.masked_fill_(w.visible.logical_not(), 0);
     if (g.dsink.defined()) g.dsink.copy_(dscores.select(3, w.seq_k).sum(at::IntArrayRef{0, 2}));

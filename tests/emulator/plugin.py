@@ -12,6 +12,8 @@ import pytest
 
 # The binding asks for libturbofan.so by its soname, and gets the first that was loaded: this one.
 library = ctypes.CDLL(os.environ["TURBOFAN_EMULATOR_LIBRARY"])
+# So do the processes that tests start as ranks.
+os.environ["LD_PRELOAD"] = f"{os.environ.get('LD_PRELOAD', '')} {os.environ['TURBOFAN_EMULATOR_LIBRARY']}"
 library.emulator_configure.argtypes = [ctypes.c_int, ctypes.c_uint64]
 library.emulator_launches.restype = library.emulator_faults.restype = ctypes.c_int64
 library.emulator_launch_table.restype = ctypes.c_char_p

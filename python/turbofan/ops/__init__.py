@@ -24,6 +24,7 @@ from ._norm import (
 from ._peer_memory import enable_peer_memory
 from ._quantize import dequantize_fp8, dequantize_mxfp4, quantize_fp8, quantize_mxfp4
 from ._softmax import scaled_softmax
+from ._usp import flash_attn_fp8_usp_func, flash_attn_usp_func, flash_attn_varlen_usp_func
 
 __all__ = [
     "Float8QuantConfig",
@@ -40,10 +41,13 @@ __all__ = [
     "dual_rmsnorm",
     "enable_peer_memory",
     "flash_attn_fp8_func",
+    "flash_attn_fp8_usp_func",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
+    "flash_attn_usp_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_usp_func",
     "fp8_linear",
     "fused_add_rmsnorm",
     "gemma_add_rmsnorm",

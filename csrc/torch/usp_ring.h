@@ -1,0 +1,255 @@
+// Runs the ring that tfan_usp_plan lays out. Queries stay where they are. Keys come straight from
+// the rank that holds them, a step ahead of their use, and their gradients go straight back during
+// the next step.
+#pragma once
+
+#include <span>
+
+#include "usp_exchange.h"
+#include "usp_merge.h"
+
+namespace turbofan {
+
+// The unsplit call as the C library takes it.
+class Plan {
+  public:
+    // `rows_q` and `rows_k` are those of a shard, and `x` has the held heads' seeds.
+    Plan(const Operands &x, const Settings &s, const Grid &g, int64_t rows_q, int64_t rows_k)
+        : call_(x.q), ints_(x.q.options().dtype(at::kInt)) {
+        TORCH_CHECK_VALUE(std::max(g.ulysses.size, g.ring.size) <= INT32_MAX, "the groups have ",
+                          g.ulysses.size, " and ", g.ring.size,
+                          " ranks; each must have fewer than 2^31");
+        static const float present = 0;
+        const int64_t ranks = g.ulysses.size * g.ring.size;
+        p_ = {.whole = {.batch = x.sequences().expect_int(),
+                        .seq_q = rows_q * ranks,
+                        .seq_k = rows_k * ranks,
+                        .heads = x.q.size(-2),
+                        .causal = s.causal,
+                        .queries = {dense<int32_t>(x.offsets_q), dense<int32_t>(x.lengths_q)},
+                        .keys = {dense<int32_t>(x.offsets_k), dense<int32_t>(x.lengths_k)},
+                        .reach_left = reach_of(s.window_left),
+                        .reach_right = reach_of(s.window_right),
+                        .slopes = x.slopes ? &present : nullptr,
+                        .sink = x.sink ? &present : nullptr,
+                        .seeds = s.dropout > 0 ? dense<int64_t>(x.seed) : nullptr},
+              .ulysses_size = static_cast<int>(g.ulysses.size),
+              .ring_size = static_cast<int>(g.ring.size),
+              .ring_rank = static_cast<int>(g.ring.rank),
+              .zigzag = g.zigzag,
+              .same_sequences = g.same_sequences};
+        raise_unless_ok(tfan_usp_check(&p_, &call_.device));
+    }
+
+    // [2, held rows], as tfan_usp_order gives it.
+    [[nodiscard]] Tensor order(bool of_keys) const {
+        Tensor order =
+            at::empty({2, (of_keys ? p_.whole.seq_k : p_.whole.seq_q) / p_.ring_size}, ints_);
+        raise_unless_ok(tfan_usp_order(&p_, of_keys, order.data_ptr<int32_t>(), &call_.device));
+        return order;
+    }
+
+    [[nodiscard]] std::vector<tfan_usp_step> steps() const {
+        std::vector<tfan_usp_step> steps(p_.ring_size);
+        for (int i = 0; i < p_.ring_size; i++) raise_unless_ok(tfan_usp_plan(&p_, i, &steps[i]));
+        return steps;
+    }
+
+    // Gives `x` the block's own sequences and seeds, and returns its shifts.
+    OptionalTensor describe(const tfan_usp_block &block, Operands &x) const {
+        const int64_t batch = p_.whole.batch;
+        OptionalTensor shifts;
+        tfan_usp_tables tables{};
+        if (block.is_placed) {
+            const Tensor table = at::empty({5, batch + 1}, ints_);
+            const auto line = [&](OptionalTensor &t, int index, int64_t count) {
+                return t.emplace(table[index].narrow(0, 0, count)).data_ptr<int32_t>();
+            };
+            // A dense call without lengths is faster for having none.
+            if (x.is_varlen() || x.lengths_q) tables.lengths_q = line(x.lengths_q, 0, batch);
+            if (x.is_varlen() || x.lengths_k) tables.lengths_k = line(x.lengths_k, 1, batch);
+            if (x.is_varlen()) {
+                tables.offsets_q = line(x.offsets_q, 2, batch + 1);
+                tables.offsets_k = line(x.offsets_k, 3, batch + 1);
+            }
+            tables.shifts = line(shifts, 4, batch);
+        }
+        if (p_.whole.seeds)
+            tables.seeds =
+                x.seed.emplace(at::empty({batch, p_.whole.heads}, ints_.dtype(at::kLong)))
+                    .data_ptr<int64_t>();
+        if (block.is_placed || tables.seeds)
+            raise_unless_ok(tfan_usp_describe(&p_, &block, &tables, &call_.device));
+        return shifts;
+    }
+
+  private:
+    Call call_;
+    at::TensorOptions ints_;
+    std::vector<Tensor> copies_;
+    tfan_usp_params p_{};
+
+    template <typename Element> const Element *dense(const OptionalTensor &t) {
+        return t ? copies_.emplace_back(t->contiguous()).const_data_ptr<Element>() : nullptr;
+    }
+};
+
+inline Tensor rows_of(const Tensor &t, tfan_range rows) {
+    return t.narrow(1, rows.first, rows.count);
+}
+
+// Keys and values, or their gradients. Either may be absent.
+using KeyPair = std::array<Tensor, 2>;
+
+// One pass over the held rows in `held`.
+class Ring {
+  public:
+    Ring(ProcessGroup group, const Plan &plan, const Backend &backend, const Problem &held)
+        : group_(std::move(group)), plan_(plan), backend_(backend), held_(held),
+          steps_(plan.steps()) {}
+
+    void forward() {
+        Merger merger(held_.out, held_.lse);
+        for_each_step([&](const tfan_usp_step &step, const KeyPair &keys) {
+            for (const tfan_usp_block &block : blocks_of(step)) {
+                const Tensor out = merger.room(block.queries);
+                const Tensor lse =
+                    at::empty({out.size(0), out.size(2), out.size(1)}, held_.lse.options());
+                with_problem(step, block, keys, out, lse,
+                             [&](const Problem &problem) { run_forward(backend_, problem); });
+                merger.add(block.queries, out, lse);
+            }
+        });
+        merger.finish();
+    }
+
+    // It adds to dsink.
+    void backward(const Gradients &g) {
+        Merger dq(g.dq);
+        std::array own{Merger(g.dk), Merger(g.dv)};
+        std::array<Transfer, 2> returning;
+        tfan_range returning_rows{};
+        const auto take_returned = [&] {
+            for (int i = 0; i < 2; i++) own[i].add(returning_rows, arrived(returning[i]));
+        };
+        for_each_step([&](const tfan_usp_step &step, const KeyPair &keys) {
+            std::vector<KeyPair> parts;
+            for (const tfan_usp_block &block : blocks_of(step)) {
+                parts.push_back({own[0].room(block.keys), own[1].room(block.keys)});
+                run_backward(step, block, keys, g, dq, parts.back());
+                for (int i = 0; i < 2 && is_own(step); i++) own[i].add(block.keys, parts.back()[i]);
+            }
+            take_returned();
+            returning_rows = step.sent;
+            for (int i = 0; i < 2 && step.exchanges; i++)
+                if ((i == 0 ? g.dk : g.dv).defined())
+                    returning[i] = send(summed(step, parts, i, own[i]), step.source,
+                                        step.sent.count, step.target);
+        });
+        dq.finish();
+        take_returned();
+        for (Merger &merger : own) merger.finish();
+    }
+
+  private:
+    ProcessGroup group_;
+    const Plan &plan_;
+    const Backend &backend_;
+    const Problem &held_;
+    std::vector<tfan_usp_step> steps_;
+
+    static std::span<const tfan_usp_block> blocks_of(const tfan_usp_step &step) {
+        return {step.blocks, static_cast<size_t>(step.block_count)};
+    }
+
+    [[nodiscard]] bool is_own(const tfan_usp_step &step) const { return &step == steps_.data(); }
+
+    // Sends `rows`, which lie outermost in memory, and takes `count` of the same shape.
+    [[nodiscard]] Transfer send(const Tensor &rows, int to, int64_t count, int from) const {
+        const Tensor received =
+            at::empty({count, rows.size(0), rows.size(2), rows.size(3)}, rows.options());
+        std::vector<int64_t> received_counts(steps_.size()), sent_counts(steps_.size());
+        received_counts[from] = received.numel();
+        sent_counts[to] = rows.numel();
+        return {group_, received, rows.transpose(0, 1), received_counts, sent_counts};
+    }
+
+    static Tensor arrived(Transfer &transfer) {
+        const Tensor rows = transfer.finish();
+        return rows.defined() ? rows.transpose(0, 1) : rows;
+    }
+
+    // Calls `work` with each step and the keys that it received, while the next step's travel.
+    template <typename Work> void for_each_step(const Work &work) {
+        const auto rows_first = [](const Tensor &t) {
+            return t.transpose(0, 1).contiguous().transpose(0, 1);
+        };
+        const KeyPair own{rows_first(held_.k), rows_first(held_.v)};
+        std::array<Transfer, 2> coming;
+        for (size_t number = 0; number < steps_.size(); number++) {
+            const KeyPair keys =
+                number == 0 ? own : KeyPair{arrived(coming[0]), arrived(coming[1])};
+            if (number + 1 < steps_.size() && steps_[number + 1].exchanges) {
+                const tfan_usp_step &next = steps_[number + 1];
+                for (int i = 0; i < 2; i++)
+                    coming[i] = send(rows_of(own[i], next.sent), next.target, next.received.count,
+                                     next.source);
+            }
+            work(steps_[number], keys);
+        }
+    }
+
+    // The block's keys among those that the step received.
+    static tfan_range among_received(const tfan_usp_step &step, const tfan_usp_block &block) {
+        return {block.keys.first - step.received.first, block.keys.count};
+    }
+
+    template <typename Run>
+    void with_problem(const tfan_usp_step &step, const tfan_usp_block &block, const KeyPair &keys,
+                      const Tensor &out, const Tensor &lse, const Run &run) const {
+        Operands x = held_.given;
+        Settings s = held_.settings;
+        if (!block.has_sink) x.sink.reset();
+        if (!block.is_banded) s.causal = false, s.window_left = s.window_right = -1;
+        const OptionalTensor shifts = plan_.describe(block, x);
+        const tfan_range rows = among_received(step, block);
+        run(Problem{x, s, rows_of(held_.q, block.queries), rows_of(keys[0], rows),
+                    rows_of(keys[1], rows), out, lse, /*probs=*/{}, /*is_block=*/true, shifts});
+    }
+
+    void run_backward(const tfan_usp_step &step, const tfan_usp_block &block, const KeyPair &keys,
+                      const Gradients &g, Merger &dq, const KeyPair &key_gradients) const {
+        const auto statistics = [&](const Tensor &t) {
+            return t.defined() ? t.narrow(2, block.queries.first, block.queries.count).contiguous()
+                               : t;
+        };
+        const Gradients part{
+            .dout = rows_of(g.dout, block.queries),
+            .dlse = statistics(g.dlse),
+            .dq = dq.room(block.queries),
+            .dk = key_gradients[0],
+            .dv = key_gradients[1],
+            .dsink = g.dsink.defined() && block.has_sink ? empty_like_shape(g.dsink) : Tensor()};
+        with_problem(step, block, keys, rows_of(held_.out, block.queries), statistics(held_.lse),
+                     [&](const Problem &problem) {
+                         backend_.backward(as_backend_takes(backend_, problem), part);
+                     });
+        dq.add(block.queries, part.dq);
+        if (part.dsink.defined()) g.dsink.add_(part.dsink);
+    }
+
+    // The step's dk or dv, for all the keys that it received.
+    static Tensor summed(const tfan_usp_step &step, const std::vector<KeyPair> &parts, int index,
+                         const Merger &like) {
+        if (parts.size() == 1 && step.blocks[0].keys.count == step.received.count)
+            return parts[0][index];
+        Tensor sum = like.room(step.received);
+        Merger merger(sum);
+        for (size_t i = 0; i < parts.size(); i++)
+            merger.add(among_received(step, step.blocks[i]), parts[i][index]);
+        merger.finish();
+        return sum;
+    }
+};
+
+} // namespace turbofan

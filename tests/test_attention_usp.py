@@ -1,0 +1,226 @@
+"""Attention over 2 and 4 ranks gives what one device does."""
+
+import math
+import random
+
+import pytest
+import torch
+
+import attention_cases
+from attention_cases import BF16, FP16, FP32, Maker, differing, fill_padding
+from attention_fp8_reference import check_fp8
+from usp_cases import Grid, attend, check, every_grid, grids, run, with_same_sequences
+
+ALL_SCORES = "window+alibi+softcap+sink+dlse"
+
+
+@every_grid
+@pytest.mark.parametrize("words", ["plain", "causal", "causal+sink+dlse", "causal+alibi", ALL_SCORES])
+def test_dense(ranks, make, grid, words):
+    check(ranks, grid, make.dense(2, 152, 152, 8, 4, 64, words=words))
+
+
+@every_grid
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window_size": (3, 0)}], ids=str)
+def test_in_fp32(ranks, device, grid, options):
+    """Exact enough to show one misplaced key, or a backward that stays with the local keys."""
+    check(ranks, grid, Maker(device, FP32).dense(1, 16, 16, 4, 4, 64, words="sink+dlse", **options))
+
+
+@grids((1, 2), (1, 4))
+@pytest.mark.parametrize("window", [(70, 0), (200, 30), (-1, 100), (0, 0)], ids=str)
+def test_windows_that_trim_the_pieces(ranks, make, grid, window):
+    check(ranks, grid, make.dense(1, 1104, 1104, 1, 1, 16, window_size=window))
+
+
+@grids((1, 4), (2, 2))
+@pytest.mark.parametrize(("sq", "sk"), [(40, 168), (168, 40)])
+@pytest.mark.parametrize("words", ["causal+sink", ALL_SCORES, "causal+seqlens+alibi"])
+def test_cross_attention(ranks, make, grid, sq, sk, words):
+    check(ranks, grid, make.dense(3, sq, sk, 2, 2, 32, words=words))
+
+
+@grids((1, 4), (2, 2))
+@pytest.mark.parametrize("words", ["causal+sink", ALL_SCORES])
+def test_lengths_that_leave_ranks_without_tokens(ranks, make, grid, words):
+    lengths = make.ints([17, 0, 1, 21])
+    check(ranks, grid, make.dense(4, 96, 96, 2, 1, 32, words=words, seqlens_q=lengths, seqlens_k=lengths))
+
+
+@every_grid
+@pytest.mark.parametrize("words", ["plain", "causal", "causal+seqlens+sink", f"seqlens+{ALL_SCORES}"])
+@pytest.mark.parametrize("same", [True, False], ids=["self", "cross"])
+def test_packed(ranks, make, grid, words, same):
+    rooms = [24, 0, 280, 8, 48]
+    problem = make.packed(rooms, rooms if same else [40, 16, 136, 0, 8], 4, 2, 64, None, words, 8, 16)
+    if same:
+        problem |= {name: problem[name].nan_to_num() for name in ("k", "v")}
+        problem = fill_padding(with_same_sequences(problem))
+    check(ranks, grid, problem)
+
+
+@pytest.mark.parametrize("grid", [Grid(1, 4), Grid(2, 2), Grid(2, 1)], ids=str)
+@pytest.mark.parametrize("words", ["causal", ALL_SCORES])
+def test_contiguous_packs_are_cut_anywhere(ranks, make, grid, words):
+    """The last rank has only padding."""
+    rooms = [5, 61, 1, 0, 9]
+    check(ranks, grid, with_same_sequences(make.packed(rooms, rooms, 2, 1, 32, None, words, 1, 79)))
+
+
+@pytest.mark.parametrize(("rooms", "lengths"), [([12, 8], [9, 8]), ([8], [7]), ([16], [3])], ids=str)
+def test_chunks_of_padding(ranks, make, rooms, lengths):
+    lengths = make.ints(lengths)
+    problem = make.packed(rooms, rooms, 2, 2, 64, words="causal", seqlens_q=lengths, seqlens_k=lengths)
+    problem |= {name: problem[name].nan_to_num(200) for name in ("q", "k", "v", "dout")}
+    check(ranks, Grid(1, 2, "zigzag"), with_same_sequences(problem))
+
+
+@pytest.mark.parametrize(
+    ("grid", "heads", "kv_heads"),
+    [
+        (Grid(4, 1), 8, 2),
+        (Grid(4, 1, "zigzag"), 4, 1),
+        (Grid(4, 1), 12, 6),
+        (Grid(2, 2, "zigzag"), 6, 3),
+        (Grid(2, 1), 2, 1),
+    ],
+    ids=str,
+)
+def test_key_heads_that_ulysses_does_not_divide(ranks, make, grid, heads, kv_heads):
+    check(ranks, grid, make.dense(2, 8, 8, heads, kv_heads, 64, words="causal+alibi+sink"))
+
+
+@pytest.mark.parametrize("grid", [Grid(2, 1), Grid(1, 2), Grid(2, 2, "zigzag")], ids=str)
+@pytest.mark.parametrize("order", attention_cases.LAYOUTS)
+def test_memory_orders(ranks, make, grid, order):
+    length = 3 * grid.size * (2 if grid.layout == "zigzag" else 1)
+    check(ranks, grid, make.dense(2, length, length, 4, 4, 64, words="causal"), order)
+
+
+@pytest.mark.parametrize("grid", [Grid(1, 2, "zigzag"), Grid(2, 2)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "d", "dv"), [(FP16, 128, 128), (BF16, 192, 128), (BF16, 256, 256), (FP16, 21, 3)]
+)
+def test_dtypes_and_head_dims(ranks, make, grid, d, dv):
+    check(ranks, grid, make.dense(1, 280, 280, 2, 2, d, dv, words="window+sink"))
+
+
+@grids((1, 2), (2, 2))
+@pytest.mark.parametrize("frozen", [("q",), ("k", "sink"), ("k", "v"), ("q", "k", "v")], ids=str)
+def test_frozen_inputs(ranks, make, grid, frozen):
+    check(ranks, grid, make.dense(1, 40, 40, 2, 2, 32, words="causal+sink", frozen=frozen))
+
+
+@grids((1, 2), (2, 2))
+def test_without_lse_and_with_only_its_gradient(ranks, make, grid):
+    check(ranks, grid, make.dense(1, 40, 40, 2, 2, 32, words="causal", return_lse=False))
+    check(ranks, grid, make.dense(1, 40, 40, 2, 2, 32, words="causal+dlse", dout=None))
+
+
+@grids((2, 1), (1, 2), (2, 2))
+@pytest.mark.parametrize(("b", "sq", "sk"), [(2, 0, 0), (2, 0, 8), (2, 8, 0), (0, 8, 8)])
+def test_empty_shards(ranks, make, grid, b, sq, sk):
+    check(ranks, grid, make.dense(b, sq, sk, 2, 1, 32, words="causal+sink+dlse"))
+
+
+@grids((2, 1), (1, 2))
+@pytest.mark.parametrize(("rooms", "after"), [([], 0), ([0], 0), ([], 8)], ids=str)
+def test_empty_packs(ranks, make, grid, rooms, after):
+    check(ranks, grid, make.packed(rooms, rooms, 2, 1, 32, words="causal", after=after))
+
+
+@grids((1, 4), (2, 2))
+def test_unfused_blocks(ranks, make, grid):
+    check(ranks, grid, make.dense(2, 40, 56, 2, 2, 16, words=ALL_SCORES, backend="unfused"))
+    rooms = [24, 0, 40]
+    check(ranks, grid, make.packed(rooms, rooms, 2, 1, 16, None, f"seqlens+{ALL_SCORES}", backend="unfused"))
+
+
+@grids((1, 2), (2, 2))
+@pytest.mark.parametrize("words", ["causal", "window", "window+seqlens"])
+def test_deterministic(ranks, make, grid, words):
+    problem = make.dense(1, 1200, 1200, 2, 1, 16, words=f"{words}+deterministic")
+    assert not differing(check(ranks, grid, problem), run(ranks, grid, problem))
+
+
+def test_scores_far_apart_between_ranks(ranks, make):
+    """Logits of -120 on the first rank's keys and 0 or 120 on the second's."""
+    problem = make.dense(1, 64, 64, 1, 1, 64)
+    problem["q"].zero_()[..., 0] = 1
+    problem["k"].zero_()[..., 0] = -960
+    problem["k"][:, 32:, :, 0] *= -(torch.arange(32, device=make.device) % 2).view(32, 1)
+    check(ranks, Grid(1, 2), problem)
+
+
+@grids((2, 1), (1, 2), (2, 2))
+@pytest.mark.parametrize(("words", "d"), [("causal", 128), ("window+sink", 64), ("causal+alibi", 64)])
+def test_fp8(ranks, make, grid, words, d):
+    """Pieces of whole 64-row blocks are rounded as on one device."""
+    problem = make.dense(1, 512, 512, 2, 1, d, words=words)
+    check_fp8(problem, run(ranks, grid, problem, fp8=True))
+
+
+@pytest.mark.parametrize("grid", [Grid(2, 1, "zigzag"), Grid(1, 2, "zigzag")], ids=str)
+def test_packed_fp8(ranks, make, grid):
+    lengths = make.ints([200, 256])
+    problem = make.packed(
+        [256] * 2, [256] * 2, 2, 1, 64, words="causal", seqlens_q=lengths, seqlens_k=lengths
+    )
+    check_fp8(problem, run(ranks, grid, with_same_sequences(problem), fp8=True))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "zigzag"])
+def test_one_rank_is_the_plain_call(make, layout):
+    problem = make.dense(2, 33, 45, 4, 2, 64, words=f"dropout+deterministic+{ALL_SCORES}")
+    alone = attention_cases.run(problem | {"layout": layout, "qkv_format": "sbhd"}, attend)
+    assert not differing(alone, attention_cases.run(problem))
+
+
+@grids((2, 1), (4, 1))
+def test_ulysses_drops_what_one_device_does(ranks, make, grid):
+    check(ranks, grid, make.dense(2, 40, 40, 4, 2, 32, words="causal+dropout"))
+    check(ranks, grid, make.packed([16, 40], [24, 8], 4, 2, 32, words="dropout"))
+
+
+@grids((1, 2), (2, 2), (1, 4))
+@pytest.mark.parametrize("causal", [False, True])
+def test_dropout_in_a_ring(ranks, make, grid, causal):
+    """With v the identity, the output shows the mask. The same seeds must give it in both passes."""
+    length = 128
+    problem = make.dense(1, length, length, 2, 2, length, words="dropout", causal=causal, dropout_p=0.5)
+    identity = torch.eye(length).to(problem["v"])[None, :, None].repeat(1, 1, 2, 1)
+    shown = run(ranks, grid, problem | {"q": torch.zeros_like(problem["q"]), "v": identity})["out"]
+    kept = shown.transpose(1, 2) != 0
+    visible = torch.ones_like(kept).tril(0 if causal else length)
+    assert abs(kept.sum() / visible.sum() - 0.5) < 0.02
+    tiles = kept.unfold(2, 16, 16).unfold(3, 16, 16).flatten(0, 3).flatten(1)
+    tiles = tiles[tiles.any(1)]
+    assert len(tiles.cpu().unique(dim=0)) == len(tiles), "a part of the mask repeats"
+
+    q, k, v = leaves = [problem[name].double().requires_grad_() for name in "qkv"]
+    scores = torch.einsum("bihd,bjhd->bhij", q, k).masked_fill(~visible, -math.inf) / math.sqrt(length)
+    out = torch.einsum("bhij,bjhd->bihd", 2 * kept * scores.softmax(-1), v)
+    exact = [out, *torch.autograd.grad(out, leaves, problem["dout"].double())]
+    actual = run(ranks, grid, problem)
+    for name, t in zip(["out", "dq", "dk", "dv"], exact, strict=True):
+        assert (actual[name] - t).abs().max() < 0.02 * t.abs().max(), name
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_problems(ranks, device, seed):
+    rng = random.Random(seed)
+    grid = Grid(*rng.choice([(1, 2), (1, 4), (1, 4), (2, 2)]), rng.choice(["contiguous", "zigzag"]))
+    make = Maker(device, rng.choice([BF16, FP16, FP32]))
+    words = "+".join(["plain", *rng.sample(["causal", "alibi", "sink", "softcap", "seqlens", "dlse"], 2)])
+    window = {"window_size": (rng.choice([-1, 0, 5, 90]), rng.choice([-1, 0, 70]))}
+    rooms_q = [8 * rng.randrange(25) for _ in range(3)]
+    rooms_k = rng.choice([rooms_q, [8 * rng.randrange(25) for _ in range(3)]])
+    if rng.random() < 0.5:
+        problem = make.dense(2, sum(rooms_q), sum(rooms_k), 2, 1, 16, None, words, **window)
+    else:
+        problem = make.packed(rooms_q, rooms_k, 2, 1, 16, None, words, **window)
+    check(
+        ranks,
+        grid,
+        with_same_sequences(problem) if rooms_q == rooms_k and "seqlens" not in words else problem,
+    )
