@@ -64,7 +64,8 @@ def test_a_gpu_without_nvcc_fails_unless_told_otherwise(monkeypatch, tmp_path):
 @pytest.mark.usefixtures("without_nvcc")
 def test_wheel_from_the_sdist_without_nvcc_or_torch(tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "_native", "*.egg-info"))
+    generated = shutil.ignore_patterns(".*", "build", "_native", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, ignore=generated)
 
     def build(kind, folder):
         code = "import sys; sys.modules['torch'] = None; from setuptools import build_meta; "
@@ -126,7 +127,8 @@ def test_kernel_check_reads_ptxas_reports():
 @pytest.fixture
 def import_turbofan(tmp_path):
     """Starts `python -m turbofan` on a copy of the package that has no binding yet."""
-    shutil.copytree(_binding.NATIVE.parent, tmp_path / "turbofan", ignore=shutil.ignore_patterns("binding-*"))
+    generated = shutil.ignore_patterns("binding-*", "__pycache__")
+    shutil.copytree(_binding.NATIVE.parent, tmp_path / "turbofan", ignore=generated)
 
     def start(**variables):
         environment = os.environ | {"TURBOFAN_CACHE": str(tmp_path / "cache")} | variables

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parent.parent
 ATTENTION_TESTS = sorted(str(path) for path in ROOT.glob("tests/test_attention*.py"))
 
@@ -14,6 +16,7 @@ def emulate(*arguments):
     return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+@pytest.mark.timeout(1800)
 def test_attention_on_the_emulated_kernels():
     run = emulate("--cases=10", "-k", "not unfused", "--maxfail=5", *ATTENTION_TESTS)
     assert run.returncode == 0, run.stdout
