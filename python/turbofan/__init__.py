@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from . import nn
+from . import _dtensor, nn  # noqa: F401
 from .ops import (
     Float8QuantConfig,
     Format,

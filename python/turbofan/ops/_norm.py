@@ -7,6 +7,7 @@ results do not depend on it.
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from ._dispatch import call, number, operator
@@ -115,7 +116,7 @@ def dual_rmsnorm(
 def _output_for(name: str, x: Tensor, given: Tensor | None) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a {type(x).__name__}; it must be a tensor")
-    return x.new_empty(x.shape) if given is None else given
+    return torch.empty_like(x, memory_format=torch.contiguous_format) if given is None else given
 
 
 def layernorm(
