@@ -5,7 +5,6 @@ import importlib
 import pickle
 import warnings
 
-import accelerate
 import pytest
 import torch
 import transformers
@@ -194,9 +193,11 @@ def test_before_the_weights_exist():
 
 @torch.no_grad()
 def test_an_offloaded_model(device):
+    from accelerate import cpu_offload
+
     model, inputs = build("llama", "turbofan"), batch("left", "cpu")
     expected = model(**inputs).logits
-    accelerate.cpu_offload(model, torch.device(device))
+    cpu_offload(model, torch.device(device))
     assert replace_norms(model) == {}
     with Recorder() as recorder:
         assert_same({"logits": model(**inputs).logits}, {"logits": expected})

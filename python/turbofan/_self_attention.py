@@ -151,7 +151,7 @@ class SelfAttention(Module):
             norm_w, norm_b = self.norm_w, self.norm_b
         normalised = input if norm_w is None else ops.layernorm(input, norm_w, norm_b, self.eps)
         qkv = linear(normalised, self.attn_qkvw.t(), self.attn_qkvb)
-        qkv = qkv.unflatten(2, (3, self.heads // self._ranks, self.head_dim))
+        qkv = torch.unflatten(qkv, 2, (3, self.heads // self._ranks, self.head_dim))
 
         q, k, v = qkv.unbind(2)
         key, value = k.transpose(1, 2), v.transpose(1, 2)
@@ -213,7 +213,7 @@ class SelfAttention(Module):
         if alibi.shape == (self.heads,):
             options["alibi_slopes"] = self._own_heads(alibi, 0).float()
         elif alibi.shape == (batch * self.heads, 1, sk):
-            bias = self._own_heads(alibi.unflatten(0, (batch, self.heads)), 1)
+            bias = self._own_heads(torch.unflatten(alibi, 0, (batch, self.heads)), 1)
             options["bias"] = bias + options["bias"] if "bias" in options else bias
         else:
             raise ValueError(
@@ -232,7 +232,7 @@ class SelfAttention(Module):
             if name in _HEAD_DIMENSIONS and self._ranks > 1:
                 dim, runs = _HEAD_DIMENSIONS[name]
                 if loaded.ndim > dim and loaded.shape[dim] == runs * self.hidden_size:
-                    own = self._own_heads(loaded.unflatten(dim, (runs, self.hidden_size)), dim + 1)
+                    own = self._own_heads(torch.unflatten(loaded, dim, (runs, self.hidden_size)), dim + 1)
                     state_dict[prefix + name] = own.flatten(dim, dim + 1)
         super()._load_from_state_dict(state_dict, prefix, *args)
 

@@ -15,7 +15,14 @@ from ._packing import Packing
 # Models hand their own keywords down to every layer. These say nothing about attention's result.
 UNRELATED_KEYWORDS = frozenset(
     {
-        *("use_cache", "cache_position", "past_key_values", "position_embeddings"),
+        *(
+            "use_cache",
+            "cache_position",
+            "cache_params",
+            "past_key_values",
+            "max_seqlen",
+            "position_embeddings",
+        ),
         *("return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"),
         *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "return_loss"),
         *("input_ids", "token_type_ids", "mm_token_type_ids", "interpolate_pos_encoding"),
@@ -108,12 +115,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: O
     needs_rows = any(name in options for name in ("mask", "bias", "seqlens_k", "return_attn_probs"))
     if needs_rows or not packing.suits_varlen:
         mask = packing.same_document(q.shape[0], q.shape[1], k.shape[1]).to(q.device)
-        if "mask" in options:
-            mask = mask & options["mask"]
-        return ops.flash_attn_func(q, k, v, **(options | {"mask": mask}))
+        options = options | {"mask": mask & options["mask"] if "mask" in options else mask}
+        return ops.flash_attn_func(q, k, v, **options)
     out = ops.flash_attn_varlen_func(
-        *(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)),
-        *(packing.offsets_q.to(q.device), packing.offsets_k.to(q.device), q.shape[1], k.shape[1]),
+        q.flatten(0, 1),
+        k.flatten(0, 1),
+        v.flatten(0, 1),
+        packing.offsets_q.to(q.device),
+        packing.offsets_k.to(q.device),
+        q.shape[1],
+        k.shape[1],
         **options,
     )
     return out.unflatten(0, q.shape[:2])
@@ -151,7 +162,7 @@ def attention(
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
 
-    options = _visibility(attention_mask, q, k, is_causal, sliding_window) | {
+    options: Options = _visibility(attention_mask, q, k, is_causal, sliding_window) | {
         "dropout_p": dropout,
         "softmax_scale": scaling,
         "softcap": softcap or 0.0,

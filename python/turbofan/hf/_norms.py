@@ -60,12 +60,12 @@ class _Fused(Module):
 
 
 @functools.cache
-def _fused_class(original: type[Module]) -> type[_Fused]:
+def _fused_class(original: type) -> type[_Fused]:
     # transformers initialises and shards modules by their class's name.
     return type(original.__name__, (_Fused, original), {"_original": original, "__module__": __name__})
 
 
-def _blank(original: type[Module]) -> _Fused:
+def _blank(original: type) -> _Fused:
     return object.__new__(_fused_class(original))
 
 
@@ -78,7 +78,8 @@ def _fuse(module: Module) -> None:
     if "forward" in state and not hooked:
         raise Unrecognised("something else has replaced its forward")
     state.update(_formula=recognise(module), _result_dtypes={})
-    module.__class__ = _fused_class(type(module))
+    original: type = type(module)
+    module.__class__ = _fused_class(original)
     if hooked:
         state["_old_forward"] = _Fused.forward.__get__(module)
 

@@ -112,7 +112,7 @@ class _Lookup(_Symbol):
     def __init__(self, table: Tensor, token: _Index) -> None:
         self.table, self.token = table, token
 
-    def __eq__(self, other: Any) -> Pattern:
+    def __eq__(self, other: Any) -> Any:
         same_table = isinstance(other, _Lookup) and other.table is self.table
         if same_table and self.token.is_just("query") and other.token.is_just("key"):
             return Pattern(documents=self.table)
