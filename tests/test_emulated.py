@@ -24,6 +24,12 @@ def test_attention_on_the_emulated_kernels():
         assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
 
 
+def test_rings_on_the_emulated_kernels():
+    """Only the case on one rank launches kernels in pytest's own process."""
+    run = emulate("--cases=8", "-k", "random or one_rank", "--maxfail=3", "tests/test_usp.py")
+    assert run.returncode == 0, run.stdout
+
+
 def test_quantizers_on_the_emulated_kernels():
     run = emulate("--cases=20", "--maxfail=5", "tests/test_quantize_fp8.py", "tests/test_quantize_mxfp4.py")
     assert run.returncode == 0, run.stdout

@@ -86,6 +86,16 @@ def test_contiguous_causal_ranks_skip_the_future():
     assert [len(one_rank(rank, causal=True)[1]) for rank in range(RANKS)] == list(range(1, RANKS + 1))
 
 
+def test_a_causal_pack_skips_blocks_if_both_sides_have_the_same_offsets():
+    q, offsets = torch.zeros(16, 1, DIM), torch.tensor([0, 48, 128], dtype=torch.int32)
+    for key_offsets, blocks in ((offsets, 2 * RANKS + 1), (offsets.clone(), 4 * RANKS)):
+        with recorder(3) as group, BlockWatcher(group.events) as watcher:
+            options = {"causal": True, "ring_group": group, "layout": "zigzag", "backend": "unfused"}
+            turbofan.flash_attn_varlen_usp_func(q, q, q, offsets, key_offsets, 80, 80, **options)
+        assert len(watcher.blocks) == blocks
+        assert sum(group.sent) == 2 * (RANKS - 1) * len(q)
+
+
 def test_the_next_keys_travel_during_each_block():
     group, _ = one_rank(3, causal=True, layout="zigzag")
     step = ["start", "start", "block", "wait", "wait"]

@@ -1,9 +1,10 @@
 """Splits an attention problem (attention_cases.py) among ranks, and joins their results."""
 
 import itertools
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -77,12 +78,11 @@ class Grid:
 
 
 def grids(*sizes):
-    """Parametrises a test by these (Ulysses, ring) sizes, in both layouts."""
-    cases = [Grid(*size, layout) for size in sizes for layout in ("contiguous", "zigzag")]
-    return pytest.mark.parametrize("grid", cases, ids=str)
+    """These (Ulysses, ring) sizes, in both layouts."""
+    return [Grid(*size, layout) for size in sizes for layout in ("contiguous", "zigzag")]
 
 
-every_grid = grids((2, 1), (1, 2), (4, 1), (1, 4), (2, 2))
+EVERY_GRID = grids((2, 1), (1, 2), (4, 1), (1, 4), (2, 2))
 
 
 def attend(fp8=False, **arguments):
@@ -101,6 +101,8 @@ def own_problem(grid, problem):
 
 
 def run_shard(grid, problem, order="bshd"):
+    if emulator := os.environ.get("TURBOFAN_EMULATOR_LIBRARY"):
+        assert emulator in Path("/proc/self/maps").read_text(), "this rank runs the CPU kernels"
     shard = own_problem(grid, problem)
     shard |= {name: stored_as(shard[name], order) for name in ("q", "k", "v")}
     with Watcher():
@@ -116,11 +118,12 @@ def run(ranks, grid, problem, order="bshd", **options):
     return grid.join(problem, group.run(run_shard, grid, problem | options, order, timeout=120))
 
 
-def check(ranks, grid, problem, order="bshd"):
-    """Holds the ranks together to one device's accuracy promise."""
-    actual = run(ranks, grid, problem, order)
-    expected_of(problem).assert_met_by(actual)
-    return actual
+def check(ranks, chosen_grids, problem, order="bshd"):
+    """Holds each grid's ranks together to one device's accuracy promise."""
+    expected = expected_of(problem)
+    for grid in chosen_grids:
+        print(grid)  # pytest shows it on a failure
+        expected.assert_met_by(run(ranks, grid, problem, order))
 
 
 def with_same_sequences(problem):

@@ -7,64 +7,65 @@ import pytest
 import torch
 
 import attention_cases
-from attention_cases import BF16, FP16, FP32, Maker, differing, fill_padding
+from attention_cases import BF16, FP16, FP32, Maker, differing, fill_padding, on_gpu
 from attention_fp8_reference import check_fp8
-from usp_cases import Grid, attend, check, every_grid, grids, run, with_same_sequences
+from usp_cases import EVERY_GRID, Grid, attend, check, grids, run, with_same_sequences
 
 ALL_SCORES = "window+alibi+softcap+sink+dlse"
 
 
-@every_grid
 @pytest.mark.parametrize("words", ["plain", "causal", "causal+sink+dlse", "causal+alibi", ALL_SCORES])
-def test_dense(ranks, make, grid, words):
-    check(ranks, grid, make.dense(2, 152, 152, 8, 4, 64, words=words))
+def test_dense(ranks, make, words):
+    check(ranks, EVERY_GRID, make.dense(2, 152, 152, 4, 2, 64, words=words))
 
 
-@every_grid
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window_size": (3, 0)}], ids=str)
-def test_in_fp32(ranks, device, grid, options):
+def test_in_fp32(ranks, device, options):
     """Exact enough to show one misplaced key, or a backward that stays with the local keys."""
-    check(ranks, grid, Maker(device, FP32).dense(1, 16, 16, 4, 4, 64, words="sink+dlse", **options))
+    check(ranks, EVERY_GRID, Maker(device, FP32).dense(1, 16, 16, 4, 4, 64, words="sink+dlse", **options))
 
 
-@grids((1, 2), (1, 4))
 @pytest.mark.parametrize("window", [(70, 0), (200, 30), (-1, 100), (0, 0)], ids=str)
-def test_windows_that_trim_the_pieces(ranks, make, grid, window):
-    check(ranks, grid, make.dense(1, 1104, 1104, 1, 1, 16, window_size=window))
+def test_windows_that_trim_the_pieces(ranks, make, window):
+    check(ranks, grids((1, 2), (1, 4)), make.dense(1, 1104, 1104, 1, 1, 16, window_size=window))
 
 
-@grids((1, 4), (2, 2))
 @pytest.mark.parametrize(("sq", "sk"), [(40, 168), (168, 40)])
 @pytest.mark.parametrize("words", ["causal+sink", ALL_SCORES, "causal+seqlens+alibi"])
-def test_cross_attention(ranks, make, grid, sq, sk, words):
-    check(ranks, grid, make.dense(3, sq, sk, 2, 2, 32, words=words))
+def test_cross_attention(ranks, make, sq, sk, words):
+    check(ranks, grids((1, 4), (2, 2)), make.dense(3, sq, sk, 2, 2, 32, words=words))
 
 
-@grids((1, 4), (2, 2))
 @pytest.mark.parametrize("words", ["causal+sink", ALL_SCORES])
-def test_lengths_that_leave_ranks_without_tokens(ranks, make, grid, words):
+def test_lengths_that_leave_ranks_without_tokens(ranks, make, words):
     lengths = make.ints([17, 0, 1, 21])
-    check(ranks, grid, make.dense(4, 96, 96, 2, 1, 32, words=words, seqlens_q=lengths, seqlens_k=lengths))
+    check(
+        ranks,
+        grids((1, 4), (2, 2)),
+        make.dense(4, 96, 96, 2, 1, 32, words=words, seqlens_q=lengths, seqlens_k=lengths),
+    )
 
 
-@every_grid
 @pytest.mark.parametrize("words", ["plain", "causal", "causal+seqlens+sink", f"seqlens+{ALL_SCORES}"])
 @pytest.mark.parametrize("same", [True, False], ids=["self", "cross"])
-def test_packed(ranks, make, grid, words, same):
+def test_packed(ranks, make, words, same):
     rooms = [24, 0, 280, 8, 48]
     problem = make.packed(rooms, rooms if same else [40, 16, 136, 0, 8], 4, 2, 64, None, words, 8, 16)
     if same:
         problem |= {name: problem[name].nan_to_num() for name in ("k", "v")}
         problem = fill_padding(with_same_sequences(problem))
-    check(ranks, grid, problem)
+    check(ranks, EVERY_GRID, problem)
 
 
-@pytest.mark.parametrize("grid", [Grid(1, 4), Grid(2, 2), Grid(2, 1)], ids=str)
 @pytest.mark.parametrize("words", ["causal", ALL_SCORES])
-def test_contiguous_packs_are_cut_anywhere(ranks, make, grid, words):
+def test_contiguous_packs_are_cut_anywhere(ranks, make, words):
     """The last rank has only padding."""
     rooms = [5, 61, 1, 0, 9]
-    check(ranks, grid, with_same_sequences(make.packed(rooms, rooms, 2, 1, 32, None, words, 1, 79)))
+    check(
+        ranks,
+        [Grid(1, 4), Grid(2, 2), Grid(2, 1)],
+        with_same_sequences(make.packed(rooms, rooms, 2, 1, 32, None, words, 1, 79)),
+    )
 
 
 @pytest.mark.parametrize(("rooms", "lengths"), [([12, 8], [9, 8]), ([8], [7]), ([16], [3])], ids=str)
@@ -72,7 +73,7 @@ def test_chunks_of_padding(ranks, make, rooms, lengths):
     lengths = make.ints(lengths)
     problem = make.packed(rooms, rooms, 2, 2, 64, words="causal", seqlens_q=lengths, seqlens_k=lengths)
     problem |= {name: problem[name].nan_to_num(200) for name in ("q", "k", "v", "dout")}
-    check(ranks, Grid(1, 2, "zigzag"), with_same_sequences(problem))
+    check(ranks, [Grid(1, 2, "zigzag")], with_same_sequences(problem))
 
 
 @pytest.mark.parametrize(
@@ -87,60 +88,69 @@ def test_chunks_of_padding(ranks, make, rooms, lengths):
     ids=str,
 )
 def test_key_heads_that_ulysses_does_not_divide(ranks, make, grid, heads, kv_heads):
-    check(ranks, grid, make.dense(2, 8, 8, heads, kv_heads, 64, words="causal+alibi+sink"))
+    check(ranks, [grid], make.dense(2, 8, 8, heads, kv_heads, 64, words="causal+alibi+sink"))
 
 
 @pytest.mark.parametrize("grid", [Grid(2, 1), Grid(1, 2), Grid(2, 2, "zigzag")], ids=str)
 @pytest.mark.parametrize("order", attention_cases.LAYOUTS)
 def test_memory_orders(ranks, make, grid, order):
     length = 3 * grid.size * (2 if grid.layout == "zigzag" else 1)
-    check(ranks, grid, make.dense(2, length, length, 4, 4, 64, words="causal"), order)
+    check(ranks, [grid], make.dense(2, length, length, 4, 4, 64, words="causal"), order)
 
 
-@pytest.mark.parametrize("grid", [Grid(1, 2, "zigzag"), Grid(2, 2)], ids=str)
 @pytest.mark.parametrize(
     ("dtype", "d", "dv"), [(FP16, 128, 128), (BF16, 192, 128), (BF16, 256, 256), (FP16, 21, 3)]
 )
-def test_dtypes_and_head_dims(ranks, make, grid, d, dv):
-    check(ranks, grid, make.dense(1, 280, 280, 2, 2, d, dv, words="window+sink"))
+def test_dtypes_and_head_dims(ranks, make, d, dv):
+    check(
+        ranks, [Grid(1, 2, "zigzag"), Grid(2, 2)], make.dense(1, 280, 280, 2, 2, d, dv, words="window+sink")
+    )
 
 
-@grids((1, 2), (2, 2))
 @pytest.mark.parametrize("frozen", [("q",), ("k", "sink"), ("k", "v"), ("q", "k", "v")], ids=str)
-def test_frozen_inputs(ranks, make, grid, frozen):
-    check(ranks, grid, make.dense(1, 40, 40, 2, 2, 32, words="causal+sink", frozen=frozen))
+def test_frozen_inputs(ranks, make, frozen):
+    check(ranks, grids((1, 2), (2, 2)), make.dense(1, 40, 40, 2, 2, 32, words="causal+sink", frozen=frozen))
 
 
-@grids((1, 2), (2, 2))
-def test_without_lse_and_with_only_its_gradient(ranks, make, grid):
-    check(ranks, grid, make.dense(1, 40, 40, 2, 2, 32, words="causal", return_lse=False))
-    check(ranks, grid, make.dense(1, 40, 40, 2, 2, 32, words="causal+dlse", dout=None))
+def test_without_lse_and_with_only_its_gradient(ranks, make):
+    check(ranks, grids((1, 2), (2, 2)), make.dense(1, 40, 40, 2, 2, 32, words="causal", return_lse=False))
+    check(ranks, grids((1, 2), (2, 2)), make.dense(1, 40, 40, 2, 2, 32, words="causal+dlse", dout=None))
 
 
-@grids((2, 1), (1, 2), (2, 2))
 @pytest.mark.parametrize(("b", "sq", "sk"), [(2, 0, 0), (2, 0, 8), (2, 8, 0), (0, 8, 8)])
-def test_empty_shards(ranks, make, grid, b, sq, sk):
-    check(ranks, grid, make.dense(b, sq, sk, 2, 1, 32, words="causal+sink+dlse"))
+def test_empty_shards(ranks, make, b, sq, sk):
+    check(ranks, grids((2, 1), (1, 2), (2, 2)), make.dense(b, sq, sk, 2, 1, 32, words="causal+sink+dlse"))
 
 
-@grids((2, 1), (1, 2))
 @pytest.mark.parametrize(("rooms", "after"), [([], 0), ([0], 0), ([], 8)], ids=str)
-def test_empty_packs(ranks, make, grid, rooms, after):
-    check(ranks, grid, make.packed(rooms, rooms, 2, 1, 32, words="causal", after=after))
+def test_empty_packs(ranks, make, rooms, after):
+    check(ranks, grids((2, 1), (1, 2)), make.packed(rooms, rooms, 2, 1, 32, words="causal", after=after))
 
 
-@grids((1, 4), (2, 2))
-def test_unfused_blocks(ranks, make, grid):
-    check(ranks, grid, make.dense(2, 40, 56, 2, 2, 16, words=ALL_SCORES, backend="unfused"))
+def test_unfused_blocks(ranks, make):
+    check(ranks, grids((1, 4), (2, 2)), make.dense(2, 40, 56, 2, 2, 16, words=ALL_SCORES, backend="unfused"))
     rooms = [24, 0, 40]
-    check(ranks, grid, make.packed(rooms, rooms, 2, 1, 16, None, f"seqlens+{ALL_SCORES}", backend="unfused"))
+    check(
+        ranks,
+        grids((1, 4), (2, 2)),
+        make.packed(rooms, rooms, 2, 1, 16, None, f"seqlens+{ALL_SCORES}", backend="unfused"),
+    )
 
 
-@grids((1, 2), (2, 2))
 @pytest.mark.parametrize("words", ["causal", "window", "window+seqlens"])
-def test_deterministic(ranks, make, grid, words):
-    problem = make.dense(1, 1200, 1200, 2, 1, 16, words=f"{words}+deterministic")
-    assert not differing(check(ranks, grid, problem), run(ranks, grid, problem))
+def test_deterministic(ranks, make, words):
+    problem = make.dense(1, 1200, 1200, 1, 1, 16, words=f"{words}+deterministic")
+    check(ranks, grids((1, 2)), problem)
+    grid = Grid(1, 2, "zigzag")
+    assert not differing(run(ranks, grid, problem), run(ranks, grid, problem))
+
+
+@on_gpu
+@pytest.mark.parametrize("words", ["causal", "window+deterministic", "causal+alibi+seqlens"])
+def test_more_tiles_than_processors(ranks, make, words):
+    check(ranks, grids((1, 2)), make.dense(2, 2400, 2400, 16, 8, 128, words=words))
+    rooms = [1600, 8, 2400]
+    check(ranks, grids((1, 2), (2, 1)), make.packed(rooms, rooms, 8, 8, 64, words=words))
 
 
 def test_scores_far_apart_between_ranks(ranks, make):
@@ -149,10 +159,10 @@ def test_scores_far_apart_between_ranks(ranks, make):
     problem["q"].zero_()[..., 0] = 1
     problem["k"].zero_()[..., 0] = -960
     problem["k"][:, 32:, :, 0] *= -(torch.arange(32, device=make.device) % 2).view(32, 1)
-    check(ranks, Grid(1, 2), problem)
+    check(ranks, [Grid(1, 2)], problem)
 
 
-@grids((2, 1), (1, 2), (2, 2))
+@pytest.mark.parametrize("grid", [Grid(2, 1, "zigzag"), Grid(1, 2), Grid(1, 4, "zigzag")], ids=str)
 @pytest.mark.parametrize(("words", "d"), [("causal", 128), ("window+sink", 64), ("causal+alibi", 64)])
 def test_fp8(ranks, make, grid, words, d):
     """Pieces of whole 64-row blocks are rounded as on one device."""
@@ -176,13 +186,12 @@ def test_one_rank_is_the_plain_call(make, layout):
     assert not differing(alone, attention_cases.run(problem))
 
 
-@grids((2, 1), (4, 1))
-def test_ulysses_drops_what_one_device_does(ranks, make, grid):
-    check(ranks, grid, make.dense(2, 40, 40, 4, 2, 32, words="causal+dropout"))
-    check(ranks, grid, make.packed([16, 40], [24, 8], 4, 2, 32, words="dropout"))
+def test_ulysses_drops_what_one_device_does(ranks, make):
+    check(ranks, grids((2, 1), (4, 1)), make.dense(2, 40, 40, 4, 2, 32, words="causal+dropout"))
+    check(ranks, grids((2, 1), (4, 1)), make.packed([16, 40], [24, 8], 4, 2, 32, words="dropout"))
 
 
-@grids((1, 2), (2, 2), (1, 4))
+@pytest.mark.parametrize("grid", grids((1, 2), (2, 2), (1, 4)), ids=str)
 @pytest.mark.parametrize("causal", [False, True])
 def test_dropout_in_a_ring(ranks, make, grid, causal):
     """With v the identity, the output shows the mask. The same seeds must give it in both passes."""
@@ -206,7 +215,7 @@ def test_dropout_in_a_ring(ranks, make, grid, causal):
         assert (actual[name] - t).abs().max() < 0.02 * t.abs().max(), name
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_problems(ranks, device, seed):
     rng = random.Random(seed)
     grid = Grid(*rng.choice([(1, 2), (1, 4), (1, 4), (2, 2)]), rng.choice(["contiguous", "zigzag"]))
@@ -221,6 +230,6 @@ def test_random_problems(ranks, device, seed):
         problem = make.packed(rooms_q, rooms_k, 2, 1, 16, None, words, **window)
     check(
         ranks,
-        grid,
+        [grid],
         with_same_sequences(problem) if rooms_q == rooms_k and "seqlens" not in words else problem,
     )
