@@ -50,10 +50,17 @@ def test_a_layer_trains_under_parallelize_module(ranks):
 
 
 def no_rule():
-    x = spread(randn("cpu", 128, 128).bfloat16(), "0", mesh_of("cpu", (2,)))
-    for function, inputs in ((turbofan.quantize_fp8, [x]), (turbofan.fp8_linear, [x, x])):
+    mesh, group = mesh_of("cpu", (2,)), torch.distributed.group.WORLD
+    x, weight = spread(randn("cpu", 128, 128).bfloat16(), "0", mesh), spread(randn("cpu", 128), "R", mesh)
+    q = spread(randn("cpu", 2, 8, 2, 16), "1", mesh)
+    for call in (
+        lambda: turbofan.quantize_fp8(x),
+        lambda: turbofan.fp8_linear(x, x),
+        lambda: turbofan.flash_attn_usp_func(q, q, q, ring_group=group),
+        lambda: turbofan.allreduce_residual_rmsnorm(x, x, weight, group),
+    ):
         with pytest.raises(NotImplementedError, match="sharding strategy"):
-            function(*inputs)
+            call()
 
 
 def test_operators_without_a_rule_refuse(ranks):
