@@ -315,10 +315,10 @@ def test_side_stream_and_no_host_sync(op):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 64, 3000])
-def test_dependent_launches_wait_for_each_other(rows):
+@pytest.mark.parametrize("shape", [(1, 128), (3000, 128), (1, 4096), (64, 4096), (3000, 4096)], ids=str)
+def test_dependent_launches_wait_for_each_other(shape):
     """Each kernel of the chain reads what the last one wrote, and overwrites what that one read."""
-    start = [torch.randn(shape, device="cuda").bfloat16() for shape in [(rows, 4096), (rows, 4096), (4096,)]]
+    start = [torch.randn(size, device="cuda").bfloat16() for size in (shape, shape, shape[1:])]
     results = []
     for enable_pdl in (False, True):
         x, residual, weight = (t.clone() for t in start)

@@ -49,6 +49,13 @@ DEVICE_FN float gain_at(const tfan_norm *norm, int column) {
     return gain_of(norm, load_element(norm->weight.data, norm->weight.dtype, column));
 }
 
+/* Goes first in a kernel. One block with little to do ends sooner than the next kernel can be
+ * launched and set up, so it lets that begin even before its own wait. The next kernel's wait lasts
+ * until this one has ended, and so covers the one before. Larger grids would crowd each other. */
+template <int ELEMENTS> DEVICE_FN void hurry_later_kernels() {
+    if (ELEMENTS == 8 && gridDim.x == 1) let_later_kernels_start();
+}
+
 /* Which of a launch's two jobs this block belongs to, and its team there. */
 DEVICE_FN int job_of_block(const row_plan plan[2]) { return (int)blockIdx.x >= plan[0].blocks; }
 

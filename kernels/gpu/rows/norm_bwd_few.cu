@@ -10,6 +10,7 @@ template <tfan_dtype T, tfan_dtype R, bool CENTRE, int ELEMENTS>
 static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
     norm_bwd_rows(KERNEL_ARGS(norm_bwd_few_args) a) {
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
+    hurry_later_kernels<ELEMENTS>();
     const int job = job_of_block(a.plan);
     const tfan_norm_bwd_params *p = &a.p[job];
     row_team team = join_job(a.plan, job);

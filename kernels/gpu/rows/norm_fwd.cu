@@ -107,6 +107,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(R, ELEMENTS
     constexpr int AFFINE_WORDS = (CENTRE ? 2 : 1) * packet<W, N>::WORDS;
     constexpr int ROOM = (ROOM_WORDS - ITEMS * packet<R, N>::WORDS) / AFFINE_WORDS;
     constexpr int EARLY = ROOM < 1 ? 1 : ROOM < ITEMS ? ROOM : ITEMS;
+    hurry_later_kernels<ELEMENTS>();
     const int job = job_of_block(a.plan);
     const tfan_norm_fwd_params *p = &a.p[job];
     row_team team = join_job(a.plan, job);
