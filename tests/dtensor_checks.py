@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -41,10 +42,23 @@ def spread(whole, code, mesh):
     return DTensor.from_local(shard.clone(), mesh, placements(code), shape=whole.shape, stride=whole.stride())
 
 
+def skip_traffic_on_a_gpu(device, collectives):
+    if device != "cpu" and collectives != 0:
+        pytest.skip("gloo's functional all-gather takes only CPU tensors")
+
+
+def gathered(t):
+    """The whole tensor, by way of the CPU."""
+    if t.device.type != "cpu":
+        mesh = mesh_of("cpu", t.device_mesh.shape)
+        t = DTensor.from_local(t.to_local().cpu(), mesh, t.placements, shape=t.shape, stride=t.stride())
+    return t.full_tensor()
+
+
 def assert_same(name, actual, expected):
     """Sums over ranks round differently."""
-    actual = actual.full_tensor()
-    precision = 1e-5 if actual.device.type == "cpu" else 2e-2
+    precision = 1e-5 if expected.is_cpu else 2e-2
+    actual, expected = gathered(actual), expected.cpu()
     atol = precision * largest(expected.nan_to_num(neginf=0))
     torch.testing.assert_close(actual, expected, rtol=0, atol=atol, msg=lambda text: f"{name}: {text}")
 

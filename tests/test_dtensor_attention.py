@@ -11,7 +11,16 @@ from torch.distributed.tensor import Replicate
 from torch.utils.checkpoint import checkpoint
 
 import turbofan
-from dtensor_checks import assert_same, compare, mesh_of, placements, randn, spread
+from dtensor_checks import (
+    assert_same,
+    compare,
+    gathered,
+    mesh_of,
+    placements,
+    randn,
+    skip_traffic_on_a_gpu,
+    spread,
+)
 from turbofan.ops._attention import _flash_attn_varlen_fp8_func
 
 DIM = 16
@@ -81,9 +90,9 @@ def dropout_masks(device, seed_code):
     if seed_code != "drawn":
         inputs["dropout_seed"] = torch.randint(2**62, (4, 4)).to(device), seed_code
     function = partial(turbofan.flash_attn_func, dropout_p=0.5, return_attn_probs=True)
-    kept = compare(function, inputs, mesh_of(device), results="02 01")[1].full_tensor() != 0
+    kept = gathered(compare(function, inputs, mesh_of(device), results="02 01")[1]) != 0
     torch.manual_seed(1)
-    assert torch.equal(kept, function(**{name: t for name, (t, _) in inputs.items()})[1] != 0)
+    assert torch.equal(kept, function(**{name: t for name, (t, _) in inputs.items()})[1].cpu() != 0)
     assert len(kept.flatten(0, 1).unique(dim=0)) == 16
 
 
@@ -129,6 +138,7 @@ def varlen(device, fp8, code, collectives):
 
 @pytest.mark.parametrize(("fp8", "code", "collectives"), [(0, "R1", 0), (1, "R1", 0), (0, "01", None)])
 def test_varlen_is_cut_by_heads_only(ranks, device, fp8, code, collectives):
+    skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(varlen, device, fp8, code, collectives)
 
 
@@ -167,6 +177,7 @@ def shapes(device, batch, heads, kv_heads, code, kv_code, result, dk, collective
     ],
 )
 def test_shapes_and_placements(ranks, device, batch, heads, kv_heads, code, kv_code, result, dk, collectives):
+    skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(shapes, device, batch, heads, kv_heads, code, kv_code, result, dk, collectives)
 
 
@@ -195,20 +206,22 @@ def broadcast_bias(device, shape, code, gradient, collectives):
     ],
 )
 def test_broadcast_bias(ranks, device, shape, code, gradient, collectives):
+    skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(broadcast_bias, device, shape, code, gradient, collectives)
 
 
-def sequence_first(device, code):
+def sequence_first(device, code, collectives):
     def function(q, k, v):
         out = turbofan.flash_attn_func(*(t.transpose(0, 1) for t in (q, k, v)), causal=True)
         return out.transpose(0, 1).view(6, 4, -1)
 
-    compare(function, qkv(device, code, batch=6, sq=4, sk=4), mesh_of(device), collectives=None)
+    compare(function, qkv(device, code, batch=6, sq=4, sk=4), mesh_of(device), collectives=collectives)
 
 
-@pytest.mark.parametrize("code", ["12", "0R"])
-def test_the_output_keeps_the_memory_order_of_q(ranks, device, code):
-    ranks(4, device).run(sequence_first, device, code)
+@pytest.mark.parametrize(("code", "collectives"), [("12", 0), ("0R", None)])
+def test_the_output_keeps_the_memory_order_of_q(ranks, device, code, collectives):
+    skip_traffic_on_a_gpu(device, collectives)
+    ranks(4, device).run(sequence_first, device, code, collectives)
 
 
 def modes(device):
@@ -247,8 +260,8 @@ def refusals(device):
         dq.sum().redistribute(placements=[Replicate()] * 2).backward()
 
 
-def test_refusals(ranks, device):
-    ranks(4, device).run(refusals, device)
+def test_refusals(ranks):
+    ranks(4).run(refusals, "cpu")
 
 
 def compiled(device, batch, dynamic):

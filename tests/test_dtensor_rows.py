@@ -9,7 +9,7 @@ from torch.distributed.tensor import distribute_module
 from torch.distributed.tensor.debug import CommDebugMode
 
 import turbofan
-from dtensor_checks import assert_same, compare, mesh_of, placements, randn, spread
+from dtensor_checks import assert_same, compare, mesh_of, placements, randn, skip_traffic_on_a_gpu, spread
 
 # Each with its arguments that are shaped like x, and its vectors.
 NORMS = {
@@ -51,6 +51,7 @@ def norm(device, name, code, result, gradient, collectives):
 @pytest.mark.parametrize(("code", "result", "gradient", "collectives"), PLACEMENTS)
 @pytest.mark.parametrize("name", NORMS)
 def test_norms(ranks, device, name, code, result, gradient, collectives):
+    skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(norm, device, name, code, result, gradient, collectives)
 
 
@@ -71,8 +72,8 @@ def operands_that_differ(device):
     )
 
 
-def test_operands_with_different_placements(ranks, device):
-    ranks(4, device).run(operands_that_differ, device)
+def test_operands_with_different_placements(ranks):
+    ranks(4).run(operands_that_differ, "cpu")
 
 
 def written(form, x, residual, weight):
@@ -138,8 +139,8 @@ def targets(device):
         assert_same("y", y, turbofan.rmsnorm(x, weight))
 
 
-def test_targets_never_move(ranks, device):
-    ranks(4, device).run(targets, device)
+def test_targets_never_move(ranks):
+    ranks(4).run(targets, "cpu")
 
 
 def serving_module(device):
@@ -181,6 +182,7 @@ def softmax(device, code, causal, bias_shape, bias_code, result, collectives):
     ],
 )
 def test_softmax(ranks, device, code, causal, bias_shape, bias_code, result, collectives):
+    skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(softmax, device, code, causal, bias_shape, bias_code, result, collectives)
 
 
@@ -193,8 +195,8 @@ def outside_the_mesh(device):
     return y.to_local().numel()
 
 
-def test_ranks_outside_the_mesh_hold_nothing(ranks, device):
-    assert ranks(4, device).run(outside_the_mesh, device) == [0, 3 * 24, 2 * 24, 0]
+def test_ranks_outside_the_mesh_hold_nothing(ranks):
+    assert ranks(4).run(outside_the_mesh, "cpu") == [0, 3 * 24, 2 * 24, 0]
 
 
 def chain(x, residual, weight, bias):
