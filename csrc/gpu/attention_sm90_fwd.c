@@ -104,6 +104,10 @@ static tfan_status plan_tiles(const tfan_attn_params *p, const attn_variant *var
         plan_schedule(order, (int)batch, sequences_abreast(p, (int)batch),
                       args->heads / partials->fold * partials->splits, (int)tiles, blocks);
     args->schedule.in_order |= p->overlapped;
+    /* Under a window only a head's first tiles are short, so it takes more heads to level the end.
+     * Eight neighbouring tiles still run together, and share their keys in L2. */
+    if (order == ORDER_PAIRED && p->reach_left && args->schedule.trailing_heads < blocks / 8)
+        set_trailing_heads(&args->schedule, blocks / 8);
     return success();
 }
 
@@ -171,12 +175,11 @@ tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
     args.sink = args.partials.out ? NULL : p->sink;
 
     if (!p->fp8) TRY(encode_operands(p, variant, &args));
-    if (args.schedule.units_taken && !attn_is_packed(p))
-        TRY(gpu_zero(args.schedule.units_taken, sizeof(int), device));
     if (p->fp8) TRY(run_fp8_quantizer(&quantizing, variant, device));
-    TRY(run_marking(&marking, device));
-    TRY(run_listing(&(attn_list_args){args.batch, args.schedule, variant->query_tile, false},
-                    device));
+    TRY(run_marking(&marking, facts, device));
+    if (args.schedule.units_taken)
+        TRY(run_listing(&(attn_list_args){args.batch, args.schedule, variant->query_tile, false},
+                        device));
     TRY(run_persistent(variant, &args, &args.schedule, device));
     if (args.partials.out) TRY(run_combine(p, variant, &args, device));
     return p->probs ? attn_probs_gpu(p, device) : success();

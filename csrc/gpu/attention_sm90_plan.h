@@ -1,58 +1,19 @@
-/* What the launchers of attention's forward and backward on sm_90 have in common. */
+/* The schedules and tile maps of attention's forward and backward on sm_90. */
 #pragma once
 
+#include "attention_plan.h"
 #include "gpu/attention/sm90/kernels.h"
-#include "runtime.h"
-
-/* Hands out parts of a workspace. A plan is made twice: first over no memory, to learn its size. */
-typedef struct {
-    char *memory;
-    size_t used;
-} scratch_divider;
-
-void *take_scratch(scratch_divider *divider, int64_t bytes);
-
-/* Whether the call needs a general variant. */
-bool has_options(const tfan_attn_params *p);
-variant_kind kind_of(const tfan_attn_params *p);
-
-/* Whether `variant` is of this kind and takes the call. Tables list narrow variants first. */
-bool variant_suits(const attn_variant *variant, variant_kind kind, const tfan_attn_params *p);
-
-tfan_status check_tile_count(int64_t tiles);
-
-attn_batch batch_of(const tfan_attn_params *p);
-attn_options options_of(const tfan_attn_params *p);
-float scale_in_base_2(const tfan_attn_params *p);
-
-/* Whether some tiles cost much less than others, if a head has this many. */
-bool tiles_are_uneven(const tfan_attn_params *p, int64_t tiles);
 
 /* A schedule's `abreast`, if it has `batch` sequences. */
 int sequences_abreast(const tfan_attn_params *p, int batch);
 
-/* For estimates: the rows of the sequences that most of the work is in, and how many of those a
- * tile on the other side sees at most. */
-int64_t typical_rows(const tfan_attn_params *p, int64_t rows);
-int64_t rows_in_reach(const tfan_attn_params *p, int64_t rows, int64_t tile_rows);
-
 /* Gives the schedule its counter and slots. */
 void take_schedule_scratch(tile_schedule *schedule, scratch_divider *divider);
-
-/* Plans the marks of p->mask along the key tiles of each query tile, the other way round, or both.
- * A tile covers `tile_heads` heads. */
-attn_mark_args plan_marks(const tfan_attn_params *p, const attn_variant *variant, int tile_heads,
-                          bool by_query, bool by_key, scratch_divider *divider);
 
 tfan_status encode_queries(tile_map *map, const tfan_attn_params *p, const tfan_attn_tensor *t,
                            int64_t dim, int box_rows, int box_heads);
 tfan_status encode_keys(tile_map *k, tile_map *v, const tfan_attn_params *p, int box_rows);
 
-tfan_status run_pass(const void *kernel, const void *args, int64_t blocks,
-                     const tfan_device *device);
-
-/* Each does nothing where the call has no mask, or is not packed. */
-tfan_status run_marking(const attn_mark_args *args, const tfan_device *device);
 tfan_status run_listing(const attn_list_args *args, const tfan_device *device);
 
 tfan_status run_persistent(const attn_variant *variant, const void *args,

@@ -9,6 +9,7 @@ typedef struct {
     int lanes;        /* threads in a warp or wave */
     int capability;   /* 10 * major + minor */
     int max_cluster;  /* blocks that can exchange data through shared memory; 1 for none */
+    int shared_bytes; /* that one block can have */
     int bytes_per_us; /* the memory's peak rate */
     bool dependent_launch;
 } gpu_facts;

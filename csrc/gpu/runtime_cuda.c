@@ -29,6 +29,7 @@ static tfan_status read_facts(int gpu, gpu_facts *facts) {
     int major = 0, minor = 0;
     TRY(read_attribute(&facts->processors, cudaDevAttrMultiProcessorCount, gpu));
     TRY(read_attribute(&facts->lanes, cudaDevAttrWarpSize, gpu));
+    TRY(read_attribute(&facts->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu));
     TRY(read_attribute(&major, cudaDevAttrComputeCapabilityMajor, gpu));
     TRY(read_attribute(&minor, cudaDevAttrComputeCapabilityMinor, gpu));
     facts->capability = 10 * major + minor;

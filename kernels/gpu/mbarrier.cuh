@@ -5,10 +5,6 @@
 
 typedef uint64_t mbarrier;
 
-DEVICE_FN uint32_t shared_address(const void *pointer) {
-    return (uint32_t)__cvta_generic_to_shared(pointer);
-}
-
 DEVICE_FN void mbarrier_init(mbarrier *barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
                  "r"(arrivals)

@@ -14,6 +14,7 @@ enum { LANES = 64 };
 
 DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask); }
 DEVICE_FN bool any_lane(bool flag) { return __any(flag); }
+DEVICE_FN int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
 /* Rounds two floats to 16 bits each; `low` takes the lower address. */
 template <tfan_dtype T> DEVICE_FN uint32_t pack_pair(float low, float high) {
@@ -29,6 +30,9 @@ DEVICE_FN float widen_f16(uint16_t bits) { return (float)__builtin_bit_cast(_Flo
 DEVICE_FN float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 
 DEVICE_FN float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
+DEVICE_FN float fast_tanh(float x) { return tanhf(x); }
+DEVICE_FN float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 
 DEVICE_FN void forget_origin(uint32_t *) {}
 DEVICE_FN void *settled(void *address) { return address; }
@@ -48,6 +52,9 @@ enum { LANES = 32 };
 
 DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE_FN bool any_lane(bool flag) { return __any_sync(~0u, flag); }
+
+/* The warp's copy of lane 0's value, which the compiler then knows to be uniform. */
+DEVICE_FN int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 /* Rounds two floats to 16 bits each; `low` takes the lower address. */
 template <tfan_dtype T> DEVICE_FN uint32_t pack_pair(float low, float high) {
@@ -75,6 +82,22 @@ DEVICE_FN float fast_reciprocal(float x) {
     float reciprocal;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
     return reciprocal;
+}
+
+/* Within 2^-11 of the result. */
+DEVICE_FN float fast_tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* Takes a subnormal for 0. */
+DEVICE_FN float fast_log2(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE_FN uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
 /* Hides from the optimiser where a value came from. */

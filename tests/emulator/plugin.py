@@ -14,7 +14,7 @@ import pytest
 library = ctypes.CDLL(os.environ["TURBOFAN_EMULATOR_LIBRARY"])
 # So do the processes that tests start as ranks.
 os.environ["LD_PRELOAD"] = f"{os.environ.get('LD_PRELOAD', '')} {os.environ['TURBOFAN_EMULATOR_LIBRARY']}"
-library.emulator_configure.argtypes = [ctypes.c_int, ctypes.c_uint64]
+library.emulator_configure.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_uint64]
 library.emulator_launches.restype = library.emulator_faults.restype = ctypes.c_int64
 library.emulator_launch_table.restype = ctypes.c_char_p
 
@@ -45,6 +45,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--cases", type=int, metavar="N", help="run at most N cases of each test, always the same"
     )
+    parser.addoption(
+        "--sm", type=int, choices=[80, 86, 90], default=90, help="below 90, the portable attention runs"
+    )
 
 
 @pytest.hookimpl(trylast=True)
@@ -59,7 +62,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.fixture(autouse=True)
 def emulated_gpu(request: pytest.FixtureRequest) -> None:
-    library.emulator_configure(PROCESSORS, SEED << 32 | checksum(request.node))
+    library.emulator_configure(
+        PROCESSORS, request.config.getoption("sm"), SEED << 32 | checksum(request.node)
+    )
 
 
 @pytest.hookimpl(wrapper=True)

@@ -13,8 +13,12 @@ namespace {
 
 std::mutex one_launch_at_a_time;
 std::map<const void *, int64_t> launches_by_kernel;
-int processors = 1;
+int processors = 1, capability = 90;
 int64_t faults;
+
+int most_shared_bytes() {
+    return capability == 90 ? MAX_SHARED_BYTES : (capability == 80 ? 163 : 99) << 10;
+}
 
 /* While it lives, a bad address ends the launch and not the process. */
 class BadAddressHandler {
@@ -37,8 +41,9 @@ class BadAddressHandler {
 tfan_status gpu_select(const tfan_device *, gpu_facts *facts) {
     *facts = {.processors = processors,
               .lanes = LANES,
-              .capability = 90,
+              .capability = capability,
               .max_cluster = 1,
+              .shared_bytes = most_shared_bytes(),
               .dependent_launch = true};
     return success();
 }
@@ -48,10 +53,10 @@ tfan_status gpu_run(const gpu_launch *launch, const tfan_device *) {
     REQUIRE(launch->blocks <= INT32_MAX, TFAN_UNSUPPORTED,
             "the call needs %lld blocks; a launch can have 2^31 - 1", (long long)launch->blocks);
     REQUIRE(launch->kernel && launch->blocks > 0 && launch->threads > 0 &&
-                launch->threads <= MAX_WARPS * LANES &&
-                (uint32_t)launch->shared_bytes <= MAX_SHARED_BYTES,
-            TFAN_RUNTIME, "sm_90 cannot launch %lld blocks of %d threads and %d shared bytes",
-            (long long)launch->blocks, launch->threads, launch->shared_bytes);
+                launch->threads <= MAX_WARPS * LANES && launch->shared_bytes >= 0 &&
+                launch->shared_bytes <= most_shared_bytes(),
+            TFAN_RUNTIME, "sm_%d cannot launch %lld blocks of %d threads and %d shared bytes",
+            capability, (long long)launch->blocks, launch->threads, launch->shared_bytes);
     REQUIRE(launch->cluster <= 1, TFAN_RUNTIME, "the emulator has no clusters");
     const std::lock_guard lock(one_launch_at_a_time);
     const BadAddressHandler handler;
@@ -98,7 +103,8 @@ tfan_status gpu_encode_tile_map(void *map, void *data, const int64_t sizes[4],
 
 extern "C" {
 
-TFAN_API void emulator_configure(int processor_count, uint64_t seed) {
+TFAN_API void emulator_configure(int processor_count, int gpu, uint64_t seed) {
+    capability = gpu;
     processors = processor_count;
     machine.random_state = seed;
 }

@@ -1,7 +1,25 @@
-/* Stored elements as floats, and dot products of packed ones. */
+/* Stored elements: their rows, their values as floats, and dot products of packed ones. */
 #pragma once
 
+#include "attention.h"
 #include "gpu/vendor.h"
+
+typedef struct {
+    int row, head, batch;
+} tile_origin;
+
+/* 16-bit rows in global memory. Only `rows` of them and `columns` (a multiple of 8) exist. */
+typedef struct {
+    uint16_t *first;
+    int64_t stride;
+    int rows, columns;
+} global_rows;
+
+DEVICE_FN global_rows rows_at(const tfan_attn_tensor *t, tile_origin at, int rows, int dim,
+                              int first_column = 0) {
+    return {(uint16_t *)t->data + attn_offset(t, at.batch, at.row, at.head) + first_column,
+            t->seq_stride, rows, dim - first_column};
+}
 
 /* An element in the low bits of a word. */
 DEVICE_FN float widen(uint32_t bits, tfan_dtype dtype) {

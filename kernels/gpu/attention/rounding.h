@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention_fp8.h"
-#include "sm90/batch.h"
+#include "batch.h"
 
 enum { ROUNDING_THREADS = 256 };
 

@@ -15,9 +15,9 @@ bool is_sound(tile_order order, int heads, int tiles, int blocks) {
     for (int unit = 0; unit < schedule.units; unit++) {
         schedule_cursor cursor = {};
         schedule_begin(&cursor);
-        const int head = order == ORDER_RANKED
-                             ? place_ranked(&schedule, unit, heads, tiles, &cursor.rank)
-                             : place_paired(&schedule, unit, &cursor);
+        const int head = order == ORDER_RANKED ? place_ranked(unit, heads, tiles,
+                                                              schedule.section_tiles, &cursor.rank)
+                                               : place_paired(&schedule, unit, &cursor);
         if (head < 0 || head >= heads || cursor.rank != next_first[head]++) return false;
         if (cursor.second_rank >= 0 && cursor.second_rank != next_second[head]--) return false;
     }

@@ -165,3 +165,5 @@ template <typename U> inline float atomicAdd(float *at, U value) {
     *at = old + (float)value;
     return old;
 }
+
+inline void __threadfence() {}

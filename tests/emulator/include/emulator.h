@@ -74,6 +74,10 @@ void wait_for_chunks();
 /* To nearest even. It saturates, and keeps a NaN. */
 uint8_t round_to_e4m3(float value);
 
+/* ---- mma.cpp ---- */
+
+void mma_sync(tfan_dtype dtype, float *d, const uint32_t *a, const uint32_t *b);
+
 /* ---- wgmma.cpp ---- */
 
 /* What all threads of a warpgroup must agree on. `a` and `b` are the low words of descriptors. */

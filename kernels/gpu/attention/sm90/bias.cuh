@@ -4,9 +4,7 @@
  * read element by element. Either way it counts as 0 outside the sequences, where it may be NaN. */
 #pragma once
 
-#include "gpu/attention/elements.cuh"
 #include "scores.cuh"
-#include "softmax.h"
 
 /* The forward stages a tile of 16 rows, laid out as in pipeline.cuh. The backward stages 16 bytes
  * for each lane and each 16 queries, in the order that load_matrices wants. Neighbouring lanes read
@@ -32,10 +30,6 @@ DEVICE_FN void start_staging_bias(uint8_t *staging, const tfan_attn_matrix *bias
         copy_chunk_async(shared_address(staging) + place, from,
                          pass * ROWS_AT_ONCE < block.seq_q - query ? bytes : 0);
     }
-}
-
-DEVICE_FN float biased(float score, float bias, float factor, float hiding) {
-    return fmaf(bias <= hiding ? -INFINITY : bias, factor, score);
 }
 
 template <tfan_dtype T, bool TRANSPOSED, int COUNT>
@@ -115,7 +109,9 @@ DEVICE_FN void change_scores(float (&scores)[COUNT], const attn_options *o, floa
     } else if (o->bias.data) {
         add_strided_bias<TRANSPOSED>(scores, o, block, bias_staging);
     }
-    if (o->slopes && block_is_real(block)) subtract_distances<TRANSPOSED>(scores, o, block);
+    if (!o->slopes || !block_is_real(block)) return;
+    const int lane = fresh_lane_index();
+    subtract_distances<TRANSPOSED>(scores, o, block, lane % 4 * 2 - lane / 4);
 }
 
 /* L2 is limited by the number of requests, which is one for each query that an instruction touches.

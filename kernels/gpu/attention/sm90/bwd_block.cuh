@@ -14,28 +14,42 @@
  * products stay in 16 bits: P and dS would need scales, and dK and dV have no registers for a bank
  * (fp8_bank.cuh).
  *
- * At head dim 256 the consumers divide these products instead of the keys. */
+ * The consumers go through these products together (bwd_by_keys.cuh) or in turns
+ * (bwd_in_turns.cuh). At head dim 256 they divide the products instead of the keys
+ * (bwd_by_roles.cuh). */
 #pragma once
 
 #include "bwd_by_keys.cuh"
 #include "bwd_by_roles.cuh"
+#include "bwd_in_turns.cuh"
 #include "bwd_producer.cuh"
+
+template <tfan_dtype T, BWD_TEMPLATE>
+DEVICE_FN void take_tile(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
+                         const bwd_work *work, int steps) {
+    if constexpr (BWD_SHARED::IN_TURNS)
+        if (a->dq_fragments && a->dk.tensor.data && a->dv.tensor.data)
+            return take_tile_in_turns<T>(a, s, c, work, steps);
+    if constexpr (DIM == 256)
+        take_tile_by_roles<T>(a, s, c, work, steps);
+    else
+        take_tile_by_keys<T>(a, s, c, work, steps);
+}
 
 template <tfan_dtype T, BWD_TEMPLATE>
 DEVICE_FN void consume(const attn_bwd_args *a, BWD_SHARED *s, int warp) {
     bwd_consumer c = {};
     c.warp = warp;
     c.warp_row = (DIM == 256 ? warp % PARTNER_DISTANCE : warp) * FRAGMENT_ROWS;
+    if (BWD_SHARED::IN_TURNS && warp >= 4) end_turn(turn_of<2>(1));
     for (unsigned number = 0;; number++) {
         ring_wait_full(&s->key_ring, {0, number % 2});
         const bwd_work *work = &s->work[number % 4];
         const int steps = uniform(work->steps);
         if (steps < 0) break;
-        if constexpr (DIM == 256)
-            take_tile_by_roles<T>(a, s, &c, work, steps);
-        else
-            take_tile_by_keys<T>(a, s, &c, work, steps);
+        take_tile<T>(a, s, &c, work, steps);
     }
+    if (BWD_SHARED::IN_TURNS && warp < 4) begin_turn(turn_of<2>(0));
     end_dq(a, s, warp, dq_round<DIM>(c.ds_at, 0));
 }
 
@@ -47,7 +61,7 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
         ring_init(&s->key_ring, CONSUMER_WARPS);
         ring_init(&s->query_ring, CONSUMER_WARPS);
         ring_init(&s->dout_ring, CONSUMER_WARPS);
-        ring_init(&s->dq_ring, 1, CONSUMER_WARPS);
+        ring_init(&s->dq_ring, 1, BWD_SHARED::WARPS_PER_ADDER);
         mbarrier_init(&s->ds_full[0], CONSUMER_WARPS);
         mbarrier_init(&s->ds_full[1], CONSUMER_WARPS);
         trimmer_init(&s->trim);
@@ -61,7 +75,8 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
         give_up_registers<BWD_SHARED::PRODUCER_REGISTERS>();
         if (warp == 0 && elected_lane()) produce(&a, s);
         if (warp == 1 && is_ragged(&a.batch)) trim_tiles(&s->trim);
-        if (warp >= 2 && uses_adders<DIM>(&a) && elected_lane()) add_dq(&a, s, warp - 2);
+        if (warp >= 2 && a.dq_fragments && uses_adders<DIM>(&a) && elected_lane())
+            add_dq(&a, s, warp - 2);
     } else {
         claim_registers<(504 - BWD_SHARED::PRODUCER_REGISTERS) / 2>();
         consume<T>(&a, s, warp - 4);

@@ -73,17 +73,23 @@ template <int COUNT> struct step_facts {
 
 /* The statistic of register i's query. */
 DEVICE_FN float stat_of_register(const float *stats, int i) {
-    const float2 pair = *(const float2 *)(stats + register_column(i - i % 2) + thread_column());
-    return i % 2 ? pair.y : pair.x;
+    const float4 four = *(const float4 *)(stats + i / 8 * 16 + 2 * thread_column());
+    return i % 8 < 4 ? (i % 2 ? four.y : four.x) : (i % 2 ? four.w : four.z);
+}
+
+template <int BEGIN, int END, int COUNT>
+DEVICE_FN void read_stats(float (&to)[COUNT], const float *stats) {
+#pragma unroll
+    for (int i = BEGIN; i < END; i++) to[i] = stat_of_register(stats, i);
 }
 
 /* Goes ahead of the products. They take all of shared memory's bandwidth, so a load that starts
- * after them ends after them. */
-template <BWD_TEMPLATE, int COUNT>
+ * after them ends after them. A query that IS_USED_LATE is left for late_uniform. */
+template <bool IS_USED_LATE = false, BWD_TEMPLATE, int COUNT>
 DEVICE_FN void read_facts(step_facts<COUNT> *facts, const attn_bwd_args *a, BWD_SHARED *s,
                           const bwd_consumer *c, bool computes_p) {
     const bwd_step *step = &s->step[c->query_at.slot];
-    facts->query = uniform(step->place.query);
+    facts->query = IS_USED_LATE ? step->place.query : uniform(step->place.query);
     facts->reads_mask = KIND == KIND_GENERAL && computes_p && uniform(step->reads_mask);
     facts->drops = KIND == KIND_GENERAL && a->options.seeds;
     facts->seed = step->seed;
@@ -138,16 +144,23 @@ DEVICE_FN void adjust_scores(float (&scores)[COUNT], const attn_bwd_args *a, BWD
 
 /* FP8 and 16-bit products disagree by about 2^-13 of a score. Where the passes use different ones,
  * a huge score could exceed its lse by enough to overflow P. */
-template <BWD_TEMPLATE, int COUNT>
-DEVICE_FN void exponentiate(float (&scores)[COUNT], BWD_SHARED *s, const bwd_consumer *c,
+template <variant_kind KIND, int COUNT>
+DEVICE_FN void exponentiate(float (&scores)[COUNT], const float (&lse)[COUNT],
                             const step_facts<COUNT> *facts) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
-        const float lse = stat_of_register(s->stats[c->query_at.slot], i);
-        scores[i] = fast_exp2(fmaf(scores[i], facts->score_factor, -lse));
+        scores[i] = fast_exp2(fmaf(scores[i], facts->score_factor, -lse[i]));
         if (KIND == KIND_FP8) scores[i] = at_most_one(scores[i]);
     }
     pin(scores);
+}
+
+template <BWD_TEMPLATE, int COUNT>
+DEVICE_FN void exponentiate(float (&scores)[COUNT], BWD_SHARED *s, const bwd_consumer *c,
+                            const step_facts<COUNT> *facts) {
+    float lse[COUNT];
+    read_stats<0, COUNT>(lse, s->stats[c->query_at.slot]);
+    exponentiate<KIND>(scores, lse, facts);
 }
 
 /* Turns dP into dS, and packs the weights that dropout keeps. The statistics have put its gain into
@@ -193,23 +206,35 @@ DEVICE_FN void pack_ds(uint32_t (&pairs)[COUNT / 2], float (&ds)[COUNT], const a
     pin(pairs);
 }
 
+DEVICE_FN ring_position ds_after(ring_position at) { return {at.slot ^ 1, at.lap ^ at.slot}; }
+
+template <BWD_TEMPLATE, int PAIRS>
+DEVICE_FN void stage_ds(BWD_SHARED *s, const bwd_consumer *c, const uint32_t (&pairs)[PAIRS]) {
+    stage_rows<BWD_KEY_TILE(DIM)>(s->ds[c->ds_at.slot] + c->warp_row * PANEL_ROW_BYTES, pairs,
+                                  lane_index());
+}
+
+/* Goes after a proxy fence. */
+template <BWD_TEMPLATE> DEVICE_FN void publish_ds(BWD_SHARED *s, const bwd_consumer *c) {
+    __syncwarp();
+    warp_arrive(&s->ds_full[c->ds_at.slot]);
+}
+
 /* Returns when all of dS has been staged. */
 template <BWD_TEMPLATE, int PAIRS>
 DEVICE_FN void exchange_ds(BWD_SHARED *s, const bwd_consumer *c, const uint32_t (&pairs)[PAIRS]) {
-    stage_rows<BWD_KEY_TILE(DIM)>(s->ds[c->ds_at.slot] + c->warp_row * PANEL_ROW_BYTES, pairs,
-                                  lane_index());
+    stage_ds(s, c, pairs);
     async_proxy_fence();
-    __syncwarp();
-    warp_arrive(&s->ds_full[c->ds_at.slot]);
+    publish_ds(s, c);
     mbarrier_wait(&s->ds_full[c->ds_at.slot], c->ds_at.lap);
 }
 
 template <tfan_dtype T, BWD_TEMPLATE>
-DEVICE_FN void start_dq(float (&dq)[32], BWD_SHARED *s, const bwd_consumer *c, int round) {
-    const int offset = dq_panel<DIM>(c->warp / 4, dq_round<DIM>(c->ds_at, round)) *
-                       BWD_KEY_TILE(DIM) * PANEL_ROW_BYTES;
+DEVICE_FN void start_dq(float (&dq)[32], BWD_SHARED *s, int warp, ring_position ds_at, int round) {
+    const int offset =
+        dq_panel<DIM>(warp / 4, dq_round<DIM>(ds_at, round)) * BWD_KEY_TILE(DIM) * PANEL_ROW_BYTES;
     wgmma_fence();
-    start_column_products<T, BWD_KEY_TILE(DIM)>(dq, s->ds[c->ds_at.slot] + (DIM == 64 ? offset : 0),
+    start_column_products<T, BWD_KEY_TILE(DIM)>(dq, s->ds[ds_at.slot] + (DIM == 64 ? offset : 0),
                                                 s->k_and_v + (DIM == 64 ? 0 : offset));
     wgmma_commit();
 }
@@ -218,22 +243,22 @@ DEVICE_FN void start_dq(float (&dq)[32], BWD_SHARED *s, const bwd_consumer *c, i
 template <int PENDING, BWD_TEMPLATE>
 DEVICE_FN void finish_dq(float (&dq)[32], const attn_bwd_args *a, BWD_SHARED *s,
                          const bwd_consumer *c, int round) {
-    const dq_target target = s->step[c->query_at.slot].dq;
+    const int tile = s->dq_targets[c->query_at.lap][c->query_at.slot].tile;
     wgmma_wait<PENDING>();
     pin(dq);
-    store_fragments(claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, round)), dq);
-    send_dq(a, s, c->warp, target, dq_round<DIM>(c->ds_at, round));
+    stage_dq(a, s, c->warp, dq, dq_round<DIM>(c->ds_at, round), tile);
 }
 
 template <tfan_dtype T, BWD_TEMPLATE>
 DEVICE_FN void compute_dq(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c, int round) {
     const ring_position at = dq_round<DIM>(c->ds_at, round);
     if (DIM == 192 && dq_panel<DIM>(c->warp / 4, at) < 0) {
+        if (!uses_adders<DIM>(a)) return;
         claim_staging(a, s, c->warp, at);
-        send_dq(a, s, c->warp, s->step[c->query_at.slot].dq, at);
+        hand_to_adder(s, c->warp, at);
     } else {
         float dq[32];
-        start_dq<T>(dq, s, c, round);
+        start_dq<T>(dq, s, c->warp, c->ds_at, round);
         finish_dq<0>(dq, a, s, c, round);
     }
 }
@@ -247,7 +272,7 @@ DEVICE_FN void use_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer 
     if (a->dq_fragments && a->dk.tensor.data) {
         float dq[32];
         if (!IS_STAGED) exchange_ds(s, c, ds_pairs);
-        start_dq<T>(dq, s, c, 0);
+        start_dq<T>(dq, s, c->warp, c->ds_at, 0);
         start_key_gradient<T>(dk, ds_pairs, q);
         finish_dq<1>(dq, a, s, c, 0);
     } else if (a->dq_fragments) {
@@ -263,7 +288,7 @@ template <BWD_TEMPLATE>
 DEVICE_FN void end_step(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c) {
     ring_release(&s->query_ring, c->query_at);
     c->query_at = ring_next(&s->query_ring, c->query_at);
-    if (a->dq_fragments || DIM == 256) c->ds_at = {c->ds_at.slot ^ 1, c->ds_at.lap ^ c->ds_at.slot};
+    if (a->dq_fragments || DIM == 256) c->ds_at = ds_after(c->ds_at);
 }
 
 template <tfan_dtype T, BWD_TEMPLATE, int COUNT>
@@ -275,7 +300,7 @@ DEVICE_FN void store_key_gradient(const attn_bwd_args *a, BWD_SHARED *s, const b
     const int key = work->key + c->warp_row;
     if (to->fragments) {
         const int64_t first_tile =
-            ((int64_t)work->batch * a->kv_heads + work->kv_head) * a->key_tiles +
+            ((int64_t)work->batch * a->division.kv_heads + work->kv_head) * a->key_tiles +
             first_scratch_tile(&a->batch.keys, KEY_TILE, work->sequence, work->keys.start);
         store_fragments(to->fragments + work->split * to->split_floats +
                             (first_tile * KEY_TILE + key) * COLUMNS,

@@ -2,8 +2,9 @@
  *
  * A consumer warp stages its fragment in shared memory, and the copy engine adds it. One of two
  * adder threads starts that, which spares the consumers a slow proxy fence. With dq_turns the adder
- * first waits until the lower key tiles have added theirs. The adders take rounds in turn, so each
- * has two for its waiting. A round is named by its ring position.
+ * first waits until the lower key tiles have added theirs. Consumers that may work IN_TURNS have
+ * an adder each. Otherwise the adders take alternate rounds, so each has two for its waiting. A
+ * round is named by its ring position.
  *
  * Where a step has two rounds the staging buffer is needed again too soon, so without dq_turns each
  * warp starts its own addition. */
@@ -19,6 +20,12 @@ template <int DIM> DEVICE_FN bool uses_adders(const attn_bwd_args *a) {
 /* `ds_at` counts the steps. */
 template <int DIM> DEVICE_FN ring_position dq_round(ring_position ds_at, int round) {
     return DQ_ROUNDS(DIM) == 1 ? ds_at : ring_position{round, (uint32_t)ds_at.slot};
+}
+
+/* The adder that a warp's round goes to, and that adder's lap. */
+template <BWD_TEMPLATE>
+DEVICE_FN ring_position adder_of(BWD_SHARED *, int warp, ring_position round) {
+    return BWD_SHARED::IN_TURNS ? ring_position{warp / 4, (uint32_t)round.slot} : round;
 }
 
 /* The panel of dQ that a warpgroup computes; at DIM 64 they divide the rows instead. They take
@@ -45,57 +52,59 @@ template <BWD_TEMPLATE>
 DEVICE_FN float *claim_staging(const attn_bwd_args *a, BWD_SHARED *s, int warp,
                                ring_position round) {
     if (uses_adders<DIM>(a))
-        ring_wait_released(&s->dq_ring, ring_previous(&s->dq_ring, round));
+        ring_wait_released(&s->dq_ring, adder_of(s, warp, ring_previous(&s->dq_ring, round)));
     else
         wait_for_added_floats();
     __syncwarp();
     return s->staging[warp];
 }
 
-template <BWD_TEMPLATE>
-DEVICE_FN void hand_to_adder(BWD_SHARED *s, int warp, dq_target target, int slot) {
-    if (warp == 0) s->dq_targets[slot] = target;
+template <BWD_TEMPLATE> DEVICE_FN void hand_to_adder(BWD_SHARED *s, int warp, ring_position round) {
     __syncwarp();
-    warp_arrive(&s->dq_ring.full[slot]);
+    warp_arrive(&s->dq_ring.full[adder_of(s, warp, round).slot]);
 }
 
-/* Sends off what the warp has staged. */
+/* Stages the warp's fragment and sends it off. `tile` is read only where there are no adders. */
 template <BWD_TEMPLATE>
-DEVICE_FN void send_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, dq_target target,
-                       ring_position round) {
-    if (uses_adders<DIM>(a)) return hand_to_adder(s, warp, target, round.slot);
+DEVICE_FN void stage_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, const float (&dq)[32],
+                        ring_position round, int tile = 0) {
+    store_fragments(claim_staging(a, s, warp, round), dq);
+    if (uses_adders<DIM>(a)) return hand_to_adder(s, warp, round);
     async_proxy_fence();
     __syncwarp();
     if (elected_lane()) {
-        start_adding(a, s, warp, target.tile, round);
+        start_adding(a, s, warp, tile, round);
         commit_added_floats();
     }
     __syncwarp();
 }
 
-/* A consumer warp's last act. */
+/* A consumer warp's last act. The adders find a negative tile in their next step. */
 template <BWD_TEMPLATE>
 DEVICE_FN void end_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, ring_position next_round) {
     claim_staging(a, s, warp, next_round);
     if (!uses_adders<DIM>(a)) return;
-    hand_to_adder(s, warp, {-1, 0}, 0);
-    hand_to_adder(s, warp, {-1, 0}, 1);
+    hand_to_adder(s, warp, {0, 0});
+    if (!BWD_SHARED::IN_TURNS) hand_to_adder(s, warp, {1, 0});
 }
 
 template <BWD_TEMPLATE> DEVICE_FN void add_dq(const attn_bwd_args *a, BWD_SHARED *s, int adder) {
+    constexpr bool IN_TURNS = BWD_SHARED::IN_TURNS, ALTERNATES = !IN_TURNS && DQ_ROUNDS(DIM) == 1;
+    ring_position step = {ALTERNATES ? adder : 0, 0};
     for (ring_position round = {adder, 0};; round.lap ^= 1) {
         ring_wait_full(&s->dq_ring, round);
-        const dq_target target = s->dq_targets[adder];
+        const dq_target target = s->dq_targets[step.lap][step.slot];
         if (target.tile < 0) return;
-        int *counter = a->dq_turns + (DQ_ROUNDS(DIM) == 1 ? target.tile : 2 * target.tile + adder);
+        int *counter = a->dq_turns + TURNS_PER_TILE * target.tile + (ALTERNATES ? 0 : adder);
         async_proxy_fence();
         if (a->dq_turns) wait_for_turn(counter, target.turn);
 #pragma unroll 1
-        for (int warp = 0; warp < CONSUMER_WARPS; warp++)
-            start_adding(a, s, warp, target.tile, round);
+        for (int warp = 0; warp < BWD_SHARED::WARPS_PER_ADDER; warp++)
+            start_adding(a, s, IN_TURNS ? 4 * adder + warp : warp, target.tile, round);
         commit_added_floats();
         wait_for_added_floats();
         mbarrier_arrive(&s->dq_ring.empty[adder]);
         if (a->dq_turns) pass_turn(counter);
+        step = ring_next(&s->query_ring, ALTERNATES ? ring_next(&s->query_ring, step) : step);
     }
 }

@@ -4,7 +4,7 @@
 
 #include "bwd_shared.cuh"
 #include "dropout.cuh"
-#include "marks.cuh"
+#include "gpu/attention/marks.cuh"
 
 /* Fills in `work` and the route, for the `repeat`th key tile of the cursor's unit. */
 template <BWD_TEMPLATE>
@@ -14,30 +14,30 @@ DEVICE_FN void describe_work(const attn_bwd_args *a, BWD_SHARED *s, unsigned rep
     schedule_cursor *cursor = &s->cursor;
     unsigned head = cursor->head; /* among the sequence's key heads times splits */
     if (KIND == KIND_GENERAL) {
-        head += repeat % a->serial_heads;
-        if (a->serial_sequences > 1)
-            cursor->sequence = sequence_of(&a->batch, (int)(repeat / a->serial_heads));
+        head += repeat % a->division.serial_heads;
+        if (a->division.serial_sequences > 1)
+            cursor->sequence = sequence_of(&a->batch, (int)(repeat / a->division.serial_heads));
     }
     work->sequence = cursor->sequence.index;
     work->batch = tensor_batch(&a->batch, work->sequence);
-    work->kv_head = (int)(head / a->splits);
-    work->split = (int)(head % a->splits);
+    work->kv_head = (int)(head / a->division.splits);
+    work->split = (int)(head % a->division.splits);
     work->key = cursor->rank * KEY_TILE;
     work->keys = cursor->sequence.keys;
     work->band = band_of(&a->batch, &cursor->sequence);
 
-    const int begin = band_query_begin(work->band, work->key);
-    const int end = band_query_end(work->band, min(work->key + KEY_TILE, work->band.seq_k) - 1);
-    const int first = begin / QUERY_TILE;
+    const auto [first, last_in_band] =
+        query_tiles_in_band(work->band, work->key, KEY_TILE, QUERY_TILE);
     const mark_word *marks =
         KIND == KIND_GENERAL ? mark_line(&a->marks, work->sequence, (int)head, cursor->rank) : NULL;
-    const int last = last_shown_tile(marks, first, begin < end ? (end - 1) / QUERY_TILE : -1);
+    const int last = last_shown_tile(marks, first, last_in_band);
     /* Long key tiles go down from the last query and short ones up from their first. Blocks that do
      * one and then the other thus all reach the same queries at the same time, in L2. */
     const bool upwards =
         a->schedule.order == ORDER_PAIRED && !marks && 2 * cursor->rank >= cursor->tiles;
-    work->steps = count_shown_tiles(marks, first, last) * a->heads_per_split;
-    work->first_step = {(upwards ? first : last) * QUERY_TILE, (int)head * a->heads_per_split};
+    work->steps = count_shown_tiles(marks, first, last) * a->division.heads_per_split;
+    work->first_step = {(upwards ? first : last) * QUERY_TILE,
+                        (int)head * a->division.heads_per_split};
     s->route = {marks,
                 first,
                 work->first_step.head,
@@ -55,7 +55,7 @@ template <BWD_TEMPLATE>
 DEVICE_FN query_place place_after(const attn_bwd_args *a, const BWD_SHARED *s, query_place place) {
     constexpr int QUERY_TILE = BWD_QUERY_TILE(DIM);
     const bwd_route *route = &s->route;
-    if (place.head + 1 < route->first_head + a->heads_per_split)
+    if (place.head + 1 < route->first_head + a->division.heads_per_split)
         return {place.query, place.head + 1};
     int tile = place.query / QUERY_TILE + route->tile_step;
     if (KIND == KIND_GENERAL && route->marks)
@@ -71,8 +71,8 @@ DEVICE_FN dq_target target_in_turn(const attn_bwd_args *a, const BWD_SHARED *s,
     constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM);
     const mark_word *marks =
         KIND == KIND_GENERAL
-            ? mark_line(&a->marks_by_query, work->sequence, work->kv_head * a->splits + work->split,
-                        query / QUERY_TILE)
+            ? mark_line(&a->marks_by_query, work->sequence,
+                        work->kv_head * a->division.splits + work->split, query / QUERY_TILE)
             : NULL;
     const bool is_second = s->cursor.is_second;
     const int first = is_second ? s->cursor.rank + 1 : band_key_begin(work->band, query) / KEY_TILE;
@@ -124,13 +124,14 @@ DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, rin
     constexpr int QUERY_TILE = BWD_QUERY_TILE(DIM), DIM_V = VALUE_DIM(DIM);
     constexpr bool LONE_DOUT = BWD_SHARED::LONE_DOUT;
     const query_place next = steps_after > 0 ? place_after(a, s, place) : query_place{-1, 0};
-    const int heads = a->kv_heads * a->splits * a->heads_per_split;
+    const int heads = a->division.kv_heads * a->division.splits * a->division.heads_per_split;
     const int tile = (work->batch * heads + place.head) * a->query_tiles +
                      s->route.first_scratch_tile + place.query / QUERY_TILE;
     bwd_step *step = &s->step[at.slot];
     ring_wait_empty(&s->query_ring, at);
     step->place = place;
-    step->dq = a->dq_turns ? target_in_turn(a, s, work, place.query, tile) : dq_target{tile, 0};
+    s->dq_targets[at.lap][at.slot] =
+        a->dq_turns ? target_in_turn(a, s, work, place.query, tile) : dq_target{tile, 0};
     step->next = next;
     if (KIND == KIND_GENERAL) {
         step->reads_mask = tile_is_holed(s->route.marks, place.query / QUERY_TILE);
@@ -190,7 +191,8 @@ template <BWD_TEMPLATE> DEVICE_FN void produce(const attn_bwd_args *a, BWD_SHARE
     schedule_begin(&s->cursor);
     while (schedule_advance<BWD_KEY_TILE(DIM), true, KIND == KIND_GENERAL>(&a->schedule, &a->batch,
                                                                            &s->cursor)) {
-        const int repeats = KIND == KIND_GENERAL ? a->serial_sequences * a->serial_heads : 1;
+        const int repeats =
+            KIND == KIND_GENERAL ? a->division.serial_sequences * a->division.serial_heads : 1;
 #pragma unroll 1
         for (int repeat = 0; repeat < repeats; repeat++, s->tile_number++) {
             bwd_work *work = &s->work[s->tile_number % 4];
@@ -210,6 +212,8 @@ template <BWD_TEMPLATE> DEVICE_FN void produce(const attn_bwd_args *a, BWD_SHARE
     }
     s->work[s->tile_number % 4].steps = -1;
     ring_wait_empty(&s->key_ring, {0, s->tile_number % 2});
+    for (int adder = 0; adder < 2; adder++, query_at = ring_next(&s->query_ring, query_at))
+        s->dq_targets[query_at.lap][query_at.slot].tile = -1;
     mbarrier_arrive(&s->key_ring.full[0]);
     if (is_ragged(&a->batch)) dismiss_trimmer(&s->trim);
 }

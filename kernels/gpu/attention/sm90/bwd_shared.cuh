@@ -29,7 +29,6 @@ typedef struct {
 /* Published with Q. */
 typedef struct {
     query_place place;
-    dq_target dq;
     query_place next; /* general variants only; its query is negative after the last step */
     int reads_mask;
     uint64_t seed; /* with dropout */
@@ -47,7 +46,9 @@ template <int DIM, variant_kind KIND> struct bwd_shared {
     static constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM),
                          DIM_V = VALUE_DIM(DIM), STAGES = DIM == 128 && KIND == KIND_PLAIN ? 3 : 2;
     static constexpr bool FP8_PRODUCTS = KIND == KIND_FP8 && DIM == FP8_BWD_DIM;
-    static constexpr int PRODUCER_REGISTERS = DIM == 128 && KIND != KIND_GENERAL ? 40 : 24;
+    static constexpr bool IN_TURNS = KIND != KIND_GENERAL && DIM <= 128 && !FP8_PRODUCTS;
+    static constexpr int WARPS_PER_ADDER = IN_TURNS ? CONSUMER_WARPS / 2 : CONSUMER_WARPS;
+    static constexpr int PRODUCER_REGISTERS = FP8_PRODUCTS ? 40 : 24;
     /* dO follows Q in each stage, unless there is room for only one. That has a ring of its own. */
     static constexpr bool LONE_DOUT = DIM == 256;
     static constexpr int Q_BYTES = QUERY_TILE * DIM * 2, DOUT_BYTES = QUERY_TILE * DIM_V * 2;
@@ -72,8 +73,8 @@ template <int DIM, variant_kind KIND> struct bwd_shared {
     ring<1> key_ring, dout_ring;
     ring<STAGES> query_ring;
     mbarrier ds_full[2];
-    ring<2> dq_ring; /* from the consumers to the adders; see bwd_dq.cuh */
-    dq_target dq_targets[2];
+    ring<2> dq_ring;                 /* from the consumers to the adders; see bwd_dq.cuh */
+    dq_target dq_targets[2][STAGES]; /* by the query ring's lap too, since the adders lag */
     trimmer trim;
     schedule_cursor cursor;
     bwd_route route;

@@ -3,10 +3,6 @@
 
 #include "scores.cuh"
 
-DEVICE_FN uint64_t seed_of(const attn_options *o, int sequence, int head) {
-    return o->seeds[(int64_t)sequence * o->heads + head];
-}
-
 /* The forward: a counter's four words are the four pairs of 16 keys. */
 template <int COUNT>
 DEVICE_FN void drop_weights(uint32_t (&pairs)[COUNT], const attn_options *o, score_block block) {

@@ -7,7 +7,7 @@
  * The shift keeps the largest P of a row between 2^7 and 2^8.5, at the top of E4M3's range. */
 #pragma once
 
-#include "softmax.cuh"
+#include "gpu/attention/softmax.cuh"
 #include "turns.cuh"
 
 static constexpr float FP8_FRESH_PEAK = 7, FP8_HIGHEST_PEAK = 8.5f;

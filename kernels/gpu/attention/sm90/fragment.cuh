@@ -1,41 +1,7 @@
-/* One warp's 16 rows of an accumulator (see wgmma.cuh): where its elements are, and writing it out.
- */
+/* Writing out one warp's strip of an accumulator (layout.cuh). */
 #pragma once
 
 #include "pipeline.cuh"
-
-/* Which of the thread's two rows register i belongs to. */
-DEVICE_FN int register_half(int i) { return i / 2 % 2; }
-
-/* Register i is column register_column(i) + thread_column(). */
-DEVICE_FN int register_column(int i) { return i / 4 * 8 + i % 2; }
-DEVICE_FN int thread_column() { return lane_index() % 4 * 2; }
-
-DEVICE_FN float row_max(float value) {
-    value = fmaxf(value, shuffle_xor(value, 1));
-    return fmaxf(value, shuffle_xor(value, 2));
-}
-
-DEVICE_FN float row_sum(float value) {
-    value += shuffle_xor(value, 1);
-    return value + shuffle_xor(value, 2);
-}
-
-template <int COUNT> DEVICE_FN void clear(float (&values)[COUNT]) {
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) values[i] = 0;
-}
-
-template <int COUNT> DEVICE_FN void scale_rows(float (&values)[COUNT], float upper, float lower) {
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) values[i] *= register_half(i) ? lower : upper;
-}
-
-template <tfan_dtype T, int COUNT>
-DEVICE_FN void pack(uint32_t (&pairs)[COUNT / 2], const float (&values)[COUNT]) {
-#pragma unroll
-    for (int i = 0; i < COUNT / 2; i++) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
-}
 
 /* A lane's address, for load_matrices and store_matrices, in the first 16 columns of 16 rows of a
  * shared tile; and from that its address in a later 16, if the tile has TILE_ROWS. */
@@ -54,19 +20,6 @@ DEVICE_FN void stage_rows(void *rows, const uint32_t (&pairs)[COUNT], unsigned l
 #pragma unroll
     for (int step = 0; step < COUNT / 4; step++)
         store_matrices(matrix_step<TILE_ROWS>(first, step), pairs + 4 * step);
-}
-
-/* 16-bit rows in global memory. Only `rows` of them and `columns` (a multiple of 8) exist. */
-typedef struct {
-    uint16_t *first;
-    int64_t stride;
-    int rows, columns;
-} global_rows;
-
-DEVICE_FN global_rows rows_at(const tfan_attn_tensor *t, tile_origin at, int rows, int dim,
-                              int first_column = 0) {
-    return {(uint16_t *)t->data + attn_offset(t, at.batch, at.row, at.head) + first_column,
-            t->seq_stride, rows, dim - first_column};
 }
 
 /* Rounds the warp's rows and writes them in whole 128-byte lines, by way of `staging`: 16 rows of a

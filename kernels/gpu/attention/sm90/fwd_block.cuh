@@ -13,6 +13,22 @@
 #include "fwd_producer.cuh"
 #include "fwd_steps.cuh"
 
+/* A plain variant has a loop of its own for the steps that need no hiding. */
+template <tfan_dtype T, FWD_TEMPLATE>
+DEVICE_FN void take_later_steps(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *c) {
+#pragma unroll 1
+    while (c->key_tile >= c->first_key_tile) {
+        if (KIND != KIND_PLAIN || is_at_edge(c)) {
+            step<T, SAME_TILE>(a, s, c);
+            continue;
+        }
+        const int last_plain = max(c->plain_begin, c->first_key_tile);
+#pragma unroll 1
+        do step<T, SAME_TILE, false>(a, s, c);
+        while (c->key_tile >= last_plain);
+    }
+}
+
 template <tfan_dtype T, FWD_TEMPLATE>
 DEVICE_FN void consume(const attn_fwd_args *a, FWD_SHARED *s, int warp) {
     FWD_CONSUMER c = {};
@@ -24,8 +40,7 @@ DEVICE_FN void consume(const attn_fwd_args *a, FWD_SHARED *s, int warp) {
     step<T, NO_PRODUCT>(a, s, &c);
     ring_position tile;
     for (;;) {
-#pragma unroll 1
-        while (c.key_tile >= c.first_key_tile) step<T, SAME_TILE>(a, s, &c);
+        take_later_steps<T>(a, s, &c);
         tile = c.q_at;
         c.q_at = ring_next(&s->q_ring, tile);
         if (!take_work(a, s, &c)) break;

@@ -1,7 +1,8 @@
 /* Merges the partial results of a forward whose keys were split or whose heads were folded. */
 #include <math.h>
 
-#include "softmax.cuh"
+#include "fragment.cuh"
+#include "gpu/attention/softmax.cuh"
 
 /* A warp takes one query, and a lane eight of its columns. */
 template <tfan_dtype T>

@@ -22,8 +22,10 @@ template <FWD_TEMPLATE> struct fwd_consumer {
     int warp_row; /* of the warp's first query within the query tile */
     int key_tile; /* of the next step */
     int first_key_tile;
-    int plain_begin,
-        plain_end; /* the band shows all keys of these tiles to all the warp's queries */
+    int plain_begin, plain_end; /* the band shows these tiles whole to the whole warpgroup */
+    /* The warp's first query sees the keys from `begin` up to `end` that are below seq_k, and each
+     * further one a key later. */
+    int begin, end, seq_k;
 };
 
 template <FWD_TEMPLATE>
@@ -44,12 +46,17 @@ DEVICE_FN bool take_work(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *c)
     const fwd_work *work = &s->work[c->q_at.slot];
     c->key_tile = uniform(work->last_key_tile);
     if (c->key_tile < 0) return false;
-    const int first_query = query_in_row<KIND>(a, work, c->warp_row);
-    const int last_query = query_in_row<KIND>(a, work, c->warp_row + FRAGMENT_ROWS - 1);
+    const attn_band band = work->band;
+    const int first_query = query_in_row<KIND>(a, work, c->warpgroup * 64);
+    const int last_query = query_in_row<KIND>(a, work, c->warpgroup * 64 + 63);
+    const int warp_query = query_in_row<KIND>(a, work, c->warp_row);
     c->query_block = c->warpgroup + (CONSUMERS == 3 ? uniform(work->query / 64 % 2) : 0);
     c->first_key_tile = uniform(work->first_key_tile);
-    c->plain_begin = uniform(tiles_in_room(band_key_begin(work->band, last_query), KEY_TILE));
-    c->plain_end = uniform(band_key_end(work->band, first_query) / KEY_TILE);
+    c->plain_begin = uniform(tiles_in_room(band_key_begin(band, last_query), KEY_TILE));
+    c->plain_end = uniform(band_key_end(band, first_query) / KEY_TILE);
+    c->begin = uniform(warp_query + band.lowest);
+    c->end = uniform(warp_query + band.highest + 1);
+    c->seq_k = uniform(band.seq_k);
     if (KIND == KIND_GENERAL && a->options.bias_is_staged)
         start_staging_bias<false, KEY_TILE>(bias_staging(s, c->warp_row / FRAGMENT_ROWS),
                                             &a->options.bias, block_of(work, c, c->key_tile));
@@ -77,18 +84,33 @@ template <FWD_TEMPLATE> DEVICE_FN void await_output(FWD_SHARED *s, FWD_CONSUMER 
     c->v_at = ring_next(&s->v_ring, c->v_at);
 }
 
+template <FWD_TEMPLATE> DEVICE_FN bool is_at_edge(const FWD_CONSUMER *c) {
+    return c->key_tile < c->plain_begin || c->key_tile >= c->plain_end;
+}
+
+/* Beside the products an instruction takes four cycles or so, and hiding takes two for each score.
+ * So the step's keys go in two parts, of which an edge mostly meets one. */
+template <int COUNT>
+DEVICE_FN float (&part_of(float (&scores)[COUNT], int part))
+    [COUNT / 2] { return ((float (*)[COUNT / 2]) scores)[part]; }
+
+template <FWD_TEMPLATE>
+DEVICE_FN int first_key_of(const FWD_CONSUMER *c, int part) {
+    return c->key_tile * FWD_SHARED::KEY_TILE + part * (FWD_SHARED::KEY_TILE / 2);
+}
+
 template <FWD_TEMPLATE, int COUNT>
 DEVICE_FN void hide_outside_band(float (&scores)[COUNT], const attn_fwd_args *a,
-                                 const fwd_work *work, const FWD_CONSUMER *c) {
-    if (c->key_tile >= c->plain_begin && c->key_tile < c->plain_end) return;
-    const attn_band band = work->band;
-    const int key = c->key_tile * FWD_SHARED::KEY_TILE, row = c->warp_row + fresh_lane_index() / 4;
-    const int upper = query_in_row<KIND>(a, work, row),
-              lower = query_in_row<KIND>(a, work, row + 8);
-    if (c->key_tile >= c->plain_end)
-        hide_from(scores, band_key_end(band, upper) - key, band_key_end(band, lower) - key);
-    if (c->key_tile < c->plain_begin)
-        hide_before(scores, band_key_begin(band, upper) - key, band_key_begin(band, lower) - key);
+                                 const FWD_CONSUMER *c, int part) {
+    const int key = first_key_of(c, part);
+    const auto later = [&](int half) {
+        return row_in_head<KIND>(a, fresh_lane_index() / 4 + 8 * half);
+    };
+    if (min(c->end, c->seq_k) < key + COUNT)
+        hide_from(part_of(scores, part), min(c->end + later(0), c->seq_k) - key,
+                  min(c->end + later(1), c->seq_k) - key);
+    if (c->begin + FRAGMENT_ROWS - 1 > key)
+        hide_before(part_of(scores, part), c->begin + later(0) - key, c->begin + later(1) - key);
 }
 
 /* What the P V product of a step belongs to. */

@@ -1,8 +1,9 @@
 /* How a consumer warp of the forward ends a query tile. */
 #pragma once
 
+#include "fragment.cuh"
 #include "fwd_shared.cuh"
-#include "softmax.cuh"
+#include "gpu/attention/softmax.cuh"
 
 /* Writes the warp's rows to the partials. Without branches: after one that divides the warp, the
  * compiler would move the main loop's state out of uniform registers. */
@@ -35,13 +36,10 @@ DEVICE_FN void finish_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position 
     float factor[2], lse[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        float sum = row_sum(softmax.sum[half]), shift = softmax.shift[half];
-        float gain = KIND == KIND_GENERAL ? a->options.dropout.gain : 1;
-        gain *= add_sink(&sum, &shift, work->sink);
-        if (query_in_row<KIND>(a, work, warp_row + lane / 4 + 8 * half) >= work->band.seq_q)
-            sum = 0;
-        factor[half] = sum == 0 ? 0 : gain * fast_reciprocal(sum);
-        lse[half] = (shift + fast_log2(sum)) * LN_2;
+        const int query = query_in_row<KIND>(a, work, warp_row + lane / 4 + 8 * half);
+        factor[half] = softmax_end(&softmax, half, work->sink,
+                                   KIND == KIND_GENERAL ? a->options.dropout.gain : 1,
+                                   query < work->band.seq_q, &lse[half]);
     }
     scale_rows(out, factor[0], factor[1]);
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fwd_shared.cuh"
-#include "marks.cuh"
+#include "gpu/attention/marks.cuh"
 
 DEVICE_FN void describe_results(const attn_fwd_args *a, fwd_work *work) {
     const int row = work->queries.start + work->query;
@@ -29,10 +29,7 @@ DEVICE_FN const mark_word *describe_work(const attn_fwd_args *a, const FWD_SHARE
     work->queries = cursor->sequence.queries;
     work->band = band;
 
-    const int begin = band_key_begin(band, query);
-    const int end = band_key_end(band, min(query + QUERY_TILE, band.seq_q) - 1);
-    int first = begin / KEY_TILE,
-        last = query < band.seq_q && begin < end ? (end - 1) / KEY_TILE : -1;
+    auto [first, last] = key_tiles_in_band(band, query, QUERY_TILE, KEY_TILE);
     if (splits > 1 && last >= 0) {
         const int share = (int)((last - first + splits) / splits);
         first += work->split * share;

@@ -75,8 +75,12 @@ template <FWD_TEMPLATE> DEVICE_FN uint8_t *bias_staging(FWD_SHARED *s, int warp)
     return out_staging(s, warp) + FWD_SHARED::OUT_BYTES;
 }
 
-/* The query in a row of the tile. Folded heads repeat the same ones. */
+/* Folded heads repeat the same queries. */
+template <variant_kind KIND> DEVICE_FN int row_in_head(const attn_fwd_args *a, int row) {
+    return KIND == KIND_GENERAL ? row & ((1 << a->partials.head_shift) - 1) : row;
+}
+
 template <variant_kind KIND>
 DEVICE_FN int query_in_row(const attn_fwd_args *a, const fwd_work *work, int row) {
-    return work->query + (KIND == KIND_GENERAL ? row & ((1 << a->partials.head_shift) - 1) : row);
+    return work->query + row_in_head<KIND>(a, row);
 }

@@ -6,7 +6,45 @@
 #include "fwd_consumer.cuh"
 #include "mask.cuh"
 
-template <tfan_dtype T, int PRODUCT, FWD_TEMPLATE>
+/* Turns scores into the weights from pair FIRST on, once the product of the earlier ones has ended.
+ * The other weights become 0. Returns as softmax_step does. */
+template <tfan_dtype T, int PRODUCT, int FIRST = 0, FWD_TEMPLATE, int COUNT>
+DEVICE_FN bool weigh(FWD_SHARED *s, FWD_CONSUMER *c, float (&scores)[COUNT], float factor,
+                     float (&decay)[2]) {
+    const bool decays = softmax_step<PRODUCT != SAME_TILE>(&c->softmax, scores, factor, decay);
+    pin(scores);
+    /* ptxas moves this wait up among the exponentials, to interleave them with the packing. That is
+     * about 6% faster than holding it here. */
+    if (PRODUCT != NO_PRODUCT) await_output(s, c);
+    /* The zeros are weights' sign bits: ptxas would set a constant while the next products run, and
+     * then serialise those. */
+#pragma unroll
+    for (int i = -FIRST; i < FWD_SHARED::KEY_TILE / 4 - FIRST; i++) {
+        const float *pair = &scores[(2 * i + COUNT) % COUNT];
+        c->weights[FIRST + i] = i >= 0 && 2 * i < COUNT ? pack_pair<T>(pair[0], pair[1])
+                                                        : __float_as_uint(pair[0]) >> 31;
+    }
+    return decays;
+}
+
+/* The same for a step that may meet an edge of the band. A tile's first step often sees only its
+ * first part, and its last step only the second. */
+template <tfan_dtype T, int PRODUCT, FWD_TEMPLATE, int COUNT>
+DEVICE_FN bool weigh_at_edge(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *c,
+                             float (&scores)[COUNT], float factor, float (&decay)[2]) {
+    constexpr int SEEN = PRODUCT == SAME_TILE;
+    const int middle = first_key_of(c, 1);
+    if ((KIND == KIND_PLAIN && PRODUCT == SAME_TILE) || is_at_edge(c)) {
+        hide_outside_band(scores, a, c, SEEN);
+        if (KIND == KIND_PLAIN &&
+            (SEEN ? c->begin >= middle : min(c->end + FRAGMENT_ROWS - 1, c->seq_k) <= middle))
+            return weigh<T, PRODUCT, SEEN * COUNT / 4>(s, c, part_of(scores, SEEN), factor, decay);
+        hide_outside_band(scores, a, c, 1 - SEEN);
+    }
+    return weigh<T, PRODUCT>(s, c, scores, factor, decay);
+}
+
+template <tfan_dtype T, int PRODUCT, bool AT_EDGE, FWD_TEMPLATE>
 DEVICE_FN void step_in_16_bits(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *c,
                                ring_position earlier_tile) {
     constexpr int KEY_TILE = FWD_SHARED::KEY_TILE;
@@ -29,19 +67,13 @@ DEVICE_FN void step_in_16_bits(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUM
                                 block_of(work, c, next_tile),
                                 bias_staging(s, c->warp_row / FRAGMENT_ROWS), NULL);
     if (reads_mask) hide_masked(scores, shown);
-    hide_outside_band(scores, a, work, c);
 
     const running_softmax earlier = c->softmax;
     if (PRODUCT != SAME_TILE) c->softmax = softmax_begin();
     float decay[2];
-    const bool decays =
-        softmax_step<PRODUCT != SAME_TILE>(&c->softmax, scores, changed ? 1 : a->scale_log2, decay);
-    pin(scores);
-
-    /* ptxas moves this wait up among the exponentials, to interleave them with the packing. That is
-     * about 6% faster than holding it here. */
-    if (PRODUCT != NO_PRODUCT) await_output(s, c);
-    pack<T>(c->weights, scores);
+    const float factor = changed ? 1 : a->scale_log2;
+    const bool decays = AT_EDGE ? weigh_at_edge<T, PRODUCT>(a, s, c, scores, factor, decay)
+                                : weigh<T, PRODUCT>(s, c, scores, factor, decay);
     if (GENERAL && options->seeds && uniform(block_is_real(block_of(work, c, c->key_tile))))
         drop_weights(c->weights, options, block_of(work, c, c->key_tile));
     c->key_tile = next_tile;
@@ -68,7 +100,10 @@ DEVICE_FN void step_in_fp8(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *
         keys.scale[block] = fp8_score_factor(query_factor, keys.scale[block]);
 
     await_scores<PRODUCT>(s, c, scores, c->key_tile - 1);
-    hide_outside_band(scores, a, &s->work[c->q_at.slot], c);
+    if (is_at_edge(c)) {
+        hide_outside_band(scores, a, c, 0);
+        hide_outside_band(scores, a, c, 1);
+    }
     const running_softmax earlier = c->softmax;
     if (PRODUCT != SAME_TILE) c->softmax = softmax_begin();
     float decay[2];
@@ -94,11 +129,11 @@ DEVICE_FN void step_in_fp8(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *
     }
 }
 
-template <tfan_dtype T, int PRODUCT, FWD_TEMPLATE>
+template <tfan_dtype T, int PRODUCT, bool AT_EDGE = true, FWD_TEMPLATE>
 DEVICE_FN void step(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *c,
                     ring_position earlier_tile = {}) {
     if constexpr (KIND == KIND_FP8)
         step_in_fp8<T, PRODUCT>(a, s, c, earlier_tile);
     else
-        step_in_16_bits<T, PRODUCT>(a, s, c, earlier_tile);
+        step_in_16_bits<T, PRODUCT, AT_EDGE>(a, s, c, earlier_tile);
 }

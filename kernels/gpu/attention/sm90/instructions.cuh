@@ -1,9 +1,10 @@
-/* The sm_90 instructions that attention uses, one to a function. With gpu/vendor.h and
- * gpu/mbarrier.cuh this is all of its PTX, so replacing the three runs the kernels on a CPU.
+/* The sm_90 instructions that attention uses, one to a function. With the headers that
+ * it includes this is all of its PTX, so replacing them runs the kernels on a CPU.
  *
  * A `uint32_t` address is one in shared memory. */
 #pragma once
 
+#include "gpu/attention/sm80.cuh"
 #include "gpu/attention/sm90/kernels.h"
 #include "gpu/mbarrier.cuh"
 
@@ -127,14 +128,6 @@ DEVICE_FN void pass_turn(int *counter) {
 
 /* ---- A thread's own loads and stores ---- */
 
-/* Starts a copy of 16 aligned bytes, of which only the first `bytes` are read; the rest are 0. */
-DEVICE_FN void copy_chunk_async(uint32_t to, const void *from, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-                 : "memory");
-}
-
-DEVICE_FN void wait_for_copied_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 /* A predicated store. Under a branch, the loads that feed several would run one by one. */
 DEVICE_FN void store_if(bool wanted, void *to, uint4 value) {
     asm volatile(
@@ -163,27 +156,12 @@ DEVICE_FN void add_if(bool wanted, float *to, float value) {
                  "l"(to), "f"(value));
 }
 
-/* ---- 8 x 8 matrices of 16-bit elements ----
- * Lane l holds row l / 4, columns 2 * (l % 4) and the next. In memory, lane l names the address of
- * row l % 8 of matrix l / 8. */
+/* ---- 8 x 8 matrices, as for load_matrices ---- */
 
 DEVICE_FN void store_matrices(uint32_t row, const uint32_t *pairs) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                  "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                  : "memory");
-}
-
-template <bool TRANSPOSED> DEVICE_FN void load_matrices(uint32_t *pairs, uint32_t row) {
-    if constexpr (TRANSPOSED)
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                     : "r"(row)
-                     : "memory");
-    if constexpr (!TRANSPOSED)
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                     : "r"(row)
-                     : "memory");
 }
 
 DEVICE_FN uint32_t transpose_matrix(uint32_t pair) {
@@ -193,21 +171,9 @@ DEVICE_FN uint32_t transpose_matrix(uint32_t pair) {
 
 /* ---- Arithmetic ---- */
 
-/* Within 2^-11 of the result. */
-DEVICE_FN float fast_tanh(float x) {
-    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
 /* Keeps a NaN. */
 DEVICE_FN float at_most_one(float x) {
     asm("min.NaN.f32 %0, %0, 0f3F800000;" : "+f"(x));
-    return x;
-}
-
-/* Takes a subnormal for 0. */
-DEVICE_FN float fast_log2(float x) {
-    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 

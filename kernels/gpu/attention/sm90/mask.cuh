@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "marks.cuh"
+#include "gpu/attention/marks.cuh"
 #include "scores.cuh"
 
 template <bool TRANSPOSED, int WORDS>

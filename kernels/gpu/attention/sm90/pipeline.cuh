@@ -5,14 +5,18 @@
  * aligned. */
 #pragma once
 
+#include "gpu/attention/elements.cuh"
+#include "gpu/attention/layout.cuh"
 #include "gpu/attention/sm90/instructions.cuh"
 
 enum { PANEL_ROW_BYTES = 2 * PANEL };
 
-/* The warp's copy of lane 0's value, which the compiler then knows to be uniform. */
-DEVICE_FN int uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
-DEVICE_FN int lane_index() { return (int)threadIdx.x % LANES; }
+/* uniform(), but no earlier than here, where a load that gave the value has had time to end. */
+DEVICE_FN int late_uniform(int value) {
+    uint32_t held[1] = {(uint32_t)value};
+    pin(held);
+    return uniform((int)held[0]);
+}
 
 /* A ring of buffers between the producer thread and the consumer warps. */
 template <int SLOTS> struct ring {
@@ -58,10 +62,6 @@ template <int SLOTS> DEVICE_FN void ring_wait_released(ring<SLOTS> *r, ring_posi
 template <int SLOTS> DEVICE_FN void ring_release(ring<SLOTS> *r, ring_position at) {
     warp_arrive(&r->empty[at.slot]);
 }
-
-typedef struct {
-    int row, head, batch;
-} tile_origin;
 
 /* Starts a copy of ROWS x DIM elements, which `done` counts in bytes. */
 template <int ROWS, int DIM>

@@ -23,16 +23,6 @@ DEVICE_FN int take_unit(const tile_schedule *s, int last_unit) {
     return s->blocks + (s->units_taken ? atomicAdd(s->units_taken, 1) : last_unit);
 }
 
-/* Returns the head. Sections are counted from the end, so that the last is a full one. */
-DEVICE_FN int place_ranked(const tile_schedule *s, unsigned unit, unsigned heads, unsigned tiles,
-                           int *rank) {
-    const unsigned full = section_heads(s, heads, tiles);
-    const unsigned heads_after = (heads - 1 - unit / tiles) / full * full;
-    const unsigned size = min(full, heads - heads_after), first = heads - heads_after - size;
-    *rank = (int)((unit - first * tiles) / size);
-    return (int)(first + (unit - first * tiles) % size);
-}
-
 /* Returns the head. It serves EVEN too, where no head trails and none has a mirror. */
 DEVICE_FN int place_paired(const tile_schedule *s, int unit, schedule_cursor *cursor) {
     const int trailing_unit = unit - s->leading_heads * s->units_per_leading_head;
@@ -45,8 +35,6 @@ DEVICE_FN int place_paired(const tile_schedule *s, int unit, schedule_cursor *cu
     if (!trails && mirror >= s->units_per_leading_head) cursor->second_rank = mirror;
     return trails ? s->leading_heads + remainder : quotient;
 }
-
-DEVICE_FN int tiles_in_room(int room, int tile_rows) { return (room + tile_rows - 1) / tile_rows; }
 
 /* False when no tile is left. The tiles have TILE_ROWS keys, or queries. */
 template <int TILE_ROWS, bool OF_KEYS, bool GENERAL>
@@ -69,14 +57,14 @@ DEVICE_FN bool schedule_advance(const tile_schedule *s, const attn_batch *batch,
         forget_stores();
         cursor->tiles = tiles_in_room(
             OF_KEYS ? cursor->sequence.keys.room : cursor->sequence.queries.room, TILE_ROWS);
-        cursor->head =
-            place_ranked(s, unit - first_slot * s->heads, s->heads, cursor->tiles, &cursor->rank);
+        cursor->head = place_ranked(unit - first_slot * s->heads, s->heads, cursor->tiles,
+                                    s->section_tiles, &cursor->rank);
         return true;
     }
     const unsigned abreast = GENERAL ? s->abreast : 1, turn = unit / abreast;
-    const unsigned head = s->order == ORDER_RANKED
-                              ? place_ranked(s, turn, s->leading_heads, s->tiles, &cursor->rank)
-                              : place_paired(s, (int)turn, cursor);
+    const unsigned head = s->order == ORDER_RANKED ? place_ranked(turn, s->leading_heads, s->tiles,
+                                                                  s->section_tiles, &cursor->rank)
+                                                   : place_paired(s, (int)turn, cursor);
     cursor->tiles = s->tiles;
     cursor->head = (int)(head % s->heads);
     cursor->sequence = sequence_of(batch, (int)(head / s->heads * abreast + unit % abreast));

@@ -17,7 +17,7 @@
  * neighbouring ones, which take the same tile in different sequences and meet in L2. */
 #pragma once
 
-#include "batch.h"
+#include "gpu/attention/tile_order.h"
 
 typedef enum { ORDER_EVEN, ORDER_PAIRED, ORDER_RANKED, ORDER_PACKED } tile_order;
 
@@ -44,9 +44,13 @@ typedef struct {
     int abreast; /* divides the batch; above 1 only for general variants */
 } tile_schedule;
 
-SHARED_FN unsigned section_heads(const tile_schedule *s, unsigned heads, unsigned tiles) {
-    const unsigned enough = (s->section_tiles + tiles - 1) / tiles;
-    return heads < enough ? heads : enough;
+/* For PAIRED. */
+SHARED_FN void set_trailing_heads(tile_schedule *s, int count) {
+    const int all_heads = s->leading_heads + s->trailing_heads;
+    s->trailing_heads = count < all_heads ? count : all_heads;
+    s->leading_heads = all_heads - s->trailing_heads;
+    s->units =
+        (s->leading_heads * s->units_per_leading_head + s->trailing_heads * s->tiles) * s->abreast;
 }
 
 /* batch * heads * tiles is below 2^29. A packed batch counts as one. */
@@ -58,7 +62,7 @@ SHARED_FN tile_schedule plan_schedule(tile_order order, int batch, int abreast, 
                        NULL,
                        NULL,
                        blocks,
-                       all_heads * tiles,
+                       all_heads * tiles * abreast,
                        heads,
                        tiles,
                        (int)ceil_div(2 * (int64_t)blocks, abreast),
@@ -68,11 +72,8 @@ SHARED_FN tile_schedule plan_schedule(tile_order order, int batch, int abreast, 
                        abreast};
     if (order == ORDER_PAIRED && s.units > 0) {
         s.units_per_leading_head = (tiles + 1) / 2;
-        s.trailing_heads = (int)section_heads(&s, all_heads, tiles);
-        s.leading_heads -= s.trailing_heads;
-        s.units = s.leading_heads * s.units_per_leading_head + s.trailing_heads * tiles;
+        set_trailing_heads(&s, (int)section_heads(s.section_tiles, all_heads, tiles));
     }
-    s.units *= abreast;
     return s;
 }
 

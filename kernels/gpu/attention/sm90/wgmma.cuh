@@ -1,8 +1,6 @@
 /* Warpgroup matrix products on tiles laid out as in pipeline.cuh.
  *
- * A product has 64 rows. With w = the warp in its warpgroup, g = lane / 4 and c = lane % 4,
- * register i of an accumulator is row 16w + g + 8 * (i / 2 % 2), column 8 * (i / 4) + 2c + i % 2.
- * Packed in pairs, registers 8s to 8s + 7 are the left operand of step s of a following product. */
+ * A product has 64 rows, of which each warp of the warpgroup holds a strip (layout.cuh). */
 #pragma once
 
 #include "pipeline.cuh"

@@ -5,8 +5,6 @@
 
 typedef uint64_t mbarrier;
 
-DEVICE_FN uint32_t shared_address(const void *pointer) { return emulator::shared_address(pointer); }
-
 DEVICE_FN void mbarrier_init(mbarrier *barrier, int arrivals) {
     emulator::mbarrier_init(shared_address(barrier), arrivals);
 }

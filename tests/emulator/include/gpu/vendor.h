@@ -11,6 +11,7 @@
 enum { LANES = 32 };
 
 DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE_FN int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 DEVICE_FN bool any_lane(bool flag) { return __any_sync(~0u, flag); }
 
 template <tfan_dtype T> DEVICE_FN uint32_t round_to_16_bits(float value) {
@@ -36,6 +37,15 @@ template <tfan_dtype T> DEVICE_FN float high_of_pair(uint32_t pair) {
 
 DEVICE_FN float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 : x; }
 DEVICE_FN float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
+
+/* Rounded to 12 bits, which gives half the error that the instruction may have. */
+DEVICE_FN float fast_tanh(float x) {
+    return isnan(x) ? x : __uint_as_float((__float_as_uint(tanhf(x)) + 0x800) & ~0xFFFu);
+}
+
+DEVICE_FN float fast_log2(float x) { return log2f(flushed(x)); }
+
+DEVICE_FN uint32_t shared_address(const void *pointer) { return emulator::shared_address(pointer); }
 
 DEVICE_FN float fast_exp2(float x) { return flushed_exp2(x); }
 DEVICE_FN void forget_origin(uint32_t *) {}

@@ -3,6 +3,7 @@
 
 #include "gpu/mbarrier.cuh"
 
+#include "gpu/attention/sm80.cuh"
 #include "gpu/attention/sm90/kernels.h"
 
 /* ---- Warps and their roles ---- */
@@ -69,12 +70,6 @@ DEVICE_FN void pass_turn(int *counter) {
 
 /* ---- A thread's own loads and stores ---- */
 
-DEVICE_FN void copy_chunk_async(uint32_t to, const void *from, int bytes) {
-    emulator::copy_chunk(to, from, bytes);
-}
-
-DEVICE_FN void wait_for_copied_chunks() { emulator::wait_for_chunks(); }
-
 DEVICE_FN void store_if(bool wanted, void *to, uint4 value) {
     if (!wanted) return;
     emulator::note_global_access();
@@ -97,22 +92,11 @@ DEVICE_FN void store_matrices(uint32_t row, const uint32_t *pairs) {
     emulator::store_matrices(row, pairs);
 }
 
-template <bool TRANSPOSED> DEVICE_FN void load_matrices(uint32_t *pairs, uint32_t row) {
-    emulator::load_matrices(pairs, row, TRANSPOSED);
-}
-
 DEVICE_FN uint32_t transpose_matrix(uint32_t pair) { return emulator::transpose_matrix(pair); }
 
 /* ---- Arithmetic ---- */
 
-/* Rounded to 12 bits, which gives half the error that the instruction may have. */
-DEVICE_FN float fast_tanh(float x) {
-    return isnan(x) ? x : __uint_as_float((__float_as_uint(tanhf(x)) + 0x800) & ~0xFFFu);
-}
-
 DEVICE_FN float at_most_one(float x) { return x > 1 ? 1 : x; }
-
-DEVICE_FN float fast_log2(float x) { return log2f(flushed(x)); }
 
 DEVICE_FN uint32_t spread_signs(uint32_t pair) { return (pair >> 15 & 0x10001u) * 0xFFFFu; }
 

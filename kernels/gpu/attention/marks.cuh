@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/vendor.h"
-#include "kernels.h"
+#include "variants.h"
 
 /* Bit 0 of each byte says whether that byte of a mask was not 0. */
 DEVICE_FN uint32_t bytes_set(uint32_t bytes) {

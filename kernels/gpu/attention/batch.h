@@ -58,22 +58,25 @@ SHARED_FN int first_scratch_tile(const batch_side *side, int tile_rows, int sequ
     return side->sequences.offsets ? start / tile_rows + sequence + 1 : 0;
 }
 
+SHARED_FN int sequence_of_scratch_tile(const batch_side *side, int tile_rows, int batch, int tile) {
+    if (!side->sequences.offsets) return batch;
+    int sequence = -1;
+    for (int high = side->count; sequence < high;) {
+        const int middle = high - (high - sequence) / 2;
+        const int start = clamp_int(side->sequences.offsets[middle], 0, side->rows);
+        if (first_scratch_tile(side, tile_rows, middle, start) <= tile)
+            sequence = middle;
+        else
+            high = middle - 1;
+    }
+    return sequence;
+}
+
 /* The rows of scratch tile `tile` of one head, and those after it in its sequence. Room and length
  * are not positive for a tile that lies past them. */
 SHARED_FN attn_span span_from_scratch_tile(const batch_side *side, int tile_rows, int batch,
                                            int tile) {
-    int sequence = batch;
-    if (side->sequences.offsets) {
-        sequence = -1;
-        for (int high = side->count; sequence < high;) {
-            const int middle = high - (high - sequence) / 2;
-            const int start = clamp_int(side->sequences.offsets[middle], 0, side->rows);
-            if (first_scratch_tile(side, tile_rows, middle, start) <= tile)
-                sequence = middle;
-            else
-                high = middle - 1;
-        }
-    }
+    const int sequence = sequence_of_scratch_tile(side, tile_rows, batch, tile);
     const attn_span whole = side_span(side, sequence);
     const int earlier = tile - first_scratch_tile(side, tile_rows, sequence, whole.start);
     const int skipped = (int)min_i64((int64_t)earlier * tile_rows, whole.room);

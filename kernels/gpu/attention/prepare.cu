@@ -1,6 +1,7 @@
-/* The memory-bound passes before and after the backward's main kernel; see kernels.h. */
-#include "fragment.cuh"
-#include "gpu/attention/elements.cuh"
+/* The statistics that a main backward kernel reads, and the sink's gradient; see passes.h. */
+#include "elements.cuh"
+#include "layout.cuh"
+#include "passes.h"
 
 /* lse in base 2, for P = 2^(score - lse). Rows without keys get +inf, so that P is 0. From 2^22 on,
  * an lse's rounding error could leave it well below its largest score and make P overflow, so it
@@ -17,7 +18,7 @@ template <int DIM> DEVICE_FN void clear_dq(const attn_bwd_prepare_args *a, int t
     float4 *zeros = (float4 *)(a->dq_fragments + (int64_t)tile * FLOATS);
 #pragma unroll
     for (int i = 0; i < FLOATS / 4; i += PASS_THREADS) zeros[i + thread] = make_float4(0, 0, 0, 0);
-    if (a->dq_turns && thread < DQ_ROUNDS(DIM)) a->dq_turns[tile * DQ_ROUNDS(DIM) + thread] = 0;
+    if (a->dq_turns && thread < TURNS_PER_TILE) a->dq_turns[tile * TURNS_PER_TILE + thread] = 0;
 }
 
 /* A block takes one scratch tile of queries; DIM_V / 8 neighbouring lanes share a row. */
@@ -49,9 +50,9 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
     const int64_t first_stat = (int64_t)flat_head * a.queries.rows + rows.start;
     float *stats = a.stats + (int64_t)tile * 2 * QUERY_TILE;
     if (thread < QUERY_TILE)
-        stats[thread] = thread < rows.length
-                            ? lse_for_backward(a.lse[first_stat + thread]) - a.log2_gain
-                            : INFINITY;
+        stats[stat_place(thread)] = thread < rows.length
+                                        ? lse_for_backward(a.lse[first_stat + thread]) - a.log2_gain
+                                        : INFINITY;
     if (a.dq_fragments) {
         clear_dq<DIM>(&a, tile);
         if (a.second_set && tile % a.query_tiles >= a.first_twice_summed)
@@ -68,52 +69,14 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
         /* A row without keys ignores its dlse, which a loss on an lse of -inf can make NaN. */
         const bool has_dlse = a.dlse && row < rows.length && a.lse[first_stat + row] != -INFINITY;
         if (has_dlse) sum -= a.dlse[first_stat + row];
-        if (column == 0) stats[QUERY_TILE + row] = sum * a.inverse_gain;
+        if (column == 0) stats[QUERY_TILE + stat_place(row)] = sum * a.inverse_gain;
     }
-}
-
-/* A warp takes one fragment. The last ones go first: they are the likeliest to be in L2 still. */
-template <tfan_dtype T>
-static __global__ void __launch_bounds__(PASS_THREADS)
-    attn_bwd_finish(KERNEL_ARGS(attn_bwd_finish_args) a) {
-    __shared__ __align__(1024) uint8_t staging[PASS_WARPS][FRAGMENT_ROWS * PANEL_ROW_BYTES];
-    const int warp = (int)threadIdx.x / LANES;
-    const int64_t fragment = (int64_t)(gridDim.x - 1 - blockIdx.x) * PASS_WARPS + warp;
-    /* A tile has a multiple of four fragments, which spares a 64-bit division. */
-    const unsigned four = (unsigned)(fragment / 4),
-                   tile_fours = a.tile_rows / (4 * FRAGMENT_ROWS) * a.panels;
-    const int tile = (int)(four / tile_fours);
-    const unsigned place = four % tile_fours * 4 + warp % 4;
-    const int row = (int)(place / a.panels * FRAGMENT_ROWS),
-              column = (int)(place % a.panels * PANEL);
-    const int flat_head = tile / a.tiles, batch = flat_head / a.heads;
-    wait_for_earlier_kernels();
-    if (fragment >= a.fragment_count) return;
-    const attn_span rows = span_from_scratch_tile(&a.side, a.tile_rows, batch, tile % a.tiles);
-    if (row >= rows.room) return;
-
-    float values[32] = {};
-    const int splits = tile % a.tiles < a.first_split_tile ? 1 : a.splits;
-    for (int split = 0; split < splits; split++) {
-        const float *from = a.fragments + (split * a.fragment_count + fragment) * FRAGMENT_FLOATS;
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            const float4 four = __ldcs((const float4 *)from + i * LANES + lane_index());
-            values[4 * i] += four.x;
-            values[4 * i + 1] += four.y;
-            values[4 * i + 2] += four.z;
-            values[4 * i + 3] += four.w;
-        }
-    }
-    scale_rows(values, a.factor, a.factor);
-    store_rows<T, FRAGMENT_ROWS>(rows_at(&a.tensor, {rows.start + row, flat_head % a.heads, batch},
-                                         rows.room - row, a.dim, column),
-                                 values, staging[warp]);
 }
 
 /* dsink = -sum over a head's rows of exp(sink - lse) * row sum. A block takes one head. */
 static __global__ void __launch_bounds__(PASS_THREADS) attn_dsink(KERNEL_ARGS(attn_dsink_args) a) {
-    __shared__ float warp_sums[PASS_WARPS];
+    constexpr int WARPS = PASS_THREADS / LANES;
+    __shared__ float warp_sums[WARPS];
     const int head = (int)blockIdx.x, thread = (int)threadIdx.x;
     const int tiles = a.batch * a.query_tiles, tiles_at_once = PASS_THREADS / a.query_tile;
     wait_for_earlier_kernels();
@@ -133,16 +96,13 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_dsink(KERNEL_ARGS(at
     if (lane_index() == 0) warp_sums[thread / LANES] = sum;
     __syncthreads();
     if (thread != 0) return;
-    for (int warp = 1; warp < PASS_WARPS; warp++) sum += warp_sums[warp];
+    for (int warp = 1; warp < WARPS; warp++) sum += warp_sums[warp];
     a.dsink[head] = sum;
 }
 
 const void *const attn_dsink_kernel = (const void *)attn_dsink;
 
-#define VARIANT(T, DIM)                                                                            \
-    {T, DIM, (const void *)attn_bwd_prepare<T, DIM>, (const void *)attn_bwd_finish<T>}
-
+#define VARIANT(T, DIM) {T, DIM, (const void *)attn_bwd_prepare<T, DIM>}
 #define VARIANTS(T) VARIANT(T, 64), VARIANT(T, 128), VARIANT(T, 192), VARIANT(T, 256)
 
-const attn_bwd_pass_variant attn_bwd_sm90_pass_variants[] = {
-    VARIANTS(TFAN_BF16), VARIANTS(TFAN_F16), {}};
+const attn_prepare_variant attn_prepare_variants[] = {VARIANTS(TFAN_BF16), VARIANTS(TFAN_F16), {}};

@@ -1,14 +1,14 @@
-/* Online softmax over a thread's two rows of a score accumulator, in base 2. */
+/* Online softmax over a thread's rows of a strip of scores, in base 2. */
 #pragma once
 
 #include <float.h>
 
-#include "fragment.cuh"
+#include "layout.cuh"
 
 /* A row's weights so far are 2^(score * scale_log2 - shift), and `sum` is this thread's share of
  * their total. */
 typedef struct {
-    float shift[2], sum[2];
+    float shift[LANE_ROWS], sum[LANE_ROWS];
 } running_softmax;
 
 /* The shift follows the row's maximum only once that is this far ahead, so weights stay below 256
@@ -19,44 +19,50 @@ static constexpr float SHIFT_SLACK = 8;
  * score a visible distance from its own rounded value, the shift, and its weight could overflow. */
 static constexpr float COARSE_SHIFT = 0x1p22f;
 
-DEVICE_FN running_softmax softmax_begin() { return {{-FLT_MAX, -FLT_MAX}, {0, 0}}; }
+DEVICE_FN running_softmax softmax_begin() {
+    running_softmax state = {};
+    for (float &shift : state.shift) shift = -FLT_MAX;
+    return state;
+}
 
 DEVICE_FN float largest_shift(const running_softmax *state) {
-    return fmaxf(fabsf(state->shift[0]), fabsf(state->shift[1]));
+    return fmaxf(fabsf(state->shift[0]), fabsf(state->shift[LOWER_ROW]));
 }
 
 /* Replaces scores by weights. Returns whether the warp's earlier output must be multiplied by
  * `decay`, which is set only then. */
 template <bool IS_FIRST, int COUNT>
 DEVICE_FN bool softmax_step(running_softmax *state, float (&scores)[COUNT], float scale_log2,
-                            float (&decay)[2]) {
+                            float (&decay)[LANE_ROWS]) {
     /* Two chains for each row, so that they hide each other's latency. */
-    float top[4], peak[2];
+    constexpr int CHAINS = 2 * LANE_ROWS;
+    float top[CHAINS], peak[LANE_ROWS];
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) top[i % 4] = i < 4 ? scores[i] : fmaxf(top[i % 4], scores[i]);
+    for (int i = 0; i < COUNT; i++)
+        top[i % CHAINS] = i < CHAINS ? scores[i] : fmaxf(top[i % CHAINS], scores[i]);
 #pragma unroll
-    for (int half = 0; half < 2; half++)
+    for (int half = 0; half < LANE_ROWS; half++)
         peak[half] = __fmul_rn(fmaxf(top[2 * half], top[2 * half + 1]), scale_log2);
 
     /* In most steps no row moves, and lanes need not even exchange their maxima. */
     const bool some_row_moves =
         IS_FIRST ||
-        __any_sync(~0u, fmaxf(peak[0] - state->shift[0], peak[1] - state->shift[1]) >
-                            (largest_shift(state) > COARSE_SHIFT ? -INFINITY : SHIFT_SLACK));
+        any_lane(fmaxf(peak[0] - state->shift[0], peak[LOWER_ROW] - state->shift[LOWER_ROW]) >
+                 (largest_shift(state) > COARSE_SHIFT ? -INFINITY : SHIFT_SLACK));
     if (some_row_moves) {
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
+        for (int half = 0; half < LANE_ROWS; half++) {
             const float row_peak = row_max(peak[half]), earlier = state->shift[half];
             if (row_peak - earlier > SHIFT_SLACK) state->shift[half] = row_peak;
             decay[half] = fast_exp2(earlier - state->shift[half]);
             state->sum[half] *= decay[half];
         }
-        if (__any_sync(~0u, largest_shift(state) > COARSE_SHIFT)) {
+        if (any_lane(largest_shift(state) > COARSE_SHIFT)) {
             scale_rows(scores, scale_log2, scale_log2);
             scale_log2 = 1;
         }
     }
-    float added[2];
+    float added[LANE_ROWS];
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
         const int half = register_half(i);
@@ -64,7 +70,7 @@ DEVICE_FN bool softmax_step(running_softmax *state, float (&scores)[COUNT], floa
         added[half] = i == 2 * half ? scores[i] : added[half] + scores[i];
     }
 #pragma unroll
-    for (int half = 0; half < 2; half++) state->sum[half] += added[half];
+    for (int half = 0; half < LANE_ROWS; half++) state->sum[half] += added[half];
     return some_row_moves;
 }
 
@@ -75,4 +81,14 @@ DEVICE_FN float add_sink(float *sum, float *shift, float logit) {
     *sum = fmaf(*sum, decay, fast_exp2(logit - top));
     *shift = top;
     return decay;
+}
+
+/* Ends a row, whose `sink` is in base 2. Returns the factor for its output. */
+DEVICE_FN float softmax_end(const running_softmax *state, int half, float sink, float gain,
+                            bool is_real, float *lse) {
+    float sum = row_sum(state->sum[half]), shift = state->shift[half];
+    gain *= add_sink(&sum, &shift, sink);
+    if (!is_real) sum = 0;
+    *lse = (shift + fast_log2(sum)) * LN_2;
+    return sum == 0 ? 0 : gain * fast_reciprocal(sum);
 }

@@ -1,0 +1,86 @@
+/* Where the elements of a strip are: one warp's 16 rows of a tensor-core accumulator, held as an
+ * array in each lane. Register i of lane l has
+ *
+ *     on NVIDIA (mma.sync and wgmma)  row l / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (l % 4)
+ * + i % 2 on AMD (MFMA, transposed)       row l % 16, column 16 * (i / 4) + 4 * (l / 16) + i % 4
+ *
+ * Packed in pairs, the registers of 16 columns are a left operand of a following product. */
+#pragma once
+
+#include <math.h>
+
+#include "attention.h"
+#include "gpu/vendor.h"
+
+enum {
+    LANE_ROWS = LANES == 32 ? 2 : 1,
+    LOWER_ROW = LANE_ROWS - 1,
+    COLUMN_RUN = 4 / LANE_ROWS,         /* neighbouring columns in one lane */
+    SQUARE_REGISTERS = 16 * 16 / LANES, /* for 16 columns of a strip */
+    SQUARE_PAIRS = SQUARE_REGISTERS / 2,
+};
+
+DEVICE_FN int lane_index() { return (int)threadIdx.x % LANES; }
+
+/* Register i is row thread_row() + 8 * register_half(i), and column thread_column() +
+ * register_column(i). */
+DEVICE_FN int register_half(int i) { return i / 2 % LANE_ROWS; }
+DEVICE_FN int register_column(int i) { return i / 4 * 4 * COLUMN_RUN + i % COLUMN_RUN; }
+DEVICE_FN int thread_row() { return LANES == 32 ? lane_index() / 4 : lane_index() % 16; }
+DEVICE_FN int thread_column() {
+    return (LANES == 32 ? lane_index() % 4 : lane_index() / 16) * COLUMN_RUN;
+}
+
+/* Four lanes share a row, this far apart. */
+enum { ROW_LANE_STEP = LANES == 32 ? 1 : 16 };
+
+DEVICE_FN float row_max(float value) {
+    value = fmaxf(value, shuffle_xor(value, ROW_LANE_STEP));
+    return fmaxf(value, shuffle_xor(value, 2 * ROW_LANE_STEP));
+}
+
+DEVICE_FN float row_sum(float value) {
+    value += shuffle_xor(value, ROW_LANE_STEP);
+    return value + shuffle_xor(value, 2 * ROW_LANE_STEP);
+}
+
+/* Over the lanes that share a column. */
+DEVICE_FN float column_sum(float value) {
+#pragma unroll
+    for (int step = 1; step < 16 / LANE_ROWS; step *= 2)
+        value += shuffle_xor(value, LANES == 32 ? 4 * step : step);
+    return value;
+}
+
+template <int COUNT> DEVICE_FN void clear(float (&values)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) values[i] = 0;
+}
+
+template <int COUNT> DEVICE_FN void scale_rows(float (&values)[COUNT], float upper, float lower) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) values[i] *= register_half(i) ? lower : upper;
+}
+
+template <tfan_dtype T, int COUNT>
+DEVICE_FN void pack(uint32_t (&pairs)[COUNT / 2], const float (&values)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT / 2; i++) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+}
+
+/* Hides, in the thread's upper and lower row, the strip's columns from `end` on. */
+template <int COUNT>
+DEVICE_FN void hide_from(float (&scores)[COUNT], int upper_end, int lower_end) {
+    const int end[2] = {upper_end - thread_column(), lower_end - thread_column()};
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        if (register_column(i) >= end[register_half(i)]) scores[i] = -INFINITY;
+}
+
+template <int COUNT>
+DEVICE_FN void hide_before(float (&scores)[COUNT], int upper_begin, int lower_begin) {
+    const int begin[2] = {upper_begin - thread_column(), lower_begin - thread_column()};
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        if (register_column(i) < begin[register_half(i)]) scores[i] = -INFINITY;
+}

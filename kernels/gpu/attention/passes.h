@@ -1,0 +1,97 @@
+/* The kernels before and after a main one, and the scratch that they share with it. */
+#pragma once
+
+#include "variants.h"
+
+enum {
+    PANEL = 64, /* 16-bit columns in 128 bytes */
+
+    /* A 16 x PANEL share of an fp32 accumulator. Scratch holds fragments in register order, as
+     * [scratch tiles][row / FRAGMENT_ROWS][column / PANEL][FRAGMENT_FLOATS]. */
+    FRAGMENT_ROWS = 16,
+    FRAGMENT_FLOATS = FRAGMENT_ROWS * PANEL,
+
+    PASS_THREADS = 256, /* in a block */
+};
+
+/* Sets the marks, which start as zeros. A tile covers `tile_heads` heads of the mask. */
+typedef struct {
+    tfan_attn_matrix mask;
+    tile_marks by_query, by_key; /* each optional */
+    size_t bytes;                /* of both, which are neighbours */
+    int64_t tiles;
+    int seq_q, seq_k, query_tile, key_tile, tile_heads, head_groups;
+    bool reads_chunks; /* the rows are dense and 16-byte aligned */
+} attn_mark_args;
+
+/* ---- Backward ---- */
+
+/* The rows of a scratch tile of queries. */
+#define BWD_QUERY_TILE(dim) ((dim) == 64 ? 128 : 64)
+
+enum { TURNS_PER_TILE = 2 }; /* counters in dq_turns */
+
+/* A block takes a key tile for `heads_per_split` query heads. It goes through that tile in
+ * `serial_sequences` and `serial_heads`, each 1 or all, so that one thread adds to an element of a
+ * broadcast dbias, in a fixed order. */
+typedef struct {
+    int kv_heads, splits, heads_per_split;
+    int serial_sequences, serial_heads;
+} head_division;
+
+/* Prepare writes, for each scratch tile of queries, its lse * log2(e) - log2(gain) and then its row
+ * sums (rowsum(dout * out) - dlse) / gain, where the gain is dropout's. It also zeroes dq's
+ * fragments and the counters. The main kernel sees only these statistics, never `out`, so it can
+ * serve one block of a longer problem. */
+typedef struct {
+    tfan_attn_tensor out, dout;
+    const float *lse, *dlse;
+    float *stats;
+    float *dq_fragments;         /* optional */
+    int *dq_turns, *units_taken; /* each optional */
+    batch_side queries;
+    int heads, query_tiles, dim_v;
+    float log2_gain, inverse_gain;
+    int second_set, first_twice_summed; /* a head's earlier tiles have nothing in the second set */
+} attn_bwd_prepare_args;
+
+/* Each 16 statistics go in the order 0 1 8 9 2 3 10 11 4 5 12 13 6 7 14 15, so that those of a
+ * lane's columns are neighbours. */
+SHARED_FN int stat_place(int row) { return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2; }
+
+/* dk or dv. A key tile whose group of query heads is split over blocks goes to `fragments`, as
+ * [split][fragments], for finish to sum. Otherwise it goes straight to `tensor`. */
+typedef struct {
+    tfan_attn_tensor tensor; /* data is NULL when nobody needs it */
+    float *fragments;
+    int64_t split_floats; /* in one split's fragments */
+    int dim;
+    float factor;
+} attn_key_gradient;
+
+/* Finish writes tensor = factor * (the sum of `splits` sets of fragments). */
+typedef struct {
+    tfan_attn_tensor tensor;
+    const float *fragments;
+    int64_t fragment_count; /* in one set */
+    batch_side side;
+    int splits, heads, tiles, tile_rows, dim, panels;
+    int first_split_tile; /* a head's earlier tiles are in the first set alone */
+    float factor;
+} attn_bwd_finish_args;
+
+typedef struct {
+    const float *sink, *stats;
+    float *dsink;
+    int batch, heads, query_tiles, query_tile; /* of the statistics */
+} attn_dsink_args;
+
+typedef struct {
+    tfan_dtype dtype;
+    int dim;
+    const void *kernel;
+} attn_prepare_variant;
+
+EXTERN_C const attn_prepare_variant attn_prepare_variants[]; /* ends with a row of zeros */
+EXTERN_C const void *const attn_dsink_kernel;
+EXTERN_C const void *const attn_mark_kernel; /* a warp takes one tile */
