@@ -56,6 +56,9 @@ SUITE = [
 ]
 
 
+PEERS = {"native": ("cuDNN", SDPBackend.CUDNN_ATTENTION), "portable": ("FA2", SDPBackend.FLASH_ATTENTION)}
+
+
 def torch_attention(
     q: Tensor, k: Tensor, v: Tensor, backend: SDPBackend = SDPBackend.CUDNN_ATTENTION, **options: Any
 ) -> Tensor:
@@ -67,7 +70,7 @@ def torch_attention(
     return out.transpose(1, 2)
 
 
-def prepare(case: Case, dtype: torch.dtype) -> list[dict[str, timing.Call]]:
+def prepare(case: Case, dtype: torch.dtype, backend: str) -> list[dict[str, timing.Call]]:
     """Checks that the two agree, and returns their forwards and their backwards."""
     shapes = [
         (case.heads, case.dim),
@@ -80,11 +83,14 @@ def prepare(case: Case, dtype: torch.dtype) -> list[dict[str, timing.Call]]:
     )
     inputs = [t.requires_grad_() for t in inputs]
     ours = timing.passes(
-        functools.partial(turbofan.flash_attn_func, causal=case.causal, backend="native"), inputs, [dout]
+        functools.partial(turbofan.flash_attn_func, causal=case.causal, backend=backend), inputs, [dout]
     )
-    cudnn = timing.passes(functools.partial(torch_attention, is_causal=case.causal), inputs, [dout])
-    timing.check_agreement(ours[2], cudnn[2])
-    return [{"turbofan": ours[0], "cuDNN": cudnn[0]}, {"turbofan": ours[1], "cuDNN": cudnn[1]}]
+    name, kernels = PEERS[backend]
+    peer = timing.passes(
+        functools.partial(torch_attention, backend=kernels, is_causal=case.causal), inputs, [dout]
+    )
+    timing.check_agreement(ours[2], peer[2])
+    return [{"turbofan": ours[0], name: peer[0]}, {"turbofan": ours[1], name: peer[1]}]
 
 
 def main() -> None:
@@ -92,28 +98,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    parser.add_argument("--backend", choices=PEERS, default="native", help="portable is timed beside FA2")
     args = parser.parse_args()
+    peer = PEERS[args.backend][0]
     timing.start()
 
     timing.print_header(
-        ["Case", "b", "s", "h/hk", "d/dv", "causal", "fwd", "cuDNN", "ratio", "bwd", "cuDNN", "ratio"]
+        ["Case", "b", "s", "h/hk", "d/dv", "causal", "fwd", peer, "ratio", "bwd", peer, "ratio"]
     )
     measured: dict[Case, list[dict[str, timing.Call]]] = {}
     ratios: tuple[list[float], list[float]] = ([], [])
 
     def measure(case: Case) -> None:
-        both, cells = prepare(case, getattr(torch, args.dtype)), case.cells()
+        both, cells = prepare(case, getattr(torch, args.dtype), args.backend), case.cells()
         for backward, candidates in enumerate(both):
-            ours, cudnn = (
+            ours, theirs = (
                 case.flops(bool(backward)) / seconds / 1e12
                 for seconds in timing.gpu_seconds(candidates).values()
             )
-            ratios[backward].append(ours / cudnn)
-            cells += [f"{ours:.0f}", f"{cudnn:.0f}", f"{ours / cudnn:.2f}"]
+            ratios[backward].append(ours / theirs)
+            cells += [f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}"]
         timing.print_row(cells)
         measured[case] = both
 
     cases = [case for case in SUITE if case.name in args.cases]
+    if peer == "FA2":  # which has one head dim
+        cases = [case for case in cases if case.dim == case.dim_v]
     failures = [case for case in cases if not timing.survives(str(case), functools.partial(measure, case))]
     if not measured:
         sys.exit("Every case failed.")
@@ -127,7 +137,7 @@ def main() -> None:
         ", ".join(f"{name} {1e6 * seconds:.0f} us" for name, seconds in host.items()),
     )
     print("\nKernels that ran:")
-    for name in ("turbofan", "cuDNN"):
+    for name in ("turbofan", peer):
         calls = [candidates[name] for both in measured.values() for candidates in both]
         print(*(f"  {name}: {kernel}" for kernel in timing.kernel_names(*calls)), sep="\n")
     if failures:

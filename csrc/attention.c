@@ -3,6 +3,7 @@
 #include "attention_rounding.h"
 #include "cpu/attention_cpu.h"
 #include "gpu/attention_matrices.h"
+#include "gpu/attention_portable.h"
 #include "gpu/attention_sm90.h"
 
 bool tfan_attn_layout_ok(const tfan_attn_tensor *tensor, const tfan_device *device) {
@@ -18,27 +19,25 @@ int64_t tfan_attn_padded_dim(int64_t dim, const tfan_device *device) {
     return device->kind == TFAN_CPU ? dim : round_up(dim, 8);
 }
 
+#ifdef TFAN_SM90
+static bool suits_sm90(const tfan_attn_params *p, const gpu_facts *facts) {
+    return facts->capability == 90 && !p->portable;
+}
+#endif
+
 #ifdef TFAN_CUDA
 /* Chooses the GPU's kernels for the backward if `bwd` is given, else for the forward. */
 static tfan_status attn_gpu(const tfan_attn_params *fwd, const tfan_attn_bwd_params *bwd,
                             const tfan_device *device, scratch memory) {
     gpu_facts facts = {0};
     TRY(gpu_select(device, &facts));
-    REQUIRE(facts.capability == 90, TFAN_UNSUPPORTED,
-            "this GPU is sm_%d; attention runs on sm_90 (H100, H200) and on the CPU",
-            facts.capability);
 #ifdef TFAN_SM90
-    return bwd ? attn_bwd_sm90(bwd, device, &facts, memory)
-               : attn_fwd_sm90(fwd, device, &facts, memory);
-#else
-    (void)fwd, (void)bwd, (void)memory;
-    return with_code(
-        TFAN_UNSUPPORTED,
-        explained(
-            "this build of turbofan (%.60s) has no attention kernels for sm_90. Rebuild: "
-            "TORCH_CUDA_ARCH_LIST=9.0 pip install --force-reinstall --no-deps <turbofan's source>",
-            TFAN_ARCHITECTURES));
+    if (suits_sm90(fwd, &facts))
+        return bwd ? attn_bwd_sm90(bwd, device, &facts, memory)
+                   : attn_fwd_sm90(fwd, device, &facts, memory);
 #endif
+    return bwd ? attn_bwd_portable(bwd, device, &facts, memory)
+               : attn_fwd_portable(fwd, device, &facts, memory);
 }
 #endif
 
@@ -80,23 +79,31 @@ static tfan_status attn_on_rounded_copies(const tfan_attn_params *fwd,
     return attn_kernels(&ordinary.fwd, ordinary_bwd, device, (scratch){.given = left});
 }
 
+static tfan_status attn_pass(const tfan_attn_params *fwd, const tfan_attn_bwd_params *bwd,
+                             const tfan_device *device, scratch memory) {
+    REQUIRE(!fwd->portable || device->kind == TFAN_GPU, TFAN_UNSUPPORTED,
+            "the portable back end is for GPUs; the CPU has the native one");
+    if (!fwd->fp8) return attn_kernels(fwd, bwd, device, memory);
+#ifdef TFAN_SM90
+    if (device->kind == TFAN_GPU &&
+        (bwd ? attn_bwd_sm90_takes_fp8 : attn_fwd_sm90_takes_fp8)(fwd)) {
+        gpu_facts facts = {0};
+        TRY(gpu_select(device, &facts));
+        if (suits_sm90(fwd, &facts)) return attn_kernels(fwd, bwd, device, memory);
+    }
+#endif
+    return attn_on_rounded_copies(fwd, bwd, device, memory);
+}
+
 static tfan_status attn_fwd(const tfan_attn_params *p, const tfan_device *device, scratch memory) {
     TRY(check_attn_fwd(p, device));
-#ifdef TFAN_SM90
-    if (p->fp8 && device->kind == TFAN_GPU && attn_fwd_sm90_takes_fp8(p))
-        return attn_kernels(p, NULL, device, memory);
-#endif
-    return (p->fp8 ? attn_on_rounded_copies : attn_kernels)(p, NULL, device, memory);
+    return attn_pass(p, NULL, device, memory);
 }
 
 static tfan_status attn_bwd(const tfan_attn_bwd_params *p, const tfan_device *device,
                             scratch memory) {
     TRY(check_attn_bwd(p, device));
-#ifdef TFAN_SM90
-    if (p->fwd.fp8 && device->kind == TFAN_GPU && attn_bwd_sm90_takes_fp8(&p->fwd))
-        return attn_kernels(&p->fwd, p, device, memory);
-#endif
-    return (p->fwd.fp8 ? attn_on_rounded_copies : attn_kernels)(&p->fwd, p, device, memory);
+    return attn_pass(&p->fwd, p, device, memory);
 }
 
 tfan_status tfan_attn_dropout_mask(const tfan_attn_params *p, uint8_t *keep,

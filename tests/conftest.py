@@ -4,8 +4,40 @@ import torch
 from attention_cases import Maker
 from ranks import Ranks
 
+# Their GPU cases run a second time, with the portable kernels in place of "auto".
+ON_BOTH_KERNELS = {
+    "test_attention",
+    "test_attention_bias",
+    "test_attention_determinism",
+    "test_attention_dropout",
+    "test_attention_layouts",
+    "test_attention_lengths",
+    "test_attention_mask",
+    "test_attention_options",
+    "test_attention_sizes",
+}
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.module.__name__ in ON_BOTH_KERNELS and "backend" not in metafunc.fixturenames:
+        metafunc.fixturenames.append("default_backend")
+        metafunc.parametrize("default_backend", ["auto", "portable"], indirect=True)
+
+
+@pytest.fixture
+def default_backend(request, monkeypatch):
+    if request.param != "auto":
+        monkeypatch.setenv("TURBOFAN_BACKEND", request.param)
+
+
+def is_portable_without_a_gpu(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    backends = parameters.get("backend"), parameters.get("default_backend")
+    return "portable" in backends and not item.get_closest_marker("gpu")
+
 
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not is_portable_without_a_gpu(item)]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

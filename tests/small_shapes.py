@@ -3,6 +3,9 @@
 The tests spend most of their time in the references, which the sanitizer slows down as well.
 """
 
+import os
+from unittest import mock
+
 import torch
 
 import turbofan
@@ -58,6 +61,12 @@ def attention_options(make):
         run(make.dense(1, 3, 700, 4, 1, d, dv, "causal+sink"))
 
 
+def portable_attention(make):
+    with mock.patch.dict(os.environ, TURBOFAN_BACKEND="portable"):
+        plain_attention(make)
+        attention_options(make)
+
+
 def fp8_attention(make):
     for d, dv in [*TUNED_DIMS, (24, 40)]:
         for problem in (
@@ -73,7 +82,14 @@ def fp8_attention(make):
 
 if __name__ == "__main__":
     for dtype in (BF16, FP16):
-        for launch in (plain_attention, norms_and_softmax, quantizers, attention_options, fp8_attention):
+        for launch in (
+            plain_attention,
+            norms_and_softmax,
+            quantizers,
+            attention_options,
+            portable_attention,
+            fp8_attention,
+        ):
             launch(Maker("cuda", dtype))
             torch.cuda.synchronize()
             print(f"ran {launch.__name__} in {dtype}", flush=True)

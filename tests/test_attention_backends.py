@@ -103,7 +103,7 @@ def test_compiled_code_reads_the_variable_on_each_call(monkeypatch):
     x = torch.randn(1, 4, 1, 8)
     compiled(x, x, x)
     monkeypatch.setenv("TURBOFAN_BACKEND", "portable")
-    with pytest.raises(NotImplementedError, match="TURBOFAN_BACKEND is 'portable'"):
+    with pytest.raises(NotImplementedError, match="portable back end is for GPUs"):
         compiled(x, x, x)
 
 
@@ -124,7 +124,7 @@ def test_asking_copies_and_draws_nothing(make, device, packed):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"backend": "portable"}, NotImplementedError, "'portable', which is not built"),
+        ({"backend": "portable"}, NotImplementedError, "portable back end is for GPUs"),
         ({"backend": "flash"}, ValueError, "backend is 'flash'"),
         ({"softmax_scale": 3e38, "backend": "native"}, ValueError, "softmax_scale is 3e"),
         ({"window_size": (1, 2, 3)}, ValueError, "window_size"),

@@ -10,7 +10,7 @@ import dropout_reference
 import turbofan
 from attention_cases import attend, both_halves, captured, check, differing, on_gpu, run, tuned_dims
 
-BACKENDS = pytest.mark.parametrize("backend", ["native", "unfused"])
+BACKENDS = pytest.mark.parametrize("backend", ["native", "portable", "unfused"])
 
 
 def revealing(make, b, h, size, d=None, **options):
@@ -111,10 +111,10 @@ def test_the_generator_gives_a_new_mask_each_call(make, backend):
 
 def test_back_ends_draw_the_same_mask_from_the_generator(make):
     problem, drawn = revealing(make, 2, 3, 64, dropout_p=0.3), []
-    for backend in ("native", "unfused"):
+    for backend in ("native", "auto", "unfused"):
         torch.manual_seed(5)
         drawn.append(masks(run(problem | {"backend": backend}))[0])
-    assert torch.equal(*drawn)
+    assert all(torch.equal(drawn[0], other) for other in drawn[1:])
 
 
 def test_packed_sequences_draw_masks_of_their_own(make):

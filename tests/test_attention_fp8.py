@@ -33,6 +33,14 @@ def test_options(make, d, words):
     check_fp8(make.dense(3, 200, 330, 3, 1, d, words=words))
 
 
+@on_gpu
+@fp8_dims
+@pytest.mark.parametrize("backend", ["portable"])
+def test_portable_kernels_work_on_rounded_copies(make, d, backend):
+    check_fp8(make.dense(2, 200, 330, 4, 2, d, words="causal+seqlens", backend=backend))
+    check_fp8(make.packed([5, 0, 130], [70, 3, 129], 4, 2, d, words="dropout", after=5, backend=backend))
+
+
 @pytest.mark.parametrize("window", [(0, 0), (1, -1), (64, 63), (-1, 5)])
 def test_narrow_windows(make, window):
     check_fp8(make.dense(1, 300, 270, 2, 2, 64, window_size=window))

@@ -7,7 +7,7 @@ import torch
 
 from attention_cases import FP32, attend, check, inputs_of, off_by_one, on_gpu
 
-pytestmark = pytest.mark.parametrize("backend", ["native", "unfused"])
+pytestmark = pytest.mark.parametrize("backend", ["native", "portable", "unfused"])
 
 
 def averaging(make, sq, values, **options):

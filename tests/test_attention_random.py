@@ -124,7 +124,7 @@ def for_examples(strategy, test, seed, count):
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
 @pytest.mark.parametrize(
     ("backend", "dtype"),
-    [(b, dtype) for b in ("native", "unfused") for dtype in (BF16, FP16)] + [("auto", FP32)],
+    [(b, dtype) for b in ("native", "portable", "unfused") for dtype in (BF16, FP16)] + [("auto", FP32)],
     ids=str,
 )
 def test_any_problem(make, backend, packed):

@@ -24,6 +24,18 @@ def test_attention_on_the_emulated_kernels():
         assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
 
 
+@pytest.mark.parametrize("gpu", [80, 86])
+def test_attention_on_the_portable_kernels(gpu):
+    """sm_86 has less shared memory, and so other tiles."""
+    files = ["", "_determinism", "_lengths", "_options"] if gpu == 86 else ["_layouts"]
+    run = emulate(
+        f"--sm={gpu}", "--cases=2", "--maxfail=5", *(f"tests/test_attention{name}.py" for name in files)
+    )
+    assert run.returncode == 0, run.stdout
+    for kernel in ("portable_fwd", "portable_bwd", "portable_finish"):
+        assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
+
+
 def test_rings_on_the_emulated_kernels():
     """Only the case on one rank launches kernels in pytest's own process."""
     run = emulate("--cases=8", "-k", "random or one_rank", "--maxfail=3", "tests/test_usp.py")

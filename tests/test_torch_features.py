@@ -164,7 +164,7 @@ def test_opcheck(device, op):
     assert set(verdicts.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("backend", ["native", "unfused"])
+@pytest.mark.parametrize("backend", ["native", "portable", "unfused"])
 @pytest.mark.parametrize("op", DIFFERENTIABLE[:5], ids=lambda op: op.name)
 def test_opcheck_of_attentions_helper_operators(device, op, backend):
     """With the arguments that a forward and a backward really pass them."""

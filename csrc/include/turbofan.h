@@ -146,6 +146,9 @@ typedef struct {
     /* A kernel on another stream, such as an exchange, may hold part of the GPU. Work is then
      * handed out as processors become free. Results are the same either way. */
     bool overlapped;
+
+    /* Runs the kernels that every GPU has, even where there are faster ones. The CPU refuses it. */
+    bool portable;
 } tfan_attn_params;
 
 typedef struct {

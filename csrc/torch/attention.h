@@ -62,7 +62,7 @@ struct Backend {
     void (*backward)(const Problem &, const Gradients &);
 };
 
-extern const Backend native_backend, unfused_backend, cudnn_backend;
+extern const Backend native_backend, portable_backend, unfused_backend, cudnn_backend;
 
 // A window of INT64_MAX is as unbounded as one of -1.
 inline int64_t reach_of(int64_t window) { return window < INT64_MAX ? window + 1 : 0; }

@@ -139,11 +139,10 @@ inline void check_operands(const Operands &x) {
 }
 
 inline void check_backend_name(const char *source, std::string_view name) {
-    if (name == "auto" || name == "native" || name == "cudnn" || name == "unfused") return;
-    const char *allowed = "it must be 'auto', 'native', 'cudnn' or 'unfused'";
-    TORCH_CHECK_NOT_IMPLEMENTED(name != "portable", source, " is 'portable', which is not built; ",
-                                allowed);
-    TORCH_CHECK_VALUE(false, source, " is '", name, "'; ", allowed);
+    for (const char *known : {"auto", "native", "portable", "cudnn", "unfused"})
+        if (name == known) return;
+    TORCH_CHECK_VALUE(false, source, " is '", name,
+                      "'; it must be 'auto', 'native', 'portable', 'cudnn' or 'unfused'");
 }
 
 inline void check_settings(const Settings &s) {

@@ -1,4 +1,4 @@
-// The native back end: an attention call as the C library's params.
+// The native and portable back ends: an attention call as the C library's params.
 #include "attention.h"
 #include "attention_staging.h"
 
@@ -88,10 +88,11 @@ class Params {
     }
 };
 
-void check(const Problem &problem) {
+template <bool PORTABLE> void check(const Problem &problem) {
     alignas(16) static int64_t stand_in[2];
     Params params(problem);
     tfan_attn_params p = params.options();
+    p.portable = PORTABLE;
     p.q = p.k = p.v = p.out = {stand_in, 8, 8, 8};
     p.lse = reinterpret_cast<float *>(stand_in);
     if (problem.probs.defined()) p.probs = p.lse;
@@ -100,10 +101,11 @@ void check(const Problem &problem) {
     raise_unless_ok(tfan_attn_fwd_workspace(&p, &params.call.device, &bytes));
 }
 
-void forward(const Problem &problem) {
+template <bool PORTABLE> void forward(const Problem &problem) {
     Params params(problem);
     Call &call = params.call;
     tfan_attn_params p = params.inputs();
+    p.portable = PORTABLE;
     p.out = view_of(params.staging.result(problem.out));
     p.probs = static_cast<float *>(data_of(problem.probs));
     size_t bytes = 0;
@@ -112,7 +114,7 @@ void forward(const Problem &problem) {
     params.staging.deliver_results();
 }
 
-void backward(const Problem &problem, const Gradients &g) {
+template <bool PORTABLE> void backward(const Problem &problem, const Gradients &g) {
     Params params(problem);
     Call &call = params.call;
     tfan_attn_bwd_params p{params.inputs(),
@@ -123,6 +125,7 @@ void backward(const Problem &problem, const Gradients &g) {
                            view_of(params.staging.result(g.dv)),
                            matrix_of(g.dbias),
                            static_cast<float *>(data_of(g.dsink))};
+    p.fwd.portable = PORTABLE;
     p.fwd.out = view_of(params.staging.input(problem.out));
     p.fwd.deterministic |= at::globalContext().deterministicAlgorithms();
 
@@ -141,7 +144,8 @@ void backward(const Problem &problem, const Gradients &g) {
 
 } // namespace
 
-const Backend native_backend{"native", check, forward, backward};
+const Backend native_backend{"native", check<false>, forward<false>, backward<false>};
+const Backend portable_backend{"portable", check<true>, forward<true>, backward<true>};
 
 void round_to_fp8(Problem &problem) {
     Params params(problem);

@@ -40,16 +40,18 @@ inline std::string_view requested_backend(const Settings &s) {
 
 inline const Backend &backend_for(const Problem &problem) {
     const std::string_view name = requested_backend(problem.settings);
-    for (const Backend *backend : {&native_backend, &unfused_backend, &cudnn_backend})
+    for (const Backend *backend :
+         {&native_backend, &portable_backend, &unfused_backend, &cudnn_backend})
         if (name == backend->name) return *backend;
     if (!problem.q.is_cuda()) return native_backend;
     if (problem.q.scalar_type() == at::kFloat) return unfused_backend;
     return cudnn_is_preferred(problem) ? cudnn_backend : native_backend;
 }
 
-// The native back end rounds for itself.
+// The C library rounds for itself.
 inline Problem as_backend_takes(const Backend &backend, Problem problem) {
-    if (!problem.settings.fp8 || &backend == &native_backend) return problem;
+    if (!problem.settings.fp8 || &backend == &native_backend || &backend == &portable_backend)
+        return problem;
     backend.check(problem);
     round_to_fp8(problem);
     return problem;

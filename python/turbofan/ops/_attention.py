@@ -105,8 +105,8 @@ def flash_attn_func(
         seqlens_q: int32 `[batch]` on q's device: each sequence's real length, which is then its sq above.
             The CPU refuses a length out of range; a GPU clamps it.
         seqlens_k: The same for the keys.
-        backend: `"auto"`, `"native"`, `"cudnn"` or `"unfused"`. The variable `TURBOFAN_BACKEND` replaces
-            `"auto"`.
+        backend: `"auto"`, `"native"`, `"portable"`, `"cudnn"` or `"unfused"`. The variable
+            `TURBOFAN_BACKEND` replaces `"auto"`.
         dropout_seed: int64 `[batch, heads]`, which gives the same dropout mask on every device and back
             end. By default it is drawn from torch's generator.
 

@@ -1,0 +1,284 @@
+/* Attention backward on any GPU with tensor cores: the main kernel, between prepare and finish.
+ *
+ * A block holds one tile of K and V and streams past it the Q and dO tiles of every query head that
+ * uses them. The warps divide each product into patches, and exchange P and dS in shared memory:
+ *
+ *     S = Q K^T      P = 2^(S * scale_log2 - lse)      dV += P^T dO
+ *     dP = dO V^T    dS = P * (dP - row sum)           dK += dS^T Q      dQ += dS K
+ *
+ * dQ goes to fp32 scratch, while the next Q and dO load. dK and dQ get their factor `scale` when
+ * they are written. */
+#include "gpu/attention/marks.cuh"
+#include "scores.cuh"
+#include "tiles.cuh"
+#include "work.cuh"
+
+template <int DIM_, int QUERY_TILE_, int KEY_TILE_, int WARPS_, bool GENERAL_> struct bwd_tiles {
+    static constexpr int DIM = DIM_, QUERY_TILE = QUERY_TILE_, KEY_TILE = KEY_TILE_, WARPS = WARPS_,
+                         THREADS = WARPS * LANES;
+    static constexpr bool GENERAL = GENERAL_;
+    shared_tile<KEY_TILE, DIM> k, v; /* and at the end their gradients */
+    shared_tile<QUERY_TILE, DIM> q, dout;
+    shared_tile<QUERY_TILE, KEY_TILE> p, ds;
+};
+
+/* A tile of Q and dO; `tile` is negative after the last. */
+typedef struct {
+    int tile, head;
+} query_step;
+
+/* Of the step's first query, in the scratch of all heads. */
+template <typename Tiles>
+DEVICE_FN int64_t scratch_row(const portable_bwd_args *a, const block_work *work, query_step step) {
+    constexpr int ROWS = BWD_QUERY_TILE(Tiles::DIM);
+    const int first_tile = (work->batch * a->problem.heads + step.head) * a->query_tiles +
+                           first_scratch_tile(&a->problem.batch.queries, ROWS, work->sequence.index,
+                                              work->sequence.queries.start);
+    return (int64_t)first_tile * ROWS + step.tile * Tiles::QUERY_TILE;
+}
+
+/* Deterministic calls add one row of warps at a time, since they can share elements. */
+template <typename Scores>
+DEVICE_FN void add_patch_to_dbias(const portable_bwd_args *a, const Scores &ds, score_block block) {
+    const int turns = a->deterministic && !a->dbias.query_stride ? Scores::WARPS_DOWN : 1;
+#pragma unroll 1
+    for (int turn = 0; turn < turns; turn++) {
+        if (warp_index() % turns == turn) {
+            score_block own = block;
+#pragma unroll
+            for (int strip = 0; strip < Scores::STRIPS; strip++, own.query += 16)
+                add_to_dbias(&a->dbias, a->dbias_factor, ds.strips[strip], own);
+        }
+        if (turns == 1) break;
+        __threadfence();
+        __syncthreads();
+    }
+}
+
+/* Leaves P, after dropout, and dS in their tiles. The statistics have put dropout's gain into P and
+ * taken it out of the row sums. Queries past the sequence's end have an lse of +inf. */
+template <tfan_dtype T, typename Tiles>
+DEVICE_FN void compute_ds(const portable_bwd_args *a, Tiles *s, const block_work *work,
+                          query_step step, bool reads_mask) {
+    using Scores = patch<Tiles::QUERY_TILE, Tiles::KEY_TILE, Tiles::WARPS>;
+    constexpr int STRIPS = Scores::STRIPS, COUNT = Scores::COUNT,
+                  STAT_ROWS = BWD_QUERY_TILE(Tiles::DIM);
+    constexpr bool GENERAL = Tiles::GENERAL;
+    const attn_options *options = &a->problem.options;
+    Scores p = {}, ds = {};
+    const score_block block = {work->sequence.index,
+                               step.head,
+                               step.tile * Tiles::QUERY_TILE + first_row(p),
+                               work->tile * Tiles::KEY_TILE + first_column(p),
+                               work->band.seq_q,
+                               work->band.seq_k};
+    const uint64_t row = scratch_row<Tiles>(a, work, step);
+    const float *stats = a->stats + 2 * row - row % STAT_ROWS + first_row(p);
+    float lse[STRIPS * LANE_ROWS], row_sums[STRIPS * LANE_ROWS];
+#pragma unroll
+    for (int i = 0; i < STRIPS * LANE_ROWS; i++) {
+        const int place = i / LANE_ROWS * 16 + stat_place(thread_row() + i % LANE_ROWS * 8);
+        lse[i] = stats[place];
+        row_sums[i] = stats[STAT_ROWS + place];
+    }
+
+    add_product<T, false, false>(p, &s->q, &s->k);
+    uint32_t cap_derivatives[STRIPS][COUNT / 2];
+    const float factor =
+        adjust_scores<GENERAL>(p, &a->problem, work->band, block, reads_mask, cap_derivatives);
+    add_product<T, false, false>(ds, &s->dout, &s->v);
+
+    const bool drops = GENERAL && options->seeds;
+    score_block own = block;
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; strip++, own.query += 16) {
+        const uint64_t kept = drops ? draw_kept<COUNT>(options, own) : 0;
+        if (drops) drop(ds.strips[strip], kept);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            const int stat = strip * LANE_ROWS + register_half(i);
+            p.strips[strip][i] = fast_exp2(fmaf(p.strips[strip][i], factor, -lse[stat]));
+            ds.strips[strip][i] = p.strips[strip][i] * (ds.strips[strip][i] - row_sums[stat]);
+        }
+        if (drops) drop(p.strips[strip], kept);
+    }
+    stage<T>(&s->p, p);
+
+    if (GENERAL && a->dbias.data) add_patch_to_dbias(a, ds, block);
+    if (GENERAL && options->cap_out != 0) {
+#pragma unroll
+        for (int strip = 0; strip < STRIPS; strip++)
+#pragma unroll
+            for (int i = 0; i < COUNT / 2; i++)
+                uncap_pair(&ds.strips[strip][2 * i], cap_derivatives[strip][i]);
+    }
+    stage<T>(&s->ds, ds);
+}
+
+/* Blocks that started earlier have the lower key tiles, so none waits for one that is not running.
+ * A whole warp counts a turn, since a branch that divides one would cost the uniform registers. */
+template <tfan_dtype T, typename Tiles>
+DEVICE_FN void add_dq(const portable_bwd_args *a, Tiles *s, const block_work *work,
+                      query_step step) {
+    patch<Tiles::QUERY_TILE, Tiles::DIM, Tiles::WARPS> dq = {};
+    add_product<T, false, true>(dq, &s->ds, &s->k);
+    const int64_t row = scratch_row<Tiles>(a, work, step);
+    int *counter = a->dq_turns + row / Tiles::QUERY_TILE;
+    if (a->dq_turns) {
+        const int turn = work->tile - band_key_begin(work->band, step.tile * Tiles::QUERY_TILE) /
+                                          Tiles::KEY_TILE;
+        while (uniform(warp_index()) == 0 && uniform(atomicAdd(counter, 0)) / LANES < turn)
+            continue;
+        __threadfence();
+        __syncthreads();
+    }
+    for_scratch_places(dq, a->dq_fragments + row * Tiles::DIM, Tiles::DIM,
+                       [](const float *values, float *to) { add_atomically(to, values); });
+    if (a->dq_turns) {
+        __threadfence();
+        __syncthreads();
+        if (uniform(warp_index()) == 0) atomicAdd(counter, 1);
+    }
+}
+
+/* `staging` must be free, and is in use until a barrier. */
+template <tfan_dtype T, typename Tiles, typename Sums, typename Tile>
+DEVICE_FN void store_key_gradient(const portable_bwd_args *a, const block_work *work,
+                                  const attn_key_gradient *to, Sums &sums, Tile *staging) {
+    const int kv_head = work->head / a->division.splits;
+    const attn_span keys = work->sequence.keys;
+    if (!to->tensor.data) return;
+    if (to->fragments) {
+        const int64_t tile =
+            ((int64_t)work->batch * a->division.kv_heads + kv_head) * a->problem.tiles +
+            work->tile +
+            first_scratch_tile(&a->problem.batch.keys, Tile::ROWS, work->sequence.index,
+                               keys.start);
+        float *first = to->fragments + work->head % a->division.splits * to->split_floats +
+                       tile * Tile::ROWS * Tiles::DIM;
+        for_scratch_places(sums, first, Tiles::DIM, [](const float *values, float *place) {
+            float_run run;
+            for (int i = 0; i < ATOMIC_FLOATS; i++) run.at[i] = values[i];
+            *(float_run *)place = run;
+        });
+        return;
+    }
+    stage<T>(staging, sums, to->factor);
+    __syncthreads();
+    store_tile<Tiles::THREADS>(
+        all_rows(&to->tensor, work, keys, work->tile * Tile::ROWS, kv_head, to->dim), staging);
+}
+
+template <tfan_dtype T, typename Tiles>
+DEVICE_FN void take_key_tile(const portable_bwd_args *a, Tiles *s, const block_work *work) {
+    constexpr int QUERY_TILE = Tiles::QUERY_TILE, KEY_TILE = Tiles::KEY_TILE;
+    const portable_problem *p = &a->problem;
+    const int key = work->tile * KEY_TILE, kv_head = work->head / a->division.splits;
+    const int first_head = work->head * a->division.heads_per_split;
+    const attn_span queries = work->sequence.queries, keys = work->sequence.keys;
+    const mark_word *marks =
+        Tiles::GENERAL ? mark_line(&p->marks, work->sequence.index, work->head, work->tile) : NULL;
+    /* Turns count on every tile in the band, so then none is skipped. */
+    const mark_word *skips = a->dq_turns ? NULL : marks;
+    const tile_range range = query_tiles_in_band(work->band, key, KEY_TILE, QUERY_TILE);
+    query_step step = {a->division.heads_per_split ? last_shown_tile(skips, range.first, range.last)
+                                                   : -1,
+                       first_head};
+
+    tile_copy<Tiles::THREADS, decltype(s->q)> q_copy, dout_copy;
+    const auto start_queries = [&](query_step of) {
+        start_copy(&q_copy, &s->q,
+                   real_rows(&p->q, work, queries, of.tile * QUERY_TILE, of.head, p->dim));
+        start_copy(&dout_copy, &s->dout,
+                   real_rows(&a->dout, work, queries, of.tile * QUERY_TILE, of.head, p->dim_v));
+    };
+    if (step.tile >= 0) {
+        tile_copy<Tiles::THREADS, decltype(s->k)> k_copy, v_copy;
+        start_copy(&k_copy, &s->k, real_rows(&p->k, work, keys, key, kv_head, p->dim));
+        start_copy(&v_copy, &s->v, real_rows(&p->v, work, keys, key, kv_head, p->dim_v));
+        start_queries(step);
+        finish_copy(&k_copy, &s->k);
+        finish_copy(&v_copy, &s->v);
+    }
+
+    patch<KEY_TILE, Tiles::DIM, Tiles::WARPS> dk = {}, dv = {};
+#pragma unroll 1
+    while (step.tile >= 0) {
+        finish_copy(&q_copy, &s->q);
+        finish_copy(&dout_copy, &s->dout);
+        __syncthreads();
+        compute_ds<T>(a, s, work, step, tile_is_holed(marks, step.tile));
+        __syncthreads();
+        if (a->dv.tensor.data) add_product<T, true, true>(dv, &s->p, &s->dout);
+        if (a->dk.tensor.data) add_product<T, true, true>(dk, &s->ds, &s->q);
+        __syncthreads();
+
+        /* A query tile goes through all its heads before the next. */
+        const query_step next =
+            step.head + 1 < first_head + a->division.heads_per_split
+                ? query_step{step.tile, step.head + 1}
+                : query_step{last_shown_tile(skips, range.first, step.tile - 1), first_head};
+        if (next.tile >= 0) start_queries(next);
+        if (a->dq_fragments) add_dq<T>(a, s, work, step);
+        step = next;
+    }
+    __syncthreads();
+    store_key_gradient<T, Tiles>(a, work, &a->dk, dk, &s->k);
+    store_key_gradient<T, Tiles>(a, work, &a->dv, dv, &s->v);
+}
+
+template <tfan_dtype T, int DIM, int QUERY_TILE, int KEY_TILE, int WARPS, bool GENERAL>
+static __global__ void __launch_bounds__(WARPS *LANES) portable_bwd(
+    KERNEL_ARGS(portable_bwd_args) a) {
+    auto *s = (bwd_tiles<DIM, QUERY_TILE, KEY_TILE, WARPS, GENERAL> *)block_shared_memory();
+    const head_division *division = &a.division;
+    unsigned block = blockIdx.x;
+    if (a.dq_turns) {
+        int *number = (int *)&s->ds;
+        if (threadIdx.x == 0) *number = atomicAdd(a.blocks_started, 1);
+        __syncthreads();
+        block = uniform(*number);
+    }
+    const int repeats = GENERAL ? division->serial_sequences * division->serial_heads : 1;
+#pragma unroll 1
+    for (int repeat = 0; repeat < repeats; repeat++) {
+        block_work work = work_of(&a.problem, block,
+                                  division->kv_heads * division->splits / division->serial_heads,
+                                  true, KEY_TILE, repeat / division->serial_heads);
+        work.head += repeat % division->serial_heads;
+        if (work.tile >= tiles_in_room(work.sequence.keys.room, KEY_TILE)) return;
+        if (repeat > 0) __syncthreads();
+        take_key_tile<T>(&a, s, &work);
+    }
+}
+
+#define VARIANT(T, DIM, QUERY_TILE, KEY_TILE, WARPS, KIND)                                         \
+    {T,                                                                                            \
+     DIM,                                                                                          \
+     KIND,                                                                                         \
+     QUERY_TILE,                                                                                   \
+     KEY_TILE,                                                                                     \
+     (WARPS) * LANES,                                                                              \
+     sizeof(bwd_tiles<DIM, QUERY_TILE, KEY_TILE, WARPS, false>),                                   \
+     (const void *)portable_bwd<T, DIM, QUERY_TILE, KEY_TILE, WARPS, (KIND) == KIND_GENERAL>}
+
+/* AMD's fit in 64 KB. Of NVIDIA's, all but two fit in 99 KB. */
+// clang-format off
+#ifdef __HIPCC__
+#define VARIANTS(T, KIND) \
+    VARIANT(T, 64, 64, 64, 4, KIND), VARIANT(T, 128, 32, 64, 4, KIND), VARIANT(T, 256, 16, 32, 2, KIND)
+#define ALL_VARIANTS(T) VARIANTS(T, KIND_PLAIN), VARIANTS(T, KIND_GENERAL)
+#else
+#define ALL_VARIANTS(T) \
+    VARIANT(T, 64, 32, 128, 4, KIND_PLAIN), \
+    VARIANT(T, 128, 64, 128, 8, KIND_PLAIN), \
+    VARIANT(T, 128, 64, 64, 4, KIND_PLAIN), \
+    VARIANT(T, 256, 64, 64, 8, KIND_PLAIN), \
+    VARIANT(T, 64, 64, 64, 4, KIND_GENERAL), \
+    VARIANT(T, 128, 32, 64, 4, KIND_GENERAL), \
+    VARIANT(T, 256, 32, 32, 4, KIND_GENERAL)
+#endif
+// clang-format on
+
+const attn_variant attn_bwd_portable_variants[] = {
+    ALL_VARIANTS(TFAN_BF16), ALL_VARIANTS(TFAN_F16), {}};

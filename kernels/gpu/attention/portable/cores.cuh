@@ -1,0 +1,87 @@
+/* All that the portable kernels know of a vendor's tensor cores: products of 16 x 16 squares.
+ *
+ * An operand is SQUARE_PAIRS words in each lane, and stands for x[outer][depth]. A product adds
+ * left . transpose(right) to a square of a strip (layout.cuh). In shared memory an operand lies by
+ * rows, `pitch` elements apart, which are its outer index, or its depth when TURNED. */
+#pragma once
+
+#include "gpu/attention/layout.cuh"
+
+typedef enum { LEFT, RIGHT } operand_side;
+
+#ifdef __HIPCC__
+
+/* On either side, lane l holds outer l % 16 at the four depths from 4 * (l / 16) on. */
+template <operand_side, bool TURNED>
+DEVICE_FN void load_operand(uint32_t *pairs, const uint16_t *corner, int pitch) {
+    if constexpr (TURNED) {
+        const uint16_t *first = corner + thread_column() * pitch + thread_row();
+#pragma unroll
+        for (int i = 0; i < 2; i++, first += 2 * pitch)
+            pairs[i] = first[0] | (uint32_t)first[pitch] << 16;
+    } else {
+        const uint2 four = *(const uint2 *)(corner + thread_row() * pitch + thread_column());
+        pairs[0] = four.x, pairs[1] = four.y;
+    }
+}
+
+/* MFMA gives a lane four rows of one column, so the operands trade places. */
+template <tfan_dtype T>
+DEVICE_FN void multiply_add(float *d, const uint32_t *left, const uint32_t *right) {
+    typedef float floats __attribute__((vector_size(16)));
+    typedef uint32_t words __attribute__((vector_size(8)));
+    typedef short bf16s __attribute__((vector_size(8)));
+    typedef _Float16 f16s __attribute__((vector_size(8)));
+    const words a = {right[0], right[1]}, b = {left[0], left[1]};
+    floats sums = {d[0], d[1], d[2], d[3]};
+    if constexpr (T == TFAN_BF16)
+        sums = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k((bf16s)a, (bf16s)b, sums, 0, 0, 0);
+    else
+        sums = __builtin_amdgcn_mfma_f32_16x16x16f16((f16s)a, (f16s)b, sums, 0, 0, 0);
+#pragma unroll
+    for (int i = 0; i < 4; i++) d[i] = sums[i];
+}
+
+/* 16 bytes on their way to shared memory wait in registers. */
+typedef uint4 chunk_in_flight;
+
+DEVICE_FN void start_chunk(chunk_in_flight *chunk, uint16_t *, const uint16_t *from, bool is_real) {
+    *chunk = is_real ? *(const uint4 *)from : make_uint4(0, 0, 0, 0);
+}
+
+DEVICE_FN void land_chunk(const chunk_in_flight *chunk, uint16_t *to) { *(uint4 *)to = *chunk; }
+DEVICE_FN void wait_for_copied_chunks() {}
+
+enum { ATOMIC_FLOATS = 1 };
+DEVICE_FN void add_atomically(float *to, const float *values) { atomicAdd(to, *values); }
+
+#else
+
+#include "gpu/attention/sm80.cuh"
+
+/* A left operand's 8 x 8 matrices go along its outer index first, a right one's along its depth. */
+template <operand_side SIDE, bool TURNED>
+DEVICE_FN void load_operand(uint32_t *pairs, const uint16_t *corner, int pitch) {
+    const int lane = lane_index(), sooner = lane / 8 % 2 * 8, later = lane / 16 * 8;
+    const bool rows_go_first = (SIDE == LEFT) != TURNED;
+    const int row = lane % 8 + (rows_go_first ? sooner : later);
+    load_matrices<TURNED>(pairs,
+                          shared_address(corner + row * pitch + (rows_go_first ? later : sooner)));
+}
+
+template <tfan_dtype T>
+DEVICE_FN void multiply_add(float *d, const uint32_t *left, const uint32_t *right) {
+    mma_sync<T>(d, left, right);
+    mma_sync<T>(d + 4, left, right + 2);
+}
+
+typedef struct {
+} chunk_in_flight;
+
+DEVICE_FN void start_chunk(chunk_in_flight *, uint16_t *to, const uint16_t *from, bool is_real) {
+    copy_chunk_async(shared_address(to), from, is_real ? 16 : 0);
+}
+
+DEVICE_FN void land_chunk(const chunk_in_flight *, uint16_t *) {}
+
+#endif
