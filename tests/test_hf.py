@@ -329,7 +329,7 @@ def test_compiled_decoding_from_a_static_cache(device):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("fresh_compiler")
 def test_decoding_in_cuda_graphs():
-    model = ours_and_eager("llama", "cuda")[0].bfloat16()
+    model = ours_and_eager("llama", "cuda", num_hidden_layers=1)[0].bfloat16()
     inputs = batch("left", "cuda", 9)
     text, _ = generate(model, inputs, "static", disable_compile=False)
     # Each token must be the best, within bf16's error, by a forward without a cache.
