@@ -5,8 +5,7 @@
 #include "runtime.h"
 
 enum {
-    FEWEST_THREADS = 64, /* whole waves on every GPU */
-    GATHER = -1,         /* in a signature, beside the tfan_reductions */
+    GATHER = -1, /* in a signature, beside the tfan_reductions */
     /* About what a link carries in the time that a second shot waits. An estimate: it has not been
      * timed between GPUs. */
     BYTES_WORTH_A_SHOT = 5 << 18,
@@ -41,14 +40,14 @@ static tfan_status run_exchange(const exchange_request *r, const tfan_peers *pee
     REQUIRE(variant->kernel, TFAN_UNSUPPORTED, "no kernel over peer memory takes %s with %s",
             dtype_name(r->dtype), dtype_name(r->sum_dtype));
 
-    int threads = FEWEST_THREADS;
-    while (threads * PEER_PACKETS * PEER_PACKET < r->cols) threads *= 2;
+    const int threads = (int)round_up(ceil_div(r->cols, PEER_PACKETS * PEER_PACKET), facts.lanes);
     const int64_t resident = (int64_t)peers->processors * (PEER_MAX_THREADS / threads);
     const int64_t blocks = min_i64(r->rows, min_i64(resident, PEER_MAX_BLOCKS));
 
     *plan = (exchange_plan){.rank = peers->rank,
                             .ranks = peers->ranks,
                             .shots = r->shots,
+                            .rows = (int)r->rows,
                             .signature = signature_of(r, blocks),
                             .timeout_ns = (uint64_t)(peers->timeout_seconds * 1e9),
                             .inbox_bytes = inbox_bytes(peers->max_bytes)};

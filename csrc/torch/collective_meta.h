@@ -41,7 +41,7 @@ inline std::pair<Tensor, Tensor> empty_norm(const c10::SymInt &rows, const c10::
     fp8_format_of("fp8", *fp8);
     const c10::SymInt padded = block_count(rows, SCALE_ROW_MULTIPLE) * SCALE_ROW_MULTIPLE;
     const c10::SymInt blocks = block_count(cols, FP8_BLOCK), &held = x.is_meta() ? rows : padded;
-    const Tensor data = at::empty_symint({held, cols}, x.options().dtype(*fp8));
+    const Tensor data = at::empty_symint({held, cols}, x.options().dtype(fp8));
     const Tensor scale =
         at::empty_strided_symint({held, blocks}, {1, padded}, x.options().dtype(at::kFloat));
     if (x.is_meta()) return {data, scale};
@@ -85,13 +85,14 @@ inline FourTensors reduce_fwd_meta(const Tensor &x, const Tensor &weight,
 // `wanted` is for the results: (dx, dweight, ds), where ds is the whole gradient of the sum `s`.
 inline ThreeTensors reduce_bwd_meta(const Tensor &dy, const OptionalTensor &dsum,
                                     const OptionalTensor &own_dy, const Tensor &s,
-                                    const Tensor &weight, c10::SymInt tokens, std::string_view,
+                                    const Tensor &weight, c10::SymInt token_count, std::string_view,
                                     int64_t rank, int64_t world_size, int64_t reduction, double,
                                     bool, std::array<bool, 3> wanted) {
     check_tokens("dy", dy);
     check_vector("weight", weight, "dy", dy);
     check_reduction(reduction, false, own_dy.has_value());
-    const c10::SymInt cols = dy.sym_size(1), own = own_count(tokens, rank, world_size);
+    const c10::SymInt tokens = std::move(token_count), cols = dy.sym_size(1);
+    const c10::SymInt own = own_count(tokens, rank, world_size);
     const char *reason = "as in the forward";
     check_shape("dy", dy, {reduction == TFAN_REDUCE_SCATTER ? own : tokens, cols}, reason);
     check_residual_dtype(s, dy);
@@ -121,9 +122,10 @@ inline void check_gather_weights(const char *name, const Tensor &matrix, const T
 
 // (gathered, q, scale, raw_kv)
 inline FourTensors gather_fwd_meta(const Tensor &qkv, const Tensor &weight_q,
-                                   const Tensor &weight_kv, c10::SymInt tokens, std::string_view,
-                                   int64_t rank, int64_t world_size, double eps_q, double eps_kv,
-                                   bool keeps_raw_kv, OptionalDtype fp8) {
+                                   const Tensor &weight_kv, c10::SymInt token_count,
+                                   std::string_view, int64_t rank, int64_t world_size, double eps_q,
+                                   double eps_kv, bool keeps_raw_kv, OptionalDtype fp8) {
+    const c10::SymInt tokens = std::move(token_count);
     check_gather_weights("qkv", qkv, weight_q, weight_kv);
     check_eps("eps_q", eps_q);
     check_eps("eps_kv", eps_kv);

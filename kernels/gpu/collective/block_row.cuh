@@ -30,6 +30,11 @@ template <tfan_dtype T> DEVICE_FN block_row<T> load_row(const void *from, int co
     return row;
 }
 
+template <tfan_dtype T> DEVICE_FN void prefetch_row(const void *from, int cols) {
+    UNROLL for (int i = 0; i < PEER_PACKETS; i++)
+        if (column_of(i) < cols) prefetch_to_l2(element_at(from, T, column_of(i)));
+}
+
 template <tfan_dtype T> DEVICE_FN void store_row(void *to, int cols, const block_row<T> &row) {
     UNROLL for (int i = 0; i < PEER_PACKETS; i++)
         store_packet(to, column_of(i), column_of(i) < cols, row.packets[i]);
@@ -37,7 +42,8 @@ template <tfan_dtype T> DEVICE_FN void store_row(void *to, int cols, const block
 
 /* Zeros for an absent operand. */
 template <tfan_dtype T> DEVICE_FN block_row<T> load_row(const tfan_rows &from, int row, int cols) {
-    return load_row<T>(row_at<T>(from.data, row, from.stride[0]), from.data ? cols : 0);
+    if (!from.data) return {};
+    return load_row<T>(row_at<T>(from.data, row, from.stride[0]), cols);
 }
 
 template <tfan_dtype T>
@@ -85,14 +91,18 @@ DEVICE_FN float inverse_rms(const tfan_norm &norm, float squares) {
 }
 
 /* `column` counts from the norm's first. */
+DEVICE_FN void load_gain(packet_values &gain, const tfan_norm &norm, int column) {
+    load_values(gain, norm.weight.data, norm.weight.dtype, column, column < (int)norm.shape.cols);
+    UNROLL for (float &value : gain)
+        value += norm.zero_centered ? 1.0f : -0.0f;
+}
+
 template <tfan_dtype T>
-DEVICE_FN packet<T, PEER_PACKET> normalised(const tfan_norm &norm, int column,
-                                            const packet_values &s, float rstd) {
+DEVICE_FN packet<T, PEER_PACKET> normalised(const packet_values &s, float rstd,
+                                            const packet_values &gain) {
     packet_values y;
-    load_values(y, norm.weight.data, norm.weight.dtype, column, column < (int)norm.shape.cols);
-    const float offset = norm.zero_centered ? 1.0f : -0.0f;
     UNROLL for (int i = 0; i < PEER_PACKET; i++)
-        y[i] = s[i] * rstd * (y[i] + offset);
+        y[i] = s[i] * rstd * gain[i];
     return rounded<T>(y);
 }
 

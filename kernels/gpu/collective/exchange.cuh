@@ -55,6 +55,7 @@ DEVICE_FN void wait_for_flag(const exchange_plan &plan, int peer, const uint64_t
 
 /* Says that this block has sent its rows of the shot, and waits until its twins have. */
 DEVICE_FN void finish_shot(const exchange_plan &plan, uint64_t shot) {
+    static_assert((int)TFAN_MAX_PEERS <= (int)LANES, "a lane of the first wave serves each peer");
     const int peer = (int)threadIdx.x;
     __syncthreads();
     if (peer < plan.ranks && peer != plan.rank) {
@@ -83,7 +84,7 @@ DEVICE_FN row_span share_of(const exchange_plan &plan, int rank) {
     return {plan.first_row[rank], plan.first_row[rank + 1]};
 }
 
-DEVICE_FN row_span all_rows(const exchange_plan &plan) { return {0, plan.first_row[plan.ranks]}; }
+DEVICE_FN row_span all_rows(const exchange_plan &plan) { return {0, plan.rows}; }
 
 DEVICE_FN bool holds(row_span span, int row) { return span.begin <= row && row < span.end; }
 

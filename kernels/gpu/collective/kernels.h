@@ -5,7 +5,7 @@
 #include "collective.h"
 
 typedef struct {
-    int rank, ranks, shots;
+    int rank, ranks, shots, rows;
     uint32_t signature; /* of what all ranks must agree on */
     uint64_t timeout_ns;
     int64_t inbox_bytes;

@@ -26,7 +26,7 @@ template <tfan_dtype T, tfan_dtype R>
 DEVICE_FN void send_all_rows(const reduce_norm_args &a, uint64_t shot) {
     const int cols = (int)a.p.norm.shape.cols;
     const row_span own = share_of(a.plan, a.plan.rank);
-    for (int row = (int)blockIdx.x; row < all_rows(a.plan).end; row += (int)gridDim.x) {
+    for (int row = (int)blockIdx.x; row < a.plan.rows; row += (int)gridDim.x) {
         send_to_all(a.plan, shot, slot_offset<T>(a, a.plan.rank, row), cols,
                     load_row<T>(a.p.x, row, cols));
         if (a.p.reduction == TFAN_SCATTERED_RESIDUAL && holds(own, row))
@@ -94,19 +94,26 @@ DEVICE_FN block_row<T> sum_over_ranks(const reduce_norm_args &a, uint64_t shot, 
     return round_row<T>(sums);
 }
 
+/* The rows of the residual and the sum that this rank holds. */
+DEVICE_FN row_span held_rows(const reduce_norm_args &a) {
+    return a.p.reduction == TFAN_ALL_REDUCE ? all_rows(a.plan) : share_of(a.plan, a.plan.rank);
+}
+
+template <tfan_dtype T, tfan_dtype R>
+DEVICE_FN block_row<R> load_residual(const reduce_norm_args &a, uint64_t shot, int row) {
+    const int cols = (int)a.p.norm.shape.cols;
+    const row_span held = held_rows(a);
+    if (holds(held, row)) return load_row<R>(a.p.residual, row - held.begin, cols);
+    return load_row<R>(inbox_of(a.plan, a.plan.rank, shot) + residual_offset<T, R>(a, row), cols);
+}
+
 /* Adds the residual, stores that sum if this rank holds it, and returns its norm. */
 template <tfan_dtype T, tfan_dtype R>
-DEVICE_FN block_row<T> add_and_normalise(const reduce_norm_args &a, uint64_t shot, int row,
-                                         block_row<T> reduced, uint32_t *turn) {
+DEVICE_FN block_row<T> add_and_normalise(const reduce_norm_args &a, int row, block_row<T> reduced,
+                                         const block_row<R> &residual, uint32_t *turn) {
     const tfan_reduce_norm_params &p = a.p;
     const int cols = (int)p.norm.shape.cols;
-    const row_span held =
-        p.reduction == TFAN_ALL_REDUCE ? all_rows(a.plan) : share_of(a.plan, a.plan.rank);
-    const block_row<R> residual =
-        holds(held, row)
-            ? load_row<R>(p.residual, row - held.begin, cols)
-            : load_row<R>(inbox_of(a.plan, a.plan.rank, shot) + residual_offset<T, R>(a, row),
-                          cols);
+    const row_span held = held_rows(a);
     if (p.add_in.data) reduced = sum_of(reduced, load_row<T>(p.add_in, row - held.begin, cols));
     const block_row<R> sum = sum_of(reduced, residual);
     if (holds(held, row)) store_row(p.sum, row - held.begin, cols, sum);
@@ -120,8 +127,11 @@ DEVICE_FN block_row<T> add_and_normalise(const reduce_norm_args &a, uint64_t sho
     sum_over_block(squares, turn);
     const float rstd = inverse_rms(p.norm, squares[0]);
     block_row<T> y;
-    UNROLL for (int i = 0; i < PEER_PACKETS; i++)
-        y.packets[i] = normalised<T>(p.norm, column_of(i), s[i], rstd);
+    UNROLL for (int i = 0; i < PEER_PACKETS; i++) {
+        packet_values gain;
+        load_gain(gain, p.norm, column_of(i));
+        y.packets[i] = normalised<T>(s[i], rstd, gain);
+    }
     return y;
 }
 
@@ -158,13 +168,15 @@ static __global__ __launch_bounds__(PEER_MAX_THREADS) void reduce_norm(
         const row_span span = reduced_by(a, rank_after(plan, step));
         for (int row = first_of_block(span); row < span.end; row += (int)gridDim.x) {
             const int64_t offset = slot_offset<T>(a, 0, row);
-            const bool sends = has_second_shot && step == 0;
+            const bool sends = has_second_shot && step == 0,
+                       normalises = step == 0 || !passes_norms;
+            const block_row<R> residual =
+                normalises ? load_residual<T, R>(a, shot, row) : block_row<R>{};
             block_row<T> values =
                 step == 0 ? sum_over_ranks<T>(a, shot, row)
                           : load_row<T>(inbox_of(plan, plan.rank, shot + 1) + offset, cols);
             if (sends && !passes_norms) send_to_all(plan, shot + 1, offset, cols, values);
-            if (step == 0 || !passes_norms)
-                values = add_and_normalise<T, R>(a, shot, row, values, &turn);
+            if (normalises) values = add_and_normalise(a, row, values, residual, &turn);
             if (sends && passes_norms) send_to_all(plan, shot + 1, offset, cols, values);
             store_norm(a, row, values);
         }
