@@ -59,9 +59,15 @@ class Case:
             for name, (layout, shape, dtype) in table.items()
         }
 
-    def tensors(self, table, rank, size, device, seed):
+    def tensors_by_rank(self, table, size, device, seed):
         whole = self.whole_tensors(table, size, seed)
-        return {name: deal(whole[name], table[name][0], rank, size).to(device) for name in table}
+        return [
+            {name: deal(whole[name], table[name][0], rank, size).to(device) for name in table}
+            for rank in range(size)
+        ]
+
+    def tensors(self, table, rank, size, device, seed):
+        return self.tensors_by_rank(table, size, device, seed)[rank]
 
     def run(self, group, rank, size, device, call=None, arrange=lambda t: t):
         """One rank's results, gradients and quantised results. `arrange` may change an operand's strides."""
@@ -93,7 +99,7 @@ class Case:
             torch.equal(quantized[name], results[name]) for name in set(self.results) - {self.normalised}
         )
 
-    def expected(self, size, exact):
+    def expected(self, size, exact, with_gradients):
         def widened(t):
             return t.double() if exact else t
 
@@ -101,6 +107,8 @@ class Case:
             name: widened(t).requires_grad_() for name, t in self.whole_tensors(self.inputs, size, 0).items()
         }
         results = self.definition(**leaves)
+        if not with_gradients:
+            return results
         outputs, incoming = [], []
         for name, gradient in self.whole_tensors(self.incoming, size, 1).items():
             terms = list(widened(gradient)) if self.incoming[name][0] == TERMS else [widened(gradient)]
@@ -110,7 +118,7 @@ class Case:
         return results | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
 
     def check(self, by_rank, with_gradients=True):
-        exact, unfused = (self.expected(len(by_rank), exact) for exact in (True, False))
+        exact, unfused = (self.expected(len(by_rank), exact, with_gradients) for exact in (True, False))
         for name, (layout, _, dtype) in (self.results | (self.gradients if with_gradients else {})).items():
             parts = [results[name].cpu() for results in by_rank]
             assert {part.dtype for part in parts} == {dtype}, name

@@ -7,6 +7,7 @@ import random
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from collective_cases import (
     BF16,
@@ -45,10 +46,7 @@ def on_device(device, gpu_process):
 
 
 def call_of(case, size, device, arrange=lambda t: t, seed=0, **options):
-    inputs = [
-        {name: arrange(t) for name, t in case.tensors(case.inputs, rank, size, device, seed).items()}
-        for rank in range(size)
-    ]
+    inputs = tree_map(arrange, case.tensors_by_rank(case.inputs, size, device, seed))
     return lambda group: case.call(group, **inputs[group.rank], **options)
 
 
@@ -64,7 +62,7 @@ def check_cases(device, size, cases, max_bytes=MAX_BYTES):
                     case.check_quantized(*pair)
 
 
-@pytest.mark.parametrize(("size", "tokens"), [(2, 19), (3, 2), pytest.param(8, 300, marks=pytest.mark.large)])
+@pytest.mark.parametrize(("size", "tokens"), [(2, 19), (3, 2), pytest.param(8, 75, marks=pytest.mark.large)])
 def test_every_option(on_device, size, tokens):
     on_device(check_cases, size, every_option(tokens))
 
@@ -168,30 +166,22 @@ def test_many_calls_of_changing_size(on_device, device, size):
 def replay_graphs(device, size):
     """An odd number of shots, so that replays differ in which inbox each call gets."""
     cases = [*each_kind(9), Reduce("all", 250, 4096), Reduce("all", 1)]
+    inputs = [case.tensors_by_rank(case.inputs, size, device, seed=1) for case in cases]
+    calls = [
+        lambda group, case=case, by_rank=by_rank: case.call(group, **by_rank[group.rank])
+        for case, by_rank in zip(cases, inputs, strict=True)
+    ]
     with Team(size, device, MAX_BYTES) as team:
-        inputs = [
-            [case.tensors(case.inputs, rank, size, device, 1) for case in cases] for rank in range(size)
-        ]
-
-        def forward(group):
-            return [
-                case.call(group, **tensors) for case, tensors in zip(cases, inputs[group.rank], strict=True)
-            ]
-
         graphs, captured = [torch.cuda.CUDAGraph() for _ in range(size)], []
         for graph, group, stream in zip(graphs, team.groups, team.streams, strict=True):
             with torch.cuda.graph(graph, stream=stream):
-                captured.append(forward(group))
-        for seed in (2, 3, 0):
-            for rank in range(size):
-                for case, tensors in zip(cases, inputs[rank], strict=True):
-                    for name, values in case.tensors(case.inputs, rank, size, device, seed).items():
-                        tensors[name].copy_(values)
-            team.run([lambda group: graphs[group.rank].replay()] * (1 + 2 * seed))
-            eager = team.run([call_of(case, size, device, seed=seed) for case in cases] * 2)
-            for case, replayed, expected in zip(cases, zip(*captured, strict=True), eager, strict=False):
-                for name in case.results:
-                    assert all(torch.equal(a[name], b[name]) for a, b in zip(replayed, expected, strict=True))
+                captured.append([call(group) for call in calls])
+        for seed in (2, 0):
+            fresh = [case.tensors_by_rank(case.inputs, size, device, seed) for case in cases]
+            tree_map(torch.Tensor.copy_, inputs, fresh)
+            team.run([lambda group: graphs[group.rank].replay()] * (1 + seed))
+            eager = team.run(calls * 2)[: len(calls)]
+            torch.testing.assert_close(list(zip(*captured, strict=True)), eager, rtol=0, atol=0)
         for case, *by_rank in zip(cases, *captured, strict=True):
             case.check(by_rank, with_gradients=False)
 

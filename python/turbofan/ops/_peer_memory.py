@@ -28,7 +28,7 @@ def _group_of(ranks: Sequence[int], on_gpu: bool) -> ProcessGroup | None:
     found = [
         group
         for group, places in members.items()
-        if isinstance(group, ProcessGroup) and sorted(places, key=places.__getitem__) == list(ranks)
+        if list(places) == list(ranks) and isinstance(group, ProcessGroup)
     ]
     if not found:
         raise ValueError(
@@ -41,7 +41,7 @@ def _group_of(ranks: Sequence[int], on_gpu: bool) -> ProcessGroup | None:
         suits_device = "nccl" in backends if on_gpu else "cpu" in backends
         return on_gpu and _has_peer_memory(group.group_name), suits_device
 
-    return max(found, key=merits)
+    return found[0] if len(found) == 1 else max(found, key=merits)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -109,7 +109,7 @@ def enable_peer_memory(group: Group, max_bytes: int, *, timeout: float = 600.0) 
     if _has_peer_memory(found.group_name):
         raise ValueError("group has peer memory already; close that first")
 
-    from torch.distributed import _symmetric_memory
+    from torch._C._distributed_c10d import _SymmetricMemory
 
     device = torch.device("cuda", torch.cuda.current_device())
     own_processors = torch.cuda.get_device_properties(device).multi_processor_count
@@ -117,8 +117,9 @@ def enable_peer_memory(group: Group, max_bytes: int, *, timeout: float = 600.0) 
     if len(set(limits)) > 1:
         raise ValueError(f"max_bytes is {limits}, by rank; it must be the same on all")
 
-    own = _symmetric_memory.empty(size, dtype=torch.uint8, device=device).zero_()
-    mapping = _symmetric_memory.rendezvous(own, found)
+    # Not from torch's pool of symmetric memory, which would keep the buffer after `close`.
+    own = _SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device).zero_()
+    mapping = _SymmetricMemory.rendezvous(own, found.group_name)
     buffers = [mapping.get_buffer(rank, (size,), torch.uint8) for rank in range(found.size())]
     buffers[found.rank()] = own
     _from_all_ranks([0], found, device)  # no rank may write to a buffer that is yet to be zeroed
