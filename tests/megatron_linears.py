@@ -1,14 +1,10 @@
-"""Quantised Megatron layers for the tests. Run as a script, it is one rank of their parallel test."""
+"""Quantised Megatron layers for the tests. The cases at the end run on two ranks."""
 
 import copy
 import functools
-import sys
-from importlib.metadata import version
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -19,10 +15,12 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from linear_reference import operands, run
 from megatron_models import (
     MOE,
+    copy_through_files,
     forward_and_backward,
     make_config,
     make_model,
-    megatron_running,
+    megatron_on_group,
+    regroup,
     roughen,
     stock_spec,
 )
@@ -105,14 +103,10 @@ def train(model, steps):
     return results
 
 
-def regroup(**sizes):
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(**sizes)
-
-
-def split_layers(rank):
+@megatron_on_group()
+def split_layers():
     """Blocks end where shards do, so the shards' quantised values are those of one process."""
-    torch.manual_seed(0)
+    rank = dist.get_rank()
     x, weight, bias, dy = operands("cpu", torch.float32, 256, 256, 256)
 
     def results_of(layer, x, weight, bias, dy):
@@ -156,40 +150,29 @@ SPLIT_MODELS = {
 }
 
 
-def split_models(folder):
-    results = {}
-    for name, (sizes, settings) in SPLIT_MODELS.items():
-        if "experts" in name and version("megatron-core").startswith("0.16."):
-            continue
-        regroup(**sizes)
+def split_model(name, folder):
+    sizes, settings = SPLIT_MODELS[name]
+    with megatron_on_group(**sizes):
         config = make_config(**CALM | sizes | settings)
         gradients = [main_grads(roughen(make_gpt(provider, config))) for provider in ("delayed", None)]
-        results[name] = {"gradients": gradients, "resumed": resume(config, folder / name)}
-    return results
+        return {"gradients": gradients, "resumed": resume(config, folder)}
 
 
 def resume(config, folder):
     """Trains on from a distributed checkpoint: in the model that saved it, in a new one, and in a new one
     from a stock model's checkpoint of the same weights, which has no history."""
 
-    def copy_through_files(source, target, name):
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        dist_checkpointing.save(source.sharded_state_dict(), str(folder / name))
-        loaded = dist_checkpointing.load(target.sharded_state_dict(), str(folder / name), strict="raise_all")
-        target.load_state_dict(loaded, strict=True)
-        return target
-
     first = make_gpt("delayed", config)
     train(first, 2)
-    second = copy_through_files(first, make_gpt("delayed", config), "ours")
-    stock = copy_through_files(first, make_gpt(None, config), "to stock")
-    third = copy_through_files(stock, make_gpt("delayed", config), "from stock")
+    second = copy_through_files(first, make_gpt("delayed", config), folder / "ours")
+    stock = copy_through_files(first, make_gpt(None, config), folder / "to stock")
+    third = copy_through_files(stock, make_gpt("delayed", config), folder / "from stock")
     weights = [copy.deepcopy([*model.parameters()]) for model in (first, stock, third)]
     return {"weights": weights, "results": [train(model, 2) for model in (first, second, third)]}
 
 
+@megatron_on_group(pipeline_model_parallel_size=2)
 def pipeline_stage():
-    regroup(pipeline_model_parallel_size=2)
     config = make_config(
         num_layers=6,
         pipeline_model_parallel_size=2,
@@ -199,10 +182,3 @@ def pipeline_stage():
     )
     layers = make_gpt("tensorwise", config).decoder.layers
     return {layer.layer_number: bool(kinds_of_linear(layer) & set(QUANTIZED)) for layer in layers}
-
-
-if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
-    with megatron_running("cpu", dist.FileStore(str(folder / "store"), 2), rank, world_size=2):
-        results = {"layers": split_layers(rank), "models": split_models(folder), "stage": pipeline_stage()}
-    torch.save(results, folder / f"rank{rank}.pt")

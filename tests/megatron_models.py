@@ -1,21 +1,13 @@
-"""Small Megatron GPTs for the tests. Run as a script, it is one rank of the tensor-parallel test."""
+"""Small Megatron GPTs for the tests."""
 
 import os
-import subprocess
 import sys
 from contextlib import contextmanager
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -23,7 +15,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 
-from turbofan.megatron import TurboLocalAttention, allow_cpu, gpt_spec
+from turbofan.megatron import TurboLocalAttention, allow_cpu
 
 BATCH, SEQUENCE, VOCABULARY = 2, 70, 64
 
@@ -80,25 +72,33 @@ MODELS = {
 
 
 @contextmanager
-def megatron_running(device, store=None, rank=0, world_size=1):
-    """Megatron's global state, built afresh, so that nothing made for one device meets the other."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    dist.init_process_group(
-        "gloo",
-        store=store or dist.HashStore(),
-        rank=rank,
-        world_size=world_size,
-        timeout=timedelta(minutes=2),
-    )
+def megatron_on_group(device="cpu", **sizes):
+    """Megatron's global state, built afresh, so that nothing made for one test meets another."""
     try:
         # The stance spares the tests from compiling Megatron's small fused functions.
         with allow_cpu(force=device == "cpu"), torch.compiler.set_stance("force_eager"):
-            parallel_state.initialize_model_parallel()
+            regroup(**sizes)
             if device == "cuda":
                 tensor_parallel.model_parallel_cuda_manual_seed(0)
             yield
     finally:
         parallel_state.destroy_model_parallel()
+
+
+def regroup(**sizes):
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(**sizes)
+
+
+@contextmanager
+def megatron_running(device):
+    """The same, in a group of this process alone."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with megatron_on_group(device):
+            yield
+    finally:
         dist.destroy_process_group()
 
 
@@ -166,7 +166,7 @@ def stock_spec(config):
     return spec
 
 
-def make_model(make_spec, config, device="cpu"):
+def make_model(make_spec, config, device="cpu", **options):
     torch.manual_seed(0)
     model = GPTModel(
         config,
@@ -176,6 +176,7 @@ def make_model(make_spec, config, device="cpu"):
         position_embedding_type="rope",
         parallel_output=False,
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+        **options,
     )
     return model.to(device, config.params_dtype)
 
@@ -214,50 +215,16 @@ def logits_and_gradients(model, device="cpu"):
     return {"logits": logits} | {name: weight.grad for name, weight in model.named_parameters()}
 
 
-def run_two_ranks(script, folder):
-    """Runs `script RANK FOLDER` twice, on the CPU, and returns what each rank saved."""
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    ranks = [
-        subprocess.Popen([sys.executable, script, str(rank), folder], env=environment) for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(timeout=600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+def copy_through_files(source, target, folder):
+    """By way of a distributed checkpoint."""
+    folder.mkdir(parents=True, exist_ok=True)
+    dist_checkpointing.save(source.sharded_state_dict(), str(folder))
+    loaded = dist_checkpointing.load(target.sharded_state_dict(), str(folder), strict="raise_all")
+    target.load_state_dict(loaded, strict=True)
+    return target
 
 
-def run_tensor_parallel_rank(rank, folder):
-    """Saves `{sequence_parallel: {name: (ours, the same share of the unsplit stock result)}}`."""
-    settings = {"num_query_groups": 2, "qk_layernorm": True, "softmax_type": "learnable"}
-    results = {}
-    with megatron_running("cpu", dist.FileStore(str(folder / "store"), 2), rank, world_size=2):
-        whole = roughen(make_model(stock_spec, make_config(**settings)))
-        expected = logits_and_gradients(whole)
-        parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
-
-        def share(tensor, weight):
-            is_split = tensor.shape != weight.shape
-            return tensor.chunk(2, weight.partition_dim)[rank] if is_split else tensor
-
-        for sequence_parallel in (False, True):
-            config = make_config(
-                **settings, tensor_model_parallel_size=2, sequence_parallel=sequence_parallel
-            )
-            model = make_model(gpt_spec, config)
-            for name, weight in model.named_parameters():
-                weight.detach().copy_(share(whole.get_parameter(name).detach(), weight))
-            wrapped = DistributedDataParallel(config, DistributedDataParallelConfig(), model)
-            logits = forward_and_backward(wrapped)
-            finalize_model_grads([wrapped])
-            results[sequence_parallel] = {"logits": (logits, expected["logits"])} | {
-                name: (weight.main_grad.clone(), share(expected[name], weight))
-                for name, weight in model.named_parameters()
-            }
-    torch.save(results, folder / f"rank{rank}.pt")
-
-
-if __name__ == "__main__":
-    run_tensor_parallel_rank(int(sys.argv[1]), Path(sys.argv[2]))
+def zigzag(whole, dim, group):
+    """This context-parallel rank's tokens."""
+    chunks = whole.chunk(2 * group.size(), dim)
+    return torch.cat([chunks[group.rank()], chunks[-1 - group.rank()]], dim)

@@ -1,18 +1,19 @@
 """Whole GPT models against the real Megatron Core and its stock local modules."""
 
-from importlib.metadata import version
-
 import pytest
 import torch
 
 pytest.importorskip("megatron.core")
 
+from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 
 import megatron_models
 from megatron_models import (
     MODELS,
     RMS,
+    causal_mask,
+    copy_through_files,
     forward_and_backward,
     is_gain,
     logits_and_gradients,
@@ -25,7 +26,6 @@ from megatron_models import (
 from turbofan.megatron import (
     TurboLocalAttention,
     TurboNorm,
-    _spec,
     gpt_spec,
 )
 
@@ -35,12 +35,8 @@ on_cpu, on_device = megatron_models.on_cpu, megatron_models.on_device
 @pytest.fixture(autouse=True)
 def skip_models_that_megatron_cannot_run(request):
     model = request.node.callspec.params.get("model") if hasattr(request.node, "callspec") else None
-    if model in ("moe", "mla") and version("megatron-core").startswith("0.16."):
-        pytest.skip("megatron-core 0.16 needs Transformer Engine for MoE and MLA")
     if model == "softcap" and not hasattr(make_config(), "attn_logit_softcapping"):
         pytest.skip("this megatron-core has no attn_logit_softcapping")
-    if model == "mla" and _spec._MLA_NEEDS_TRANSFORMER_ENGINE:
-        pytest.skip("this megatron-core needs Transformer Engine for MLA")
 
 
 def assert_as_accurate_as_stock(settings, dtype, device, only_ours=None):
@@ -125,14 +121,27 @@ def test_checkpoints_load_both_ways(on_cpu, model):
     assert checkpoint_keys(ours) == checkpoint_keys(stock)
 
 
-@pytest.fixture(scope="module")
-def tensor_parallel_results(tmp_path_factory):
-    return megatron_models.run_two_ranks(megatron_models.__file__, tmp_path_factory.mktemp("tensor_parallel"))
+@pytest.mark.parametrize("model", ["qk_rmsnorm", "learnable_sink", "moe", "mla"])
+def test_distributed_checkpoints_load_both_ways(on_cpu, model, tmp_path):
+    config = make_config(**MODELS[model])
+    ours, stock = make_model(gpt_spec, config), make_model(stock_spec, config)
+    for name, source, target in (("ours", ours, stock), ("stock", stock, ours)):
+        copy_through_files(roughen(source), target, tmp_path / name)
+        torch.testing.assert_close(
+            dict(ours.named_parameters()), dict(stock.named_parameters()), rtol=0, atol=0
+        )
 
 
-@pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_tensor_parallel_ranks_hold_the_unsplit_gradients(tensor_parallel_results, sequence_parallel):
-    for results in tensor_parallel_results:
-        assert "decoder.final_layernorm.weight" in results[sequence_parallel]
-        for name, (actual, expected) in results[sequence_parallel].items():
-            assert relative_error(actual, expected) < 2e-5, name
+@pytest.mark.parametrize("model", ["qk_rmsnorm", "mla"])
+@pytest.mark.parametrize("steps", [[6, 1, 1], [3, 4, 1]], ids=["decoding", "chunked"])
+@torch.no_grad()
+def test_cached_keys_give_the_logits_of_the_whole_sequence(on_cpu, model, steps):
+    ours, stock = (make_model(spec, make_config(**MODELS[model])).eval() for spec in (gpt_spec, stock_spec))
+    tokens, positions = torch.randint(64, (2, 8)), torch.arange(8).expand(2, -1)
+    expected = stock(tokens, positions, causal_mask(8))
+    cache = StaticInferenceContext(max_batch_size=2, max_sequence_length=8)
+    cache.config.materialize_only_last_token_logits = False
+    for parts in zip(*(t.split(steps, 1) for t in (tokens, positions, expected)), strict=True):
+        logits = ours(*parts[:2], None, inference_context=cache, runtime_gather_output=True)
+        assert relative_error(logits, parts[2]) < 2e-5
+        cache.sequence_len_offset += logits.shape[1]

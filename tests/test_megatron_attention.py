@@ -1,5 +1,7 @@
 """The options of the Megatron attention module, against Megatron's own, and what it refuses."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -27,6 +29,8 @@ from megatron_models import (
     stock_spec,
 )
 from turbofan.megatron import (
+    TurboFloat8LocalSpecProvider,
+    TurboLocalSpecProvider,
     gpt_spec,
 )
 
@@ -64,6 +68,23 @@ def test_any_mask_matches_stock(on_device, pattern):
     both = hidden | causal_mask(LENGTH, device=on_device)
     ours, stock = make_attention(), stock_attention(make_config())
     assert_agree(lambda *qkv: ours(*qkv, hidden), lambda *qkv: stock(*qkv, both), random_qkv(on_device))
+
+
+@pytest.mark.parametrize("keys", [25, 55])
+@pytest.mark.parametrize("mask_type", [AttnMaskType.padding, AttnMaskType.padding_causal])
+@pytest.mark.parametrize("as_pair", [False, True])
+def test_cross_attention_matches_stock(on_device, keys, mask_type, as_pair):
+    """Causal types align top-left here, and a pair's padded queries get 0, as in Transformer Engine."""
+    query, key = torch.arange(LENGTH, device=on_device), torch.arange(keys, device=on_device)
+    padded_queries = query >= torch.tensor([LENGTH, 31], device=on_device).view(2, 1, 1, 1)
+    padded_keys = key >= torch.tensor([19, keys], device=on_device).view(2, 1, 1, 1)
+    hidden = padded_keys | ((key > query[:, None]) & (mask_type == AttnMaskType.padding_causal))
+    ours, stock = make_attention(None, mask_type, attention_type="cross"), stock_attention(make_config())
+    assert_agree(
+        lambda *qkv: ours(*qkv, (padded_queries, padded_keys) if as_pair else padded_keys),
+        lambda *qkv: stock(*qkv, hidden) * ~(padded_queries[:, 0].permute(2, 0, 1) & as_pair),
+        [random_qkv(on_device)[0], *random_qkv(on_device, keys)[1:]],
+    )
 
 
 @pytest.mark.parametrize("layer_number", [1, 2], ids=["windowed", "skipped"])
@@ -137,7 +158,8 @@ def test_packed_sequences_match_stock_on_each_alone(on_device, padded):
     assert_agree(lambda *qkv: ours(*qkv, None, packed_seq_params=params), one_by_one, inputs)
 
 
-def test_gpt_on_a_packed_batch_matches_stock_on_each_document(on_cpu):
+@pytest.mark.parametrize("mask", [None, causal_mask(30)], ids=["no mask", "the data loader's"])
+def test_gpt_on_a_packed_batch_matches_stock_on_each_document(on_cpu, mask):
     ours, stock = (make_model(spec, make_config()) for spec in (gpt_spec, stock_spec))
     tokens, params = torch.randint(64, (1, 30)), packing([0, 12, 30])
     params.max_seqlen_q = params.max_seqlen_kv = 18
@@ -147,7 +169,7 @@ def test_gpt_on_a_packed_batch_matches_stock_on_each_document(on_cpu):
         for part in tokens.split([12, 18], 1)
     ]
     assert (
-        relative_error(ours(tokens, positions, None, packed_seq_params=params), torch.cat(expected, 1)) < 2e-5
+        relative_error(ours(tokens, positions, mask, packed_seq_params=params), torch.cat(expected, 1)) < 2e-5
     )
 
 
@@ -221,6 +243,66 @@ def test_value_heads_may_be_narrower_than_key_heads():
     torch.testing.assert_close(out, torch.arange(1.0, 5).view(4, 1, 1).expand(4, 1, 64))
 
 
+# mimic_te_rng
+
+
+def offsets():
+    """Of the default generator and of the model-parallel one."""
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    with tensor_parallel.get_cuda_rng_tracker().fork():
+        model_parallel = generator.get_offset()
+    return torch.tensor([generator.get_offset(), model_parallel])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("how", ["eager", "compiled", "packed"])
+def test_mimic_te_rng_moves_the_model_parallel_generator(fresh_compiler, dropout, how):
+    qkv, options, batch = random_qkv("cuda"), {}, 2
+    if how == "packed":
+        qkv, options, batch = (
+            [t[:, 0] for t in qkv],
+            {"packed_seq_params": packing([0, 7, 9, 40], None, "cuda")},
+            3,
+        )
+    with megatron_running("cuda"), torch.compiler.set_stance("default"):
+        attention = make_attention(attention_dropout=dropout, mimic_te_rng=True)
+        if how == "compiled":
+            attention.compile(backend="aot_eager")
+        before = offsets()
+        first, second = (attention(*qkv, None, **options) for _ in range(2))
+        warp_size = torch.cuda.get_device_properties().warp_size
+        assert (offsets() - before).tolist() == [0, 2 * batch * HEADS * warp_size]
+        assert torch.equal(first, second) == (dropout == 0)
+
+        before = offsets()
+        assert torch.equal(make_attention()(*qkv, None, **options), first) == (dropout == 0)
+        assert torch.equal(offsets(), before)
+
+
+@pytest.mark.parametrize(
+    ("variable", "argument", "mimics"),
+    [("", None, False), ("0", None, False), ("1", None, True), ("1", False, False), ("0", True, True)],
+)
+@pytest.mark.parametrize("provider", [TurboLocalSpecProvider, TurboFloat8LocalSpecProvider])
+def test_mimic_te_rng_follows_the_argument_and_else_the_variable(
+    monkeypatch, provider, variable, argument, mimics
+):
+    monkeypatch.setenv("TURBOFAN_MIMIC_TE_RNG", variable)
+    build = provider(mimic_te_rng=argument).core_attention()
+    attention = build(
+        config=make_config(), layer_number=1, attn_mask_type=AttnMaskType.causal, attention_type="self"
+    )
+    with pytest.raises(NotImplementedError, match="mimic_te_rng=True on cpu") if mimics else nullcontext():
+        attention(*random_qkv("cpu", 4), None)
+
+
+def test_mimic_te_rng_refuses_other_values(monkeypatch):
+    monkeypatch.setenv("TURBOFAN_MIMIC_TE_RNG", "yes")
+    with pytest.raises(ValueError, match="TURBOFAN_MIMIC_TE_RNG is 'yes'"):
+        make_attention()
+
+
 # FP8
 
 
@@ -276,8 +358,6 @@ def test_fp8_must_be_a_bool():
         ("qk_clip", True),
         ("log_max_attention_logit", True),
         ("context_parallel_size", 2),
-        ("dynamic_context_parallel", True),
-        ("hybrid_context_parallel", True),
         ("fp8_multi_head_attention", True),
         ("batch_invariant_mode", True),
     ],
@@ -289,7 +369,7 @@ def test_attention_refuses_setting_when_built(setting, value):
 
 def test_attention_refuses_a_context_parallel_group_that_the_config_does_not_mention():
     groups = ProcessGroupCollection(cp=torch.distributed.ProcessGroup(0, 2))  # rank 0 of 2, with no transport
-    with pytest.raises(NotImplementedError, match="context_parallel_size=1"):
+    with pytest.raises(NotImplementedError, match="context_parallel_size=1; set context_parallel_size=2"):
         make_attention(pg_collection=groups)
 
 
@@ -298,11 +378,16 @@ def packed_call(**arguments):
     return tensors | {"packed_seq_params": packing([0, 4])} | arguments
 
 
-def test_attention_refuses_a_packed_batch_split_over_ranks():
+def test_attention_refuses_a_packed_batch_split_over_ranks_that_it_is_not_given():
     arguments = packed_call(attention_mask=None)
-    arguments["packed_seq_params"].cp_group = torch.distributed.ProcessGroup(0, 2)
-    with pytest.raises(NotImplementedError, match="context_parallel_size=1"):
+    arguments["packed_seq_params"].local_cp_size = 2
+    with pytest.raises(ValueError, match="local_cp_size is 2; it must be its group's size, 1"):
         make_attention()(**arguments)
+
+
+def test_attention_refuses_an_unknown_way_to_communicate():
+    with pytest.raises(ValueError, match="cp_comm_type is 'ring'; it must be one of"):
+        make_attention(cp_comm_type="ring")
 
 
 @pytest.mark.parametrize(
@@ -310,7 +395,7 @@ def test_attention_refuses_a_packed_batch_split_over_ranks():
     [
         ({"attention_bias": torch.zeros(1, 3, 4, 4)}, ValueError, "bias has shape"),
         ({"packed_seq_params": packing([0, 4])}, ValueError, "must be .tokens, heads"),
-        (packed_call(attention_mask=causal_mask(4)), NotImplementedError, "attention_mask with packed"),
+        (packed_call(attention_mask=~causal_mask(4)), NotImplementedError, "attention_mask with packed"),
         (packed_call(attention_bias=torch.zeros(4, 4)), NotImplementedError, "attention_bias with packed"),
         (
             packed_call(packed_seq_params=PackedSeqParams(qkv_format="sbhd")),
@@ -321,7 +406,8 @@ def test_attention_refuses_a_packed_batch_split_over_ranks():
         ({"query": torch.zeros(2, 2, 2, 64)}, NotImplementedError, "causal_bottom_right"),
         ({"query": torch.zeros(4, 2, 64)}, ValueError, "dimensions"),
         ({"attention_mask": causal_mask(4).float()}, TypeError, "torch.float32"),
-        ({"attention_mask": (causal_mask(4), causal_mask(4))}, TypeError, "tuple"),
+        ({"attention_mask": (causal_mask(4),) * 3}, TypeError, "tuple"),
+        ({"attention_mask": (causal_mask(4),) * 2}, ValueError, "padding of the queries and of the keys"),
         ({"attention_mask": causal_mask(5)}, ValueError, "broadcast"),
     ],
 )

@@ -1,7 +1,6 @@
 """The FP8 and MXFP4 layers and their providers, in the real Megatron Core."""
 
 import functools
-from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
@@ -42,7 +41,6 @@ from turbofan.megatron import (
     TurboFloat8LocalSpecProvider,
     TurboLocalSpecProvider,
     TurboMXFP4LocalSpecProvider,
-    _spec,
     gpt_spec,
 )
 from watcher import Watcher
@@ -50,9 +48,6 @@ from watcher import Watcher
 on_cpu, on_device = megatron_models.on_cpu, megatron_models.on_device
 both_sides = pytest.mark.parametrize("side", ["column", "row"])
 both_formats = pytest.mark.parametrize("provider", ["tensorwise", "mxfp4"])
-not_on_0_16 = pytest.mark.skipif(
-    version("megatron-core").startswith("0.16."), reason="it needs Transformer Engine for MoE and MLA"
-)
 STOCK = {ColumnParallelLinear, RowParallelLinear}
 
 
@@ -211,9 +206,7 @@ def test_a_frozen_weight_is_still_quantised_and_gets_no_gradient(on_cpu, provide
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
-@pytest.mark.parametrize(
-    "settings", [pytest.param({}, id="dense"), pytest.param(EXPERTS, id="experts", marks=not_on_0_16)]
-)
+@pytest.mark.parametrize("settings", [pytest.param({}, id="dense"), pytest.param(EXPERTS, id="experts")])
 def test_a_model_is_near_stock_and_shares_its_state_dict(on_device, dtype, provider, settings):
     config = make_config(dtype, **CALM | settings)
     ours, stock = make_gpt(provider, config, on_device), make_gpt(None, config, on_device)
@@ -230,18 +223,13 @@ def test_a_model_is_near_stock_and_shares_its_state_dict(on_device, dtype, provi
         assert not actual["decoder.layers.0.mlp.experts.local_experts.1.linear_fc1.weight"].any()
 
 
-@not_on_0_16
-def test_mla_keeps_the_down_projections_that_megatron_insists_on(on_cpu, monkeypatch):
-    """Releases that cannot run MLA without Transformer Engine can still build it."""
-    runs = not _spec._MLA_NEEDS_TRANSFORMER_ENGINE
-    monkeypatch.setattr(_spec, "_MLA_NEEDS_TRANSFORMER_ENGINE", False)
+def test_mla_keeps_the_down_projections_that_megatron_insists_on(on_cpu):
     config = make_config(**MLA, init_method_std=CALM["init_method_std"])
     ours = make_gpt("blockwise", config)
     attention = ours.decoder.layers[0].self_attention
     quantized = {name for name, layer in attention.named_children() if isinstance(layer, QUANTIZED)}
     assert quantized == {"linear_q_up_proj", "linear_kv_up_proj", "linear_proj"}
-    if runs:
-        assert_near_stock(logits_and_gradients(ours), logits_and_gradients(make_gpt(None, config)), 0.2)
+    assert_near_stock(logits_and_gradients(ours), logits_and_gradients(make_gpt(None, config)), 0.2)
 
 
 @pytest.mark.parametrize("provider", ["delayed", "mxfp4"])
@@ -291,7 +279,6 @@ def test_fp8_attention_on_any_provider(on_cpu, dtype, kind, given, configured):
     assert runs_fp8_attention(model.decoder.layers[0]) == (configured if given is None else given)
 
 
-@not_on_0_16
 @pytest.mark.parametrize("kind", [TurboFloat8LocalSpecProvider, TurboMXFP4LocalSpecProvider])
 def test_first_and_last_layers_stay_in_bf16(on_cpu, dtype, kind):
     config = make_config(
@@ -413,27 +400,25 @@ def test_providers_refuse_bad_arguments(kind, name, value):
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    return megatron_models.run_two_ranks(megatron_linears.__file__, tmp_path_factory.mktemp("linears"))
+def split_layers(ranks):
+    return ranks(2).run(megatron_linears.split_layers)
 
 
 @both_sides
 @pytest.mark.parametrize("provider", ["blockwise", "mxfp4"])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_split_layers_give_the_results_of_one_process(ranks, provider, side, sequence_parallel):
-    for rank in ranks:
-        for actual, expected in zip(*rank["layers"][provider, side, sequence_parallel], strict=True):
+def test_split_layers_give_the_results_of_one_process(split_layers, provider, side, sequence_parallel):
+    for rank in split_layers:
+        for actual, expected in zip(*rank[provider, side, sequence_parallel], strict=True):
             assert actual.shape == expected.shape
             assert relative_error(actual, expected) < 1e-5
 
 
 @pytest.mark.parametrize("split", megatron_linears.SPLIT_MODELS)
-def test_split_models_are_near_stock_and_resume_from_a_distributed_checkpoint(ranks, split):
-    for rank in ranks:
-        if split not in rank["models"]:
-            pytest.skip("megatron-core 0.16 needs Transformer Engine for MoE")
-        assert_near_stock(*rank["models"][split]["gradients"], 0.2)
-        resumed = rank["models"][split]["resumed"]
+def test_split_models_are_near_stock_and_resume_from_a_distributed_checkpoint(ranks, split, tmp_path):
+    for rank in ranks(2).run(megatron_linears.split_model, split, tmp_path):
+        assert_near_stock(*rank["gradients"], 0.2)
+        resumed = rank["resumed"]
         ours, *others = resumed["weights"]
         assert all(all(map(torch.equal, ours, weights)) for weights in others)
         kept_going, with_history, without = resumed["results"]
@@ -442,4 +427,5 @@ def test_split_models_are_near_stock_and_resume_from_a_distributed_checkpoint(ra
 
 
 def test_bf16_layers_are_counted_over_all_pipeline_stages(ranks):
-    assert [rank["stage"] for rank in ranks] == [{1: False, 2: True, 3: True}, {4: True, 5: False, 6: False}]
+    stages = ranks(2).run(megatron_linears.pipeline_stage)
+    assert stages == [{1: False, 2: True, 3: True}, {4: True, 5: False, 6: False}]

@@ -10,26 +10,31 @@ pytest.importorskip("megatron.core")
 
 from megatron.core import tensor_parallel
 from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
+from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
 import megatron_models
 from megatron_models import (
-    MLA,
+    MODELS,
     MOE,
     RMS,
+    causal_mask,
     config_with,
     forward_and_backward,
     make_config,
     make_model,
+    relative_error,
     stock_spec,
 )
 from turbofan.megatron import (
+    MXFP4ColumnParallelLinear,
     TurboLocalAttention,
     TurboLocalSpecProvider,
     TurboNorm,
-    _spec,
     allow_cpu,
     gpt_spec,
+    layer_spec,
 )
 
 on_cpu = megatron_models.on_cpu
@@ -152,10 +157,39 @@ def test_spec_refuses_a_provider_that_fuses_norms_into_linears():
         gpt_spec(make_config(), Fused())
 
 
-@pytest.mark.skipif(not _spec._MLA_NEEDS_TRANSFORMER_ENGINE, reason="this Megatron's MLA layer runs")
-def test_spec_refuses_mla_where_the_stock_model_fails_too(on_cpu):
-    config = make_config(**MLA)
-    with pytest.raises(TypeError, match="isinstance"):
-        forward_and_backward(make_model(stock_spec, config))
-    with pytest.raises(NotImplementedError, match=r"multi_latent_attention=True.*Transformer Engine"):
-        gpt_spec(config)
+def spec_of_launcher(config):
+    """From 0.19 on the launcher calls what `--spec` names. Before, it hands that over as it is."""
+    if isinstance(layer_spec, ModuleSpec):
+        return layer_spec
+    from megatron.training.models.gpt import GPTModelConfig
+
+    return layer_spec(GPTModelConfig(transformer=config), vp_stage=None)
+
+
+@pytest.mark.parametrize("model", ["qk_rmsnorm", "moe", "mla", "fp8"])
+def test_layer_spec_builds_the_layers_of_gpt_spec(on_cpu, model):
+    config = make_config(**(MODELS | {"fp8": {"fp8": "hybrid", "fp8_recipe": "blockwise"}})[model])
+    launched, direct = (make_model(spec, config) for spec in (spec_of_launcher, gpt_spec))
+    for built, wanted in zip(launched.decoder.layers, direct.decoder.layers, strict=True):
+        assert list(map(repr, built.children())) == list(map(repr, wanted.children()))
+    assert relative_error(forward_and_backward(launched), forward_and_backward(direct)) < 1e-6
+
+
+def test_layer_spec_takes_fp4_for_mxfp4_only_where_the_run_says_so(on_cpu):
+    with pytest.raises(NotImplementedError, match="layer_spec does not support fp4='e2m1'"):
+        make_model(spec_of_launcher, config_with("fp4", "e2m1"))
+    layer = make_model(spec_of_launcher, config_with("fp4", "mxfp4")).decoder.layers[0]
+    assert isinstance(layer.mlp.linear_fc1, MXFP4ColumnParallelLinear)
+
+
+def test_multi_token_prediction_built_from_the_spec_matches_stock(on_cpu):
+    config, tokens = make_config(**RMS, mtp_num_layers=1), torch.randint(64, (2, 8))
+    gradients = []
+    for spec in (stock_spec(config), gpt_spec(config)):
+        mtp = get_gpt_mtp_block_spec(config, spec.layer_specs[-1], use_transformer_engine=False)
+        gpt = make_model(lambda _, spec=spec: spec, config, mtp_block_spec=mtp)
+        positions, counts = torch.arange(8).expand(2, -1), torch.ones(2, 8)
+        gpt(tokens, positions, causal_mask(8), labels=tokens, loss_mask=counts).sum().backward()
+        gradients.append([weight.grad for weight in gpt.parameters()])
+    assert sum(isinstance(module, TurboLocalAttention) for module in gpt.modules()) == 3
+    assert all(relative_error(*pair) < 2e-5 for pair in zip(*gradients, strict=True))

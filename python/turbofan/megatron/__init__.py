@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
+from . import _repairs
 from ._attention import TurboLocalAttention
 from ._cpu import allow_cpu
 from ._linear import (
@@ -21,7 +22,9 @@ from ._linear import (
 )
 from ._norm import TurboNorm
 from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider, TurboMXFP4LocalSpecProvider
-from ._spec import gpt_spec
+from ._spec import gpt_spec, layer_spec
+
+_repairs.repair_megatron()
 
 __all__ = [
     "Float8ColumnParallelLinear",
@@ -35,4 +38,5 @@ __all__ = [
     "TurboNorm",
     "allow_cpu",
     "gpt_spec",
+    "layer_spec",
 ]

@@ -1,7 +1,9 @@
 """Megatron's core-attention slot, filled by `flash_attn_func`."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from megatron.core import tensor_parallel
@@ -11,9 +13,12 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import is_layer_window_attention, make_sharded_tensors_for_checkpoint
 
-from ..ops import flash_attn_fp8_func, flash_attn_func, flash_attn_varlen_func
+from .. import ops
 from ..ops._attention import _flash_attn_varlen_fp8_func
-from ._mask import is_causal, read_mask
+from ..ops._usp import _flash_attn_varlen_fp8_usp_func
+from ._context_parallel import ContextGroup, group_of_call, group_of_layer
+from ._mask import Mask, check_broadcast, hide_later_keys, is_causal, read_mask, split_pair
+from ._rng import advancing_as_te, mimics_te, model_parallel_generator
 from ._settings import refuse, require_quantizing_provider, require_settings, stays_in_bf16
 
 _NAME = "TurboLocalAttention"
@@ -21,9 +26,6 @@ _NAME = "TurboLocalAttention"
 _SUPPORTED_SETTINGS = {
     "qk_clip": False,
     "log_max_attention_logit": False,
-    "context_parallel_size": 1,
-    "dynamic_context_parallel": False,
-    "hybrid_context_parallel": False,
     "fp8_multi_head_attention": False,
     "batch_invariant_mode": False,
 }
@@ -34,10 +36,12 @@ class TurboLocalAttention(torch.nn.Module):
 
     What the kernels cannot honour raises NotImplementedError: here if the config asks for it, else in
     the call. Head counts and head sizes are read from the tensors, so tensor parallelism and MLA's
-    `k_channels` and `v_channels` need no set-up; `cp_comm_type` means nothing without context parallelism.
+    `k_channels` and `v_channels` need no set-up.
 
     With `fp8`, which None takes from `config.fp8_dot_product_attention`, it is `flash_attn_fp8_func`,
-    except in the layers that `first_last_layers_bf16` names.
+    except in the layers that `first_last_layers_bf16` names. With `mimic_te_rng`, which None takes from the
+    variable `TURBOFAN_MIMIC_TE_RNG`, each call moves the model-parallel generator as far as Transformer
+    Engine's attention does.
     """
 
     _beside_quantized_linears = False
@@ -56,6 +60,7 @@ class TurboLocalAttention(torch.nn.Module):
         v_channels: int | None = None,
         *,
         fp8: bool | None = None,
+        mimic_te_rng: bool | None = None,
     ) -> None:
         super().__init__()
         require_settings(_NAME, config, _SUPPORTED_SETTINGS)
@@ -73,9 +78,9 @@ class TurboLocalAttention(torch.nn.Module):
                 self.softmax_type,
                 "set softmax_type='vanilla', 'off-by-one' or 'learnable'",
             )
-        cp_group = getattr(pg_collection, "cp", None)
-        if cp_group is not None and cp_group.size() > 1:
-            refuse(_NAME, "pg_collection.cp.size()", cp_group.size(), "use context_parallel_size=1")
+        self.mimic_te_rng = mimics_te(mimic_te_rng)
+        self.cp_comm_type = cp_comm_type
+        self.context_group = group_of_layer(config, cp_comm_type, pg_collection)
 
         self.config = config
         self.layer_number = layer_number
@@ -129,7 +134,7 @@ class TurboLocalAttention(torch.nn.Module):
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        attention_mask: torch.Tensor | None,
+        attention_mask: Mask,
         attn_mask_type: AttnMaskType | None = None,
         attention_bias: torch.Tensor | None = None,
         packed_seq_params: PackedSeqParams | None = None,
@@ -144,11 +149,10 @@ class TurboLocalAttention(torch.nn.Module):
                 f"query, key and value must be [{layout}, heads, head size], but have "
                 f"{query.dim()}, {key.dim()} and {value.dim()} dimensions"
             )
-        sq, sk, heads = query.shape[0], key.shape[0], query.shape[-2]
-        dropout = self.dropout if self.training else 0.0
-        causal = is_causal(self.attn_mask_type if attn_mask_type is None else attn_mask_type, sq, sk)
+        heads = query.shape[-2]
+        mask_type = self.attn_mask_type if attn_mask_type is None else attn_mask_type
         options: dict[str, Any] = {
-            "dropout_p": dropout,
+            "dropout_p": self.dropout if self.training else 0.0,
             "softmax_scale": self.softmax_scale,
             "window_size": self.window_size,
             "deterministic": self.deterministic,
@@ -157,55 +161,123 @@ class TurboLocalAttention(torch.nn.Module):
             if self.softmax_type == "off-by-one"
             else self.softmax_offset,
         }
+        arguments = (query, key, value, attention_mask, mask_type, attention_bias, options)
+        if packed_seq_params is None:
+            batch, attend = query.shape[1], partial(self._attend, *arguments)
+        else:
+            packing = _packing(packed_seq_params)
+            ranks = group_of_call(self.config, self.cp_comm_type, self.context_group, packed_seq_params)
+            batch = len(packing["cu_seqlens_q"]) - 1
+            attend = partial(self._attend_packed, *arguments, packing, ranks)
 
-        # Tensor-parallel ranks hold different heads, so each needs its own random numbers. Under sequence
-        # parallelism Megatron's attention leaves the choice of generator to its caller.
-        own_numbers = dropout > 0 and not self.config.sequence_parallel
-        with tensor_parallel.get_cuda_rng_tracker().fork() if own_numbers else nullcontext():
-            if packed_seq_params is not None:
-                options |= _packing(packed_seq_params, attention_mask, attention_bias)
-                out = (_flash_attn_varlen_fp8_func if self.fp8 else flash_attn_varlen_func)(
-                    query, key, value, max_seqlen_q=sq, max_seqlen_k=sk, causal=causal, **options
-                )
-            else:
-                mask = read_mask(attention_mask, (query.shape[1], heads, sq, sk))
-                # The kernels follow the strides and the output keeps query's memory order: no copies.
-                out = (flash_attn_fp8_func if self.fp8 else flash_attn_func)(
-                    query.transpose(0, 1),
-                    key.transpose(0, 1),
-                    value.transpose(0, 1),
-                    causal=causal or mask.causal,
-                    mask=mask.visible,
-                    bias=attention_bias,
-                    **options,
-                ).transpose(0, 1)
+        if self.mimic_te_rng:
+            out: torch.Tensor = advancing_as_te(attend, self.config, query.device, batch, heads)
+        else:
+            with model_parallel_generator(self.config) if options["dropout_p"] > 0 else nullcontext():
+                out = attend()
         return torch.flatten(out, -2)
 
-
-def _packing(
-    params: PackedSeqParams, mask: torch.Tensor | None, bias: torch.Tensor | None
-) -> dict[str, torch.Tensor]:
-    """flash_attn_varlen_func's offsets and lengths."""
-    for name, given in (("attention_mask", mask), ("attention_bias", bias)):
-        if given is not None:
+    def _attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: Mask,
+        mask_type: AttnMaskType,
+        bias: torch.Tensor | None,
+        options: dict[str, Any],
+    ) -> torch.Tensor:
+        ranks, is_cross = self.context_group, self.attention_type == "cross"
+        sq, batch, heads, _ = query.shape
+        sk = key.shape[0]
+        if ranks is not None and sq != sk:
             raise NotImplementedError(
-                f"{_NAME} does not support {name} with packed_seq_params; pass {name}=None"
+                f"{_NAME} does not support context parallelism with {sq} queries and {sk} keys on each rank; "
+                "make them equal, or use context_parallel_size=1"
             )
+        if mask_type == AttnMaskType.no_mask and is_causal(self.attn_mask_type) and sq < sk and not is_cross:
+            # Megatron drops the causal type once keys are cached, though a step may have several tokens.
+            mask_type = AttnMaskType.causal_bottom_right
+        scores_shape = (batch, heads, sq, sk if ranks is None else sk * ranks.size)
+        padded_queries, mask = split_pair(mask, batch, *scores_shape[2:])
+        causal, visible = hide_later_keys(
+            mask_type, read_mask(mask, scores_shape, ranks), query, sk, is_cross
+        )
+
+        # The kernels follow the strides and the output keeps query's memory order: no copies.
+        qkv = (query.transpose(0, 1), key.transpose(0, 1), value.transpose(0, 1))
+        attend = ops.flash_attn_fp8_func if self.fp8 else ops.flash_attn_func
+        out: torch.Tensor
+        if ranks is None:
+            out = attend(*qkv, causal=causal, mask=visible, bias=bias, **options)
+        elif visible is None and bias is None:
+            usp: Callable[..., torch.Tensor]
+            usp = ops.flash_attn_fp8_usp_func if self.fp8 else ops.flash_attn_usp_func
+            out = usp(*qkv, causal=causal, **ranks.usp_options | options)
+        else:
+            if bias is not None:
+                check_broadcast("attention_bias", bias, scores_shape)
+            out = ranks.attend_to_all_keys(attend, *qkv, causal=causal, mask=visible, bias=bias, **options)
+        out = out.transpose(0, 1)
+        return out if padded_queries is None else torch.where(padded_queries, 0, out)
+
+    def _attend_packed(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: Mask,
+        mask_type: AttnMaskType,
+        bias: torch.Tensor | None,
+        options: dict[str, Any],
+        packing: dict[str, torch.Tensor],
+        ranks: ContextGroup | None,
+    ) -> torch.Tensor:
+        sq, sk = query.shape[0], key.shape[0]
+        if bias is not None:
+            _refuse_with_packing("attention_bias")
+        # The data loader's plain causal mask of the whole pack is causal within each sequence too.
+        if mask is not None and (ranks is not None or self.attention_type == "cross" or sq != sk):
+            _refuse_with_packing("attention_mask")
+        verdict = read_mask(mask, (1, query.shape[1], sq, sk))  # type: ignore[arg-type]
+        if verdict.visible is not None:
+            _refuse_with_packing("attention_mask")
+        causal = hide_later_keys(mask_type, verdict, query, sk, is_cross=False).causal
+
+        options = options | packing | {"causal": causal}
+        offsets = options.pop("cu_seqlens_q"), options.pop("cu_seqlens_k")
+        attend: Callable[..., torch.Tensor]
+        if ranks is None:
+            attend = _flash_attn_varlen_fp8_func if self.fp8 else ops.flash_attn_varlen_func
+        else:
+            attend = _flash_attn_varlen_fp8_usp_func if self.fp8 else ops.flash_attn_varlen_usp_func
+            options |= ranks.usp_options
+            sq, sk = sq * ranks.size, sk * ranks.size
+        out: torch.Tensor = attend(query, key, value, *offsets, sq, sk, **options)
+        return out
+
+
+def _refuse_with_packing(name: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{_NAME} does not support this {name} with packed_seq_params; pass {name}=None"
+    )
+
+
+def _packing(params: PackedSeqParams) -> dict[str, torch.Tensor]:
+    """flash_attn_varlen_func's offsets and lengths."""
     if params.qkv_format != "thd":
         refuse(_NAME, "packed_seq_params.qkv_format", params.qkv_format, "use 'thd', or no packed_seq_params")
-    cp_group = getattr(params, "cp_group", None)
-    cp_size = getattr(params, "local_cp_size", None) or (1 if cp_group is None else cp_group.size())
-    if cp_size > 1:
-        refuse(_NAME, "packed_seq_params.local_cp_size", cp_size, "use context_parallel_size=1")
+    if params.cu_seqlens_q is None or params.cu_seqlens_kv is None:
+        raise ValueError("packed_seq_params must have both cu_seqlens_q and cu_seqlens_kv")
 
     arguments = {}
     for side, real, padded in (
         ("q", params.cu_seqlens_q, params.cu_seqlens_q_padded),
         ("k", params.cu_seqlens_kv, params.cu_seqlens_kv_padded),
     ):
-        if real is None:
-            raise ValueError("packed_seq_params must have both cu_seqlens_q and cu_seqlens_kv")
         arguments[f"cu_seqlens_{side}"] = real if padded is None else padded
-        if padded is not None:
-            arguments[f"seqlens_{side}"] = real.diff()
+        if padded is not None and padded is not real:
+            # One tensor for both sides lets a causal ring skip the blocks that it hides.
+            is_shared = side == "k" and real is params.cu_seqlens_q and "seqlens_q" in arguments
+            arguments[f"seqlens_{side}"] = arguments["seqlens_q"] if is_shared else real.diff()
     return arguments

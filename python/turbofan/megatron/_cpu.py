@@ -3,8 +3,10 @@
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
-from megatron.core.models.common.embeddings import rotary_pos_embedding
+from megatron.core.models.common.embeddings import rotary_pos_embedding, yarn_rotary_pos_embedding
 from megatron.core.tensor_parallel import random as megatron_random
+
+from ._context_parallel import ContextGroup
 
 
 def allow_cpu(*, force: bool = False) -> AbstractContextManager[object]:
@@ -30,6 +32,10 @@ def allow_cpu(*, force: bool = False) -> AbstractContextManager[object]:
     patch(megatron_random.CudaRNGStatesTracker, "fork", lambda *args, **kwargs: nullcontext())
     patch(megatron_random, "_get_cuda_rng_state", lambda *args, **kwargs: None)
     patch(megatron_random, "_set_cuda_rng_state", lambda *args, **kwargs: None)
+    # Megatron's own pins memory.
+    for module in (rotary_pos_embedding, yarn_rotary_pos_embedding):
+        if hasattr(module, "get_pos_emb_on_this_cp_rank"):
+            patch(module, "get_pos_emb_on_this_cp_rank", _angles_of_this_rank)
     # Newer releases key their cache of rotary angles by CUDA device.
     if hasattr(rotary_pos_embedding.RotaryEmbedding, "_get_cached_emb"):
         patch(rotary_pos_embedding.RotaryEmbedding, "_get_cached_emb", _uncached_rotary_angles)
@@ -44,7 +50,14 @@ def _uncached_rotary_angles(
     cp_group: torch.distributed.ProcessGroup | None,
 ) -> tuple[torch.Tensor, float]:
     group = rotary.cp_group if cp_group is None else cp_group
-    if group is not None and group.size() > 1:
-        raise NotImplementedError("allow_cpu() does not cover RoPE with context_parallel_size > 1")
     angles, scale = rotary._get_emb_and_scale(max_seq_len, offset)
+    if group is not None and group.size() > 1 and not packed_seq:
+        angles = _angles_of_this_rank(angles, 0, group)
     return angles, scale
+
+
+def _angles_of_this_rank(
+    pos_emb: torch.Tensor, seq_dim: int, cp_group: torch.distributed.ProcessGroup
+) -> torch.Tensor:
+    spans = ContextGroup(cp_group, None, "zigzag").spans(pos_emb.shape[seq_dim] // cp_group.size())
+    return torch.cat([pos_emb.narrow(seq_dim, start, end - start) for start, end in spans], seq_dim)

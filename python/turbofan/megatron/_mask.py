@@ -8,7 +8,13 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 from megatron.core.transformer.enums import AttnMaskType
+
+from ._context_parallel import ContextGroup
+
+# For cross attention, Transformer Engine takes the queries' padding and the keys' as a pair.
+Mask = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
 
 _TOP_LEFT_TYPES = (AttnMaskType.causal, AttnMaskType.padding_causal)
 _CAUSAL_TYPES = (*_TOP_LEFT_TYPES, AttnMaskType.causal_bottom_right)
@@ -25,21 +31,51 @@ class Verdict(NamedTuple):
 _verdicts: WeakKeyDictionary[torch.UntypedStorage, tuple[object, Verdict]] = WeakKeyDictionary()
 
 
-def is_causal(mask_type: AttnMaskType, sq: int, sk: int) -> bool:
-    # A single query is the newest token of a cached sequence, as in Megatron's own attention.
-    if mask_type in _TOP_LEFT_TYPES and sq != sk and sq != 1:
-        raise NotImplementedError(
-            f"TurboLocalAttention does not support attn_mask_type={mask_type.name} with {sq} queries and "
-            f"{sk} keys; use AttnMaskType.causal_bottom_right if the queries are the last tokens"
-        )
+def is_causal(mask_type: AttnMaskType) -> bool:
     return mask_type in _CAUSAL_TYPES
 
 
-def read_mask(mask: torch.Tensor | None, scores_shape: tuple[int, int, int, int]) -> Verdict:
-    """What `mask` hides of scores `[b, h, sq, sk]`."""
+def hide_later_keys(
+    mask_type: AttnMaskType, verdict: Verdict, q: torch.Tensor, sk: int, is_cross: bool
+) -> Verdict:
+    """Adds what `mask_type` hides to what the tensor hides. q is `[sq, ...]`."""
+    sq = q.shape[0]
+    if mask_type in _TOP_LEFT_TYPES and sq != sk:
+        if is_cross:
+            earlier = torch.ones(sq, sk, dtype=torch.bool, device=q.device).tril_()
+            return Verdict(verdict.causal, earlier if verdict.visible is None else verdict.visible & earlier)
+        # A single query is the newest token of a cached sequence, as in Megatron's own attention.
+        if sq != 1:
+            raise NotImplementedError(
+                f"TurboLocalAttention does not support attn_mask_type={mask_type.name} in self attention "
+                f"with {sq} queries and {sk} keys; use AttnMaskType.causal_bottom_right if the queries are "
+                "the last tokens"
+            )
+    return Verdict(verdict.causal or is_causal(mask_type), verdict.visible)
+
+
+def split_pair(mask: Mask, batch: int, sq: int, sk: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """The queries that are padding, as `[sq, b, 1, 1]`, and the mask of the scores."""
+    if not (isinstance(mask, tuple | list) and len(mask) == 2):
+        return None, mask
+    for part, length in zip(mask, (sq, sk), strict=True):
+        _check_dtype(part)
+        if part.shape != (batch, 1, 1, length):
+            raise ValueError(
+                f"attention_mask is a pair with a part of shape {tuple(part.shape)}; it must be the padding "
+                f"of the queries and of the keys, {(batch, 1, 1, sq)} and {(batch, 1, 1, sk)}"
+            )
+    return mask[0].movedim(-1, 0), mask[1]
+
+
+def read_mask(
+    mask: torch.Tensor | None, scores_shape: tuple[int, int, int, int], ranks: ContextGroup | None = None
+) -> Verdict:
+    """What `mask` hides of scores `[b, h, sq, sk]`. With `ranks`, it has this rank's queries and all keys."""
     if mask is None:
         return Verdict(False, None)
-    _check_form(mask, scores_shape)
+    _check_dtype(mask)
+    check_broadcast("attention_mask", mask, scores_shape)
     # Here its contents can change with no new version, so no verdict would be safe to keep.
     if (
         torch.compiler.is_compiling()
@@ -49,32 +85,44 @@ def read_mask(mask: torch.Tensor | None, scores_shape: tuple[int, int, int, int]
         return Verdict(False, ~mask)
 
     sq, sk = scores_shape[2:]
+    spans = [(sk - sq, sk)] if ranks is None else ranks.spans(sq)
     storage, view = (
         mask.untyped_storage(),
-        (mask.storage_offset(), mask.shape, mask.stride(), sq, sk, mask._version),
+        (mask.storage_offset(), mask.shape, mask.stride(), spans, sk, mask._version),
     )
     if storage not in _verdicts or _verdicts[storage][0] != view:
-        _verdicts[storage] = (view, _judge(mask, sq, sk))
+        _verdicts[storage] = (view, _judge(mask, spans, sk, ranks))
     return _verdicts[storage][1]
 
 
-def _check_form(mask: object, scores_shape: tuple[int, int, int, int]) -> None:
+def _check_dtype(mask: object) -> None:
     if not isinstance(mask, torch.Tensor) or mask.dtype != torch.bool:
         found = mask.dtype if isinstance(mask, torch.Tensor) else type(mask).__name__
-        raise TypeError(f"attention_mask must be None or one bool tensor (True = hidden), not {found}")
-    sizes = zip(reversed(mask.shape), reversed(scores_shape), strict=False)
-    if mask.dim() > 4 or any(size != 1 and size != wanted for size, wanted in sizes):
-        raise ValueError(
-            f"attention_mask of shape {tuple(mask.shape)} must broadcast to [b, h, sq, sk] = {scores_shape}"
+        raise TypeError(
+            f"attention_mask must be None, a bool tensor (True = hidden) or a pair of those, not {found}"
         )
 
 
-def _judge(mask: torch.Tensor, sq: int, sk: int) -> Verdict:
+def check_broadcast(name: str, tensor: torch.Tensor, scores_shape: tuple[int, int, int, int]) -> None:
+    sizes = zip(reversed(tensor.shape), reversed(scores_shape), strict=False)
+    if tensor.dim() > 4 or any(size != 1 and size != wanted for size, wanted in sizes):
+        raise ValueError(
+            f"{name} of shape {tuple(tensor.shape)} must broadcast to [b, h, sq, sk] = {scores_shape}"
+        )
+
+
+def _judge(mask: torch.Tensor, spans: list[tuple[int, int]], sk: int, ranks: ContextGroup | None) -> Verdict:
+    """`spans` says where among the keys the queries are."""
     # A training step may use what an evaluation left here.
     with torch.inference_mode(False):
         visible = ~mask
-    future = torch.ones(sq, sk, dtype=torch.bool, device=mask.device).triu_(sk - sq + 1)
-    hides_nothing, hides_future = torch.stack([visible.all(), (mask == future).all()]).tolist()
+    queries = torch.cat([torch.arange(*span, device=mask.device) for span in spans])
+    future = torch.arange(sk, device=mask.device) > queries[:, None]
+    findings = torch.stack([visible.all(), (mask == future).all()]).int()
+    if ranks is not None:
+        # A document may begin in another rank's rows alone, and all ranks must take one route.
+        dist.all_reduce(findings, dist.ReduceOp.MIN, ranks.group)
+    hides_nothing, hides_future = findings.tolist()
     if hides_nothing or hides_future:
         return Verdict(not hides_nothing, None)
     return Verdict(False, visible)

@@ -1,10 +1,17 @@
 """Megatron's norm slot, filled by Turbofan's kernels."""
 
-import torch
-from megatron.core.transformer import TransformerConfig
+from typing import Any, cast
 
-from ..ops import layernorm, rmsnorm
+import torch
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from ..ops import add_rmsnorm, layernorm, rmsnorm
 from ._settings import refuse, require_settings
+
+# With overlap_param_gather, its hook on each module waits for that module's weights.
+_WEIGHT_GATHERER = DistributedDataParallel.__module__
 
 
 class TurboNorm(torch.nn.Module):
@@ -15,6 +22,7 @@ class TurboNorm(torch.nn.Module):
     """
 
     returns_residual = False
+    _ahead: tuple[Tensor, Tensor] | None = None  # a sum and its norm
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5) -> None:
         super().__init__()
@@ -37,10 +45,13 @@ class TurboNorm(torch.nn.Module):
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.bias is None:
+    def forward(self, x: Tensor, *, _residual: Tensor | None = None) -> Any:
+        if _residual is not None:
+            return add_rmsnorm(x, _residual, self.weight, self.eps, zero_centered=self.zero_centered)
+        y = self._take_result(x)
+        if y is None and self.bias is None:
             y = rmsnorm(x, self.weight, self.eps, zero_centered=self.zero_centered)
-        else:
+        elif y is None:
             y = layernorm(x, self.weight, self.bias, self.eps, zero_centered=self.zero_centered)
         # The linear layer that follows takes the parameters' dtype, not the residual stream's.
         return y.to(self.weight.dtype) if self.fp32_residual else y
@@ -48,6 +59,68 @@ class TurboNorm(torch.nn.Module):
     def extra_repr(self) -> str:
         kind = "RMSNorm" if self.bias is None else "LayerNorm"
         return f"{kind}, {self.weight.numel()}, eps={self.eps}, zero_centered={self.zero_centered}"
+
+    # Running ahead, inside the residual add before the norm: see _layer.py.
+
+    def _can_run_ahead(self, x: Tensor, residual: Tensor) -> bool:
+        weight = self.weight
+        # A sharded or offloaded weight is whole only while its own layer runs.
+        is_whole = type(weight) is torch.nn.Parameter and not hasattr(weight, "__fsdp_param__")
+        return (
+            self.bias is None
+            and is_whole
+            and (weight.shape[0], weight.device) == (x.shape[-1], x.device)
+            and x.shape == residual.shape
+            and residual.dtype == (torch.float32 if self.fp32_residual else x.dtype)
+            and not is_observed(self)
+            and all(hook.__module__ == _WEIGHT_GATHERER for hook in self._forward_pre_hooks.values())
+        )
+
+    def _run_ahead(self, x: Tensor, residual: Tensor, leaves_layer: bool) -> Tensor:
+        """`x + residual`. Its norm is kept for the call to come."""
+        if leaves_layer and torch.is_inference_mode_enabled():
+            # An inference tensor has no version, by which an edit would show.
+            with torch.inference_mode(False), torch.no_grad():
+                y, total = self(x, _residual=residual)
+        else:
+            y, total = self(x, _residual=residual)
+        if leaves_layer:
+            # That call may never come, and the result then dies with the sum.
+            total._turbofan_norm = (y, self._circumstances(total))
+        else:
+            self._ahead = (total, y)
+        return cast(Tensor, total)
+
+    def _take_result(self, x: Tensor) -> Tensor | None:
+        if self._ahead is not None:
+            (total, y), self._ahead = self._ahead, None
+            return y if total is x else None
+        if torch.compiler.is_compiling() or "_turbofan_norm" not in vars(x):
+            return None
+        y, circumstances = vars(x).pop("_turbofan_norm")
+        return y if circumstances == self._circumstances(x) else None
+
+    def _circumstances(self, total: Tensor) -> object:
+        """What may change between two layers, and would change the norm of `total` or a gradient."""
+        return (
+            id(self.weight),
+            total._version,
+            self.weight.is_inference() or self.weight._version,
+            total.requires_grad,
+            total.retains_grad or bool(total._backward_hooks),
+            torch.is_grad_enabled(),
+            saves_through_hooks(),
+        )
+
+
+def is_observed(module: torch.nn.Module) -> bool:
+    """Whether hooks see the module's output or its gradients. FSDP's are among those."""
+    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+def saves_through_hooks() -> bool:
+    """True within torch's activation checkpointing, whose recompute has to save the same tensors."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _parameter(config: TransformerConfig, size: int) -> torch.nn.Parameter:

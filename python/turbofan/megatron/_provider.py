@@ -31,18 +31,24 @@ class TurboLocalSpecProvider(LocalSpecProvider):  # type: ignore[misc]
 
     Args:
         fp8_attention: Whether attention runs in FP8. None leaves it to `config.fp8_dot_product_attention`.
+        mimic_te_rng: Whether each attention call moves the model-parallel generator as Transformer Engine's
+            does. None leaves it to the variable `TURBOFAN_MIMIC_TE_RNG`.
         options: `LocalSpecProvider`'s own.
     """
 
     fp8_attention: bool | None = None
+    mimic_te_rng: bool | None = None
 
-    def __init__(self, *args: Any, fp8_attention: bool | None = None, **options: Any) -> None:
+    def __init__(
+        self, *args: Any, fp8_attention: bool | None = None, mimic_te_rng: bool | None = None, **options: Any
+    ) -> None:
         super().__init__(*args, **options)
         check_choice("fp8_attention", fp8_attention, (None, False, True))
-        self.fp8_attention = fp8_attention
+        check_choice("mimic_te_rng", mimic_te_rng, (None, False, True))
+        self.fp8_attention, self.mimic_te_rng = fp8_attention, mimic_te_rng
 
     def core_attention(self) -> type | ModuleSpec:
-        return _with_options(TurboLocalAttention, fp8=self.fp8_attention)
+        return _with_options(TurboLocalAttention, fp8=self.fp8_attention, mimic_te_rng=self.mimic_te_rng)
 
     def layer_norm(
         self, rms_norm: bool = False, for_qk: bool = False, has_residual: bool = False
@@ -70,7 +76,9 @@ class QuantizingProvider(TurboLocalSpecProvider):
     _linear_options: dict[str, object] | None  # None for Megatron's layers
 
     def core_attention(self) -> type | ModuleSpec:
-        return _with_options(_AttentionBesideQuantizedLinears, fp8=self.fp8_attention)
+        return _with_options(
+            _AttentionBesideQuantizedLinears, fp8=self.fp8_attention, mimic_te_rng=self.mimic_te_rng
+        )
 
     def column_parallel_linear(self) -> Any:
         if self._linear_options is None:

@@ -2,19 +2,23 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+from megatron.core import package_info
 from megatron.core.models.backends import BackendSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_decoder_block_spec,
     get_mlp_module_spec_for_backend,
 )
 from megatron.core.tensor_parallel import ColumnParallelLinear
-from megatron.core.transformer import ModuleSpec, TransformerConfig, multi_latent_attention
+from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
-from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider
+from ._latent import SplitLatentAttention
+from ._layer import Chain, FusedResidualLayer, fuses_residual_adds
+from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider, TurboMXFP4LocalSpecProvider
 from ._settings import refuse, require_quantizing_provider, require_settings, stays_in_bf16
 
 # Other values need layer classes that the local spec lacks.
@@ -30,9 +34,6 @@ _SUPPORTED_SETTINGS = {
     "use_transformer_engine_op_fuser": False,
 }
 
-# Without Transformer Engine, the MLA layer of megatron-core 0.20 and 0.21 fails in every forward pass.
-_MLA_NEEDS_TRANSFORMER_ENGINE = getattr(multi_latent_attention, "QuantizedTensor", object) is None
-
 
 def gpt_spec(
     config: TransformerConfig, provider: BackendSpecProvider | None = None, vp_stage: int | None = None
@@ -47,9 +48,6 @@ def gpt_spec(
     require_settings("gpt_spec", config, _SUPPORTED_SETTINGS)
     if config.transformer_impl == "inference_optimized":
         refuse("gpt_spec", "transformer_impl", config.transformer_impl, "set transformer_impl='local'")
-    if config.multi_latent_attention and _MLA_NEEDS_TRANSFORMER_ENGINE:
-        remedy = "this megatron-core needs Transformer Engine for it, so install that or megatron-core 0.19"
-        refuse("gpt_spec", "multi_latent_attention", True, remedy)
     if provider is None:
         provider = TurboFloat8LocalSpecProvider() if config.fp8 else TurboLocalSpecProvider()
     if provider.column_parallel_linear() is ColumnParallelLinear:
@@ -65,13 +63,50 @@ def gpt_spec(
         qk_l2_norm=getattr(config, "qk_l2_norm", False),
         vp_stage=vp_stage,
     )
-    layers = enumerate(stock.layer_specs, start=get_transformer_layer_offset(config, vp_stage))
-    return TransformerBlockSubmodules(
-        layer_specs=[
-            _layer_spec(layer, config, _provider_of(index, config, provider)) for index, layer in layers
-        ],
-        layer_norm=provider.layer_norm(rms_norm=config.normalization == "RMSNorm"),
-    )
+    numbered = enumerate(stock.layer_specs, start=get_transformer_layer_offset(config, vp_stage))
+    layers = [_layer_of(layer, config, _provider_of(index, config, provider)) for index, layer in numbered]
+    final_norm = provider.layer_norm(rms_norm=config.normalization == "RMSNorm")
+    if not fuses_residual_adds(config):
+        return TransformerBlockSubmodules(layer_specs=layers, layer_norm=final_norm)
+
+    chain = Chain()
+    fused = [replace(layer, module=FusedResidualLayer, params={"chain": chain}) for layer in layers]
+    if config.mtp_num_layers:
+        # Megatron builds its multi-token layers from the last spec, and only if that names its own class.
+        return TransformerBlockSubmodules(layer_specs=fused[:-1] + layers[-1:], layer_norm=final_norm)
+    return TransformerBlockSubmodules(layer_specs=fused, layer_norm=partial(chain.final_norm, final_norm))
+
+
+def _spec_of_run(config: TransformerConfig, vp_stage: int | None) -> TransformerBlockSubmodules:
+    """Megatron's own FP4 is NVFP4, so MXFP4 is used only where the run names it, as Primus's flags do."""
+    fp4 = getattr(config, "fp4", None)
+    if fp4 and "mxfp4" not in (fp4, config.fp4_recipe):
+        remedy = "Turbofan's FP4 is MXFP4, for which call gpt_spec(config, TurboMXFP4LocalSpecProvider())"
+        refuse("layer_spec", "fp4", fp4, remedy)
+    return gpt_spec(config, TurboMXFP4LocalSpecProvider() if fp4 else None, vp_stage)
+
+
+def layer_spec(config: Any, vp_stage: int | None = None) -> TransformerBlockSubmodules:
+    """For Megatron's `--spec turbofan.megatron layer_spec`: `gpt_spec` of the run's settings.
+
+    `config` is the launcher's `GPTModelConfig`, or a `TransformerConfig`.
+    """
+    return _spec_of_run(getattr(config, "transformer", config), vp_stage)
+
+
+class _LayerOfRun(FusedResidualLayer):
+    """A layer that chooses its modules when it is built, which is the first time that it sees the config."""
+
+    def __init__(
+        self, config: TransformerConfig, layer_number: int = 1, vp_stage: int | None = None, **options: Any
+    ) -> None:
+        submodules = _spec_of_run(config, vp_stage).layer_specs[layer_number - 1].submodules
+        super().__init__(config, submodules, layer_number, vp_stage=vp_stage, **options)
+
+
+# Older launchers do not call what `--spec` names: they hand it to GPTModel as it is.
+if (package_info.MAJOR, package_info.MINOR) < (0, 19):
+    layer_spec = ModuleSpec(module=_LayerOfRun, params={"chain": Chain()})
 
 
 def _provider_of(index: int, config: TransformerConfig, provider: BackendSpecProvider) -> BackendSpecProvider:
@@ -81,7 +116,7 @@ def _provider_of(index: int, config: TransformerConfig, provider: BackendSpecPro
     return provider._for_layer(low_precision=not stays_in_bf16(config, index))
 
 
-def _layer_spec(stock: ModuleSpec, config: TransformerConfig, provider: BackendSpecProvider) -> ModuleSpec:
+def _layer_of(stock: ModuleSpec, config: TransformerConfig, provider: BackendSpecProvider) -> ModuleSpec:
     slots = stock.submodules
     # The MLP's slot holds a partial, or in older releases of Megatron a ModuleSpec.
     has_experts = (slots.mlp.func if isinstance(slots.mlp, partial) else slots.mlp.module) is MoELayer
@@ -107,6 +142,8 @@ def _attention_spec(
         # The down projections stay stock: Megatron checks their class by identity.
         linears = ["linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj"]
         norms = ["q_layernorm", "kv_layernorm"]
+        if config.tensor_model_parallel_size > 1:
+            stock = replace(stock, module=SplitLatentAttention)
     else:
         linears = ["linear_qkv"]
         norms = ["q_layernorm", "k_layernorm"]

@@ -1,0 +1,132 @@
+"""Megatron's transformer layer, with each residual add inside the kernel of the norm that follows it.
+
+The layer's forward stays Megatron's. Where that asks for an add, the norm is run ahead: one kernel gives the
+sum and its norm. The sum goes on as the ordinary tensor that every caller expects, and `TurboNorm` hands
+out the other result when it is called with that very tensor. So nothing depends on the fusion: if anything
+else reaches the norm, it does its own work.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor
+from torch.nn import Module
+
+from ._norm import TurboNorm, is_observed, saves_through_hooks
+
+Branch = tuple[Tensor, Tensor | None]  # a sublayer's output, and the bias that it has not added
+
+# Under these Megatron captures, schedules or offloads the parts of a layer one by one.
+_SPLITTING_SETTINGS = (
+    "overlap_moe_expert_parallel_comm",
+    "cpu_offloading",
+    "fine_grained_activation_offloading",
+    "inference_fuse_tp_communication",
+)
+
+
+def fuses_residual_adds(config: TransformerConfig) -> bool:
+    return (
+        config.normalization == "RMSNorm"
+        and config.cuda_graph_impl == "none"
+        and not any(getattr(config, setting, False) for setting in _SPLITTING_SETTINGS)
+    )
+
+
+class Chain:
+    """Introduces each layer of a block to the norm after it. Megatron builds them in order, from one spec."""
+
+    def __init__(self) -> None:
+        self._newest: weakref.ref[FusedResidualLayer] | None = None
+
+    def append(self, layer: "FusedResidualLayer") -> None:
+        newest = self._newest and self._newest()
+        if newest and newest.index_in_stage + 1 == layer.index_in_stage:
+            self._link(None if layer.recompute_input_layernorm else layer.input_layernorm, layer.config)
+        self._newest = weakref.ref(layer)
+
+    def final_norm(
+        self, build: Callable[..., Module], *, config: TransformerConfig, **options: Any
+    ) -> Module:
+        norm = build(config=config, **options)
+        self._link(norm, config)
+        self._newest = None
+        return norm
+
+    def _link(self, norm: Module | None, config: TransformerConfig) -> None:
+        newest = self._newest and self._newest()
+        if newest and newest.config is config:
+            # Not a submodule: the norm's parameters belong to its own layer.
+            object.__setattr__(newest, "next_norm", norm)
+
+
+class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
+    next_norm: Module | None = None
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: TransformerLayerSubmodules,
+        layer_number: int = 1,
+        *args: Any,
+        chain: Chain,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(config, submodules, layer_number, *args, **kwargs)
+        self.index_in_stage = layer_number - 1
+        if fuses_residual_adds(config):
+            # Megatron would turn gradients on around each add, and the norm's weight would then ask for one.
+            self.bias_dropout_add_exec_handler = nullcontext
+            chain.append(self)
+            # These slots hid the methods below, and still do if the spec has been given adds of its own.
+            for slot in ("self_attn_bda", "mlp_bda"):
+                if vars(self).get(slot) is get_bias_dropout_add:
+                    delattr(self, slot)
+
+    def self_attn_bda(self, training: bool, jit: bool) -> Callable[[Branch, Tensor, float], Tensor]:
+        is_next = isinstance(self.cross_attention, IdentityOp) and not self.recompute_pre_mlp_layernorm
+        return partial(_add, self.pre_mlp_layernorm if is_next else None, False, training, jit)
+
+    def mlp_bda(self, training: bool, jit: bool) -> Callable[[Branch, Tensor, float], Tensor]:
+        return partial(_add, None if self._is_boundary() else self.next_norm, True, training, jit)
+
+    def _is_boundary(self) -> bool:
+        """Whether the next layer may be compiled, sharded or recomputed apart from this one."""
+        if torch.compiler.is_compiling() or is_observed(self) or saves_through_hooks():
+            return True
+        if self.config.recompute_granularity != "full" or not self.training:
+            return False
+        layers: int = self.config.recompute_num_layers
+        if self.config.recompute_method == "block":
+            return self.index_in_stage < layers
+        return (self.index_in_stage + 1) % layers == 0
+
+
+def _add(
+    norm: Module | None,
+    leaves_layer: bool,
+    training: bool,
+    jit: bool,
+    branch: Branch,
+    residual: Tensor,
+    dropout: float,
+) -> Tensor:
+    """Megatron's `residual + dropout(x + bias)`, with `norm` run ahead if that saves a kernel."""
+    x, bias = branch
+    is_plain = bias is None and not (training and dropout > 0)
+    # With `jit`, Megatron has the add in one kernel with the bias and the dropout.
+    if not (isinstance(norm, TurboNorm) and norm._can_run_ahead(x, residual) and (is_plain or not jit)):
+        total: Tensor = get_bias_dropout_add(training, jit)(branch, residual, dropout)
+        return total
+    if not is_plain:
+        x = x.to(residual.dtype)
+        x = torch.nn.functional.dropout(x if bias is None else x + bias, dropout, training)
+    return norm._run_ahead(x, residual, leaves_layer)

@@ -1,0 +1,95 @@
+"""Mends what Megatron does wrong without Transformer Engine and Apex, or under torch.compile.
+
+Eager code that worked before does just what it did.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.optimizer import distrib_optimizer
+from megatron.core.tensor_parallel import inference_layers, layers, mappings
+from megatron.core.transformer import multi_latent_attention, multi_token_prediction
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.utils import get_tensor_model_parallel_group_if_none
+
+_EXCHANGES = [
+    f"_{exchange}_along_{side}_dim"
+    for exchange in ("split", "gather", "reduce_scatter")
+    for side in ("first", "last")
+]
+
+
+class _Absent:
+    """Stands for one of Transformer Engine's classes in `isinstance`. Nothing is one."""
+
+
+def _group_without_a_compiled_warning(
+    tp_group: Any, is_expert: bool = False, check_initialized: bool = True
+) -> Any:
+    if tp_group is None and not is_expert and torch.compiler.is_compiling():
+        return parallel_state.get_tensor_model_parallel_group(check_initialized=False)
+    return get_tensor_model_parallel_group_if_none(tp_group, is_expert, check_initialized)
+
+
+def _with_a_result_of_its_own(exchange: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """torch 2.11 compiles an autograd function to a gradient of zeros if its forward returns a tensor that
+    has been through an in-place collective or an idle `contiguous()`. A copy has been through neither."""
+
+    @functools.wraps(exchange)
+    def wrapper(input_: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        result = exchange(input_, *args, **kwargs)
+        return result.clone() if torch.compiler.is_compiling() and result is not input_ else result
+
+    return wrapper
+
+
+def _also_before_any_step(state_dict: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Resuming begins by asking a new optimizer for its step, which torch's Adam has only after one."""
+
+    @functools.wraps(state_dict)
+    def wrapper(self: Any) -> Any:
+        states = self.optimizer.state
+        if states:
+            return state_dict(self)
+        states["no parameter"] = {"step": torch.zeros(())}
+        try:
+            return state_dict(self)
+        finally:
+            states.clear()
+
+    return wrapper
+
+
+def _with_a_step_for_each_parameter(load_state_dict: Callable[..., None]) -> Callable[..., None]:
+    """Megatron gives them all one tensor, which torch's Adam would then advance once for each."""
+
+    @functools.wraps(load_state_dict)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+        load_state_dict(self, *args, **kwargs)
+        for state in self.optimizer.state.values():
+            if isinstance(state.get("step"), torch.Tensor):
+                state["step"] = state["step"].clone()
+
+    return wrapper
+
+
+def repair_megatron() -> None:
+    # 0.20 and 0.21 leave it None, and MLA's forward passes it to isinstance.
+    if getattr(multi_latent_attention, "QuantizedTensor", _Absent) is None:
+        multi_latent_attention.QuantizedTensor = _Absent
+    # 0.21's multi-token layer passes isinstance this mock of a class.
+    if not isinstance(getattr(inference_layers, "InferenceColumnParallelLinear", _Absent), type):
+        multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
+    # 0.16 leaves it undefined, and the router compares it with None.
+    vars(moe_utils).setdefault("te_general_gemm", None)
+    # RowParallelLinear passes itself no group and then warns of that, which breaks a compiled graph.
+    layers.get_tensor_model_parallel_group_if_none = _group_without_a_compiled_warning
+    for name in _EXCHANGES:
+        setattr(mappings, name, _with_a_result_of_its_own(getattr(mappings, name)))
+    if not distrib_optimizer.HAVE_APEX_OR_TE:
+        optimizer = distrib_optimizer.DistributedOptimizer
+        optimizer.state_dict = _also_before_any_step(optimizer.state_dict)
+        optimizer.load_state_dict = _with_a_step_for_each_parameter(optimizer.load_state_dict)

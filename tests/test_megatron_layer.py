@@ -1,0 +1,243 @@
+"""Residual adds inside the norms that follow them: that they are, and that nothing else can tell."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+pytest.importorskip("megatron.core")
+
+from megatron.core import tensor_parallel
+
+import megatron_models
+from megatron_models import (
+    BATCH,
+    MLA,
+    MOE,
+    RMS,
+    SEQUENCE,
+    SWIGLU,
+    causal_mask,
+    logits_and_gradients,
+    make_config,
+    make_model,
+    roughen,
+    stock_spec,
+)
+from turbofan.megatron import gpt_spec
+
+on_cpu = megatron_models.on_cpu
+
+LAYERS, WIDTH = 4, 64
+LLAMA = RMS | SWIGLU | {"num_layers": LAYERS, "kv_channels": 16}
+
+
+def recompute(method, layers):
+    return {"recompute_granularity": "full", "recompute_method": method, "recompute_num_layers": layers}
+
+
+def hidden_states(device="cpu", dtype=torch.float32):
+    generator = torch.Generator().manual_seed(2)
+    return torch.randn(SEQUENCE, BATCH, WIDTH, generator=generator).to(device, dtype).requires_grad_()
+
+
+def norms_and_adds(call):
+    """How many norm kernels `call` launches, and how many separate adds of the residual stream's shape."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as profile:
+        call()
+    stream = [SEQUENCE, BATCH, WIDTH]
+    counts = Counter(
+        event.name.rstrip("_")
+        for event in profile.events()
+        if event.input_shapes[:1] == [stream]
+        # The autograd kernel calls the operator again.
+        and not any(inner.name == event.name or "Norm" in inner.name for inner in event.cpu_children)
+        and (event.name == "turbofan::_norm_fwd" or event.input_shapes[1:2] == [stream])
+    )
+    return counts["turbofan::_norm_fwd"], counts["aten::add"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "separate_adds"),
+    [
+        pytest.param({}, 0, id="dense"),
+        pytest.param({"layernorm_zero_centered_gamma": True}, 0, id="zero-centred"),
+        pytest.param({"add_bias_linear": True, "hidden_dropout": 0.1}, 0, id="bias and dropout"),
+        pytest.param(MOE | {"moe_layer_freq": 1, "moe_shared_expert_intermediate_size": None}, 0, id="moe"),
+        pytest.param(MLA, 0, id="mla"),
+        pytest.param({"recompute_granularity": "selective"}, 0, id="attention recomputed"),
+        pytest.param(recompute("uniform", 1), 4, id="each layer recomputed"),
+        pytest.param(recompute("uniform", 2), 2, id="pairs recomputed"),
+        pytest.param(recompute("block", 1), 1, id="one layer recomputed"),
+        pytest.param(
+            {"recompute_granularity": "selective", "recompute_modules": ["layernorm"]},
+            7,
+            id="norms recomputed",
+        ),
+    ],
+)
+def test_adds_are_separate_only_at_recompute_boundaries(on_cpu, settings, separate_adds):
+    block = make_model(gpt_spec, make_config(**LLAMA | settings)).decoder
+    assert norms_and_adds(lambda: block(hidden_states(), None)) == (2 * LAYERS + 1, separate_adds)
+
+
+def test_last_add_of_a_pipeline_stage_is_separate(on_cpu):
+    block = make_model(gpt_spec, make_config(**LLAMA), post_process=False).decoder
+    assert norms_and_adds(lambda: block(hidden_states(), None)) == (2 * LAYERS, 1)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_adds_are_fused_without_gradients(on_cpu, mode):
+    block, x = make_model(gpt_spec, make_config(**LLAMA)).decoder.eval(), hidden_states()
+    expected = block(x, None)
+    with mode():
+        assert norms_and_adds(lambda: block(x, None)) == (2 * LAYERS + 1, 0)
+        assert not block.layers[0](x, None)[0].requires_grad
+        assert torch.equal(block(x, None), expected)
+
+
+def test_a_copy_of_the_model_runs_its_own_norms_ahead(on_cpu):
+    block = make_model(gpt_spec, make_config(**LLAMA)).decoder
+    groups = {id(group): group for group in torch.distributed.distributed_c10d._world.pg_map}
+    twin = copy.deepcopy(block, groups)
+    assert norms_and_adds(lambda: twin(hidden_states(), None)) == (2 * LAYERS + 1, 0)
+
+
+@pytest.mark.gpu
+def test_gpu_runs_no_add_kernel_in_the_forward():
+    with megatron_models.megatron_running("cuda"):
+        block = make_model(gpt_spec, make_config(torch.bfloat16, **LLAMA), "cuda").decoder
+        x = hidden_states("cuda", torch.bfloat16)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            block(x, None)
+            torch.cuda.synchronize()
+    kernels = [
+        event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA
+    ]
+    assert sum("norm_fwd" in name for name in kernels) == 2 * LAYERS + 1
+    # SwiGLU adds a constant, which is another kernel.
+    assert not [name for name in kernels if "CUDAFunctor_add" in name]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"add_bias_linear": True, "hidden_dropout": 0.2},
+        {"add_bias_linear": True, "bias_dropout_fusion": True},
+        recompute("uniform", 2) | {"hidden_dropout": 0.2},
+        recompute("block", 2),
+        {"recompute_granularity": "selective", "recompute_modules": ["layernorm", "mlp"]},
+    ],
+    ids=["dropout", "compiled bias", "pairs recomputed", "two recomputed", "norms recomputed"],
+)
+def test_model_matches_stock(on_cpu, settings):
+    results = []
+    for spec in (gpt_spec, stock_spec):
+        results.append(logits_and_gradients(roughen(make_model(spec, make_config(**LLAMA | settings)))))
+    for name, expected in results[1].items():
+        assert megatron_models.relative_error(results[0][name], expected) < 2e-5, name
+
+
+def run(layer, x):
+    return layer(x, causal_mask(SEQUENCE))[0]
+
+
+def edited_in_place(first, second, x):
+    between = run(first, x)
+    between[:5] += 1
+    return run(second, between)
+
+
+def edited_in_inference_mode(first, second, x):
+    with torch.inference_mode():
+        y = edited_in_place(first, second, x)
+    return y.clone() * x
+
+
+def weight_changed(first, second, x):
+    between = run(first, x)
+    with torch.no_grad():
+        second.input_layernorm.weight += 1
+    return run(second, between)
+
+
+def first_without_gradients(first, second, x):
+    with torch.no_grad():
+        between = run(first, x.detach())
+    return run(second, between)
+
+
+def gradient_hooked(first, second, x):
+    between = run(first, x)
+    between.register_hook(lambda gradient: None if gradient is None else 2 * gradient)
+    return run(second, between)
+
+
+def output_hooked(first, second, x):
+    seen = []
+    first.register_forward_hook(lambda _, __, outputs: seen.append(outputs[0]))
+    y = run(second, run(first, x))
+    return y * torch.autograd.grad(y.sum(), seen, retain_graph=True)[0]
+
+
+def norms_hooked(first, second, x):
+    second.input_layernorm.register_forward_pre_hook(lambda _, inputs: inputs[0] + 1)
+    second.pre_mlp_layernorm.register_forward_hook(lambda _, inputs, y: y + inputs[0])
+    return run(second, run(first, x))
+
+
+def checkpointed(which, wrap):
+    def both(first, second, x):
+        for index, layer in enumerate((first, second)):
+            x = wrap(lambda x, layer=layer: run(layer, x), x) if index in which else run(layer, x)
+        return x
+
+    return both
+
+
+CHECKPOINTS = {
+    "torch's": lambda function, x: checkpoint(function, x, use_reentrant=False),
+    "Megatron's": lambda function, x: tensor_parallel.checkpoint(function, False, x),
+}
+CALLERS = {
+    "in order": lambda first, second, x: run(second, run(first, x)),
+    "one layer twice": lambda first, second, x: run(first, run(first, x)),
+    "one output twice": lambda first, second, x: run(second, y := run(first, x)) * run(second, y),
+    **{
+        f"{name} checkpoint of {which}": checkpointed(which, wrap)
+        for name, wrap in CHECKPOINTS.items()
+        for which in ([0], [1], [0, 1])
+    },
+    **{
+        caller.__name__: caller
+        for caller in (
+            edited_in_place,
+            edited_in_inference_mode,
+            weight_changed,
+            first_without_gradients,
+            gradient_hooked,
+            output_hooked,
+            norms_hooked,
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_code_that_calls_the_layers_itself_gets_what_stock_gives(on_cpu, caller):
+    results = []
+    for spec in (gpt_spec, stock_spec):
+        block, x = (
+            roughen(make_model(spec, make_config(**LLAMA | {"num_layers": 2}))).decoder,
+            hidden_states(),
+        )
+        y = CALLERS[caller](*block.layers, x)
+        y.backward(hidden_states().detach())
+        results.append([y, x.grad, *(weight.grad for weight in block.parameters())])
+    for actual, expected in zip(*results, strict=True):
+        assert (actual is None) == (expected is None)
+        assert expected is None or megatron_models.relative_error(actual, expected) < 2e-5

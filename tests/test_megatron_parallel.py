@@ -1,0 +1,231 @@
+"""Models split over ranks, run by Megatron's own schedules, against the stock model in one piece."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("megatron.core")
+
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from cuda_on_cpu import cuda_on_cpu
+from megatron_models import (
+    BATCH,
+    MLA,
+    MOE,
+    RMS,
+    SWIGLU,
+    VOCABULARY,
+    make_config,
+    make_model,
+    megatron_on_group,
+    regroup,
+    relative_error,
+    roughen,
+    stock_spec,
+    zigzag,
+)
+from turbofan.megatron import _context_parallel, gpt_spec
+
+LENGTH, MICROBATCHES = 48, 2
+LLAMA = RMS | SWIGLU | {"num_query_groups": 2, "qk_layernorm": True, "softmax_type": "learnable"}
+GPT = {"num_query_groups": 2, "qk_layernorm": True, "softmax_type": "learnable"}
+EXPERTS = MOE | {"num_moe_experts": 4, "moe_layer_freq": 1}
+RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
+
+TP, CP = {"tensor_model_parallel_size": 2}, {"context_parallel_size": 2}
+EP, PP = {"expert_model_parallel_size": 2}, {"pipeline_model_parallel_size": 2}
+SP = {"sequence_parallel": True}
+
+
+def batch(documents):
+    """Tokens, their gradient, and GPTDataset's mask. `documents` lists where those end."""
+    generator = torch.Generator().manual_seed(1)
+    tokens = torch.randint(1, VOCABULARY, (BATCH, LENGTH), generator=generator)
+    tokens[0, documents] = 0
+    masks = [_get_ltor_masks_and_position_ids(row, 0, False, True, False, True)[0] for row in tokens]
+    return tokens, torch.randn(BATCH, LENGTH, VOCABULARY, generator=generator), torch.stack(masks)
+
+
+def name_in_whole(model, name):
+    """Pipeline stages number their layers from 0, and expert-parallel ranks their experts."""
+    if found := re.match(r"decoder\.layers\.(\d+)", name):
+        layer = model.decoder.layers[int(found[1])]
+        name = f"decoder.layers.{layer.layer_number - 1}{name[found.end() :]}"
+        name = re.sub(
+            r"(?<=local_experts\.)\d+", lambda n: str(layer.mlp.local_expert_indices[int(n[0])]), name
+        )
+    return name
+
+
+def share(whole, weight, is_gated):
+    """This tensor-parallel rank's part. A gated layer's two halves are split one by one."""
+    if whole.shape == weight.shape:
+        return whole
+    rank, dim = parallel_state.get_tensor_model_parallel_rank(), weight.partition_dim
+    return torch.cat([half.chunk(2, dim)[rank] for half in whole.chunk(1 + is_gated, dim)], dim)
+
+
+def train_step(model, tokens, dy, mask):
+    """The logits of each microbatch, on the last pipeline stage."""
+    config = model.config
+    config.finalize_model_grads_func = finalize_model_grads
+    wrapped = DistributedDataParallel(config, DistributedDataParallelConfig(), model)
+
+    def forward_step(_, model):
+        return model(tokens, None, mask), lambda logits: ((logits * dy).sum(), {"logits": logits.detach()})
+
+    with cuda_on_cpu():
+        reports = get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=None,
+            model=[wrapped],
+            num_microbatches=MICROBATCHES,
+            seq_length=LENGTH,
+            micro_batch_size=BATCH,
+        )
+    return [report["logits"] for report in reports]
+
+
+@megatron_on_group()
+def split_matches_whole(settings, sizes, only_split, documents=(), passes_mask=True, compiled=False):
+    tokens, dy, mask = batch(list(documents))
+    whole = roughen(make_model(stock_spec, make_config(**settings)))
+    expected = whole(tokens, None, mask)
+    expected.backward(dy)
+
+    regroup(**sizes)
+    config = make_config(**settings | sizes | only_split, pipeline_dtype=torch.float32)
+    is_first, is_last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
+    model = make_model(gpt_spec, config, pre_process=is_first, post_process=is_last)
+    gradients = {}
+    for name, weight in model.named_parameters():
+        source = whole.get_parameter(name_in_whole(model, name))
+        is_gated = config.gated_linear_unit and "linear_fc1" in name
+        weight.detach().copy_(share(source.detach(), weight, is_gated))
+        gradients[name] = share(source.grad, weight, is_gated)
+
+    if compiled:
+        torch.compiler.reset()
+        for layer in model.decoder.layers:
+            layer.forward = torch.compiler.set_stance("default")(
+                torch.compile(layer.forward, backend="aot_eager")
+            )
+
+    group = parallel_state.get_context_parallel_group()
+    tokens, dy, expected = (zigzag(t, 1, group) for t in (tokens, dy, expected))
+    gather = _context_parallel.ContextGroup.attend_to_all_keys
+    with mock.patch.object(
+        _context_parallel.ContextGroup, gather.__name__, autospec=True, side_effect=gather
+    ) as spy:
+        logits = train_step(model, tokens, dy, zigzag(mask, 2, group) if passes_mask else None)
+
+    assert spy.called == bool(documents)
+    assert len(logits) == MICROBATCHES * is_last
+    assert all(relative_error(actual, expected) < 2e-5 for actual in logits)
+    for name, weight in model.named_parameters():
+        assert relative_error(weight.main_grad, gradients[name]) < 2e-5, name
+    return {name_in_whole(model, name) for name in gradients}, {name for name, _ in whole.named_parameters()}
+
+
+def check(ranks, size, *arguments, **options):
+    checked, everything = zip(*ranks(size).run(split_matches_whole, *arguments, **options), strict=True)
+    assert set().union(*checked) == everything[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes", "only_split"),
+    [
+        pytest.param(GPT, TP, {}, id="tensor, LayerNorm"),
+        pytest.param(GPT, TP, SP, id="sequence, LayerNorm"),
+        pytest.param(LLAMA, TP, {}, id="tensor"),
+        pytest.param(LLAMA, TP, SP, id="sequence"),
+        pytest.param(LLAMA, TP, SP | RECOMPUTE, id="sequence, recomputed"),
+        pytest.param(MLA, TP, {}, id="tensor, MLA"),
+        pytest.param(MLA, TP, SP, id="sequence, MLA"),
+        pytest.param(EXPERTS, EP, {}, id="expert"),
+        pytest.param(EXPERTS, TP, SP, id="sequence, MoE"),
+        pytest.param(LLAMA | {"num_layers": 4}, PP, {}, id="pipeline"),
+        pytest.param(
+            EXPERTS | {"num_layers": 4, "moe_layer_freq": [0, 1, 1, 0]},
+            PP,
+            RECOMPUTE,
+            id="pipeline, recomputed",
+        ),
+    ],
+)
+def test_split_model_matches_stock(ranks, settings, sizes, only_split):
+    check(ranks, 2, settings, sizes, only_split)
+
+
+def test_compiled_layer_under_sequence_parallelism_matches_stock(ranks):
+    check(ranks, 2, LLAMA | {"num_layers": 1}, TP, SP, compiled=True)
+
+
+@megatron_on_group(**TP)
+def compiled_exchanges():
+    group, x = parallel_state.get_tensor_model_parallel_group(), torch.randn(4, 4, requires_grad=True)
+    for exchange in (
+        tensor_parallel.copy_to_tensor_model_parallel_region,
+        tensor_parallel.reduce_from_tensor_model_parallel_region,
+        tensor_parallel.gather_from_tensor_model_parallel_region,
+        tensor_parallel.scatter_to_tensor_model_parallel_region,
+        tensor_parallel.gather_from_sequence_parallel_region,
+        tensor_parallel.scatter_to_sequence_parallel_region,
+        tensor_parallel.reduce_scatter_to_sequence_parallel_region,
+    ):
+
+        def loss(x, exchange=exchange):
+            return exchange(2 * x, group=group).sin().sum()
+
+        torch.compiler.reset()
+        with torch.compiler.set_stance("default"):
+            actual = torch.autograd.grad(torch.compile(loss, fullgraph=True, backend="aot_eager")(x), x)
+        torch.testing.assert_close(actual, torch.autograd.grad(loss(x), x))
+
+
+def test_megatrons_exchanges_keep_their_gradients_when_compiled(ranks):
+    ranks(2).run(compiled_exchanges)
+
+
+@pytest.mark.parametrize("comm_type", [None, "p2p", "all_gather", "a2a", ["a2a", "p2p"]], ids=str)
+def test_context_parallel_model_takes_usp_under_the_data_loaders_causal_mask(ranks, comm_type):
+    check(ranks, 2, LLAMA, CP, {"cp_comm_type": comm_type})
+
+
+@pytest.mark.parametrize(
+    ("settings", "only_split"),
+    [(MLA, {"cp_comm_type": "a2a"}), (EXPERTS, {}), (LLAMA, RECOMPUTE)],
+    ids=["mla", "moe", "recomputed"],
+)
+def test_context_parallel_model_without_a_mask(ranks, settings, only_split):
+    check(ranks, 2, settings, CP, only_split, passes_mask=False)
+
+
+@pytest.mark.parametrize("documents", [[5, 30], [43]], ids=["on both ranks", "in one rank's rows"])
+def test_context_parallel_model_honours_the_data_loaders_document_mask(ranks, documents):
+    check(ranks, 2, LLAMA, CP, {}, documents)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "only_split"),
+    [
+        (
+            {"context_parallel_size": 4, "hierarchical_context_parallel_sizes": [2, 2]},
+            {"cp_comm_type": "a2a+p2p"},
+        ),
+        (TP | CP, SP | {"cp_comm_type": "a2a"}),
+    ],
+    ids=["a2a+p2p", "with sequence parallelism"],
+)
+def test_context_parallel_model_on_four_ranks(ranks, sizes, only_split):
+    check(ranks, 4, LLAMA, sizes, only_split)
