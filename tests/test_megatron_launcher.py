@@ -1,0 +1,96 @@
+"""examples/pretrain_gpt.py with the flags in docs/megatron.md. Run as a script, this file is its one rank."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from collections import defaultdict
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from cuda_on_cpu import cuda_on_cpu
+
+ROOT = Path(__file__).parents[1]
+STEPS = 12
+SHORT = f"--train-iters {STEPS} --save-interval {STEPS // 2} --num-workers 0"
+SMALL = (
+    "--distributed-backend gloo --num-layers 2 --hidden-size 64 --ffn-hidden-size 128 --kv-channels 16 "
+    "--seq-length 128 --micro-batch-size 2 --global-batch-size 2 --lr 1e-2 "
+    "--moe-token-dispatcher-type allgather"
+)
+
+
+def documented_flags(*names):
+    variables = dict(re.findall(r'^(\w+)="([^"]*)"', (ROOT / "docs/megatron.md").read_text(), re.MULTILINE))
+    return " ".join(variables[name] for name in names)
+
+
+def losses_of(device, flags):
+    """By step."""
+    # Megatron's small fused functions are not worth compiling.
+    environment = {"TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    command = [sys.executable, __file__, *flags.split()]
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | environment, timeout=600
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert "core_attention=TurboLocalAttention" in result.stdout
+    steps = re.findall(r"iteration +(\d+)/.*lm loss: (\S+)", result.stdout)
+    return {int(step): float(loss) for step, loss in steps}
+
+
+@pytest.mark.parametrize("model", [["LLAMA"], ["LLAMA", "QWEN3_MOE"]], ids=lambda model: model[-1])
+def test_trains_saves_and_resumes(device, model, tmp_path):
+    if not (Path(pytest.importorskip("megatron.core").__file__).parents[1] / "training").exists():
+        pytest.skip("this megatron-core has no launcher")
+    flags = f"{documented_flags('TURBOFAN', 'TRAINING', *model)} {SHORT} {SMALL if device == 'cpu' else ''}"
+    losses = losses_of(device, f"{flags} --save {tmp_path}")
+    assert list(losses) == list(range(1, STEPS + 1))
+    assert losses[STEPS] < 0.95 * losses[1]
+
+    resumed = losses_of(device, f"{flags} --load {tmp_path} --ckpt-step {STEPS // 2}")
+    second_half = {step: loss for step, loss in losses.items() if step > STEPS // 2}
+    # On a GPU the order in which attention sums its gradients varies.
+    assert resumed == pytest.approx(second_half, rel=0 if device == "cpu" else 0.02)
+
+
+def without_a_gpu():
+    """The launcher asks the GPU about itself. Its loop, optimiser and checkpoints need none."""
+    from megatron.training import training
+
+    from turbofan.megatron import allow_cpu
+
+    allow_cpu()
+    answers = {
+        "device_count": 1,
+        "get_device_properties": mock.Mock(major=9),
+        "get_rng_state": torch.zeros(16, dtype=torch.uint8),
+        "set_rng_state": None,
+        "memory_stats": defaultdict(int),
+    }
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, mock.Mock(return_value=answer))
+    training.initialize_megatron = partial(training.initialize_megatron, allow_no_cuda=True)
+    return cuda_on_cpu()
+
+
+def report_attention(_, name, module):
+    if name == "core_attention":
+        print(f"{name}={type(module).__name__}")
+
+
+if __name__ == "__main__":
+    on_gpu = torch.cuda.is_available()
+    # An in-memory store opens no port.
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=0, world_size=1)
+    torch.nn.modules.module.register_module_module_registration_hook(report_attention)
+    with nullcontext() if on_gpu else without_a_gpu():
+        runpy.run_path(str(ROOT / "examples/pretrain_gpt.py"), run_name="__main__")
