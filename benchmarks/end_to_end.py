@@ -1,0 +1,318 @@
+"""Forward plus backward of four transformer layers in Megatron: time, peak memory, and where the time goes.
+
+There is no embedding, head or optimiser. All candidates share their weights and inputs. Steps are timed as
+they run in training, with no CUDA graph, so the host's time counts wherever the GPU waits for it.
+"""
+
+import argparse
+import collections
+import logging
+import math
+import os
+import re
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import timing
+
+# Megatron warns of each optional package that it lacks.
+logging.getLogger("megatron").setLevel(logging.ERROR)
+warnings.simplefilter("ignore")
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+
+from flux_block import FluxBlock, flux_config  # noqa: E402
+from megatron.core import parallel_state, tensor_parallel  # noqa: E402
+from megatron.core.models.backends import LocalSpecProvider  # noqa: E402
+from megatron.core.models.common.embeddings import RotaryEmbedding  # noqa: E402
+from megatron.core.transformer import TransformerConfig  # noqa: E402
+from megatron.core.transformer.enums import AttnMaskType  # noqa: E402
+from megatron.core.transformer.transformer_block import TransformerBlock  # noqa: E402
+
+import turbofan.megatron as ours  # noqa: E402
+
+LAYERS, ROUND_SECONDS = 4, 0.25
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+BF16 = {"bf16": True, "params_dtype": torch.bfloat16, "use_cpu_initialization": not ON_GPU}
+
+
+class CudnnAttention(nn.Module):
+    def __init__(self, attn_mask_type: AttnMaskType, **_: object) -> None:
+        super().__init__()
+        self.causal = attn_mask_type == AttnMaskType.causal
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object) -> Tensor:
+        heads_first = (t.permute(1, 2, 0, 3) for t in (query, key, value))
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if ON_GPU else SDPBackend.MATH):
+            out = F.scaled_dot_product_attention(*heads_first, is_causal=self.causal, enable_gqa=True)
+        return out.permute(2, 0, 1, 3).flatten(2)
+
+
+class CudnnProvider(LocalSpecProvider):
+    """The stock provider, whose norms are torch's, with cuDNN's attention."""
+
+    def core_attention(self) -> type:
+        return CudnnAttention
+
+
+PROVIDERS = {
+    "stock": LocalSpecProvider,
+    "cudnn": CudnnProvider,
+    "bf16": ours.TurboLocalSpecProvider,
+    "fp8": ours.TurboFloat8LocalSpecProvider,
+    "fp8+attention": partial(ours.TurboFloat8LocalSpecProvider, fp8_attention=True),
+    "mxfp4": ours.TurboMXFP4LocalSpecProvider,
+}
+BASELINE = "cudnn-compiled"
+CANDIDATES = [name + suffix for name in PROVIDERS for suffix in ("", "-compiled")]
+USUAL = [BASELINE, "stock", *(name + end for name in ("bf16", "fp8", "mxfp4") for end in ("", "-compiled"))]
+
+
+@dataclass
+class Model:
+    module: nn.Module
+    layers: nn.ModuleList
+    forward: Callable[[Tensor], Tensor]
+    width: int
+
+
+def decoder(provider: LocalSpecProvider, tokens: int, compiled: bool, **sizes: object) -> Model:
+    config = TransformerConfig(
+        num_layers=LAYERS,
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        attention_dropout=0.0,
+        hidden_dropout=0.0,
+        init_method_std=0.01,  # so that the layers do not amplify the quantisation's noise
+        attention_softmax_in_fp32=False,  # as under Megatron's launcher
+        bias_activation_fusion=ON_GPU and not compiled,  # Megatron's own compiled SwiGLU
+        transformer_impl="local",
+        **BF16 | sizes,
+    )
+    block = TransformerBlock(config, ours.gpt_spec(config, provider), post_layer_norm=False)
+    for layer in block.layers:
+        layer.layer_number = 1  # only a label here, for which Megatron would compile each layer anew
+    angles = RotaryEmbedding(config.kv_channels, 1.0, rotary_base=500_000)(tokens)
+    # On a GPU the stock attention makes its own mask.
+    mask = (
+        None if ON_GPU or type(provider) is not LocalSpecProvider else torch.ones(tokens, tokens).triu(1) > 0
+    )
+    return Model(block, block.layers, lambda x: block(x, mask, rotary_pos_emb=angles), config.hidden_size)
+
+
+def llama(provider: LocalSpecProvider, tokens: int, compiled: bool, shrink: int) -> Model:
+    """Llama 3 8B's layers."""
+    sizes = {"hidden_size": 4096 // shrink, "ffn_hidden_size": 14336 // shrink}
+    return decoder(provider, tokens, compiled, num_attention_heads=32, num_query_groups=8, **sizes)
+
+
+def moe(provider: LocalSpecProvider, tokens: int, compiled: bool, shrink: int) -> Model:
+    """Qwen3-30B-A3B's layers."""
+    return decoder(
+        provider,
+        tokens,
+        compiled,
+        hidden_size=2048 // shrink,
+        num_attention_heads=32,
+        num_query_groups=4,
+        kv_channels=128 // shrink,
+        qk_layernorm=True,
+        num_moe_experts=max(128 // shrink, 8),
+        moe_router_topk=8,
+        moe_ffn_hidden_size=768 // shrink,
+        moe_grouped_gemm=False,
+        moe_token_dispatcher_type="allgather",
+    )
+
+
+def flux(provider: LocalSpecProvider, tokens: int, compiled: bool, shrink: int) -> Model:
+    """FLUX.1's double-stream blocks. One token in nine is text."""
+    config = flux_config(24, 128 // shrink, attention_softmax_in_fp32=False, **BF16)
+    blocks = nn.ModuleList(FluxBlock(config, provider) for _ in range(LAYERS))
+    generator = torch.Generator().manual_seed(0)
+    condition = torch.randn(1, config.hidden_size, generator=generator).to(DEVICE, torch.bfloat16)
+    angles = torch.randn(tokens, 1, 1, config.kv_channels // 2, generator=generator).to(DEVICE)
+
+    def forward(x: Tensor) -> Tensor:
+        text, image = (part.clone() for part in x.split([tokens // 9, tokens - tokens // 9]))
+        for block in blocks:
+            image, text = block(image, text, condition, angles)
+        return torch.cat([text, image])
+
+    return Model(blocks, blocks, forward, config.hidden_size)
+
+
+MODELS = {"llama": (llama, [8192, 32768]), "flux": (flux, [4608]), "moe": (moe, [8192])}
+
+
+class Case:
+    """One model at one length."""
+
+    def __init__(self, model: str, tokens: int, shrink: int) -> None:
+        self.build, self.tokens, self.shrink = MODELS[model][0], tokens, shrink
+        self.weights: dict[str, Tensor] = {}
+        self.expected: list[Tensor] = []
+        self.steps: dict[str, timing.Call] = {}
+        self.notes: dict[str, tuple[object, ...]] = {}  # the table's last columns
+
+    def add(self, candidate: str) -> None:
+        name, _, compiled = candidate.partition("-")
+        model = self.build(PROVIDERS[name](), self.tokens, bool(compiled), self.shrink)
+        model.module.to(DEVICE, torch.bfloat16)
+        if not self.weights:
+            self.weights = {name: weight.data for name, weight in model.module.named_parameters()}
+            self.x, self.dy = torch.randn(2, self.tokens, 1, model.width, device=DEVICE).bfloat16()
+            self.x = self.x.clone().requires_grad_()
+        for name, weight in model.module.named_parameters():
+            weight.data = self.weights[name]
+        for layer in model.layers if compiled else ():
+            layer.compile(dynamic=False, backend="inductor" if ON_GPU else "aot_eager")
+        inputs = [self.x, *model.module.parameters()]
+
+        def step() -> list[Tensor]:
+            y = model.forward(self.x)
+            return [y.detach(), torch.autograd.grad(y, inputs, self.dy)[0]]
+
+        breaks = torch._dynamo.utils.counters["graph_break"]
+        breaks.clear()
+        scratch = (
+            parallel_state.get_global_memory_buffer().buffer
+        )  # the stock attention keeps its scores there
+        try:
+            agreement = self._decibels(step())
+            scratch.clear()
+            self.notes[candidate] = (f"{self._peak_bytes(step) / 2**30:.1f}", agreement, breaks.total())
+            self.steps[candidate] = step
+        except torch.OutOfMemoryError:
+            self.notes[candidate] = ("out of memory", "", "")
+        scratch.clear()
+
+    def _decibels(self, results: list[Tensor]) -> str:
+        if not self.expected:
+            self.expected = results
+            return "reference"
+        pairs = zip(results, self.expected, strict=True)
+        errors = [((a - e).float().norm() / e.float().norm()).item() for a, e in pairs]
+        if not all(error < 0.9 for error in errors):
+            raise ValueError(f"the output and its gradient are off by {errors} of their norms")
+        return ", ".join(f"{-20 * math.log10(max(error, 1e-9)):.0f}" for error in errors)
+
+    def _peak_bytes(self, step: timing.Call) -> int:
+        """Weights, their gradients and activations."""
+        if not ON_GPU:
+            return 0
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        weights = sum(weight.nbytes for weight in self.weights.values())
+        return torch.cuda.max_memory_allocated() - before + weights
+
+
+def seconds_of(step: timing.Call) -> float:
+    wait = torch.cuda.synchronize
+    wait()
+    begin, steps = time.perf_counter(), 0
+    # Each step is waited for, as one whose loss is logged is.
+    while (seconds := time.perf_counter() - begin) < ROUND_SECONDS:
+        step()
+        wait()
+        steps += 1
+    return seconds / max(steps, 1)
+
+
+# The first that matches a kernel's name. Inductor names a kernel after the operators in it.
+KINDS = {
+    "SwiGLU or GELU": r"silu|gelu",
+    "RoPE": r"triton.*_(cos|sin|neg|stack)_",
+    "norms": r"norm|sum_partials|triton.*rsqrt",
+    "other compiled": r"triton",
+    "attention": r"attn|attention|sdpa|fmha|flash|cudnn|softmax",
+    "quantisers": r"quant|amax",
+    "GEMMs": r"nvjet|gemm|cutlass|cublas|splitk|mm$",
+    "copies": r"copy|memcpy|cat|clone",
+    "other": r"",
+}
+
+
+def print_profile(candidate: str, step: timing.Call, seconds: float) -> None:
+    activity = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[activity.CUDA if ON_GPU else activity.CPU]) as profile:
+        step()
+        torch.cuda.synchronize()
+    kinds: dict[str, float] = collections.defaultdict(float)
+    rest = []
+    for event in profile.key_averages():
+        milliseconds = (event.self_device_time_total if ON_GPU else event.self_cpu_time_total) / 1e3
+        kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, event.key, re.IGNORECASE))
+        kinds[kind] += milliseconds
+        if kind not in ("attention", "GEMMs"):
+            rest.append(
+                (milliseconds, event.count, kind, re.sub(r"^void |at::native::", "", event.key)[:150])
+            )
+    shares = ", ".join(f"{kind} {kinds[kind]:.2f}" for kind in sorted(kinds, key=kinds.get, reverse=True))
+    print(f"\n{candidate}, ms: {shares}; step less kernels {1e3 * seconds - sum(kinds.values()):.2f}")
+    for milliseconds, count, kind, name in sorted(rest, reverse=True)[:12]:
+        print(f"  {milliseconds:6.2f} in {count:4} | {kind} | {name}")
+
+
+def run(model: str, tokens: int, arguments: argparse.Namespace) -> bool:
+    torch.compiler.reset()
+    case = Case(model, tokens, 1 if ON_GPU else 32)
+    passed = [timing.survives(name, partial(case.add, name)) for name in arguments.candidates]
+    if arguments.compile_only:
+        return all(passed)
+    timers = {name: partial(seconds_of, step) for name, step in case.steps.items()}
+    seconds = timing._in_alternating_order(timers, timing.ROUNDS)
+    timing.print_header(
+        [f"{model}, {tokens} tokens", "ms", f"x {BASELINE}", "Peak GiB", "dB of y, dx", "Graph breaks"]
+    )
+    for name, notes in case.notes.items():
+        speed = f"{seconds[BASELINE] / seconds[name]:.2f}" if {name, BASELINE} <= seconds.keys() else ""
+        timing.print_row([name, f"{1e3 * seconds[name]:.1f}" if name in seconds else "", speed, *notes])
+    for name in seconds.keys() & arguments.profile:
+        print_profile(name, case.steps[name], seconds[name])
+    return all(passed)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["llama", "flux"])
+    parser.add_argument("--tokens", nargs="+", type=int, help="instead of each model's own lengths")
+    parser.add_argument("--candidates", nargs="+", choices=CANDIDATES, default=USUAL)
+    parser.add_argument(
+        "--profile", nargs="+", choices=CANDIDATES, default=[], help="list these ones' kernels"
+    )
+    parser.add_argument(
+        "--compile-only", action="store_true", help="fill the compiler's cache and time nothing"
+    )
+    arguments = parser.parse_args()
+
+    ours.allow_cpu()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    parallel_state.initialize_model_parallel()
+    if ON_GPU:
+        timing.start()
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+    else:
+        print("No GPU: the models are shrunk, and the figures mean nothing.")
+    torch._dynamo.config.recompile_limit = 64  # every candidate's layers run the same Python code
+    cases = [(model, tokens) for model in arguments.models for tokens in arguments.tokens or MODELS[model][1]]
+    passed = [run(model, tokens, arguments) for model, tokens in cases]
+    sys.exit(not all(passed))
+
+
+if __name__ == "__main__":
+    main()
