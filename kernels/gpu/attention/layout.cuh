@@ -26,7 +26,7 @@ DEVICE_FN int lane_index() { return (int)threadIdx.x % LANES; }
  * register_column(i). */
 DEVICE_FN int register_half(int i) { return i / 2 % LANE_ROWS; }
 DEVICE_FN int register_column(int i) { return i / 4 * 4 * COLUMN_RUN + i % COLUMN_RUN; }
-DEVICE_FN int thread_row() { return LANES == 32 ? lane_index() / 4 : lane_index() % 16; }
+DEVICE_FN int thread_row(int lane = lane_index()) { return LANES == 32 ? lane / 4 : lane % 16; }
 DEVICE_FN int thread_column() {
     return (LANES == 32 ? lane_index() % 4 : lane_index() / 16) * COLUMN_RUN;
 }

@@ -54,3 +54,10 @@ DEVICE_FN void add_atomically(float *to, const float *values) {
     asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(*values) : "memory");
 }
 #endif
+
+/* What is computed from this is not hoisted out of loops, where it would hold on to registers. */
+DEVICE_FN unsigned fresh_thread_index() {
+    unsigned thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+}

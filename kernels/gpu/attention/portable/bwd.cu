@@ -20,6 +20,7 @@ template <int DIM_, int QUERY_TILE_, int KEY_TILE_, int WARPS_, bool GENERAL_> s
     shared_tile<KEY_TILE, DIM> k, v; /* and at the end their gradients */
     shared_tile<QUERY_TILE, DIM> q, dout;
     shared_tile<QUERY_TILE, KEY_TILE> p, ds;
+    block_work work; /* here, since the sums leave no registers for it */
 };
 
 /* A tile of Q and dO; `tile` is negative after the last. */
@@ -73,11 +74,12 @@ DEVICE_FN void compute_ds(const portable_bwd_args *a, Tiles *s, const block_work
                                work->band.seq_q,
                                work->band.seq_k};
     const uint64_t row = scratch_row<Tiles>(a, work, step);
-    const float *stats = a->stats + 2 * row - row % STAT_ROWS + first_row(p);
+    const float *stats =
+        a->stats + 2 * row - row % STAT_ROWS + (first_row(p) + stat_place(thread_row()));
     float lse[STRIPS * LANE_ROWS], row_sums[STRIPS * LANE_ROWS];
 #pragma unroll
     for (int i = 0; i < STRIPS * LANE_ROWS; i++) {
-        const int place = i / LANE_ROWS * 16 + stat_place(thread_row() + i % LANE_ROWS * 8);
+        const int place = i / LANE_ROWS * 16 + stat_place(i % LANE_ROWS * 8);
         lse[i] = stats[place];
         row_sums[i] = stats[STAT_ROWS + place];
     }
@@ -116,7 +118,7 @@ DEVICE_FN void compute_ds(const portable_bwd_args *a, Tiles *s, const block_work
 }
 
 /* Blocks that started earlier have the lower key tiles, so none waits for one that is not running.
- * A whole warp counts a turn, since a branch that divides one would cost the uniform registers. */
+ */
 template <tfan_dtype T, typename Tiles>
 DEVICE_FN void add_dq(const portable_bwd_args *a, Tiles *s, const block_work *work,
                       query_step step) {
@@ -127,8 +129,7 @@ DEVICE_FN void add_dq(const portable_bwd_args *a, Tiles *s, const block_work *wo
     if (a->dq_turns) {
         const int turn = work->tile - band_key_begin(work->band, step.tile * Tiles::QUERY_TILE) /
                                           Tiles::KEY_TILE;
-        while (uniform(warp_index()) == 0 && uniform(atomicAdd(counter, 0)) / LANES < turn)
-            continue;
+        while (threadIdx.x == 0 && atomicAdd(counter, 0) < turn) continue;
         __threadfence();
         __syncthreads();
     }
@@ -137,7 +138,7 @@ DEVICE_FN void add_dq(const portable_bwd_args *a, Tiles *s, const block_work *wo
     if (a->dq_turns) {
         __threadfence();
         __syncthreads();
-        if (uniform(warp_index()) == 0) atomicAdd(counter, 1);
+        if (threadIdx.x == 0) atomicAdd(counter, 1);
     }
 }
 
@@ -175,7 +176,7 @@ DEVICE_FN void take_key_tile(const portable_bwd_args *a, Tiles *s, const block_w
     const portable_problem *p = &a->problem;
     const int key = work->tile * KEY_TILE, kv_head = work->head / a->division.splits;
     const int first_head = work->head * a->division.heads_per_split;
-    const attn_span queries = work->sequence.queries, keys = work->sequence.keys;
+    const attn_span &queries = work->sequence.queries, &keys = work->sequence.keys;
     const mark_word *marks =
         Tiles::GENERAL ? mark_line(&p->marks, work->sequence.index, work->head, work->tile) : NULL;
     /* Turns count on every tile in the band, so then none is skipped. */
@@ -237,7 +238,7 @@ static __global__ void __launch_bounds__(WARPS *LANES) portable_bwd(
         int *number = (int *)&s->ds;
         if (threadIdx.x == 0) *number = atomicAdd(a.blocks_started, 1);
         __syncthreads();
-        block = uniform(*number);
+        block = *number;
     }
     const int repeats = GENERAL ? division->serial_sequences * division->serial_heads : 1;
 #pragma unroll 1
@@ -248,7 +249,9 @@ static __global__ void __launch_bounds__(WARPS *LANES) portable_bwd(
         work.head += repeat % division->serial_heads;
         if (work.tile >= tiles_in_room(work.sequence.keys.room, KEY_TILE)) return;
         if (repeat > 0) __syncthreads();
-        take_key_tile<T>(&a, s, &work);
+        if (threadIdx.x == 0) s->work = work;
+        __syncthreads();
+        take_key_tile<T>(&a, s, &s->work);
     }
 }
 

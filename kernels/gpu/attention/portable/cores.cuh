@@ -51,6 +51,7 @@ DEVICE_FN void start_chunk(chunk_in_flight *chunk, uint16_t *, const uint16_t *f
 
 DEVICE_FN void land_chunk(const chunk_in_flight *chunk, uint16_t *to) { *(uint4 *)to = *chunk; }
 DEVICE_FN void wait_for_copied_chunks() {}
+DEVICE_FN unsigned fresh_thread_index() { return threadIdx.x; }
 
 enum { ATOMIC_FLOATS = 1 };
 DEVICE_FN void add_atomically(float *to, const float *values) { atomicAdd(to, *values); }

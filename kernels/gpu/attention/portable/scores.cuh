@@ -66,9 +66,10 @@ DEVICE_FN void hide_masked(float (&scores)[COUNT], const tfan_attn_matrix *mask,
 template <typename Patch>
 DEVICE_FN void hide_outside_band(Patch &scores, attn_band band, int query, int key) {
     const auto for_strips = [&](auto hide) {
+        const int row = thread_row((int)(fresh_thread_index() % LANES));
 #pragma unroll
         for (int strip = 0; strip < Patch::STRIPS; strip++) {
-            const int upper = query + 16 * strip + thread_row();
+            const int upper = query + 16 * strip + row;
             hide(scores.strips[strip], upper, upper + 8 * LOWER_ROW);
         }
     };

@@ -24,8 +24,8 @@ template <int THREADS, typename Tile> struct tile_copy {
 template <int THREADS, typename Tile, typename Visit>
 DEVICE_FN void for_own_chunks(Tile *tile, global_rows rows, Visit visit) {
     using Copy = tile_copy<THREADS, Tile>;
-    const int row = (int)threadIdx.x / Copy::ROW_CHUNKS,
-              column = (int)threadIdx.x % Copy::ROW_CHUNKS * 8;
+    const unsigned thread = fresh_thread_index();
+    const int row = (int)(thread / Copy::ROW_CHUNKS), column = (int)(thread % Copy::ROW_CHUNKS * 8);
     const int rows_left = column < rows.columns ? rows.rows - row : 0;
     uint16_t *place = rows.first + (row * rows.stride + column);
 #pragma unroll

@@ -23,3 +23,5 @@ DEVICE_FN void add_atomically(float *to, const float *values) {
     float4 *at = (float4 *)to;
     *at = {at->x + values[0], at->y + values[1], at->z + values[2], at->w + values[3]};
 }
+
+DEVICE_FN unsigned fresh_thread_index() { return threadIdx.x; }
