@@ -174,9 +174,8 @@ def make_model(make_spec, config, device="cpu", **options):
         vocab_size=VOCABULARY,
         max_sequence_length=SEQUENCE,
         position_embedding_type="rope",
-        parallel_output=False,
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
-        **options,
+        **{"parallel_output": False} | options,
     )
     return model.to(device, config.params_dtype)
 

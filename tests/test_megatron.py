@@ -140,7 +140,7 @@ def test_cached_keys_give_the_logits_of_the_whole_sequence(on_cpu, model, steps)
     tokens, positions = torch.randint(64, (2, 8)), torch.arange(8).expand(2, -1)
     expected = stock(tokens, positions, causal_mask(8))
     cache = StaticInferenceContext(max_batch_size=2, max_sequence_length=8)
-    cache.config.materialize_only_last_token_logits = False
+    getattr(cache, "config", cache).materialize_only_last_token_logits = False
     for parts in zip(*(t.split(steps, 1) for t in (tokens, positions, expected)), strict=True):
         logits = ours(*parts[:2], None, inference_context=cache, runtime_gather_output=True)
         assert relative_error(logits, parts[2]) < 2e-5

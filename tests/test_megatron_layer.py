@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 pytest.importorskip("megatron.core")
 
 from megatron.core import tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 
 import megatron_models
 from megatron_models import (
@@ -98,6 +99,23 @@ def test_adds_are_fused_without_gradients(on_cpu, mode):
         assert norms_and_adds(lambda: block(x, None)) == (2 * LAYERS + 1, 0)
         assert not block.layers[0](x, None)[0].requires_grad
         assert torch.equal(block(x, None), expected)
+
+
+def test_norms_that_run_ahead_first_wait_for_their_gathered_weights(on_cpu):
+    gpt, order = make_model(gpt_spec, make_config(**LLAMA)), []
+    overlap = dict.fromkeys(
+        ["use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather"], True
+    )
+    wrapped = DistributedDataParallel(gpt.config, DistributedDataParallelConfig(**overlap), gpt)
+    norm = gpt.decoder.layers[1].input_layernorm
+    # A bucket of its own, which makes a note where Megatron's would wait.
+    wrapped.param_to_bucket_group[norm.weight] = bucket = copy.copy(
+        wrapped.param_to_bucket_group[norm.weight]
+    )
+    bucket.finish_param_sync = lambda **_: order.append("wait")
+    norm.forward = lambda *x, **residual: order.append("norm") or type(norm).forward(norm, *x, **residual)
+    assert norms_and_adds(lambda: gpt.decoder(hidden_states(), None)) == (2 * LAYERS + 1, 0)
+    assert order[:2] == ["wait", "norm"]
 
 
 def test_a_copy_of_the_model_runs_its_own_norms_ahead(on_cpu):

@@ -187,7 +187,7 @@ def test_multi_token_prediction_built_from_the_spec_matches_stock(on_cpu):
     gradients = []
     for spec in (stock_spec(config), gpt_spec(config)):
         mtp = get_gpt_mtp_block_spec(config, spec.layer_specs[-1], use_transformer_engine=False)
-        gpt = make_model(lambda _, spec=spec: spec, config, mtp_block_spec=mtp)
+        gpt = make_model(lambda _, spec=spec: spec, config, mtp_block_spec=mtp, parallel_output=True)
         positions, counts = torch.arange(8).expand(2, -1), torch.ones(2, 8)
         gpt(tokens, positions, causal_mask(8), labels=tokens, loss_mask=counts).sum().backward()
         gradients.append([weight.grad for weight in gpt.parameters()])

@@ -53,19 +53,26 @@ class Chain:
             self._link(None if layer.recompute_input_layernorm else layer.input_layernorm, layer.config)
         self._newest = weakref.ref(layer)
 
-    def final_norm(
-        self, build: Callable[..., Module], *, config: TransformerConfig, **options: Any
-    ) -> Module:
-        norm = build(config=config, **options)
-        self._link(norm, config)
+    def close(self, final_norm: Module, config: TransformerConfig) -> None:
+        self._link(final_norm, config)
         self._newest = None
-        return norm
 
     def _link(self, norm: Module | None, config: TransformerConfig) -> None:
         newest = self._newest and self._newest()
         if newest and newest.config is config:
             # Not a submodule: the norm's parameters belong to its own layer.
             object.__setattr__(newest, "next_norm", norm)
+
+
+class FinalNorm:
+    """Gives the norm that `build` makes, as the chain's end. Older releases of Megatron want a class here."""
+
+    def __new__(
+        cls, *, chain: Chain, build: Callable[..., Any], config: TransformerConfig, **options: Any
+    ) -> Any:
+        norm = build(config=config, **options)
+        chain.close(norm, config)
+        return norm
 
 
 class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]

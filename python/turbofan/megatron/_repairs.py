@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.optimizer import distrib_optimizer
-from megatron.core.tensor_parallel import inference_layers, layers, mappings
+from megatron.core.tensor_parallel import inference_layers, layers, mappings, random
 from megatron.core.transformer import multi_latent_attention, multi_token_prediction
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
@@ -76,10 +76,24 @@ def _with_a_step_for_each_parameter(load_state_dict: Callable[..., None]) -> Cal
     return wrapper
 
 
+def _without_engines_fp8_state(init: Callable[..., None]) -> Callable[..., None]:
+    """Up to 0.19, recomputing a norm or an activation takes `fp8=False` for a request to save that state."""
+
+    @functools.wraps(init)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        self.fp8 = False
+
+    return wrapper
+
+
 def repair_megatron() -> None:
     # 0.20 and 0.21 leave it None, and MLA's forward passes it to isinstance.
     if getattr(multi_latent_attention, "QuantizedTensor", _Absent) is None:
         multi_latent_attention.QuantizedTensor = _Absent
+    # 0.16 takes its mock of Transformer Engine for the real one, and passes that to isinstance.
+    if not isinstance(multi_latent_attention.TELinear, type):
+        multi_latent_attention.HAVE_TE = False
     # 0.21's multi-token layer passes isinstance this mock of a class.
     if not isinstance(getattr(inference_layers, "InferenceColumnParallelLinear", _Absent), type):
         multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
@@ -89,6 +103,9 @@ def repair_megatron() -> None:
     layers.get_tensor_model_parallel_group_if_none = _group_without_a_compiled_warning
     for name in _EXCHANGES:
         setattr(mappings, name, _with_a_result_of_its_own(getattr(mappings, name)))
+    if not random.HAVE_TE:
+        checkpoint = random.CheckpointWithoutOutput
+        checkpoint.__init__ = _without_engines_fp8_state(checkpoint.__init__)
     if not distrib_optimizer.HAVE_APEX_OR_TE:
         optimizer = distrib_optimizer.DistributedOptimizer
         optimizer.state_dict = _also_before_any_step(optimizer.state_dict)

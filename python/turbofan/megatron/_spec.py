@@ -17,7 +17,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from ._latent import SplitLatentAttention
-from ._layer import Chain, FusedResidualLayer, fuses_residual_adds
+from ._layer import Chain, FinalNorm, FusedResidualLayer, fuses_residual_adds
 from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider, TurboMXFP4LocalSpecProvider
 from ._settings import refuse, require_quantizing_provider, require_settings, stays_in_bf16
 
@@ -74,7 +74,8 @@ def gpt_spec(
     if config.mtp_num_layers:
         # Megatron builds its multi-token layers from the last spec, and only if that names its own class.
         return TransformerBlockSubmodules(layer_specs=fused[:-1] + layers[-1:], layer_norm=final_norm)
-    return TransformerBlockSubmodules(layer_specs=fused, layer_norm=partial(chain.final_norm, final_norm))
+    last = ModuleSpec(module=FinalNorm, params={"chain": chain, "build": final_norm})
+    return TransformerBlockSubmodules(layer_specs=fused, layer_norm=last)
 
 
 def _spec_of_run(config: TransformerConfig, vp_stage: int | None) -> TransformerBlockSubmodules:
