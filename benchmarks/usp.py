@@ -4,7 +4,7 @@
     torchrun --nproc-per-node 8 benchmarks/usp.py   # every split into Ulysses and ring, on NCCL
 
 Attention is causal, the layout is zigzag and heads have 128 dimensions. Calls take tens of milliseconds and
-more, so they need no CUDA graph. A rank's call is repeated until it has done the whole sequence's work.
+more, so they need no CUDA graph. Of three rounds in alternating order, the median counts.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from torch._C._distributed_c10d import _register_process_group, _unregister_proc
 import timing
 import turbofan
 
-DIM, RING, TARGET = 128, 8, 0.9
+DIM, RING, REPEATS, TARGET = 128, 8, 3, 0.9
 HEADS = [(32, 8), (16, 16)]
 FORWARD_PRODUCTS, BACKWARD_PRODUCTS = 2, 5
 
@@ -62,6 +62,7 @@ def causal_passes(function, q, k, v, dout, **options):
 
 
 def seconds_for(call, repeats):
+    """Of one call, on the slowest rank."""
     begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     if repeats > 1:
         call()  # gets the host ahead, and the ranks in step
@@ -70,7 +71,7 @@ def seconds_for(call, repeats):
         call()
     end.record()
     end.synchronize()
-    seconds = torch.tensor(begin.elapsed_time(end) / 1e3, device="cuda")
+    seconds = torch.tensor(begin.elapsed_time(end) / 1e3 / repeats, device="cuda")
     if dist.is_initialized():
         dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return seconds.item()
@@ -83,7 +84,8 @@ def rates(candidates, ranks, tokens, heads):
         samples = {name: [] for name in candidates}
         for number in range(timing.ROUNDS):
             for name in list(candidates)[:: -1 if number % 2 else 1]:
-                samples[name].append(seconds_for(candidates[name][index], 1 if name == "single" else ranks))
+                repeats, shares = (1, 1) if name == "single" else (REPEATS, ranks)
+                samples[name].append(shares * seconds_for(candidates[name][index], repeats))
         for name, seconds in samples.items():
             found[name].append(products * heads * tokens**2 * DIM / statistics.median(seconds) / 1e12)
     return found
@@ -101,7 +103,7 @@ def one_gpu_case(tokens, heads, kv_heads, device):
     k, v = (normal(tokens // (2 * RING), kv_heads, device).repeat(1, 2 * RING, 1, 1) for _ in "kv")
     *single, expected = causal_passes(turbofan.flash_attn_func, q, k, v, dout)
     calls = {"single": single}
-    groups = [IdleRing(rank, shard(k, rank, RING), shard(v, rank, RING)) for rank in (0, RING // 2, RING - 1)]
+    groups = [IdleRing(rank, shard(k, rank, RING), shard(v, rank, RING)) for rank in (0, RING - 1)]
     try:
         for group in groups:
             _register_process_group(group.group_name, group)

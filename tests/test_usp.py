@@ -1,6 +1,7 @@
 """Attention over 2 and 4 ranks gives what one device does."""
 
 import math
+import os
 import random
 
 import pytest
@@ -228,8 +229,9 @@ def test_random_problems(ranks, device, seed):
         problem = make.dense(2, sum(rooms_q), sum(rooms_k), 2, 1, 16, None, words, **window)
     else:
         problem = make.packed(rooms_q, rooms_k, 2, 1, 16, None, words, **window)
-    check(
-        ranks,
-        [grid],
-        with_same_sequences(problem) if rooms_q == rooms_k and "seqlens" not in words else problem,
-    )
+    if rooms_q == rooms_k and "seqlens" not in words:
+        problem = with_same_sequences(problem)
+    has_gpu_kernels = device == "cuda" or "TURBOFAN_EMULATOR_LIBRARY" in os.environ
+    if has_gpu_kernels and make.dtype != FP32 and seed % 2:
+        problem["backend"] = "portable"
+    check(ranks, [grid], problem)
