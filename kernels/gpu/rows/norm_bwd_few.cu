@@ -6,6 +6,15 @@
 #include "column_sum.cuh"
 #include "norm_bwd.cuh"
 
+enum { UNWANTED = 0xFF };
+
+/* A result's dtype, or UNWANTED. It is read here, since each read at a kernel's end stalls it. */
+DEVICE_FN uint32_t early_dtype(tfan_vector result) {
+    uint32_t dtype = result.data ? (uint32_t)result.dtype : (uint32_t)UNWANTED;
+    forget_origin(&dtype);
+    return dtype;
+}
+
 template <tfan_dtype T, tfan_dtype R, bool CENTRE, int ELEMENTS>
 static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
     norm_bwd_rows(KERNEL_ARGS(norm_bwd_few_args) a) {
@@ -21,6 +30,8 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
     void *dx_start = share_start<T>(&p->dx, share);
     void *dweight_start = settled(vector_start(p->dweight, share));
     void *dbias_start = CENTRE ? settled(vector_start(p->dbias, share)) : dweight_start;
+    const uint32_t dweight_dtype = early_dtype(p->dweight);
+    const uint32_t dbias_dtype = CENTRE ? early_dtype(p->dbias) : (uint32_t)UNWANTED;
     saved_stats *stats = a.stats[job];
     const norm_constants constants = early_constants(&p->norm);
     wait_with_addresses(s_start, dy_start, dsum_start, weight_start, dx_start, dweight_start,
@@ -47,10 +58,12 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
                 make_float4(terms.stats.rstd, terms.stats.mean, terms.shift, 0);
         return;
     }
-    if (CENTRE && p->dbias.data) store_vector_share(dbias_start, p->dbias.dtype, share, dy);
+    if (dbias_dtype != UNWANTED)
+        store_vector_share(dbias_start, (tfan_dtype)dbias_dtype, share, dy);
     UNROLL for (int i = 0; i < ELEMENTS; i++)
         dy[i / N][i % N] *= normalised<CENTRE>(c[i / N][i % N], terms.stats);
-    if (p->dweight.data) store_vector_share(dweight_start, p->dweight.dtype, share, dy);
+    if (dweight_dtype != UNWANTED)
+        store_vector_share(dweight_start, (tfan_dtype)dweight_dtype, share, dy);
 }
 
 template <tfan_dtype T, tfan_dtype R, bool CENTRE>
