@@ -34,14 +34,15 @@ struct Flat<Kernel> {
             {q, k, v, bias, sink, mask, slopes, seed, offsets_q, offsets_k, lengths_q, lengths_k},
             {dropout, scale, causal, window_left, window_right, softcap, bias_before_scale,
              deterministic, std::string(backend), fp8},
-            rest...);
+            std::forward<Rest>(rest)...);
     }
 
     static Result dispatch(const char *name, const Operands &x, const Settings &s, Rest... rest) {
         return dispatched<kernel>(name).call(
             x.q, x.k, x.v, x.bias, x.sink, x.mask, x.slopes, x.seed, x.offsets_q, x.offsets_k,
             x.lengths_q, x.lengths_k, s.dropout, s.scale, s.causal, s.window_left, s.window_right,
-            s.softcap, s.bias_before_scale, s.deterministic, s.backend, s.fp8, rest...);
+            s.softcap, s.bias_before_scale, s.deterministic, s.backend, s.fp8,
+            std::forward<Rest>(rest)...);
     }
 };
 

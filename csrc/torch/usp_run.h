@@ -23,7 +23,7 @@ inline const Backend &checked_backend(const Operands &held, const Settings &s, c
     const Backend &backend = backend_for(problem);
     TORCH_CHECK_NOT_IMPLEMENTED(&backend != &cudnn_backend || g.ring.size == 1,
                                 "backend 'cudnn' cannot run a ring; use ulysses_group alone, or "
-                                "backend 'native' or 'unfused'");
+                                "another backend");
     backend.check(problem);
     return backend;
 }
