@@ -257,6 +257,23 @@ def test_inductor_with_a_cache_that_the_ranks_share(ranks, device, tmp_path):
         assert min(hits if is_warm else misses) > 0
 
 
+def two_independent_collectives():
+    def function(first, residual, second, up, down, weight):
+        a = turbofan.reducescatter_residual_rmsnorm(first, residual, weight, (0, 1))[:2]
+        return a, turbofan.reducescatter_residual_rmsnorm(second @ up @ down, None, weight, (0, 1))[0]
+
+    torch.compiler.reset()
+    shapes = [(3, 256), (2 - dist.get_rank(), 256), (3, 64), (64, 320), (320, 256), (256,)]
+    inputs = [torch.randn(shape) for shape in shapes]
+    with torch.compiler.config.patch(force_disable_caches=True):
+        torch.testing.assert_close(torch.compile(function, fullgraph=True)(*inputs), function(*inputs))
+
+
+def test_inductor_keeps_the_order_of_collectives(ranks):
+    """With these sizes, the order that needs the least memory differs between the ranks."""
+    ranks(2).run(two_independent_collectives)
+
+
 def replay_graphs(cases):
     with peer_memory("cuda"):
         inputs = [own_inputs(case, "cuda") for case in cases]

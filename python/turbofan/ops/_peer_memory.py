@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ._dispatch import call, operator
-from ._group import group_arguments
+from ._group import group_arguments, keep_order_if_compiling
 
 Group = ProcessGroup | Sequence[int]
 
@@ -61,6 +61,7 @@ def name_group(group: Group, x: Tensor) -> tuple[str, int, int]:
     """`(group_name, rank, world_size)`, for a collective on x."""
     if isinstance(group, ProcessGroup):
         return group_arguments("group", group)
+    keep_order_if_compiling()
     named: tuple[str, int, int] = _name_ranks(isinstance(x, Tensor) and x.is_cuda, *_as_ranks(group))
     return named
 
