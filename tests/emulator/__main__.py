@@ -1,4 +1,4 @@
-"""Runs pytest with 16-bit attention and the quantisers on CPU tensors served by the GPU kernels, emulated.
+"""Runs pytest with 16-bit attention, the quantisers and peer memory served by the GPU kernels, emulated.
 
 Other arguments go to pytest, which runs the tests that take a `device` and are not marked `large`, and with
 --cases=N at most N cases of each. The package must have been built, with or without GPU code.
