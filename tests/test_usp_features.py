@@ -30,10 +30,10 @@ def counting_exchanges(grid, function, shard):
     return results, sum(group._get_sequence_number_for_group() for group in groups) - before
 
 
-def compiled_shards(grid, problems, backend):
+def compiled_shards(grid, problems, backend, dynamic=True):
     """All but the first problem must find the graph there. No exchange is dropped or repeated."""
     torch.compiler.reset()
-    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(attend, fullgraph=True, dynamic=dynamic, backend=backend)
     results = []
     for problem in problems:
         shard = own_problem(grid, problem)
@@ -68,13 +68,16 @@ def test_packs_compile_with_a_rank_that_has_no_tokens(ranks, make, grid):
 
 
 def with_a_shared_cache(grid, problems, folder):
-    """No rank may load another's graph, and in the second round each must find its own."""
+    """No rank may load another's graph, and in the second round each must find its own.
+
+    Shapes are static, since Dynamo's names for symbolic sizes, which are part of the key, can vary.
+    """
     no_probing = torch._inductor.config.patch({"cpp.vec_isa_ok": True})
     with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder)), no_probing:
         for is_warm in (False, True):
             clear_caches()
             counters.clear()
-            results = [compiled_shards(grid, [problem], "inductor")[0] for problem in problems]
+            results = [compiled_shards(grid, [problem], "inductor", dynamic=False)[0] for problem in problems]
             hits, misses = (counters["inductor"][f"fxgraph_cache_{kind}"] for kind in ("hit", "miss"))
             assert (hits > 0, misses > 0) == (is_warm, not is_warm), counters
     clear_caches()
@@ -87,6 +90,11 @@ def test_inductor_with_a_warm_cache_and_empty_shards(ranks, make, tmp_path):
     check_compiled(ranks, grid, problems, with_a_shared_cache, tmp_path)
 
 
+def checkpointed(q, **others):
+    """torch restores the generators only of devices that its positional tensors are on."""
+    return checkpoint(lambda q: attend(q=q, **others), q, use_reentrant=False)
+
+
 def other_machinery(grid, problem):
     shard = own_problem(grid, problem)
 
@@ -96,7 +104,7 @@ def other_machinery(grid, problem):
 
     eager = seeded(attend)
     assert "out" in differing(eager, attention_reference.results(attend, **shard)), "the mask repeats"
-    assert not differing(eager, seeded(lambda **given: checkpoint(attend, use_reentrant=False, **given)))
+    assert not differing(eager, seeded(checkpointed))
 
     wide = {name: shard[name].float() for name in "qkv"}
     cast = seeded(torch.autocast(shard["q"].device.type, torch.bfloat16)(attend), **wide)
@@ -128,9 +136,7 @@ def test_checkpointing_autocast_inference_and_double_backward(ranks, make, grid)
 
 def checkpointed_in_a_graph(grid, problems):
     torch.compiler.reset()
-    compiled = torch.compile(
-        lambda **given: checkpoint(attend, use_reentrant=False, **given), fullgraph=True, backend="aot_eager"
-    )
+    compiled = torch.compile(checkpointed, fullgraph=True, backend="aot_eager")
     return [attention_reference.results(compiled, **own_problem(grid, problem)) for problem in problems]
 
 
