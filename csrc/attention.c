@@ -48,7 +48,7 @@ static tfan_status attn_kernels(const tfan_attn_params *fwd, const tfan_attn_bwd
     if (device->kind == TFAN_GPU) return attn_gpu(fwd, bwd, device, memory);
 #endif
     CLAIM_SCRATCH(memory,
-                  bwd ? attn_bwd_cpu_workspace(bwd, device) : attn_fwd_cpu_workspace(device));
+                  bwd ? attn_bwd_cpu_workspace(bwd, device) : attn_fwd_cpu_workspace(fwd, device));
     TRY(check_attn_sequences(fwd));
     if (bwd)
         attn_bwd_cpu(bwd, device, memory.given.data);

@@ -2,6 +2,9 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
+
+#include "cpu/paths.h"
 
 tfan_status explained(const char *format, ...) {
     tfan_status status = {.code = TFAN_RUNTIME};
@@ -16,6 +19,19 @@ const char *dtype_name(tfan_dtype dtype) {
     return dtype == TFAN_F32 ? "float32" : dtype == TFAN_BF16 ? "bfloat16" : "float16";
 }
 
+static tfan_status check_cpu_path(void) {
+    const char *name = getenv(PATH_VARIABLE);
+    const path_number number = named_path(name);
+    REQUIRE(number != PATH_COUNT, TFAN_INVALID,
+            PATH_VARIABLE
+            " is '%.60s'; it must be portable, avx2, avx512, avx512_bf16, amx or empty",
+            name);
+    REQUIRE(number <= best_path(), TFAN_UNSUPPORTED,
+            PATH_VARIABLE " is '%s', but the best path that this machine and build can run is '%s'",
+            path_name(number), path_name(best_path()));
+    return success();
+}
+
 tfan_status check_call(const void *params, const tfan_device *device) {
     REQUIRE(params && device, TFAN_INVALID, "params and device must not be NULL");
     REQUIRE(device->kind == TFAN_CPU || device->kind == TFAN_GPU, TFAN_INVALID,
@@ -25,7 +41,7 @@ tfan_status check_call(const void *params, const tfan_device *device) {
             "this build of turbofan has no GPU code. Put nvcc on PATH, leave TURBOFAN_CPU_ONLY "
             "unset and reinstall: pip install --force-reinstall --no-deps <turbofan's source>");
 #endif
-    return success();
+    return device->kind == TFAN_CPU ? check_cpu_path() : success();
 }
 
 tfan_status check_dtype(const char *name, tfan_dtype dtype) {

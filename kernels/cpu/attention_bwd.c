@@ -1,123 +1,209 @@
-/* The backward: one pass for each owner of results, each of which computes the weights again. With
- * P = exp(score - lse), and D = 0 for a dropped weight, else dropout's gain:
+/* The backward computes the weights again. With P = exp(score - lse), and D = 0 for a dropped
+ * weight, else dropout's gain:
  *
  *     dscore = P * (D * dout.v - row sum)        row sum = dout.out - dlse
  *     dv = transpose(P * D) . dout               dbias = dscore, summed where it broadcasts
- *     dq = scale * (dscore * cap') . k           dk = scale * transpose(dscore * cap') . q */
+ *     dq = scale * (dscore * cap') . k           dk = scale * transpose(dscore * cap') . q
+ *
+ * A task owns what it writes. Given enough key heads, it takes a whole one, and makes dq, dk and dv
+ * with five products for each pair of tiles. Otherwise one pass over spans of queries makes dq and
+ * one over spans of keys makes dk and dv, with seven. Both ways add the same products in the same
+ * order, so they give the same bits. dbias has a pass of its own. */
 #include <math.h>
 #include <string.h>
 
 #include "attention_cpu.h"
 #include "attention_dropout.h"
-#include "elements.h"
-#include "tasks.h"
+#include "attention_scores.h"
 
 typedef struct {
-    const tfan_attn_params *fwd;
+    worker_pool pool;
     const tfan_attn_bwd_params *bwd;
-    worker_tiles *tiles;
-    float *row_sums; /* laid out like lse; set for real queries */
+    float *row_sums;  /* laid out like lse; set for real queries */
+    int64_t key_room; /* how many keys' dk and dv a worker can sum */
 } bwd_job;
 
-static void row_sum_tile(const void *argument, int worker, const sequence *s, row_span queries) {
-    (void)s;
+/* One tile of queries. The rooms have q and dout. */
+typedef struct {
+    tile_room transposed, as_right;
+    float *dq; /* [dim][query] */
+    float lse[TILE], row_sums[TILE];
+} held_queries;
+
+typedef struct {
+    tile_worker w;
+    const bwd_job *job;
+    float *dscores;
+    double *dbias; /* [TILE][TILE] */
+    held_queries held[SPAN_TILES];
+    float *dk, *dv; /* [key][dim], for the task's keys */
+} bwd_worker;
+
+/* Which gradients a walk over tiles makes. */
+typedef struct {
+    bool dq, dk, dv;
+} goals;
+
+static size_t bwd_worker_bytes(const tfan_attn_params *p, int64_t key_room) {
+    return worker_bytes(p, 3, 3 * SPAN_TILES) +
+           sizeof(float) * key_room * (row_pitch(p->dim) + row_pitch(p->dim_v));
+}
+
+static bwd_worker start_bwd_worker(const bwd_job *job, int number) {
+    bwd_worker b = {.w = start_worker(&job->pool, number), .job = job};
+    b.dscores = claim_tile(&b.w);
+    b.dbias = (double *)claim_tile(&b.w);
+    claim_tile(&b.w); /* doubles take two */
+    for (int n = 0; n < SPAN_TILES; n++) {
+        b.held[n].transposed = claim_room(&b.w);
+        b.held[n].as_right = claim_room(&b.w);
+        b.held[n].dq = claim_room(&b.w).qk;
+    }
+    b.dk = b.w.unclaimed;
+    b.dv = b.dk + job->key_room * row_pitch(job->pool.p->dim);
+    return b;
+}
+
+static void row_sum_span(const void *argument, int worker, const sequence *s, row_span queries) {
+    (void)worker, (void)s;
     const bwd_job *job = argument;
-    const tfan_attn_params *p = job->fwd;
-    worker_tiles *t = &job->tiles[worker];
+    const tfan_attn_params *p = job->pool.p;
+    const vector_kernels *vectors = job->pool.path.vectors;
     for (int i = 0; i < queries.count; i++) {
         const int64_t index = stat_index(p, queries) + i;
-        widen(t->held_vo, row_of(&p->out, p->dtype, queries, i), p->dtype, p->dim_v);
-        widen(t->streamed_vo, row_of(&job->bwd->dout, p->dtype, queries, i), p->dtype, p->dim_v);
-        job->row_sums[index] = dot(t->held_vo, t->streamed_vo, p->dim_v) -
-                               (job->bwd->dlse ? job->bwd->dlse[index] : 0);
+        float out[ATTN_MAX_DIM], dout[ATTN_MAX_DIM];
+        vectors->widen(out, row_of(&p->out, p->dtype, queries, i), p->dtype, p->dim_v);
+        vectors->widen(dout, row_of(&job->bwd->dout, p->dtype, queries, i), p->dtype, p->dim_v);
+        job->row_sums[index] =
+            vectors->dot(out, dout, p->dim_v) - (job->bwd->dlse ? job->bwd->dlse[index] : 0);
     }
 }
 
-/* The pass for dk and dv holds keys; the others hold queries. */
-typedef enum { FOR_DQ, FOR_DK_DV, FOR_DBIAS } pass;
-
-/* Loads the streamed side. Leaves dscore * cap' in dscores, or dscore alone for dbias, since the
- * bias joins after the cap. For dv it leaves P * D in scores. */
-static void recompute_tile(const bwd_job *job, worker_tiles *t, const tile_pair *pair, pass goal) {
-    const tfan_attn_params *p = job->fwd;
-    const bool holds_keys = goal == FOR_DK_DV, through_cap = p->softcap > 0 && goal != FOR_DBIAS;
-    const row_span streamed = holds_keys ? pair->queries : pair->keys;
-    const int held_count = holds_keys ? pair->keys.count : pair->queries.count;
-    const int64_t query_step = holds_keys ? TILE : 1, key_step = holds_keys ? 1 : TILE;
-    load_tile(t->streamed_qk, holds_keys ? &p->q : &p->k, p->dtype, streamed, p->dim);
-    load_tile(t->streamed_vo, holds_keys ? &job->bwd->dout : &p->v, p->dtype, streamed, p->dim_v);
-    tile_product(t->scores, t->streamed_qk, tile_width(p->dim), t->held_qk, streamed.count,
-                 held_count, (int)p->dim);
-    tile_product(t->dscores, t->streamed_vo, tile_width(p->dim_v), t->held_vo, streamed.count,
-                 held_count, (int)p->dim_v);
-    const float gain = draw_kept(t->kept, pair);
-
-    const int count = pair->keys.count;
-    for (int i = 0; i < pair->queries.count; i++) {
-        const int64_t index = stat_index(p, pair->queries) + i;
-        const float row_sum = job->row_sums[index];
-        float *scores = t->scores + i * query_step, *dscores = t->dscores + i * query_step;
-        float weights[TILE], cap_slopes[TILE];
-        score_query(weights, cap_slopes, pair, i, scores, key_step);
-        exponentiate(weights, count, p->lse[index]);
-        if (p->dropout > 0)
-            for (int j = 0; j < count; j++) dscores[j * key_step] *= gain * (float)t->kept[i][j];
-        /* Exactly 0 for a hidden key: the dlse of a query that sees none may be NaN. */
-        for (int j = 0; j < count; j++)
-            dscores[j * key_step] =
-                weights[j] == 0 ? 0 : weights[j] * (dscores[j * key_step] - row_sum);
-        if (through_cap)
-            for (int j = 0; j < count; j++) dscores[j * key_step] *= cap_slopes[j];
-        if (holds_keys)
-            for (int j = 0; j < count; j++) scores[j] = weights[j] * gain * (float)t->kept[i][j];
-    }
+static void hold_queries(const bwd_worker *b, held_queries *held, row_span queries, goals wanted) {
+    const tile_worker *w = &b->w;
+    const tfan_attn_params *p = w->p;
+    load_rows(w, w->rows.qk, &p->q, queries, p->dim);
+    load_rows(w, w->rows.vo, &b->job->bwd->dout, queries, p->dim_v);
+    transpose_rows(w, held->transposed.qk, w->rows.qk, queries.count, p->dim);
+    transpose_rows(w, held->transposed.vo, w->rows.vo, queries.count, p->dim_v);
+    if (wanted.dk) copy_as_right(w, held->as_right.qk, w->rows.qk, queries.count, p->dim);
+    if (wanted.dv) copy_as_right(w, held->as_right.vo, w->rows.vo, queries.count, p->dim_v);
+    if (wanted.dq) clear_transposed(held->dq, p->dim);
+    load_statistics(held->lse, p->lse, p, queries);
+    load_statistics(held->row_sums, b->job->row_sums, p, queries);
 }
 
-static void hold_queries(const bwd_job *job, worker_tiles *t, row_span queries) {
-    const tfan_attn_params *p = job->fwd;
-    load_transposed(t->held_qk, &p->q, p->dtype, queries, p->dim);
-    load_transposed(t->held_vo, &job->bwd->dout, p->dtype, queries, p->dim_v);
+typedef struct {
+    left_operand k, v;
+} loaded_keys;
+
+static loaded_keys load_keys(const tile_worker *w, row_span keys) {
+    return (loaded_keys){load_rows(w, w->rows.qk, &w->p->k, keys, w->p->dim),
+                         load_rows(w, w->rows.vo, &w->p->v, keys, w->p->dim_v)};
 }
 
-static void dq_tile(const void *argument, int worker, const sequence *s, row_span queries) {
-    const bwd_job *job = argument;
-    const tfan_attn_params *p = job->fwd;
-    worker_tiles *t = &job->tiles[worker];
+/* The bias joins after the cap, so its gradient leaves cap' out. */
+typedef enum { NO_DSCORES, DSCORES, DSCORES_THROUGH_CAP } dscore_kind;
 
-    hold_queries(job, t, queries);
-    clear_tile(t->result_qk, p->dim);
-    for (tile_pair pair = {p, s, .queries = queries}; next_keys(&pair);) {
-        recompute_tile(job, t, &pair, FOR_DQ);
-        tile_add_transposed_product(t->result_qk, t->dscores, t->streamed_qk, queries.count,
-                                    tile_width(p->dim), pair.keys.count);
-    }
-    store_tile(&job->bwd->dq, p->dtype, queries, t->result_qk, p->dim, p->scale);
+/* Leaves P, or 0 where dropped, in the worker's scores. */
+static score_tile recompute_pair(const bwd_worker *b, const tile_pair *pair, loaded_keys keys,
+                                 const held_queries *held, dscore_kind kind) {
+    const tile_worker *w = &b->w;
+    const score_tile tile = score_pair(w, pair, keys.k, held->transposed.qk);
+    if (kind != NO_DSCORES)
+        w->product(&(tile_product){b->dscores, keys.v, held->transposed.vo, PITCH, pair->keys.count,
+                                   pair->queries.count, (int)w->p->dim_v, false});
+    const bool capped = kind == DSCORES_THROUGH_CAP && w->p->softcap > 0;
+    const score_gradient gradient = {b->dscores, held->row_sums, capped ? w->cap_slopes : NULL};
+    w->vectors->recompute_weights(&tile, held->lse, kind != NO_DSCORES ? &gradient : NULL);
+    return tile;
 }
 
-static void dk_dv_tile(const void *argument, int worker, const sequence *s, row_span keys) {
-    const bwd_job *job = argument;
-    const tfan_attn_params *p = job->fwd;
-    const tfan_attn_tensor *dk = &job->bwd->dk, *dv = &job->bwd->dv;
-    worker_tiles *t = &job->tiles[worker];
-    const int group = (int)(p->heads / p->kv_heads);
+/* sums[key][dim] += weights[key][query] . rows[query][dim] */
+static void add_to_keys(const tile_worker *w, float *sums, const tile_pair *pair,
+                        left_operand weights, const float *rows, int64_t dim) {
+    w->product(&(tile_product){sums, weights, rows, row_pitch(dim), pair->keys.count, (int)dim,
+                               pair->queries.count, true});
+}
 
-    load_transposed(t->held_qk, &p->k, p->dtype, keys, p->dim);
-    load_transposed(t->held_vo, &p->v, p->dtype, keys, p->dim_v);
-    clear_tile(t->result_qk, p->dim);
-    clear_tile(t->result_vo, p->dim_v);
-    for (int head = keys.head * group; head < (keys.head + 1) * group; head++) {
-        for (tile_pair pair = {p, s, .keys = keys}; next_queries(&pair, head);) {
-            recompute_tile(job, t, &pair, FOR_DK_DV);
-            if (dk->data)
-                tile_add_transposed_product(t->result_qk, t->dscores, t->streamed_qk, keys.count,
-                                            tile_width(p->dim), pair.queries.count);
-            if (dv->data)
-                tile_add_transposed_product(t->result_vo, t->scores, t->streamed_vo, keys.count,
-                                            tile_width(p->dim_v), pair.queries.count);
+/* Writes dq for a span of queries, and adds its share to the sums for `keys`. */
+static void visit_queries(bwd_worker *b, const sequence *s, row_span queries, row_span keys,
+                          goals wanted) {
+    const tile_worker *w = &b->w;
+    const tfan_attn_params *p = w->p;
+    key_walk walk = {p, s, queries, .keys = keys};
+    bool more = next_keys(&walk);
+    if (!more && !wanted.dq) return;
+    for (int n = 0; n * TILE < queries.count; n++)
+        hold_queries(b, &b->held[n], tile_of(queries, n), wanted);
+
+    const dscore_kind kind = wanted.dq || wanted.dk ? DSCORES_THROUGH_CAP : NO_DSCORES;
+    for (; more; more = next_keys(&walk)) {
+        const loaded_keys loaded = load_keys(w, walk.tile);
+        const left_operand k_transposed =
+            wanted.dq ? transposed_left(w, w->rows.qk, walk.tile.count, p->dim) : loaded.k;
+        const int64_t key = walk.tile.first - keys.first;
+        for (int i = 0; i < walk.count; i++) {
+            const tile_pair *pair = &walk.pairs[i];
+            const held_queries *held = &b->held[walk.numbers[i]];
+            const score_tile tile = recompute_pair(b, pair, loaded, held, kind);
+            if (wanted.dv)
+                add_to_keys(w, b->dv + key * row_pitch(p->dim_v), pair,
+                            weights_as_left(w, w->scores, &tile), held->as_right.vo, p->dim_v);
+            if (wanted.dk)
+                add_to_keys(w, b->dk + key * row_pitch(p->dim), pair,
+                            weights_as_left(w, b->dscores, &tile), held->as_right.qk, p->dim);
+            if (wanted.dq)
+                w->product(&(tile_product){
+                    held->dq, k_transposed, weights_as_right(w, b->dscores, &tile), PITCH,
+                    (int)p->dim, pair->queries.count, pair->keys.count, true});
         }
     }
-    if (dk->data) store_tile(dk, p->dtype, keys, t->result_qk, p->dim, p->scale);
-    if (dv->data) store_tile(dv, p->dtype, keys, t->result_vo, p->dim_v, 1);
+    for (int n = 0; wanted.dq && n < tile_count(queries); n++)
+        store_transposed(w, &b->job->bwd->dq, tile_of(queries, n), b->held[n].dq, p->dim, p->scale);
+}
+
+/* Visits every query of the keys' group of heads, and writes dk and dv. */
+static void visit_keys(bwd_worker *b, const sequence *s, row_span keys, bool with_dq) {
+    const tfan_attn_params *p = b->w.p;
+    const tfan_attn_bwd_params *bwd = b->job->bwd;
+    const goals wanted = {with_dq, bwd->dk.data != NULL, bwd->dv.data != NULL};
+    const int group = (int)(p->heads / p->kv_heads), height = SPAN_TILES * TILE;
+    const size_t column_bytes = sizeof(float) * round_up(keys.count, TILE_STEP);
+    if (wanted.dk) memset(b->dk, 0, column_bytes * row_pitch(p->dim));
+    if (wanted.dv) memset(b->dv, 0, column_bytes * row_pitch(p->dim_v));
+    for (int head = keys.head * group; head < (keys.head + 1) * group; head++)
+        for (int query = 0; query < s->queries.room; query += height)
+            visit_queries(b, s, part_of(all_rows(s, s->queries, head), query, height), keys,
+                          wanted);
+    if (wanted.dk) store_rows(&b->w, &bwd->dk, keys, b->dk, p->dim, p->scale);
+    if (wanted.dv) store_rows(&b->w, &bwd->dv, keys, b->dv, p->dim_v, dropout_gain(p));
+}
+
+static void dq_span(const void *job, int worker, const sequence *s, row_span queries) {
+    bwd_worker b = start_bwd_worker(job, worker);
+    const row_span keys = all_rows(s, s->keys, kv_head_of(b.w.p, queries.head));
+    visit_queries(&b, s, queries, keys, (goals){.dq = true});
+    finish_worker(&b.w);
+}
+
+static void dk_dv_span(const void *job, int worker, const sequence *s, row_span keys) {
+    bwd_worker b = start_bwd_worker(job, worker);
+    visit_keys(&b, s, keys, false);
+    finish_worker(&b.w);
+}
+
+/* One key head of one sequence, or of a whole packed batch and the padding around it. */
+static void whole_head_task(const void *job, int64_t task, int worker) {
+    bwd_worker b = start_bwd_worker(job, worker);
+    const tfan_attn_params *p = b.w.p;
+    const int first = attn_is_packed(p) ? -1 : (int)(task / p->kv_heads);
+    const int last = attn_is_packed(p) ? (int)p->batch : first;
+    for (int number = first; number <= last; number++) {
+        const sequence s = sequence_of(p, number);
+        visit_keys(&b, &s, all_rows(&s, s.keys, (int)(task % p->kv_heads)), true);
+    }
+    finish_worker(&b.w);
 }
 
 /* A task's share of one dimension of the scores: it sums over those from `begin` up to `end`, into
@@ -141,20 +227,19 @@ static share take_share(int64_t *task, int64_t stride, int64_t size, int step) {
 }
 
 /* Adds one head of one sequence to the worker's sums. */
-static void add_to_dbias(const bwd_job *job, worker_tiles *t, const sequence *s, int head,
-                         share queries, share keys) {
-    tile_pair pair = {.p = job->fwd, .s = s};
+static void add_to_dbias(bwd_worker *b, const sequence *s, int head, share queries, share keys) {
+    tile_pair pair = {.p = b->w.p, .s = s};
     for (int query = queries.begin; query < queries.end; query += TILE) {
         pair.queries = real_rows(s, s->queries, head, query, queries.end);
         for (int key = keys.begin; key < keys.end; key += TILE) {
-            pair.keys = real_rows(s, s->keys, kv_head_of(job->fwd, head), key, keys.end);
+            pair.keys = real_rows(s, s->keys, kv_head_of(pair.p, head), key, keys.end);
             if (!any_visible(&pair)) continue;
-            hold_queries(job, t, pair.queries);
-            recompute_tile(job, t, &pair, FOR_DBIAS);
+            hold_queries(b, b->held, pair.queries, (goals){0});
+            recompute_pair(b, &pair, load_keys(&b->w, pair.keys), b->held, DSCORES);
             for (int i = 0; i < pair.queries.count; i++)
                 for (int j = 0; j < pair.keys.count; j++)
-                    t->dbias[queries.cells > 1 ? i : 0][keys.cells > 1 ? j : 0] +=
-                        t->dscores[j * TILE + i];
+                    b->dbias[(queries.cells > 1 ? i * TILE : 0) + (keys.cells > 1 ? j : 0)] +=
+                        b->dscores[j * PITCH + i];
         }
     }
 }
@@ -168,33 +253,34 @@ static int64_t dbias_task_count(const tfan_attn_params *p, const tfan_attn_matri
 
 static void dbias_task(const void *argument, int64_t task, int worker) {
     const bwd_job *job = argument;
-    const tfan_attn_params *p = job->fwd;
+    const tfan_attn_params *p = job->pool.p;
     const tfan_attn_matrix *dbias = &job->bwd->dbias;
-    worker_tiles *t = &job->tiles[worker];
+    bwd_worker b = start_bwd_worker(job, worker);
     const share keys = take_share(&task, dbias->key_stride, p->seq_k, TILE);
     const share queries = take_share(&task, dbias->query_stride, p->seq_q, TILE);
     const share heads = take_share(&task, dbias->head_stride, p->heads, 1);
     const share batch = take_share(&task, dbias->batch_stride, p->batch, 1);
 
-    memset(t->dbias, 0, queries.cells * sizeof t->dbias[0]);
+    memset(b.dbias, 0, sizeof(double) * queries.cells * TILE);
     for (int number = batch.begin; number < batch.end; number++) {
         const sequence s = sequence_of(p, number);
         for (int head = heads.begin; head < heads.end; head++)
-            add_to_dbias(job, t, &s, head, queries, keys);
+            add_to_dbias(&b, &s, head, queries, keys);
     }
     float *corner = (float *)dbias->data +
                     attn_matrix_offset(dbias, batch.begin, heads.begin, queries.begin, keys.begin);
     for (int i = 0; i < queries.cells; i++)
         for (int j = 0; j < keys.cells; j++)
             corner[attn_matrix_offset(dbias, 0, 0, i, j)] =
-                (float)(t->dbias[i][j] * bias_factor(p));
+                (float)(b.dbias[i * TILE + j] * bias_factor(p));
+    finish_worker(&b.w);
 }
 
 /* The sink is a key whose value is 0, so its dscore is -P * row sum. */
 static void dsink_task(const void *argument, int64_t head, int worker) {
     (void)worker;
     const bwd_job *job = argument;
-    const tfan_attn_params *p = job->fwd;
+    const tfan_attn_params *p = job->pool.p;
     const float sink = p->sink[head];
     double sum = 0;
     for (int number = 0; number < p->batch && sink != -INFINITY; number++) {
@@ -206,17 +292,40 @@ static void dsink_task(const void *argument, int64_t head, int worker) {
     job->bwd->dsink[head] = (float)sum;
 }
 
+static int64_t key_head_count(const tfan_attn_params *p) {
+    return attn_tensor_batch(p) * p->kv_heads;
+}
+
+/* Whether rounds of whole heads, with idle workers in the last, cost less than two passes. With no
+ * more workers than heads, their sums are at most one fp32 copy of dk and dv. */
+static bool takes_whole_heads(const tfan_attn_bwd_params *p, const tfan_device *device) {
+    const int64_t heads = key_head_count(&p->fwd), workers = worker_count(device);
+    return p->dq.data && (p->dk.data || p->dv.data) && heads >= workers &&
+           5 * round_up(heads, workers) <= 7 * heads;
+}
+
+static int64_t key_room(const tfan_attn_bwd_params *p, const tfan_device *device) {
+    return takes_whole_heads(p, device) ? round_up(p->fwd.seq_k, TILE) : SPAN_TILES * TILE;
+}
+
 size_t attn_bwd_cpu_workspace(const tfan_attn_bwd_params *p, const tfan_device *device) {
-    return attn_fwd_cpu_workspace(device) +
+    return worker_count(device) * bwd_worker_bytes(&p->fwd, key_room(p, device)) +
            sizeof(float) * attn_tensor_batch(&p->fwd) * p->fwd.heads * p->fwd.seq_q;
 }
 
 void attn_bwd_cpu(const tfan_attn_bwd_params *p, const tfan_device *device, void *workspace) {
-    worker_tiles *tiles = workspace;
-    const bwd_job job = {&p->fwd, p, tiles, (float *)(tiles + worker_count(device))};
-    run_tiles(&p->fwd, device, QUERY_TILES, row_sum_tile, &job);
-    if (p->dq.data) run_tiles(&p->fwd, device, QUERY_TILES, dq_tile, &job);
-    if (p->dk.data || p->dv.data) run_tiles(&p->fwd, device, KEY_TILES, dk_dv_tile, &job);
-    if (p->dbias.data) run_tasks(device, dbias_task_count(&p->fwd, &p->dbias), dbias_task, &job);
-    if (p->dsink) run_tasks(device, p->fwd.heads, dsink_task, &job);
+    const tfan_attn_params *fwd = &p->fwd;
+    const int64_t keys = key_room(p, device);
+    const worker_pool pool = {fwd, chosen_path(), workspace, bwd_worker_bytes(fwd, keys)};
+    float *row_sums = (float *)(pool.memory + worker_count(device) * pool.worker_bytes);
+    const bwd_job job = {pool, p, row_sums, keys};
+    run_spans(fwd, device, QUERY_TILES, row_sum_span, &job);
+    if (takes_whole_heads(p, device)) {
+        run_tasks(device, key_head_count(fwd), whole_head_task, &job);
+    } else {
+        if (p->dq.data) run_spans(fwd, device, QUERY_TILES, dq_span, &job);
+        if (p->dk.data || p->dv.data) run_spans(fwd, device, KEY_TILES, dk_dv_span, &job);
+    }
+    if (p->dbias.data) run_tasks(device, dbias_task_count(fwd, &p->dbias), dbias_task, &job);
+    if (p->dsink) run_tasks(device, fwd->heads, dsink_task, &job);
 }

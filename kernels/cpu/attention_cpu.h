@@ -1,11 +1,11 @@
-/* Attention on the CPU, in fp32 and in memory linear in the sequence. The params have been checked.
- * A task owns what it writes and sums it in a fixed order, so results do not depend on the number
- * of threads. */
+/* Attention on the CPU, with fp32 sums and in memory linear in the sequence. The params have been
+ * checked. A task owns what it writes and sums it in a fixed order, so results do not depend on the
+ * number of threads. */
 #pragma once
 
 #include "common.h"
 
-size_t attn_fwd_cpu_workspace(const tfan_device *device);
+size_t attn_fwd_cpu_workspace(const tfan_attn_params *p, const tfan_device *device);
 void attn_fwd_cpu(const tfan_attn_params *p, const tfan_device *device, void *workspace);
 
 size_t attn_bwd_cpu_workspace(const tfan_attn_bwd_params *p, const tfan_device *device);

@@ -1,10 +1,10 @@
 /* Dropout's decisions for a tile of weights. */
 #pragma once
 
-#include "attention_scores.h"
+#include "attention_tiles.h"
 
-/* Philox's counters are laid over squares of this many queries and keys. */
-enum { DROPOUT_BLOCK = 16 };
+/* kept[key][query], a tile, gets all ones where the query keeps the key, else 0. */
+void draw_kept(uint32_t *kept, const tile_pair *pair);
 
-/* kept[i][j] = whether query i keeps key j. Returns the gain of a kept weight. */
-float draw_kept(uint8_t kept[TILE][TILE], const tile_pair *pair);
+/* The gain of a kept weight: 1 without dropout. */
+float dropout_gain(const tfan_attn_params *p);

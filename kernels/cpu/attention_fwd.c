@@ -1,105 +1,105 @@
-/* The forward: a task holds a tile of queries and keeps a running softmax over their keys. */
+/* The forward: a task holds a span of queries and keeps a running softmax over their keys. */
 #include <math.h>
 #include <string.h>
 
 #include "attention_cpu.h"
 #include "attention_dropout.h"
-#include "elements.h"
-#include "tasks.h"
+#include "attention_scores.h"
 
+/* One tile of queries. */
 typedef struct {
-    const tfan_attn_params *p;
-    worker_tiles *tiles;
-} fwd_job;
+    float *q, *out; /* [dim][query] */
+    running_softmax softmax;
+} held_queries;
 
-/* One query's largest logit so far, and its sum of exp(logit - top). */
-typedef struct {
-    float top;
-    double sum;
-} running_softmax;
-
-/* scores[key][query] = q.k, for the held queries. */
-static void multiply_by_keys(worker_tiles *t, const tile_pair *pair) {
-    const tfan_attn_params *p = pair->p;
-    load_tile(t->streamed_qk, &p->k, p->dtype, pair->keys, p->dim);
-    tile_product(t->scores, t->streamed_qk, tile_width(p->dim), t->held_qk, pair->keys.count,
-                 pair->queries.count, (int)p->dim);
+static void hold_queries(tile_worker *w, held_queries *held, row_span queries) {
+    const tfan_attn_params *p = w->p;
+    const tile_room room = claim_room(w);
+    held->q = room.qk;
+    held->out = room.vo;
+    if (queries.count == 0) return;
+    load_rows(w, w->rows.qk, &p->q, queries, p->dim);
+    transpose_rows(w, held->q, w->rows.qk, queries.count, p->dim);
+    clear_transposed(held->out, p->dim_v);
+    /* The sink is each row's first logit. */
+    const float sink = p->sink ? p->sink[queries.head] : -INFINITY;
+    for (int i = 0; i < TILE; i++) {
+        held->softmax.top[i] = sink;
+        held->softmax.sum[i] = sink != -INFINITY;
+    }
 }
 
-/* Turns query i's products into weights relative to its new top, and rescales what it has summed.
- * Dropout comes after the sum, and its gain is left for the end. */
-static void weigh_keys(worker_tiles *t, const tile_pair *pair, int i, running_softmax *row) {
-    const int count = pair->keys.count;
-    float scores[TILE], cap_slopes[TILE], top = row->top;
-    score_query(scores, cap_slopes, pair, i, t->scores + i, TILE);
-    for (int j = 0; j < count; j++) top = scores[j] > top ? scores[j] : top;
-    if (top != row->top) {
-        const float decay = expf(row->top - top);
-        row->top = top;
-        row->sum *= decay;
-        scale_row(t->result_vo, i, pair->p->dim_v, decay);
+static void add_keys(const tile_worker *w, const key_walk *walk, held_queries *all_held) {
+    const tfan_attn_params *p = w->p;
+    const left_operand k = load_rows(w, w->rows.qk, &p->k, walk->tile, p->dim);
+    load_rows(w, w->rows.vo, &p->v, walk->tile, p->dim_v);
+    const left_operand v = transposed_left(w, w->rows.vo, walk->tile.count, p->dim_v);
+    for (int i = 0; i < walk->count; i++) {
+        const tile_pair *pair = &walk->pairs[i];
+        held_queries *held = &all_held[walk->numbers[i]];
+        const score_tile tile = score_pair(w, pair, k, held->q);
+        w->vectors->advance_softmax(&tile, &held->softmax, held->out, (int)p->dim_v);
+        w->product(&(tile_product){held->out, v, weights_as_right(w, tile.scores, &tile), PITCH,
+                                   (int)p->dim_v, pair->queries.count, pair->keys.count, true});
     }
-    exponentiate(scores, count, top);
-    row->sum += total(scores, count);
-    for (int j = 0; j < count; j++) t->scores[j * TILE + i] = scores[j] * (float)t->kept[i][j];
+}
+
+static void write_results(const tile_worker *w, const held_queries *held, row_span queries) {
+    const tfan_attn_params *p = w->p;
+    const float gain = dropout_gain(p);
+    float *lse = p->lse + stat_index(p, queries), factors[TILE];
+    for (int i = 0; i < queries.count; i++) {
+        const double sum = held->softmax.sum[i];
+        lse[i] = (float)(held->softmax.top[i] + log(sum));
+        factors[i] = sum == 0 ? 0 : (float)(gain / sum);
+    }
+    for (int i = 0; i < queries.padding; i++) lse[queries.count + i] = -INFINITY;
+    for (int column = 0; column < p->dim_v; column++)
+        for (int i = 0; i < queries.count; i++) held->out[column * PITCH + i] *= factors[i];
+    store_transposed(w, &p->out, queries, held->out, p->dim_v, 1);
 }
 
 /* A second walk over the keys, now that lse is known. */
-static void write_probs(const tfan_attn_params *p, worker_tiles *t, const sequence *s,
-                        row_span queries) {
-    const float *lse = p->lse + stat_index(p, queries);
-    float *probs = p->probs + stat_index(p, queries) * p->seq_k;
-    memset(probs, 0, sizeof(float) * (queries.count + queries.padding) * p->seq_k);
-    for (tile_pair pair = {p, s, .queries = queries}; next_keys(&pair);) {
-        multiply_by_keys(t, &pair);
-        const float gain = draw_kept(t->kept, &pair);
-        for (int i = 0; i < queries.count; i++) {
-            float scores[TILE], cap_slopes[TILE];
-            score_query(scores, cap_slopes, &pair, i, t->scores + i, TILE);
-            exponentiate(scores, pair.keys.count, lse[i]);
-            for (int j = 0; j < pair.keys.count; j++)
-                probs[i * p->seq_k + pair.keys.first + j] = scores[j] * gain * (float)t->kept[i][j];
+static void write_probs(const tile_worker *w, key_walk walk, const held_queries *held) {
+    const tfan_attn_params *p = w->p;
+    memset(p->probs + stat_index(p, walk.queries) * p->seq_k, 0,
+           sizeof(float) * (walk.queries.count + walk.queries.padding) * p->seq_k);
+    while (next_keys(&walk)) {
+        const left_operand k = load_rows(w, w->rows.qk, &p->k, walk.tile, p->dim);
+        for (int n = 0; n < walk.count; n++) {
+            const tile_pair *pair = &walk.pairs[n];
+            score_tile tile = score_pair(w, pair, k, held[walk.numbers[n]].q);
+            tile.coarse = false;
+            float lse[TILE];
+            load_statistics(lse, p->lse, p, pair->queries);
+            w->vectors->recompute_weights(&tile, lse, NULL);
+            float *probs = p->probs + stat_index(p, pair->queries) * p->seq_k + pair->keys.first;
+            for (int i = 0; i < pair->queries.count; i++)
+                for (int j = 0; j < pair->keys.count; j++)
+                    probs[i * p->seq_k + j] = tile.scores[j * PITCH + i] * tile.gain;
         }
     }
 }
 
-static void fwd_tile(const void *argument, int worker, const sequence *s, row_span queries) {
-    const fwd_job *job = argument;
-    const tfan_attn_params *p = job->p;
-    worker_tiles *t = &job->tiles[worker];
-
-    /* The sink is each row's first logit. */
-    const float sink = p->sink ? p->sink[queries.head] : -INFINITY;
-    running_softmax rows[TILE];
-    for (int i = 0; i < queries.count; i++) rows[i] = (running_softmax){sink, sink != -INFINITY};
-    load_transposed(t->held_qk, &p->q, p->dtype, queries, p->dim);
-    clear_tile(t->result_vo, p->dim_v);
-
-    float gain = 1;
-    for (tile_pair pair = {p, s, .queries = queries}; next_keys(&pair);) {
-        multiply_by_keys(t, &pair);
-        gain = draw_kept(t->kept, &pair);
-        for (int i = 0; i < queries.count; i++) weigh_keys(t, &pair, i, &rows[i]);
-        load_tile(t->streamed_vo, &p->v, p->dtype, pair.keys, p->dim_v);
-        tile_add_transposed_product(t->result_vo, t->scores, t->streamed_vo, queries.count,
-                                    tile_width(p->dim_v), pair.keys.count);
-    }
-
-    float *lse = p->lse + stat_index(p, queries);
-    for (int i = 0; i < queries.count; i++) {
-        lse[i] = (float)(rows[i].top + log(rows[i].sum));
-        scale_row(t->result_vo, i, p->dim_v, rows[i].sum == 0 ? 0 : (float)(gain / rows[i].sum));
-    }
-    for (int i = 0; i < queries.padding; i++) lse[queries.count + i] = -INFINITY;
-    store_tile(&p->out, p->dtype, queries, t->result_vo, p->dim_v, 1);
-    if (p->probs) write_probs(p, t, s, queries);
+static void fwd_span(const void *pool, int worker, const sequence *s, row_span queries) {
+    tile_worker w = start_worker(pool, worker);
+    const tfan_attn_params *p = w.p;
+    const key_walk start = {p, s, queries,
+                            .keys = all_rows(s, s->keys, kv_head_of(p, queries.head))};
+    const int tiles = tile_count(queries);
+    held_queries held[SPAN_TILES];
+    for (int n = 0; n < tiles; n++) hold_queries(&w, &held[n], tile_of(queries, n));
+    for (key_walk walk = start; next_keys(&walk);) add_keys(&w, &walk, held);
+    for (int n = 0; n < tiles; n++) write_results(&w, &held[n], tile_of(queries, n));
+    if (p->probs) write_probs(&w, start, held);
+    finish_worker(&w);
 }
 
-size_t attn_fwd_cpu_workspace(const tfan_device *device) {
-    return worker_count(device) * sizeof(worker_tiles);
+size_t attn_fwd_cpu_workspace(const tfan_attn_params *p, const tfan_device *device) {
+    return worker_count(device) * worker_bytes(p, 0, SPAN_TILES);
 }
 
 void attn_fwd_cpu(const tfan_attn_params *p, const tfan_device *device, void *workspace) {
-    const fwd_job job = {p, workspace};
-    run_tiles(p, device, QUERY_TILES, fwd_tile, &job);
+    const worker_pool pool = {p, chosen_path(), workspace, worker_bytes(p, 0, SPAN_TILES)};
+    run_spans(p, device, QUERY_TILES, fwd_span, &pool);
 }

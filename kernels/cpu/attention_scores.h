@@ -1,29 +1,34 @@
 /* Which tiles of queries and keys meet, and their scores when they do. */
 #pragma once
 
-#include "attention_tiles.h"
-
-/* Both spans start at multiples of DROPOUT_BLOCK. */
-typedef struct {
-    const tfan_attn_params *p;
-    const sequence *s;
-    row_span queries, keys;
-} tile_pair;
+#include "attention_operands.h"
 
 /* Whether the band and the mask leave any of the keys to any of the queries. */
 bool any_visible(const tile_pair *pair);
 
-/* Moves to the next tile of keys that the queries see, if there is one. Start with no keys. */
-bool next_keys(tile_pair *pair);
+/* A walk over the tiles of `keys` that a span of queries sees. Set the first four fields. */
+typedef struct {
+    const tfan_attn_params *p;
+    const sequence *s;
+    row_span queries, keys;
 
-/* Likewise for the queries of one head that see the keys. */
-bool next_queries(tile_pair *pair, int head);
+    row_span tile;           /* the current keys */
+    int count;               /* how many tiles of the queries see them */
+    int numbers[SPAN_TILES]; /* which */
+    tile_pair pairs[SPAN_TILES];
+} key_walk;
 
-/* The scores of the pair's query `i`, from its products q.k, which lie `step` apart. They are -inf
- * where hidden, and from the last key to a whole TILE_COLUMN_STEP. With a softcap, `cap_slopes`
- * gets the cap's derivative at each key. */
-void score_query(float scores[TILE], float cap_slopes[TILE], const tile_pair *pair, int i,
-                 const float *products, int64_t step);
+/* Moves to the next tile, if there is one. */
+bool next_keys(key_walk *walk);
+
+/* Leaves the pair's scores in w->scores, with every option applied, from its loaded keys and its
+ * transposed queries. A softcap also leaves its derivatives in w->cap_slopes. */
+score_tile score_pair(const tile_worker *w, const tile_pair *pair, left_operand keys,
+                      const float *queries);
+
+/* One float for each real query of the tile, and zeros up to TILE. */
+void load_statistics(float to[TILE], const float *from, const tfan_attn_params *p,
+                     row_span queries);
 
 static inline float bias_factor(const tfan_attn_params *p) {
     return p->bias_before_scale ? p->scale : 1;

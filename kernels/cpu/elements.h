@@ -1,13 +1,98 @@
-/* Runs of stored elements to and from fp32, and sums over them. */
+/* Runs of stored elements to and from fp32, and sums over them. They are inline so that each path
+ * compiles them for its own instruction set, with the same results. */
 #pragma once
+
+#include <string.h>
 
 #include "common.h"
 
-void widen(float *restrict to, const void *restrict from, tfan_dtype dtype, int64_t count);
+enum { PARTS = 32 };
+
+/* fp32's exponent bias is 112 more than fp16's. */
+#define F16_REBIAS (112u << 23)
+
+typedef union {
+    float value;
+    uint32_t bits;
+} float_word;
+
+static inline float float_of(uint32_t bits) { return (float_word){.bits = bits}.value; }
+static inline uint32_t bits_of(float value) { return (float_word){.value = value}.bits; }
+
+static inline float widen_f16(uint16_t half) {
+    const uint32_t magnitude = half & 0x7FFFu;
+    const uint32_t normal = (magnitude << 13) + (magnitude >= 0x7C00u ? 2 : 1) * F16_REBIAS;
+    const uint32_t subnormal = bits_of((float)(int32_t)magnitude * 0x1p-24f);
+    return float_of((uint32_t)(half & 0x8000u) << 16 | (magnitude < 0x400u ? subnormal : normal));
+}
+
+static inline uint16_t narrow_f16(float value) {
+    const uint32_t bits = bits_of(value), magnitude = bits & 0x7FFFFFFFu;
+    /* Adding 0.5 lines fp16's subnormal step up with fp32's last bit, so the adder rounds. */
+    const uint32_t subnormal = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
+    const uint32_t normal = (magnitude - F16_REBIAS + 0xFFFu + (magnitude >> 13 & 1)) >> 13;
+    const uint32_t half = magnitude > 0x7F800000u          ? 0x7E00u
+                          : magnitude >= bits_of(65520.0f) ? 0x7C00u
+                          : magnitude < bits_of(0x1p-14f)  ? subnormal
+                                                           : normal;
+    return (uint16_t)((bits >> 16 & 0x8000u) | half);
+}
+
+static inline uint16_t narrow_bf16(float value) {
+    const uint32_t bits = bits_of(value);
+    /* Masks keep the vector code in 32-bit lanes up to the last step. */
+    const uint32_t is_nan = -(uint32_t)((int32_t)(bits & 0x7FFFFFFFu) > 0x7F800000);
+    const uint32_t rounded = bits + 0x7FFFu + (bits >> 16 & 1);
+    return (uint16_t)(((rounded & ~is_nan) | (0x7FC00000u & is_nan)) >> 16);
+}
+
+static inline void widen(float *restrict to, const void *restrict from, tfan_dtype dtype,
+                         int64_t count) {
+    const uint16_t *halves = from;
+    if (dtype == TFAN_F32) {
+        memcpy(to, from, (size_t)count * sizeof(float));
+    } else if (dtype == TFAN_BF16) {
+        for (int64_t i = 0; i < count; i++) to[i] = float_of((uint32_t)halves[i] << 16);
+    } else {
+        for (int64_t i = 0; i < count; i++) to[i] = widen_f16(halves[i]);
+    }
+}
 
 /* Rounds to nearest, ties to even. Overflow gives infinity. */
-void narrow(void *restrict to, tfan_dtype dtype, const float *restrict from, int64_t count);
+static inline void narrow(void *restrict to, tfan_dtype dtype, const float *restrict from,
+                          int64_t count) {
+    uint16_t *halves = to;
+    if (dtype == TFAN_F32) {
+        memcpy(to, from, (size_t)count * sizeof(float));
+    } else if (dtype == TFAN_BF16) {
+        for (int64_t i = 0; i < count; i++) halves[i] = narrow_bf16(from[i]);
+    } else {
+        for (int64_t i = 0; i < count; i++) halves[i] = narrow_f16(from[i]);
+    }
+}
 
-/* Summed in eight interleaved parts, which vectorises and keeps the rounding error down. */
-float dot(const float *a, const float *b, int64_t count);
-float total(const float *a, int64_t count);
+static inline float add_parts(float part[PARTS]) {
+    for (int j = 0; j < 16; j++) part[j] += part[j + 16];
+    for (int j = 0; j < 8; j++) part[j] += part[j + 8];
+    for (int j = 0; j < 4; j++) part[j] += part[j + 4];
+    return (part[0] + part[2]) + (part[1] + part[3]);
+}
+
+/* Summed in interleaved parts, which vectorises and keeps the rounding error down. */
+static inline float dot(const float *a, const float *b, int64_t count) {
+    float part[PARTS] = {0};
+    int64_t i = 0;
+    for (; i + PARTS <= count; i += PARTS)
+        for (int j = 0; j < PARTS; j++) part[j] += a[i + j] * b[i + j];
+    for (int j = 0; i + j < count; j++) part[j] += a[i + j] * b[i + j];
+    return add_parts(part);
+}
+
+static inline float total(const float *a, int64_t count) {
+    float part[PARTS] = {0};
+    int64_t i = 0;
+    for (; i + PARTS <= count; i += PARTS)
+        for (int j = 0; j < PARTS; j++) part[j] += a[i + j];
+    for (int j = 0; i + j < count; j++) part[j] += a[i + j];
+    return add_parts(part);
+}

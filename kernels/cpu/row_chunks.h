@@ -23,10 +23,29 @@ static inline void load_chunk(float *to, const tfan_rows *from, row_index row, c
     widen(to, element_at(row_start(from, row), from->dtype, part.first), from->dtype, part.count);
 }
 
-static inline void load_vector_chunk(float *to, const tfan_vector *from, chunk part) {
-    widen(to, element_at(from->data, from->dtype, part.first), from->dtype, part.count);
-}
-
 static inline void store_chunk(const tfan_rows *to, row_index row, chunk part, const float *from) {
     narrow(element_at(row_start(to, row), to->dtype, part.first), to->dtype, from, part.count);
+}
+
+/* These do without the copy where the data are fp32 already, and else use `buffer`. */
+static inline const float *view_chunk(float *buffer, const void *row, tfan_dtype dtype,
+                                      chunk part) {
+    if (dtype == TFAN_F32) return (const float *)row + part.first;
+    widen(buffer, element_at(row, dtype, part.first), dtype, part.count);
+    return buffer;
+}
+
+static inline const float *view_row_chunk(float *buffer, const tfan_rows *from, row_index row,
+                                          chunk part) {
+    return view_chunk(buffer, row_start(from, row), from->dtype, part);
+}
+
+/* Where to put the values for finish_chunk. */
+static inline float *chunk_target(float *buffer, const tfan_rows *to, row_index row, chunk part) {
+    return to->dtype == TFAN_F32 ? (float *)row_start(to, row) + part.first : buffer;
+}
+
+static inline void finish_chunk(const tfan_rows *to, row_index row, chunk part,
+                                const float *target) {
+    if (to->dtype != TFAN_F32) store_chunk(to, row, part, target);
 }

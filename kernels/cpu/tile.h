@@ -1,21 +1,70 @@
-/* Small fp32 matrix products and exponentials for tiled attention. */
+/* The arithmetic of tiled attention, which each path implements for its instruction set.
+ *
+ * Scores lie as [key][query], so a vector holds one key's scores for several queries and a softmax
+ * needs no sums across lanes. Operands of products are made of 32-bit words. A word is one float,
+ * or two bfloat16 that are neighbours along the dimension that the product sums over. */
 #pragma once
 
 #include "common.h"
 
-/* Rows in a tile of queries or keys. Tiles are padded with zeros to this many rows, and their
- * columns to a multiple of TILE_COLUMN_STEP. */
-enum { TILE = 64, TILE_COLUMN_STEP = 8 };
+enum {
+    TILE = 64,         /* queries or keys in a tile */
+    TILE_STEP = 32,    /* operands are padded with zeros to multiples of this, in both directions */
+    LINE = 16,         /* words in a cache line, and in the widest vector */
+    PITCH = TILE + 16, /* between rows of TILE words: an odd number of lines uses every cache set */
+    KEY_STEP = 4,      /* the softmax takes this many keys at a time */
+};
 
-/* c[rows][columns] = a[rows][depth] . b[depth][columns]. The rows of a are `a_stride` apart, and
- * those of b and c TILE apart. */
-void tile_product(float *c, const float *a, int a_stride, const float *b, int rows, int columns,
-                  int depth);
+/* Word k of row i is words[i * row_step + k * depth_step]. */
+typedef struct {
+    const float *words;
+    int64_t row_step, depth_step;
+} left_operand;
 
-/* c[rows][width] += transpose(a[depth][TILE]) . b[depth][width] */
-void tile_add_transposed_product(float *c, const float *a, const float *b, int rows, int width,
-                                 int depth);
+/* c[rows][columns] (+)= a[rows][depth] . b[depth][columns], where the rows of b and c are `pitch`
+ * words apart. Sizes count elements, and may each be rounded up as far as TILE_STEP. */
+typedef struct {
+    float *c;
+    left_operand a;
+    const float *b;
+    int64_t pitch;
+    int rows, columns, depth;
+    bool accumulate;
+} tile_product;
 
-/* scores[j] = exp(scores[j] - shift) for j < count, in whole steps of TILE_COLUMN_STEP. A score of
- * -inf gives 0 even where the shift is -inf too, and so does a result below the normal floats. */
-void exponentiate(float scores[TILE], int count, float shift);
+/* A logit is `factor` times its score. Hidden ones are -inf, as are those that pad the queries to
+ * whole vectors. */
+typedef struct {
+    float *scores;
+    int keys, queries; /* keys is a multiple of KEY_STEP */
+    float factor;
+    const uint32_t *kept; /* all ones where dropout keeps a weight, else 0; NULL without dropout */
+    float gain;           /* of a kept weight */
+    bool coarse;          /* weights will be rounded to bfloat16, so 14 good bits are enough */
+} score_tile;
+
+/* Each query's largest logit so far, and its sum of exp(logit - top). */
+typedef struct {
+    float top[TILE];
+    double sum[TILE];
+} running_softmax;
+
+/* What turns the tile dout.v into the gradient of the scores. */
+typedef struct {
+    float *dscores;
+    const float *row_sums;   /* [TILE] */
+    const float *cap_slopes; /* a tile; optional */
+} score_gradient;
+
+/* Products of bfloat16 pairs, and the ways to make their operands. */
+typedef struct {
+    void (*product)(const tile_product *product);
+    /* to[row / 2][column] pairs the bfloat16 from[row][column] with the one below. */
+    void (*pair_rows)(float *to, const float *from, int64_t pitch, int rows, int columns);
+    /* Round a tile of floats, pairing neighbours in a row, or in a column. */
+    void (*round_across)(float *to, const float *from, int rows, int columns);
+    void (*round_down)(float *to, const float *from, int rows, int columns);
+    /* Set for a matrix unit, which a thread claims before its products and releases after them.
+     * It takes only left operands whose depth_step is 1. */
+    void (*claim_unit)(void), (*release_unit)(void);
+} pair_kernels;
