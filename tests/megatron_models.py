@@ -1,5 +1,6 @@
 """Small Megatron GPTs for the tests."""
 
+import gc
 import os
 import sys
 from contextlib import contextmanager
@@ -74,6 +75,8 @@ MODELS = {
 @contextmanager
 def megatron_on_group(device="cpu", **sizes):
     """Megatron's global state, built afresh, so that nothing made for one test meets another."""
+    groups = dist.distributed_c10d._world.pg_map
+    earlier = set(groups)
     try:
         # The stance spares the tests from compiling Megatron's small fused functions.
         with allow_cpu(force=device == "cpu"), torch.compiler.set_stance("force_eager"):
@@ -81,8 +84,14 @@ def megatron_on_group(device="cpu", **sizes):
             if device == "cuda":
                 tensor_parallel.model_parallel_cuda_manual_seed(0)
             yield
+        dist.barrier()
     finally:
         parallel_state.destroy_model_parallel()
+        # Megatron leaves dozens of groups behind. Their threads poll for as long as a module names them.
+        for group in [group for group in groups if group not in earlier]:
+            dist.destroy_process_group(group)
+        if dist.get_world_size() > 1:
+            gc.collect()
 
 
 def regroup(**sizes):

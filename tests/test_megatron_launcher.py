@@ -17,11 +17,9 @@ import torch
 from cuda_on_cpu import cuda_on_cpu
 
 ROOT = Path(__file__).parents[1]
-STEPS = 12
-SHORT = f"--train-iters {STEPS} --save-interval {STEPS // 2} --num-workers 0"
 SMALL = (
     "--distributed-backend gloo --num-layers 2 --hidden-size 64 --ffn-hidden-size 128 --kv-channels 16 "
-    "--seq-length 128 --micro-batch-size 2 --global-batch-size 2 --lr 1e-2 "
+    "--seq-length 128 --micro-batch-size 2 --global-batch-size 2 --lr 1e-2 --lr-warmup-iters 0 "
     "--moe-token-dispatcher-type allgather"
 )
 
@@ -50,14 +48,16 @@ def losses_of(device, flags):
 def test_trains_saves_and_resumes(device, model, tmp_path):
     if not (Path(pytest.importorskip("megatron.core").__file__).parents[1] / "training").exists():
         pytest.skip("this megatron-core has no launcher")
-    flags = f"{documented_flags('TURBOFAN', 'TRAINING', *model)} {SHORT} {SMALL if device == 'cpu' else ''}"
+    steps, sizes = (12, SMALL) if device == "cpu" else (60, "")
+    flags = documented_flags("TURBOFAN", "TRAINING", *model)
+    flags += f" {sizes} --train-iters {steps} --save-interval {steps // 2} --num-workers 0"
     losses = losses_of(device, f"{flags} --save {tmp_path}")
-    assert list(losses) == list(range(1, STEPS + 1))
-    assert losses[STEPS] < 0.95 * losses[1]
+    assert list(losses) == list(range(1, steps + 1))
+    assert losses[steps] < 0.95 * losses[1]
 
-    resumed = losses_of(device, f"{flags} --load {tmp_path} --ckpt-step {STEPS // 2}")
-    second_half = {step: loss for step, loss in losses.items() if step > STEPS // 2}
-    # On a GPU the order in which attention sums its gradients varies.
+    resumed = losses_of(device, f"{flags} --load {tmp_path} --ckpt-step {steps // 2}")
+    print(*(f"loss {step}: {losses[step]} resumed {resumed.get(step)}" for step in losses), sep="\n")
+    second_half = {step: loss for step, loss in losses.items() if step > steps // 2}
     assert resumed == pytest.approx(second_half, rel=0 if device == "cpu" else 0.02)
 
 
@@ -73,6 +73,8 @@ def without_a_gpu():
         "get_device_properties": mock.Mock(major=9),
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "set_rng_state": None,
+        "Stream": torch.cpu.Stream(),
+        "stream": nullcontext(),
         "memory_stats": defaultdict(int),
     }
     for name, answer in answers.items():
@@ -88,6 +90,9 @@ def report_attention(_, name, module):
 
 if __name__ == "__main__":
     on_gpu = torch.cuda.is_available()
+    # Early training amplifies the last bits in which two runs on a GPU would differ.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False
     # An in-memory store opens no port.
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=0, world_size=1)

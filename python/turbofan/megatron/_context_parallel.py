@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed._functional_collectives import all_gather_tensor
 
 from ._precision import check_choice
 from ._settings import refuse
@@ -61,8 +60,10 @@ class ContextGroup:
     def _gather(self, shard: Tensor) -> Tensor:
         """`[b, s / size, ...]` -> `[b, s, ...]` in the sequence's order. The backward reduce-scatters."""
         held = [chunk for rank in range(self.size) for chunk in self.chunks(rank)]
-        # Megatron's own gather loses its gradient under torch.compile.
-        parts = all_gather_tensor(shard.transpose(0, 1).contiguous(), 0, self.group).chunk(len(held))
+        by_rank = tensor_parallel.gather_from_sequence_parallel_region(
+            shard.transpose(0, 1), group=self.group
+        )
+        parts = by_rank.chunk(len(held))
         return torch.cat([parts[held.index(chunk)] for chunk in range(len(held))]).transpose(0, 1)
 
     def attend_to_all_keys(

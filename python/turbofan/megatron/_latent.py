@@ -31,5 +31,6 @@ def _as_if_whole(projection: Any, _: object, outputs: tuple[Tensor, object]) -> 
         # Megatron gathers the rotary key again, and that sums its gradient.
         return tensor_parallel.scatter_to_sequence_parallel_region(whole, group=group), outputs[1]
     latent, rotary_key = whole.split([config.kv_lora_rank, config.qk_pos_emb_head_dim], -1)
-    rotary_key = tensor_parallel.copy_to_tensor_model_parallel_region(rotary_key, group=group)
-    return torch.cat([latent, rotary_key], -1), outputs[1]
+    # Flat, because 0.16 sums only a contiguous gradient.
+    shared = tensor_parallel.copy_to_tensor_model_parallel_region(rotary_key.flatten(), group=group)
+    return torch.cat([latent, shared.view(rotary_key.shape)], -1), outputs[1]
