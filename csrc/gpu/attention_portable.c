@@ -4,22 +4,27 @@
 #include "attention_matrices.h"
 #include "gpu/attention/portable/kernels.h"
 
-/* A general variant also serves a plain call whose own does not fit. */
-static tfan_status choose_variant(const attn_variant **variant, const tfan_attn_params *p,
-                                  const gpu_facts *facts) {
-    for (const attn_variant *v = *variant; v->kernel; v++)
-        if ((variant_suits(v, kind_of(p), p) || variant_suits(v, KIND_GENERAL, p)) &&
-            v->shared_bytes <= facts->shared_bytes)
-            return *variant = v, success();
-    return with_code(TFAN_UNSUPPORTED, explained("no attention kernel for this dtype and head dim "
-                                                 "fits in this GPU's %d bytes of shared memory",
-                                                 facts->shared_bytes));
-}
-
 /* An estimate. Registers allow eight warps on a processor. */
 static int resident_blocks(const attn_variant *variant, const gpu_facts *facts) {
     return facts->processors * (int)min_i64(8 * facts->lanes / variant->threads,
                                             facts->shared_bytes / variant->shared_bytes);
+}
+
+/* Of neighbours that differ only in their tiles, the first that keeps the most threads resident. A
+ * general variant also serves a plain call whose own do not fit. */
+static tfan_status choose_variant(const attn_variant **variant, const tfan_attn_params *p,
+                                  const gpu_facts *facts) {
+    for (const attn_variant *v = *variant; v->kernel; v++) {
+        const int threads = resident_blocks(v, facts) * v->threads;
+        const bool next_is_better =
+            v[1].dim == v->dim && resident_blocks(v + 1, facts) * v[1].threads > threads;
+        if ((variant_suits(v, kind_of(p), p) || variant_suits(v, KIND_GENERAL, p)) && threads > 0 &&
+            !next_is_better)
+            return *variant = v, success();
+    }
+    return with_code(TFAN_UNSUPPORTED, explained("no attention kernel for this dtype and head dim "
+                                                 "fits in this GPU's %d bytes of shared memory",
+                                                 facts->shared_bytes));
 }
 
 /* Blocks take the `tiles` tiles of each of `block_heads` heads. */

@@ -20,7 +20,8 @@ static tile_schedule plan_order(const tfan_attn_params *p, int blocks, bwd_plan 
     tile_schedule schedule = plan_schedule(
         order, batch, sequences_abreast(p, batch),
         division->kv_heads * division->splits / division->serial_heads, plan->key_tiles, blocks);
-    schedule.in_order |= p->overlapped && plan->all_query_tiles > 0;
+    /* Striding blocks drift apart, and sequences that go abreast would no longer meet in L2. */
+    schedule.in_order |= (p->overlapped || schedule.abreast > 1) && plan->all_query_tiles > 0;
     if (order >= ORDER_RANKED)
         schedule.section_tiles =
             (int)ceil_div(p->causal ? 2 * blocks : blocks,

@@ -140,15 +140,16 @@ typedef struct {
      * backward rounds dout as it does q. */
     bool fp8;
 
-    /* Optional [batch], on the call's device and clamped to +-2^28: added to each sequence's
-     * `ahead`, which makes the call one block of a longer problem. Not with probs. */
-    const int32_t *shifts;
     /* A kernel on another stream, such as an exchange, may hold part of the GPU. Work is then
      * handed out as processors become free. Results are the same either way. */
     bool overlapped;
 
     /* Runs the kernels that every GPU has, even where there are faster ones. The CPU refuses it. */
     bool portable;
+
+    /* Optional [batch], on the call's device and clamped to +-2^28: added to each sequence's
+     * `ahead`, which makes the call one block of a longer problem. Not with probs. */
+    const int32_t *shifts;
 } tfan_attn_params;
 
 typedef struct {

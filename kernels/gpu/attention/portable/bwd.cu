@@ -274,8 +274,8 @@ static __global__ void __launch_bounds__(WARPS *LANES) portable_bwd(
 #else
 #define ALL_VARIANTS(T) \
     VARIANT(T, 64, 32, 128, 4, KIND_PLAIN), \
-    VARIANT(T, 128, 64, 128, 8, KIND_PLAIN), \
     VARIANT(T, 128, 64, 64, 4, KIND_PLAIN), \
+    VARIANT(T, 128, 64, 128, 8, KIND_PLAIN), \
     VARIANT(T, 256, 64, 64, 8, KIND_PLAIN), \
     VARIANT(T, 64, 64, 64, 4, KIND_GENERAL), \
     VARIANT(T, 128, 32, 64, 4, KIND_GENERAL), \

@@ -40,7 +40,7 @@ typedef struct {
     bool deterministic;
 } portable_bwd_args;
 
-/* Tables end with a row of zeros. Of variants that suit a call, the first that fits is best. */
+/* Tables list narrow variants first, and end with a row of zeros. */
 EXTERN_C const attn_variant attn_fwd_portable_variants[];
 EXTERN_C const attn_variant attn_bwd_portable_variants[];
 
