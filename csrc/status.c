@@ -38,8 +38,9 @@ tfan_status check_call(const void *params, const tfan_device *device) {
             "device kind is %d; it must be TFAN_CPU or TFAN_GPU", (int)device->kind);
 #ifndef TFAN_CUDA
     REQUIRE(device->kind == TFAN_CPU, TFAN_UNSUPPORTED,
-            "this build of turbofan has no GPU code. Put nvcc on PATH, leave TURBOFAN_CPU_ONLY "
-            "unset and reinstall: pip install --force-reinstall --no-deps <turbofan's source>");
+            "this build of turbofan has no GPU code. Put nvcc or hipcc on PATH, leave "
+            "TURBOFAN_CPU_ONLY unset and reinstall: pip install --force-reinstall --no-deps "
+            "<turbofan's source>");
 #endif
     return device->kind == TFAN_CPU ? check_cpu_path() : success();
 }

@@ -56,9 +56,9 @@ def test_bad_architecture_lists(text, message):
 def test_a_gpu_without_nvcc_fails_unless_told_otherwise(monkeypatch, tmp_path):
     write_program(tmp_path / "nvidia-smi", "echo 9.0")
     with pytest.raises(BuildError, match=r"\(9.0\) needs nvcc .* TURBOFAN_CPU_ONLY=1"):
-        build_library.choose_cuda()
+        build_library.choose_toolkit()
     monkeypatch.setenv("TURBOFAN_CPU_ONLY", "1")
-    assert build_library.choose_cuda() is None
+    assert build_library.choose_toolkit() is None
 
 
 @pytest.mark.usefixtures("without_nvcc")

@@ -1,4 +1,4 @@
-"""Builds libturbofan.so from csrc/ and kernels/. It needs a C compiler, and nvcc for GPU code."""
+"""Builds libturbofan.so from csrc/ and kernels/. It needs a C compiler, and nvcc or ROCm for GPU code."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from pathlib import Path
 
 from turbofan._compile import BuildError, Unit, compile_stale, find_compiler, link, run
 
+from .rocm import CPU_ONLY_HINT, Rocm, choose_rocm, named_amd_gpus, visible_amd_gpus
+
 ROOT = Path(__file__).resolve().parent.parent
 OBJECTS = ROOT / "build" / "objects"
 INCLUDES = [f"-I{ROOT / 'csrc' / 'include'}", f"-I{ROOT / 'kernels'}"]
@@ -24,7 +26,6 @@ ARCHITECTURE_NAMES = {
     "Hopper": "9.0+PTX",
     "Blackwell": "10.0;12.0+PTX",
 }
-CPU_ONLY_HINT = "or set TURBOFAN_CPU_ONLY=1 to build for the CPU alone."
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,22 @@ class Cuda:
         return self.find(["include", "targets/*/include"], "cuda_runtime_api.h").parent
 
     @property
-    def runtime(self) -> Path:
-        return self.find(["lib64", "lib", "targets/*/lib", "lib/*-linux-gnu"], "libcudart_static.a")
+    def c_flags(self) -> list[str]:
+        return ["-isystem", str(self.headers), *(["-DTFAN_SM90"] if "sm_90a" in self.targets else [])]
+
+    @property
+    def libraries(self) -> list[str]:
+        """The runtime's symbols stay private, so that it cannot clash with torch's copy."""
+        runtime = self.find(["lib64", "lib", "targets/*/lib", "lib/*-linux-gnu"], "libcudart_static.a")
+        return [str(runtime), "-Wl,--exclude-libs,ALL", "-ldl", "-lrt"]
+
+    def command(self, targets: list[str]) -> list[str]:
+        flags = ["-std=c++17", "-O3", "-DNDEBUG", "-Xptxas=-v", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+        flags += [*INCLUDES, *shlex.split(os.environ.get("NVCCFLAGS", ""))]
+        return [str(self.nvcc), *flags, *map(gencode, targets)]
+
+
+Toolkit = Cuda | Rocm
 
 
 def parse_architectures(text: str) -> list[str]:
@@ -96,17 +111,21 @@ def find_nvcc() -> Path | None:
     return Path(found) if found else None
 
 
-def choose_cuda() -> Cuda | None:
+def choose_toolkit() -> Toolkit | None:
     """None for a build without GPU code."""
     cpu_only = os.environ.get("TURBOFAN_CPU_ONLY", "")
     if cpu_only not in ("", "0", "1"):
         raise BuildError(f"TURBOFAN_CPU_ONLY is {cpu_only!r}; it must be 0 or 1.")
     if cpu_only == "1":
         return None
-    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or visible_gpus()
-    if not wanted and (os.environ.get("PYTORCH_ROCM_ARCH") or Path("/dev/kfd").exists()):
-        raise BuildError(f"turbofan has no build for AMD GPUs. Use an NVIDIA GPU, {CPU_ONLY_HINT}")
+    named = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     nvcc = find_nvcc()
+    # Some environments name both vendors' GPUs, and have one toolkit.
+    if named_amd_gpus() and not (named and nvcc):
+        return choose_rocm(named_amd_gpus(), INCLUDES)
+    wanted = named or visible_gpus()
+    if not wanted and (visible_amd_gpus() or not nvcc):
+        return choose_rocm(visible_amd_gpus(), INCLUDES)
     release = re.search(r"release (\d+)\.(\d+)", run([str(nvcc), "--version"])) if nvcc else None
     if nvcc and release and (int(release[1]), int(release[2])) >= OLDEST_CUDA:
         return Cuda(nvcc, parse_architectures(wanted or "8.0 9.0+PTX"))
@@ -123,8 +142,8 @@ def is_sm90(source: Path) -> bool:
     return "sm90" in str(source.relative_to(ROOT))
 
 
-def c_flags(cuda: Cuda | None) -> list[str]:
-    targets = cuda.targets if cuda else []
+def c_flags(toolkit: Toolkit | None) -> list[str]:
+    targets = toolkit.targets if toolkit else []
     flags = [
         "-std=c11",
         "-O3",
@@ -136,63 +155,60 @@ def c_flags(cuda: Cuda | None) -> list[str]:
         *INCLUDES,
     ]
     flags.append(f'-DTFAN_ARCHITECTURES="{" ".join(targets)}"')
-    if cuda:
-        flags += ["-DTFAN_CUDA", "-isystem", str(cuda.headers)]
-    if "sm_90a" in targets:
-        flags.append("-DTFAN_SM90")
-    return flags
+    # As in torch, "CUDA" stands for either vendor's GPUs.
+    return [*flags, "-DTFAN_CUDA", *toolkit.c_flags] if toolkit else flags
 
 
-def c_sources(cuda: Cuda | None) -> list[Path]:
+def c_sources(toolkit: Toolkit | None) -> list[Path]:
     """csrc/gpu/ holds the launchers that only a build with GPU code has."""
-    folders = ["csrc", "kernels/cpu", *(["csrc/gpu"] if cuda else [])]
+    folders = ["csrc", "kernels/cpu", *(["csrc/gpu"] if toolkit else [])]
     sources = [source for folder in folders for source in sorted((ROOT / folder).glob("*.c"))]
-    return [source for source in sources if not is_sm90(source) or (cuda and "sm_90a" in cuda.targets)]
+    other_runtime = "runtime_cuda.c" if isinstance(toolkit, Rocm) else "runtime_hip.c"
+    has_sm90 = toolkit is not None and "sm_90a" in toolkit.targets
+    return [path for path in sources if path.name != other_runtime and (has_sm90 or not is_sm90(path))]
 
 
 def gencode(target: str) -> str:
     return f"-gencode=arch=compute_{target.partition('_')[2]},code={target}"
 
 
-def cuda_units(cuda: Cuda, objects: Path) -> list[Unit]:
-    nvcc = [
-        str(cuda.nvcc),
-        "-std=c++17",
-        "-O3",
-        "-DNDEBUG",
-        "-Xptxas=-v",
-        "-Xcompiler=-fPIC,-fvisibility=hidden",
-        *INCLUDES,
-    ]
-    nvcc += shlex.split(os.environ.get("NVCCFLAGS", ""))
+def gpu_units(toolkit: Toolkit, objects: Path) -> list[Unit]:
     units = []
     for source in sorted((ROOT / "kernels" / "gpu").rglob("*.cu")):
-        targets = [target for target in cuda.targets if target == "sm_90a" or not is_sm90(source)]
+        targets = [target for target in toolkit.targets if target == "sm_90a" or not is_sm90(source)]
         if targets:
-            units.append(Unit(source, object_path(source, objects), [*nvcc, *map(gencode, targets)]))
+            units.append(Unit(source, object_path(source, objects), toolkit.command(targets)))
     return units
+
+
+def c_compiler() -> list[str]:
+    return [*find_compiler("CC", "cc"), *shlex.split(os.environ.get("CFLAGS", ""))]
+
+
+def c_units(toolkit: Toolkit | None, objects: Path, *extra_flags: str) -> list[Unit]:
+    command = [*c_compiler(), *c_flags(toolkit), *extra_flags]
+    return [Unit(source, object_path(source, objects), command) for source in c_sources(toolkit)]
 
 
 def object_path(source: Path, objects: Path) -> Path:
     return (objects / source.relative_to(ROOT)).with_suffix(".o")
 
 
+def link_library(toolkit: Toolkit | None, units: list[Unit], target: Path, *extra_flags: str) -> None:
+    libraries = [*toolkit.libraries, "-lstdc++", "-lpthread"] if toolkit else []
+    link(c_compiler(), units, [*libraries, "-lm", f"-Wl,-soname,{target.name}", *extra_flags], target)
+
+
 def build_library(target: Path, objects: Path = OBJECTS) -> list[Unit]:
     """Returns the units that had to be compiled."""
-    cuda = choose_cuda()
-    print(f"turbofan: building for {', '.join(['the CPU', *(cuda.targets if cuda else [])])}", flush=True)
-    compiler = [*find_compiler("CC", "cc"), *shlex.split(os.environ.get("CFLAGS", ""))]
-    command = [*compiler, *c_flags(cuda)]
-    units = cuda_units(cuda, objects) if cuda else []
-    units += [Unit(source, object_path(source, objects), command) for source in c_sources(cuda)]
+    toolkit = choose_toolkit()
+    print(
+        f"turbofan: building for {', '.join(['the CPU', *(toolkit.targets if toolkit else [])])}", flush=True
+    )
+    units = [*(gpu_units(toolkit, objects) if toolkit else []), *c_units(toolkit, objects)]
     compiled = compile_stale(units)
     for unit in compiled:
         if "warning" in (printed := unit.log.read_text()):
             print(printed)
-
-    libraries = ["-lm", f"-Wl,-soname,{target.name}"]
-    if cuda:
-        # The runtime's symbols stay private, so that it cannot clash with torch's copy.
-        libraries += [str(cuda.runtime), "-Wl,--exclude-libs,ALL", "-lstdc++", "-ldl", "-lrt", "-lpthread"]
-    link(compiler, units, libraries, target)
+    link_library(toolkit, units, target)
     return compiled

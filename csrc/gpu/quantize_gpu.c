@@ -81,7 +81,8 @@ static tfan_status measure(const quantize_job *job, const tfan_device *device) {
     return gpu_run(&launch, device);
 }
 
-static tfan_status write_copies(const quantize_job *job, const tfan_device *device) {
+static tfan_status write_copies(const quantize_job *job, const tfan_device *device,
+                                const gpu_facts *facts) {
     const tfan_quantize_params *p = &job->p;
     if (!p->plain.scales && !p->transposed.scales) return success();
     quantize_args args;
@@ -92,7 +93,7 @@ static tfan_status write_copies(const quantize_job *job, const tfan_device *devi
                                .args = &args,
                                .blocks = args.tiles,
                                .threads = QUANT_THREADS,
-                               .shared_bytes = QUANT_TILE * QUANT_TILE * dtype_bytes(p->dtype),
+                               .shared_bytes = staged_bytes(p->dtype, facts->shared_bytes),
                                .starts_early = true};
     return gpu_run(&launch, device);
 }
@@ -107,7 +108,7 @@ tfan_status quantize_gpu(const quantize_job *job, tfan_workspace maxima,
         TRY(gpu_zero(maxima.data, maxima.bytes, device));
         for (int i = 0; i < count; i++) TRY(measure(&pieces[i], device));
     }
-    for (int i = 0; i < count; i++) TRY(write_copies(&pieces[i], device));
+    for (int i = 0; i < count; i++) TRY(write_copies(&pieces[i], device, &facts));
     return success();
 }
 

@@ -7,7 +7,7 @@
 typedef struct {
     int processors;   /* streaming multiprocessors */
     int lanes;        /* threads in a warp or wave */
-    int capability;   /* 10 * major + minor */
+    int capability;   /* 10 * major + minor on NVIDIA's GPUs, and 0 on AMD's */
     int max_cluster;  /* blocks that can exchange data through shared memory; 1 for none */
     int shared_bytes; /* that one block can have */
     int bytes_per_us; /* the memory's peak rate */

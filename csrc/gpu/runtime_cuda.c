@@ -2,17 +2,12 @@
  * time, so the library loads on a machine that has neither. */
 #include <cuda.h>
 #include <cuda_runtime_api.h>
-#include <pthread.h>
 #include <stdatomic.h>
 
 #include "gpu/probe.h"
-#include "runtime.h"
+#include "runtime_vendor.h"
 
-enum { MAX_GPUS = 64, DEFAULT_SHARED_LIMIT = 48 << 10, RESIDENCY_SLOTS = 256 };
-
-static pthread_mutex_t cache_lock = PTHREAD_MUTEX_INITIALIZER;
-static gpu_facts known_facts[MAX_GPUS];
-static atomic_bool facts_are_known[MAX_GPUS];
+enum { DEFAULT_SHARED_LIMIT = 48 << 10 };
 
 static tfan_status from_cuda(cudaError_t error, const char *doing) {
     if (error == cudaSuccess) return success();
@@ -25,7 +20,9 @@ static tfan_status read_attribute(int *value, enum cudaDeviceAttr attribute, int
     return from_cuda(cudaDeviceGetAttribute(value, attribute, gpu), "reading the GPU's attributes");
 }
 
-static tfan_status read_facts(int gpu, gpu_facts *facts) {
+tfan_status make_gpu_current(int gpu) { return from_cuda(cudaSetDevice(gpu), "selecting the GPU"); }
+
+tfan_status read_gpu_facts(int gpu, gpu_facts *facts) {
     int major = 0, minor = 0;
     TRY(read_attribute(&facts->processors, cudaDevAttrMultiProcessorCount, gpu));
     TRY(read_attribute(&facts->lanes, cudaDevAttrWarpSize, gpu));
@@ -57,24 +54,6 @@ static tfan_status read_facts(int gpu, gpu_facts *facts) {
     return success();
 }
 
-tfan_status gpu_select(const tfan_device *device, gpu_facts *facts) {
-    const int gpu = device->gpu;
-    REQUIRE(gpu >= 0 && gpu < MAX_GPUS, TFAN_INVALID, "gpu is %d; it must be from 0 to %d", gpu,
-            MAX_GPUS - 1);
-    /* Also binds the context on a thread that has made no CUDA call yet, such as autograd's. */
-    TRY(from_cuda(cudaSetDevice(gpu), "selecting the GPU"));
-    if (atomic_load(&facts_are_known[gpu])) {
-        *facts = known_facts[gpu];
-        return success();
-    }
-    TRY(read_facts(gpu, facts));
-    pthread_mutex_lock(&cache_lock);
-    if (!atomic_load(&facts_are_known[gpu])) known_facts[gpu] = *facts;
-    atomic_store(&facts_are_known[gpu], true);
-    pthread_mutex_unlock(&cache_lock);
-    return success();
-}
-
 static tfan_status configure(const gpu_launch *launch, const tfan_device *device,
                              cudaLaunchConfig_t *config, cudaLaunchAttribute attributes[2]) {
     REQUIRE(launch->blocks <= INT32_MAX, TFAN_UNSUPPORTED,
@@ -96,7 +75,7 @@ static tfan_status configure(const gpu_launch *launch, const tfan_device *device
             (cudaLaunchAttribute){.id = cudaLaunchAttributeClusterDimension,
                                   .val.clusterDim = {(unsigned)launch->cluster, 1, 1}};
     if (launch->starts_early && !device->serial_launches &&
-        known_facts[device->gpu].dependent_launch)
+        selected_facts(device)->dependent_launch)
         attributes[config->numAttrs++] =
             (cudaLaunchAttribute){.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                   .val.programmaticStreamSerializationAllowed = 1};
@@ -112,8 +91,7 @@ tfan_status gpu_run(const gpu_launch *launch, const tfan_device *device) {
     return from_cuda(cudaLaunchKernelExC(&config, launch->kernel, args), "launching a kernel");
 }
 
-static tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *device,
-                                       int *blocks) {
+tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *device, int *blocks) {
     int count = 0;
     if (launch->cluster > 1) {
         const gpu_launch one_cluster = {.kernel = launch->kernel,
@@ -131,34 +109,9 @@ static tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_devi
         TRY(from_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
                           &count, launch->kernel, launch->threads, (size_t)launch->shared_bytes),
                       "counting resident blocks"));
-        *blocks = count * known_facts[device->gpu].processors;
+        *blocks = count * selected_facts(device)->processors;
     }
-    REQUIRE(*blocks > 0, TFAN_RUNTIME, "the GPU has no room for a block of %d threads",
-            launch->threads);
     return success();
-}
-
-tfan_status gpu_resident_blocks(const gpu_launch *launch, const tfan_device *device, int *blocks) {
-    /* The runtime takes microseconds to answer, so answers are kept in a direct-mapped table. */
-    static struct {
-        const void *kernel;
-        uint64_t shape;
-        int blocks;
-    } answers[RESIDENCY_SLOTS];
-    const uint64_t shape = (uint64_t)launch->shared_bytes << 32 | (uint64_t)launch->threads << 16 |
-                           (uint64_t)launch->cluster << 8 | (uint64_t)device->gpu;
-    const size_t slot = (((uintptr_t)launch->kernel ^ shape) * 0x9E3779B97F4A7C15u) >> 56;
-
-    tfan_status status = success();
-    pthread_mutex_lock(&cache_lock);
-    if (answers[slot].kernel != launch->kernel || answers[slot].shape != shape) {
-        status = ask_resident_blocks(launch, device, &answers[slot].blocks);
-        answers[slot].kernel = status.code == TFAN_OK ? launch->kernel : NULL;
-        answers[slot].shape = shape;
-    }
-    *blocks = answers[slot].blocks;
-    pthread_mutex_unlock(&cache_lock);
-    return status;
 }
 
 tfan_status gpu_zero(void *data, size_t bytes, const tfan_device *device) {

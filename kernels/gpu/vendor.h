@@ -10,7 +10,7 @@
 #include <hip/hip_runtime.h>
 
 #define KERNEL_ARGS(type) const type
-enum { LANES = 64 };
+enum { LANES = 64, ASSURED_SHARED_BYTES = 64 << 10 };
 
 DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask); }
 DEVICE_FN bool any_lane(bool flag) { return __any(flag); }
@@ -34,6 +34,15 @@ DEVICE_FN float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE_FN float fast_tanh(float x) { return tanhf(x); }
 DEVICE_FN float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 
+/* HIP's own is a plain product, which the compiler may fuse into a sum. */
+DEVICE_FN float unfused_product(float a, float b) {
+#pragma clang fp contract(off)
+    return a * b;
+}
+#define __fmul_rn unfused_product
+
+DEVICE_FN uint4 load_once(const uint4 *from) { return *from; }
+
 DEVICE_FN void forget_origin(uint32_t *) {}
 DEVICE_FN void *settled(void *address) { return address; }
 DEVICE_FN void prefetch_to_l2(const void *) {}
@@ -44,7 +53,8 @@ DEVICE_FN void let_later_kernels_start() {}
 #else
 
 #define KERNEL_ARGS(type) const __grid_constant__ type
-enum { LANES = 32 };
+/* A block can have that much shared memory on all the vendor's GPUs. */
+enum { LANES = 32, ASSURED_SHARED_BYTES = 99 << 10 };
 
 #if __CUDA_ARCH__ >= 900
 #define HAS_CLUSTERS 1
@@ -99,6 +109,9 @@ DEVICE_FN float fast_log2(float x) {
 DEVICE_FN uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
+
+/* Tells the caches that nothing will read it again. */
+DEVICE_FN uint4 load_once(const uint4 *from) { return __ldcs(from); }
 
 /* Hides from the optimiser where a value came from. */
 DEVICE_FN void forget_origin(uint32_t *value) { asm volatile("" : "+r"(*value)); }

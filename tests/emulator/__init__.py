@@ -1,1 +1,1 @@
-"""A CPU emulator of the sm_90 instructions that attention uses: `python -m tests.emulator --help`."""
+"""A CPU emulator of the GPU instructions that the kernels use: `python -m tests.emulator --help`."""

@@ -24,13 +24,16 @@ from .build import build, sanitizer_libraries  # noqa: E402
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tests.emulator", description=__doc__, allow_abbrev=False)
     parser.add_argument("--asan", action="store_true", help="find accesses outside tensors and arrays")
+    parser.add_argument(
+        "--amd", action="store_true", help="the kernels as HIP, with norms and softmax, under ASan and UBSan"
+    )
     options, pytest_arguments = parser.parse_known_args()
     try:
-        environment = {**os.environ, "TURBOFAN_EMULATOR_LIBRARY": str(build(options.asan))}
+        environment = {**os.environ, "TURBOFAN_EMULATOR_LIBRARY": str(build(options.asan, options.amd))}
     except BuildError as error:
         sys.exit(str(error))
     command = [sys.executable, "-m", "pytest", "-p", "tests.emulator.plugin"]
-    if options.asan:
+    if options.asan or options.amd:
         environment["LD_PRELOAD"] = " ".join(sanitizer_libraries())
         environment.setdefault("ASAN_OPTIONS", "detect_leaks=0:detect_stack_use_after_return=0:redzone=512")
         command.append("--capture=sys")  # or the report would be lost with the process

@@ -12,7 +12,7 @@ struct Arrival {
     int generation; /* the result */
 };
 
-void arrive_at_named(Warp &warp, uint32_t lanes) {
+void arrive_at_named(Warp &warp, LaneSet lanes) {
     const Arrival first = warp.operands<Arrival>(*Members{lanes});
     NamedBarrier &barrier = warp.block->barriers[first.id];
     if (barrier.arrived & bit(warp.index))
@@ -83,7 +83,7 @@ void update(uint32_t address, int arrivals, int64_t expected_bytes) {
 }
 
 constexpr Collective ARRIVE_AS_WARP = {
-    "warp_arrive", [](Warp &warp, uint32_t) { update(warp.operands<uint32_t>(0), 1, 0); }};
+    "warp_arrive", [](Warp &warp, LaneSet) { update(warp.operands<uint32_t>(0), 1, 0); }};
 
 constexpr Condition PHASE_ENDED = {
     [](const void *barrier, int parity) { return ((const Mbarrier *)barrier)->parity != parity; },

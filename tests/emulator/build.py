@@ -8,13 +8,14 @@ import re
 import shlex
 from pathlib import Path
 
-from tools.build_library import INCLUDES, ROOT, c_flags, c_sources, object_path
+from tools.build_library import INCLUDES, ROOT, c_flags, c_sources, is_sm90, object_path
 from turbofan._compile import Unit, compile_stale, find_compiler, link, run
 
 HERE = ROOT / "tests" / "emulator"
+CPU_OBJECTS = ROOT / "build" / "emulator-cpu"
 FAMILIES = ["attention", "quantize", "collective"]
 GPU_BUILD = ["-DTFAN_CUDA", "-DTFAN_SM90", "-UTFAN_ARCHITECTURES", '-DTFAN_ARCHITECTURES="sm_90a"']
-CXX_INCLUDES = [f"-I{HERE / 'include'}", *INCLUDES, f"-I{ROOT / 'csrc'}"]
+AMD_BUILD = ["-DTFAN_CUDA", "-UTFAN_ARCHITECTURES", '-DTFAN_ARCHITECTURES="gfx942"']
 CXX_FLAGS = [
     "-O2",
     "-g1",
@@ -28,20 +29,23 @@ CXX_FLAGS = [
     "-Wno-psabi",
     "-Wno-array-bounds",  # gcc cannot know that a consumer warp has an index of 4 or more
     *(["-march=native"] if platform.machine() == "x86_64" else []),
-    *CXX_INCLUDES,
+    f"-I{ROOT / 'csrc'}",
 ]
+CUDA_FLAGS = [f"-I{HERE / 'include'}", *INCLUDES]
+# In this order the product's headers hide the stand-ins for their PTX.
+HIP_FLAGS = ["-D__HIPCC__", f"-I{HERE / 'amd' / 'include'}", *INCLUDES, f"-I{HERE / 'include'}"]
 KERNEL_FLAGS = [
     "-xc++",
     "-std=c++17",
-    "-include",
-    "cuda_builtins.h",
     "-Wno-unknown-pragmas",
     "-fno-exceptions",
     "-fno-optimize-sibling-calls",  # keeps every caller in a report's backtrace
     "-ftrivial-auto-var-init=pattern",
-    "-fsanitize=alignment",
-    "-fno-sanitize-recover=alignment",
 ]
+CUDA_KERNEL_FLAGS = ["-include", "cuda_builtins.h", "-fsanitize=alignment", "-fno-sanitize-recover=all"]
+UBSAN = ["-fsanitize=undefined", "-fno-sanitize-recover=all"]
+# Optimising the sanitizers' checks would take longer than the tests do.
+HIP_KERNEL_FLAGS = ["-include", "hip/hip_runtime.h", "-Og", *UBSAN]
 
 
 def cxx_compiler() -> list[str]:
@@ -54,25 +58,38 @@ def sanitizer_libraries() -> list[str]:
     return [run([*cxx_compiler(), f"-print-file-name={name}"]).strip() for name in names]
 
 
-def build(sanitize: bool) -> Path:
+def build(sanitize: bool, amd: bool) -> Path:
     """Compiles what has changed, and returns the library."""
-    folder = ROOT / "build" / ("emulator-asan" if sanitize else "emulator")
-    sanitizer = ["-fsanitize=address", "-g1"] if sanitize else []
-    cxx = [*cxx_compiler(), *CXX_FLAGS, *sanitizer]
-    cc = [*find_compiler("CC", "cc"), *c_flags(None), *sanitizer]
+    folder = ROOT / "build" / ("emulator" + "-amd" * amd + "-asan" * sanitize)
+    sanitizer = ["-fsanitize=address", "-g1"] if sanitize or amd else []
+    cxx = [*cxx_compiler(), *CXX_FLAGS, *(HIP_FLAGS if amd else CUDA_FLAGS)]
+    cc = [*find_compiler("CC", "cc"), *c_flags(None), *(sanitizer if sanitize else [])]
+    kernel_cxx = [*cxx, *sanitizer, *KERNEL_FLAGS, *(HIP_KERNEL_FLAGS if amd else CUDA_KERNEL_FLAGS)]
 
-    entry_points = sorted(HERE.glob("*entry_points.c"))
+    def own_files(pattern: str) -> list[Path]:
+        return sorted([*HERE.glob(pattern), *(HERE.glob(f"amd/{pattern}") if amd else [])])
+
+    def product_files(pattern: str) -> list[Path]:
+        families = [*FAMILIES, "row", "norm", "softmax"] if amd else FAMILIES
+        sources = [source for name in families for source in sorted(ROOT.glob(pattern.format(name)))]
+        return [source for source in sources if not (amd and is_sm90(source))]
+
+    entry_points = own_files("*entry_points.c")
     wrapped = sorted(set(re.findall(r"\bproduct_(\w+)\(", "".join(map(Path.read_text, entry_points)))))
-    gpu_cc = [*cc, *GPU_BUILD, *(f"-Dtfan_{name}=product_{name}" for name in wrapped)]
-    kernels = [source for name in FAMILIES for source in sorted(ROOT.glob(f"kernels/gpu/{name}/**/*.cu"))]
-    launchers = [source for name in FAMILIES for source in sorted(ROOT.glob(f"csrc/**/{name}*.c"))]
-    commands = {source: cxx + KERNEL_FLAGS for source in kernels}
-    commands |= {source: [*cxx, "-std=c++20"] for source in sorted(HERE.glob("*.cpp"))}
+    gpu_cc = [*cc, *sanitizer, *([*AMD_BUILD, "-Og", *UBSAN] if amd else GPU_BUILD)]
+    gpu_cc += [f"-Dtfan_{name}=product_{name}" for name in wrapped]
+    commands = dict.fromkeys(product_files("kernels/gpu/{}*/**/*.cu"), kernel_cxx)
+    commands |= {source: [*cxx, *sanitizer, "-std=c++20"] for source in own_files("*.cpp")}
     commands |= dict.fromkeys([*c_sources(None), *entry_points], cc)
-    commands |= dict.fromkeys([*launchers, ROOT / "csrc/status.c"], gpu_cc)
-    units = [Unit(source, object_path(source, folder), command) for source, command in commands.items()]
+    commands |= dict.fromkeys([*product_files("csrc/**/{}*.c"), ROOT / "csrc/status.c"], gpu_cc)
+    # The two vendors' builds share the objects of the CPU's kernels.
+    units = [
+        Unit(source, object_path(source, CPU_OBJECTS if command is cc and not sanitize else folder), command)
+        for source, command in commands.items()
+    ]
     for unit in compile_stale(units):
         print(unit.log.read_text(), end="", flush=True)
     library = folder / "libturbofan.so"
-    link([*cxx_compiler(), *sanitizer], units, ["-Wl,-soname,libturbofan.so", "-ldl"], library)
+    linker = [*cxx_compiler(), *sanitizer, *(UBSAN if amd else [])]
+    link(linker, units, ["-Wl,-soname,libturbofan.so", "-ldl"], library)
     return library

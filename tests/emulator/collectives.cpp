@@ -11,7 +11,7 @@ struct Shuffle {
     int source;
 };
 
-void exchange_values(Warp &warp, uint32_t lanes) {
+void exchange_values(Warp &warp, LaneSet lanes) {
     for (const int lane : Members{lanes}) {
         Shuffle &own = warp.operands<Shuffle>(lane);
         if (!(lanes & bit(own.source)))
@@ -20,10 +20,10 @@ void exchange_values(Warp &warp, uint32_t lanes) {
     }
 }
 
-void count_votes(Warp &warp, uint32_t lanes) {
-    uint32_t votes = 0;
-    for (const int lane : Members{lanes}) votes |= warp.operands<uint32_t>(lane) << lane;
-    for (const int lane : Members{lanes}) warp.operands<uint32_t>(lane) = votes;
+void count_votes(Warp &warp, LaneSet lanes) {
+    LaneSet votes = 0;
+    for (const int lane : Members{lanes}) votes |= warp.operands<LaneSet>(lane) << lane;
+    for (const int lane : Members{lanes}) warp.operands<LaneSet>(lane) = votes;
 }
 
 /* Lane l has row l / 4, columns 2 * (l % 4) and the next, of each of four 8 x 8 matrices. It also
@@ -34,7 +34,7 @@ struct Matrices {
 
 constexpr uint32_t ROW_BYTES = 16;
 
-void store_rows(Warp &warp, uint32_t lanes) {
+void store_rows(Warp &warp, LaneSet lanes) {
     for (const int lane : Members{lanes}) {
         const Span span = {warp.operands<Matrices>(lane).row, ROW_BYTES};
         auto *row = (uint32_t *)warp.block->shared.at(span, ROW_BYTES, "stmatrix");
@@ -44,7 +44,7 @@ void store_rows(Warp &warp, uint32_t lanes) {
     }
 }
 
-void load_rows(Warp &warp, uint32_t lanes) {
+void load_rows(Warp &warp, LaneSet lanes) {
     for (const int lane : Members{lanes}) {
         const Span span = {warp.operands<Matrices>(lane).row, ROW_BYTES};
         const auto *row = (const uint32_t *)warp.block->shared.at(span, ROW_BYTES, "ldmatrix");
@@ -62,7 +62,7 @@ void transpose(Warp &warp, int matrix) {
             elements[lane % 4 * 2][lane / 4] | (uint32_t)elements[lane % 4 * 2 + 1][lane / 4] << 16;
 }
 
-void load_columns(Warp &warp, uint32_t lanes) {
+void load_columns(Warp &warp, LaneSet lanes) {
     load_rows(warp, lanes);
     for (int matrix = 0; matrix < 4; matrix++) transpose(warp, matrix);
 }
@@ -71,7 +71,7 @@ constexpr Collective SYNC = {"__syncwarp", nullptr, true}, ELECT = {"elect", nul
                      SHUFFLE = {"a shuffle", exchange_values}, VOTE = {"a vote", count_votes},
                      STORE_ROWS = {"stmatrix", store_rows}, LOAD_ROWS = {"ldmatrix", load_rows},
                      LOAD_COLUMNS = {"ldmatrix.trans", load_columns},
-                     TRANSPOSE = {"movmatrix", [](Warp &warp, uint32_t) { transpose(warp, 0); }},
+                     TRANSPOSE = {"movmatrix", [](Warp &warp, LaneSet) { transpose(warp, 0); }},
                      SET_REGISTERS = {"setmaxnreg", nullptr};
 
 constexpr Condition REGISTERS_ARE_SPARE = {
@@ -83,16 +83,16 @@ constexpr Condition REGISTERS_ARE_SPARE = {
 
 } // namespace
 
-void sync_warp(uint32_t mask) { meet(SYNC, mask, nullptr); }
+void sync_warp(LaneSet mask) { meet(SYNC, mask, nullptr); }
 
-uint64_t shuffle(uint32_t mask, uint64_t value, int source_lane) {
+uint64_t shuffle(LaneSet mask, uint64_t value, int source_lane) {
     Shuffle operands = {value, 0, source_lane};
     meet(SHUFFLE, mask, &operands);
     return operands.result;
 }
 
-uint32_t ballot(uint32_t mask, bool flag) {
-    uint32_t votes = flag;
+LaneSet ballot(LaneSet mask, bool flag) {
+    LaneSet votes = flag;
     meet(VOTE, mask, &votes);
     return votes;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -14,8 +15,8 @@ extern "C" {
 
 namespace emulator {
 
-constexpr int LANES = 32, MAX_WARPS = 32, GROUP_WARPS = 4;
-constexpr uint32_t ALL_LANES = ~0u;
+constexpr bool IS_AMD = LANES == 64;
+constexpr int MAX_WARPS = 1024 / LANES, GROUP_WARPS = 4;
 /* The driver keeps the first KiB of shared memory. */
 constexpr uint32_t SHARED_START = 1024, MAX_SHARED_BYTES = 227 << 10, LINE_BYTES = 128;
 
@@ -34,7 +35,7 @@ struct Span {
 /* An instruction at which a warp's lanes meet. The last to come runs `action` for all of them. */
 struct Collective {
     const char *name;
-    void (*action)(Warp &warp, uint32_t lanes);
+    void (*action)(Warp &warp, LaneSet lanes);
     bool ignores_exited_lanes = false;
 };
 
@@ -56,7 +57,7 @@ struct Thread {
     int lane;
 
     const Collective *collective;
-    uint32_t collective_mask;
+    LaneSet collective_mask;
     void *operands;
 
     const Condition *condition;
@@ -79,7 +80,7 @@ struct Product {
 
 struct WarpState {
     /* Sets of lanes. Each living one is in one of the other three. */
-    uint32_t alive, runnable, meeting, polling;
+    LaneSet alive, runnable, meeting, polling;
     unsigned speed;
     int registers;
     int products_retired, groups_committed;
@@ -186,16 +187,17 @@ struct Machine {
 };
 
 extern Machine machine;
+extern std::map<const void *, int64_t> launches_by_kernel;
 
-inline uint32_t bit(int index) { return 1u << index; }
+inline LaneSet bit(int index) { return LaneSet{1} << index; }
 
 /* The indices of a word's set bits, for a range loop. */
 struct Members {
-    uint32_t set;
+    LaneSet set;
 
     Members begin() const { return *this; }
     Members end() const { return {0}; }
-    int operator*() const { return __builtin_ctz(set); }
+    int operator*() const { return __builtin_ctzll(set); }
     void operator++() { set &= set - 1; }
     bool operator!=(Members other) const { return set != other.set; }
 };
@@ -206,7 +208,7 @@ inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 3 & 0x
 /* scheduler.cpp */
 void run_grid(const gpu_launch &launch, int processors);
 unsigned random_below(size_t limit);
-void meet(const Collective &collective, uint32_t mask, void *operands);
+void meet(const Collective &collective, LaneSet mask, void *operands);
 void wait_until(const Condition &condition, const void *subject, int value);
 std::string position_of(Thread &waiting);
 [[noreturn]] void abandon_launch();

@@ -16,7 +16,7 @@ float element_of(uint32_t pair, int half, tfan_dtype dtype) {
                              : __builtin_bit_cast(float, (uint32_t)bits << 16);
 }
 
-void multiply(Warp &warp, uint32_t) {
+void multiply(Warp &warp, LaneSet) {
     float a[16][16];
     Floats b[16], d[16];
     for (int lane = 0; lane < LANES; lane++) {

@@ -18,20 +18,37 @@ std::string text_of(const char *format, va_list values) {
 }
 
 /* Lines of "function at file:line", from the innermost inlined function outwards. */
-const std::string &source_of(const void *code) {
-    static std::map<const void *, std::string> known;
-    const auto [entry, is_new] = known.try_emplace(code);
+std::map<const void *, std::string> sources;
+
+/* In one run of addr2line, which is slow to start. */
+void look_up(const std::vector<const void *> &codes) {
     Dl_info own, library;
-    if (!is_new || !dladdr(&machine, &own) || !dladdr(code, &library) ||
-        library.dli_fbase != own.dli_fbase)
-        return entry->second;
-    const std::string command = text("addr2line -Cfip -e '%s' %tx", library.dli_fname,
-                                     (const char *)code - (const char *)library.dli_fbase);
-    if (FILE *output = popen(command.c_str(), "r")) {
-        for (int c; (c = fgetc(output)) != EOF;) entry->second += (char)c;
-        pclose(output);
+    if (!dladdr(&machine, &own)) return;
+    std::string command = text("LD_PRELOAD= addr2line -Cfip -e '%s'", own.dli_fname);
+    std::vector<std::string *> answers;
+    for (const void *code : codes) {
+        const auto [entry, is_new] = sources.try_emplace(code);
+        if (!is_new || !dladdr(code, &library) || library.dli_fbase != own.dli_fbase) continue;
+        command += text(" %tx", (const char *)code - (const char *)own.dli_fbase);
+        answers.push_back(&entry->second);
     }
-    return entry->second;
+    FILE *output = answers.empty() ? nullptr : popen(command.c_str(), "r");
+    if (!output) return;
+    std::string line;
+    size_t started = 0;
+    for (int c; (c = fgetc(output)) != EOF;) {
+        line += (char)c;
+        if (c != '\n') continue;
+        started += !line.starts_with(" (inlined by)");
+        *answers.at(started - 1) += line;
+        line.clear();
+    }
+    pclose(output);
+}
+
+const std::string &source_of(const void *code) {
+    look_up({code});
+    return sources[code];
 }
 
 std::string awaited_by(const Thread &thread) {
@@ -44,13 +61,13 @@ void describe_waits(Block &block, std::string &report) {
     std::map<std::string, std::string> waiters;
     for (const int index : Members{block.live_warps}) {
         Warp &warp = block.warps[index];
-        std::map<std::string, uint32_t> lanes_by_wait;
+        std::map<std::string, LaneSet> lanes_by_wait;
         for (const int lane : Members{warp.alive})
             lanes_by_wait[awaited_by(warp.threads[lane]) + position_of(warp.threads[lane])] |=
                 bit(lane);
         for (const auto &[wait, lanes] : lanes_by_wait)
-            waiters[wait] +=
-                lanes == ALL_LANES ? text(" %d", index) : text(" %d (lanes %08x)", index, lanes);
+            waiters[wait] += lanes == ALL_LANES ? text(" %d", index)
+                                                : text(" %d (lanes %08lx)", index, (uint64_t)lanes);
     }
     for (const auto &[wait, warps] : waiters)
         report.append(text("\n  block %u, warps", block.index)).append(warps + ": " += wait);
@@ -100,6 +117,19 @@ std::string kernel_name(const void *kernel) {
     return name;
 }
 
+/* A line for each kernel that has run. */
+extern "C" TFAN_API const char *emulator_launch_table() {
+    std::vector<const void *> kernels;
+    kernels.reserve(launches_by_kernel.size());
+    for (const auto &[kernel, launches] : launches_by_kernel) kernels.push_back(kernel);
+    look_up(kernels);
+    static std::string table;
+    table.clear();
+    for (const auto &[kernel, launches] : launches_by_kernel)
+        table += text("%7ld %s\n", launches, kernel_name(kernel).c_str());
+    return table.c_str();
+}
+
 void fault(const char *format, ...) {
     va_list values;
     va_start(values, format);
@@ -126,7 +156,10 @@ void report_deadlock() {
 
 } // namespace emulator
 
-/* Kernels are compiled with -fsanitize=alignment, and this is all of its runtime that they need. */
+/* Kernels are compiled with -fsanitize=alignment, and this is all of its runtime that they need.
+ * AMD's have the whole of UBSan. */
+#ifndef __HIPCC__
 extern "C" void __ubsan_handle_type_mismatch_v1_abort(void *, void *pointer) {
     emulator::fault("a load or store at %p is not aligned to its type", pointer);
 }
+#endif

@@ -2,21 +2,22 @@
 #include <algorithm>
 #include <csignal>
 #include <cstring>
-#include <map>
 #include <mutex>
 
 #include "machine.h"
 
 using namespace emulator;
 
+std::map<const void *, int64_t> emulator::launches_by_kernel;
+
 namespace {
 
 std::mutex one_launch_at_a_time;
-std::map<const void *, int64_t> launches_by_kernel;
 int processors = 1, capability = 90;
 int64_t faults;
 
 int most_shared_bytes() {
+    if (IS_AMD) return 64 << 10;
     return capability == 90 ? MAX_SHARED_BYTES : (capability == 80 ? 163 : 99) << 10;
 }
 
@@ -41,10 +42,10 @@ class BadAddressHandler {
 tfan_status gpu_select(const tfan_device *, gpu_facts *facts) {
     *facts = {.processors = processors,
               .lanes = LANES,
-              .capability = capability,
+              .capability = IS_AMD ? 0 : capability,
               .max_cluster = 1,
               .shared_bytes = most_shared_bytes(),
-              .dependent_launch = true};
+              .dependent_launch = !IS_AMD};
     return success();
 }
 
@@ -55,8 +56,8 @@ tfan_status gpu_run(const gpu_launch *launch, const tfan_device *) {
     REQUIRE(launch->kernel && launch->blocks > 0 && launch->threads > 0 &&
                 launch->threads <= MAX_WARPS * LANES && launch->shared_bytes >= 0 &&
                 launch->shared_bytes <= most_shared_bytes(),
-            TFAN_RUNTIME, "sm_%d cannot launch %lld blocks of %d threads and %d shared bytes",
-            capability, (long long)launch->blocks, launch->threads, launch->shared_bytes);
+            TFAN_RUNTIME, "the GPU cannot launch %lld blocks of %d threads and %d shared bytes",
+            (long long)launch->blocks, launch->threads, launch->shared_bytes);
     REQUIRE(launch->cluster <= 1, TFAN_RUNTIME, "the emulator has no clusters");
     const std::lock_guard lock(one_launch_at_a_time);
     const BadAddressHandler handler;
@@ -115,14 +116,5 @@ TFAN_API int64_t emulator_launches() {
     int64_t total = 0;
     for (const auto &[kernel, launches] : launches_by_kernel) total += launches;
     return total;
-}
-
-/* A line for each kernel that has run. */
-TFAN_API const char *emulator_launch_table() {
-    static std::string table;
-    table.clear();
-    for (const auto &[kernel, launches] : launches_by_kernel)
-        table += text("%7ld %s\n", launches, kernel_name(kernel).c_str());
-    return table.c_str();
 }
 }

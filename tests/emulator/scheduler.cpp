@@ -20,7 +20,7 @@ Fiber host, scheduler;
 int64_t blocks_started;
 bool any_block_waited;
 
-uint32_t lanes_left_in_round;
+LaneSet lanes_left_in_round;
 bool round_descends;
 std::string *position_wanted;
 Fiber *position_asker;
@@ -31,8 +31,8 @@ void pass_on(Fiber &from, Warp &warp) {
         machine.thread = nullptr;
         return from.switch_to(scheduler);
     }
-    const int lane = round_descends ? 31 - __builtin_clz(lanes_left_in_round)
-                                    : __builtin_ctz(lanes_left_in_round);
+    const int lane = round_descends ? 63 - __builtin_clzll(lanes_left_in_round)
+                                    : __builtin_ctzll(lanes_left_in_round);
     lanes_left_in_round &= ~bit(lane);
     machine.thread = &warp.threads[lane];
     thread_index.x = warp.index * LANES + lane;
@@ -114,8 +114,8 @@ void end_block(Block &block) {
     block.shared.check_end();
 }
 
-uint32_t ready_lanes(const Warp &warp) {
-    uint32_t ready = warp.runnable;
+LaneSet ready_lanes(const Warp &warp) {
+    LaneSet ready = warp.runnable;
     const Thread *asked = nullptr;
     bool holds = false;
     for (const int lane : Members{warp.polling}) {
@@ -132,7 +132,7 @@ uint32_t ready_lanes(const Warp &warp) {
 /* Runs one round of one warp, or ends one copy. False if the block can do neither. */
 bool step(Block &block) {
     const bool has_copies = !block.loads.empty() || !block.unread_additions.empty();
-    uint32_t ready[MAX_WARPS], ready_warps = 0;
+    LaneSet ready[MAX_WARPS], ready_warps = 0;
     unsigned total_speed = has_copies ? block.copy_speed : 0;
     for (const int index : Members{block.live_warps}) {
         ready[index] = ready_lanes(block.warps[index]);
@@ -196,6 +196,7 @@ void run_blocks() {
 
 void run_grid(const gpu_launch &launch, int processors) {
     machine.launch = launch;
+    machine.launch.starts_early &= !IS_AMD;
     machine.warps = (launch.threads + LANES - 1) / LANES;
     machine.warpgroups_in_step = random_below(2);
     while (machine.processors.size() < (size_t)processors) machine.processors.emplace_back();
@@ -231,19 +232,20 @@ void yield() {
     suspend(thread);
 }
 
-void meet(const Collective &collective, uint32_t mask, void *operands) {
+void meet(const Collective &collective, LaneSet mask, void *operands) {
     Thread &thread = *machine.thread;
     Warp &warp = *thread.warp;
     if (!(mask & bit(thread.lane)))
-        fault("%s has mask %08x, without this lane", collective.name, mask);
+        fault("%s has mask %08lx, without this lane", collective.name, (uint64_t)mask);
     thread.collective = &collective;
     thread.collective_mask = mask;
     thread.operands = operands;
     warp.meeting |= bit(thread.lane);
     do {
-        const uint32_t lanes = mask & warp.alive;
+        const LaneSet lanes = mask & warp.alive;
         if (lanes != mask && !collective.ignores_exited_lanes)
-            fault("%s needs lanes %08x, which have exited", collective.name, mask & ~lanes);
+            fault("%s needs lanes %08lx, which have exited", collective.name,
+                  (uint64_t)(mask & ~lanes));
         bool complete = (warp.meeting & lanes) == lanes;
         for (const int lane : Members{complete ? lanes : 0})
             complete &= warp.threads[lane].collective == &collective &&

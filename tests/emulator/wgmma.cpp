@@ -220,21 +220,20 @@ void check_all_lanes_started(Warp &warp) {
             fault("lanes 0 and %d have started different numbers of wgmma", thread.lane);
 }
 
-void commit_group(Warp &warp, uint32_t) {
+void commit_group(Warp &warp, LaneSet) {
     check_all_lanes_started(warp);
     warp.groups_committed++;
     if (random_below(4) == 0) compute_groups(warp, warp.groups_committed);
 }
 
-void retire_groups(Warp &warp, uint32_t) {
+void retire_groups(Warp &warp, LaneSet) {
     const int end = warp.operands<int>(0);
     compute_groups(warp, end);
     for (; !warp.products.empty() && warp.products.front().group < end; warp.products_retired++)
         warp.products.pop_front();
 }
 
-constexpr Collective FENCE = {"wgmma_fence",
-                              [](Warp &warp, uint32_t) { warp.wgmma_fenced = true; }},
+constexpr Collective FENCE = {"wgmma_fence", [](Warp &warp, LaneSet) { warp.wgmma_fenced = true; }},
                      COMMIT = {"wgmma_commit", commit_group}, WAIT = {"wgmma_wait", retire_groups};
 
 constexpr Condition WARPGROUP_COMMITTED = {

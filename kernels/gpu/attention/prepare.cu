@@ -40,8 +40,9 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
     for (int pass = 0; pass < PASSES; pass++) {
         const int row = pass * PASS_ROWS + thread / ROW_LANES;
         if (row < rows.length && column < a.dim_v) {
-            out[pass] = __ldcs((const uint4 *)((const uint16_t *)a.out.data + column +
-                                               attn_offset(&a.out, batch, rows.start + row, head)));
+            out[pass] =
+                load_once((const uint4 *)((const uint16_t *)a.out.data + column +
+                                          attn_offset(&a.out, batch, rows.start + row, head)));
             dout[pass] = *(const uint4 *)((const uint16_t *)a.dout.data + column +
                                           attn_offset(&a.dout, batch, rows.start + row, head));
         }

@@ -78,7 +78,7 @@ DEVICE_FN void write_copy(const tfan_quantize_params &p, corner tile, tile_scali
     int64_t index = (part.row + first_line) * cols + part.col + col;
     NO_UNROLL for (int done = 0; done < part.rows; done += STEP, index += STEP * cols) {
         const int line = first_line + done;
-        const packet<T, RUN> stored = read_run<T, RUN, TRANSPOSED>(line);
+        const packet<T, RUN> stored = read_run<T, RUN, TRANSPOSED>(p, tile, line);
         if (by_line) {
             const uint32_t largest = p.scaling == TFAN_PER_ROW
                                          ? line_maxima[line]

@@ -24,7 +24,13 @@ typedef struct {
     bool in_packets; /* a packet's codes are aligned, and share a scale */
 } dequantize_args;
 
-/* By x's dtype. The last two take a tile's worth of shared memory. */
+/* A tile's worth, or 0 if that would leave no room for a kernel's other variables. */
+SHARED_FN int staged_bytes(tfan_dtype dtype, int shared_bytes) {
+    const int bytes = QUANT_TILE * QUANT_TILE * dtype_bytes(dtype);
+    return bytes < shared_bytes ? bytes : 0;
+}
+
+/* By x's dtype. The last two take staged_bytes() of shared memory. */
 EXTERN_C const void *const tensor_amax_kernels[3];
 EXTERN_C const void *const line_amax_kernels[3];
 EXTERN_C const void *const quantize_fp8_kernels[3];

@@ -66,7 +66,7 @@ DEVICE_FN void write_copy(const quantize_job &job, corner tile, uint64_t seed,
         const int64_t row = first_row + line;
         const draw_source source = {seed, (uint64_t)(row * copy.cols + col),
                                     TRANSPOSED != job.exchanged};
-        const packet<T, MX_BLOCK> stored = read_run<T, MX_BLOCK, TRANSPOSED>(line);
+        const packet<T, MX_BLOCK> stored = read_run<T, MX_BLOCK, TRANSPOSED>(p, tile, line);
         float values[MX_BLOCK];
         unpack(values, stored);
 

@@ -1,7 +1,9 @@
 /* A tile of x in shared memory, as it is stored, from which both copies are made.
  *
  * A thread quantises one run at a time: the elements of a line that give 16 bytes. Neighbouring
- * lanes take the runs of one line, so in either copy they write its bytes together. */
+ * lanes take the runs of one line, so in either copy they write its bytes together.
+ *
+ * An fp32 tile does not fit on AMD's GPUs, where runs come straight from x. */
 #pragma once
 
 #include "source.cuh"
@@ -9,6 +11,8 @@
 enum { PACKET_BYTES = 16 };
 
 template <tfan_dtype T> constexpr int ROW_BYTES = ROW_PACKETS<T> * PACKET_BYTES;
+
+template <tfan_dtype T> DEVICE_FN bool is_staged() { return staged_bytes(T, ASSURED_SHARED_BYTES); }
 
 /* The byte at which a packet lies, for runs of N = 16 or 32 elements. A row's packets are permuted
  * so that none of these meet in a bank: the runs of a row, which start 2 to 8 packets apart; the
@@ -28,6 +32,7 @@ DEVICE_FN uint32_t stage_tile(const quantize_args &a, corner tile, bool measures
         x_packet<T> batch[BATCH];
         load_batch<T>(batch, a, tile, row);
         UNROLL for (int i = 0; i < BATCH; i++) {
+            if (!is_staged<T>()) break;
             uint8_t *pair = block_shared_memory() + i / 2 * 2 * ROW_BYTES<T>;
             *(x_packet<T> *)(pair + staged_at<T, N>(row + i % 2, my_packet<T>())) = batch[i];
         }
@@ -74,9 +79,29 @@ template <tfan_dtype T, int N> DEVICE_FN packet<T, N> read_column_runs_as_warp(u
 }
 #endif
 
+/* From x's element `first` on, down its column or along its row. What lies outside x is zero. */
+template <tfan_dtype T, int N>
+DEVICE_FN packet<T, N> gather_run(const tfan_quantize_params &p, corner first, bool down) {
+    const int64_t index = first.row * p.row_stride + first.col * p.col_stride;
+    const int64_t rows = p.rows - first.row, cols = p.cols - first.col;
+    const int count = rows > 0 && cols > 0 ? within_tile(down ? rows : cols) : 0;
+    packet<T, N> stored = {};
+    UNROLL for (int i = 0; i < N; i++)
+        if (i < count)
+            place_element(&stored, i, p.x, index + i * (down ? p.row_stride : p.col_stride));
+    return stored;
+}
+
 /* The whole warp calls it. */
-template <tfan_dtype T, int N, bool TRANSPOSED> DEVICE_FN packet<T, N> read_run(int line) {
+template <tfan_dtype T, int N, bool TRANSPOSED>
+DEVICE_FN packet<T, N> read_run(const tfan_quantize_params &p, corner tile, int line) {
     const uint32_t run = threadIdx.x % (QUANT_TILE / N);
+    if (!is_staged<T>()) {
+        const int64_t along = run * N, across = line;
+        return gather_run<T, N>(
+            p, {tile.row + (TRANSPOSED ? along : across), tile.col + (TRANSPOSED ? across : along)},
+            TRANSPOSED);
+    }
 #ifdef HAS_MATRIX_LOADS
     if (TRANSPOSED && T != TFAN_F32 && N == 32) return read_column_runs_as_warp<T, N>(line);
 #endif

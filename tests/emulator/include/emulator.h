@@ -7,6 +7,16 @@
 
 namespace emulator {
 
+#ifdef __HIPCC__
+constexpr int LANES = 64;
+using LaneSet = uint64_t;
+#else
+constexpr int LANES = 32;
+using LaneSet = uint32_t;
+#endif
+
+constexpr LaneSet ALL_LANES = ~LaneSet{0};
+
 struct Index {
     unsigned x, y, z;
 };
@@ -31,9 +41,9 @@ void note_global_access();
 
 /* ---- collectives.cpp ---- */
 
-void sync_warp(uint32_t mask);
-uint64_t shuffle(uint32_t mask, uint64_t value, int source_lane);
-uint32_t ballot(uint32_t mask, bool flag);
+void sync_warp(LaneSet mask);
+uint64_t shuffle(LaneSet mask, uint64_t value, int source_lane);
+LaneSet ballot(LaneSet mask, bool flag);
 bool elect();
 void store_matrices(uint32_t row, const uint32_t *pairs);
 void load_matrices(uint32_t *pairs, uint32_t row, bool transposed);

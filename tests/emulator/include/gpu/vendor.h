@@ -8,7 +8,7 @@
 /* By reference, so that every kernel can be called with a pointer whatever its struct's size. */
 #define KERNEL_ARGS(type) const type &
 
-enum { LANES = 32 };
+enum { LANES = 32, ASSURED_SHARED_BYTES = 99 << 10 };
 
 DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE_FN int uniform(int value) { return __shfl_sync(~0u, value, 0); }
@@ -35,7 +35,6 @@ template <tfan_dtype T> DEVICE_FN float high_of_pair(uint32_t pair) {
     return low_of_pair<T>(pair >> 16);
 }
 
-DEVICE_FN float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 : x; }
 DEVICE_FN float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
 
 /* Rounded to 12 bits, which gives half the error that the instruction may have. */
@@ -48,6 +47,7 @@ DEVICE_FN float fast_log2(float x) { return log2f(flushed(x)); }
 DEVICE_FN uint32_t shared_address(const void *pointer) { return emulator::shared_address(pointer); }
 
 DEVICE_FN float fast_exp2(float x) { return flushed_exp2(x); }
+DEVICE_FN uint4 load_once(const uint4 *from) { return *from; }
 DEVICE_FN void forget_origin(uint32_t *) {}
 DEVICE_FN void prefetch_to_l2(const void *) {}
 DEVICE_FN void wait_for_earlier_kernels() { emulator::wait_for_earlier_kernels(); }

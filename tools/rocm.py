@@ -1,0 +1,106 @@
+"""Finds ROCm and AMD GPUs, and says how to compile for them."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from turbofan._compile import BuildError
+
+AMD_TARGETS = ["gfx90a", "gfx942", "gfx950"]
+CPU_ONLY_HINT = "or set TURBOFAN_CPU_ONLY=1 to build for the CPU alone."
+GPU_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+# hipcc only wraps the others.
+COMPILERS = ["lib/llvm/bin/clang++", "llvm/bin/clang++", "bin/amdclang++", "bin/hipcc"]
+
+
+@dataclass(frozen=True)
+class Rocm:
+    compiler: Path
+    root: Path
+    targets: list[str]
+    flags: list[str]
+
+    @property
+    def c_flags(self) -> list[str]:
+        """Naming /usr/include would put it ahead of the compiler's own headers."""
+        headers = [] if self.root == Path("/usr") else ["-isystem", str(self.root / "include")]
+        return ["-D__HIP_PLATFORM_AMD__", *headers]
+
+    @property
+    def libraries(self) -> list[str]:
+        """The run path serves C programs. In Python, torch has loaded a runtime already."""
+        return [f"-L{self.root / 'lib'}", f"-Wl,-rpath,{self.root / 'lib'}", "-lamdhip64"]
+
+    def command(self, targets: list[str]) -> list[str]:
+        return [
+            str(self.compiler),
+            *("-x", "hip", "-std=c++17", "-O3", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"),
+            f"--rocm-path={self.root}",
+            # Or each atomic addition is a loop. They go only to torch's own, coarse-grained, memory.
+            "-munsafe-fp-atomics",
+            *self.flags,
+            *(f"--offload-arch={target}" for target in targets),
+        ]
+
+
+def named_amd_gpus() -> str:
+    return os.environ.get("PYTORCH_ROCM_ARCH", "").strip()
+
+
+def visible_amd_gpus() -> str:
+    """The supported ones among the driver's, written as in PYTORCH_ROCM_ARCH."""
+    names = []
+    for node in sorted(GPU_NODES.glob("*/properties")):
+        try:
+            found = re.search(r"^gfx_target_version (\d+)$", node.read_text(), re.MULTILINE)
+        except OSError:  # a GPU that this container may not use
+            continue
+        version = int(found[1]) if found else 0
+        names.append(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}")
+    return " ".join(name for name in names if name in AMD_TARGETS)
+
+
+def parse_amd_targets(text: str) -> list[str]:
+    """Features such as :xnack- are dropped, since code without them runs either way."""
+    targets = []
+    for entry in text.replace(";", " ").replace(",", " ").split():
+        name = entry.partition(":")[0]
+        if not name.startswith("gfx"):
+            raise BuildError(f"PYTORCH_ROCM_ARCH has {entry!r}; entries look like gfx942.")
+        if name in AMD_TARGETS:
+            targets.append(name)
+        else:
+            print(f"turbofan: leaving out {name}; the supported AMD GPUs are {', '.join(AMD_TARGETS)}")
+    if not targets:
+        raise BuildError(
+            f"turbofan needs one of {', '.join(AMD_TARGETS)}, and found only {text!r}. "
+            f"Name one in PYTORCH_ROCM_ARCH, {CPU_ONLY_HINT}"
+        )
+    return list(dict.fromkeys(targets))
+
+
+def find_rocm() -> tuple[Path, Path] | None:
+    """Its compiler and its root: ROCM_PATH if that is set; else hipcc's, else the usual one."""
+    hipcc = shutil.which("hipcc")
+    usual = Path(hipcc).resolve().parent.parent if hipcc else Path("/opt/rocm")
+    root = Path(os.environ.get("ROCM_PATH") or usual)
+    return next(((root / name, root) for name in COMPILERS if shutil.which(root / name)), None)
+
+
+def choose_rocm(wanted: str, includes: list[str]) -> Rocm | None:
+    """None if no GPU is wanted and there is no ROCm."""
+    # gfx950 needs a newer compiler than the others, so it is built only on request.
+    targets = parse_amd_targets(wanted or "gfx90a gfx942")
+    if found := find_rocm():
+        return Rocm(*found, targets, [*includes, *shlex.split(os.environ.get("HIPFLAGS", ""))])
+    if wanted:
+        raise BuildError(
+            f"Building for your GPUs ({wanted}) needs ROCm's clang or hipcc, and neither was found. "
+            f"Install ROCm and put hipcc on PATH or set ROCM_PATH, {CPU_ONLY_HINT}"
+        )
+    return None
