@@ -17,17 +17,19 @@ from collective_cases import Named
 STREAMS_ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 
 
+def gpu_processors():
+    return torch.cuda.get_device_properties().multi_processor_count
+
+
 class Team:
-    def __init__(self, size, device, max_bytes, timeout=30.0):
+    def __init__(self, size, device, max_bytes, timeout=15.0, processors=None):
         self.size, self.device = size, device
         buffers = torch.zeros(
             size, torch.ops.turbofan._peer_buffer_bytes(max_bytes), dtype=torch.uint8, device=device
         )
         self._buffers = list(buffers.share_memory_())
-        # All ranks' blocks have to be on the GPU at once.
-        processors = (
-            1 if device == "cpu" else torch.cuda.get_device_properties().multi_processor_count // size
-        )
+        if processors is None:  # all ranks' blocks have to be on the GPU at once
+            processors = 1 if device == "cpu" else gpu_processors() // size
         self.groups = [Named(uuid.uuid4().hex, rank, size) for rank in range(size)]
         self._process_groups = [dist.ProcessGroup(dist.HashStore(), rank, size) for rank in range(size)]
         for named, group in zip(self.groups, self._process_groups, strict=True):

@@ -70,7 +70,7 @@ class Ranks:
     def _start(self):
         # A fork server imports torch once for all ranks, but CUDA does not survive a fork.
         context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        context.set_forkserver_preload(["pytest", "torch._dynamo", "turbofan"])
+        context.set_forkserver_preload(["pytest", "torch._inductor.lowering", "turbofan"])
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
         for rank in range(self.size):
             ours, theirs = context.Pipe()

@@ -22,7 +22,7 @@ from collective_cases import (
     every_option,
     misaligned,
 )
-from peer_team import STREAMS_ENVIRONMENT, Team
+from peer_team import STREAMS_ENVIRONMENT, Team, gpu_processors
 from ranks import Ranks
 
 MAX_BYTES = 1 << 21
@@ -91,10 +91,11 @@ def test_misaligned_operands(on_device):
     on_device(check_misaligned)
 
 
-def random_case(choose, most_bytes):
+def random_case(choose, most_bytes, most_narrow_rows):
     dtype = choose.choice([BF16, BF16, FP16, FP32])
     width = choose.choice([w for w in (24, 264, 2112, 4096, 7168, 16384) if 4 * w <= most_bytes])
-    most = min(most_bytes // (width * dtype.itemsize), most_bytes // 1024)
+    most = most_bytes // (width * dtype.itemsize)
+    most = min(most, most_narrow_rows) if width < 2112 else most
     tokens = choose.choice([choose.randint(0, min(most, 20)), choose.randint(0, most), most])
     if choose.random() < 0.2:
         return Gather(tokens, (width // 16 * 8, 8, width - width // 16 * 8 - 8), dtype)
@@ -128,7 +129,7 @@ def count_wrong(case, whole, by_rank):
     return wrong
 
 
-def stress(device, size, count, most_bytes):
+def stress(device, size, count, most_bytes, processors, most_narrow_rows):
     choose, batch = random.Random(size), 50
     pools = {
         dtype: torch.randn(max(size, 2) * most_bytes // 2 + 65536, device=device).to(dtype)
@@ -141,9 +142,11 @@ def stress(device, size, count, most_bytes):
         own = {name: deal(t, case.inputs[name][0], group.rank, size) for name, t in whole.items()}
         return case.call(group, **own)
 
-    with Team(size, device, most_bytes) as team:
+    with Team(size, device, most_bytes, processors=processors) as team:
+        if device == "cuda":  # loads every kernel
+            team.run([call_of(case, size, device) for case in every_option(1)])
         for first in range(0, count, batch):
-            cases = [random_case(choose, most_bytes) for _ in range(batch)]
+            cases = [random_case(choose, most_bytes, most_narrow_rows) for _ in range(batch)]
             inputs = [cut_inputs(case, size, pools, choose) for case in cases]
             # The first delay lets the host get ahead, so that calls run back to back.
             delays = [[size * 8_000_000] * size]
@@ -158,9 +161,18 @@ def stress(device, size, count, most_bytes):
             del results
 
 
+def stress_with_room(device, size):
+    """A busy processor may have no room for a block of another kernel or shape, and a rank that cannot start
+    keeps the others waiting. So all ranks together have fewer blocks than the GPU has processors."""
+    if device == "cpu":
+        return stress(device, size, 50, 1 << 15, 1, 32)
+    blocks = gpu_processors() * 3 // 4 // size  # rows of 2112 or more get at most 6 for each processor
+    return stress(device, size, 10_000, MAX_BYTES, max(blocks // 6, 1), blocks)
+
+
 @pytest.mark.parametrize("size", [2, 4, pytest.param(8, marks=pytest.mark.large)])
 def test_many_calls_of_changing_size(on_device, device, size):
-    on_device(stress, size, *((10_000, MAX_BYTES) if device == "cuda" else (50, 1 << 15)))
+    on_device(stress_with_room, size)
 
 
 def replay_graphs(device, size):

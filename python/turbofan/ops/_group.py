@@ -27,7 +27,7 @@ def _keep_in_order() -> None:
 
     while _yet_to_order:
         op = _yet_to_order.pop()
-        lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False)
+        lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False)  # type: ignore[no-untyped-call]
         lowering.lowerings[op] = functools.partial(lower, op)
 
 
