@@ -4,6 +4,9 @@
 
 enum { OWN_TILES = 4, OWN_ROOMS = 3, LINE_BYTES = LINE * sizeof(float) };
 
+/* A head's rows are often a page or more apart, where the CPU does not prefetch by itself. */
+enum { ROWS_AHEAD = 6 };
+
 /* Enough for a tile of rows, or for its transpose. */
 static int64_t operand_words(int64_t dim) { return row_pitch(dim) * PITCH; }
 
@@ -57,6 +60,9 @@ left_operand load_rows(const tile_worker *w, float *tile, const tfan_attn_tensor
     if (span.count % TILE_STEP != 0 || dim % TILE_STEP != 0)
         memset(tile, 0, sizeof(float) * padded(span.count) * pitch);
     for (int row = 0; row < span.count; row++) {
+        if (row + ROWS_AHEAD < span.count)
+            for (int64_t byte = 0; byte < dim * dtype_bytes(dtype); byte += LINE_BYTES)
+                __builtin_prefetch(from + (row + ROWS_AHEAD) * row_bytes + byte);
         if (w->pairs)
             memcpy(tile + row * pitch, from + row * row_bytes, dim * sizeof(uint16_t));
         else

@@ -12,6 +12,9 @@ void norm_fwd_cpu(const tfan_norm_fwd_params *p, const tfan_device *device) {
     run_rows(device, &p->norm.shape, chosen_path().vectors->norm_fwd_row, p);
 }
 
+/* Few columns to a task, since the partial sums are in other cores' caches. */
+enum { SUM_COLUMNS = 64 };
+
 typedef struct {
     const tfan_vector *result;
     const double *partials;
@@ -21,9 +24,10 @@ typedef struct {
 static void sum_chunk(const void *argument, int64_t number, int worker) {
     (void)worker;
     const partial_sums *job = argument;
-    const chunk part = next_chunk((chunk){number * CHUNK, 0}, job->cols);
-    double sums[CHUNK] = {0};
-    float values[CHUNK];
+    const int64_t first = number * SUM_COLUMNS;
+    const chunk part = {first, (int)min_i64(SUM_COLUMNS, job->cols - first)};
+    double sums[SUM_COLUMNS] = {0};
+    float values[SUM_COLUMNS];
     for (int64_t task = 0; task < job->tasks; task++)
         for (int i = 0; i < part.count; i++)
             sums[i] += job->partials[task * job->cols + part.first + i];
@@ -33,7 +37,10 @@ static void sum_chunk(const void *argument, int64_t number, int worker) {
 }
 
 static void sum_partials(const tfan_device *device, partial_sums job) {
-    if (job.result->data) run_tasks(device, ceil_div(job.cols, CHUNK), sum_chunk, &job);
+    const tfan_device one_thread = {0};
+    if (job.result->data)
+        run_tasks(job.tasks > 1 ? device : &one_thread, ceil_div(job.cols, SUM_COLUMNS), sum_chunk,
+                  &job);
 }
 
 static int64_t bwd_task_count(const tfan_row_shape *shape) {
