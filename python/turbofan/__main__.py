@@ -2,12 +2,13 @@
 
 import argparse
 import ctypes
+import sys
 
 import torch
 
 import turbofan
 
-from . import _binding
+from . import _binding, _self_test
 from .ops._dispatch import library
 
 
@@ -38,7 +39,16 @@ def describe_operators(device: str) -> list[str]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(prog="python -m turbofan", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python -m turbofan", description=__doc__)
+    devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    parser.add_argument(
+        "--check",
+        nargs="?",
+        const=devices[:2][-1],
+        choices=devices,
+        help="also test the kernels' numbers on this device; by default the first GPU, or else the CPU",
+    )
+    checked = parser.parse_args().check
     print(f"turbofan {turbofan.__version__}, torch {torch.__version__}")
     print(f"GPU code: {gpu_architectures() or 'none'}")
     print(f"binding: {_binding.find_or_build()}")
@@ -49,6 +59,10 @@ def main() -> None:
             *describe_operators(f"cuda:{index}"),
             sep="\n",
         )
+    if checked:
+        print(f"checking {checked} against float64", flush=True)
+        if not _self_test.passes(checked):
+            sys.exit(f"turbofan failed its checks on {checked}. Do not train with it there.")
 
 
 if __name__ == "__main__":
