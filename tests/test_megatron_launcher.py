@@ -73,12 +73,11 @@ def without_a_gpu():
         "get_device_properties": mock.Mock(major=9),
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "set_rng_state": None,
-        "Stream": torch.cpu.Stream(),
-        "stream": nullcontext(),
         "memory_stats": defaultdict(int),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, mock.Mock(return_value=answer))
+    torch.cuda.Stream, torch.cuda.stream = torch.cpu.Stream, torch.cpu.stream
     training.initialize_megatron = partial(training.initialize_megatron, allow_no_cuda=True)
     return cuda_on_cpu()
 

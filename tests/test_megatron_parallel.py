@@ -1,6 +1,7 @@
 """Models split over ranks, run by Megatron's own schedules, against the stock model in one piece."""
 
 import re
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
@@ -199,6 +200,8 @@ def test_megatrons_exchanges_keep_their_gradients_when_compiled(ranks):
 
 @pytest.mark.parametrize("comm_type", [None, "p2p", "all_gather", "a2a", ["a2a", "p2p"]], ids=str)
 def test_context_parallel_model_takes_usp_under_the_data_loaders_causal_mask(ranks, comm_type):
+    if isinstance(comm_type, list) and version("megatron-core").startswith("0.16."):
+        pytest.skip("megatron-core 0.16 reads past the end of the list")
     check(ranks, 2, LLAMA, CP, {"cp_comm_type": comm_type})
 
 
