@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tools import build_library, check_kernels
+from tools import build_library, check_kernels, check_targets, rocm
 from turbofan import _binding
 from turbofan._compile import BuildError, Unit, compile_stale
 
@@ -20,10 +20,12 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.fixture
 def without_nvcc(monkeypatch, tmp_path):
-    """Also without a GPU, unless the test writes an nvidia-smi that says otherwise."""
-    for name in ("TORCH_CUDA_ARCH_LIST", "TURBOFAN_CPU_ONLY"):
+    """Also without ROCm or a GPU, unless the test writes the files that say otherwise."""
+    for name in ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH", "TURBOFAN_CPU_ONLY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    monkeypatch.setattr(rocm, "GPU_NODES", tmp_path / "nodes")
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     write_program(tmp_path / "nvidia-smi", "exit 9")
 
@@ -59,6 +61,44 @@ def test_a_gpu_without_nvcc_fails_unless_told_otherwise(monkeypatch, tmp_path):
         build_library.choose_toolkit()
     monkeypatch.setenv("TURBOFAN_CPU_ONLY", "1")
     assert build_library.choose_toolkit() is None
+
+
+@pytest.mark.parametrize(
+    ("text", "targets"),
+    [("gfx942", ["gfx942"]), ("gfx90a:xnack-;gfx90a:xnack+;gfx1100 gfx950", ["gfx90a", "gfx950"])],
+)
+def test_amd_architecture_lists(text, targets):
+    assert rocm.parse_amd_targets(text) == targets
+
+
+@pytest.mark.parametrize(("text", "message"), [("mi300", "entries look like"), ("gfx1100", "needs one of")])
+def test_bad_amd_architecture_lists(text, message):
+    with pytest.raises(BuildError, match=message):
+        rocm.parse_amd_targets(text)
+
+
+@pytest.mark.usefixtures("without_nvcc")
+def test_rocm_is_found_and_builds_for_the_named_or_visible_gpus(monkeypatch, tmp_path):
+    assert build_library.choose_toolkit() is None
+    for node, version in enumerate([0, 90010, 110000]):
+        (tmp_path / "nodes" / str(node)).mkdir(parents=True)
+        (tmp_path / "nodes" / str(node) / "properties").write_text(f"a 1\ngfx_target_version {version}\n")
+    with pytest.raises(BuildError, match=r"\(gfx90a\) needs ROCm's .* TURBOFAN_CPU_ONLY=1"):
+        build_library.choose_toolkit()
+
+    for compiler in ("bin/hipcc", "llvm/bin/clang++"):
+        (tmp_path / compiler).parent.mkdir(parents=True)
+        write_program(tmp_path / compiler, "exit 9")
+        toolkit = build_library.choose_toolkit()
+        assert (toolkit.compiler, toolkit.targets) == (tmp_path / compiler, ["gfx90a"])
+
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx942;gfx950")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    toolkit = build_library.choose_toolkit()
+    units = [*build_library.gpu_units(toolkit, tmp_path), *build_library.c_units(toolkit, tmp_path)]
+    assert {"--offload-arch=gfx942", "--offload-arch=gfx950", "-munsafe-fp-atomics"} <= set(units[0].compiler)
+    assert {unit.source.name for unit in units} & {"runtime_hip.c", "runtime_cuda.c"} == {"runtime_hip.c"}
+    assert not any(build_library.is_sm90(unit.source) for unit in units)
 
 
 @pytest.mark.usefixtures("without_nvcc")
@@ -122,6 +162,20 @@ def test_kernel_check_reads_ptxas_reports():
     assert check_kernels.faults_in(report.format(8), may_spill=False) == ["attn spills 8 bytes"]
     assert check_kernels.faults_in(serialised + report.format(8), may_spill=True) == [serialised.strip()]
     assert check_kernels.faults_in("", may_spill=True) == ["ptxas reported on no kernel"]
+
+
+def test_target_check_finds_spills_and_missing_mfma():
+    forward, backward, general = "portable_fwdI1Lb0EEv", "portable_bwdI1Lb0EEv", "portable_bwdI1Lb1EEv"
+    spills = {forward: 0, backward: 12, general: 40}
+    remark = "remark: Function Name: {} [-R]\nremark: VGPRs: 9\nremark: ScratchSize [bytes/lane]: {} [-R]\n"
+    assert check_targets.spills_in("".join(remark.format(*item) for item in spills.items())) == spills
+    code = f"00 <{forward}>:\n v_add_f32\n10 <{backward}>:\n v_mfma_f32_16\n20 <{general}>:\n v_mfma_f32_16\n"
+    assert check_targets.faults_in(spills, check_targets.kernels_with_mfma(code)) == [
+        f"{backward} spills 12 bytes",
+        f"{forward} has no MFMA instruction",
+    ]
+    assert check_targets.faults_in({forward: 0, backward: 0, general: 40}, None) == []
+    assert "did not report" in check_targets.faults_in({forward: 0}, None)[0]
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
-"""Runs ruff, mypy, clang-format and clang-tidy: `python -m tools.lint`. Needs nvcc and the [lint] extra."""
+"""Runs ruff, mypy, clang-format and clang-tidy: `python -m tools.lint`. Needs the [lint] extra,
+nvcc and HIP's headers.
+"""
 
 import os
 import subprocess
@@ -39,14 +41,16 @@ def commands(cuda: Cuda) -> list[list[str]]:
             # The analyser spends its whole budget on each unrolled variant: by default, 20 minutes in all.
             *("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=50000"),
         ],
-        ".c": c_flags(cuda),
+        ".c": [*c_flags(cuda), "-D__HIP_PLATFORM_AMD__"],
     }
     emulator = ROOT / "tests" / "emulator"
     emulator_flags = ["-std=c++20", "-Wall", f"-I{emulator / 'include'}", *INCLUDES, f"-I{ROOT / 'csrc'}"]
 
     def tidy(file: str, flags: list[str]) -> list[str]:
         is_emulator = file.endswith(".cpp") and Path(file).is_relative_to(emulator)
-        return [tool("clang-tidy"), "--quiet", file, "--", *(emulator_flags if is_emulator else flags)]
+        if is_emulator:
+            flags = ["-D__HIPCC__", *emulator_flags] if Path(file).parent.name == "amd" else emulator_flags
+        return [tool("clang-tidy"), "--quiet", file, "--", *flags]
 
     # No .cpp includes the emulator's replacements for the GPU headers.
     header_flags = ["-xc++-header", "-Wno-unused-function", *emulator_flags]

@@ -74,7 +74,7 @@ def _attention(device: str, dtype: torch.dtype, dim: int, form: str) -> float:
         options |= {"softcap": 20.0, "mask": torch.rand(sq, sk) < 0.8}
 
     def ours(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Any:
-        given = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in options.items()}
+        given: Any = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in options.items()}
         if form != "packed":
             return ops.flash_attn_func(q, k, v, bias=bias, deterministic=form == "options", **given)
         cu_q, cu_k = (torch.tensor([0, s, 2 * s], dtype=torch.int32, device=device) for s in (sq, sk))

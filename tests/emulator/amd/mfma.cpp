@@ -1,8 +1,9 @@
 /* v_mfma_f32_16x16x16 for bf16 and f16: D = A B + C, as AMD's matrix instruction calculator lays it
  * out. Element e of lane l is A[l % 16][4 * (l / 16) + e], and [4 * (l / 16) + e][l % 16] of the
  * others. */
+#include "include/mfma.h"
+
 #include "../machine.h"
-#include "hip/hip_runtime.h"
 
 namespace emulator {
 namespace {

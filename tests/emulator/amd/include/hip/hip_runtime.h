@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <time.h>
 
+#include "../mfma.h"
 #include "builtins.h"
 
 /* ---- Arithmetic ---- */
@@ -38,17 +39,6 @@ inline float __shfl_xor(float value, int mask) {
     const int lane = (int)threadIdx.x % 64, source = (lane ^ mask) < 64 ? lane ^ mask : lane;
     return __uint_as_float(emulator::shuffle(emulator::ALL_LANES, __float_as_uint(value), source));
 }
-
-using four_floats = float __attribute__((vector_size(16)));
-using four_bf16s = short __attribute__((vector_size(8)));
-using four_f16s = _Float16 __attribute__((vector_size(8)));
-
-/* In mfma.cpp. The last three arguments broadcast
- * parts of the operands. */
-four_floats __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(four_bf16s a, four_bf16s b, four_floats c,
-                                                      int cbsz, int abid, int blgp);
-four_floats __builtin_amdgcn_mfma_f32_16x16x16f16(four_f16s a, four_f16s b, four_floats c, int cbsz,
-                                                  int abid, int blgp);
 
 /* ---- Other ranks, which are processes that share memory ---- */
 
