@@ -124,7 +124,6 @@ def test_asking_copies_and_draws_nothing(make, device, packed):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"backend": "portable"}, NotImplementedError, "portable back end is for GPUs"),
         ({"backend": "flash"}, ValueError, "backend is 'flash'"),
         ({"softmax_scale": 3e38, "backend": "native"}, ValueError, "softmax_scale is 3e"),
         ({"window_size": (1, 2, 3)}, ValueError, "window_size"),
@@ -138,6 +137,19 @@ def test_asking_raises_what_the_call_does(make, options, error, message):
     for function in (attend, attention_backend):
         with pytest.raises(error, match=message):
             function(**inputs)
+
+
+def test_the_cpu_refuses_the_portable_back_end():
+    x = torch.randn(1, 4, 1, 8)
+    for function in (attend, attention_backend):
+        with pytest.raises(NotImplementedError, match="portable back end is for GPUs"):
+            function(q=x, k=x, v=x, backend="portable")
+
+
+@on_gpu
+def test_a_gpu_takes_the_portable_back_end(make):
+    inputs = inputs_of(make.dense(2, 8, 8, 2, 1, 64))
+    assert attention_backend(**inputs, backend="portable") == "portable"
 
 
 @pytest.mark.parametrize("layout", ["sbhd", "bhsd"])
