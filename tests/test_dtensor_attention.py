@@ -273,8 +273,10 @@ def compiled(device, batch, dynamic):
             compare(attend, inputs, mesh_of(device), results="02 01", compiled=function)
 
 
-@pytest.mark.parametrize(("batch", "dynamic"), [(1, False), (6, True)])
-def test_compiled(ranks, device, batch, dynamic):
+@pytest.mark.parametrize(("batch", "dynamic", "collectives"), [(1, False, 2), (6, True, 0)])
+def test_compiled(ranks, device, batch, dynamic, collectives):
+    """A mask whose batch is 1 is broadcast, so its shards are gathered."""
+    skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(compiled, device, batch, dynamic)
 
 

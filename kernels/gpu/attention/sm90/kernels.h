@@ -110,6 +110,7 @@ typedef struct {
 
 /* ---- Backward ---- */
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): it is the tile maps' alignment. */
 typedef struct {
     tile_map q, k, v, dout;
     float *stats;
