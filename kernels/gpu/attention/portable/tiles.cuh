@@ -34,6 +34,11 @@ DEVICE_FN void for_own_chunks(Tile *tile, global_rows rows, Visit visit) {
               number * Copy::ROWS_AT_ONCE < rows_left);
 }
 
+/* For a visit that has no use for global memory. */
+template <typename Tile> DEVICE_FN global_rows no_rows(Tile *tile) {
+    return {tile->at[0], 0, 0, 0};
+}
+
 /* Nobody may use the tile until finish_copy and a barrier. What `from` lacks becomes 0. */
 template <int THREADS, typename Tile>
 DEVICE_FN void start_copy(tile_copy<THREADS, Tile> *copy, Tile *to, global_rows from) {
@@ -45,7 +50,7 @@ DEVICE_FN void start_copy(tile_copy<THREADS, Tile> *copy, Tile *to, global_rows 
 
 template <int THREADS, typename Tile>
 DEVICE_FN void finish_copy(const tile_copy<THREADS, Tile> *copy, Tile *to) {
-    for_own_chunks<THREADS>(to, {}, [&](int number, uint16_t *shared, uint16_t *, bool) {
+    for_own_chunks<THREADS>(to, no_rows(to), [&](int number, uint16_t *shared, uint16_t *, bool) {
         land_chunk(&copy->chunks[number], shared);
     });
     wait_for_copied_chunks();
@@ -54,9 +59,10 @@ DEVICE_FN void finish_copy(const tile_copy<THREADS, Tile> *copy, Tile *to) {
 /* All reads go first, so that they do not wait for each other behind the stores' branches. */
 template <int THREADS, typename Tile> DEVICE_FN void store_tile(global_rows to, Tile *from) {
     uint4 chunks[tile_copy<THREADS, Tile>::CHUNKS];
-    for_own_chunks<THREADS>(from, {}, [&](int number, uint16_t *shared, uint16_t *, bool) {
-        chunks[number] = *(const uint4 *)shared;
-    });
+    for_own_chunks<THREADS>(from, no_rows(from),
+                            [&](int number, uint16_t *shared, uint16_t *, bool) {
+                                chunks[number] = *(const uint4 *)shared;
+                            });
     for_own_chunks<THREADS>(from, to, [&](int number, uint16_t *, uint16_t *global, bool exists) {
         if (exists) *(uint4 *)global = chunks[number];
     });
