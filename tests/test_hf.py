@@ -1,6 +1,7 @@
 """Whole transformers models against their eager attention."""
 
 import functools
+import inspect
 import itertools
 import types
 
@@ -289,9 +290,12 @@ def test_trainer_with_checkpointing_and_frozen_norms(reentrant, packs, device, t
 
 @pytest.mark.parametrize(("kind", "name"), [("left", "gemma2"), ("packed", "llama")])
 @pytest.mark.usefixtures("fresh_compiler")
-def test_a_checkpointed_model_compiles_whole(kind, name, device):
+def test_a_checkpointed_model_compiles_whole(kind, name, device, monkeypatch):
     ours, eager = ours_and_eager(name, device, num_hidden_layers=1)
     ours.gradient_checkpointing_enable()
+    # The `kernels` package wraps it in an assignment to a global, which torch refuses under a checkpoint.
+    attention = type(ours.model.layers[0].self_attn)
+    monkeypatch.setattr(attention, "forward", inspect.unwrap(attention.forward))
     inputs = (packed_batch(device) if kind == "packed" else batch(kind, device)) | {"use_cache": False}
     shapes = set()
 

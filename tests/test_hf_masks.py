@@ -15,6 +15,7 @@ from hf_models import TOKENS, assert_same, attention_calls, batch, build, logits
 
 BATCH, HEADS, DIM = 2, 2, 8
 LABELS = torch.tensor([[0, 0, 0, 1, 1, 2, 2, 2, 2, 2, 3, 3], [0, 1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 2]])
+POSITIONS = torch.tensor([[0, 1, 2, 0, 1, 7, 8, 9, 10, 11, 0, 1], [0, 0, 1, 2, 3, 4, 5, 6, 3, 4, 5, 6]])
 
 
 def attend(*args, module=None, **keywords):
@@ -40,6 +41,14 @@ def assert_sees(visible, tensors, result, bias=0.0):
 def mask_functions(device):
     """name: (the function, whether it can be served without a square mask)"""
     labels, causal = LABELS.to(device), masks.causal_mask_function
+    positions, same_document = POSITIONS.to(device), masks.packed_sequence_mask_function(labels)
+
+    def of_positions(function):
+        return lambda b, h, q, k: function(b, h, positions[b, q], positions[b, k])
+
+    def in_documents(function):
+        return masks.and_masks(of_positions(function), same_document)
+
     return {
         "causal": (causal, True),
         "everything": (masks.bidirectional_mask_function, True),
@@ -50,7 +59,16 @@ def mask_functions(device):
         "window with no right side": (masks.sliding_window_overlay(3), True),
         "look ahead": (lambda b, h, q, k: k <= q - -2, True),
         "one-sided difference": (lambda b, h, q, k: q - k <= 2, True),
-        "documents": (masks.and_masks(causal, masks.packed_sequence_mask_function(labels)), True),
+        "documents": (masks.and_masks(causal, same_document), True),
+        "documents, by positions": (in_documents(masks.bidirectional_mask_function), True),
+        "window of positions": (in_documents(masks.sliding_window_causal_mask_function(3)), True),
+        "positions both ways": (in_documents(masks.sliding_window_bidirectional_mask_function(2)), True),
+        "positions without documents": (of_positions(causal), False),
+        "a position against an index": (
+            masks.and_masks(lambda b, h, q, k: k <= positions[b, q], same_document),
+            False,
+        ),
+        "documents of positions": (of_positions(same_document), False),
         "chunks": (masks.chunked_causal_mask_function(4, torch.tensor([0, 2], device=device)), False),
         "blocks": (masks.or_masks(causal, masks.blockwise_overlay(labels - 1)), False),
         "strictly causal": (lambda b, h, q, k: k <= q - 1, False),

@@ -69,7 +69,7 @@ LEFT = {
         lambda: upstream("convnext", "ConvNextLayerNorm")(WIDTH, data_format="channels_first"),
         "it fails on an input",
     ),
-    "a gate": (lambda: upstream("bamba", "BambaRMSNormGated")(WIDTH), "also takes gate"),
+    "a gate": (lambda: upstream("qwen3_next", "Qwen3NextRMSNormGated")(WIDTH), "also takes gate"),
     "no weight": (lambda: nn.LayerNorm(WIDTH, elementwise_affine=False), "no weight"),
     "two dimensions": (lambda: nn.LayerNorm((2, WIDTH)), r"shapes [(2, 24), (2, 24)]"),
     "batch norm": (lambda: nn.BatchNorm1d(WIDTH), "buffers"),

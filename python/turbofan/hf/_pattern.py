@@ -30,10 +30,15 @@ class Pattern(_Symbol):
     device = None
 
     def __init__(
-        self, left: int | None = None, right: int | None = None, documents: Tensor | None = None
+        self,
+        left: int | None = None,
+        right: int | None = None,
+        documents: Tensor | None = None,
+        of_positions: bool = False,
     ) -> None:
         self.left, self.right = left, right
         self.documents = documents  # [batch, tokens]: which document each token is in
+        self.of_positions = of_positions  # whether a table gave the tokens' positions for some limit
 
     def to(self, device: None) -> "Pattern":
         return self
@@ -41,8 +46,12 @@ class Pattern(_Symbol):
     def __and__(self, other: Any) -> "Pattern":
         if not isinstance(other, Pattern) or (self.documents is not None and other.documents is not None):
             raise NotImplementedError
-        documents = other.documents if self.documents is None else self.documents
-        return Pattern(_nearer(self.left, other.left), _nearer(self.right, other.right), documents)
+        return Pattern(
+            _nearer(self.left, other.left),
+            _nearer(self.right, other.right),
+            other.documents if self.documents is None else self.documents,
+            self.of_positions or other.of_positions,
+        )
 
 
 def _nearer(first: int | None, second: int | None) -> int | None:
@@ -58,13 +67,19 @@ def _reach(distance: Any) -> int:
 
 
 class _Index(_Symbol):
-    """One of the four indices, minus `lag`."""
+    """One of the four indices, or `table[batch, index]`, minus `lag`."""
 
-    def __init__(self, name: str, lag: int = 0) -> None:
-        self.name, self.lag = name, lag
+    def __init__(self, name: str, lag: int = 0, table: Tensor | None = None) -> None:
+        self.name, self.lag, self.table = name, lag, table
 
     def is_just(self, name: str) -> bool:
         return self.name == name and self.lag == 0
+
+    def is_like(self, other: Any) -> bool:
+        return isinstance(other, _Index) and other.table is self.table
+
+    def band(self, left: int | None = None, right: int | None = None) -> Pattern:
+        return Pattern(left, right, of_positions=self.table is not None)
 
     def new_ones(self, size: tuple[()], dtype: object) -> Pattern:
         """`and_masks` starts from this."""
@@ -72,51 +87,43 @@ class _Index(_Symbol):
 
     def __sub__(self, other: Any) -> "_Index | _Difference":
         if isinstance(other, int):
-            return _Index(self.name, self.lag + other)
-        if isinstance(other, _Index) and self.is_just("query") and other.is_just("key"):
-            return _Difference(absolute=False)
+            return _Index(self.name, self.lag + other, self.table)
+        if self.is_like(other) and self.is_just("query") and other.is_just("key"):
+            return _Difference(self, absolute=False)
         raise NotImplementedError
 
     def __ge__(self, other: Any) -> Pattern:
         if isinstance(other, int) and other == 0 and self.lag == 0:
-            return Pattern()
+            return self.band()
         raise NotImplementedError
 
     def __le__(self, other: Any) -> Pattern:
-        if isinstance(other, _Index) and self.is_just("key") and other.name == "query":
-            return Pattern(right=_reach(-other.lag))
+        if self.is_like(other) and self.is_just("key") and other.name == "query":
+            return self.band(right=_reach(-other.lag))
         raise NotImplementedError
 
     def __gt__(self, other: Any) -> Pattern:
-        if isinstance(other, _Index) and self.is_just("key") and other.name == "query":
-            return Pattern(left=_reach(other.lag - 1))
+        if self.is_like(other) and self.is_just("key") and other.name == "query":
+            return self.band(left=_reach(other.lag - 1))
+        raise NotImplementedError
+
+    def __eq__(self, other: Any) -> Any:
+        if self.table is not None and self.is_like(other) and self.is_just("query") and other.is_just("key"):
+            return Pattern(documents=self.table)
         raise NotImplementedError
 
 
 class _Difference(_Symbol):
     """`query - key`, or its absolute value."""
 
-    def __init__(self, absolute: bool) -> None:
-        self.absolute = absolute
+    def __init__(self, query: _Index, absolute: bool) -> None:
+        self.query, self.absolute = query, absolute
 
     def __abs__(self) -> "_Difference":
-        return _Difference(absolute=True)
+        return _Difference(self.query, absolute=True)
 
     def __le__(self, other: Any) -> Pattern:
-        return Pattern(left=_reach(other), right=other if self.absolute else None)
-
-
-class _Lookup(_Symbol):
-    """`table[batch, token]`."""
-
-    def __init__(self, table: Tensor, token: _Index) -> None:
-        self.table, self.token = table, token
-
-    def __eq__(self, other: Any) -> Any:
-        same_table = isinstance(other, _Lookup) and other.table is self.table
-        if same_table and self.token.is_just("query") and other.token.is_just("key"):
-            return Pattern(documents=self.table)
-        raise NotImplementedError
+        return self.query.band(left=_reach(other), right=other if self.absolute else None)
 
 
 class _RecordLookups(TorchFunctionMode):
@@ -124,19 +131,26 @@ class _RecordLookups(TorchFunctionMode):
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: object = None
-    ) -> _Lookup:
+    ) -> _Index:
         if func.__name__ == "__getitem__" and isinstance(args[1], tuple):
             table, (batch, token) = args
-            if isinstance(batch, _Index) and isinstance(token, _Index) and batch.is_just("batch"):
-                return _Lookup(table, token)
+            are_plain = all(isinstance(i, _Index) and i.lag == 0 and i.table is None for i in (batch, token))
+            if are_plain and batch.name == "batch":
+                return _Index(token.name, table=table)
         raise NotImplementedError
 
 
 def read_pattern(mask_function: Callable[..., object]) -> Pattern | None:
-    """None if the function is anything but a conjunction of bands and one division into documents."""
+    """None if the function is anything but a conjunction of bands and one division into documents.
+
+    In a packed batch, transformers measures a band in `position_ids`. Its documents are the runs in which
+    those rise by 1, so inside one that is the same band.
+    """
     try:
         with _RecordLookups():
             pattern = mask_function(_Index("batch"), _Index("head"), _Index("query"), _Index("key"))
     except Exception:  # Whatever went wrong, evaluating the function on tensors is still right.
         return None
-    return pattern if isinstance(pattern, Pattern) else None
+    if not isinstance(pattern, Pattern) or (pattern.of_positions and pattern.documents is None):
+        return None
+    return pattern
