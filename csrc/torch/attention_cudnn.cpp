@@ -71,7 +71,7 @@ std::string objection(const Problem &problem) {
     return {};
 }
 
-void check(const Problem &problem) {
+void cudnn_check(const Problem &problem) {
     const std::string why = objection(problem);
     TORCH_CHECK_NOT_IMPLEMENTED(why.empty(), "backend 'cudnn' ", why);
 }
@@ -211,9 +211,9 @@ bool has_no_scores(const Problem &problem) {
     return problem.q.numel() == 0 || problem.k.numel() == 0;
 }
 
-void forward(const Problem &problem) {
+void cudnn_forward(const Problem &problem) {
     using namespace cudnn;
-    check(problem);
+    cudnn_check(problem);
     if (has_no_scores(problem)) {
         problem.out.zero_();
         problem.lse.fill_(NO_WEIGHT);
@@ -251,9 +251,9 @@ void run_backward(const Problem &problem, Launch &t, const Tensor &dlse) {
     for (const Slot slot : {DQ, DK}) t[slot].add_(second[slot]);
 }
 
-void backward(const Problem &problem, const Gradients &g) {
+void cudnn_backward(const Problem &problem, const Gradients &g) {
     using namespace cudnn;
-    check(problem);
+    cudnn_check(problem);
     if (g.dq.defined()) report_nondeterminism(problem.settings, "cuDNN sums dq in no fixed order");
     if (has_no_scores(problem)) {
         for (const Tensor &gradient : {g.dq, g.dk, g.dv})
@@ -277,7 +277,7 @@ void backward(const Problem &problem, const Gradients &g) {
 
 } // namespace
 
-const Backend cudnn_backend{"cudnn", check, forward, backward};
+const Backend cudnn_backend{"cudnn", cudnn_check, cudnn_forward, cudnn_backward};
 
 bool cudnn_is_preferred(const Problem &problem) {
     return cudnn_is_loaded() && generation_of(problem.q) > 9 && objection(problem).empty();

@@ -88,7 +88,7 @@ class Params {
     }
 };
 
-template <bool PORTABLE> void check(const Problem &problem) {
+template <bool PORTABLE> void native_check(const Problem &problem) {
     alignas(16) static int64_t stand_in[2];
     Params params(problem);
     tfan_attn_params p = params.options();
@@ -101,7 +101,7 @@ template <bool PORTABLE> void check(const Problem &problem) {
     raise_unless_ok(tfan_attn_fwd_workspace(&p, &params.call.device, &bytes));
 }
 
-template <bool PORTABLE> void forward(const Problem &problem) {
+template <bool PORTABLE> void native_forward(const Problem &problem) {
     Params params(problem);
     Call &call = params.call;
     tfan_attn_params p = params.inputs();
@@ -114,7 +114,7 @@ template <bool PORTABLE> void forward(const Problem &problem) {
     params.staging.deliver_results();
 }
 
-template <bool PORTABLE> void backward(const Problem &problem, const Gradients &g) {
+template <bool PORTABLE> void native_backward(const Problem &problem, const Gradients &g) {
     Params params(problem);
     Call &call = params.call;
     tfan_attn_bwd_params p{params.inputs(),
@@ -144,8 +144,10 @@ template <bool PORTABLE> void backward(const Problem &problem, const Gradients &
 
 } // namespace
 
-const Backend native_backend{"native", check<false>, forward<false>, backward<false>};
-const Backend portable_backend{"portable", check<true>, forward<true>, backward<true>};
+const Backend native_backend{"native", native_check<false>, native_forward<false>,
+                             native_backward<false>};
+const Backend portable_backend{"portable", native_check<true>, native_forward<true>,
+                               native_backward<true>};
 
 void round_to_fp8(Problem &problem) {
     Params params(problem);

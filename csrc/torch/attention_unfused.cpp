@@ -160,9 +160,9 @@ class Weights {
 };
 
 // It takes whatever the Meta kernel does.
-void check(const Problem &) {}
+void unfused_check(const Problem &) {}
 
-void forward(const Problem &problem) {
+void unfused_forward(const Problem &problem) {
     const Weights w(problem);
     const Tensor probs = w.drop(w.weights);
     problem.out.copy_(probs.matmul(w.v).transpose(1, 2));
@@ -170,7 +170,7 @@ void forward(const Problem &problem) {
     if (problem.probs.defined()) problem.probs.copy_(probs);
 }
 
-void backward(const Problem &problem, const Gradients &g) {
+void unfused_backward(const Problem &problem, const Gradients &g) {
     Weights w(problem);
     if (problem.is_block)
         w.weights = w.scores.sub(problem.lse.unsqueeze(3)).exp_().where(w.visible, 0);
@@ -202,6 +202,6 @@ void backward(const Problem &problem, const Gradients &g) {
 
 } // namespace
 
-const Backend unfused_backend{"unfused", check, forward, backward};
+const Backend unfused_backend{"unfused", unfused_check, unfused_forward, unfused_backward};
 
 } // namespace turbofan

@@ -16,7 +16,7 @@ inline void check_rank(int64_t rank, int64_t world_size) {
                       world_size, "; rank must be from 0 to world_size - 1");
 }
 
-inline ProcessGroup resolve_group(c10::string_view name, int64_t rank, int64_t world_size) {
+inline ProcessGroup resolve_group(std::string_view name, int64_t rank, int64_t world_size) {
     ProcessGroup group = c10d::resolve_process_group(std::string(name));
     TORCH_CHECK_VALUE(group->getRank() == rank && group->getSize() == world_size,
                       "the call is for rank ", rank, " of ", world_size,
