@@ -21,7 +21,8 @@ sys.modules["turbofan"].__path__ = [str(ROOT / "python" / "turbofan")]
 from tools.build_library import OBJECTS, BuildError, build_library  # noqa: E402
 
 
-def build_native(native: Path) -> None:
+def build_native(packages: Path, incremental: bool) -> None:
+    native = packages / "turbofan" / "_native"
     library = native / "libturbofan.so"
     build_library(library)
     for folder in ("include", "torch"):
@@ -32,16 +33,16 @@ def build_native(native: Path) -> None:
     if importlib.util.find_spec("torch") is not None:
         binding = importlib.import_module("turbofan._binding")
         objects = OBJECTS / f"torch-{binding.torch.__version__}"
-        binding.build(ROOT / "csrc", library, objects, native / binding.binding_name(native))
+        target = native / binding.binding_name(native)
+        binding.build(ROOT / "csrc", library, objects, target, incremental=incremental)
 
 
 class BuildNative(build_ext):
     def run(self) -> None:
         in_place = self.inplace or self.editable_mode
+        packages = ROOT / "python" if in_place else Path(self.build_lib).resolve()
         try:
-            build_native(
-                (ROOT / "python" if in_place else Path(self.build_lib).resolve()) / "turbofan" / "_native"
-            )
+            build_native(packages, incremental=bool(self.inplace and not self.editable_mode))
         except BuildError as error:
             raise CompileError(str(error)) from None
 

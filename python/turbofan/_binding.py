@@ -22,12 +22,16 @@ from . import _compile
 
 NATIVE = Path(__file__).parent / "_native"
 LIBRARY = "libturbofan.so"
+CACHE_HINT = "Set TURBOFAN_CACHE to a folder that you can write to."
 
 
 def cache_directory() -> Path:
     if chosen := os.environ.get("TURBOFAN_CACHE"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "turbofan"
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if caches.startswith("~"):  # a container's user may have no home
+        raise _compile.BuildError(f"turbofan finds no home folder to build its binding in. {CACHE_HINT}")
+    return Path(caches) / "turbofan"
 
 
 def compiler_flags() -> list[str]:
@@ -49,15 +53,33 @@ def binding_name(native: Path) -> str:
     return f"binding-torch{torch.__version__}-{digest.hexdigest()[:16]}.so"
 
 
-def build(sources: Path, library: Path, objects: Path, target: Path) -> None:
-    """Compiles `sources`/torch against `sources`/include and this torch, and links `target`."""
+def merged(files: list[Path], folder: Path) -> list[Path]:
+    """Two sources that include all the files: attention's, and the rest.
+
+    Most of a file's compile time goes to torch's headers, which the files of one source then share.
+    """
+    halves = {"attention": "", "others": ""}
+    for file in files:
+        halves["attention" if file.name.startswith("attention") else "others"] += f'#include "{file.name}"\n'
+    for name, text in halves.items():
+        (folder / f"all_{name}.cpp").write_text(text)
+    return [folder / f"all_{name}.cpp" for name in halves]
+
+
+def build(sources: Path, library: Path, objects: Path, target: Path, *, incremental: bool = False) -> None:
+    """Compiles `sources`/torch against `sources`/include and this torch, and links `target`.
+
+    An incremental build is slower the first time, and then compiles only the files that changed.
+    """
     compiler = _compile.find_compiler("CXX", "c++")
     root = Path(torch.__file__).parent
     flags = [*compiler_flags(), f"-I{sources / 'include'}", *torch_header_flags()]
-    units = [
-        _compile.Unit(source, objects / f"{source.stem}.o", [*compiler, *flags])
-        for source in sorted((sources / "torch").glob("*.cpp"))
-    ]
+    files = sorted((sources / "torch").glob("*.cpp"))
+    if not incremental:
+        objects.mkdir(parents=True, exist_ok=True)
+        files = merged(files, objects)
+        flags += ["-iquote", str(sources / "torch")]
+    units = [_compile.Unit(file, objects / f"{file.stem}.o", [*compiler, *flags]) for file in files]
     _compile.compile_stale(units)
     # No run path: all are loaded already, and are found by their sonames. libtorch has no symbols of its
     # own, but brings torch's GPU library into scope, if there is one.
@@ -76,6 +98,7 @@ def _build_once(target: Path) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
         if target.exists():
             return
+        _compile.find_compiler("CXX", "c++")  # or the next line would promise what cannot happen
         print(
             f"turbofan: building the binding for torch {torch.__version__} in {target.parent}. "
             "This happens once and takes a minute or two.",
@@ -100,9 +123,8 @@ def find_or_build() -> Path:
             _build_once(target)
     except OSError as error:
         raise _compile.BuildError(
-            f"turbofan cannot build its binding in {target.parent}: {error}. "
-            "Set TURBOFAN_CACHE to a folder that you can write to."
-        ) from error
+            f"turbofan cannot build its binding in {target.parent}: {error}. {CACHE_HINT}"
+        ) from None
     return target
 
 
