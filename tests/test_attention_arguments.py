@@ -50,7 +50,7 @@ ANY_FORM = [
     ("k", lambda g: g["k"].half(), TypeError, "k is torch.float16; it must be torch.bfloat16"),
     ("q", lambda g: g["q"].double(), TypeError, "q is torch.float64"),
     ("v", None, TypeError, "v is None"),
-    ("q", [1.0], TypeError, "'q' but instead found type 'list"),
+    ("q", [1.0], TypeError, r"q is \[1.0\]; it must be a tensor"),
     ("softmax_scale", "1", TypeError),
     ("softmax_scale", True, TypeError),
     ("dropout_p", True, TypeError, "dropout_p is True.*causal by keyword"),
@@ -73,6 +73,7 @@ ANY_FORM = [
     ("softcap", -1.0, ValueError),
     ("softcap", math.nan, ValueError),
     ("softcap", math.inf, ValueError),
+    ("softcap", 1e-50, ValueError, "softcap is 1e-50, which is 0 in float32"),
     ("alibi_slopes", zeros(H + 1), ValueError),
     ("alibi_slopes", zeros(B + 1, H), ValueError),
     ("alibi_slopes", zeros(1, B, H), ValueError),
@@ -141,21 +142,59 @@ def test_stacked(make, shape):
         turbofan.flash_attn_kvpacked_func(make.normal(2, 4, 2, 64), make.normal(*shape))
 
 
-@in_fp32_on_cpu
-@pytest.mark.parametrize(
-    ("name", "values"),
+malformed = pytest.mark.parametrize(
+    ("name", "values", "entry"),
     [
-        ("cu_seqlens_q", [0, 5, 3]),
-        ("cu_seqlens_q", [-1, 4, 8]),
-        ("cu_seqlens_k", [0, 6, 13]),
-        ("seqlens_q", [5, 4]),
-        ("seqlens_k", [6, -1]),
+        ("cu_seqlens_q", [0, 5, 3], 2),
+        ("cu_seqlens_q", [-1, 4, 8], 0),
+        ("cu_seqlens_k", [0, 6, 13], 2),
+        ("seqlens_q", [5, 4], 0),
+        ("seqlens_k", [6, -1], 1),
     ],
     ids=str,
 )
-def test_the_cpu_checks_offsets_and_lengths(make, name, values):
-    given = inputs_of(make.packed([SQ] * B, [SK] * B, H, 2, 64))
-    assert_refused(attend, given, name, make.ints(values), ValueError, name)
+
+
+def assert_entry_is_named(function, given, name, values, entry):
+    every_other = values.repeat_interleave(2)[::2]
+    assert_refused(function, given, name, every_other, ValueError, rf"{name}\[{entry}\] is {values[entry]}")
+
+
+@in_fp32_on_cpu
+@backends
+@malformed
+def test_the_cpu_checks_offsets_and_lengths(make, backend, name, values, entry):
+    given = inputs_of(make.packed([SQ] * B, [SK] * B, H, 2, 64, backend=backend))
+    assert_entry_is_named(attend, given, name, make.ints(values), entry)
+
+
+@malformed
+def test_debugging_checks_offsets_and_lengths_on_the_host(make, monkeypatch, name, values, entry):
+    """That comes before the back end, or cuDNN would refuse the call for another reason."""
+    given = inputs_of(make.packed([SQ] * B, [SK] * B, H, 2, 64, words="seqlens"))
+    expected = attend(**given)
+    monkeypatch.setenv("TURBOFAN_DEBUG", "1")
+    assert torch.equal(attend(**given), expected)
+    for backend in ("native", "unfused", "cudnn"):
+        assert_entry_is_named(attend, given | {"backend": backend}, name, make.ints(values), entry)
+
+
+@pytest.mark.parametrize("name", ["seqlens_q", "seqlens_k"])
+def test_debugging_checks_the_lengths_of_every_dense_form(make, monkeypatch, name):
+    qkv = make.normal(B, SQ, 3, H, 64)
+    q, k, v = qkv.unbind(2)
+    monkeypatch.setenv("TURBOFAN_DEBUG", "1")
+    for function, given in [
+        (turbofan.flash_attn_qkvpacked_func, {"qkv": qkv}),
+        (turbofan.flash_attn_kvpacked_func, {"q": q, "kv": qkv[:, :, 1:]}),
+        *(
+            (f, {"q": q, "k": k, "v": v})
+            for f in (attend, turbofan.flash_attn_fp8_func, turbofan.flash_attn_usp_func)
+        ),
+    ]:
+        assert function(**given, **{name: make.ints([0, SQ])}).shape == q.shape
+        assert_entry_is_named(function, given | {"backend": "cudnn"}, name, make.ints([0, SQ + 1]), 1)
+        assert_entry_is_named(function, given, name, make.ints([-1, SQ]), 0)
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "bias", "mask", "sink", "seqlens_k", "dropout_seed"])

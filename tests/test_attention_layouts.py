@@ -65,6 +65,7 @@ def test_usual_layouts_are_not_copied(make, layout, words):
     assert_no_copy(watcher)
 
 
+@both_halves
 @pytest.mark.parametrize("turn", range(4))
 @pytest.mark.parametrize("step", [1, 2])
 def test_each_tensor_in_a_layout_of_its_own(make, turn, step):

@@ -239,6 +239,32 @@ def test_stochastic_rounding_is_the_same_under_checkpointing(device, dtype, reen
     assert all(map(torch.equal, *results))
 
 
+@every_scaling
+def test_checkpointing_changes_no_step_of_training(device, recipe):
+    """The backward runs outside autocast. Each step's weight and gradient need new scales."""
+    x, start, _, dy = operands(device, torch.float32, 128, 128, 128)
+
+    def block(x, weight):
+        return recipe(recipe(x, weight), weight)
+
+    def train(function):
+        weight, seen = start.clone(), []
+        for step in range(3):
+            leaves = [t.detach().requires_grad_() for t in (x, weight)]
+            with torch.autocast(device, torch.bfloat16):
+                y = function(*leaves)
+            y.backward(dy.bfloat16() * 10**step)
+            seen += [y.detach(), *(t.grad for t in leaves)]
+            weight = 2 * weight - 0.01 * leaves[1].grad.sign()
+        return seen
+
+    expected = train(block)
+    for reentrant in (False, True):
+        assert all(
+            map(torch.equal, train(functools.partial(checkpoint, block, use_reentrant=reentrant)), expected)
+        )
+
+
 def test_widening_warns_once(capfd, recwarn):
     def warnings_from(operator):
         operator(torch.ones(32, 32), torch.ones(32, 32))
@@ -259,7 +285,7 @@ def test_widening_warns_once(capfd, recwarn):
     "recipe", [TENSORWISE, FP8[2], MXFP4[1], stochastic], ids=["tensorwise", "rowwise", "fp8", "stochastic"]
 )
 def test_one_graph_serves_any_token_count_under_autocast(device, recipe):
-    """test_torch_features.py has the other recipes, with Inductor."""
+    """test_promise_machinery.py has the other recipes, with Inductor."""
     function = torch.autocast(device, torch.bfloat16)(lambda *inputs: recipe(*inputs))
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     for number, rows in enumerate([50, 7, 256, 0]):
@@ -278,7 +304,7 @@ def test_one_graph_serves_any_token_count_under_autocast(device, recipe):
     [
         ({"x": torch.ones(4, 8).double()}, TypeError, "x is torch.float64"),
         ({"x": torch.tensor(1.0)}, ValueError, "x is a scalar"),
-        ({"x": [1.0]}, TypeError, "'x'"),
+        ({"x": [1.0]}, TypeError, r"x is \[1.0\]; it must be a tensor"),
         ({"weight": None}, TypeError, "weight"),
         ({"weight": torch.ones(6, 8).half()}, TypeError, "weight is torch.float16; it must be torch.float32"),
         ({"weight": torch.ones(8)}, ValueError, r"weight has shape \[8\]"),

@@ -213,6 +213,36 @@ def test_fused_serves(device, mode, given):
         assert output is None or torch.equal(x, original)
 
 
+@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm, nn.GemmaRMSNorm])
+def test_bad_arguments_are_named(kind):
+    for changes, error, message in [
+        ({"hidden_size": -1}, ValueError, "hidden_size is -1"),
+        ({"hidden_size": (8,)}, TypeError, r"hidden_size is \(8,\); it must be an int"),
+        ({"hidden_size": 8.0}, TypeError, "hidden_size is 8.0"),
+        ({"eps": None}, TypeError, "eps is None"),
+        ({"eps": True}, TypeError, "eps is True"),
+        ({"eps": -1e-6}, ValueError, "eps is -1e-06"),
+        ({"eps": torch.nan}, ValueError, "eps is nan"),
+        ({"dtype": torch.int32}, TypeError, "dtype is torch.int32"),
+        ({"dtype": "bfloat16"}, TypeError, "dtype is 'bfloat16'"),
+    ]:
+        with pytest.raises(error, match=message):
+            kind(**{"hidden_size": 8} | changes)
+    x = torch.ones(2, 8)
+    for bad, error, message in [
+        (None, TypeError, "x is None"),
+        (x.double(), TypeError, "x is torch.float64"),
+        (x.to("meta"), ValueError, "it must be on meta, like x"),
+        (
+            x[:, :7],
+            ValueError,
+            r"weight has shape \[8\]; it must have \[7\], the last dimension of the input",
+        ),
+    ]:
+        with pytest.raises(error, match=message):
+            kind(8)(bad)
+
+
 def test_fused_refuses_other_norms():
     with pytest.raises(TypeError, match="kv_a_norm is a GemmaRMSNorm"):
         nn.FusedRMSNorm(nn.RMSNorm(4), nn.GemmaRMSNorm(4))

@@ -8,6 +8,7 @@ import torch
 
 import reference
 import turbofan
+from watcher import Watcher
 
 pytestmark = pytest.mark.usefixtures("nan_filled_memory")
 
@@ -305,6 +306,21 @@ def test_the_result_has_the_dtype_of_x(device, dtype, autocast):
     torch.testing.assert_close(dweight, torch.full_like(weight, 2))
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("norm", "value"), [(turbofan.rmsnorm, 1.0), (turbofan.gemma_rmsnorm, 0.0)])
+def test_an_fp32_weight_beside_bf16_rows_stays_fused(device, norm, value, autocast):
+    x, weight = torch.ones(2, 128, device=device, dtype=BF16), torch.full((128,), value, device=device)
+    with torch.autocast(device, BF16, enabled=autocast), Watcher() as watcher:
+        y, _, dweight = reference.results_and_gradients(norm, [x, weight], [x])
+    assert torch.equal(y, x)
+    torch.testing.assert_close(dweight, torch.full_like(weight, 2))
+    assert [call.name() for call, *_ in watcher.turbofan_calls] == [
+        "turbofan::_norm_fwd",
+        "turbofan::_norm_bwd",
+    ]
+    assert not watcher.names & {"_to_copy", "copy_", "add", "mul"}
+
+
 def test_overflow_and_nan_are_not_hidden(device):
     x = torch.tensor([[1.0] + [0.0] * 63, [math.nan] + [1.0] * 63], device=device, dtype=FP16)
     weight = torch.full((64,), 60000.0, device=device, dtype=FP16)
@@ -425,7 +441,7 @@ def test_dual_is_one_launch_each_way(rows, reduction):
         (lambda x, w: turbofan.layernorm(x, w, 1e-5), TypeError, "bias"),
         (lambda x, w: turbofan.dual_rmsnorm(x, w, x.half(), w), TypeError, "x2 is torch.float16"),
         (lambda x, w: turbofan.dual_rmsnorm(x, w, x, w[:5]), ValueError, "weight2 has shape"),
-        (lambda x, w: turbofan.dual_rmsnorm(x, w, x, w, 1e-6, -1.0), ValueError, "eps is -1"),
+        (lambda x, w: turbofan.dual_rmsnorm(x, w, x, w, 1e-6, -1.0), ValueError, "eps2 is -1"),
     ],
 )
 def test_bad_arguments(device, call, error, message):

@@ -195,8 +195,8 @@ def test_inference_tensors(device, writer):
         (lambda x, w: turbofan.fused_add_rmsnorm(x[:, :5], x[:, 3:], w[:5]), ValueError, "share memory"),
         (lambda x, w: turbofan.fused_add_rmsnorm(x, None, w), TypeError, "residual is None"),
         (lambda x, w: turbofan.dual_rmsnorm(x, w, x, w, out1=x, out2=x), ValueError, "out1 and out2 share"),
-        (lambda x, w: turbofan.dual_rmsnorm(x, w, x, w, 0.1, -1.0, out1=x), ValueError, "eps is -1"),
-        (lambda x, w: turbofan.dual_rmsnorm(x, w, None, w, out1=x), TypeError, "x2 is a NoneType"),
+        (lambda x, w: turbofan.dual_rmsnorm(x, w, x, w, 0.1, -1.0, out1=x), ValueError, "eps2 is -1"),
+        (lambda x, w: turbofan.dual_rmsnorm(x, w, None, w, out1=x), TypeError, "x2 is None"),
     ],
 )
 def test_bad_arguments_write_nothing(device, call, error, message):

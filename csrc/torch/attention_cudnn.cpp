@@ -6,9 +6,8 @@
 
 #include "attention.h"
 #include "attention_staging.h"
+#include "capability.h"
 #include "cudnn_attention.h"
-
-extern "C" FROM_TORCH int cudaDeviceGetAttribute(int *value, int attribute, int gpu);
 
 namespace turbofan {
 namespace {
@@ -24,13 +23,7 @@ bool cudnn_is_loaded() {
 }
 
 // 8 for sm_80 to sm_89, and so on.
-int generation_of(const Tensor &t) {
-    constexpr int COMPUTE_CAPABILITY_MAJOR = 75;
-    int major = 0;
-    TORCH_CHECK(cudaDeviceGetAttribute(&major, COMPUTE_CAPABILITY_MAJOR, t.get_device()) == 0,
-                "CUDA could not give the compute capability of ", t.device());
-    return major;
-}
+int generation_of(const Tensor &t) { return capability_of(t) / 10; }
 
 // The first option of the call that cuDNN lacks here, or null.
 const char *lacking_option(const Problem &problem) {

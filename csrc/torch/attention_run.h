@@ -1,6 +1,7 @@
 // Attention on real tensors: chooses a back end, and gives it the call in one form.
 #pragma once
 
+#include "attention_debug.h"
 #include "attention_meta.h"
 
 namespace turbofan {
@@ -68,6 +69,7 @@ inline void run_forward(const Backend &backend, const Problem &problem) {
 
 inline Results attn_fwd(const Operands &x, const Settings &s, bool wants_probs) {
     auto [out, lse, probs] = attn_fwd_meta(x, s, wants_probs);
+    if ((x.is_varlen() || x.lengths_q || x.lengths_k) && is_debugging()) check_sequences_on_host(x);
     const Problem problem = problem_of(x, s, out, lse, probs);
     run_forward(backend_for(problem), problem);
     return {out, lse, probs};

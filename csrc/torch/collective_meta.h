@@ -16,12 +16,6 @@ inline c10::SymInt own_count(const c10::SymInt &tokens, int64_t rank, int64_t wo
     return (tokens + (world_size - 1 - rank)) / world_size;
 }
 
-// The C API would say so too, but only after the group's collective.
-inline void check_eps(const char *name, double eps) {
-    TORCH_CHECK_VALUE(eps >= 0 && eps <= std::numeric_limits<float>::max(), name, " is ", eps,
-                      "; it must be finite and not negative");
-}
-
 inline void check_tokens(const char *name, const Tensor &t) {
     check_floating(name, t, name, t);
     check_matrix(name, t, "here: tokens and features");

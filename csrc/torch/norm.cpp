@@ -16,8 +16,9 @@ Tensor empty_if(bool wanted, const Tensor &like) {
 // ---- One norm
 
 Pair norm_fwd_meta(const Tensor &x, const Tensor &weight, const OptionalTensor &residual,
-                   const OptionalTensor &bias, double, bool, bool, Hint) {
+                   const OptionalTensor &bias, double eps, bool, bool, Hint) {
     check_norm_input("x", x, "weight", weight);
+    check_eps("eps", eps);
     if (residual) check_residual(*residual, x);
     if (bias) check_vector("bias", *bias, "x", x);
     return {empty_like_shape(x), residual ? empty_like_shape(*residual) : Tensor()};
@@ -150,8 +151,8 @@ Pair gemma_add_rmsnorm(const Tensor &x, const Tensor &residual, const Tensor &we
 // ---- Two norms in one launch
 
 Pair dual_fwd_meta(const Tensor &x1, const Tensor &weight1, const Tensor &x2, const Tensor &weight2,
-                   double, std::optional<double>, Hint) {
-    check_dual_inputs(x1, weight1, x2, weight2);
+                   double eps1, std::optional<double> eps2, Hint) {
+    check_dual_inputs(x1, weight1, x2, weight2, eps1, eps2);
     return {empty_like_shape(x1), empty_like_shape(x2)};
 }
 
@@ -164,9 +165,9 @@ Pair dual_fwd(const Tensor &x1, const Tensor &weight1, const Tensor &x2, const T
 }
 
 Four dual_bwd_meta(const Tensor &dy1, const Tensor &dy2, const Tensor &x1, const Tensor &weight1,
-                   const Tensor &x2, const Tensor &weight2, double, double,
+                   const Tensor &x2, const Tensor &weight2, double eps1, double eps2,
                    std::array<bool, 4> wanted) {
-    check_dual_inputs(x1, weight1, x2, weight2);
+    check_dual_inputs(x1, weight1, x2, weight2, eps1, eps2);
     check_twin("dy1", dy1, "x1", x1);
     check_twin("dy2", dy2, "x2", x2);
     return {empty_if(wanted[0], x1), empty_if(wanted[1], weight1), empty_if(wanted[2], x2),

@@ -1,4 +1,4 @@
-// The norms' tensors as params, and the checks on their shapes.
+// The norms' tensors as params, and the checks on their arguments.
 #pragma once
 
 #include "rows.h"
@@ -11,6 +11,13 @@ struct NormOptions {
     double eps;
     bool zero_centered = false, subtract_mean = false;
 };
+
+// The C API would say so too, but of the rounded value, under one name for all, and only after a
+// group's collective.
+inline void check_eps(const char *name, double eps) {
+    TORCH_CHECK_VALUE(eps >= 0 && eps <= std::numeric_limits<float>::max(), name, " is ", eps,
+                      "; it must be finite and not negative");
+}
 
 inline void check_vector(const char *name, const Tensor &vector, const char *x_name,
                          const Tensor &x) {
@@ -44,10 +51,12 @@ inline void check_residual(const Tensor &residual, const Tensor &x) {
 }
 
 inline void check_dual_inputs(const Tensor &x1, const Tensor &weight1, const Tensor &x2,
-                              const Tensor &weight2) {
+                              const Tensor &weight2, double eps1, std::optional<double> eps2) {
     check_norm_input("x1", x1, "weight1", weight1);
     check_same_dtype("x2", x2, "x1", x1);
     check_norm_input("x2", x2, "weight2", weight2);
+    check_eps("eps1", eps1);
+    if (eps2) check_eps("eps2", *eps2);
 }
 
 inline tfan_vector vector_of(const Tensor &t) {

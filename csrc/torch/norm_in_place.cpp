@@ -6,9 +6,10 @@
 namespace turbofan {
 namespace {
 
-void rmsnorm_out_meta(const Tensor &x, const Tensor &weight, const Tensor &out, double, bool,
+void rmsnorm_out_meta(const Tensor &x, const Tensor &weight, const Tensor &out, double eps, bool,
                       Hint) {
     check_norm_input("x", x, "weight", weight);
+    check_eps("eps", eps);
     check_twin("out", out, "x", x);
 }
 
@@ -21,8 +22,10 @@ void rmsnorm_out(const Tensor &x, const Tensor &weight, const Tensor &out, doubl
     deliver(out, norm.y);
 }
 
-void fused_add_meta(const Tensor &x, const Tensor &residual, const Tensor &weight, double, Hint) {
+void fused_add_meta(const Tensor &x, const Tensor &residual, const Tensor &weight, double eps,
+                    Hint) {
     check_norm_input("x", x, "weight", weight);
+    check_eps("eps", eps);
     check_residual(residual, x);
 }
 
@@ -42,8 +45,9 @@ void fused_add(const Tensor &x, const Tensor &residual, const Tensor &weight, do
 }
 
 void dual_out_meta(const Tensor &x1, const Tensor &weight1, const Tensor &x2, const Tensor &weight2,
-                   const Tensor &out1, const Tensor &out2, double, std::optional<double>, Hint) {
-    check_dual_inputs(x1, weight1, x2, weight2);
+                   const Tensor &out1, const Tensor &out2, double eps1, std::optional<double> eps2,
+                   Hint) {
+    check_dual_inputs(x1, weight1, x2, weight2, eps1, eps2);
     check_twin("out1", out1, "x1", x1);
     check_twin("out2", out2, "x2", x2);
 }

@@ -114,11 +114,6 @@ class Ulysses {
     }
 };
 
-inline bool is_debugging() {
-    const char *variable = std::getenv("TURBOFAN_DEBUG");
-    return variable != nullptr && *variable != '\0' && std::string_view(variable) != "0";
-}
-
 // Raises the same error on every rank unless all give the same values. It waits for the device.
 inline void check_agreement(const Groups &groups, const Tensor &like,
                             std::initializer_list<std::pair<const char *, int64_t>> facts) {

@@ -3,6 +3,8 @@
 // the next step.
 #pragma once
 
+#include <ATen/ops/zeros.h>
+
 #include <span>
 
 #include "usp_exchange.h"
@@ -41,10 +43,11 @@ class Plan {
         raise_unless_ok(tfan_usp_check(&p_, &call_.device));
     }
 
-    // [2, held rows], as tfan_usp_order gives it.
+    // [2, held rows], as tfan_usp_order gives it. Under malformed offsets, which a GPU cannot
+    // refuse, that leaves entries unwritten, and they still have to be valid indices.
     [[nodiscard]] Tensor order(bool of_keys) const {
         Tensor order =
-            at::empty({2, (of_keys ? p_.whole.seq_k : p_.whole.seq_q) / p_.ring_size}, ints_);
+            at::zeros({2, (of_keys ? p_.whole.seq_k : p_.whole.seq_q) / p_.ring_size}, ints_);
         raise_unless_ok(tfan_usp_order(&p_, of_keys, order.data_ptr<int32_t>(), &call_.device));
         return order;
     }

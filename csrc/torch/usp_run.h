@@ -48,11 +48,7 @@ inline void check_with_waits(const Operands &x, const Settings &s, const Grid &g
                      {"return_lse", wants_lse},
                      {"seqlens_q is not None", x.lengths_q.has_value()},
                      {"seqlens_k is not None", x.lengths_k.has_value()}});
-    Operands on_host{.q = at::empty({x.sequences().expect_int(), 0, 0, 0})};
-    for (const auto member :
-         {&Operands::offsets_q, &Operands::offsets_k, &Operands::lengths_q, &Operands::lengths_k})
-        if (const OptionalTensor &t = x.*member) on_host.*member = t->cpu();
-    const Plan checked(on_host, s, g, x.q.size(-3), x.keys().size(-3));
+    check_sequences_on_host(x, g.ulysses.size * g.ring.size, g.zigzag);
 }
 
 inline UspResults usp_fwd(const Operands &x, const Settings &s, const Grid &g, bool wants_lse) {

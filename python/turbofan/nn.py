@@ -14,8 +14,9 @@ from torch.nn import Module, Parameter
 
 from . import ops
 from ._self_attention import SelfAttention
+from .ops._checks import check_eps, check_size, optional_dtype, wrong_type
 from .ops._dispatch import operator
-from .ops._peer_memory import Group, name_group
+from .ops._group import Group, name_group
 
 __all__ = ["FusedRMSNorm", "GemmaRMSNorm", "LayerNorm", "RMSNorm", "SelfAttention"]
 
@@ -48,6 +49,10 @@ class _Norm(Module):
         self, hidden_size: int, eps: float = 1e-6, *, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__()
+        check_size("hidden_size", hidden_size)
+        check_eps("eps", eps)
+        if not (optional_dtype(dtype) or torch.float32).is_floating_point:
+            raise wrong_type("dtype", dtype, "float32, bfloat16 or float16")
         self.weight = Parameter(torch.full((hidden_size,), self._initial_weight, device=device, dtype=dtype))
         self.variance_epsilon = eps
 

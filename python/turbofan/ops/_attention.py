@@ -1,12 +1,13 @@
 """Attention."""
 
 from collections.abc import Callable
-from typing import Any, SupportsIndex
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._dispatch import call, number, operator
+from ._checks import check_size, number
+from ._dispatch import call, operator
 from ._fp8_config import Float8QuantConfig, check_attention_config
 
 _dense = operator("flash_attn_func")
@@ -23,8 +24,9 @@ _OPTIONS = {argument.name for argument in torch.ops.turbofan.attention_backend.d
 def _check_numbers(dropout_p: float, softmax_scale: float | None, softcap: float, bias: object) -> None:
     """Refuses what torch would convert silently, or explain badly."""
     for name, value in (("dropout_p", dropout_p), ("softmax_scale", softmax_scale), ("softcap", softcap)):
-        if isinstance(number(name, value), bool):
+        if isinstance(value, bool):
             raise TypeError(f"{name} is {value}; it must be a number. Pass causal by keyword.")
+        number(name, value)
     if isinstance(bias, (int, float)):
         raise TypeError(
             f"bias is the number {bias}; it must be a tensor or None. flash-attn has softcap in this "
@@ -32,7 +34,12 @@ def _check_numbers(dropout_p: float, softmax_scale: float | None, softcap: float
         )
 
 
-def _attend(
+def as_returned(results: list[Tensor]) -> Any:
+    """The output, or the tuple of it and what else was asked for."""
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def attend(
     op: Callable[..., list[Tensor]],
     inputs: tuple[object, ...],
     scores: tuple[Any, ...],
@@ -49,8 +56,7 @@ def _attend(
         softcap == 0 and bias_before_scale is False and backend == "auto"
     ):
         named = dict(zip(_KEYWORDS, keywords, strict=True))
-    results = call(op, *inputs, *scores, *flags_and_sink, **named)
-    return results[0] if len(results) == 1 else tuple(results)
+    return as_returned(call(op, *inputs, *scores, *flags_and_sink, **named))
 
 
 def flash_attn_func(
@@ -115,7 +121,7 @@ def flash_attn_func(
         the weights were asked for. Padding, and a query that sees no key, get an output of 0 and an lse
         of -inf; with a sink, that query's lse is the sink.
     """
-    return _attend(
+    return attend(
         _dense,
         (q, k, v),
         (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
@@ -165,7 +171,7 @@ def flash_attn_varlen_func(
         The output `[total_q, heads, dv]`, or the tuple of it and lse, `[heads, total_q]`.
     """
     longest = number("max_seqlen_q", max_seqlen_q), number("max_seqlen_k", max_seqlen_k)
-    return _attend(
+    return attend(
         _varlen,
         (q, k, v, cu_seqlens_q, cu_seqlens_k, *longest),
         (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
@@ -196,7 +202,7 @@ def flash_attn_qkvpacked_func(
     dropout_seed: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` on `qkv` of `[batch, s, 3, heads, d]`, whose gradient is written in one piece."""
-    return _attend(
+    return attend(
         _qkvpacked,
         (qkv,),
         (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
@@ -228,7 +234,7 @@ def flash_attn_kvpacked_func(
     dropout_seed: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` on `kv` of `[batch, sk, 2, kv_heads, d]`, whose gradient is written in one piece."""
-    return _attend(
+    return attend(
         _kvpacked,
         (q, kv),
         (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
@@ -275,7 +281,7 @@ def flash_attn_fp8_func(
         fp8_config: None, or the config that says the same: E4M3, `BLOCKWISE`, `block_size=64`.
     """
     check_attention_config(fp8_config)
-    return _attend(
+    return attend(
         _fp8,
         (q, k, v),
         (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
@@ -286,8 +292,7 @@ def flash_attn_fp8_func(
 
 def _flash_attn_varlen_fp8_func(q: Tensor, k: Tensor, v: Tensor, *packing: Any, **options: Any) -> Any:
     """`flash_attn_varlen_func` with `flash_attn_fp8_func`'s quantisation, for Megatron's packed sequences."""
-    results = call(_varlen_fp8, q, k, v, *packing, **options)
-    return results[0] if len(results) == 1 else tuple(results)
+    return as_returned(call(_varlen_fp8, q, k, v, *packing, **options))
 
 
 def attention_backend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
@@ -297,11 +302,7 @@ def attention_backend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
     raises what that call would for anything but the tensors' contents, and launches nothing.
     """
     for hint in ("max_seqlen_q", "max_seqlen_k"):
-        longest = number(hint, options.pop(hint, 0))
-        if not isinstance(longest, SupportsIndex):
-            raise TypeError(f"{hint} is {longest!r}; it must be an int")
-        if int(longest) < 0:
-            raise ValueError(f"{hint} is {longest}; it must not be negative")
+        check_size(hint, options.pop(hint, 0))
     if unknown := options.keys() - _OPTIONS:
         raise TypeError(f"attention_backend() got an unexpected keyword argument {min(unknown)!r}")
     _check_numbers(

@@ -1,15 +1,26 @@
 """Loads the native operators and calls them."""
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
 from .. import _binding
+from ._checks import wrong_type
 
 Result = TypeVar("Result")
 
 library = _binding.load()
+
+_SCHEMA_TYPES = {
+    "Tensor": "a tensor",
+    "float": "a number",
+    "int": "an int of 64 bits",
+    "bool": "True or False",
+    "str": "a string",
+    "List[int]": "a pair of ints",
+}
 
 
 def operator(name: str) -> Callable[..., Any]:
@@ -22,14 +33,20 @@ def call(op: Callable[..., Result], *args: object, **kwargs: object) -> Result:
     try:
         return op(*args, **kwargs)
     except RuntimeError as error:
-        reason = str(error).partition("\n")[0]
-        if reason.startswith("turbofan::") and "Expected a value of type" in reason:
-            raise TypeError(reason) from None
+        if explained := _wrong_argument(op, args, kwargs, str(error)):
+            raise explained from None
         raise
 
 
-def number(name: str, value: float | None) -> float | None:
-    """torch would read a tensor's value here, with a host sync, and drop its gradient."""
-    if isinstance(value, torch.Tensor):
-        raise TypeError(f"{name} is a tensor; it must be a number, and gets no gradient")
-    return value
+def _wrong_argument(
+    op: Any, args: tuple[object, ...], kwargs: dict[str, object], reason: str
+) -> TypeError | None:
+    """The one that torch refused, or a None that it let through for a tensor and autograd tripped over."""
+    types = {argument.name: str(argument.type) for argument in op._schema.arguments}
+    refused = re.match(r"turbofan::.* Expected a value of type .* for argument '(\w+)'", reason)
+    for name, value in (dict(zip(types, args, strict=False)) | kwargs).items():
+        if (refused and refused[1] == name) or (value is None and types.get(name) == "Tensor"):
+            optional = re.fullmatch(r"Optional\[(.*)\]", types[name])
+            allowed = f"{_SCHEMA_TYPES[optional[1]]}, or None" if optional else _SCHEMA_TYPES[types[name]]
+            return wrong_type(name, value, allowed)
+    return None

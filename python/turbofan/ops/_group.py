@@ -1,39 +1,19 @@
-"""Process groups as the operators take them."""
+"""Process groups as the operators take them, and finding the group that a caller means."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from operator import index
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ._dispatch import operator
+from ._ordering import keep_order_if_compiling
 
-_yet_to_order: list[Any] = []
+Group = ProcessGroup | Sequence[int]
 
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _keep_in_order() -> None:
-    """Makes Inductor treat the operators as collectives, whose order it keeps.
-
-    It orders other operators by their sizes, which differ between ranks. Its lowerings are slow to import,
-    so this waits until a call is traced.
-    """
-    from torch._inductor import ir, lowering
-
-    def lower(op: Any, *args: Any, **kwargs: Any) -> Any:
-        results: Any = ir._CollectiveKernel.create(op, *args, **kwargs)
-        return [None if result is None else ir.TensorBox.create(result) for result in results]
-
-    while _yet_to_order:
-        op = _yet_to_order.pop()
-        lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False)  # type: ignore[no-untyped-call]
-        lowering.lowerings[op] = functools.partial(lower, op)
-
-
-def keep_order_if_compiling() -> None:
-    if torch.compiler.is_compiling():
-        _keep_in_order()
+has_peer_memory = operator("_has_peer_memory")
 
 
 def group_arguments(name: str, group: ProcessGroup | None) -> tuple[str, int, int]:
@@ -48,9 +28,53 @@ def group_arguments(name: str, group: ProcessGroup | None) -> tuple[str, int, in
     return group.group_name, group.rank(), group.size()
 
 
-def communicating_operator(name: str) -> Callable[..., Any]:
-    """An operator that compilers must run even if its results are empty or unused, or other ranks hang."""
-    op = operator(name)
-    if name.startswith("_"):  # the public ones are taken apart into these
-        _yet_to_order.append(op)
-    return torch.fx.node.has_side_effect(op)
+def _group_of(ranks: Sequence[int], on_gpu: bool) -> ProcessGroup | None:
+    """None for this process alone. Making a group would need every process, so it has to exist."""
+    own_rank = dist.get_rank() if dist.is_initialized() else 0
+    if list(ranks) == [own_rank]:
+        return None
+    members = dist.distributed_c10d._world.pg_group_ranks
+    found = [
+        group
+        for group, places in members.items()
+        if list(places) == list(ranks) and isinstance(group, ProcessGroup)
+    ]
+    if not found:
+        raise ValueError(
+            f"group is {tuple(ranks)}, but rank {own_rank} is in no process group of those ranks; "
+            "make one with torch.distributed.new_group"
+        )
+
+    def merits(group: ProcessGroup) -> tuple[bool, bool]:
+        backends = dist.get_backend_config(group)
+        suits_device = "nccl" in backends if on_gpu else "cpu" in backends
+        return on_gpu and has_peer_memory(group.group_name), suits_device
+
+    return found[0] if len(found) == 1 else max(found, key=merits)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _name_ranks(on_gpu: bool, *ranks: int) -> tuple[str, int, int]:
+    return group_arguments("group", _group_of(ranks, on_gpu))
+
+
+def _as_ranks(group: object) -> list[int]:
+    if not isinstance(group, tuple | list) or not all(isinstance(rank, int) for rank in group):
+        raise TypeError(
+            f"group is {group!r}; it must be a process group that this process is in, or a tuple of ranks"
+        )
+    return [index(rank) for rank in group]  # a compiler would otherwise treat them as sizes that vary
+
+
+def name_group(group: Group, x: Tensor) -> tuple[str, int, int]:
+    """`(group_name, rank, world_size)`, for a collective on x."""
+    if isinstance(group, ProcessGroup):
+        return group_arguments("group", group)
+    keep_order_if_compiling()
+    named: tuple[str, int, int] = _name_ranks(isinstance(x, Tensor) and x.is_cuda, *_as_ranks(group))
+    return named
+
+
+def find_gpu_group(group: Group) -> ProcessGroup | None:
+    """None for this process alone."""
+    return group if isinstance(group, ProcessGroup) else _group_of(_as_ranks(group), on_gpu=True)

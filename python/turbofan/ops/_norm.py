@@ -10,7 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ._dispatch import call, number, operator
+from ._checks import number, wrong_type
+from ._dispatch import call, operator
 
 _rmsnorm: Callable[..., Tensor] = operator("rmsnorm")
 _add_rmsnorm: Callable[..., tuple[Tensor, Tensor]] = operator("add_rmsnorm")
@@ -115,7 +116,7 @@ def dual_rmsnorm(
 
 def _output_for(name: str, x: Tensor, given: Tensor | None) -> Tensor:
     if not isinstance(x, Tensor):
-        raise TypeError(f"{name} is a {type(x).__name__}; it must be a tensor")
+        raise wrong_type(name, x, "a tensor")
     return torch.empty_like(x, memory_format=torch.contiguous_format) if given is None else given
 
 

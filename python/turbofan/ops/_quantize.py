@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ._checks import optional_dtype
 from ._dispatch import call, operator
 
 _quantize_fp8: Callable[..., list[Tensor]] = operator("quantize_fp8")
@@ -27,17 +28,18 @@ def quantize_fp8(
         recipe: Which elements of x `[..., n]` share an fp32 scale, and the shape of `scale`.
             "tensorwise": all, `[]`. "rowwise": a row, `[..., 1]`. "blockwise": 128 of a row,
             `[..., ceil(n / 128)]`. "blockwise_2d": 128 x 128 of a matrix, `[ceil(m / 128), ceil(n / 128)]`.
-        dtype: `float8_e4m3fn` (the default), `float8_e5m2`, `float8_e4m3fnuz` or `float8_e5m2fnuz`.
+        dtype: `float8_e4m3fn`, `float8_e5m2`, `float8_e4m3fnuz` or `float8_e5m2fnuz`. The default is the
+            first, or on gfx942 the third.
         with_transpose: For a matrix, also returns the `data` and `scale` of `x.T`, from the same pass.
     """
-    return tuple(call(_quantize_fp8, x, recipe, dtype, with_transpose=with_transpose))
+    return tuple(call(_quantize_fp8, x, recipe, optional_dtype(dtype), with_transpose=with_transpose))
 
 
 def dequantize_fp8(
     data: Tensor, scale: Tensor, recipe: str = "tensorwise", *, dtype: torch.dtype | None = None
 ) -> Tensor:
     """`data * scale` in fp32, rounded to `dtype`: fp32 (the default), bf16 or fp16."""
-    return call(_dequantize_fp8, data, scale, recipe, dtype=dtype)
+    return call(_dequantize_fp8, data, scale, recipe, dtype=optional_dtype(dtype))
 
 
 def quantize_mxfp4(
@@ -83,4 +85,4 @@ def dequantize_mxfp4(data: Tensor, scale: Tensor, *, dtype: torch.dtype | None =
     Padding and a Hadamard transform are not undone. data may also be `float4_e2m1fn_x2`, and scale
     `float8_e8m0fnu`.
     """
-    return call(_dequantize_mxfp4, data, scale, dtype=dtype)
+    return call(_dequantize_mxfp4, data, scale, dtype=optional_dtype(dtype))

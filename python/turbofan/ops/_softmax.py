@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ._dispatch import call, number, operator
+from ._checks import number
+from ._dispatch import call, operator
 
 _scaled_softmax: Callable[..., Tensor] = operator("scaled_softmax")
 

@@ -7,10 +7,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ._attention import _attend
-from ._dispatch import call, number, operator
+from ._attention import as_returned, attend
+from ._checks import number
+from ._dispatch import call, operator
 from ._fp8_config import Float8QuantConfig, check_attention_config
-from ._group import communicating_operator, group_arguments
+from ._group import group_arguments
+from ._ordering import communicating_operator
 
 _dense = operator("flash_attn_usp_func")
 _fp8 = operator("flash_attn_fp8_usp_func")
@@ -82,8 +84,9 @@ def flash_attn_usp_func(
         The output, or the tuple of it and lse, for this rank's tokens and all heads.
     """
     if qkv_format not in (None, "bshd", "sbhd", "bhsd"):
-        raise ValueError(f"qkv_format is {qkv_format!r}; it must be None, 'bshd', 'sbhd' or 'bhsd'")
-    return _attend(
+        error = ValueError if isinstance(qkv_format, str) else TypeError
+        raise error(f"qkv_format is {qkv_format!r}; it must be None, 'bshd', 'sbhd' or 'bhsd'")
+    return attend(
         _dense,
         (q, k, v, *_ranks(ulysses_group, ring_group, layout)),
         (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
@@ -119,7 +122,7 @@ def flash_attn_fp8_usp_func(
 ) -> Any:
     """`flash_attn_usp_func` with `flash_attn_fp8_func`'s quantisation, which comes after the exchanges."""
     check_attention_config(fp8_config)
-    return _attend(
+    return attend(
         _fp8,
         (q, k, v, *_ranks(ulysses_group, ring_group, layout)),
         (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
@@ -167,7 +170,7 @@ def flash_attn_varlen_usp_func(
             `seqlens_k`. On a GPU, only `TURBOFAN_DEBUG=1` checks that.
     """
     longest = number("max_seqlen_q", max_seqlen_q), number("max_seqlen_k", max_seqlen_k)
-    return _attend(
+    return attend(
         _varlen,
         (q, k, v, cu_seqlens_q, cu_seqlens_k, *longest, *_ranks(ulysses_group, ring_group, layout)),
         (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
@@ -187,5 +190,6 @@ def _flash_attn_varlen_fp8_usp_func(
     **options: Any,
 ) -> Any:
     """`flash_attn_varlen_usp_func` in FP8, for Megatron's packed sequences."""
-    results = call(_varlen_fp8, q, k, v, *packing, *_ranks(ulysses_group, ring_group, layout), **options)
-    return results[0] if len(results) == 1 else tuple(results)
+    return as_returned(
+        call(_varlen_fp8, q, k, v, *packing, *_ranks(ulysses_group, ring_group, layout), **options)
+    )

@@ -1,0 +1,43 @@
+"""Checks of arguments that torch would convert silently, or that a module keeps for later."""
+
+import reprlib
+from numbers import Integral, Real
+
+import torch
+
+
+def wrong_type(name: str, value: object, allowed: str) -> TypeError:
+    shown = "a tensor" if isinstance(value, torch.Tensor) else reprlib.repr(value)
+    return TypeError(f"{name} is {shown}; it must be {allowed}")
+
+
+def number(name: str, value: float | None) -> float | None:
+    """torch would take a misplaced flag for 1, and read a tensor with a host sync and drop its gradient."""
+    if isinstance(value, (bool, torch.Tensor)):
+        raise wrong_type(name, value, "a number")
+    return value
+
+
+def optional_dtype(value: torch.dtype | None) -> torch.dtype | None:
+    """torch would take an int for the dtype with that code."""
+    if value is not None and not isinstance(value, torch.dtype):
+        raise wrong_type("dtype", value, "a torch.dtype or None")
+    return value
+
+
+def check_size(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
+        raise wrong_type(name, value, "an int")
+    if value < 0:
+        raise ValueError(f"{name} is {value}; it must not be negative")
+
+
+def check_real(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise wrong_type(name, value, "a number")
+
+
+def check_eps(name: str, value: float) -> None:
+    check_real(name, value)
+    if not 0 <= value <= torch.finfo(torch.float32).max:
+        raise ValueError(f"{name} is {value}; it must be finite and not negative")

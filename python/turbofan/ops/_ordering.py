@@ -1,0 +1,43 @@
+"""Makes compilers run the operators that communicate, and in the same order on every rank."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ._dispatch import operator
+
+_yet_to_order: list[Any] = []
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _keep_in_order() -> None:
+    """Makes Inductor treat the operators as collectives, whose order it keeps.
+
+    It orders other operators by their sizes, which differ between ranks. Its lowerings are slow to import,
+    so this waits until a call is traced.
+    """
+    from torch._inductor import ir, lowering
+
+    def lower(op: Any, *args: Any, **kwargs: Any) -> Any:
+        results: Any = ir._CollectiveKernel.create(op, *args, **kwargs)
+        return [None if result is None else ir.TensorBox.create(result) for result in results]
+
+    while _yet_to_order:
+        op = _yet_to_order.pop()
+        lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False)  # type: ignore[no-untyped-call]
+        lowering.lowerings[op] = functools.partial(lower, op)
+
+
+def keep_order_if_compiling() -> None:
+    if torch.compiler.is_compiling():
+        _keep_in_order()
+
+
+def communicating_operator(name: str) -> Callable[..., Any]:
+    """An operator that compilers must run even if its results are empty or unused, or other ranks hang."""
+    op = operator(name)
+    if name.startswith("_"):  # the public ones are taken apart into these
+        _yet_to_order.append(op)
+    return torch.fx.node.has_side_effect(op)
