@@ -88,6 +88,15 @@ def fresh_compiler():
         yield
 
 
+@pytest.fixture
+def fp8_allclose(monkeypatch):
+    """opcheck looks for changed inputs with allclose, which torch lacks for FP8."""
+    allclose = torch.allclose
+    monkeypatch.setattr(
+        torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options)
+    )
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(size, device)` gives the session's one group of that many processes."""

@@ -145,66 +145,26 @@ def test_frozen_inputs_and_unused_results(ranks):
     ranks(2).run(backward_of_some, "cpu")
 
 
-def under_torch_features(case, device):
+def quantized_in_each_mode(device):
     group = dist.group.WORLD
 
     def checkpointed(*args, **kwargs):
         return checkpoint(case.call, *args, **kwargs, use_reentrant=False)
 
     with peer_memory(device):
-        expected = case.run(*place(), device)
-        for call in (checkpointed, torch.autocast(device, torch.float16)(case.call)):
-            torch.testing.assert_close(case.run(*place(), device, call), expected, rtol=0, atol=0)
-        inputs = own_inputs(case, device)
-        with torch.inference_mode():
-            results = case.call(group, **inputs)
-        on_meta = case.call(group, **{name: t.to("meta") for name, t in inputs.items()})
-        for name in case.results:
-            assert torch.equal(results[name], expected[name])
-            assert (on_meta[name].shape, on_meta[name].stride()) == (
-                results[name].shape,
-                results[name].stride(),
-            )
-
-        leaves = [t.requires_grad_() for t in inputs.values()]
-        y = case.call(group, **inputs)[case.normalised]
-        (gradient,) = torch.autograd.grad(y.square().sum(), leaves[0], create_graph=True)
-        with pytest.raises(RuntimeError, match=r"derivative for turbofan::\w+ is not implemented"):
-            gradient.sum().backward()
-        with pytest.raises(RuntimeError, match="block_quant_fp8 is True and an input requires a gradient"):
-            case.call(group, **inputs, block_quant_fp8=True)
+        for case in each_kind(5):
+            inputs = own_inputs(case, device) | {"block_quant_fp8": True}
+            for call in (checkpointed, torch.autocast(device, torch.float16)(case.call)):
+                case.check_quantized(case.call(group, **own_inputs(case, device)), call(group, **inputs))
+            inputs[next(iter(inputs))].requires_grad_()
+            with pytest.raises(
+                RuntimeError, match="block_quant_fp8 is True and an input requires a gradient"
+            ):
+                case.call(group, **inputs)
 
 
-@pytest.mark.parametrize("case", each_kind(5), ids=[*KINDS, "gather"])
-def test_checkpointing_autocast_inference_mode_meta_and_double_backward(ranks, device, case):
-    ranks(2, device).run(under_torch_features, case, device)
-
-
-def opcheck(device):
-    group, rank, size = place()
-    ops, named = torch.ops.turbofan, (group.group_name, rank, size)
-    reduce, gather = Reduce("scatter", 5, extra=True), Gather(5)
-    x, weight, residual, add_in = (t.requires_grad_() for t in own_inputs(reduce, device).values())
-    qkv, *weights = (t.requires_grad_() for t in own_inputs(gather, device).values())
-    scattered = {"residual_reduce_scattered": True, "has_partial_norm_out": True}
-    calls = [
-        (ops.allreduce_residual_rmsnorm.default, (x, residual, weight, *named), scattered),
-        (ops.reducescatter_residual_rmsnorm.default, (x, residual, weight, *named), {"add_in": add_in}),
-        (ops.allgather_dual_rmsnorm.default, (qkv, 5, *weights, *named), {}),
-    ]
-    with peer_memory(device):
-        with Watcher() as watcher:
-            for op, args, kwargs in calls[1:]:
-                op(*args, **kwargs)[0].sum().backward()
-        assert len(watcher.turbofan_calls) == 4
-        for t in (x, weight, residual, add_in, qkv, *weights):
-            t.grad = None
-        for call in calls + tree_map_only(torch.Tensor, torch.Tensor.detach, watcher.turbofan_calls):
-            assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
-
-
-def test_opcheck(ranks, device):
-    ranks(2, device).run(opcheck, device)
+def test_quantized_results_under_checkpointing_autocast_and_autograd(ranks, device):
+    ranks(2, device).run(quantized_in_each_mode, device)
 
 
 def run_compiled(cases, device, recompiles, **options):

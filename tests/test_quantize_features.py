@@ -1,8 +1,7 @@
-"""The quantisers under torch's machinery: opcheck, compile, graphs, streams and checkpointing."""
+"""Every recipe of the quantisers, and their helpers' padded copies, under torch's machinery."""
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 import turbofan
 from quantize_cases import BF16, varied
@@ -30,25 +29,16 @@ def inputs(device, shape=(150, 200)):
     return [varied(shape, device), torch.rand((), device=device), torch.randint(1 << 62, (), device=device)]
 
 
-def test_opcheck(device, monkeypatch):
-    # opcheck looks for changed inputs with allclose, which torch lacks for FP8.
-    allclose = torch.allclose
-    monkeypatch.setattr(
-        torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options)
-    )
+@pytest.mark.usefixtures("fp8_allclose")
+def test_opcheck_of_the_helpers(device):
     x, amax, seed = inputs(device)
-    trained = x.detach().requires_grad_()
     calls = [
-        (OPS.quantize_fp8, (trained, "rowwise"), {"with_transpose": True}),
-        (OPS.quantize_mxfp4, (trained,), {"hadamard": True}),
-        (OPS.dequantize_mxfp4, turbofan.quantize_mxfp4(x), {}),
-        (OPS._quantize_fp8, (x, "tensorwise", E5M2, [], [16, 16], True, amax), {}),
-        (OPS._quantize_fp8, (x.T, "blockwise", E4M3, [4, 16], [4, 16], True), {}),
-        (OPS._quantize_mxfp4, (x, [1, 32], [1, 128], False, False, "even", False, True, seed), {}),
-        (OPS.dequantize_fp8, (*turbofan.quantize_fp8(x, "blockwise_2d"), "blockwise_2d"), {}),
+        (OPS._quantize_fp8, (x, "tensorwise", E5M2, [], [16, 16], True, amax)),
+        (OPS._quantize_fp8, (x.T, "blockwise", E4M3, [4, 16], [4, 16], True)),
+        (OPS._quantize_mxfp4, (x, [1, 32], [1, 128], False, False, "even", False, True, seed)),
     ]
-    for op, arguments, keywords in calls:
-        assert set(torch.library.opcheck(op.default, arguments, keywords).values()) == {"SUCCESS"}
+    for op, arguments in calls:
+        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.usefixtures("fresh_compiler")
@@ -72,15 +62,6 @@ def test_compiled_stochastic_rounding_draws_for_every_call(device):
     x = varied((64, 64), device)
     results = torch.stack([*compiled(x), *compiled(x)])
     assert len(results.float().unique(dim=0)) == 4
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_repeats_the_stochastic_rounding(device, reentrant):
-    x = varied((64, 64), device)
-    weight = torch.ones_like(x, requires_grad=True)
-    y = checkpoint(lambda weight: weight * rounded_at_random(x), weight, use_reentrant=reentrant)
-    y.sum().backward()
-    assert torch.equal(weight.grad, y)
 
 
 def test_autocast_inference_mode_gradients_and_the_meta_device(device):

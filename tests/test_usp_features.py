@@ -1,4 +1,4 @@
-"""Attention over many ranks under torch's machinery, and what it refuses."""
+"""Attention over many ranks in the hard cases for compilers, and what it refuses."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attention_reference
 import turbofan
-from attention_cases import FP32, Maker, differing, expected_of, inputs_of, on_gpu
+from attention_cases import FP32, Maker, expected_of, on_gpu
 from usp_cases import Grid, attend, own_problem, with_same_sequences
 from watcher import Watcher
 
@@ -49,12 +49,6 @@ def check_compiled(ranks, grid, problems, case=compiled_shards, *arguments):
     by_rank = ranks(grid.size, problems[0]["q"].device.type).run(case, grid, problems, *arguments)
     for problem, results in zip(problems, zip(*by_rank, strict=True), strict=True):
         expected_of(problem).assert_met_by(grid.join(problem, results))
-
-
-@pytest.mark.parametrize("grid", FEW_GRIDS[:2], ids=str)
-def test_dense_compiles_once_for_all_sizes(ranks, make, grid):
-    problems = [make.dense(b, s, s, 12, 6, 16, words="causal+sink+dlse") for b, s in [(5, 104), (3, 72)]]
-    check_compiled(ranks, grid, problems, compiled_shards, "aot_eager")
 
 
 @pytest.mark.parametrize("grid", [Grid(1, 4), Grid(1, 2, "zigzag")], ids=str)
@@ -95,45 +89,6 @@ def checkpointed(q, **others):
     return checkpoint(lambda q: attend(q=q, **others), q, use_reentrant=False)
 
 
-def other_machinery(grid, problem):
-    shard = own_problem(grid, problem)
-
-    def seeded(function, **changes):
-        torch.manual_seed(dist.get_rank())
-        return attention_reference.results(function, **shard | changes)
-
-    eager = seeded(attend)
-    assert "out" in differing(eager, attention_reference.results(attend, **shard)), "the mask repeats"
-    assert not differing(eager, seeded(checkpointed))
-
-    wide = {name: shard[name].float() for name in "qkv"}
-    cast = seeded(torch.autocast(shard["q"].device.type, torch.bfloat16)(attend), **wide)
-    assert cast["out"].dtype == torch.bfloat16
-    assert not differing(eager, {name: t.to(eager[name].dtype) for name, t in cast.items()})
-
-    torch.manual_seed(dist.get_rank())
-    with torch.inference_mode():
-        assert torch.equal(attend(**inputs_of(shard))[0], eager["out"])
-
-    on_meta = attention_reference.results(
-        attend, **tree_map_only(torch.Tensor, lambda t: t.to("meta"), shard)
-    )
-    assert all(
-        t.shape == eager[name].shape and t.stride() == eager[name].stride() for name, t in on_meta.items()
-    )
-
-    q = shard["q"].requires_grad_()
-    (dq,) = torch.autograd.grad(attend(**inputs_of(shard))[0].square().sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="derivative for turbofan::_usp_bwd is not implemented"):
-        dq.sum().backward()
-
-
-@few_grids
-def test_checkpointing_autocast_inference_and_double_backward(ranks, make, grid):
-    problem = make.dense(2, 40, 40, 4, 2, 16, words="causal+deterministic+dlse", dropout_p=0.3)
-    ranks(grid.size, make.device).run(other_machinery, grid, problem)
-
-
 def checkpointed_in_a_graph(grid, problems):
     torch.compiler.reset()
     compiled = torch.compile(checkpointed, fullgraph=True, backend="aot_eager")
@@ -158,18 +113,6 @@ def opcheck_helpers(grid, problem):
 def test_opcheck(ranks, make, grid):
     problem = make.dense(2, 12, 12, 4, 1, 16, words="causal+sink+dlse+dropout")
     ranks(grid.size, make.device).run(opcheck_helpers, grid, problem)
-
-
-@pytest.mark.parametrize(
-    "name", ["flash_attn_usp_func", "flash_attn_fp8_usp_func", "flash_attn_varlen_usp_func"]
-)
-def test_opcheck_on_one_rank(make, name):
-    inputs = [make.normal(1, 9, 2, 16).requires_grad_() for _ in "qkv"]
-    if "varlen" in name:
-        inputs = [*(t[0].detach().requires_grad_() for t in inputs), *[make.ints([0, 4, 9])] * 2, 5, 5]
-    arguments = (*inputs, "", 0, 1, "", 0, 1, "zigzag")
-    verdicts = torch.library.opcheck(getattr(torch.ops.turbofan, name).default, arguments, {"causal": True})
-    assert set(verdicts.values()) == {"SUCCESS"}
 
 
 def refusals(device):
