@@ -35,6 +35,13 @@ ENVIRONMENT = {
 }
 
 
+def process_context():
+    """A fork server imports torch once for all processes, but CUDA does not survive a fork."""
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    context.set_forkserver_preload(["pytest", "torch._inductor.lowering", "turbofan"])
+    return context
+
+
 class Ranks:
     """`size` processes in one default group. A failure kills them, and the next case gets new ones."""
 
@@ -68,9 +75,7 @@ class Ranks:
         self._processes, self._pipes, self._folder = [], [], None
 
     def _start(self):
-        # A fork server imports torch once for all ranks, but CUDA does not survive a fork.
-        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        context.set_forkserver_preload(["pytest", "torch._inductor.lowering", "turbofan"])
+        context = process_context()
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
         for rank in range(self.size):
             ours, theirs = context.Pipe()

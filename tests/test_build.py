@@ -1,21 +1,12 @@
-"""Building the library and the binding."""
+"""Choosing what to build the library for, and compiling it."""
 
-import ctypes
-import fcntl
 import os
-import shutil
 import subprocess
-import sys
-import zipfile
-from pathlib import Path
 
 import pytest
 
 from tools import build_library, check_kernels, check_targets, rocm
-from turbofan import _binding
 from turbofan._compile import BuildError, Unit, compile_stale
-
-ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture
@@ -101,35 +92,6 @@ def test_rocm_is_found_and_builds_for_the_named_or_visible_gpus(monkeypatch, tmp
     assert not any(build_library.is_sm90(unit.source) for unit in units)
 
 
-@pytest.mark.usefixtures("without_nvcc")
-def test_wheel_from_the_sdist_without_nvcc_or_torch(tmp_path):
-    source = tmp_path / "source"
-    generated = shutil.ignore_patterns(".*", "build", "_native", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, source, ignore=generated)
-
-    def build(kind, folder):
-        code = "import sys; sys.modules['torch'] = None; from setuptools import build_meta; "
-        code += f"build_meta.build_{kind}(sys.argv[1])"
-        subprocess.run(
-            [sys.executable, "-c", code, tmp_path / kind], cwd=folder, check=True, capture_output=True
-        )
-        return next((tmp_path / kind).iterdir())
-
-    (tmp_path / "unpacked").mkdir()
-    subprocess.run(["tar", "xf", build("sdist", source), "-C", tmp_path / "unpacked"], check=True)
-    wheel = build("wheel", next((tmp_path / "unpacked").iterdir()))
-    assert "-py3-none-linux" in wheel.name
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(tmp_path / "site")
-    native = tmp_path / "site" / "turbofan" / "_native"
-    assert (native.parent / "py.typed").exists()
-    assert _binding.binding_name(native) == _binding.binding_name(_binding.NATIVE)
-
-    library = ctypes.CDLL(str(native / _binding.LIBRARY))
-    library.tfan_gpu_architectures.restype = ctypes.c_char_p
-    assert library.tfan_gpu_architectures() == b""
-
-
 def test_only_what_changed_is_compiled(tmp_path):
     folder = tmp_path / "a folder with spaces"
     folder.mkdir()
@@ -178,51 +140,37 @@ def test_target_check_finds_spills_and_missing_mfma():
     assert "did not report" in check_targets.faults_in({forward: 0}, None)[0]
 
 
-@pytest.fixture
-def import_turbofan(tmp_path):
-    """Starts `python -m turbofan` on a copy of the package that has no binding yet."""
-    generated = shutil.ignore_patterns("binding-*", "__pycache__")
-    shutil.copytree(_binding.NATIVE.parent, tmp_path / "turbofan", ignore=generated)
+# The CUDA runtime's answers on an sm_120, for a build that has no code for it.
+GPU_WITHOUT_CODE = """
+#include <stdio.h>
+#include "gpu/runtime_cuda.c"
 
-    def start(**variables):
-        environment = os.environ | {"TURBOFAN_CACHE": str(tmp_path / "cache")} | variables
-        return subprocess.Popen(
-            [sys.executable, "-m", "turbofan"],
-            cwd=tmp_path,
-            env=environment,
-            text=True,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-        )
-
-    return start
-
-
-def test_first_import_builds_once_and_outlives_a_dead_builder(import_turbofan, tmp_path):
-    binding = tmp_path / "cache" / _binding.binding_name(_binding.NATIVE)
-    binding.parent.mkdir()
-    with binding.with_suffix(".lock").open("w") as dead_builders_lock:
-        fcntl.flock(dead_builders_lock, fcntl.LOCK_EX)
-        processes = [import_turbofan() for _ in range(2)]
-        for process in processes:
-            assert any("waiting for another process" in line for line in process.stderr)
-    outputs = [process.communicate() for process in processes]
-    assert all(f"binding: {binding}\n" in report and "attention: native" in report for report, _ in outputs)
-    assert sum("building the binding" in messages for _, messages in outputs) == 1
-    assert "attention: native" in import_turbofan(CXX="no-such-compiler").communicate()[0]
+const void *const probe_kernel = NULL;
+cudaError_t cudaGetLastError(void) { return cudaSuccess; }
+const char *cudaGetErrorString(cudaError_t error) { return "unexpected"; }
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel) {
+    return cudaErrorNoKernelImageForDevice;
+}
+cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int gpu) {
+    *value = attribute == cudaDevAttrComputeCapabilityMajor ? 12 : 0;
+    return cudaSuccess;
+}
+int main(void) {
+    const tfan_status status = read_gpu_facts(0, &(gpu_facts){0});
+    printf("%s", status.why);
+    return status.code != TFAN_UNSUPPORTED;
+}
+"""
 
 
-def test_first_import_explains_a_missing_compiler(import_turbofan):
-    assert "needs the compiler 'no-such-compiler'" in import_turbofan(CXX="no-such-compiler").communicate()[1]
-
-
-def test_first_import_explains_an_unwritable_cache(import_turbofan, tmp_path):
-    (tmp_path / "a file").touch()
-    assert "Set TURBOFAN_CACHE" in import_turbofan(TURBOFAN_CACHE=str(tmp_path / "a file")).communicate()[1]
-
-
-def test_import_leaves_megatron_and_transformers_alone():
-    code = (
-        "import sys, turbofan; print([name for name in ('megatron', 'transformers') if name in sys.modules])"
+@pytest.mark.skipif(build_library.find_nvcc() is None, reason="needs CUDA's headers")
+def test_a_gpu_that_the_build_has_no_code_for_gets_the_command_that_rebuilds(tmp_path):
+    cuda = build_library.Cuda(build_library.find_nvcc(), ["sm_80", "sm_90a"])
+    csrc, program = build_library.ROOT / "csrc", tmp_path / "program"
+    flags = [*build_library.c_flags(cuda), f"-I{csrc}", "-w", "-ffunction-sections", "-Wl,--gc-sections"]
+    command = ["cc", *flags, csrc / "status.c", "-xc", "-", "-o", program]
+    subprocess.run(command, input=GPU_WITHOUT_CODE, text=True, check=True)
+    assert subprocess.check_output([program], text=True) == (
+        "this build of turbofan (sm_80 sm_90a) has no code for sm_120. Rebuild: "
+        "TORCH_CUDA_ARCH_LIST=12.0 pip install --force-reinstall --no-deps <turbofan's source>"
     )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
