@@ -11,8 +11,10 @@
 The ranks talk through gloo on the loopback interface. On a GPU they all share device 0.
 """
 
+import contextlib
 import faulthandler
 import functools
+import importlib.metadata
 import io
 import multiprocessing
 import os
@@ -25,6 +27,12 @@ from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
+
+# Under a torch with no jit.script, an older Megatron loads only through turbofan. This is the first module
+# that both pytest and the ranks import.
+with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+    if not hasattr(torch.jit, "script") and importlib.metadata.version("megatron-core") < "0.21":
+        importlib.import_module("turbofan.megatron")
 
 CASE_SECONDS = 240
 GRACE_SECONDS = 3  # for the other ranks to report, once one has failed

@@ -1,15 +1,8 @@
 """Turbofan's operators as Megatron Core modules: `GPTModel(config, gpt_spec(config), ...)`."""
 
-try:
-    import megatron.core  # noqa: F401
-except ModuleNotFoundError as error:
-    # Any other missing module is one of Megatron's own dependencies, which its error names.
-    if error.name not in ("megatron", "megatron.core"):
-        raise
-    raise ModuleNotFoundError(
-        'turbofan.megatron needs megatron-core. Install it with: pip install "turbofan[megatron]"',
-        name=error.name,
-    ) from error
+from . import _core  # noqa: F401
+
+# isort: split
 
 from . import _repairs
 from ._attention import TurboLocalAttention
