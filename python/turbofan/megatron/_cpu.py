@@ -25,9 +25,10 @@ def allow_cpu(*, force: bool = False) -> AbstractContextManager[object]:
 
     # Megatron allocates with device=torch.cuda.current_device().
     patch(torch.cuda, "current_device", lambda: "cpu")
-    patch(torch.cuda, "current_stream", torch.cpu.current_stream)
+    # Not torch.cpu's own functions: torch.compile fails if it meets one function under two names.
+    patch(torch.cuda, "current_stream", lambda device=None: torch.cpu.current_stream())
     # Older releases wait for the GPU before they write a distributed checkpoint.
-    patch(torch.cuda, "synchronize", torch.cpu.synchronize)
+    patch(torch.cuda, "synchronize", lambda device=None: None)
     # Random numbers come from torch's CPU generator, which Megatron's recompute saves by itself.
     patch(megatron_random.CudaRNGStatesTracker, "fork", lambda *args, **kwargs: nullcontext())
     patch(megatron_random, "_get_cuda_rng_state", lambda *args, **kwargs: None)
