@@ -123,7 +123,21 @@ def ask_locally(_subclass: type, op: Any, _types: Any, args: Any, _kwargs: Any) 
         op(args[0].to_local())
 
 
+def keep_ranks_cached_graphs_apart() -> None:
+    """A graph holds its rank's cut of the mask and the seed, but torch 2.16 tells ranks apart only by their
+    device's name. Ranks on the CPU, or that each see one GPU, would load one another's graph."""
+    torchs_key = getattr(DTensor, "_stable_hash_for_caching", None)
+    if torchs_key is not None:
+
+        def key(tensor: DTensor) -> str:
+            rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+            return f"{torchs_key(tensor)}-rank{rank}"
+
+        setattr(DTensor, "_stable_hash_for_caching", key)  # noqa: B010
+
+
 def register() -> None:
+    keep_ranks_cached_graphs_apart()
     handlers = dict.fromkeys(RULES, run_on_shards) | dict.fromkeys(COMPOSITES, decompose)
     for name, handler in (handlers | {"_refuse_custom_function": ask_locally}).items():
         torch.library.register_torch_dispatch(f"turbofan::{name}", DTensor, handler)
