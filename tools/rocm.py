@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,8 @@ CPU_ONLY_HINT = "or set TURBOFAN_CPU_ONLY=1 to build for the CPU alone."
 GPU_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 # hipcc only wraps the others.
 COMPILERS = ["lib/llvm/bin/clang++", "llvm/bin/clang++", "bin/amdclang++", "bin/hipcc"]
+# ROCm 6.4's. Earlier ones cut a float to bfloat16 without rounding it, which would bias every result.
+OLDEST_CLANG = 19
 
 
 @dataclass(frozen=True)
@@ -92,15 +95,24 @@ def find_rocm() -> tuple[Path, Path] | None:
     return next(((root / name, root) for name in COMPILERS if shutil.which(root / name)), None)
 
 
+def is_too_old(compiler: Path) -> bool:
+    """One that cannot say its version will fail on the first file, with a message of its own."""
+    said = subprocess.run([compiler, "--version"], capture_output=True, text=True, errors="replace")
+    version = re.search(r"clang version (\d+)", said.stdout)
+    return version is not None and int(version[1]) < OLDEST_CLANG
+
+
 def choose_rocm(wanted: str, includes: list[str]) -> Rocm | None:
-    """None if no GPU is wanted and there is no ROCm."""
+    """None if no GPU is wanted and there is no ROCm that will do."""
     # gfx950 needs a newer compiler than the others, so it is built only on request.
     targets = parse_amd_targets(wanted or "gfx90a gfx942")
-    if found := find_rocm():
+    found = find_rocm()
+    if found and not is_too_old(found[0]):
         return Rocm(*found, targets, [*includes, *shlex.split(os.environ.get("HIPFLAGS", ""))])
     if wanted:
         raise BuildError(
-            f"Building for your GPUs ({wanted}) needs ROCm's clang or hipcc, and neither was found. "
+            f"Building for your GPUs ({wanted}) needs ROCm's clang or hipcc, from ROCm 6.4 (clang "
+            f"{OLDEST_CLANG}) on, and {f'{found[0]} is older' if found else 'neither was found'}. "
             f"Install ROCm and put hipcc on PATH or set ROCM_PATH, {CPU_ONLY_HINT}"
         )
     return None
