@@ -1,4 +1,6 @@
 /* Attention: checks a call and hands it to the device's kernels. */
+#include "attention.h"
+
 #include "attention_checks.h"
 #include "attention_rounding.h"
 #include "cpu/attention_cpu.h"
@@ -7,6 +9,7 @@
 #include "gpu/attention_sm90.h"
 
 bool tfan_attn_layout_ok(const tfan_attn_tensor *tensor, const tfan_device *device) {
+    if (!tensor || !device) return false;
     if (device->kind == TFAN_CPU) return true;
     /* The copy engine takes 16-byte aligned rows and byte strides below 2^40. */
     const int64_t strides[] = {tensor->batch_stride, tensor->seq_stride, tensor->head_stride};
@@ -16,7 +19,8 @@ bool tfan_attn_layout_ok(const tfan_attn_tensor *tensor, const tfan_device *devi
 }
 
 int64_t tfan_attn_padded_dim(int64_t dim, const tfan_device *device) {
-    return device->kind == TFAN_CPU ? dim : round_up(dim, 8);
+    const bool pads = device && device->kind != TFAN_CPU && dim > 0 && dim <= ATTN_MAX_DIM;
+    return pads ? round_up(dim, 8) : dim;
 }
 
 #ifdef TFAN_SM90

@@ -65,7 +65,8 @@ static tfan_status check_dropout(const tfan_attn_params *p) {
 /* Kernels fold the factor into an exponent in base 2. */
 static tfan_status check_factor(const char *name, float factor) {
     REQUIRE(factor >= 0 && isfinite(factor * LOG2_E), TFAN_INVALID,
-            "%s is %g; it must be finite and not negative", name, (double)factor);
+            "%s is %g; it must be finite and not negative, up to about 2.35e38", name,
+            (double)factor);
     return success();
 }
 

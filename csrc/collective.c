@@ -7,7 +7,7 @@
 #include "row_checks.h"
 
 tfan_share tfan_share_of(int64_t rows, int rank, int ranks) {
-    if (rank < 0 || rank >= ranks) return (tfan_share){0};
+    if (rows < 0 || rank < 0 || rank >= ranks) return (tfan_share){0};
     const int64_t each = rows / ranks, spare = rows % ranks;
     return (tfan_share){rank * each + min_i64(rank, spare), each + (rank < spare)};
 }
