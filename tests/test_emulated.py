@@ -1,11 +1,15 @@
-"""The GPU kernels of attention, quantisers and collectives, and their launchers, on tests/emulator."""
+"""The GPU kernels and their launchers, on tests/emulator."""
 
+import functools
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import properties
+from emulator.build import build
 
 ROOT = Path(__file__).resolve().parent.parent
 ATTENTION_TESTS = sorted(str(path) for path in ROOT.glob("tests/test_attention*.py"))
@@ -16,12 +20,29 @@ def emulate(*arguments):
     return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-@pytest.mark.timeout(1800)
-def test_attention_on_the_emulated_kernels():
-    run = emulate("--cases=10", "-k", "not unfused", "--maxfail=5", *ATTENTION_TESTS)
+@pytest.fixture(scope="module")
+def program_for(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("properties")
+
+    @functools.cache
+    def linked(vendor):
+        library = build(sanitize=False, amd=vendor == "amd")
+        return properties.build(folder, vendor, [library, f"-Wl,-rpath,{library.parent}"])
+
+    return linked
+
+
+def assert_passed_and_launched(run, kernels):
     assert run.returncode == 0, run.stdout
-    for kernel in ("attn_fwd", "attn_bwd", "attn_fwd_fp8", "attn_round_fp8"):
+    for kernel in kernels.split():
         assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
+
+
+@pytest.mark.timeout(1800)
+def test_attention_and_rings_on_the_emulated_kernels():
+    rings = [f"tests/test_usp.py::test_{name}" for name in ("one_rank_is_the_plain_call", "random_problems")]
+    run = emulate("--cases=10", "-k", "not unfused", "--maxfail=5", *ATTENTION_TESTS, *rings)
+    assert_passed_and_launched(run, "attn_fwd attn_bwd attn_fwd_fp8 attn_round_fp8")
 
 
 @pytest.mark.parametrize("gpu", [80, 86])
@@ -31,29 +52,59 @@ def test_attention_on_the_portable_kernels(gpu):
     run = emulate(
         f"--sm={gpu}", "--cases=2", "--maxfail=5", *(f"tests/test_attention{name}.py" for name in files)
     )
-    assert run.returncode == 0, run.stdout
-    for kernel in ("portable_fwd", "portable_bwd", "portable_finish"):
-        assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
+    assert_passed_and_launched(run, "portable_fwd portable_bwd portable_finish")
 
 
-def test_rings_on_the_emulated_kernels():
-    """Only the case on one rank launches kernels in pytest's own process."""
-    run = emulate("--cases=8", "-k", "random or one_rank", "--maxfail=3", "tests/test_usp.py")
-    assert run.returncode == 0, run.stdout
+def test_quantizers_and_collectives_on_the_emulated_kernels():
+    files = [f"tests/test_{name}.py" for name in ("quantize_fp8", "quantize_mxfp4", "peer_kernels")]
+    assert_passed_and_launched(
+        emulate("--cases=20", "--maxfail=5", *files),
+        "tensor_amax line_amax quantize_fp8 quantize_mxfp4 dequantize reduce_norm gather_norm",
+    )
 
 
-def test_quantizers_on_the_emulated_kernels():
-    run = emulate("--cases=20", "--maxfail=5", "tests/test_quantize_fp8.py", "tests/test_quantize_mxfp4.py")
-    assert run.returncode == 0, run.stdout
-    for kernel in ("tensor_amax", "line_amax", "quantize_fp8", "quantize_mxfp4", "dequantize"):
-        assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
+AMD_SAMPLE = [
+    "attention_variants.py",
+    "attention.py::test_gradient_of_lse",
+    "attention_determinism.py::test_packed",
+    "attention_fp8_rounding.py::test_dense_batch_with_every_option",
+    "attention_lengths.py::test_real_lengths_in_a_dense_batch",
+    "attention_options.py::test_softcap_from_linear_to_saturated",
+    "norm.py::test_weight_dtypes_and_gain",
+    "norm.py::test_each_gradient_alone",
+    "norm.py::test_dual",
+    "softmax.py::test_widths",
+    "softmax.py::test_broadcast_bias_and_its_gradient",
+    "quantize_fp8.py::test_formats",
+    "quantize_fp8.py::test_random_copies_with_padding_and_gemm_scales",
+    "quantize_mxfp4.py::test_recipes",
+    "quantize_mxfp4.py::test_random_copies_with_padding_and_gemm_scales",
+    "peer_kernels.py::test_misaligned_operands",
+]
+AMD_KERNELS = """portable_fwd portable_bwd portable_finish attn_round_fp8 norm_fwd_resident
+    norm_bwd_resident softmax_fwd_resident softmax_bwd_resident quantize_fp8 quantize_mxfp4 reduce_norm
+    gather_norm"""
 
 
-def test_collectives_on_the_emulated_kernels():
-    run = emulate("--maxfail=3", "tests/test_peer_kernels.py")
-    assert run.returncode == 0, run.stdout
-    for kernel in ("reduce_norm", "gather_norm"):
-        assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
+@pytest.mark.timeout(1800)
+def test_the_kernels_for_amd_under_the_sanitizers():
+    run = emulate("--amd", "--cases=4", "--maxfail=5", *(f"tests/test_{name}" for name in AMD_SAMPLE))
+    assert_passed_and_launched(run, AMD_KERNELS)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "trial", "count"),
+    [
+        ("nvidia", "lengths", 150),
+        ("nvidia", "attention", 50),
+        ("amd", "lengths", 40),
+        ("amd", "attention", 20),
+        *(("amd", trial, 60) for trial in ("usp", "merge", "norm", "softmax", "quantize", "dequantize")),
+    ],
+)
+def test_random_calls_stay_within_their_tensors(program_for, vendor, trial, count):
+    """In the trial "lengths", offsets and lengths are out of range and out of order."""
+    properties.assert_holds(program_for(vendor), "gpu", trial, count)
 
 
 def test_a_run_that_launches_no_kernel_fails():

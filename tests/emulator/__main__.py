@@ -20,6 +20,13 @@ from turbofan._compile import BuildError  # noqa: E402
 
 from .build import build, sanitizer_libraries  # noqa: E402
 
+# These keep freed tensors' pages, which are otherwise faulted in and zeroed again for each new one.
+MALLOC_OPTIONS = f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={1 << 30}"
+ASAN_OPTIONS = (
+    "detect_leaks=0:detect_stack_use_after_return=0:redzone=512:"
+    "quarantine_size_mb=16:malloc_context_size=0:intercept_tls_get_addr=0"
+)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tests.emulator", description=__doc__, allow_abbrev=False)
@@ -32,10 +39,11 @@ def main() -> None:
         environment = {**os.environ, "TURBOFAN_EMULATOR_LIBRARY": str(build(options.asan, options.amd))}
     except BuildError as error:
         sys.exit(str(error))
+    environment.setdefault("GLIBC_TUNABLES", MALLOC_OPTIONS)
     command = [sys.executable, "-m", "pytest", "-p", "tests.emulator.plugin"]
     if options.asan or options.amd:
         environment["LD_PRELOAD"] = " ".join(sanitizer_libraries())
-        environment.setdefault("ASAN_OPTIONS", "detect_leaks=0:detect_stack_use_after_return=0:redzone=512")
+        environment.setdefault("ASAN_OPTIONS", ASAN_OPTIONS)
         command.append("--capture=sys")  # or the report would be lost with the process
     os.execve(sys.executable, [*command, *pytest_arguments], environment)
 

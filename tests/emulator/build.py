@@ -44,8 +44,14 @@ KERNEL_FLAGS = [
 ]
 CUDA_KERNEL_FLAGS = ["-include", "cuda_builtins.h", "-fsanitize=alignment", "-fno-sanitize-recover=all"]
 UBSAN = ["-fsanitize=undefined", "-fno-sanitize-recover=all"]
-# Optimising the sanitizers' checks would take longer than the tests do.
-HIP_KERNEL_FLAGS = ["-include", "hip/hip_runtime.h", "-Og", *UBSAN]
+# Optimising the sanitizers' checks, or inlining them, would take longer than the tests do.
+# ASan finds whatever the two checks that are left out would.
+HIP_KERNEL_FLAGS = [
+    *("-include", "hip/hip_runtime.h", "-Og", *UBSAN, "-fno-sanitize=null,object-size"),
+    *("--param=asan-instrumentation-with-call-threshold=0", "-fno-sanitize-address-use-after-scope"),
+]
+# For AMD the emulator's own code touches no tensor, and only has to tell ASan about its memory.
+UNCHECKED = [f"--param=asan-{name}=0" for name in ("instrument-reads", "instrument-writes", "stack")]
 
 
 def cxx_compiler() -> list[str]:
@@ -63,7 +69,7 @@ def build(sanitize: bool, amd: bool) -> Path:
     folder = ROOT / "build" / ("emulator" + "-amd" * amd + "-asan" * sanitize)
     sanitizer = ["-fsanitize=address", "-g1"] if sanitize or amd else []
     cxx = [*cxx_compiler(), *CXX_FLAGS, *(HIP_FLAGS if amd else CUDA_FLAGS)]
-    cc = [*find_compiler("CC", "cc"), *c_flags(None), *(sanitizer if sanitize else [])]
+    cc = [*find_compiler("CC", "cc"), *c_flags(None), "-O1", *(sanitizer if sanitize else [])]
     kernel_cxx = [*cxx, *sanitizer, *KERNEL_FLAGS, *(HIP_KERNEL_FLAGS if amd else CUDA_KERNEL_FLAGS)]
 
     def own_files(pattern: str) -> list[Path]:
@@ -79,7 +85,7 @@ def build(sanitize: bool, amd: bool) -> Path:
     gpu_cc = [*cc, *sanitizer, *([*AMD_BUILD, "-Og", *UBSAN] if amd else GPU_BUILD)]
     gpu_cc += [f"-Dtfan_{name}=product_{name}" for name in wrapped]
     commands = dict.fromkeys(product_files("kernels/gpu/{}*/**/*.cu"), kernel_cxx)
-    commands |= {source: [*cxx, *sanitizer, "-std=c++20"] for source in own_files("*.cpp")}
+    commands |= {source: [*cxx, *sanitizer, *UNCHECKED * amd, "-std=c++20"] for source in own_files("*.cpp")}
     commands |= dict.fromkeys([*c_sources(None), *entry_points], cc)
     commands |= dict.fromkeys([*product_files("csrc/**/{}*.c"), ROOT / "csrc/status.c"], gpu_cc)
     # The two vendors' builds share the objects of the CPU's kernels.

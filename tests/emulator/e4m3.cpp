@@ -2,6 +2,7 @@
  * It shares no code with the kernels that it checks. */
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 
 #include "machine.h"
@@ -32,8 +33,8 @@ Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 uint8_t round_to_e4m3(float value) {
     if (std::isnan(value)) return NOT_A_NUMBER;
     const float magnitude = std::min(std::fabs(value), 448.0f);
-    const int exponent = std::ilogb(std::max(magnitude, 0x1p-6f));
-    const int steps = (int)std::nearbyint(std::scalbn(magnitude, 3 - exponent));
+    const int exponent = (std::bit_cast<int>(std::max(magnitude, 0x1p-6f)) >> 23) - 127;
+    const int steps = (int)std::rint(magnitude * std::bit_cast<float>((127 + 3 - exponent) << 23));
     return (std::signbit(value) ? SIGN : 0) | (8 * (exponent + 6) + steps);
 }
 

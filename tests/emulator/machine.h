@@ -81,6 +81,7 @@ struct Product {
 struct WarpState {
     /* Sets of lanes. Each living one is in one of the other three. */
     LaneSet alive, runnable, meeting, polling;
+    bool polls_differ; /* the polling lanes may be waiting for different things */
     unsigned speed;
     int registers;
     int products_retired, groups_committed;

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import zlib
 from collections import defaultdict
 from collections.abc import Generator
 
 import pytest
+
+# Importing torch and collecting its cases makes many objects and little garbage.
+gc.set_threshold(200_000)
 
 # The binding asks for libturbofan.so by its soname, and gets the first that was loaded: this one.
 library = ctypes.CDLL(os.environ["TURBOFAN_EMULATOR_LIBRARY"])
@@ -37,6 +41,13 @@ def holds_on_a_gpu(item: pytest.Item) -> bool:
     return "device" in getattr(item, "fixturenames", ()) and not left_out
 
 
+def adds_no_kernel(item: pytest.Item) -> bool:
+    """Attention in fp32 runs on the CPU here too, and compiled code makes the launches that eager does."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    is_fp32_attention = "make" in item.fixturenames and str(parameters.get("dtype")) == "torch.float32"
+    return "fresh_compiler" in item.fixturenames or (is_fp32_attention and "fp8" not in item.nodeid)
+
+
 def checksum(item: pytest.Item) -> int:
     return zlib.crc32(item.nodeid.encode())
 
@@ -56,6 +67,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     for item in sorted(filter(holds_on_a_gpu, items), key=checksum):
         cases_by_test[item.nodeid.partition("[")[0]].append(item)
     chosen = {item for cases in cases_by_test.values() for item in cases[: config.getoption("cases")]}
+    chosen -= set(filter(adds_no_kernel, chosen))
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = [item for item in items if item in chosen]
 

@@ -116,14 +116,10 @@ void end_block(Block &block) {
 
 LaneSet ready_lanes(const Warp &warp) {
     LaneSet ready = warp.runnable;
-    const Thread *asked = nullptr;
-    bool holds = false;
     for (const int lane : Members{warp.polling}) {
         const Thread &thread = warp.threads[lane];
-        if (!asked || thread.subject != asked->subject || thread.value != asked->value) {
-            holds = thread.condition->holds(thread.subject, thread.value);
-            asked = &thread;
-        }
+        const bool holds = thread.condition->holds(thread.subject, thread.value);
+        if (!warp.polls_differ) return holds ? ready | warp.polling : ready;
         if (holds) ready |= bit(lane);
     }
     return ready;
@@ -266,7 +262,11 @@ void wait_until(const Condition &condition, const void *subject, int value) {
     thread.condition = &condition;
     thread.subject = subject;
     thread.value = value;
-    thread.warp->polling |= bit(thread.lane);
+    Warp &warp = *thread.warp;
+    const Thread &first = warp.polling ? warp.threads[*Members{warp.polling}] : thread;
+    warp.polls_differ =
+        warp.polling && (warp.polls_differ || first.subject != subject || first.value != value);
+    warp.polling |= bit(thread.lane);
     suspend(thread);
 }
 

@@ -266,7 +266,8 @@ void wgmma(const ProductForm &form, float *d, const uint32_t *a) {
     const size_t index = thread.products_started++ - warp.products_retired;
     if (index == warp.products.size()) begin_product(warp, form);
     Product &product = warp.products[index];
-    if (hash_of(product.form) != hash_of(form)) fault("the lanes of a warp start different wgmma");
+    if (memcmp(&product.form, &form, sizeof form) != 0)
+        fault("the lanes of a warp start different wgmma");
     product.d[thread.lane] = d;
     if (a) std::copy_n(a, 4, product.a[thread.lane]);
 }

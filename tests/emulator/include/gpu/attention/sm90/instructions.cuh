@@ -6,6 +6,11 @@
 #include "gpu/attention/sm80.cuh"
 #include "gpu/attention/sm90/kernels.h"
 
+/* These kernels read the signs of results. A NaN that NVIDIA's arithmetic makes has none, while
+ * x86's is negative. */
+DEVICE_FN unsigned bits_of_result(float x) { return isnan(x) ? 0x7FFFFFFF : __float_as_uint(x); }
+#define __float_as_uint bits_of_result
+
 /* ---- Warps and their roles ---- */
 
 DEVICE_FN int fresh_lane_index() { return (int)threadIdx.x % LANES; }
