@@ -160,6 +160,17 @@ def test_the_output_bias_can_be_left_to_the_caller(x):
     assert_follows([layer(x)], x, weights)
 
 
+@pytest.mark.parametrize("pre_layer_norm", [True, False])
+@torch.no_grad()
+def test_autocast_takes_16_bit_input_and_past_to_fp32_weights(pre_layer_norm, x):
+    layer, real = make_layer(pre_layer_norm=pre_layer_norm).to(x.device), real_tokens(x.device)
+    with torch.autocast(x.device.type, x.dtype):
+        output = in_steps(layer, x, real)[0]
+    expected = definition(x.double(), layer.state_dict(), visible=real[:, None, None])[0]
+    assert output.dtype == x.dtype
+    assert (output - expected).norm() < 0.03 * expected.norm()
+
+
 def test_gradients(x):
     layer, real = make_layer(pre_layer_norm=True).to(x), real_tokens(x.device)
     names = list(layer.state_dict())
@@ -311,9 +322,32 @@ PAST = torch.zeros(BATCH, HEADS, 2, DIM)
         ({}, {"alibi": torch.ones(HEADS + 1)}, ValueError, r"alibi has shape \[5\]"),
         ({}, {"layer_past": (PAST, PAST.transpose(1, 2))}, ValueError, "layer_past's value has shape"),
         ({}, {"layer_past": (PAST.half(), PAST)}, TypeError, "layer_past's key is torch.float16"),
+        ({"eps": math.nan}, {}, ValueError, "eps is nan"),
+        ({"hidden_size": 64.0}, {}, TypeError, "hidden_size is 64.0"),
+        ({"heads": None}, {}, TypeError, "heads is None"),
+        (
+            {"hidden_size": 600, "heads": 2},
+            {},
+            ValueError,
+            "hidden_size / heads is 300; it must be at most 256",
+        ),
+        ({"scale_attn_by_inverse_layer_idx": True, "layer_idx": 0.5}, {}, TypeError, "layer_idx is 0.5"),
+        ({}, {"input": None}, TypeError, "input is None; it must be a tensor"),
+        ({"dtype": torch.bfloat16}, {}, TypeError, "input is torch.float32; it must be torch.bfloat16"),
+        ({"device": "meta"}, {}, ValueError, "input is on cpu; it must be on meta"),
+        ({}, {"input_mask": [1] * TOKENS}, TypeError, "input_mask is .*; it must be a tensor"),
+        ({}, {"input_mask": torch.ones(2, TOKENS)}, ValueError, r"input_mask has shape \[2, 11\]"),
+        ({}, {"input_mask": torch.ones(1, 1, 2, TOKENS)}, ValueError, "input_mask has shape"),
+        ({}, {"input_mask": torch.ones(1, TOKENS).double()}, TypeError, "input_mask is torch.float64"),
+        ({}, {"alibi": True}, TypeError, "alibi is True; it must be a tensor"),
+        ({}, {"alibi": bloom_bias(torch.ones(HEADS)).long()}, TypeError, "alibi is torch.int64"),
+        ({}, {"layer_past": (None, None)}, TypeError, "layer_past's key is None"),
+        ({}, {"layer_past": (PAST,) * 3}, TypeError, "layer_past is .*; it must be a pair"),
+        ({}, {"layer_past": (PAST, PAST.to("meta"))}, ValueError, "layer_past's value is on meta"),
+        ({}, {"layer_past": (PAST, PAST[:, :, :1])}, ValueError, "layer_past's value has .* the same tokens"),
     ],
 )
 def test_refusals(options, arguments, error, message):
     options = {"hidden_size": HIDDEN, "heads": HEADS} | options
     with pytest.raises(error, match=message):
-        SelfAttention(**options)(torch.zeros(BATCH, TOKENS, HIDDEN), **arguments)
+        SelfAttention(**options)(**{"input": torch.zeros(BATCH, TOKENS, HIDDEN)} | arguments)

@@ -9,10 +9,26 @@ from torch.nn import Module, Parameter
 from torch.nn.functional import linear
 
 from . import ops
+from .ops._checks import check_eps, check_size, wrong_type
 from .ops._group import group_arguments
 
 # Which dimension of each parameter runs over the heads, and how many times: once each for q, k and v.
 _HEAD_DIMENSIONS = {"attn_qkvw": (1, 3), "attn_qkvb": (0, 3), "attn_ow": (0, 1)}
+_LARGEST_HEAD = 256
+
+
+def _check_tensor(name: str, value: object, device: torch.device) -> None:
+    if not isinstance(value, Tensor):
+        raise wrong_type(name, value, "a tensor")
+    if value.device != device:
+        raise ValueError(f"{name} is on {value.device}; it must be on {device}, like the layer")
+
+
+def _check_addend(name: str, value: Tensor) -> None:
+    if value.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise TypeError(
+            f"{name} is {value.dtype}; to be added to the scores it must be float32, bfloat16 or float16"
+        )
 
 
 def _check_floating(name: str, weight: Tensor) -> None:
@@ -31,6 +47,7 @@ def _softmax_scale(head_dim: int, scaled: bool, mup: bool, by_layer: bool, layer
         return scale
     if layer_idx is None or layer_idx < 0:
         raise ValueError(f"layer_idx is {layer_idx}; scale_attn_by_inverse_layer_idx needs it, from 0 up")
+    check_size("layer_idx", layer_idx)
     return scale / (layer_idx + 1)
 
 
@@ -85,9 +102,16 @@ class SelfAttention(Module):
     ) -> None:
         super().__init__()
         _, self._rank, self._ranks = group_arguments("group", group)
+        check_size("hidden_size", hidden_size)
+        check_size("heads", heads)
+        check_eps("eps", eps)
         if heads < 1 or hidden_size < 1 or hidden_size % heads:
             raise ValueError(
                 f"hidden_size is {hidden_size}; it must be a positive multiple of heads, {heads}"
+            )
+        if hidden_size > heads * _LARGEST_HEAD:
+            raise ValueError(
+                f"hidden_size / heads is {hidden_size // heads}; it must be at most {_LARGEST_HEAD}"
             )
         if heads % self._ranks:
             raise ValueError(f"heads is {heads}; it must be a multiple of the group's size, {self._ranks}")
@@ -156,8 +180,8 @@ class SelfAttention(Module):
         q, k, v = qkv.unbind(2)
         key, value = k.transpose(1, 2), v.transpose(1, 2)
         if layer_past is not None:
-            key, value = _after_past(layer_past[0], key, "key"), _after_past(layer_past[1], value, "value")
-        options = self._score_options(input_mask, alibi, input.shape[0], key.shape[2])
+            key, value = _after_past(layer_past, key, value)
+        options = self._score_options(input_mask, alibi, input.shape[0], input.shape[1], key.shape[2])
         if layer_past is None:
             context = ops.flash_attn_qkvpacked_func(qkv, **options)
         else:
@@ -173,12 +197,15 @@ class SelfAttention(Module):
         return (output, key, value, context, normalised) if return_all else output
 
     def _check_call(self, input: Tensor, norm_w: Tensor | None, norm_b: Tensor | None) -> None:
+        _check_tensor("input", input, self.attn_qkvw.device)
         if input.ndim != 3 or input.shape[2] != self.hidden_size:
             raise ValueError(
                 f"input has shape {list(input.shape)}; it must be [batch, tokens, {self.hidden_size}]"
             )
         _check_floating("attn_qkvw", self.attn_qkvw)
         _check_floating("attn_ow", self.attn_ow)
+        if input.dtype != self.attn_qkvw.dtype and not torch.is_autocast_enabled(input.device.type):
+            raise TypeError(f"input is {input.dtype}; it must be {self.attn_qkvw.dtype}, like the weights")
         if norm_w is None and norm_b is not None:
             raise ValueError("norm_b is given without norm_w; it must come with it")
         if norm_w is not None and not self.pre_layer_norm:
@@ -191,7 +218,7 @@ class SelfAttention(Module):
         return tensor.narrow(dim, self._rank * share, share)
 
     def _score_options(
-        self, mask: Tensor | None, alibi: Tensor | None, batch: int, sk: int
+        self, mask: Tensor | None, alibi: Tensor | None, batch: int, tokens: int, sk: int
     ) -> dict[str, Any]:
         options: dict[str, Any] = {
             "softmax_scale": self.softmax_scale,
@@ -199,20 +226,28 @@ class SelfAttention(Module):
             "backend": "auto" if self.use_flash else "unfused",
         }
         if mask is not None:
-            has_heads = mask.ndim == 4 and mask.shape[1] in (1, self.heads)
-            if not (mask.ndim == 2 or has_heads) or mask.shape[-1] != sk:
+            _check_tensor("input_mask", mask, self.attn_qkvw.device)
+            sizes = (batch,) if mask.ndim == 2 else (batch, self.heads, tokens)
+            fits = mask.ndim in (2, 4) and all(
+                size == 1 or size == wanted for size, wanted in zip(mask.shape, sizes, strict=False)
+            )
+            if not fits or mask.shape[-1] != sk:
                 raise ValueError(
-                    f"input_mask has shape {list(mask.shape)}; it must be [batch, {sk}] or "
-                    f"[batch, 1 or {self.heads}, 1 or tokens, {sk}], and cover past tokens too"
+                    f"input_mask has shape {list(mask.shape)}; it must be [{batch}, {sk}] or "
+                    f"[{batch}, 1 or {self.heads}, 1 or {tokens}, {sk}], and cover past tokens too"
                 )
+            if mask.is_floating_point():
+                _check_addend("input_mask", mask)
             mask = mask[:, None, None, :] if mask.ndim == 2 else mask
             mask = mask if mask.shape[1] == 1 else self._own_heads(mask, 1)
             options |= {"bias": mask} if mask.is_floating_point() else {"mask": mask.bool()}
         if alibi is None:
             return options
+        _check_tensor("alibi", alibi, self.attn_qkvw.device)
         if alibi.shape == (self.heads,):
             options["alibi_slopes"] = self._own_heads(alibi, 0).float()
         elif alibi.shape == (batch * self.heads, 1, sk):
+            _check_addend("alibi", alibi)
             bias = self._own_heads(torch.unflatten(alibi, 0, (batch, self.heads)), 1)
             options["bias"] = bias + options["bias"] if "bias" in options else bias
         else:
@@ -237,13 +272,18 @@ class SelfAttention(Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def _after_past(past: Tensor, new: Tensor, name: str) -> Tensor:
-    batch, heads, _, head_dim = new.shape
-    if past.ndim != 4 or (past.shape[0], past.shape[1], past.shape[3]) != (batch, heads, head_dim):
-        raise ValueError(
-            f"layer_past's {name} has shape {list(past.shape)}; it must be "
-            f"[{batch}, {heads}, tokens, {head_dim}]"
-        )
-    if past.dtype != new.dtype:
-        raise TypeError(f"layer_past's {name} is {past.dtype}; it must be {new.dtype}, like the new ones")
-    return torch.cat((past, new), 2)
+def _after_past(layer_past: tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    if not isinstance(layer_past, tuple | list | Tensor) or len(layer_past) != 2:
+        raise wrong_type("layer_past", layer_past, "a pair of tensors, the key and the value")
+    past_key, past_value = layer_past[0], layer_past[1]
+    batch, heads, _, head_dim = key.shape
+    for name, past in (("layer_past's key", past_key), ("layer_past's value", past_value)):
+        _check_tensor(name, past, key.device)
+        if past.ndim != 4 or past.shape != (batch, heads, past_key.shape[2], head_dim):
+            raise ValueError(
+                f"{name} has shape {list(past.shape)}; both must be [{batch}, {heads}, tokens, {head_dim}], "
+                "with the same tokens"
+            )
+        if past.dtype != key.dtype:
+            raise TypeError(f"{name} is {past.dtype}; it must be {key.dtype}, like the new ones")
+    return torch.cat((past_key, key), 2), torch.cat((past_value, value), 2)
