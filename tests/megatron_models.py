@@ -1,9 +1,13 @@
 """Small Megatron GPTs for the tests."""
 
-import gc
+import functools
+import multiprocessing
 import os
+import queue
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -69,6 +73,9 @@ MODELS = {
     "learnable_sink": {"softmax_type": "learnable"},
     "moe": MOE,
     "mla": MLA,
+    # The stock attention takes the values' size from kv_channels.
+    "mla_narrow_values": MLA | {"v_head_dim": 32, "kv_channels": 32, "rope_type": "yarn"},
+    "output_gate": RMS | {"attention_output_gate": True, "no_rope_freq": [0, 1]},
 }
 
 
@@ -87,16 +94,17 @@ def megatron_on_group(device="cpu", **sizes):
         dist.barrier()
     finally:
         parallel_state.destroy_model_parallel()
-        # Megatron leaves dozens of groups behind. Their threads poll for as long as a module names them.
+        # Older releases leave their groups behind.
         for group in [group for group in groups if group not in earlier]:
             dist.destroy_process_group(group)
-        if dist.get_world_size() > 1:
-            gc.collect()
 
 
 def regroup(**sizes):
+    """Megatron asks for dozens of groups, each of which has a thread that polls. Equal ones are shared."""
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(**sizes)
+    new_group = functools.cache(dist.new_group)
+    with mock.patch.object(dist, "new_group", lambda ranks, **_: new_group(tuple(ranks))):
+        parallel_state.initialize_model_parallel(**sizes)
 
 
 @contextmanager
@@ -223,10 +231,22 @@ def logits_and_gradients(model, device="cpu"):
     return {"logits": logits} | {name: weight.grad for name, weight in model.named_parameters()}
 
 
+@contextmanager
+def writers_of_older_releases():
+    """They are forked, which a daemonic rank may not do, and report to a server that would outlive it."""
+    writer = "megatron.core.dist_checkpointing.strategies.filesystem_async"
+    with ExitStack() as patches:
+        if find_spec(writer):
+            patches.enter_context(mock.patch.dict(multiprocessing.current_process()._config, daemon=False))
+            patches.enter_context(mock.patch(f"{writer}._results_queue", queue.Queue()))
+        yield
+
+
 def copy_through_files(source, target, folder):
     """By way of a distributed checkpoint."""
     folder.mkdir(parents=True, exist_ok=True)
-    dist_checkpointing.save(source.sharded_state_dict(), str(folder))
+    with writers_of_older_releases():
+        dist_checkpointing.save(source.sharded_state_dict(), str(folder))
     loaded = dist_checkpointing.load(target.sharded_state_dict(), str(folder), strict="raise_all")
     target.load_state_dict(loaded, strict=True)
     return target

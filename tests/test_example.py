@@ -34,6 +34,20 @@ def train_with(providers, folder, *arguments, environment=None):
         return list(pool.map(train, providers))
 
 
+# Importing takes most of a short run's time, so these runs share it.
+FORKED_RUNS = """
+import multiprocessing, runpy, sys
+example, folder, providers, *arguments = sys.argv[1:]
+main = runpy.run_path(example)["main"]
+for provider in providers.split():
+    sys.argv[1:] = ["--provider", provider, "--losses", f"{folder}/{provider}", *arguments]
+    process = multiprocessing.get_context("fork").Process(target=main)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+"""
+
+
 def reported(result, label):
     return float(re.search(rf"^{label}.*: ([\d,.]+)$", result.stdout, re.MULTILINE)[1].replace(",", ""))
 
@@ -41,7 +55,12 @@ def reported(result, label):
 def test_providers_learn_alike_on_the_cpu(tmp_path):
     no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     providers = ["turbofan", "stock", "fp8", "mxfp4"]
-    ours, stock, *_ = train_with(providers, tmp_path, "--steps", "10", "--seed", "3", environment=no_gpu)
+    arguments = ["--steps", "10", "--seed", "3"]
+    (ours,) = train_with(providers[:1], tmp_path, *arguments, environment=no_gpu)
+    command = [sys.executable, "-c", FORKED_RUNS, EXAMPLE, tmp_path, " ".join(providers[1:]), *arguments]
+    stock = subprocess.run(command, env=no_gpu, capture_output=True, text=True, timeout=900)
+    assert stock.returncode == 0, stock.stderr
+    assert "stock provider" in stock.stdout.partition("\n")[0], "`reported` reads the first run's lines"
     assert "on the CPU" in ours.stdout
     assert "10/10" in ours.stderr
     assert not re.search("Transformer ?Engine|Apex", ours.stderr)

@@ -1,5 +1,6 @@
 """examples/pretrain_gpt.py with the flags in docs/megatron.md. Run as a script, this file is its one rank."""
 
+import multiprocessing
 import os
 import re
 import runpy
@@ -17,6 +18,7 @@ import torch
 from cuda_on_cpu import cuda_on_cpu
 
 ROOT = Path(__file__).parents[1]
+NEW_RUN = "== a new run =="
 SMALL = (
     "--distributed-backend gloo --num-layers 2 --hidden-size 64 --ffn-hidden-size 128 --kv-channels 16 "
     "--seq-length 128 --micro-batch-size 2 --global-batch-size 2 --lr 1e-2 --lr-warmup-iters 0 "
@@ -29,19 +31,22 @@ def documented_flags(*names):
     return " ".join(variables[name] for name in names)
 
 
-def losses_of(device, flags):
-    """By step."""
+def losses_of(device, *runs):
+    """For each run's flags in turn, its losses by step."""
+    if device != "cpu" and len(runs) > 1:
+        return [losses_of(device, flags)[0] for flags in runs]  # CUDA does not survive a fork
     # Megatron's small fused functions are not worth compiling.
     environment = {"TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     environment |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    command = [sys.executable, __file__, *flags.split()]
+    command = [sys.executable, __file__, *runs]
     result = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | environment, timeout=600
     )
     assert result.returncode == 0, result.stderr[-3000:]
-    assert "core_attention=TurboLocalAttention" in result.stdout
-    steps = re.findall(r"iteration +(\d+)/.*lm loss: (\S+)", result.stdout)
-    return {int(step): float(loss) for step, loss in steps}
+    logs = result.stdout.split(NEW_RUN)[1:]
+    assert ["core_attention=TurboLocalAttention" in log for log in logs] == [True] * len(runs)
+    steps = (re.findall(r"iteration +(\d+)/.*lm loss: (\S+)", log) for log in logs)
+    return [{int(step): float(loss) for step, loss in run} for run in steps]
 
 
 @pytest.mark.parametrize("model", [["LLAMA"], ["LLAMA", "QWEN3_MOE"]], ids=lambda model: model[-1])
@@ -51,11 +56,12 @@ def test_trains_saves_and_resumes(device, model, tmp_path):
     steps, sizes = (12, SMALL) if device == "cpu" else (60, "")
     flags = documented_flags("TURBOFAN", "TRAINING", *model)
     flags += f" {sizes} --train-iters {steps} --save-interval {steps // 2} --num-workers 0"
-    losses = losses_of(device, f"{flags} --save {tmp_path}")
+    losses, resumed = losses_of(
+        device, f"{flags} --save {tmp_path}", f"{flags} --load {tmp_path} --ckpt-step {steps // 2}"
+    )
     assert list(losses) == list(range(1, steps + 1))
     assert losses[steps] < 0.95 * losses[1]
 
-    resumed = losses_of(device, f"{flags} --load {tmp_path} --ckpt-step {steps // 2}")
     print(*(f"loss {step}: {losses[step]} resumed {resumed.get(step)}" for step in losses), sep="\n")
     second_half = {step: loss for step, loss in losses.items() if step > steps // 2}
     assert resumed == pytest.approx(second_half, rel=0 if device == "cpu" else 0.02)
@@ -87,7 +93,9 @@ def report_attention(_, name, module):
         print(f"{name}={type(module).__name__}")
 
 
-if __name__ == "__main__":
+def launch(flags):
+    print(NEW_RUN, flush=True)
+    sys.argv[1:] = flags.split()
     on_gpu = torch.cuda.is_available()
     # Early training amplifies the last bits in which two runs on a GPU would differ.
     torch.use_deterministic_algorithms(True, warn_only=True)
@@ -98,3 +106,16 @@ if __name__ == "__main__":
     torch.nn.modules.module.register_module_module_registration_hook(report_attention)
     with nullcontext() if on_gpu else without_a_gpu():
         runpy.run_path(str(ROOT / "examples/pretrain_gpt.py"), run_name="__main__")
+
+
+if __name__ == "__main__":
+    *earlier, last = sys.argv[1:]
+    for flags in earlier:
+        # Importing takes most of a run's time, so the runs share it.
+        import megatron.training  # noqa: F401
+
+        process = multiprocessing.get_context("fork").Process(target=launch, args=(flags,))
+        process.start()
+        process.join()
+        assert process.exitcode == 0
+    launch(last)
