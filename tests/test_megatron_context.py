@@ -105,6 +105,37 @@ def test_masks_windows_and_bias_use_positions_in_the_whole_sequence(
     ranks(2, device).run(dense_case, device, mask_type, window, given, layout)
 
 
+@megatron_on_group(context_parallel_size=2)
+def loaders_mask_beside_contiguous_tokens():
+    from megatron.core.context_parallel import utils
+
+    def cut(whole):
+        return whole.chunk(2)[dist.get_rank()]
+
+    def as_megatron_cuts(mask):
+        batch = {"attention_mask": mask}
+        return utils._get_batch_on_this_cp_rank_contiguous(batch, dist.group.WORLD)["attention_mask"]
+
+    (whole, split), qkv = modules(layout="contiguous"), random_qkv("cpu", LENGTH, BATCH)
+    mask = causal_mask(LENGTH)
+    assert_shards_agree(
+        lambda *t: whole(*t, mask), lambda *t: split(*t, as_megatron_cuts(mask)), qkv, [cut] * 3
+    )
+    with (
+        pytest.raises(NotImplementedError, match="inference mode with attention_cp_layout"),
+        torch.inference_mode(),
+    ):
+        split(*map(cut, qkv), as_megatron_cuts(mask))
+    mask[..., 20:, :20] = True
+    with pytest.raises(NotImplementedError, match="document mask with attention_cp_layout='contiguous'"):
+        split(*map(cut, qkv), as_megatron_cuts(mask))
+
+
+@pytest.mark.skipif(not hasattr(make_config(), "attention_cp_layout"), reason="this Megatron has only zigzag")
+def test_the_data_loaders_mask_keeps_zigzag_rows_in_the_contiguous_layout(ranks):
+    ranks(2).run(loaders_mask_beside_contiguous_tokens)
+
+
 def packed_case(device, comm_type, fp8, named_by_batch):
     real, padded = (
         torch.tensor(offsets, dtype=torch.int32, device=device) for offsets in ([0, 9, 38], [0, 12, 44])

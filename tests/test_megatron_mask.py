@@ -75,6 +75,15 @@ def test_regular_masks_do_not_reach_the_kernels_and_others_are_inverted_once():
     assert _mask.read_mask(mask, shape).visible is _mask.read_mask(mask.detach(), shape).visible
 
 
+@pytest.mark.parametrize("shape", [(2, 1, 1, 2**20), (2, 1, 2**20, 1)], ids=["keys", "queries"])
+def test_padding_is_read_without_memory_for_every_score(shape):
+    """Those would take a terabyte."""
+    mask = torch.zeros(shape, dtype=torch.bool)
+    assert _mask.read_mask(mask, (2, 4, 2**20, 2**20)) == (False, None)
+    mask[1].fill_(True)
+    assert torch.equal(_mask.read_mask(mask, (2, 4, 2**20, 2**20)).visible, ~mask)
+
+
 def test_mask_first_read_in_inference_mode_can_then_train():
     attention, qkv, mask = make_attention(), random_qkv("cpu", 4), document_mask()
     with torch.inference_mode():

@@ -4,7 +4,7 @@ Most masks are the plain causal one or hide nothing, and the kernels are faster 
 out stalls the host, so the verdict on a mask is kept for every later layer and step.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
@@ -82,6 +82,8 @@ def read_mask(
         or mask.is_inference()
         or (mask.is_cuda and torch.cuda.is_current_stream_capturing())
     ):
+        if _may_have_other_rows(mask, ranks):
+            _refuse_other_rows("an attention_mask under torch.compile, graph capture or inference mode")
         return Verdict(False, ~mask)
 
     sq, sk = scores_shape[2:]
@@ -111,18 +113,47 @@ def check_broadcast(name: str, tensor: torch.Tensor, scores_shape: tuple[int, in
         )
 
 
+def _future(spans: list[tuple[int, int]], sk: int, device: torch.device) -> torch.Tensor:
+    queries = torch.cat([torch.arange(*span, device=device) for span in spans])
+    return torch.arange(sk, device=device) > queries[:, None]
+
+
+def _has_rows(mask: torch.Tensor) -> bool:
+    return mask.dim() > 1 and mask.shape[-2] > 1
+
+
+def _may_have_other_rows(mask: torch.Tensor, ranks: ContextGroup | None) -> bool:
+    """Megatron cuts the data loader's mask in zigzag order even where it cuts the tokens contiguously."""
+    return ranks is not None and ranks.layout == "contiguous" and _has_rows(mask) and mask.shape[-2] % 2 == 0
+
+
+def _refuse_other_rows(which: str) -> NoReturn:
+    raise NotImplementedError(
+        f"TurboLocalAttention does not support {which} with attention_cp_layout='contiguous', since Megatron "
+        "cuts a mask's rows in zigzag order; pass attention_mask=None, and packed_seq_params for documents"
+    )
+
+
 def _judge(mask: torch.Tensor, spans: list[tuple[int, int]], sk: int, ranks: ContextGroup | None) -> Verdict:
     """`spans` says where among the keys the queries are."""
     # A training step may use what an evaluation left here.
     with torch.inference_mode(False):
         visible = ~mask
-    queries = torch.cat([torch.arange(*span, device=mask.device) for span in spans])
-    future = torch.arange(sk, device=mask.device) > queries[:, None]
-    findings = torch.stack([visible.all(), (mask == future).all()]).int()
+    tests = {"hides nothing": visible.all()}
+    # Comparing a padding mask would take memory for every score.
+    if _has_rows(mask) and mask.shape[-1] > 1:
+        tests["causal"] = (mask == _future(spans, sk, mask.device)).all()
+    if ranks is not None and _may_have_other_rows(mask, ranks):
+        future = _future(ContextGroup(ranks.group, None, "zigzag").spans(mask.shape[-2]), sk, mask.device)
+        # Read as this rank's rows, such a mask would hide the last rank's queries from themselves.
+        tests |= {"zigzag": (mask >= future).all(), "causal zigzag": (mask == future).all()}
+    findings = torch.stack(list(tests.values())).int()
     if ranks is not None:
         # A document may begin in another rank's rows alone, and all ranks must take one route.
         dist.all_reduce(findings, dist.ReduceOp.MIN, ranks.group)
-    hides_nothing, hides_future = findings.tolist()
-    if hides_nothing or hides_future:
-        return Verdict(not hides_nothing, None)
+    found = {name for name, holds in zip(tests, findings.tolist(), strict=True) if holds}
+    if found & {"hides nothing", "causal", "causal zigzag"}:
+        return Verdict("hides nothing" not in found, None)
+    if "zigzag" in found:
+        _refuse_other_rows("the data loader's document mask")
     return Verdict(False, visible)
