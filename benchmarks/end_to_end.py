@@ -6,10 +6,12 @@ they run in training, with no CUDA graph, so the host's time counts wherever the
 
 import argparse
 import collections
+import gc
 import logging
 import math
 import os
 import re
+import subprocess
 import sys
 import time
 import warnings
@@ -19,6 +21,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -140,7 +143,8 @@ def moe(provider: LocalSpecProvider, tokens: int, compiled: bool, shrink: int) -
 def flux(provider: LocalSpecProvider, tokens: int, compiled: bool, shrink: int) -> Model:
     """FLUX.1's double-stream blocks. One token in nine is text."""
     config = flux_config(24, 128 // shrink, attention_softmax_in_fp32=False, **BF16)
-    blocks = nn.ModuleList(FluxBlock(config, provider) for _ in range(LAYERS))
+    with torch.device(DEVICE):  # the CPU would take seconds to draw each candidate's modulation weights
+        blocks = nn.ModuleList(FluxBlock(config, provider) for _ in range(LAYERS))
     generator = torch.Generator().manual_seed(0)
     condition = torch.randn(1, config.hidden_size, generator=generator).to(DEVICE, torch.bfloat16)
     angles = torch.randn(tokens, 1, 1, config.kv_channels // 2, generator=generator).to(DEVICE)
@@ -187,9 +191,8 @@ class Case:
 
         breaks = torch._dynamo.utils.counters["graph_break"]
         breaks.clear()
-        scratch = (
-            parallel_state.get_global_memory_buffer().buffer
-        )  # the stock attention keeps its scores there
+        # The stock attention keeps its scores there.
+        scratch = parallel_state.get_global_memory_buffer().buffer
         try:
             agreement = self._decibels(step())
             scratch.clear()
@@ -198,6 +201,18 @@ class Case:
         except torch.OutOfMemoryError:
             self.notes[candidate] = ("out of memory", "", "")
         scratch.clear()
+
+    def add_and_report(self, candidate: str) -> None:
+        """A first figure at once, since the table has to wait for every candidate."""
+        begin = time.perf_counter()
+        self.add(candidate)
+        ready = f"{candidate} was ready in {time.perf_counter() - begin:.0f} s"
+        peak, agreement, _ = self.notes[candidate]
+        if candidate not in self.steps:
+            print(f"{ready}: {peak}")
+            return
+        milliseconds = 1e3 * seconds_of(self.steps[candidate])
+        print(f"{ready}: {milliseconds:.1f} ms in one round, {peak} GiB, dB: {agreement}")
 
     def _decibels(self, results: list[Tensor]) -> str:
         if not self.expected:
@@ -238,6 +253,7 @@ KINDS = {
     "RoPE": r"triton.*_(cos|sin|neg|stack)_",
     "norms": r"norm|sum_partials|triton.*rsqrt",
     "other compiled": r"triton",
+    "routing": r"scatter|gather|index|topk|sort|nonzero|masked_select|cub::",
     "attention": r"attn|attention|sdpa|fmha|flash|cudnn|softmax",
     "quantisers": r"quant|amax",
     "GEMMs": r"nvjet|gemm|cutlass|cublas|splitk|mm$",
@@ -267,10 +283,30 @@ def print_profile(candidate: str, step: timing.Call, seconds: float) -> None:
         print(f"  {milliseconds:6.2f} in {count:4} | {kind} | {name}")
 
 
+def compile_side_by_side(model: str, tokens: int, candidates: list[str]) -> None:
+    """One process for each fills the compiler's cache. What one fails to do is left for this process."""
+    begin = time.perf_counter()
+    gc.collect()
+    torch.cuda.empty_cache()
+    command = [sys.executable, __file__, "--compile-only", "--models", model, "--tokens", str(tokens)]
+    names = [name for name in candidates if name.endswith("-compiled")]
+    processes = [
+        subprocess.Popen([*command, "--candidates", name], stdout=subprocess.DEVNULL) for name in names
+    ]
+    for process in processes:
+        process.wait()
+    print(f"{len(names)} candidates were compiled in {time.perf_counter() - begin:.0f} s")
+
+
 def run(model: str, tokens: int, arguments: argparse.Namespace) -> bool:
+    if not arguments.compile_only:
+        print(f"\n{model}, {tokens} tokens")
+    if arguments.parallel:
+        compile_side_by_side(model, tokens, arguments.candidates)
     torch.compiler.reset()
     case = Case(model, tokens, 1 if ON_GPU else 32)
-    passed = [timing.survives(name, partial(case.add, name)) for name in arguments.candidates]
+    add = case.add if arguments.compile_only else case.add_and_report
+    passed = [timing.survives(name, partial(add, name)) for name in arguments.candidates]
     if arguments.compile_only:
         return all(passed)
     timers = {name: partial(seconds_of, step) for name, step in case.steps.items()}
@@ -281,8 +317,9 @@ def run(model: str, tokens: int, arguments: argparse.Namespace) -> bool:
     for name, notes in case.notes.items():
         speed = f"{seconds[BASELINE] / seconds[name]:.2f}" if {name, BASELINE} <= seconds.keys() else ""
         timing.print_row([name, f"{1e3 * seconds[name]:.1f}" if name in seconds else "", speed, *notes])
-    for name in seconds.keys() & arguments.profile:
-        print_profile(name, case.steps[name], seconds[name])
+    for name in arguments.profile:
+        if name in seconds:
+            print_profile(name, case.steps[name], seconds[name])
     return all(passed)
 
 
@@ -297,7 +334,15 @@ def main() -> None:
     parser.add_argument(
         "--compile-only", action="store_true", help="fill the compiler's cache and time nothing"
     )
+    parser.add_argument("--parallel", action="store_true", help="compile the candidates side by side first")
     arguments = parser.parse_args()
+    if missing := set(arguments.profile) - set(arguments.candidates):
+        parser.error(f"--profile names {', '.join(sorted(missing))}, which --candidates does not")
+    if arguments.parallel and arguments.compile_only:
+        parser.error("--parallel is for a run that times; leave out --compile-only")
+    sys.stdout.reconfigure(line_buffering=True)
+    # Tuning that was timed on a shared GPU must not reach a timed run.
+    torch._inductor.config.autotune_local_cache = False
 
     ours.allow_cpu()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
