@@ -99,6 +99,35 @@ def test_only_megatrons_code_breaks_the_graph_of_a_layer_with_experts(on_cpu, fr
         assert not Path(reason.user_stack[-1].filename).is_relative_to(Path(turbofan.__file__).parent)
 
 
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("provider", ["16-bit", "fp8"])
+def test_layers_compiled_one_by_one_by_inductor_match_eager(fresh_compiler, provider, device):
+    spec = functools.partial(gpt_spec, provider=PROVIDERS[provider]())
+    with megatron_models.megatron_running(device):
+        config = make_config(torch.bfloat16, **LLAMA, init_method_std=0.04)
+        ours, eager = (make_model(spec, config, device) for _ in range(2))
+        expected = logits_and_gradients(eager, device)
+        for layer in ours.decoder.layers:
+            layer.layer_number = 1  # a label, for which 0.21 would compile each layer anew
+            layer.compile(fullgraph=True)
+        with torch.compiler.set_stance("default"):
+            actual = logits_and_gradients(ours, device)
+    for name in expected:
+        assert relative_error(actual[name], expected[name]) < allowed_error("cuda", provider), name
+
+
+def test_layers_with_experts_compiled_one_by_one_match_eager(on_cpu, fresh_compiler):
+    """Megatron's breaks cut the graph into pieces, through which the first norm and the last add pass."""
+    ours, eager = (make_model(gpt_spec, make_config(**MOE)) for _ in range(2))
+    layer = ours.decoder.layers[1]
+    layer.compile(backend="eager")
+    # Only that layer, and not Megatron's small fused functions elsewhere.
+    layer._compiled_call_impl = torch.compiler.set_stance("default")(layer._compiled_call_impl)
+    actual = logits_and_gradients(ours)
+    for name, expected in logits_and_gradients(eager).items():
+        assert relative_error(actual[name], expected) < 1e-5, name
+
+
 def sharded(blocks, root, device):
     mesh = DeviceMesh.from_group(dist.group.WORLD, device)
     for module in (*blocks, root):

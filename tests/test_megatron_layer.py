@@ -208,6 +208,31 @@ def norms_hooked(first, second, x):
     return run(second, run(first, x))
 
 
+def input_edited_by_a_hook(first, second, x):
+    second.register_forward_pre_hook(lambda _, inputs: (inputs[0].add_(1), *inputs[1:]))
+    return run(second, run(first, x))
+
+
+def forward_wrapped(first, second, x):
+    forward = first.forward
+    first.forward = lambda *inputs: (forward(*inputs)[0].mul_(2), None)
+    return run(second, run(first, x))
+
+
+def hooked_globally(first, second, x):
+    def hook(module, inputs, y):
+        return y + inputs[0] if module is second.input_layernorm else None
+
+    with torch.nn.modules.module.register_module_forward_hook(hook):
+        return run(second, run(first, x))
+
+
+def norm_replaced_by_one_with_its_weight(first, second, x):
+    second.input_layernorm = copy.copy(second.input_layernorm)
+    second.input_layernorm.eps = 1.0
+    return run(second, run(first, x))
+
+
 def checkpointed(which, wrap):
     def both(first, second, x):
         for index, layer in enumerate((first, second)):
@@ -240,22 +265,88 @@ CALLERS = {
             gradient_hooked,
             output_hooked,
             norms_hooked,
+            input_edited_by_a_hook,
+            forward_wrapped,
+            hooked_globally,
+            norm_replaced_by_one_with_its_weight,
         )
     },
 }
 
 
-@pytest.mark.parametrize("caller", CALLERS)
-def test_code_that_calls_the_layers_itself_gets_what_stock_gives(on_cpu, caller):
+def two_layers(spec):
+    return roughen(make_model(spec, make_config(**LLAMA | {"num_layers": 2}))).decoder
+
+
+def assert_caller_gets_what_stock_gives(caller, ours, stock):
     results = []
-    for spec in (gpt_spec, stock_spec):
-        block, x = (
-            roughen(make_model(spec, make_config(**LLAMA | {"num_layers": 2}))).decoder,
-            hidden_states(),
-        )
-        y = CALLERS[caller](*block.layers, x)
+    for block in (ours, stock):
+        block.zero_grad()
+        x = hidden_states()
+        y = caller(*block.layers, x)
         y.backward(hidden_states().detach())
         results.append([y, x.grad, *(weight.grad for weight in block.parameters())])
     for actual, expected in zip(*results, strict=True):
-        assert (actual is None) == (expected is None)
-        assert expected is None or megatron_models.relative_error(actual, expected) < 2e-5
+        assert (actual is None) == (expected is None), caller
+        assert expected is None or megatron_models.relative_error(actual, expected) < 2e-5, caller
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_code_that_calls_the_layers_itself_gets_what_stock_gives(on_cpu, caller):
+    assert_caller_gets_what_stock_gives(CALLERS[caller], two_layers(gpt_spec), two_layers(stock_spec))
+
+
+def compile_one_by_one(block, **options):
+    """The graphs that it takes, as they come."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    for layer in block.layers:
+        layer.layer_number = 1  # a label, for which 0.21 would compile each layer anew
+        layer.compile(backend=backend, **options)
+    return graphs
+
+
+def test_layers_compiled_one_by_one_fuse_both_adds_and_share_a_graph(on_cpu, fresh_compiler):
+    ours, stock = two_layers(gpt_spec), two_layers(stock_spec)
+    graphs = compile_one_by_one(ours, fullgraph=True)
+
+    def whole_block(first, _, x):
+        return (ours if first is ours.layers[0] else stock)(x, causal_mask(SEQUENCE))
+
+    with torch.compiler.set_stance("default"):
+        assert_caller_gets_what_stock_gives(whole_block, ours, stock)
+        assert norms_and_adds(lambda: whole_block(*ours.layers, hidden_states())) == (2 * 2 + 1, 0)
+        assert len(graphs) == 1
+        for name in ("edited_in_place", "weight_changed", "gradient_hooked", "torch's checkpoint of [0]"):
+            assert_caller_gets_what_stock_gives(CALLERS[name], ours, stock)
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_the_code_around_a_compiled_layer_gives_what_stock_gives(on_cpu, caller):
+    """The fixture's stance runs the graph's part eagerly, which is quick."""
+    ours = two_layers(gpt_spec)
+    compile_one_by_one(ours)
+    assert_caller_gets_what_stock_gives(CALLERS[caller], ours, two_layers(stock_spec))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"add_bias_linear": True},
+        {"hidden_dropout": 0.2},
+        recompute("uniform", 2),
+        MOE | {"moe_layer_freq": 1},
+    ],
+    ids=["bias", "dropout", "pairs recomputed", "moe"],
+)
+def test_the_code_around_compiled_layers_changes_no_model(on_cpu, settings):
+    results = []
+    for prepare in (compile_one_by_one, lambda _: None):
+        gpt = roughen(make_model(gpt_spec, make_config(**LLAMA | settings)))
+        prepare(gpt.decoder)
+        results.append(logits_and_gradients(gpt))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -4,6 +4,9 @@ The layer's forward stays Megatron's. Where that asks for an add, the norm is ru
 sum and its norm. The sum goes on as the ordinary tensor that every caller expects, and `TurboNorm` hands
 out the other result when it is called with that very tensor. So nothing depends on the fusion: if anything
 else reaches the norm, it does its own work.
+
+A graph cannot tell whether its input has been edited since. So `layer.compile()` keeps the layer's first norm
+and its last add out of the graph, and the kernel that joins two layers runs eagerly.
 """
 
 import weakref
@@ -17,10 +20,11 @@ from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.utils import make_viewless_tensor
 from torch import Tensor
 from torch.nn import Module
 
-from ._norm import TurboNorm, is_observed, saves_through_hooks
+from ._norm import TurboNorm, is_intercepted, is_observed, saves_through_hooks
 
 Branch = tuple[Tensor, Tensor | None]  # a sublayer's output, and the bias that it has not added
 
@@ -75,8 +79,19 @@ class FinalNorm:
         return norm
 
 
+class _PendingAdd:
+    """What a compiled layer's graph returns for the sum. Code that takes it for a tensor fails at once."""
+
+    # All that Megatron asks of the sum before it returns it.
+    _base, requires_grad = None, False
+
+    def __init__(self, x: Tensor, residual: Tensor) -> None:
+        self.x, self.residual = x, residual
+
+
 class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
     next_norm: Module | None = None
+    _leaves_last_add = False
 
     def __init__(
         self,
@@ -102,8 +117,34 @@ class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
         is_next = isinstance(self.cross_attention, IdentityOp) and not self.recompute_pre_mlp_layernorm
         return partial(_add, self.pre_mlp_layernorm if is_next else None, False, training, jit)
 
-    def mlp_bda(self, training: bool, jit: bool) -> Callable[[Branch, Tensor, float], Tensor]:
+    def mlp_bda(self, training: bool, jit: bool) -> Callable[[Branch, Tensor, float], Any]:
+        if self._leaves_last_add:
+            return partial(_leave_add, training, jit)
         return partial(_add, None if self._is_boundary() else self.next_norm, True, training, jit)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        super().compile(*args, **kwargs)
+        if fuses_residual_adds(self.config):
+            self._compiled_call_impl: Callable[..., Any] = partial(self._around, self._compiled_call_impl)
+
+    def _around(self, graph: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Hooks, and wrappers of the forward, run inside the graph and expect the sum.
+        if torch.compiler.is_compiling() or is_observed(self) or "forward" in vars(self):
+            return graph(*args, **kwargs)
+        x, norm = args[0] if args else kwargs.get("hidden_states"), self.input_layernorm
+        is_next = isinstance(norm, TurboNorm) and not (self.recompute_input_layernorm or is_intercepted(self))
+        if is_next and isinstance(x, Tensor) and norm._can_run_ahead(x, x):
+            # Even if no layer has run it ahead, so that one graph serves all layers.
+            norm._ahead = (x, norm(x))
+        self._leaves_last_add = True
+        try:
+            output, context = graph(*args, **kwargs)
+        finally:
+            self._leaves_last_add = False
+        if isinstance(output, _PendingAdd):
+            total = self.mlp_bda(self.training, False)((output.x, None), output.residual, 0.0)
+            output = make_viewless_tensor(total, requires_grad=total.requires_grad, keep_graph=True)
+        return output, context
 
     def _is_boundary(self) -> bool:
         """Whether the next layer may be compiled, sharded or recomputed apart from this one."""
@@ -117,6 +158,17 @@ class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
         return (self.index_in_stage + 1) % layers == 0
 
 
+def _is_plain(training: bool, branch: Branch, dropout: float) -> bool:
+    return branch[1] is None and not (training and dropout > 0)
+
+
+def _leave_add(training: bool, jit: bool, branch: Branch, residual: Tensor, dropout: float) -> Any:
+    """Unless the compiler can make it one kernel with a bias or a dropout."""
+    if _is_plain(training, branch, dropout):
+        return _PendingAdd(branch[0], residual)
+    return get_bias_dropout_add(training, jit)(branch, residual, dropout)
+
+
 def _add(
     norm: Module | None,
     leaves_layer: bool,
@@ -128,7 +180,7 @@ def _add(
 ) -> Tensor:
     """Megatron's `residual + dropout(x + bias)`, with `norm` run ahead if that saves a kernel."""
     x, bias = branch
-    is_plain = bias is None and not (training and dropout > 0)
+    is_plain = _is_plain(training, branch, dropout)
     # With `jit`, Megatron has the add in one kernel with the bias and the dropout.
     if not (isinstance(norm, TurboNorm) and norm._can_run_ahead(x, residual) and (is_plain or not jit)):
         total: Tensor = get_bias_dropout_add(training, jit)(branch, residual, dropout)

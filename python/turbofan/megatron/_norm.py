@@ -73,7 +73,7 @@ class TurboNorm(torch.nn.Module):
             and x.shape == residual.shape
             and residual.dtype == (torch.float32 if self.fp32_residual else x.dtype)
             and not is_observed(self)
-            and all(hook.__module__ == _WEIGHT_GATHERER for hook in self._forward_pre_hooks.values())
+            and not is_intercepted(self)
         )
 
     def _run_ahead(self, x: Tensor, residual: Tensor, leaves_layer: bool) -> Tensor:
@@ -103,6 +103,7 @@ class TurboNorm(torch.nn.Module):
     def _circumstances(self, total: Tensor) -> object:
         """What may change between two layers, and would change the norm of `total` or a gradient."""
         return (
+            id(self),
             id(self.weight),
             total._version,
             self.weight.is_inference() or self.weight._version,
@@ -115,7 +116,13 @@ class TurboNorm(torch.nn.Module):
 
 def is_observed(module: torch.nn.Module) -> bool:
     """Whether hooks see the module's output or its gradients. FSDP's are among those."""
-    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+    has_own = bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+    return has_own or bool(torch.nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
+
+
+def is_intercepted(module: torch.nn.Module) -> bool:
+    """Whether hooks may change the module's input or weights just before it runs."""
+    return any(hook.__module__ != _WEIGHT_GATHERER for hook in module._forward_pre_hooks.values())
 
 
 def saves_through_hooks() -> bool:
