@@ -1,4 +1,6 @@
-"""Whole GPT models against the real Megatron Core and its stock local modules."""
+"""Whole models against the real Megatron Core and its stock local modules."""
+
+import copy
 
 import pytest
 import torch
@@ -6,7 +8,13 @@ import torch
 pytest.importorskip("megatron.core")
 
 from megatron.core.inference.contexts import StaticInferenceContext
+from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
+from megatron.core.models.bert.bert_model import BertModel
+from megatron.core.models.T5 import t5_spec
+from megatron.core.models.T5.t5_model import T5Model
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 import megatron_models
 from megatron_models import (
@@ -25,6 +33,7 @@ from megatron_models import (
 )
 from turbofan.megatron import (
     TurboLocalAttention,
+    TurboLocalSpecProvider,
     TurboNorm,
     gpt_spec,
 )
@@ -132,16 +141,60 @@ def test_distributed_checkpoints_load_both_ways(on_cpu, model, tmp_path):
         )
 
 
-@pytest.mark.parametrize("model", ["qk_rmsnorm", "mla"])
+@pytest.mark.parametrize(
+    ("model", "window"), [("qk_rmsnorm", None), ("mla", None), ("learnable_sink", (2, 0))], ids=str
+)
 @pytest.mark.parametrize("steps", [[6, 1, 1], [3, 4, 1]], ids=["decoding", "chunked"])
 @torch.no_grad()
-def test_cached_keys_give_the_logits_of_the_whole_sequence(on_cpu, model, steps):
-    ours, stock = (make_model(spec, make_config(**MODELS[model])).eval() for spec in (gpt_spec, stock_spec))
+def test_cached_keys_give_the_logits_of_the_whole_sequence(on_cpu, model, window, steps):
+    ours = make_model(gpt_spec, make_config(**MODELS[model], window_size=window)).eval()
+    stock = make_model(stock_spec, make_config(**MODELS[model])).eval()
     tokens, positions = torch.randint(64, (2, 8)), torch.arange(8).expand(2, -1)
-    expected = stock(tokens, positions, causal_mask(8))
+    too_old = torch.ones(8, 8, dtype=torch.bool).tril(-window[0] - 1) if window else False
+    expected = stock(tokens, positions, causal_mask(8) | too_old)
     cache = StaticInferenceContext(max_batch_size=2, max_sequence_length=8)
     getattr(cache, "config", cache).materialize_only_last_token_logits = False
     for parts in zip(*(t.split(steps, 1) for t in (tokens, positions, expected)), strict=True):
         logits = ours(*parts[:2], None, inference_context=cache, runtime_gather_output=True)
         assert relative_error(logits, parts[2]) < 2e-5
         cache.sequence_len_offset += logits.shape[1]
+
+
+def with_our_modules(spec):
+    spec, provider = copy.deepcopy(spec), TurboLocalSpecProvider()
+    slots = spec.submodules
+    slots.input_layernorm = slots.pre_mlp_layernorm = provider.layer_norm()
+    slots.self_attention.submodules.core_attention = provider.core_attention()
+    if hasattr(slots.cross_attention, "submodules"):
+        slots.pre_cross_attn_layernorm = provider.layer_norm()
+        slots.cross_attention.submodules.core_attention = provider.core_attention()
+    return spec
+
+
+def run_bert(adapt, tokens, is_padding):
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    spec = adapt(bert_layer_local_spec)
+    model = BertModel(make_config(), 0, spec, 64, 12, add_binary_head=False, pg_collection=groups)
+    return model, model(tokens, ~is_padding)[0][~is_padding]
+
+
+def run_t5(adapt, tokens, is_padding):
+    specs = t5_spec.encoder_model_with_local_spec(), t5_spec.decoder_model_with_local_spec()
+    blocks = [TransformerBlockSubmodules([adapt(spec)]) for spec in specs]
+    model = T5Model(make_config(num_layers=1), make_config(num_layers=1), *blocks, 64, 12)
+    keys = is_padding[:, None, None]
+    return model, model(tokens, tokens[:, :9], keys | keys.mT, causal_mask(9), keys.expand(2, 1, 9, 12))
+
+
+@pytest.mark.parametrize("run", [run_bert, run_t5])
+def test_padded_encoders_and_cross_attention_match_stock(on_cpu, run):
+    tokens, is_padding = torch.randint(64, (2, 12)), torch.arange(12) >= torch.tensor([[12], [7]])
+    results = []
+    for adapt in (copy.deepcopy, with_our_modules):
+        torch.manual_seed(0)
+        model, logits = run(adapt, tokens, is_padding)
+        results.append([logits, *torch.autograd.grad(logits, model.parameters(), torch.randn_like(logits))])
+    assert not any(isinstance(module, DotProductAttention) for module in model.modules())
+    # The keys' bias has no true gradient, so each error is held against the largest gradient.
+    scale = max(expected.abs().max().item() for expected in results[0])
+    torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=1e-6 * scale)

@@ -1,6 +1,11 @@
 """The options of the Megatron attention module, against Megatron's own, and what it refuses."""
 
+import ast
+import inspect
+import re
 from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +13,8 @@ import torch
 pytest.importorskip("megatron.core")
 
 from megatron.core import tensor_parallel
+from megatron.core.extensions import transformer_engine
+from megatron.core.models.backends import WrappedTorchNorm
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.dot_product_attention import DotProductAttention
@@ -15,6 +22,7 @@ from megatron.core.transformer.enums import AttnMaskType
 
 import megatron_models
 import reference
+import turbofan.megatron
 from attention_fp8_reference import rounded
 from megatron_models import (
     MODELS,
@@ -87,12 +95,13 @@ def test_cross_attention_matches_stock(on_device, keys, mask_type, as_pair):
     )
 
 
-@pytest.mark.parametrize("layer_number", [1, 2], ids=["windowed", "skipped"])
+@pytest.mark.parametrize("layer_number", [1, 2])
+@pytest.mark.parametrize("pattern", [2, [0, 1]], ids=["second skipped", "first skipped"])
 @pytest.mark.parametrize(
     ("window", "mask_type"), [((5, 0), AttnMaskType.causal), ((5, 3), AttnMaskType.no_mask)]
 )
-def test_window_matches_stock(on_device, monkeypatch, window, mask_type, layer_number):
-    config = make_config(window_size=window, window_attn_skip_freq=2)
+def test_window_matches_stock(on_device, monkeypatch, window, mask_type, pattern, layer_number):
+    config = make_config(window_size=window, window_attn_skip_freq=pattern)
     ours, stock = (
         make_attention(config, mask_type, layer_number=layer_number),
         stock_attention(config, layer_number),
@@ -158,9 +167,10 @@ def test_packed_sequences_match_stock_on_each_alone(on_device, padded):
     assert_agree(lambda *qkv: ours(*qkv, None, packed_seq_params=params), one_by_one, inputs)
 
 
+@pytest.mark.parametrize("model", ["layernorm", "selective_recompute", "mla_narrow_values"])
 @pytest.mark.parametrize("mask", [None, causal_mask(30)], ids=["no mask", "the data loader's"])
-def test_gpt_on_a_packed_batch_matches_stock_on_each_document(on_cpu, mask):
-    ours, stock = (make_model(spec, make_config()) for spec in (gpt_spec, stock_spec))
+def test_gpt_on_a_packed_batch_matches_stock_on_each_document(on_cpu, mask, model):
+    ours, stock = (make_model(spec, make_config(**MODELS[model])) for spec in (gpt_spec, stock_spec))
     tokens, params = torch.randint(64, (1, 30)), packing([0, 12, 30])
     params.max_seqlen_q = params.max_seqlen_kv = 18
     positions = torch.cat([torch.arange(12), torch.arange(18)])[None]
@@ -168,9 +178,12 @@ def test_gpt_on_a_packed_batch_matches_stock_on_each_document(on_cpu, mask):
         stock(part, torch.arange(part.shape[1])[None], causal_mask(part.shape[1]))
         for part in tokens.split([12, 18], 1)
     ]
-    assert (
-        relative_error(ours(tokens, positions, mask, packed_seq_params=params), torch.cat(expected, 1)) < 2e-5
-    )
+    logits = ours(tokens, positions, mask, packed_seq_params=params), torch.cat(expected, 1)
+    assert relative_error(*logits) < 2e-5
+    dy = torch.randn_like(logits[0])
+    torch.autograd.backward(logits, (dy, dy))
+    for (name, weight), wanted in zip(ours.named_parameters(), stock.parameters(), strict=True):
+        assert relative_error(weight.grad, wanted.grad) < 2e-5, name
 
 
 def weights_of(attention, device):
@@ -235,6 +248,14 @@ def test_deterministic_mode_repeats_its_gradients(device):
         for _ in range(2)
     )
     assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_deterministic_mode_reaches_the_operator(deterministic):
+    """The CPU's kernels repeat their bits either way."""
+    with mock.patch.object(turbofan.ops, "flash_attn_func", wraps=turbofan.ops.flash_attn_func) as spy:
+        make_attention(config_with("deterministic_mode", deterministic))(*random_qkv("cpu", 4), None)
+    assert spy.call_args.kwargs["deterministic"] is deterministic
 
 
 def test_value_heads_may_be_narrower_than_key_heads():
@@ -365,6 +386,27 @@ def test_fp8_must_be_a_bool():
 def test_attention_refuses_setting_when_built(setting, value):
     with pytest.raises(NotImplementedError, match=f"support {setting}=.*; set {setting}="):
         make_attention(config_with(setting, value))
+
+
+def settings_read_by(module, *classes):
+    found = [
+        node for node in ast.walk(ast.parse(inspect.getsource(module))) if isinstance(node, ast.ClassDef)
+    ]
+    code = "\n".join(ast.unparse(node) for node in found if node.name in classes)
+    return set(re.findall(r"\bconfig\.(\w+)", code))
+
+
+def test_no_setting_of_megatrons_attention_or_norms_is_overlooked():
+    """Each is read or refused by name in our code, or docs/megatron.md says why it need not be."""
+    read = settings_read_by(transformer_engine, "TEDotProductAttention", "TENorm")
+    for stock in (DotProductAttention, WrappedTorchNorm):
+        read |= settings_read_by(inspect.getmodule(stock), stock.__name__)
+    assert {"qk_clip", "masked_softmax_fusion", "persist_layer_norm"} < read
+    seen_in_the_tensors = {"bf16", "fp16", "kv_channels", "num_query_groups"}
+    code = "".join(path.read_text() for path in Path(turbofan.megatron.__file__).parent.glob("*.py"))
+    manual = (Path(__file__).parents[1] / "docs/megatron.md").read_text()
+    known = set(re.findall(r'(?:config\.|")(\w+)', code)) | set(re.findall(r"`(\w+)`", manual))
+    assert read - known - seen_in_the_tensors == set()
 
 
 def test_attention_refuses_a_context_parallel_group_that_the_config_does_not_mention():

@@ -153,6 +153,8 @@ def check(ranks, size, *arguments, **options):
         pytest.param(LLAMA, TP, SP | RECOMPUTE, id="sequence, recomputed"),
         pytest.param(MLA, TP, {}, id="tensor, MLA"),
         pytest.param(MLA, TP, SP, id="sequence, MLA"),
+        pytest.param(MLA | {"q_lora_rank": None, "qk_layernorm": False}, TP, {}, id="tensor, MLA, plain q"),
+        pytest.param(LLAMA | {"num_query_groups": 1}, TP, {}, id="tensor, one key head"),
         pytest.param(EXPERTS, EP, {}, id="expert"),
         pytest.param(EXPERTS, TP, SP, id="sequence, MoE"),
         pytest.param(LLAMA | {"num_layers": 4}, PP, {}, id="pipeline"),

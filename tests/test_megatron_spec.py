@@ -148,6 +148,26 @@ def test_spec_refuses_setting(setting, value):
         gpt_spec(config_with(setting, value))
 
 
+def test_latent_attention_with_norms_needs_a_latent_for_q_from_0_19_on(on_cpu):
+    config = make_config(**MODELS["mla"] | {"q_lora_rank": None})
+    if isinstance(layer_spec, ModuleSpec):
+        assert isinstance(
+            make_model(gpt_spec, config).decoder.layers[0].self_attention.kv_layernorm, TurboNorm
+        )
+    else:
+        with pytest.raises(NotImplementedError, match="qk_layernorm=True does not support q_lora_rank=None"):
+            gpt_spec(config)
+
+
+@pytest.mark.parametrize("model", ["qk_rmsnorm", "moe", "mla"])
+def test_transformer_impl_may_keep_its_default(on_cpu, model):
+    actual, expected = (
+        forward_and_backward(make_model(gpt_spec, make_config(**MODELS[model], transformer_impl=name)))
+        for name in ("transformer_engine", "local")
+    )
+    assert torch.equal(actual, expected)
+
+
 def test_spec_refuses_a_provider_that_fuses_norms_into_linears():
     class Fused(TurboLocalSpecProvider):
         def fuse_layernorm_and_linear(self):

@@ -21,6 +21,8 @@ from ._layer import Chain, FinalNorm, FusedResidualLayer, fuses_residual_adds
 from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider, TurboMXFP4LocalSpecProvider
 from ._settings import refuse, require_quantizing_provider, require_settings, stays_in_bf16
 
+_RELEASE = (package_info.MAJOR, package_info.MINOR)
+
 # Other values need layer classes that the local spec lacks.
 _SUPPORTED_SETTINGS = {
     "experimental_attention_variant": None,
@@ -106,7 +108,7 @@ class _LayerOfRun(FusedResidualLayer):
 
 
 # Older launchers do not call what `--spec` names: they hand it to GPTModel as it is.
-if (package_info.MAJOR, package_info.MINOR) < (0, 19):
+if _RELEASE < (0, 19):
     layer_spec = ModuleSpec(module=_LayerOfRun, params={"chain": Chain()})
 
 
@@ -143,6 +145,11 @@ def _attention_spec(
         # The down projections stay stock: Megatron checks their class by identity.
         linears = ["linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj"]
         norms = ["q_layernorm", "kv_layernorm"]
+        if config.qk_layernorm and config.q_lora_rank is None and _RELEASE >= (0, 19):
+            remedy = (
+                "Megatron builds that only with Transformer Engine, so set q_lora_rank or qk_layernorm=False"
+            )
+            refuse("gpt_spec with qk_layernorm=True", "q_lora_rank", None, remedy)
         if config.tensor_model_parallel_size > 1:
             stock = replace(stock, module=SplitLatentAttention)
     else:
