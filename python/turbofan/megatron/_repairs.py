@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.models.bert import bert_model
 from megatron.core.optimizer import distrib_optimizer
 from megatron.core.tensor_parallel import inference_layers, layers, mappings, random
 from megatron.core.transformer import multi_latent_attention, multi_token_prediction
 from megatron.core.transformer.moe import moe_utils
-from megatron.core.utils import get_tensor_model_parallel_group_if_none
+from megatron.core.utils import get_te_version, get_tensor_model_parallel_group_if_none
 
 _EXCHANGES = [
     f"_{exchange}_along_{side}_dim"
@@ -99,6 +100,9 @@ def repair_megatron() -> None:
         multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
     # 0.16 leaves it undefined, and the router compares it with None.
     vars(moe_utils).setdefault("te_general_gemm", None)
+    # 0.16's BERT compares that missing version with a number, for any attention but Megatron's own.
+    if get_te_version() is None:
+        bert_model.is_te_min_version = lambda *_: False
     # RowParallelLinear passes itself no group and then warns of that, which breaks a compiled graph.
     layers.get_tensor_model_parallel_group_if_none = _group_without_a_compiled_warning
     for name in _EXCHANGES:
