@@ -77,6 +77,18 @@ def _with_a_step_for_each_parameter(load_state_dict: Callable[..., None]) -> Cal
     return wrapper
 
 
+def _keeping_the_loaded_step(set_states: Callable[..., None]) -> Callable[..., None]:
+    """Up to 0.19, loaded moments come with a step of 0, which would restart Adam's bias correction."""
+
+    @functools.wraps(set_states)
+    def wrapper(self: Any, model_param: torch.Tensor, tensors: dict[str, Any]) -> None:
+        group, place = self.model_param_group_index_map[model_param]
+        state = self.optimizer.state[self.optimizer.param_groups[group]["params"][place]]
+        set_states(self, model_param, {**tensors, "step": state["step"]} if "step" in state else tensors)
+
+    return wrapper
+
+
 def _without_engines_fp8_state(init: Callable[..., None]) -> Callable[..., None]:
     """Up to 0.19, recomputing a norm or an activation takes `fp8=False` for a request to save that state."""
 
@@ -114,3 +126,5 @@ def repair_megatron() -> None:
         optimizer = distrib_optimizer.DistributedOptimizer
         optimizer.state_dict = _also_before_any_step(optimizer.state_dict)
         optimizer.load_state_dict = _with_a_step_for_each_parameter(optimizer.load_state_dict)
+        set_states = optimizer._set_main_param_and_optimizer_states
+        optimizer._set_main_param_and_optimizer_states = _keeping_the_loaded_step(set_states)
