@@ -1,5 +1,6 @@
 """Building the binding at the first import. tools/check_install.py does the same with a real compiler."""
 
+import ctypes
 import os
 import shlex
 import shutil
@@ -134,6 +135,20 @@ def test_an_obstacle_gets_one_message(find_or_build, monkeypatch, capsys, variab
     assert raised.value.__cause__ is None
     assert raised.value.__context__ is None or raised.value.__suppress_context__
     assert capsys.readouterr().err == ""
+
+
+def test_a_second_hip_runtime_is_refused(monkeypatch, tmp_path):
+    def empty_library(name, *needed):
+        flags = [f"-Wl,-soname,{name},-rpath,{tmp_path},--no-as-needed", *needed]
+        subprocess.run(["cc", "-shared", *flags, "-xc", os.devnull, "-o", tmp_path / name], check=True)
+        return tmp_path / name
+
+    torchs, other = empty_library("libamdhip64.so.98"), empty_library("libamdhip64.so.99")
+    ctypes.CDLL(str(torchs))
+    monkeypatch.setattr("torch.version.hip", "98.0")
+    _binding.open_library(empty_library("matching.so", torchs))
+    with pytest.raises(ImportError, match=r"built for .*\.so\.99, but torch uses .* ROCM_PATH .*HIP 98\.0"):
+        _binding.open_library(empty_library("mismatched.so", other))
 
 
 def test_import_leaves_megatron_and_transformers_alone():

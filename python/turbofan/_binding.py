@@ -11,6 +11,7 @@ import fcntl
 import hashlib
 import os
 import platform
+import re
 import shutil
 import sys
 import tempfile
@@ -128,6 +129,24 @@ def find_or_build() -> Path:
     return target
 
 
+def _hip_runtimes() -> set[str]:
+    if not torch.version.hip:
+        return set()
+    return set(re.findall(r"/.*/libamdhip64\S*", Path("/proc/self/maps").read_text()))
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    """The library must share torch's HIP runtime, since no other one knows torch's streams."""
+    torchs = _hip_runtimes()
+    library = ctypes.CDLL(str(path))
+    if torchs and (ours := _hip_runtimes() - torchs):
+        raise ImportError(
+            f"turbofan was built for {ours.pop()}, but torch uses {torchs.pop()}. "
+            f"Reinstall turbofan with ROCM_PATH set to a ROCm like torch's (HIP {torch.version.hip})."
+        )
+    return library
+
+
 def load() -> ctypes.CDLL:
     """Registers torch.ops.turbofan, and returns the C library."""
     if not (NATIVE / LIBRARY).exists():
@@ -135,6 +154,6 @@ def load() -> ctypes.CDLL:
             f"turbofan's native library is missing from {NATIVE}. Install the package "
             "(pip install . in its source folder) rather than importing it from source."
         )
-    library = ctypes.CDLL(str(NATIVE / LIBRARY))
+    library = open_library(NATIVE / LIBRARY)
     torch.ops.load_library(str(find_or_build()))  # type: ignore[no-untyped-call]
     return library
