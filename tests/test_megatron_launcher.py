@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
@@ -64,7 +65,13 @@ def test_trains_saves_and_resumes(device, model, tmp_path):
 
     print(*(f"loss {step}: {losses[step]} resumed {resumed.get(step)}" for step in losses), sep="\n")
     second_half = {step: loss for step, loss in losses.items() if step > steps // 2}
-    assert resumed == pytest.approx(second_half, rel=0 if device == "cpu" else 0.02)
+    tolerance = 0 if device == "cpu" else 0.02
+    if version("megatron-core").startswith("0.19."):
+        # It logs a run's second step as the mean of its first two.
+        second = steps // 2 + 2
+        mean = (losses[second - 1] + second_half.pop(second)) / 2
+        assert resumed.pop(second) == pytest.approx(mean, rel=tolerance or 1e-6)
+    assert resumed == pytest.approx(second_half, rel=tolerance)
 
 
 def without_a_gpu():
