@@ -1,8 +1,10 @@
-"""One test that reaches every variant of a dtype, for runs that can afford few."""
+"""Faults that are known from AMD's GPUs, in few cases, for runs that can afford few."""
 
 import itertools
 
-from attention_cases import check, stored_as
+import pytest
+
+from attention_cases import FP16, check, stored_as
 
 
 def test_sequence_first_tensors_in_every_variant(make):
@@ -10,3 +12,10 @@ def test_sequence_first_tensors_in_every_variant(make):
     for d, words in itertools.product([64, 128, 256], ["causal", "window+sink+mask+bias+alibi+dropout"]):
         problem = make.dense(2, 70, 90, 2, 1, d, words=words)
         check(problem | {name: stored_as(problem[name], "sbhd") for name in ("q", "k", "v", "dout")})
+
+
+@pytest.mark.parametrize("dtype", [FP16], ids=str)
+def test_gradients_of_scores_that_are_subnormal(make):
+    """The MI200's 16-bit products take them for 0."""
+    problem = make.dense(1, 40, 500, 1, 1, 64)
+    check(problem | {"dout": problem["dout"] / 256})

@@ -46,7 +46,14 @@ four_floats widened(four_bf16s values) {
     return (four_floats)(__builtin_convertvector(values, Words) << 16);
 }
 
-four_floats widened(four_f16s values) { return __builtin_convertvector(values, four_floats); }
+four_floats widened(four_f16s values) {
+    const four_floats wide = __builtin_convertvector(values, four_floats);
+#ifdef __gfx90a__
+    return wide > -0x1p-14f && wide < 0x1p-14f ? 0 : wide;
+#else
+    return wide;
+#endif
+}
 
 } // namespace
 } // namespace emulator
@@ -59,4 +66,10 @@ four_floats __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(four_bf16s a, four_bf16s b
 four_floats __builtin_amdgcn_mfma_f32_16x16x16f16(four_f16s a, four_f16s b, four_floats c, int cbsz,
                                                   int abid, int blgp) {
     return emulator::mfma({emulator::widened(a), emulator::widened(b), c}, cbsz | abid | blgp);
+}
+
+/* Lane l has A[l % 16][l / 16] and B[l / 16][l % 16]. */
+four_floats __builtin_amdgcn_mfma_f32_16x16x4f32(float a, float b, four_floats c, int cbsz,
+                                                 int abid, int blgp) {
+    return emulator::mfma({four_floats{a}, four_floats{b}, c}, cbsz | abid | blgp);
 }

@@ -37,7 +37,16 @@ DEVICE_FN void multiply_add(float *d, const uint32_t *left, const uint32_t *righ
     if constexpr (T == TFAN_BF16)
         sums = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k((bf16s)a, (bf16s)b, sums, 0, 0, 0);
     else
+#ifdef __gfx90a__
+    /* Its 16-bit products take subnormals for 0, and in fp16 that is most of a long row's dS.
+     * These take one of each lane's four depths at a time. */
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            sums = __builtin_amdgcn_mfma_f32_16x16x4f32((float)((f16s)a)[i], (float)((f16s)b)[i],
+                                                        sums, 0, 0, 0);
+#else
         sums = __builtin_amdgcn_mfma_f32_16x16x16f16((f16s)a, (f16s)b, sums, 0, 0, 0);
+#endif
 #pragma unroll
     for (int i = 0; i < 4; i++) d[i] = sums[i];
 }
