@@ -6,10 +6,10 @@
 #include "gpu/collective_gpu.h"
 #include "row_checks.h"
 
-tfan_share tfan_share_of(int64_t rows, int rank, int ranks) {
-    if (rows < 0 || rank < 0 || rank >= ranks) return (tfan_share){0};
+tfan_range tfan_share_of(int64_t rows, int rank, int ranks) {
+    if (rows < 0 || rank < 0 || rank >= ranks) return (tfan_range){0};
     const int64_t each = rows / ranks, spare = rows % ranks;
-    return (tfan_share){rank * each + min_i64(rank, spare), each + (rank < spare)};
+    return (tfan_range){rank * each + min_i64(rank, spare), each + (rank < spare)};
 }
 
 /* The limit keeps row numbers within 31 bits. */

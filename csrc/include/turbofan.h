@@ -479,11 +479,6 @@ typedef struct {
     double timeout_seconds;
 } tfan_peers;
 
-/* Rows are dealt out in order: rows / ranks each, and one more to the first rows % ranks. */
-typedef struct {
-    int64_t first, count;
-} tfan_share;
-
 /* A norm's result, rounded to its dtype and then quantised as by TFAN_PER_BLOCK. */
 typedef struct {
     void *data;    /* dense, aligned to 16 bytes; NULL for none */
@@ -527,8 +522,9 @@ typedef struct {
     tfan_block_fp8 quantized_q;
 } tfan_gather_norm_params;
 
-/* All zeros for a rank that is not from 0 to ranks - 1. */
-TFAN_API tfan_share tfan_share_of(int64_t rows, int rank, int ranks);
+/* Rows are dealt out in order: rows / ranks each, and one more to the first rows % ranks. All zeros
+ * for a rank that is not from 0 to ranks - 1. */
+TFAN_API tfan_range tfan_share_of(int64_t rows, int rank, int ranks);
 
 /* For a max_bytes from 1 to 2^34. */
 TFAN_API tfan_status tfan_peer_buffer_bytes(int64_t max_bytes, size_t *bytes);

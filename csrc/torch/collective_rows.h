@@ -1,4 +1,4 @@
-// A process group's own collectives, on matrices whose rows are dealt out as tfan_share says.
+// A process group's own collectives, on matrices whose rows are dealt out by tfan_share_of.
 #pragma once
 
 #include "group.h"
@@ -15,7 +15,7 @@ class RowGroup {
           group(world_size == 1 ? ProcessGroup() : resolve_group(name, own_rank, world_size)) {}
 
     [[nodiscard]] Tensor own_rows(const Tensor &all) const {
-        const tfan_share share = tfan_share_of(all.size(0), rank, size);
+        const tfan_range share = tfan_share_of(all.size(0), rank, size);
         return all.narrow(0, share.first, share.count);
     }
 

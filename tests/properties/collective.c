@@ -4,7 +4,7 @@
 static void check_shares(int64_t rows, int ranks) {
     int64_t next = 0;
     for (int rank = -1; rank <= ranks; rank++) {
-        const tfan_share share = tfan_share_of(rows, rank, ranks);
+        const tfan_range share = tfan_share_of(rows, rank, ranks);
         EXPECT(share.count == 0 || (share.count > 0 && share.first == next));
         next += share.count;
     }
