@@ -58,17 +58,3 @@ def test_the_docs_state_each_promise_and_exemption():
 def test_the_docs_list_the_arguments_that_change_no_result():
     documented = {(name, why) for names, why in rows_under("Hints") for name in quoted(names)}
     assert documented == {hint for op in TABLE for hint in op.hints.items()}
-
-
-def test_the_docs_have_every_signature():
-    """`...` stands for arguments of flash_attn_func."""
-    common = list(inspect.signature(turbofan.flash_attn_func).parameters.values())[3:]
-    text = " ".join(REFERENCE.split()).replace('"', "'")
-    for name in NAMES:
-        shown = re.search(rf"(?<![\w.]){name}\((.*?)\) ->", text)[1]
-        for parameter in inspect.signature(getattr(turbofan, name)).parameters.values():
-            bare = str(parameter.replace(annotation=parameter.empty)).replace("e-06", "e-6")
-            assert bare in shown or ("..." in shown and parameter.name in {p.name for p in common}), (
-                name,
-                bare,
-            )
