@@ -9,6 +9,9 @@ Image and text tokens have weights of their own and attend jointly. Tensors are 
 
 from typing import Any
 
+import turbofan.megatron  # noqa: F401  # older Megatron releases need this first under a new torch
+
+# isort: split
 import torch
 import torch.nn.functional as F
 from megatron.core.models.backends import BackendSpecProvider

@@ -12,6 +12,9 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import turbofan.megatron  # noqa: F401  # older Megatron releases need this first under a new torch
+
+# isort: split
 import torch
 from megatron.core import parallel_state
 from megatron.core.datasets import utils as dataset_utils

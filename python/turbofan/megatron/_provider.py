@@ -127,9 +127,10 @@ class TurboFloat8LocalSpecProvider(QuantizingProvider):
         *,
         format: str | None = None,
         fp8_attention: bool | None = None,
+        mimic_te_rng: bool | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(fp8_attention=fp8_attention, **options)
+        super().__init__(fp8_attention=fp8_attention, mimic_te_rng=mimic_te_rng, **options)
         check_choice("recipe", recipe, (None, *FP8_RECIPES))
         check_choice("format", format, (None, *FP8_FORMATS))
         self._linear_options = {"recipe": recipe, "format": format}
@@ -150,9 +151,10 @@ class TurboMXFP4LocalSpecProvider(QuantizingProvider):
         backward_precision: str | None = None,
         stochastic_rounding: bool | None = None,
         fp8_attention: bool | None = None,
+        mimic_te_rng: bool | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(fp8_attention=fp8_attention, **options)
+        super().__init__(fp8_attention=fp8_attention, mimic_te_rng=mimic_te_rng, **options)
         check_choice("backward_precision", backward_precision, (None, *BACKWARD_PRECISIONS))
         check_choice("stochastic_rounding", stochastic_rounding, (None, False, True))
         self._linear_options = {
