@@ -26,7 +26,8 @@ void collective_trial(void) {
     bad[2].max_bytes = OUTSIDE(1, 1ll << 34);
     bad[3].processors = ONE_OF(int, 0, INT32_MIN);
     bad[4].timeout_seconds = NOT_A_FACTOR;
-    bad[5].buffers[between(0, peers.ranks - 1)] = one_in(2) ? NULL : (char *)peers.buffers[0] + 8;
+    char *misaligned = (char *)aligned(INPUT, BYTES, 16) + 8;
+    bad[5].buffers[between(0, peers.ranks - 1)] = one_in(2) ? NULL : misaligned;
     for (int i = 0; i < COUNT_OF(bad); i++) EXPECT(tfan_check_peers(&bad[i]).code == TFAN_INVALID);
 
     tfan_reduce_norm_params reduce = {.x.dtype = draw_dtype()};

@@ -116,8 +116,9 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(R, ELEMENTS
     const void *residual_start =
         !CENTRE && p->residual.data ? share_start<R>(&p->residual, share) : x_start;
     void *y_start = share_start<T>(&p->y, share);
-    const affine_starts starts = {share_start<W>(&p->norm.weight, share),
-                                  CENTRE ? share_start<W>(&p->bias, share) : NULL,
+    const void *weight_start = share_start<W>(&p->norm.weight, share);
+    const affine_starts starts = {weight_start,
+                                  CENTRE ? share_start<W>(&p->bias, share) : weight_start,
                                   CENTRE && p->bias.data};
     wait_with_addresses(x_start, residual_start, y_start, starts.weight);
     let_later_kernels_start();
