@@ -125,11 +125,12 @@ DEVICE_FN void add_dq(const portable_bwd_args *a, Tiles *s, const block_work *wo
     patch<Tiles::QUERY_TILE, Tiles::DIM, Tiles::WARPS> dq = {};
     add_product<T, false, true>(dq, &s->ds, &s->k);
     const int64_t row = scratch_row<Tiles>(a, work, step);
-    const int64_t counter = row / Tiles::QUERY_TILE;
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): it is used only with turns. */
+    int *counter = a->dq_turns + row / Tiles::QUERY_TILE;
     if (a->dq_turns) {
         const int turn = work->tile - band_key_begin(work->band, step.tile * Tiles::QUERY_TILE) /
                                           Tiles::KEY_TILE;
-        while (threadIdx.x == 0 && atomicAdd(&a->dq_turns[counter], 0) < turn) continue;
+        while (threadIdx.x == 0 && atomicAdd(counter, 0) < turn) continue;
         __threadfence();
         __syncthreads();
     }
@@ -138,7 +139,7 @@ DEVICE_FN void add_dq(const portable_bwd_args *a, Tiles *s, const block_work *wo
     if (a->dq_turns) {
         __threadfence();
         __syncthreads();
-        if (threadIdx.x == 0) atomicAdd(&a->dq_turns[counter], 1);
+        if (threadIdx.x == 0) atomicAdd(counter, 1);
     }
 }
 
