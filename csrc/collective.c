@@ -46,7 +46,7 @@ tfan_status tfan_check_peers(const tfan_peers *peers) {
 
 static bool fits(int64_t rows, int64_t cols, tfan_dtype dtype, const tfan_peers *peers) {
     return peers && cols > 0 && cols <= PEER_MAX_COLS && cols % PEER_PACKET == 0 && rows >= 0 &&
-           rows <= peers->max_bytes / (cols * dtype_bytes(dtype));
+           peers->max_bytes >= 0 && rows <= peers->max_bytes / (cols * dtype_bytes(dtype));
 }
 
 bool tfan_reduce_norm_fits(const tfan_reduce_norm_params *p, const tfan_peers *peers) {
