@@ -154,3 +154,12 @@ def test_nan_is_not_hidden(make, name, words):
     problem = make.dense(1, 40, 300, 1, 1, 64, words=words)
     problem[name][0, 7, 0, 3] = math.nan
     assert attend(**inputs_of(problem))[0, 7, 0, 3].isnan()
+
+
+@in_fp32_on_cpu
+def test_a_wide_head_in_fp32_against_one_query(make):
+    """There torch multiplies by vectors, whose short sums are hard to match where a logit is large."""
+    for _ in range(100):
+        problem = make.dense(1, 1, 65, 3, 1, 256, words="probs")
+        problem["k"][0, 6, 0] = problem["q"][0, 0, 0] / 4
+        check(problem)

@@ -56,7 +56,7 @@ SPECIALISED void multiply_columns(const tile_product *p, int column, int vectors
     if (rows - row == 2) multiply_block(p, row, column, 2, vectors);
 }
 
-static void product(const tile_product *p) {
+static void multiply_run(const tile_product *p) {
     const int columns = (int)round_up(p->columns, LANES);
     int column = 0;
     for (; column + BLOCK_VECTORS * LANES <= columns; column += BLOCK_VECTORS * LANES)
@@ -64,4 +64,18 @@ static void product(const tile_product *p) {
     for (; BLOCK_VECTORS > 2 && column + 2 * LANES <= columns; column += 2 * LANES)
         multiply_columns(p, column, 2);
     if (column < columns) multiply_columns(p, column, 1);
+}
+
+/* A sum's error grows with its length, and in one run a wide head's would show in fp32 results. */
+static void product(const tile_product *p) {
+    enum { RUN_WORDS = 64 };
+    tile_product run = *p;
+    for (int left = p->depth;; left -= run.depth) {
+        run.depth = (int)min_i64(left, RUN_WORDS * PER_WORD);
+        multiply_run(&run);
+        if (left == run.depth) return;
+        run.a.words += RUN_WORDS * run.a.depth_step;
+        run.b += RUN_WORDS * run.pitch;
+        run.accumulate = true;
+    }
 }
