@@ -2,7 +2,7 @@
 
 import copy
 import importlib
-import pickle
+import io
 import warnings
 
 import pytest
@@ -172,7 +172,14 @@ def test_the_model_is_otherwise_unchanged(tmp_path):
     assert_same(logits_and_gradients(loaded, inputs), expected)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def pickled(module):
+    """Through torch: once Megatron is imported, plain pickle cannot load a tensor under torch 2.16."""
+    file = io.BytesIO()
+    torch.save(module, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
 def test_a_copy_uses_its_own_weight(duplicate):
     fused, x = original_and_fused("Llama", "cpu")[1], torch.randn(2, WIDTH)
     other = duplicate(fused)
