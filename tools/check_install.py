@@ -57,8 +57,14 @@ class Venv:
 
     @property
     def environment(self) -> dict[str, str]:
-        path = f"{self.work / self.name / 'bin'}{os.pathsep}{os.environ['PATH']}"
-        return os.environ | {"PATH": path, "PYTHONPATH": "", "TURBOFAN_CACHE": str(self.work / "cache")}
+        folder = self.work / self.name
+        return os.environ | {
+            "VIRTUAL_ENV": str(folder),
+            "PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": "",
+            "TURBOFAN_CACHE": str(self.work / "cache"),
+            "UV_CACHE_DIR": str(self.work / "uv-cache"),
+        }
 
     def run(self, *command: str | Path, cwd: Path | None = None) -> str:
         return run(*command, cwd=cwd or self.work, environment=self.environment)
@@ -71,14 +77,14 @@ class Venv:
     def torch(self) -> str:
         return self.find("torch-*.dist-info").stem
 
-    def install_and_train(self, requirement: str) -> None:
+    def install_and_train(self, requirement: str, installer: str = "pip") -> None:
         def torch_files() -> tuple[str, int]:
             return self.torch, self.find("torch/__init__.py").stat().st_mtime_ns
 
         before = torch_files()
         self.run("pip", "uninstall", "--yes", "turbofan")
-        self.run("pip", "install", requirement)
-        require(torch_files() == before, f"pip install {requirement} leaves {before[0]} alone")
+        self.run(*installer.split(), "install", requirement)
+        require(torch_files() == before, f"{installer} install {requirement} leaves {before[0]} alone")
         self.require_learning(self.run("python", ROOT / "examples" / "train_gpt.py", "--steps", "10"))
 
     def require_learning(self, report: str) -> None:
@@ -159,9 +165,12 @@ def check_routes(oldest: Venv, newest: Venv) -> None:
     oldest.run("pip", "install", "--no-deps", "--force-reinstall", wheel)
     check_first_import(oldest)
     clone = fresh_clone(oldest.work)
-    for route in (f"{clone}[megatron]", f"git+{clone.as_uri()}", str(sdist), str(wheel)):
+    for route in (f"{clone}[megatron]", f"git+{clone.as_uri()}", str(sdist)):
         oldest.install_and_train(route)
-    newest.install_and_train(str(wheel))
+    oldest.run("pip", "install", "uv")
+    oldest.install_and_train(str(sdist), "uv pip")
+    for venv in (oldest, newest):
+        venv.install_and_train(str(wheel))
     natives = [venv.find("turbofan/_native") for venv in (oldest, newest)]
     require(
         len({(native / "libturbofan.so").read_bytes() for native in natives}) == 1,
@@ -187,9 +196,10 @@ def main() -> None:
             parser.error(f"--python has {python}, which is not on PATH")
     work = arguments.work.resolve()
     work.mkdir(parents=True, exist_ok=True)
+    # Before any install, since pyenv puts names on PATH that do not run.
+    versions = {python: run(python, "--version", cwd=work).split()[1] for python in arguments.python}
 
-    for python in arguments.python:
-        version = run(python, "--version", cwd=work).split()[1]
+    for python, version in versions.items():
         newest = Venv(work, f"newest-torch-{version}")
         newest.create(python)
         check_readme(newest, arguments.quick)
