@@ -258,7 +258,7 @@ class TestCudnn:
     def test_empty_tensors(self, make, b, sq, sk):
         check(make.dense(b, sq, sk, 2, 1, 64, backend="cudnn"))
 
-    @pytest.mark.parametrize(("sq", "sk"), [(65, 65), (1, 128)])
+    @pytest.mark.parametrize(("sq", "sk"), [(64, 64), (65, 65), (192, 192), (1, 128)])
     def test_very_negative_logits(self, make, sq, sk):
         """exp(0 - lse) overflows, so the padding of a tile must not count."""
         problem = make.dense(1, sq, sk, 1, 1, 64, backend="cudnn")

@@ -7,6 +7,7 @@ import torch
 
 import turbofan
 from attention_cases import (
+    FP16,
     FP32,
     LAYOUTS,
     both_halves,
@@ -74,6 +75,19 @@ def test_each_tensor_in_a_layout_of_its_own(make, turn, step):
         problem
         | {name: stored_as(problem[name], layouts[(turn + step * i) % 4]) for i, name in enumerate(TENSORS)}
     )
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [FP16], ids=str)
+def test_every_combination_of_layouts(make):
+    problem = make.dense(2, 32, 32, 4, 1, 128)
+    expected = expected_of(problem)
+    for layouts in itertools.product([*LAYOUTS, "bhds"], repeat=len(TENSORS)):
+        print(layouts)  # pytest shows it on a failure
+        stored = {n: stored_as(problem[n], layout) for n, layout in zip(TENSORS, layouts, strict=True)}
+        with Watcher():
+            results = run(stored)
+        expected.assert_met_by(results)
 
 
 @pytest.mark.parametrize("name", TENSORS)

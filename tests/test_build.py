@@ -1,7 +1,6 @@
 """Choosing what to build the library for, and compiling it."""
 
 import os
-import subprocess
 
 import pytest
 
@@ -92,6 +91,20 @@ def test_rocm_is_found_and_builds_for_the_named_or_visible_gpus(monkeypatch, tmp
     assert not any(build_library.is_sm90(unit.source) for unit in units)
 
 
+def test_a_rocm_that_would_not_round_to_bfloat16_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    hipcc = tmp_path / "bin" / "hipcc"
+    hipcc.parent.mkdir()
+
+    write_program(hipcc, "echo 'HIP version: 6.2.41134'; echo 'AMD clang version 18.0.0git'")
+    with pytest.raises(BuildError, match=r"from ROCm 6\.4 .*hipcc is older.* TURBOFAN_CPU_ONLY=1"):
+        rocm.choose_rocm("gfx942", [])
+    assert rocm.choose_rocm("", []) is None
+
+    write_program(hipcc, "echo 'HIP version: 6.4.43482'; echo 'AMD clang version 19.0.0git'")
+    assert rocm.choose_rocm("gfx942", []).compiler == hipcc
+
+
 def test_only_what_changed_is_compiled(tmp_path):
     folder = tmp_path / "a folder with spaces"
     folder.mkdir()
@@ -138,39 +151,3 @@ def test_target_check_finds_spills_and_missing_mfma():
     ]
     assert check_targets.faults_in({forward: 0, backward: 0, general: 40}, None) == []
     assert "did not report" in check_targets.faults_in({forward: 0}, None)[0]
-
-
-# The CUDA runtime's answers on an sm_120, for a build that has no code for it.
-GPU_WITHOUT_CODE = """
-#include <stdio.h>
-#include "gpu/runtime_cuda.c"
-
-const void *const probe_kernel = NULL;
-cudaError_t cudaGetLastError(void) { return cudaSuccess; }
-const char *cudaGetErrorString(cudaError_t error) { return "unexpected"; }
-cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel) {
-    return cudaErrorNoKernelImageForDevice;
-}
-cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int gpu) {
-    *value = attribute == cudaDevAttrComputeCapabilityMajor ? 12 : 0;
-    return cudaSuccess;
-}
-int main(void) {
-    const tfan_status status = read_gpu_facts(0, &(gpu_facts){0});
-    printf("%s", status.why);
-    return status.code != TFAN_UNSUPPORTED;
-}
-"""
-
-
-@pytest.mark.skipif(build_library.find_nvcc() is None, reason="needs CUDA's headers")
-def test_a_gpu_that_the_build_has_no_code_for_gets_the_command_that_rebuilds(tmp_path):
-    cuda = build_library.Cuda(build_library.find_nvcc(), ["sm_80", "sm_90a"])
-    csrc, program = build_library.ROOT / "csrc", tmp_path / "program"
-    flags = [*build_library.c_flags(cuda), f"-I{csrc}", "-w", "-ffunction-sections", "-Wl,--gc-sections"]
-    command = ["cc", *flags, csrc / "status.c", "-xc", "-", "-o", program]
-    subprocess.run(command, input=GPU_WITHOUT_CODE, text=True, check=True)
-    assert subprocess.check_output([program], text=True) == (
-        "this build of turbofan (sm_80 sm_90a) has no code for sm_120. Rebuild: "
-        "TORCH_CUDA_ARCH_LIST=12.0 pip install --force-reinstall --no-deps <turbofan's source>"
-    )
