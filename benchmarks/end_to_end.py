@@ -310,7 +310,7 @@ def run(model: str, tokens: int, arguments: argparse.Namespace) -> bool:
     if arguments.compile_only:
         return all(passed)
     timers = {name: partial(seconds_of, step) for name, step in case.steps.items()}
-    seconds = timing._in_alternating_order(timers, timing.ROUNDS)
+    seconds = timing.in_alternating_order(timers)
     timing.print_header(
         [f"{model}, {tokens} tokens", "ms", f"x {BASELINE}", "Peak GiB", "dB of y, dx", "Graph breaks"]
     )
@@ -345,7 +345,7 @@ def main() -> None:
     torch._inductor.config.autotune_local_cache = False
 
     ours.allow_cpu()
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
     if ON_GPU:

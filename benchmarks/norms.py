@@ -23,6 +23,8 @@ import turbofan
 EPS = 1e-6
 LARGE_ELEMENTS = 1 << 27  # 256 MiB a tensor, four to five times the L2
 WIDTHS = [128, 1536, 4096, 7168, 16384, 65536]
+CANDIDATES = ["turbofan", "eager", "compiled", "Liger"]
+BOTH_PASSES = [f"{direction} {name}" for direction in ("fwd", "bwd") for name in CANDIDATES]
 
 Function = Callable[..., Any]
 
@@ -108,10 +110,6 @@ def prepare(name: str, rows: int, width: int, peers: list[str]) -> list[dict[str
 
 def cells_of(values: dict[str, float], digits: int) -> list[str]:
     return [f"{values[name]:.{digits}f}" if name in values else "" for name in CANDIDATES]
-
-
-CANDIDATES = ["turbofan", "eager", "compiled", "Liger"]
-BOTH_PASSES = [f"{direction} {name}" for direction in ("fwd", "bwd") for name in CANDIDATES]
 
 
 def large_tensors(

@@ -54,7 +54,10 @@ def _replay_seconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
     return begin.elapsed_time(end) / 1e3 / replays
 
 
-def _in_alternating_order(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+def in_alternating_order(
+    measures: Mapping[str, Callable[[], float]], rounds: int = ROUNDS
+) -> dict[str, float]:
+    """The median of each measure's answers."""
     samples: dict[str, list[float]] = {name: [] for name in measures}
     for round_number in range(rounds):
         for name in list(measures)[:: -1 if round_number % 2 else 1]:
@@ -83,7 +86,7 @@ def gpu_seconds(candidates: Mapping[str, Call], small: bool = False, share: floa
     """GPU time of one call. `share` scales the times of warming up and of timing."""
     calls_per_graph, share = (50, share / 10) if small else (4, share)
     timers = {name: _graph_timer(call, calls_per_graph, share) for name, call in candidates.items()}
-    return _in_alternating_order(timers, ROUNDS)
+    return in_alternating_order(timers)
 
 
 def host_seconds(candidates: Mapping[str, Call], calls: int = 500) -> dict[str, float]:
@@ -97,7 +100,7 @@ def host_seconds(candidates: Mapping[str, Call], calls: int = 500) -> dict[str, 
         return (time.perf_counter() - begin) / calls
 
     timers = {name: functools.partial(measure, call) for name, call in candidates.items()}
-    return _in_alternating_order(timers, 5 * ROUNDS)
+    return in_alternating_order(timers, 5 * ROUNDS)
 
 
 def passes(

@@ -8,7 +8,6 @@ allocated. All candidates share one set of parameters.
 import argparse
 import copy
 import functools
-import statistics
 import sys
 import time
 
@@ -77,13 +76,15 @@ def compare(
     kind: str, models: dict[str, torch.nn.Module], optimizer: torch.optim.Optimizer, batch: dict
 ) -> None:
     check_agreement(models, batch)
-    samples = {name: [] for name in models}
-    for round_number in range(timing.ROUNDS):
-        for name in list(models)[:: -1 if round_number % 2 else 1]:
-            samples[name].append(step(models[name], optimizer, batch))
-    seconds = {name: statistics.median(sample[0] for sample in taken) for name, taken in samples.items()}
-    for name, taken in samples.items():
-        peak = max(sample[1] for sample in taken)
+    peaks = dict.fromkeys(models, 0)
+
+    def measure(name: str) -> float:
+        seconds, peak = step(models[name], optimizer, batch)
+        peaks[name] = max(peaks[name], peak)
+        return seconds
+
+    seconds = timing.in_alternating_order({name: functools.partial(measure, name) for name in models})
+    for name, peak in peaks.items():
         speed_up = seconds["sdpa"] / seconds[name]
         timing.print_row([kind, name, f"{seconds[name] * 1e3:.0f}", f"{speed_up:.2f}", f"{peak / 2**30:.1f}"])
 

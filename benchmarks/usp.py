@@ -11,11 +11,12 @@ import argparse
 import functools
 import itertools
 import os
-import statistics
 import sys
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C._distributed_c10d import _register_process_group, _unregister_process_group
 
 import timing
@@ -25,43 +26,47 @@ DIM, RING, REPEATS, TARGET = 128, 8, 3, 0.9
 HEADS = [(32, 8), (16, 16)]
 FORWARD_PRODUCTS, BACKWARD_PRODUCTS = 2, 5
 
+Groups = dict[str, dist.ProcessGroup]
+
 
 class Done(dist.Work):
-    def wait(self, timeout=None):
+    def wait(self, timeout: object = None) -> bool:
         return True
 
 
 class IdleRing(dist.ProcessGroup):
     """A ring whose other ranks have the same keys and values as this one, so that nothing has to move."""
 
-    def __init__(self, rank, k, v):
+    def __init__(self, rank: int, k: Tensor, v: Tensor) -> None:
         super().__init__(rank, RING)
         self.arrivals = itertools.cycle([k.detach().flatten(), v.detach().flatten()])
 
     @property
-    def group_name(self):
+    def group_name(self) -> str:
         return f"idle-{self.rank()}"
 
-    def alltoall_base(self, output, *_):
+    def alltoall_base(self, output: Tensor, *_: object) -> dist.Work:
         output.set_(next(self.arrivals)[: len(output)])
         return Done()
 
 
-def normal(tokens, heads, device):
+def normal(tokens: int, heads: int, device: str) -> Tensor:
     return torch.randn(1, tokens, heads, DIM, dtype=torch.bfloat16, device=device)
 
 
-def shard(t, rank, ranks):
+def shard(t: Tensor, rank: int, ranks: int) -> Tensor:
     chunks = t.detach().chunk(2 * ranks, 1)
     return torch.cat([chunks[rank], chunks[-1 - rank]], 1)
 
 
-def causal_passes(function, q, k, v, dout, **options):
+def causal_passes(
+    function: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, dout: Tensor, **options: object
+) -> tuple[timing.Call, timing.Call, list[Tensor]]:
     inputs = [t.requires_grad_() for t in (q, k, v)]
     return timing.passes(functools.partial(function, causal=True, **options), inputs, [dout])
 
 
-def seconds_for(call, repeats):
+def seconds_for(call: timing.Call, repeats: int) -> float:
     """Of one call, on the slowest rank."""
     begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     if repeats > 1:
@@ -77,27 +82,29 @@ def seconds_for(call, repeats):
     return seconds.item()
 
 
-def rates(candidates, ranks, tokens, heads):
+def rates(
+    candidates: Mapping[str, Sequence[timing.Call]], ranks: int, tokens: int, heads: int
+) -> dict[str, list[float]]:
     """Forward and backward, for each pair of passes. The one named "single" takes the whole sequence."""
-    found = {name: [] for name in candidates}
+    found: dict[str, list[float]] = {name: [] for name in candidates}
     for index, products in enumerate((FORWARD_PRODUCTS, BACKWARD_PRODUCTS)):
-        samples = {name: [] for name in candidates}
-        for number in range(timing.ROUNDS):
-            for name in list(candidates)[:: -1 if number % 2 else 1]:
-                repeats, shares = (1, 1) if name == "single" else (REPEATS, ranks)
-                samples[name].append(shares * seconds_for(candidates[name][index], repeats))
-        for name, seconds in samples.items():
-            found[name].append(products * heads * tokens**2 * DIM / statistics.median(seconds) / 1e12)
+        timers = {
+            name: functools.partial(seconds_for, calls[index], 1 if name == "single" else REPEATS)
+            for name, calls in candidates.items()
+        }
+        for name, seconds in timing.in_alternating_order(timers).items():
+            shares = 1 if name == "single" else ranks
+            found[name].append(products * heads * tokens**2 * DIM / shares / seconds / 1e12)
     return found
 
 
-def cells(ours, single):
+def cells(ours: Sequence[float], single: Sequence[float]) -> list[str]:
     return [
         cell for a, b in zip(ours, single, strict=True) for cell in (f"{a:.0f}", f"{b:.0f}", f"{a / b:.2f}")
     ]
 
 
-def one_gpu_case(tokens, heads, kv_heads, device):
+def one_gpu_case(tokens: int, heads: int, kv_heads: int, device: str) -> None:
     """Every chunk has the same keys, so out and dq can be checked without the other ranks."""
     q, dout = normal(tokens, heads, device), normal(tokens, heads, device)
     k, v = (normal(tokens // (2 * RING), kv_heads, device).repeat(1, 2 * RING, 1, 1) for _ in "kv")
@@ -109,7 +116,7 @@ def one_gpu_case(tokens, heads, kv_heads, device):
             _register_process_group(group.group_name, group)
         for group in groups:
             own = functools.partial(shard, rank=group.rank(), ranks=RING)
-            *calls[group.rank()], results = causal_passes(
+            *calls[str(group.rank())], results = causal_passes(
                 turbofan.flash_attn_usp_func, *map(own, (q, k, v, dout)), ring_group=group, layout="zigzag"
             )
             timing.check_agreement(results[:2], [own(t) for t in expected[:2]])
@@ -122,7 +129,7 @@ def one_gpu_case(tokens, heads, kv_heads, device):
         timing.print_row([f"{heads}/{kv_heads}", rank, *cells(ours, whole), TARGET])
 
 
-def many_gpus_case(tokens, heads, kv_heads, device, grids):
+def many_gpus_case(tokens: int, heads: int, kv_heads: int, device: str, grids: dict[int, Groups]) -> None:
     """Every rank draws the whole problem, and checks its share of all results."""
     ranks = dist.get_world_size()
     own = functools.partial(shard, rank=dist.get_rank(), ranks=ranks)
@@ -131,7 +138,7 @@ def many_gpus_case(tokens, heads, kv_heads, device, grids):
     calls = {"single": single}
     for ulysses, groups in grids.items():
         if heads % ulysses == 0:
-            *calls[ulysses], results = causal_passes(
+            *calls[str(ulysses)], results = causal_passes(
                 turbofan.flash_attn_usp_func, *map(own, tensors), layout="zigzag", **groups
             )
             timing.check_agreement(results, [own(t) for t in expected])
@@ -139,10 +146,10 @@ def many_gpus_case(tokens, heads, kv_heads, device, grids):
     whole = found.pop("single")
     for ulysses, ours in found.items():
         if dist.get_rank() == 0:
-            timing.print_row([f"{heads}/{kv_heads}", ulysses, ranks // ulysses, *cells(ours, whole)])
+            timing.print_row([f"{heads}/{kv_heads}", ulysses, ranks // int(ulysses), *cells(ours, whole)])
 
 
-def every_grid():
+def every_grid() -> dict[int, Groups]:
     """By Ulysses size, this rank's two groups. Ulysses ranks are neighbours."""
     ranks, grids = dist.get_world_size(), {}
     for ulysses in (size for size in range(1, ranks + 1) if ranks % size == 0):
@@ -154,7 +161,7 @@ def every_grid():
     return grids
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tokens", type=int, default=2**17, help="a multiple of twice the number of ranks")
     parser.add_argument("--backend", default="nccl", help="under torchrun; gloo lets ranks share a GPU")

@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 1 examples/pretrain_gpt.py --spec turbofan.megatron layer_spec ...
 
 The megatron-core wheel has the launcher (from 0.19 on) but not Megatron-LM's pretrain_gpt.py, whose part this
-plays. Nothing in it knows of Turbofan.
+plays. Turbofan's modules come in through --spec alone.
 """
 
 import sys

@@ -100,7 +100,7 @@ def batches(tokens: torch.Tensor, recipe: Recipe, seed: int) -> Iterator[torch.T
 def start_megatron(seed: int) -> None:
     """Megatron needs process groups even for one process. An in-memory store needs no launcher or port."""
     allow_cpu()
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
     torch.manual_seed(seed)

@@ -143,8 +143,3 @@ def check_fp8(problem, actual=None):
     gradients = {name: t for name, t in actual.items() if name not in exact}
     expected_of(given_forward(quantised, actual, exact)).assert_met_by(gradients, without=exact)
     return actual
-
-
-def snr(actual, exact):
-    """In dB."""
-    return 20 * math.log10(exact.norm() / (actual.double() - exact).norm())

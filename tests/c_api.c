@@ -4,18 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "c_expect.h"
 #include "dropout.h"
 #include "turbofan.h"
-
-static int failures;
-
-static void expect(bool holds, const char *what, int line) {
-    if (holds) return;
-    printf("line %d: %s\n", line, what);
-    failures++;
-}
-
-#define EXPECT(condition) expect(condition, #condition, __LINE__)
 
 static bool is_close(float actual, float expected) { return fabsf(actual - expected) < 1e-6f; }
 

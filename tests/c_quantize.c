@@ -2,17 +2,9 @@
 #include <stdalign.h>
 #include <stdio.h>
 
+#include "c_expect.h"
 #include "formats.h"
 
-static int failures;
-
-static void expect(bool holds, const char *what, int line) {
-    if (holds) return;
-    printf("line %d: %s\n", line, what);
-    failures++;
-}
-
-#define EXPECT(condition) expect(condition, #condition, __LINE__)
 #define EXPECT_REFUSAL(p, field, value, words)                                                     \
     do {                                                                                           \
         tfan_quantize_params changed = p;                                                          \

@@ -57,11 +57,6 @@ def products(recipe, x, weight, bias, dy):
     return [y.view(dy.shape) + bias.detach().cpu(), dx.view(x.shape), dweight, dy2.cpu().double().sum(0)]
 
 
-def snr(actual, expected):
-    actual, expected = (t.detach().cpu().double() for t in (actual, expected))
-    return 20 * (expected.norm() / (actual - expected).norm()).log10().item()
-
-
 def assert_same_products(actual, expected):
     """Each element, to its dtype's rounding and that of the sum. FP8 tensor cores sum in about 14 bits."""
     for name, a, e in zip(("y", "dx", "dweight", "dbias"), actual, expected, strict=False):

@@ -4,7 +4,6 @@ import functools
 import multiprocessing
 import os
 import queue
-import sys
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from unittest import mock
@@ -110,7 +109,7 @@ def regroup(**sizes):
 @contextmanager
 def megatron_running(device):
     """The same, in a group of this process alone."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         with megatron_on_group(device):

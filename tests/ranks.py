@@ -18,7 +18,6 @@ import importlib.metadata
 import io
 import multiprocessing
 import os
-import sys
 import tempfile
 import time
 import traceback
@@ -37,7 +36,7 @@ with contextlib.suppress(importlib.metadata.PackageNotFoundError):
 CASE_SECONDS = 240
 GRACE_SECONDS = 3  # for the other ranks to report, once one has failed
 ENVIRONMENT = {
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
     "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
 }

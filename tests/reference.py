@@ -69,6 +69,12 @@ def largest(t):
     return t.abs().max().item() if t.numel() else 0.0
 
 
+def snr(actual, expected):
+    """In dB."""
+    actual, expected = (t.detach().cpu().double() for t in (actual, expected))
+    return 20 * (expected.norm() / (actual - expected).norm()).log10().item()
+
+
 def inaccuracy(name, actual, exact, unfused, magnitude=0.0, dtype=None):
     """Says how `actual` breaks the promise, or returns None. eps is that of `dtype`, or else of `actual`.
 

@@ -6,7 +6,8 @@ import torch
 import attention_reference
 import turbofan
 from attention_cases import BF16, FP16, LAYOUTS, TUNED_DIMS, both_halves, differing, on_gpu, run, stored_as
-from attention_fp8_reference import attend_fp8, check_fp8, in_float64, rounded, runs_on_fp8_cores, snr
+from attention_fp8_reference import attend_fp8, check_fp8, in_float64, rounded, runs_on_fp8_cores
+from reference import snr
 
 fp8_dims = pytest.mark.parametrize("d", [64, 128, 256])
 

@@ -13,9 +13,10 @@ from megatron.core.models.backends import LocalSpecProvider
 
 import megatron_models
 import quantize_reference as formats
-from linear_reference import TENSORWISE, assert_same_products, operands, run, snr
+from linear_reference import TENSORWISE, assert_same_products, operands, run
 from megatron_linears import PROVIDERS, make_linear
 from megatron_models import make_config
+from reference import snr
 
 on_cpu, on_device = megatron_models.on_cpu, megatron_models.on_device
 
