@@ -183,12 +183,20 @@ def test_inference_tensors(device, writer):
     assert all(map(torch.equal, copies, inputs))
 
 
+def test_inputs_may_be_negated_views(device):
+    (x, weight), _ = make("rmsnorm", device, (3, 8))
+    out = turbofan.rmsnorm(x._neg_view(), weight, out=torch.empty_like(x))
+    assert torch.equal(out, turbofan.rmsnorm(-x, weight))
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (lambda x, w: turbofan.rmsnorm(x, w, out=x[:2]), ValueError, "out has shape"),
         (lambda x, w: turbofan.rmsnorm(x, w, out=x.float()), TypeError, "out is torch.float32"),
         (lambda x, w: turbofan.rmsnorm(x, w, out=x[0].expand(3, 8)), ValueError, "out is expanded"),
+        (lambda x, w: turbofan.rmsnorm(x, w, out=x._neg_view()), ValueError, "out is a negated view"),
+        (lambda x, w: turbofan.fused_add_rmsnorm(x, (-x)._neg_view(), w), ValueError, "residual is a neg"),
         (lambda x, w: turbofan.rmsnorm(x, w, -1.0, x), ValueError, "eps is -1"),
         (lambda x, w: turbofan.fused_add_rmsnorm(x, x, w), ValueError, "x and residual share memory"),
         (lambda x, w: turbofan.fused_add_rmsnorm(x[1:], x[:2], w), ValueError, "share memory"),

@@ -70,6 +70,21 @@ inline void bump_versions(const c10::OperatorHandle &op, c10::DispatchKeySet key
     for (const Tensor &target : targets) torch::autograd::impl::bump_version(target);
 }
 
+// For lazily negated views, such as z.conj().imag. torch's own fallback takes a negated target for
+// the operator's result, and with no result it corrupts the stack.
+inline void resolve_negations(const c10::OperatorHandle &op, c10::DispatchKeySet keys,
+                              torch::jit::Stack *stack) {
+    const auto &arguments = op.schema().arguments();
+    for (size_t i = 0; i < arguments.size(); i++) {
+        c10::IValue &value = torch::jit::peek(*stack, i, arguments.size());
+        if (!value.isTensor() || !value.toTensor().is_neg()) continue;
+        TORCH_CHECK_VALUE(arguments[i].alias_info() == nullptr, arguments[i].name(),
+                          " is a negated view, so it cannot be written to; use resolve_neg()");
+        value = value.toTensor().resolve_neg();
+    }
+    op.redispatchBoxed(keys.remove(c10::DispatchKey::Negative), stack);
+}
+
 template <auto Kernel, auto Meta>
 void implement_mutation(torch::Library &library, const char *name) {
     implement<Kernel, Meta>(library, name);
@@ -77,6 +92,8 @@ void implement_mutation(torch::Library &library, const char *name) {
                  torch::CppFunction::makeFromBoxedFunction<refuse_gradients>());
     library.impl(name, c10::DispatchKey::ADInplaceOrView,
                  torch::CppFunction::makeFromBoxedFunction<bump_versions>());
+    library.impl(name, c10::DispatchKey::Negative,
+                 torch::CppFunction::makeFromBoxedFunction<resolve_negations>());
 }
 
 } // namespace turbofan
