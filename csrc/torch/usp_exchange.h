@@ -4,7 +4,6 @@
 
 #include <ATen/ops/index_select.h>
 
-#include "attention_run.h"
 #include "usp_meta.h"
 
 namespace turbofan {
@@ -113,28 +112,5 @@ class Ulysses {
             to.copy_(from.index_select(0, order));
     }
 };
-
-// Raises the same error on every rank unless all give the same values. It waits for the device.
-inline void check_agreement(const Groups &groups, const Tensor &like,
-                            std::initializer_list<std::pair<const char *, int64_t>> facts) {
-    Tensor table = at::empty({1, static_cast<int64_t>(facts.size())}, at::kLong);
-    auto *own = table.data_ptr<int64_t>();
-    for (const auto &fact : facts) *own++ = fact.second;
-    table = table.to(like.device());
-    for (const ProcessGroup &group : {groups.ulysses, groups.ring}) {
-        if (!group) continue;
-        const Tensor sent = table.repeat({group->getSize(), 1});
-        table = Transfer(group, empty_like_shape(sent), sent).finish();
-    }
-    table = table.t().cpu().contiguous();
-    const int64_t *row = table.const_data_ptr<int64_t>();
-    for (const auto &fact : facts) {
-        const at::IntArrayRef by_rank(row, table.size(1));
-        TORCH_CHECK_VALUE(
-            std::equal(by_rank.begin() + 1, by_rank.end(), by_rank.begin()), fact.first, " is ",
-            by_rank, " on the ranks, in the order of their shards; it must be the same on all");
-        row = by_rank.end();
-    }
-}
 
 } // namespace turbofan

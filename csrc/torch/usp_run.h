@@ -2,6 +2,7 @@
 // the exchange back.
 #pragma once
 
+#include "usp_debug.h"
 #include "usp_ring.h"
 
 namespace turbofan {
@@ -26,29 +27,6 @@ inline const Backend &checked_backend(const Operands &held, const Settings &s, c
                                 "another backend");
     backend.check(problem);
     return backend;
-}
-
-// What only TURBOFAN_DEBUG pays for: the ranks compare their calls, and the host reads the lengths.
-inline void check_with_waits(const Operands &x, const Settings &s, const Grid &g,
-                             const Groups &groups, bool wants_lse) {
-    check_agreement(groups, x.q,
-                    {{"q's sequence length", x.q.size(-3)},
-                     {"k's sequence length", x.keys().size(-3)},
-                     {"the number of sequences", x.sequences().expect_int()},
-                     {"q's number of heads", x.q.size(-2)},
-                     {"k's number of heads", x.keys().size(-2)},
-                     {"q's head dim", x.q.size(-1)},
-                     {"v's head dim", x.values().size(-1)},
-                     {"q's element size", x.q.element_size()},
-                     {"q.dtype == torch.float16", x.q.scalar_type() == at::kHalf},
-                     {"layout == 'zigzag'", g.zigzag},
-                     {"causal", s.causal},
-                     {"window_size[0]", s.window_left},
-                     {"window_size[1]", s.window_right},
-                     {"return_lse", wants_lse},
-                     {"seqlens_q is not None", x.lengths_q.has_value()},
-                     {"seqlens_k is not None", x.lengths_k.has_value()}});
-    check_sequences_on_host(x, g.ulysses.size * g.ring.size, g.zigzag);
 }
 
 inline UspResults usp_fwd(const Operands &x, const Settings &s, const Grid &g, bool wants_lse) {
