@@ -4,42 +4,35 @@
 
 #include <string.h>
 
-#include "common.h"
+#include "formats.h"
 
 enum { PARTS = 32 };
 
 /* fp32's exponent bias is 112 more than fp16's. */
 #define F16_REBIAS (112u << 23)
 
-typedef union {
-    float value;
-    uint32_t bits;
-} float_word;
-
-static inline float float_of(uint32_t bits) { return (float_word){.bits = bits}.value; }
-static inline uint32_t bits_of(float value) { return (float_word){.value = value}.bits; }
-
 static inline float widen_f16(uint16_t half) {
     const uint32_t magnitude = half & 0x7FFFu;
     const uint32_t normal = (magnitude << 13) + (magnitude >= 0x7C00u ? 2 : 1) * F16_REBIAS;
-    const uint32_t subnormal = bits_of((float)(int32_t)magnitude * 0x1p-24f);
-    return float_of((uint32_t)(half & 0x8000u) << 16 | (magnitude < 0x400u ? subnormal : normal));
+    const uint32_t subnormal = f32_bits((float)(int32_t)magnitude * 0x1p-24f);
+    return f32_from_bits((uint32_t)(half & 0x8000u) << 16 |
+                         (magnitude < 0x400u ? subnormal : normal));
 }
 
 static inline uint16_t narrow_f16(float value) {
-    const uint32_t bits = bits_of(value), magnitude = bits & 0x7FFFFFFFu;
+    const uint32_t bits = f32_bits(value), magnitude = bits & 0x7FFFFFFFu;
     /* Adding 0.5 lines fp16's subnormal step up with fp32's last bit, so the adder rounds. */
-    const uint32_t subnormal = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
+    const uint32_t subnormal = f32_bits(f32_from_bits(magnitude) + 0.5f) - f32_bits(0.5f);
     const uint32_t normal = (magnitude - F16_REBIAS + 0xFFFu + (magnitude >> 13 & 1)) >> 13;
-    const uint32_t half = magnitude > 0x7F800000u          ? 0x7E00u
-                          : magnitude >= bits_of(65520.0f) ? 0x7C00u
-                          : magnitude < bits_of(0x1p-14f)  ? subnormal
-                                                           : normal;
+    const uint32_t half = magnitude > 0x7F800000u           ? 0x7E00u
+                          : magnitude >= f32_bits(65520.0f) ? 0x7C00u
+                          : magnitude < f32_bits(0x1p-14f)  ? subnormal
+                                                            : normal;
     return (uint16_t)((bits >> 16 & 0x8000u) | half);
 }
 
 static inline uint16_t narrow_bf16(float value) {
-    const uint32_t bits = bits_of(value);
+    const uint32_t bits = f32_bits(value);
     /* Masks keep the vector code in 32-bit lanes up to the last step. */
     const uint32_t is_nan = -(uint32_t)((int32_t)(bits & 0x7FFFFFFFu) > 0x7F800000);
     const uint32_t rounded = bits + 0x7FFFu + (bits >> 16 & 1);
@@ -52,7 +45,7 @@ static inline void widen(float *restrict to, const void *restrict from, tfan_dty
     if (dtype == TFAN_F32) {
         memcpy(to, from, (size_t)count * sizeof(float));
     } else if (dtype == TFAN_BF16) {
-        for (int64_t i = 0; i < count; i++) to[i] = float_of((uint32_t)halves[i] << 16);
+        for (int64_t i = 0; i < count; i++) to[i] = f32_from_bits((uint32_t)halves[i] << 16);
     } else {
         for (int64_t i = 0; i < count; i++) to[i] = widen_f16(halves[i]);
     }
