@@ -438,6 +438,11 @@ def test_attention_refuses_an_unknown_way_to_communicate():
         ({"attention_bias": torch.zeros(1, 3, 4, 4)}, ValueError, "bias has shape"),
         ({"packed_seq_params": packing([0, 4])}, ValueError, "must be .tokens, heads"),
         (packed_call(attention_mask=~causal_mask(4)), NotImplementedError, "attention_mask with packed"),
+        (
+            packed_call(attention_mask=(torch.zeros(1, 1, 1, 4, dtype=torch.bool),) * 2),
+            NotImplementedError,
+            "attention_mask with packed",
+        ),
         (packed_call(attention_bias=torch.zeros(4, 4)), NotImplementedError, "attention_bias with packed"),
         (
             packed_call(packed_seq_params=PackedSeqParams(qkv_format="sbhd")),

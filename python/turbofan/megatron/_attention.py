@@ -236,10 +236,12 @@ class TurboLocalAttention(torch.nn.Module):
         sq, sk = query.shape[0], key.shape[0]
         if bias is not None:
             _refuse_with_packing("attention_bias")
+        if isinstance(mask, tuple | list):
+            _refuse_with_packing("attention_mask")
         # The data loader's plain causal mask of the whole pack is causal within each sequence too.
         if mask is not None and (ranks is not None or self.attention_type == "cross" or sq != sk):
             _refuse_with_packing("attention_mask")
-        verdict = read_mask(mask, (1, query.shape[1], sq, sk))  # type: ignore[arg-type]
+        verdict = read_mask(mask, (1, query.shape[1], sq, sk))
         if verdict.visible is not None:
             _refuse_with_packing("attention_mask")
         causal = hide_later_keys(mask_type, verdict, query, sk, is_cross=False).causal
