@@ -15,14 +15,8 @@ from ._packing import Packing
 # Models hand their own keywords down to every layer. These say nothing about attention's result.
 UNRELATED_KEYWORDS = frozenset(
     {
-        *(
-            "use_cache",
-            "cache_position",
-            "cache_params",
-            "past_key_values",
-            "max_seqlen",
-            "position_embeddings",
-        ),
+        *("use_cache", "cache_position", "cache_params", "past_key_values"),
+        *("max_seqlen", "position_embeddings"),
         *("return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"),
         *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "return_loss"),
         *("input_ids", "token_type_ids", "mm_token_type_ids", "interpolate_pos_encoding"),

@@ -15,8 +15,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ._precision import check_choice
-from ._settings import refuse
+from ._settings import check_choice, refuse
 
 # Megatron's command line spells it "allgather".
 _COMM_TYPES = (None, "p2p", "all_gather", "allgather", "a2a", "a2a+p2p")

@@ -1,11 +1,10 @@
 """Reads the FP8 and FP4 settings of a config, and refuses those that the linear layers cannot honour."""
 
-from collections.abc import Sequence
 from importlib.util import find_spec
 
 from megatron.core.transformer import TransformerConfig
 
-from ._settings import refuse, require_settings
+from ._settings import check_choice, refuse, require_settings
 
 FP8_RECIPES = ("tensorwise", "rowwise", "blockwise", "delayed")
 FP8_FORMATS = ("e4m3", "hybrid")
@@ -26,11 +25,6 @@ _SUPPORTED_SETTINGS = {
 
 # With config.fp8 or config.fp4 set, Megatron recomputes these through Transformer Engine.
 _RECOMPUTED_BY_ENGINE = {"mlp", "moe", "shared_experts", "layernorm"}
-
-
-def check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
-    if value not in allowed:
-        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
 
 
 def check_settings(who: str, config: TransformerConfig, switch: str) -> None:

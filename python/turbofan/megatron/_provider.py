@@ -16,8 +16,8 @@ from ._linear import (
     MXFP4RowParallelLinear,
 )
 from ._norm import TurboNorm
-from ._precision import BACKWARD_PRECISIONS, FP8_FORMATS, FP8_RECIPES, check_choice
-from ._settings import refuse
+from ._precision import BACKWARD_PRECISIONS, FP8_FORMATS, FP8_RECIPES
+from ._settings import check_choice, refuse
 
 
 def _with_options(module: type, **options: object) -> type | ModuleSpec:
@@ -36,6 +36,7 @@ class TurboLocalSpecProvider(LocalSpecProvider):  # type: ignore[misc]
         options: `LocalSpecProvider`'s own.
     """
 
+    _attention: ClassVar[type] = TurboLocalAttention
     fp8_attention: bool | None = None
     mimic_te_rng: bool | None = None
 
@@ -48,7 +49,7 @@ class TurboLocalSpecProvider(LocalSpecProvider):  # type: ignore[misc]
         self.fp8_attention, self.mimic_te_rng = fp8_attention, mimic_te_rng
 
     def core_attention(self) -> type | ModuleSpec:
-        return _with_options(TurboLocalAttention, fp8=self.fp8_attention, mimic_te_rng=self.mimic_te_rng)
+        return _with_options(self._attention, fp8=self.fp8_attention, mimic_te_rng=self.mimic_te_rng)
 
     def layer_norm(
         self, rms_norm: bool = False, for_qk: bool = False, has_residual: bool = False
@@ -71,14 +72,10 @@ class _AttentionBesideQuantizedLinears(TurboLocalAttention):
 class QuantizingProvider(TurboLocalSpecProvider):
     """What the two providers with linear layers of their own share."""
 
+    _attention = _AttentionBesideQuantizedLinears
     _column: ClassVar[type]
     _row: ClassVar[type]
     _linear_options: dict[str, object] | None  # None for Megatron's layers
-
-    def core_attention(self) -> type | ModuleSpec:
-        return _with_options(
-            _AttentionBesideQuantizedLinears, fp8=self.fp8_attention, mimic_te_rng=self.mimic_te_rng
-        )
 
     def column_parallel_linear(self) -> Any:
         if self._linear_options is None:

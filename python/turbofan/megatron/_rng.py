@@ -9,7 +9,7 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from ._precision import check_choice
+from ._settings import check_choice
 
 
 def model_parallel_generator(config: TransformerConfig) -> AbstractContextManager[object]:

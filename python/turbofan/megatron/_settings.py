@@ -1,6 +1,6 @@
 """Reading Megatron's settings, and one wording for those that Turbofan refuses."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from megatron.core.transformer import TransformerConfig
@@ -8,6 +8,11 @@ from megatron.core.transformer import TransformerConfig
 
 def refuse(who: str, setting: str, value: object, remedy: str) -> NoReturn:
     raise NotImplementedError(f"{who} does not support {setting}={value!r}; {remedy}")
+
+
+def check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
 
 
 def require_settings(who: str, config: TransformerConfig, supported: Mapping[str, object]) -> None:
