@@ -1,9 +1,12 @@
 // What every operator family needs between ATen and the C API.
 #pragma once
 
+#include <memory>
+
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
+#include <sys/mman.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include "turbofan.h"
@@ -86,6 +89,14 @@ inline void run_workers(int64_t workers, tfan_worker_fn work, void *job) {
                 "torch could not start its threads");
 }
 
+// malloc maps a block of 32 MB or more anew each time. In small pages, faulting it in can take a
+// fifth as long as the attention that uses it. The advice may be refused, which costs only that.
+inline void ask_for_huge_pages(void *memory, size_t bytes) {
+    constexpr size_t huge_page = size_t{1} << 21;
+    if (bytes >= 16 * huge_page && std::align(huge_page, huge_page, memory, bytes))
+        madvise(memory, bytes - bytes % huge_page, MADV_HUGEPAGE);
+}
+
 // For the length of one call: the tensor's device, with torch's current stream or its threads.
 struct Call {
     c10::DeviceGuard guard;
@@ -113,6 +124,7 @@ struct Call {
         if (bytes > 0)
             scratch = at::empty({static_cast<int64_t>(bytes)},
                                 at::TensorOptions(at::kByte).device(guard.current_device()));
+        if (device.kind != TFAN_GPU) ask_for_huge_pages(data_of(scratch), bytes);
         return {data_of(scratch), bytes};
     }
 };

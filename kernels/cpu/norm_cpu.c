@@ -59,7 +59,7 @@ void norm_bwd_cpu(const tfan_norm_bwd_params *p, const tfan_device *device, void
         if (p->dweight.data) job.dweight = workspace;
         if (p->dbias.data) job.dbias = (double *)workspace + (job.dweight ? job.tasks * cols : 0);
     }
-    run_tasks(device, job.tasks, chosen_path().vectors->norm_bwd_task, &job);
+    run_row_tasks(device, job.tasks, chosen_path().vectors->norm_bwd_task, &job);
     sum_partials(device, (partial_sums){&p->dweight, job.dweight, job.tasks, cols});
     sum_partials(device, (partial_sums){&p->dbias, job.dbias, job.tasks, cols});
 }

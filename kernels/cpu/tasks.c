@@ -26,6 +26,27 @@ void run_tasks(const tfan_device *device, int64_t count, task_fn run, const void
     }
 }
 
+typedef struct {
+    task_fn run;
+    const void *job;
+    int64_t count, workers;
+} task_shares;
+
+static void run_shares(int64_t first_worker, int64_t end_worker, void *argument) {
+    const task_shares *s = argument;
+    const int64_t end = end_worker * s->count / s->workers;
+    for (int64_t task = first_worker * s->count / s->workers; task < end; task++)
+        s->run(s->job, task, (int)first_worker);
+}
+
+void run_row_tasks(const tfan_device *device, int64_t count, task_fn run, const void *job) {
+    task_shares shares = {run, job, count, min_i64(worker_count(device), count)};
+    if (shares.workers > 1)
+        device->run_workers(shares.workers, run_shares, &shares);
+    else
+        run_tasks(device, count, run, job);
+}
+
 static int64_t rows_per_task(const tfan_row_shape *shape) {
     const int64_t elements_worth_a_task = 1 << 14;
     return ceil_div(elements_worth_a_task, shape->cols);
@@ -52,5 +73,5 @@ static void row_task(const void *argument, int64_t task, int worker) {
 void run_rows(const tfan_device *device, const tfan_row_shape *shape,
               void (*run)(const void *job, int64_t row), const void *job) {
     const row_job rows = {shape, run, job};
-    run_tasks(device, row_task_count(shape), row_task, &rows);
+    run_row_tasks(device, row_task_count(shape), row_task, &rows);
 }

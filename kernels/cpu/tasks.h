@@ -12,6 +12,10 @@ static inline int worker_count(const tfan_device *device) {
 
 void run_tasks(const tfan_device *device, int64_t count, task_fn run, const void *job);
 
+/* For equal tasks on neighbouring rows. Each worker takes the same share in every call, as in
+ * torch's operators, and so finds in its own cache what it wrote in the last. */
+void run_row_tasks(const tfan_device *device, int64_t count, task_fn run, const void *job);
+
 /* How many tasks these rows are worth. */
 int64_t row_task_count(const tfan_row_shape *shape);
 
