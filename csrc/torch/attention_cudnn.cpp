@@ -273,7 +273,8 @@ void cudnn_backward(const Problem &problem, const Gradients &g) {
 const Backend cudnn_backend{"cudnn", cudnn_check, cudnn_forward, cudnn_backward};
 
 bool cudnn_is_preferred(const Problem &problem) {
-    return cudnn_is_loaded() && generation_of(problem.q) > 9 && objection(problem).empty();
+    return cudnn_is_loaded() && generation_of(problem.q) > 9 && objection(problem).empty() &&
+           !at::globalContext().deterministicAlgorithms();
 }
 
 } // namespace turbofan
