@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_cases import check, expected_of, on_gpu, run, tuned_dims
+from attention_cases import TUNED_DIMS, captured, check, expected_of, on_gpu, run, stored_as, tuned_dims
 
 TENSORS = ("q", "k", "v", "dout")
 
@@ -24,6 +24,38 @@ def drawn_on_gpu(make, b, sq, sk, h, d):
 )
 def test_blocks_that_take_many_tiles(make, words, d, dv):
     check(make.dense(6, 400, 520, 12, 6, d, dv, words))
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize(("d", "dv"), [*TUNED_DIMS, (72, 40)])
+@pytest.mark.parametrize(
+    ("sq", "sk", "group", "options"),
+    [
+        (200, 900, 2, {}),
+        (130, 1930, 1, {"causal": True}),
+        (128, 1000, 1, {"window_size": (50, 0)}),  # no query sees the first keys
+        (300, 200, 1, {"frozen": ["k"]}),
+    ],
+    ids=["plain", "causal", "window", "frozen"],
+)
+def test_enough_heads_for_dq_to_be_zeroed_and_rounded_on_the_way(make, sq, sk, group, options, d, dv):
+    """sm_90's main kernel does that itself once each processor has several tiles of keys."""
+    hk = (48000 if make.device == "cuda" else 2000) // sk
+    problem = make.dense(5, sq, sk, group * hk, hk, d, dv, **options)
+    check(problem | {"q": stored_as(problem["q"], "sbhd")})
+
+
+@on_gpu
+@pytest.mark.huge
+@tuned_dims
+@pytest.mark.parametrize(("b", "h", "hk"), [(1, 40, 40), (3, 20, 1)], ids=["many_heads", "split_groups"])
+def test_a_graph_replays_with_dq_zeroed_on_the_way(make, b, h, hk, d, dv):
+    problem = make.dense(b, 200, 3000, h, hk, d, dv)
+    graph, results = captured(problem)
+    for _ in range(2):
+        problem["dout"].normal_()
+        graph.replay()
+        expected_of(problem).assert_met_by(results)
 
 
 @on_gpu

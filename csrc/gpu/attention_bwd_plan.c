@@ -67,6 +67,7 @@ tfan_status plan_backward(const tfan_attn_bwd_params *bwd, const attn_variant *v
     plan->query_tiles = (int)query_tiles;
     plan->key_tiles = (int)key_tiles;
     plan->all_query_tiles = batch * p->heads * query_tiles;
+    plan->zeroed_tiles = (int)plan->all_query_tiles;
     plan->all_key_tiles = batch * p->kv_heads * key_tiles;
     return success();
 }
@@ -94,7 +95,7 @@ bool needs_main_kernel(const tfan_attn_bwd_params *bwd) {
 }
 
 tfan_status run_prepare(const tfan_attn_bwd_params *bwd, const bwd_plan *plan, int *dq_turns,
-                        int *units_taken, const tfan_device *device) {
+                        int *counters, int counter_count, const tfan_device *device) {
     const tfan_attn_params *p = &bwd->fwd;
     const attn_prepare_variant *variant = attn_prepare_variants;
     while (variant->kernel && (variant->dtype != p->dtype || variant->dim != plan->main->dim))
@@ -106,8 +107,10 @@ tfan_status run_prepare(const tfan_attn_bwd_params *bwd, const bwd_plan *plan, i
                                         .dlse = bwd->dlse,
                                         .stats = plan->stats,
                                         .dq_fragments = plan->dq_fragments,
+                                        .zeroed_tiles = plan->zeroed_tiles,
                                         .dq_turns = dq_turns,
-                                        .units_taken = units_taken,
+                                        .counters = counters,
+                                        .counter_count = counter_count,
                                         .queries = plan->batch.queries,
                                         .heads = (int)p->heads,
                                         .query_tiles = plan->query_tiles,
@@ -163,6 +166,8 @@ tfan_status run_finish(const tfan_attn_bwd_params *bwd, const bwd_plan *plan, fi
                                      .side = plan->batch.queries,
                                      .splits = 1 + plan->sums_twice,
                                      .first_split_tile = plan->first_twice_summed,
+                                     .first_unrounded = plan->first_unrounded,
+                                     .stewards = plan->stewards,
                                      .heads = (int)bwd->fwd.heads,
                                      .tiles = plan->query_tiles,
                                      .tile_rows = BWD_QUERY_TILE(dim),

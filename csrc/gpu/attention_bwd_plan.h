@@ -15,7 +15,11 @@ typedef struct {
     bool sums_twice;
     int first_twice_summed;
 
+    /* What the main kernel leaves to prepare and to finish; see their arguments. */
+    int zeroed_tiles, stewards;
+
     float *stats, *dq_fragments;
+    const int *first_unrounded;
     attn_key_gradient dk, dv;
 } bwd_plan;
 
@@ -27,9 +31,9 @@ void take_backward_scratch(const tfan_attn_bwd_params *bwd, bwd_plan *plan,
 
 bool needs_main_kernel(const tfan_attn_bwd_params *bwd);
 
-/* Also writes dsink and zeroes dbias. The counters are optional. */
+/* Also writes dsink and zeroes dbias. `dq_turns` and the counters are optional. */
 tfan_status run_prepare(const tfan_attn_bwd_params *bwd, const bwd_plan *plan, int *dq_turns,
-                        int *units_taken, const tfan_device *device);
+                        int *counters, int counter_count, const tfan_device *device);
 
 /* A kernel for attn_bwd_finish_args. */
 typedef struct {

@@ -128,7 +128,7 @@ tfan_status attn_bwd_portable(const tfan_attn_bwd_params *bwd, const tfan_device
                               .deterministic = p->deterministic};
     args.problem.marks = marking.by_key;
     if (counters) TRY(gpu_zero(counters, counter_bytes(&plan), device));
-    TRY(run_prepare(bwd, &plan, NULL, NULL, device));
+    TRY(run_prepare(bwd, &plan, NULL, NULL, 0, device));
     if (needs_main_kernel(bwd)) {
         TRY(run_marking(&marking, facts, device));
         TRY(run_main(variant, &args, &args.problem, device));

@@ -22,6 +22,7 @@ static tile_schedule plan_order(const tfan_attn_params *p, int blocks, bwd_plan 
         division->kv_heads * division->splits / division->serial_heads, plan->key_tiles, blocks);
     /* Striding blocks drift apart, and sequences that go abreast would no longer meet in L2. */
     schedule.in_order |= (p->overlapped || schedule.abreast > 1) && plan->all_query_tiles > 0;
+    schedule.in_order |= plan->main->kind == KIND_TWINS;
     if (order >= ORDER_RANKED)
         schedule.section_tiles =
             (int)ceil_div(p->causal ? 2 * blocks : blocks,
@@ -38,12 +39,77 @@ static tile_schedule plan_order(const tfan_attn_params *p, int blocks, bwd_plan 
     return schedule;
 }
 
+/* A steward needs later units to work beside. It has blocks take their units from a counter, which
+ * in short sequences costs more than it saves. */
+static bool suits_stewards(const tfan_attn_bwd_params *bwd, const tile_schedule *schedule,
+                           const bwd_plan *plan) {
+    const variant_kind kind = plan->main->kind;
+    const int fewest_waves = 2, fewest_key_tiles = bwd->fwd.causal      ? 16
+                                                   : kind == KIND_TWINS ? 8
+                                                                        : 2;
+    return (kind == KIND_PLAIN || kind == KIND_TWINS) && bwd->dq.data && !plan->takes_turns &&
+           !is_ragged(&plan->batch) && plan->all_query_tiles > 0 &&
+           plan->key_tiles >= fewest_key_tiles &&
+           schedule->units >= fewest_waves * schedule->blocks;
+}
+
+/* All blocks may take a unit at the same moment, and a steward may be rounding a tile when another
+ * is due for zeros. So heads are zeroed a wave of units ahead, and the time of some steps more. */
+static dq_upkeep plan_upkeep(const tfan_attn_bwd_params *bwd, tile_schedule *schedule,
+                             bwd_plan *plan) {
+    const int spare_steps = 5;
+    const tfan_attn_params *p = &bwd->fwd;
+    if (!suits_stewards(bwd, schedule, plan)) return (dq_upkeep){0};
+    const int64_t unit_steps =
+        plan->division.heads_per_split *
+        ceil_div(rows_in_reach(p, p->seq_q, plan->main->key_tile), plan->main->query_tile);
+    const int lead =
+        schedule->blocks + (int)ceil_div((int64_t)spare_steps * schedule->blocks, unit_steps);
+    const int heads = schedule->leading_heads + schedule->trailing_heads;
+    const int first_head = lead / schedule->units_per_leading_head + 1;
+    const int head_tiles = plan->division.heads_per_split * plan->query_tiles;
+    schedule->in_order = true;
+    plan->zeroed_tiles = (first_head <= schedule->leading_heads ? first_head : heads) * head_tiles;
+    plan->stewards = schedule->blocks * blocks_for_a_unit(plan->main);
+    return (dq_upkeep){.tiles = heads * head_tiles,
+                       .head_tiles = head_tiles,
+                       .first_zeroed = plan->zeroed_tiles,
+                       .lead = lead,
+                       .dq = bwd->dq,
+                       .one_row_on = 2 * bwd->dq.seq_stride,
+                       .eight_rows_on = 16 * bwd->dq.seq_stride,
+                       .seven_rows_back = -14 * bwd->dq.seq_stride,
+                       .heads = (int)p->heads,
+                       .dim = (int)p->dim,
+                       .factor = p->scale};
+}
+
 /* The arguments of the kernels that only sm_90 has. */
 typedef struct {
     attn_bwd_args main;
     attn_mark_args marking;
     attn_fp8_args quantizing;
+    int counter_count; /* from the schedule's on, for prepare to zero */
 } kernel_args;
+
+static void take_counters(kernel_args *all, bwd_plan *plan, scratch_divider *divider) {
+    tile_schedule *schedule = &all->main.schedule;
+    dq_upkeep *upkeep = &all->main.upkeep;
+    if (upkeep->tiles == 0) {
+        take_schedule_scratch(schedule, divider);
+        all->counter_count = schedule_needs_counter(schedule);
+        return;
+    }
+    const int heads = upkeep->tiles / upkeep->head_tiles;
+    all->counter_count = 2 + 2 * heads;
+    int *counters = take_scratch(divider, 4 * ((int64_t)all->counter_count + plan->stewards));
+    if (!counters) return;
+    schedule->units_taken = counters;
+    upkeep->tiles_taken = counters + 1;
+    upkeep->zeroed = counters + 2;
+    upkeep->summed = upkeep->zeroed + heads;
+    plan->first_unrounded = upkeep->first_unrounded = upkeep->summed + heads;
+}
 
 /* Returns how many bytes it takes. */
 static size_t divide_scratch(const tfan_attn_bwd_params *bwd, void *memory, bwd_plan *plan,
@@ -61,7 +127,7 @@ static size_t divide_scratch(const tfan_attn_bwd_params *bwd, void *memory, bwd_
     if (plan->takes_turns)
         args->dq_turns = take_scratch(&divider, 4 * plan->all_query_tiles * (1 + plan->sums_twice) *
                                                     TURNS_PER_TILE);
-    take_schedule_scratch(&args->schedule, &divider);
+    take_counters(all, plan, &divider);
     all->marking = plan_marks(&bwd->fwd, plan->main, plan->division.heads_per_split,
                               plan->takes_turns, true, &divider);
     args->marks = all->marking.by_key;
@@ -77,7 +143,7 @@ static tfan_status run_main(const tfan_attn_bwd_params *bwd, const attn_variant 
     if (p->heads > 0 && p->seq_q > 0) {
         TRY(encode_queries(&args->q, p, &p->q, p->dim, variant->query_tile, 1));
         TRY(encode_queries(&args->dout, p, &bwd->dout, p->dim_v, variant->query_tile, 1));
-        TRY(encode_keys(&args->k, &args->v, p, variant->key_tile));
+        TRY(encode_keys(&args->k, &args->v, p, BWD_KEY_TILE(variant->dim)));
     }
     TRY(run_marking(&all->marking, facts, device));
     if (attn_is_packed(p))
@@ -97,17 +163,35 @@ static tfan_status quantize(tfan_attn_bwd_params *bwd, const attn_fp8_args *args
 
 bool attn_bwd_sm90_takes_fp8(const tfan_attn_params *p) { return !has_options(p); }
 
+static const attn_variant *find_variant(const tfan_attn_params *p, variant_kind kind) {
+    const attn_variant *variant =
+        kind == KIND_FP8 ? attn_bwd_sm90_fp8_variants : attn_bwd_sm90_variants;
+    while (variant->kernel && !variant_suits(variant, kind, p)) variant++;
+    return variant;
+}
+
+/* Twins compute all three gradients, and take no turns. */
+static bool suits_twins(const tfan_attn_bwd_params *bwd, const gpu_facts *facts) {
+    const tfan_attn_params *p = &bwd->fwd;
+    return !has_options(p) && !p->deterministic && bwd->dq.data && bwd->dk.data && bwd->dv.data &&
+           facts->max_cluster > 1 && facts->processors > 1 && attn_tensor_batch(p) > 0 &&
+           p->heads > 0 && p->seq_q > 0;
+}
+
 tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *bwd, const tfan_device *device,
                           const gpu_facts *facts, scratch memory) {
     const tfan_attn_params *p = &bwd->fwd;
-    const attn_variant *variant = p->fp8 ? attn_bwd_sm90_fp8_variants : attn_bwd_sm90_variants;
-    while (variant->kernel && !variant_suits(variant, kind_of(p), p)) variant++;
+    const attn_variant *variant = find_variant(p, kind_of(p));
     REQUIRE(variant->kernel, TFAN_UNSUPPORTED,
             "no sm_90 attention kernel takes this dtype and head dim");
+    if (variant->dim == 256 && suits_twins(bwd, facts)) variant = find_variant(p, KIND_TWINS);
+    const int takers = facts->processors / blocks_for_a_unit(variant);
     bwd_plan plan;
-    TRY(plan_backward(bwd, variant, facts->processors, &plan));
-    const tile_schedule schedule = plan_order(p, facts->processors, &plan);
+    TRY(plan_backward(bwd, variant, takers, &plan));
+    tile_schedule schedule = plan_order(p, takers, &plan);
+    const dq_upkeep upkeep = plan_upkeep(bwd, &schedule, &plan);
     kernel_args args = {.main = {.second_set = plan.sums_twice ? (int)plan.all_query_tiles : 0,
+                                 .upkeep = upkeep,
                                  .batch = plan.batch,
                                  .schedule = schedule,
                                  .division = plan.division,
@@ -122,7 +206,8 @@ tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *bwd, const tfan_device *de
 
     tfan_attn_bwd_params call = *bwd;
     if (p->fp8) TRY(quantize(&call, &args.quantizing, variant, device));
-    TRY(run_prepare(&call, &plan, args.main.dq_turns, args.main.schedule.units_taken, device));
+    TRY(run_prepare(&call, &plan, args.main.dq_turns, args.main.schedule.units_taken,
+                    args.counter_count, device));
     TRY(run_main(&call, variant, &args, facts, device));
     const void *finish =
         p->dtype == TFAN_F16 ? attn_finish_sm90_f16_kernel : attn_finish_sm90_bf16_kernel;

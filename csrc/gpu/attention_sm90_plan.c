@@ -47,11 +47,15 @@ tfan_status run_listing(const attn_list_args *args, const tfan_device *device) {
     return run_pass(attn_list_kernel, args, 1, device);
 }
 
+int blocks_for_a_unit(const attn_variant *variant) { return variant->kind == KIND_TWINS ? 2 : 1; }
+
 tfan_status run_persistent(const attn_variant *variant, const void *args,
                            const tile_schedule *schedule, const tfan_device *device) {
     const gpu_launch launch = {.kernel = variant->kernel,
                                .args = args,
-                               .blocks = min_i64(schedule->units, schedule->blocks),
+                               .blocks = min_i64(schedule->units, schedule->blocks) *
+                                         blocks_for_a_unit(variant),
+                               .cluster = blocks_for_a_unit(variant),
                                .threads = variant->threads,
                                .shared_bytes = variant->shared_bytes,
                                .starts_early = true};

@@ -16,5 +16,8 @@ tfan_status encode_keys(tile_map *k, tile_map *v, const tfan_attn_params *p, int
 
 tfan_status run_listing(const attn_list_args *args, const tfan_device *device);
 
+/* How many blocks of one cluster work on each of the schedule's units. */
+int blocks_for_a_unit(const attn_variant *variant);
+
 tfan_status run_persistent(const attn_variant *variant, const void *args,
                            const tile_schedule *schedule, const tfan_device *device);

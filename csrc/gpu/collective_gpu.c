@@ -26,7 +26,7 @@ static uint32_t signature_of(const exchange_request *r, int64_t blocks) {
     return (uint32_t)(hash >> (64 - SIGNATURE_BITS));
 }
 
-/* Blocks wait for their twins, so the grid is no more than its processors hold at once. A processor
+/* Blocks wait for their peers, so the grid is no more than its processors hold at once. A processor
  * holds PEER_MAX_THREADS threads, by the kernels' launch bounds. */
 static tfan_status run_exchange(const exchange_request *r, const tfan_peers *peers,
                                 const tfan_device *device, exchange_plan *plan, const void *args) {

@@ -1,4 +1,4 @@
-/* A block's sixteen named barriers, and mbarriers. */
+/* A block's sixteen named barriers, mbarriers, and a cluster's barrier. */
 #include "machine.h"
 
 namespace emulator {
@@ -95,6 +95,22 @@ constexpr Condition PHASE_ENDED = {
             (int)barrier->arrivals, (int)barrier->missing_bytes);
     }};
 
+/* ---- A cluster's barrier ---- */
+
+bool all_have_met(const Block &block, int meetings) {
+    for (const int warp : Members{block.live_warps})
+        for (const int lane : Members{block.warps[warp].alive})
+            if (block.warps[warp].threads[lane].meetings_with_twin < meetings) return false;
+    return true;
+}
+
+constexpr Condition TWINS_MET = {
+    [](const void *subject, int meetings) {
+        const auto *block = (const Block *)subject;
+        return all_have_met(*block, meetings) && all_have_met(*block->twin, meetings);
+    },
+    [](const void *, int meetings) { return text("meeting %d with its twin", meetings); }};
+
 } // namespace
 
 void release_if_complete(Block &block, NamedBarrier &barrier) {
@@ -134,6 +150,19 @@ void mbarrier_arrive(uint32_t barrier, int bytes) {
 }
 
 void mbarrier_arrive_as_warp(uint32_t barrier) { meet(ARRIVE_AS_WARP, ALL_LANES, &barrier); }
+
+void arrive_at_twin(uint32_t barrier) {
+    {
+        const InTwin in_twin;
+        update(barrier, 1, 0);
+    }
+    yield();
+}
+
+void meet_twin() {
+    if (!machine.block->twin) fault("the block has no twin to meet");
+    wait_until(TWINS_MET, machine.block, ++machine.thread->meetings_with_twin);
+}
 
 void deliver_bytes(uint32_t barrier, uint32_t bytes) { update(barrier, 0, -(int64_t)bytes); }
 

@@ -43,7 +43,6 @@ void start(const Load &load, uint32_t alignment, const char *name) {
     check_no_product_reads(load.to, name);
     machine.block->shared.mark_fenced(load.to, true);
     machine.block->loads.push_back(load);
-    yield();
 }
 
 /* One line of a box. Elements outside the tensor are 0. */
@@ -64,6 +63,8 @@ void read_line(const Load &load, int line, uint16_t *elements) {
 
 void finish(const Load &load) {
     uint8_t *to = machine.block->shared.at(load.to, CHUNK_BYTES, "a load");
+    if (load.is_from_twin && !machine.block->twin->live_warps)
+        fault("the twin has exited before a copy from it has ended");
     if (!load.map) memcpy(to, load.from, load.to.bytes);
     for (uint32_t start = 0; load.map && start < load.to.bytes; start += LINE_BYTES) {
         uint16_t elements[BOX_COLUMNS];
@@ -139,12 +140,26 @@ void load_box(uint32_t to, const void *map, int column, int row, int head, int b
     const auto *tiles = (const TileMap *)map;
     const Span span = {to, tiles->box_rows * tiles->box_heads * LINE_BYTES};
     start({span, barrier, nullptr, tiles, column, row, head, batch}, LINE_BYTES, "load_box");
+    yield();
 }
 
 void load_bytes(uint32_t to, const void *from, int bytes, uint32_t barrier) {
     check_global(from, bytes, "load_bytes");
     start({.to = {to, (uint32_t)bytes}, .barrier = barrier, .from = from}, CHUNK_BYTES,
           "load_bytes");
+    yield();
+}
+
+void copy_to_twin(uint32_t to, uint32_t from, int bytes, uint32_t barrier) {
+    const Span source = {from, (uint32_t)bytes};
+    check_readable(source, "copy_to_twin");
+    const uint8_t *data = machine.block->shared.at(source, CHUNK_BYTES, "copy_to_twin");
+    {
+        const InTwin in_twin;
+        start({.to = {to, source.bytes}, .barrier = barrier, .from = data, .is_from_twin = true},
+              CHUNK_BYTES, "copy_to_twin");
+    }
+    yield();
 }
 
 void add_floats(float *to, uint32_t from, int count) {

@@ -65,6 +65,7 @@ struct Thread {
     int value;
 
     int products_started;
+    int meetings_with_twin;
     bool has_unawaited_additions, has_uncommitted_additions;
     std::vector<Chunk> chunks; /* of cp.async, on their way */
 };
@@ -113,13 +114,14 @@ struct TileMap {
     int box_rows, box_heads;
 };
 
-/* A bulk copy to shared memory: of a box if `map` is set, else of bytes. */
+/* A bulk copy to shared memory: of a box if `map` is set, else of bytes, which may be a twin's. */
 struct Load {
     Span to;
     uint32_t barrier;
     const void *from;
     const TileMap *map;
     int column, row, head, batch;
+    bool is_from_twin;
 };
 
 /* A bulk reduction, which first reads shared memory and some time later lands. */
@@ -166,6 +168,7 @@ struct BlockState {
     int spare_registers; /* for one lane */
     bool waited_for_earlier_kernels;
     NamedBarrier barriers[16];
+    Block *twin; /* the other of its cluster */
     std::vector<Load> loads;
     std::vector<Addition> unread_additions;
 };
@@ -191,6 +194,18 @@ extern Machine machine;
 extern std::map<const void *, int64_t> launches_by_kernel;
 
 inline LaneSet bit(int index) { return LaneSet{1} << index; }
+
+/* While it lives, the current block's twin is the current one. */
+class InTwin {
+    Block *own = machine.block;
+
+  public:
+    InTwin() {
+        if (!own->twin || !own->twin->live_warps) fault("the block has no living twin");
+        machine.block = own->twin;
+    }
+    ~InTwin() { machine.block = own; }
+};
 
 /* The indices of a word's set bits, for a range loop. */
 struct Members {

@@ -43,7 +43,7 @@ tfan_status gpu_select(const tfan_device *, gpu_facts *facts) {
     *facts = {.processors = processors,
               .lanes = LANES,
               .capability = IS_AMD ? 0 : capability,
-              .max_cluster = 1,
+              .max_cluster = !IS_AMD && capability == 90 ? 2 : 1,
               .shared_bytes = most_shared_bytes(),
               .dependent_launch = !IS_AMD};
     return success();
@@ -58,7 +58,10 @@ tfan_status gpu_run(const gpu_launch *launch, const tfan_device *) {
                 launch->shared_bytes <= most_shared_bytes(),
             TFAN_RUNTIME, "the GPU cannot launch %lld blocks of %d threads and %d shared bytes",
             (long long)launch->blocks, launch->threads, launch->shared_bytes);
-    REQUIRE(launch->cluster <= 1, TFAN_RUNTIME, "the emulator has no clusters");
+    REQUIRE(launch->cluster <= 1 ||
+                (launch->cluster == 2 && launch->blocks % 2 == 0 && processors > 1),
+            TFAN_RUNTIME, "the emulator cannot run %lld blocks in clusters of %d",
+            (long long)launch->blocks, launch->cluster);
     const std::lock_guard lock(one_launch_at_a_time);
     const BadAddressHandler handler;
     launches_by_kernel[launch->kernel]++;

@@ -87,7 +87,7 @@ void start_block(Block &block) {
             Thread &thread = warp.threads[lane];
             thread.warp = &warp;
             thread.lane = lane;
-            thread.products_started = 0;
+            thread.products_started = thread.meetings_with_twin = 0;
             thread.has_unawaited_additions = thread.has_uncommitted_additions = false;
             thread.chunks.clear();
             thread.fiber.restart(run_thread);
@@ -153,12 +153,24 @@ bool step(Block &block) {
     return true;
 }
 
+/* Twins start together, on processors 2n and 2n + 1. */
+bool start_blocks(size_t processor) {
+    if (blocks_started == machine.launch.blocks) return false;
+    if (machine.launch.cluster <= 1) return start_block(machine.processors[processor]), true;
+    if ((processor | 1) == machine.processors.size()) return false;
+    Block &first = machine.processors[processor & ~1], &second = machine.processors[processor | 1];
+    if (first.live_warps || second.live_warps) return false;
+    start_block(first);
+    start_block(second);
+    first.twin = &second;
+    second.twin = &first;
+    return true;
+}
+
 /* False if the processor has nothing that it can do. */
-bool run_for_a_while(Block &block) {
-    if (!block.live_warps) {
-        if (blocks_started == machine.launch.blocks) return false;
-        start_block(block);
-    }
+bool run_for_a_while(size_t processor) {
+    Block &block = machine.processors[processor];
+    if (!block.live_warps && !start_blocks(processor)) return false;
     machine.block = &block;
     block_index.x = block.index;
     block.shared.make_current();
@@ -176,8 +188,7 @@ void run_blocks() {
     for (bool moved = true; moved;) {
         const size_t count = machine.processors.size(), first = random_below(count);
         moved = false;
-        for (size_t i = 0; i < count && !moved; i++)
-            moved = run_for_a_while(machine.processors[(first + i) % count]);
+        for (size_t i = 0; i < count && !moved; i++) moved = run_for_a_while((first + i) % count);
     }
     machine.block = nullptr;
     for (const Block &block : machine.processors)

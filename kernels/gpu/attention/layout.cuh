@@ -1,8 +1,11 @@
 /* Where the elements of a strip are: one warp's 16 rows of a tensor-core accumulator, held as an
- * array in each lane. Register i of lane l has
+ * array in each lane. Register i of lane l has, with NVIDIA's mma.sync and wgmma,
  *
- *     on NVIDIA (mma.sync and wgmma)  row l / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (l % 4)
- * + i % 2 on AMD (MFMA, transposed)       row l % 16, column 16 * (i / 4) + 4 * (l / 16) + i % 4
+ *     row l / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (l % 4) + i % 2
+ *
+ * and with AMD's MFMA, transposed,
+ *
+ *     row l % 16, column 16 * (i / 4) + 4 * (l / 16) + i % 4
  *
  * Packed in pairs, the registers of 16 columns are a left operand of a following product. */
 #pragma once

@@ -40,15 +40,17 @@ typedef struct {
 } head_division;
 
 /* Prepare writes, for each scratch tile of queries, its lse * log2(e) - log2(gain) and then its row
- * sums (rowsum(dout * out) - dlse) / gain, where the gain is dropout's. It also zeroes dq's
- * fragments and the counters. The main kernel sees only these statistics, never `out`, so it can
- * serve one block of a longer problem. */
+ * sums (rowsum(dout * out) - dlse) / gain, where the gain is dropout's. It also zeroes the
+ * counters, and those of dq's fragments that the main kernel will not. That kernel sees only these
+ * statistics, never `out`, so it can serve one block of a longer problem. */
 typedef struct {
     tfan_attn_tensor out, dout;
     const float *lse, *dlse;
     float *stats;
-    float *dq_fragments;         /* optional */
-    int *dq_turns, *units_taken; /* each optional */
+    float *dq_fragments; /* optional */
+    int zeroed_tiles;    /* of dq; the main kernel zeroes the later ones */
+    int *dq_turns;       /* optional */
+    int *counters, counter_count;
     batch_side queries;
     int heads, query_tiles, dim_v;
     float log2_gain, inverse_gain;
@@ -77,6 +79,9 @@ typedef struct {
     batch_side side;
     int splits, heads, tiles, tile_rows, dim, panels;
     int first_split_tile; /* a head's earlier tiles are in the first set alone */
+    /* Optional: a whole tile t has been written if it is below first_unrounded[t % stewards]. */
+    const int *first_unrounded;
+    int stewards;
     float factor;
 } attn_bwd_finish_args;
 

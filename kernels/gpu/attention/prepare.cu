@@ -54,12 +54,13 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
         stats[stat_place(thread)] = thread < rows.length
                                         ? lse_for_backward(a.lse[first_stat + thread]) - a.log2_gain
                                         : INFINITY;
-    if (a.dq_fragments) {
+    if (a.dq_fragments && tile < a.zeroed_tiles) {
         clear_dq<DIM>(&a, tile);
         if (a.second_set && tile % a.query_tiles >= a.first_twice_summed)
             clear_dq<DIM>(&a, a.second_set + tile);
     }
-    if (a.units_taken && tile == 0 && thread == 0) *a.units_taken = 0;
+    if (tile == 0)
+        for (int i = thread; i < a.counter_count; i += PASS_THREADS) a.counters[i] = 0;
 
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {

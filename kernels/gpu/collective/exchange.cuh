@@ -53,7 +53,7 @@ DEVICE_FN void wait_for_flag(const exchange_plan &plan, int peer, const uint64_t
     }
 }
 
-/* Says that this block has sent its rows of the shot, and waits until its twins have. */
+/* Says that this block has sent its rows of the shot, and waits until its peers have. */
 DEVICE_FN void finish_shot(const exchange_plan &plan, uint64_t shot) {
     static_assert((int)TFAN_MAX_PEERS <= (int)LANES, "a lane of the first wave serves each peer");
     const int peer = (int)threadIdx.x;

@@ -1,5 +1,5 @@
 /* What the launcher and the kernels over peer memory agree on. A block takes one row at a time, and
- * row r belongs to block r % blocks on every rank, so a block waits only for its twins. */
+ * row r belongs to block r % blocks on every rank, so a block waits only for its peers. */
 #pragma once
 
 #include "collective.h"

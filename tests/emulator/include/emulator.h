@@ -59,6 +59,8 @@ void mbarrier_init(uint32_t barrier, int arrivals);
 void mbarrier_arrive(uint32_t barrier, int bytes);
 void mbarrier_arrive_as_warp(uint32_t barrier);
 void mbarrier_wait(uint32_t barrier, uint32_t parity);
+void meet_twin();
+void arrive_at_twin(uint32_t barrier);
 
 /* ---- shared_memory.cpp ---- */
 
@@ -72,6 +74,7 @@ void check_box(const void *map, int column);
 void load_box(uint32_t to, const void *map, int column, int row, int head, int batch,
               uint32_t barrier);
 void load_bytes(uint32_t to, const void *from, int bytes, uint32_t barrier);
+void copy_to_twin(uint32_t to, uint32_t from, int bytes, uint32_t barrier);
 void add_floats(float *to, uint32_t from, int count);
 void commit_additions();
 void wait_for_additions(bool landed);

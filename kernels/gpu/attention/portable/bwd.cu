@@ -6,19 +6,26 @@
  *     S = Q K^T      P = 2^(S * scale_log2 - lse)      dV += P^T dO
  *     dP = dO V^T    dS = P * (dP - row sum)           dK += dS^T Q      dQ += dS K
  *
- * dQ goes to fp32 scratch, while the next Q and dO load. dK and dQ get their factor `scale` when
- * they are written. */
+ * dQ goes to fp32 scratch. The next Q and dO load during a whole step where there is room for two
+ * BUFFERS, and otherwise during dQ. dK and dQ get their factor `scale` when they are written. */
 #include "gpu/attention/marks.cuh"
 #include "scores.cuh"
 #include "tiles.cuh"
 #include "work.cuh"
 
-template <int DIM_, int QUERY_TILE_, int KEY_TILE_, int WARPS_, bool GENERAL_> struct bwd_tiles {
-    static constexpr int DIM = DIM_, QUERY_TILE = QUERY_TILE_, KEY_TILE = KEY_TILE_, WARPS = WARPS_,
-                         THREADS = WARPS * LANES;
-    static constexpr bool GENERAL = GENERAL_;
-    shared_tile<KEY_TILE, DIM> k, v; /* and at the end their gradients */
+template <int DIM, int QUERY_TILE> struct query_buffer {
     shared_tile<QUERY_TILE, DIM> q, dout;
+    float stats[2][QUERY_TILE]; /* the lse, and the row sums */
+};
+
+template <int DIM_, int QUERY_TILE_, int KEY_TILE_, int WARPS_, int BUFFERS_, bool GENERAL_>
+struct bwd_tiles {
+    static constexpr int DIM = DIM_, QUERY_TILE = QUERY_TILE_, KEY_TILE = KEY_TILE_, WARPS = WARPS_,
+                         THREADS = WARPS * LANES, BUFFERS = BUFFERS_;
+    static constexpr bool GENERAL = GENERAL_;
+    using Queries = query_buffer<DIM, QUERY_TILE>;
+    shared_tile<KEY_TILE, DIM> k, v; /* and at the end their gradients */
+    Queries queries[BUFFERS];
     shared_tile<QUERY_TILE, KEY_TILE> p, ds;
     block_work work; /* here, since the sums leave no registers for it */
 };
@@ -36,6 +43,49 @@ DEVICE_FN int64_t scratch_row(const portable_bwd_args *a, const block_work *work
                            first_scratch_tile(&a->problem.batch.queries, ROWS, work->sequence.index,
                                               work->sequence.queries.start);
     return (int64_t)first_tile * ROWS + step.tile * Tiles::QUERY_TILE;
+}
+
+template <typename Tiles> struct query_copy {
+    tile_copy<Tiles::THREADS, shared_tile<Tiles::QUERY_TILE, Tiles::DIM>> q, dout;
+    chunk_in_flight stats; /* each of the first threads takes four */
+};
+
+template <typename Tiles>
+DEVICE_FN void start_queries(query_copy<Tiles> *copy, typename Tiles::Queries *to,
+                             const portable_bwd_args *a, const block_work *work, query_step step) {
+    constexpr int ROWS = Tiles::QUERY_TILE, STAT_ROWS = BWD_QUERY_TILE(Tiles::DIM);
+    const portable_problem *p = &a->problem;
+    const attn_span &queries = work->sequence.queries;
+    start_copy(&copy->q, &to->q,
+               real_rows(&p->q, work, queries, step.tile * ROWS, step.head, p->dim));
+    start_copy(&copy->dout, &to->dout,
+               real_rows(&a->dout, work, queries, step.tile * ROWS, step.head, p->dim_v));
+    const unsigned stat = 4 * fresh_thread_index(), kind = stat / ROWS, place = stat % ROWS;
+    const uint64_t row = scratch_row<Tiles>(a, work, step);
+    const float *stats = a->stats + 2 * row - row % STAT_ROWS + (kind * STAT_ROWS + place);
+    if (kind < 2)
+        start_chunk(&copy->stats, (uint16_t *)&to->stats[kind][place], (const uint16_t *)stats,
+                    true);
+}
+
+template <typename Tiles>
+DEVICE_FN void finish_queries(const query_copy<Tiles> *copy, typename Tiles::Queries *to) {
+    const unsigned stat = 4 * threadIdx.x, kind = stat / Tiles::QUERY_TILE;
+    if (kind < 2) land_chunk(&copy->stats, (uint16_t *)&to->stats[kind][stat % Tiles::QUERY_TILE]);
+    finish_copy(&copy->q, &to->q);
+    finish_copy(&copy->dout, &to->dout);
+}
+
+/* The statistics of the lane's rows of a patch. */
+template <typename Patch>
+DEVICE_FN void read_stats(float (&to)[Patch::STRIPS][LANE_ROWS], const float *stats,
+                          const Patch &of) {
+    const float *first = stats + first_row(of) + stat_place(thread_row());
+#pragma unroll
+    for (int strip = 0; strip < Patch::STRIPS; strip++)
+#pragma unroll
+        for (int row = 0; row < LANE_ROWS; row++)
+            to[strip][row] = first[16 * strip + stat_place(8 * row)];
 }
 
 /* Deterministic calls add one row of warps at a time, since they can share elements. */
@@ -59,11 +109,10 @@ DEVICE_FN void add_patch_to_dbias(const portable_bwd_args *a, const Scores &ds, 
 /* Leaves P, after dropout, and dS in their tiles. The statistics have put dropout's gain into P and
  * taken it out of the row sums. Queries past the sequence's end have an lse of +inf. */
 template <tfan_dtype T, typename Tiles>
-DEVICE_FN void compute_ds(const portable_bwd_args *a, Tiles *s, const block_work *work,
-                          query_step step, bool reads_mask) {
+DEVICE_FN void compute_ds(const portable_bwd_args *a, Tiles *s, const typename Tiles::Queries *from,
+                          const block_work *work, query_step step, bool reads_mask) {
     using Scores = patch<Tiles::QUERY_TILE, Tiles::KEY_TILE, Tiles::WARPS>;
-    constexpr int STRIPS = Scores::STRIPS, COUNT = Scores::COUNT,
-                  STAT_ROWS = BWD_QUERY_TILE(Tiles::DIM);
+    constexpr int STRIPS = Scores::STRIPS, COUNT = Scores::COUNT;
     constexpr bool GENERAL = Tiles::GENERAL;
     const attn_options *options = &a->problem.options;
     Scores p = {}, ds = {};
@@ -73,22 +122,25 @@ DEVICE_FN void compute_ds(const portable_bwd_args *a, Tiles *s, const block_work
                                work->tile * Tiles::KEY_TILE + first_column(p),
                                work->band.seq_q,
                                work->band.seq_k};
-    const uint64_t row = scratch_row<Tiles>(a, work, step);
-    const float *stats =
-        a->stats + 2 * row - row % STAT_ROWS + (first_row(p) + stat_place(thread_row()));
-    float lse[STRIPS * LANE_ROWS], row_sums[STRIPS * LANE_ROWS];
-#pragma unroll
-    for (int i = 0; i < STRIPS * LANE_ROWS; i++) {
-        const int place = i / LANE_ROWS * 16 + stat_place(i % LANE_ROWS * 8);
-        lse[i] = stats[place];
-        row_sums[i] = stats[STAT_ROWS + place];
-    }
-
-    add_product<T, false, false>(p, &s->q, &s->k);
+    add_product<T, false, false>(p, &from->q, &s->k);
     uint32_t cap_derivatives[STRIPS][COUNT / 2];
     const float factor =
         adjust_scores<GENERAL>(p, &a->problem, work->band, block, reads_mask, cap_derivatives);
-    add_product<T, false, false>(ds, &s->dout, &s->v);
+    float lse[STRIPS][LANE_ROWS], row_sums[STRIPS][LANE_ROWS];
+    read_stats(lse, from->stats[0], p);
+    /* The exponentials are spread over dP's steps, so that the tensor cores do not wait for them.
+     */
+    add_product<T, false, false>(ds, &from->dout, &s->v, [&](int part, int parts) {
+#pragma unroll
+        for (int n = 0; n < STRIPS * COUNT; n += 2) {
+            if (n * parts / (STRIPS * COUNT) != part) continue;
+            const int strip = n / COUNT, i = n % COUNT;
+            float *pair = &p.strips[strip][i];
+            pair[0] = fast_exp2(fmaf(pair[0], factor, -lse[strip][register_half(i)]));
+            pair[1] = fast_exp2(fmaf(pair[1], factor, -lse[strip][register_half(i)]));
+        }
+    });
+    read_stats(row_sums, from->stats[1], p);
 
     const bool drops = GENERAL && options->seeds;
     score_block own = block;
@@ -97,11 +149,9 @@ DEVICE_FN void compute_ds(const portable_bwd_args *a, Tiles *s, const block_work
         const uint64_t kept = drops ? draw_kept<COUNT>(options, own) : 0;
         if (drops) drop(ds.strips[strip], kept);
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            const int stat = strip * LANE_ROWS + register_half(i);
-            p.strips[strip][i] = fast_exp2(fmaf(p.strips[strip][i], factor, -lse[stat]));
-            ds.strips[strip][i] = p.strips[strip][i] * (ds.strips[strip][i] - row_sums[stat]);
-        }
+        for (int i = 0; i < COUNT; i++)
+            ds.strips[strip][i] =
+                p.strips[strip][i] * (ds.strips[strip][i] - row_sums[strip][register_half(i)]);
         if (drops) drop(p.strips[strip], kept);
     }
     stage<T>(&s->p, p);
@@ -125,12 +175,11 @@ DEVICE_FN void add_dq(const portable_bwd_args *a, Tiles *s, const block_work *wo
     patch<Tiles::QUERY_TILE, Tiles::DIM, Tiles::WARPS> dq = {};
     add_product<T, false, true>(dq, &s->ds, &s->k);
     const int64_t row = scratch_row<Tiles>(a, work, step);
-    /* NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): it is used only with turns. */
-    int *counter = a->dq_turns + row / Tiles::QUERY_TILE;
+    const int64_t tile = row / Tiles::QUERY_TILE;
     if (a->dq_turns) {
         const int turn = work->tile - band_key_begin(work->band, step.tile * Tiles::QUERY_TILE) /
                                           Tiles::KEY_TILE;
-        while (threadIdx.x == 0 && atomicAdd(counter, 0) < turn) continue;
+        while (threadIdx.x == 0 && atomicAdd(&a->dq_turns[tile], 0) < turn) continue;
         __threadfence();
         __syncthreads();
     }
@@ -139,7 +188,7 @@ DEVICE_FN void add_dq(const portable_bwd_args *a, Tiles *s, const block_work *wo
     if (a->dq_turns) {
         __threadfence();
         __syncthreads();
-        if (threadIdx.x == 0) atomicAdd(counter, 1);
+        if (threadIdx.x == 0) atomicAdd(&a->dq_turns[tile], 1);
     }
 }
 
@@ -177,7 +226,7 @@ DEVICE_FN void take_key_tile(const portable_bwd_args *a, Tiles *s, const block_w
     const portable_problem *p = &a->problem;
     const int key = work->tile * KEY_TILE, kv_head = work->head / a->division.splits;
     const int first_head = work->head * a->division.heads_per_split;
-    const attn_span &queries = work->sequence.queries, &keys = work->sequence.keys;
+    const attn_span &keys = work->sequence.keys;
     const mark_word *marks =
         Tiles::GENERAL ? mark_line(&p->marks, work->sequence.index, work->head, work->tile) : NULL;
     /* Turns count on every tile in the band, so then none is skipped. */
@@ -187,52 +236,60 @@ DEVICE_FN void take_key_tile(const portable_bwd_args *a, Tiles *s, const block_w
                                                    : -1,
                        first_head};
 
-    tile_copy<Tiles::THREADS, decltype(s->q)> q_copy, dout_copy;
-    const auto start_queries = [&](query_step of) {
-        start_copy(&q_copy, &s->q,
-                   real_rows(&p->q, work, queries, of.tile * QUERY_TILE, of.head, p->dim));
-        start_copy(&dout_copy, &s->dout,
-                   real_rows(&a->dout, work, queries, of.tile * QUERY_TILE, of.head, p->dim_v));
-    };
+    query_copy<Tiles> copy;
     if (step.tile >= 0) {
         tile_copy<Tiles::THREADS, decltype(s->k)> k_copy, v_copy;
         start_copy(&k_copy, &s->k, real_rows(&p->k, work, keys, key, kv_head, p->dim));
         start_copy(&v_copy, &s->v, real_rows(&p->v, work, keys, key, kv_head, p->dim_v));
-        start_queries(step);
+        start_queries(&copy, &s->queries[0], a, work, step);
         finish_copy(&k_copy, &s->k);
         finish_copy(&v_copy, &s->v);
     }
 
+    /* A query tile goes through all its heads before the next. */
+    const auto step_after = [&](query_step last) {
+        return last.head + 1 < first_head + a->division.heads_per_split
+                   ? query_step{last.tile, last.head + 1}
+                   : query_step{last_shown_tile(skips, range.first, last.tile - 1), first_head};
+    };
+    const auto start_next = [&](int buffer) {
+        const query_step next = step_after(step);
+        if (next.tile >= 0) start_queries(&copy, &s->queries[buffer], a, work, next);
+    };
+    constexpr bool HAS_SPARE = Tiles::BUFFERS == 2;
     patch<KEY_TILE, Tiles::DIM, Tiles::WARPS> dk = {}, dv = {};
 #pragma unroll 1
-    while (step.tile >= 0) {
-        finish_copy(&q_copy, &s->q);
-        finish_copy(&dout_copy, &s->dout);
+    for (int buffer = 0; step.tile >= 0; step = step_after(step), buffer ^= HAS_SPARE) {
+        typename Tiles::Queries *queries = &s->queries[buffer];
+        finish_queries(&copy, queries);
         __syncthreads();
-        compute_ds<T>(a, s, work, step, tile_is_holed(marks, step.tile));
+        /* Warps w and w + 4 share a tensor core. In opposite orders, one has products for it while
+         * the other starts copies or adds to dQ. */
+        const bool is_second = Tiles::WARPS == 8 && uniform(warp_index()) >= 4;
+        if (HAS_SPARE && !is_second) start_next(buffer ^ 1);
+        compute_ds<T>(a, s, queries, work, step, tile_is_holed(marks, step.tile));
+        if (HAS_SPARE && is_second) start_next(buffer ^ 1);
         __syncthreads();
-        if (a->dv.tensor.data) add_product<T, true, true>(dv, &s->p, &s->dout);
-        if (a->dk.tensor.data) add_product<T, true, true>(dk, &s->ds, &s->q);
-        __syncthreads();
-
-        /* A query tile goes through all its heads before the next. */
-        const query_step next =
-            step.head + 1 < first_head + a->division.heads_per_split
-                ? query_step{step.tile, step.head + 1}
-                : query_step{last_shown_tile(skips, range.first, step.tile - 1), first_head};
-        if (next.tile >= 0) start_queries(next);
-        if (a->dq_fragments) add_dq<T>(a, s, work, step);
-        step = next;
+        const bool dq_first = HAS_SPARE && !a->dq_turns && is_second;
+        if (dq_first && a->dq_fragments) add_dq<T>(a, s, work, step);
+        if (a->dv.tensor.data) add_product<T, true, true>(dv, &s->p, &queries->dout);
+        if (a->dk.tensor.data) add_product<T, true, true>(dk, &s->ds, &queries->q);
+        if (!HAS_SPARE) {
+            __syncthreads();
+            start_next(0);
+        }
+        if (!dq_first && a->dq_fragments) add_dq<T>(a, s, work, step);
     }
     __syncthreads();
     store_key_gradient<T, Tiles>(a, work, &a->dk, dk, &s->k);
     store_key_gradient<T, Tiles>(a, work, &a->dv, dv, &s->v);
 }
 
-template <tfan_dtype T, int DIM, int QUERY_TILE, int KEY_TILE, int WARPS, bool GENERAL>
+template <tfan_dtype T, int DIM, int QUERY_TILE, int KEY_TILE, int WARPS, int BUFFERS, bool GENERAL>
 static __global__ void __launch_bounds__(WARPS *LANES) portable_bwd(
     KERNEL_ARGS(portable_bwd_args) a) {
-    auto *s = (bwd_tiles<DIM, QUERY_TILE, KEY_TILE, WARPS, GENERAL> *)block_shared_memory();
+    auto *s =
+        (bwd_tiles<DIM, QUERY_TILE, KEY_TILE, WARPS, BUFFERS, GENERAL> *)block_shared_memory();
     const head_division *division = &a.division;
     unsigned block = blockIdx.x;
     if (a.dq_turns) {
@@ -256,31 +313,37 @@ static __global__ void __launch_bounds__(WARPS *LANES) portable_bwd(
     }
 }
 
-#define VARIANT(T, DIM, QUERY_TILE, KEY_TILE, WARPS, KIND)                                         \
+#define VARIANT(T, DIM, QUERY_TILE, KEY_TILE, WARPS, BUFFERS, KIND)                                \
     {T,                                                                                            \
      DIM,                                                                                          \
      KIND,                                                                                         \
      QUERY_TILE,                                                                                   \
      KEY_TILE,                                                                                     \
      (WARPS) * LANES,                                                                              \
-     sizeof(bwd_tiles<DIM, QUERY_TILE, KEY_TILE, WARPS, false>),                                   \
-     (const void *)portable_bwd<T, DIM, QUERY_TILE, KEY_TILE, WARPS, (KIND) == KIND_GENERAL>}
+     sizeof(bwd_tiles<DIM, QUERY_TILE, KEY_TILE, WARPS, BUFFERS, false>),                          \
+     (const void *)                                                                                \
+         portable_bwd<T, DIM, QUERY_TILE, KEY_TILE, WARPS, BUFFERS, (KIND) == KIND_GENERAL>}
 
-/* AMD's fit in 64 KB. Of NVIDIA's, all but two fit in 99 KB. */
+/* AMD's fit in 64 KB. Of NVIDIA's, each head dim has one that fits in 99 KB. */
 // clang-format off
 #ifdef __HIPCC__
 #define VARIANTS(T, KIND) \
-    VARIANT(T, 64, 64, 64, 4, KIND), VARIANT(T, 128, 32, 64, 4, KIND), VARIANT(T, 256, 16, 32, 2, KIND)
+    VARIANT(T, 64, 64, 64, 4, 1, KIND), \
+    VARIANT(T, 128, 32, 64, 4, 1, KIND), \
+    VARIANT(T, 256, 16, 32, 2, 1, KIND)
 #define ALL_VARIANTS(T) VARIANTS(T, KIND_PLAIN), VARIANTS(T, KIND_GENERAL)
 #else
 #define ALL_VARIANTS(T) \
-    VARIANT(T, 64, 32, 128, 4, KIND_PLAIN), \
-    VARIANT(T, 128, 64, 64, 4, KIND_PLAIN), \
-    VARIANT(T, 128, 64, 128, 8, KIND_PLAIN), \
-    VARIANT(T, 256, 64, 64, 8, KIND_PLAIN), \
-    VARIANT(T, 64, 64, 64, 4, KIND_GENERAL), \
-    VARIANT(T, 128, 32, 64, 4, KIND_GENERAL), \
-    VARIANT(T, 256, 32, 32, 4, KIND_GENERAL)
+    VARIANT(T, 64, 128, 128, 8, 2, KIND_PLAIN), \
+    VARIANT(T, 64, 32, 128, 4, 2, KIND_PLAIN), \
+    VARIANT(T, 128, 64, 128, 8, 2, KIND_PLAIN), \
+    VARIANT(T, 128, 64, 64, 4, 1, KIND_PLAIN), \
+    VARIANT(T, 128, 64, 128, 8, 1, KIND_PLAIN), \
+    VARIANT(T, 256, 64, 64, 8, 2, KIND_PLAIN), \
+    VARIANT(T, 256, 64, 64, 8, 1, KIND_PLAIN), \
+    VARIANT(T, 64, 64, 64, 4, 1, KIND_GENERAL), \
+    VARIANT(T, 128, 32, 64, 4, 1, KIND_GENERAL), \
+    VARIANT(T, 256, 32, 32, 4, 1, KIND_GENERAL)
 #endif
 // clang-format on
 

@@ -121,18 +121,28 @@ DEVICE_FN void add_step(Patch &sums, const uint32_t (&left)[Patch::STRIPS][SQUAR
     }
 }
 
-/* The warp's patch of left . transpose(right), where a TURNED tile counts as its transpose. */
+/* The warp's patch of left . transpose(right), where a TURNED tile counts as its transpose. Each
+ * step along the depth calls beside(step, steps). */
 template <tfan_dtype T, bool LEFT_TURNED, bool RIGHT_TURNED, typename Patch, typename Left,
-          typename Right>
-DEVICE_FN void add_product(Patch &sums, const Left *left, const Right *right) {
+          typename Right, typename Beside>
+DEVICE_FN void add_product(Patch &sums, const Left *left, const Right *right, Beside beside) {
+    constexpr int STEPS = (LEFT_TURNED ? Left::ROWS : Left::COLUMNS) / 16;
 #pragma unroll
-    for (int depth = 0; depth < (LEFT_TURNED ? Left::ROWS : Left::COLUMNS); depth += 16) {
+    for (int step = 0; step < STEPS; step++) {
         uint32_t pairs[Patch::STRIPS][SQUARE_PAIRS];
 #pragma unroll
         for (int strip = 0; strip < Patch::STRIPS; strip++)
-            load_square<LEFT, LEFT_TURNED>(pairs[strip], left, first_row(sums) + 16 * strip, depth);
-        add_step<T, RIGHT_TURNED>(sums, pairs, right, depth);
+            load_square<LEFT, LEFT_TURNED>(pairs[strip], left, first_row(sums) + 16 * strip,
+                                           16 * step);
+        add_step<T, RIGHT_TURNED>(sums, pairs, right, 16 * step);
+        beside(step, STEPS);
     }
+}
+
+template <tfan_dtype T, bool LEFT_TURNED, bool RIGHT_TURNED, typename Patch, typename Left,
+          typename Right>
+DEVICE_FN void add_product(Patch &sums, const Left *left, const Right *right) {
+    add_product<T, LEFT_TURNED, RIGHT_TURNED>(sums, left, right, [](int, int) {});
 }
 
 /* Rounds the patch, times `factor`, into its place in a tile. */

@@ -1,4 +1,4 @@
-/* Attention backward on sm_90: the main kernel, between prepare and finish (bwd_passes.cu).
+/* Attention backward on sm_90: the main kernel, between prepare and finish (passes.h).
  *
  * A persistent block holds one tile of K and V and streams past it the Q and dO tiles of every
  * query head that uses them. Each of two consumer warpgroups owns 64 keys and works on transposed
@@ -15,22 +15,29 @@
  * (fp8_bank.cuh).
  *
  * The consumers go through these products together (bwd_by_keys.cuh) or in turns
- * (bwd_in_turns.cuh). At head dim 256 they divide the products instead of the keys
- * (bwd_by_roles.cuh). */
+ * (bwd_in_turns.cuh, and bwd_wide_turns.cuh at head dim 192). At head dim 256 they divide the
+ * products instead of the keys (bwd_by_roles.cuh), and two blocks can share dQ (bwd_as_twins.cuh).
+ */
 #pragma once
 
+#include "bwd_as_twins.cuh"
 #include "bwd_by_keys.cuh"
 #include "bwd_by_roles.cuh"
 #include "bwd_in_turns.cuh"
 #include "bwd_producer.cuh"
+#include "bwd_wide_turns.cuh"
 
 template <tfan_dtype T, BWD_TEMPLATE>
 DEVICE_FN void take_tile(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
                          const bwd_work *work, int steps) {
+    const bool wants_all = a->dq_fragments && a->dk.tensor.data && a->dv.tensor.data;
     if constexpr (BWD_SHARED::IN_TURNS)
-        if (a->dq_fragments && a->dk.tensor.data && a->dv.tensor.data)
-            return take_tile_in_turns<T>(a, s, c, work, steps);
-    if constexpr (DIM == 256)
+        if (wants_all) return take_tile_in_turns<T>(a, s, c, work, steps);
+    if constexpr (DIM == 192)
+        if (wants_all && steps > 0) return take_tile_in_wide_turns<T>(a, s, c, work, steps);
+    if constexpr (KIND == KIND_TWINS)
+        take_tile_as_twins<T>(a, s, c, work, steps);
+    else if constexpr (DIM == 256)
         take_tile_by_roles<T>(a, s, c, work, steps);
     else
         take_tile_by_keys<T>(a, s, c, work, steps);
@@ -41,33 +48,49 @@ DEVICE_FN void consume(const attn_bwd_args *a, BWD_SHARED *s, int warp) {
     bwd_consumer c = {};
     c.warp = warp;
     c.warp_row = (DIM == 256 ? warp % PARTNER_DISTANCE : warp) * FRAGMENT_ROWS;
-    if (BWD_SHARED::IN_TURNS && warp >= 4) end_turn(turn_of<2>(1));
+    if (BWD_SHARED::TAKES_TURNS && warp >= 4) end_turn(turn_of<2>(1));
     for (unsigned number = 0;; number++) {
         ring_wait_full(&s->key_ring, {0, number % 2});
         const bwd_work *work = &s->work[number % 4];
         const int steps = uniform(work->steps);
         if (steps < 0) break;
         take_tile<T>(a, s, &c, work, steps);
+        if (DQ_ROUNDS(DIM) == 2 && has_steward(a, s)) {
+            __syncwarp();
+            if (elected_lane()) pass_turn(&a->upkeep.summed[head_of(a, work)]);
+            __syncwarp();
+        }
     }
-    if (BWD_SHARED::IN_TURNS && warp < 4) begin_turn(turn_of<2>(0));
-    end_dq(a, s, warp, dq_round<DIM>(c.ds_at, 0));
+    if (BWD_SHARED::TAKES_TURNS && warp < 4) begin_turn(turn_of<2>(0));
+    if constexpr (KIND == KIND_TWINS)
+        meet_twin(); /* a block must outlive the copies from it and the arrivals at it */
+    else
+        end_dq(a, s, warp, dq_round<DIM>(c.ds_at, 0));
+}
+
+template <BWD_TEMPLATE> DEVICE_FN void init_shared(BWD_SHARED *s) {
+    constexpr int ALL = CONSUMER_WARPS * WARP_ARRIVALS, BLOCKS = BWD_SHARED::BLOCKS;
+    ring_init(&s->key_ring, ALL, BLOCKS);
+    ring_init(&s->query_ring, ALL);
+    ring_init(&s->dout_ring, ALL);
+    ring_init(&s->dq_ring, 1, BWD_SHARED::WARPS_PER_ADDER * WARP_ARRIVALS);
+    ring_init(&s->ds_ring, BLOCKS * ALL, KIND == KIND_TWINS ? CONSUMER_WARPS / 2 : ALL);
+    trimmer_init(&s->trim);
+    s->steward.is_ending = false;
+    if (KIND == KIND_TWINS) {
+        ring_init(&s->weights_ring, ALL / 2);
+        ring_init(&s->mailbox.sent, 1);
+        s->mailbox.lap = 0;
+    }
+    mbarrier_init_fence();
 }
 
 template <tfan_dtype T, BWD_TEMPLATE>
 static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(attn_bwd_args) a) {
     auto *s = (BWD_SHARED *)block_shared_memory();
     static_assert(sizeof *s <= 227 * 1024, "the tiles exceed shared memory");
-    if (threadIdx.x == 0) {
-        ring_init(&s->key_ring, CONSUMER_WARPS);
-        ring_init(&s->query_ring, CONSUMER_WARPS);
-        ring_init(&s->dout_ring, CONSUMER_WARPS);
-        ring_init(&s->dq_ring, 1, BWD_SHARED::WARPS_PER_ADDER);
-        mbarrier_init(&s->ds_full[0], CONSUMER_WARPS);
-        mbarrier_init(&s->ds_full[1], CONSUMER_WARPS);
-        trimmer_init(&s->trim);
-        mbarrier_init_fence();
-    }
-    __syncthreads();
+    if (threadIdx.x == 0) init_shared(s);
+    KIND == KIND_TWINS ? meet_twin() : __syncthreads();
     wait_for_earlier_kernels();
 
     const int warp = uniform((int)threadIdx.x / LANES);
@@ -75,7 +98,9 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
         give_up_registers<BWD_SHARED::PRODUCER_REGISTERS>();
         if (warp == 0 && elected_lane()) produce(&a, s);
         if (warp == 1 && is_ragged(&a.batch)) trim_tiles(&s->trim);
-        if (warp >= 2 && a.dq_fragments && uses_adders<DIM>(&a) && elected_lane())
+        if (warp == 1 && has_steward(&a, s)) keep_dq<T, DIM, KIND>(&a, &s->steward);
+        if (warp >= 2 && KIND != KIND_TWINS && a.dq_fragments && uses_adders<DIM>(&a) &&
+            elected_lane())
             add_dq(&a, s, warp - 2);
     } else {
         claim_registers<(504 - BWD_SHARED::PRODUCER_REGISTERS) / 2>();
@@ -88,7 +113,7 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
      DIM,                                                                                          \
      KIND,                                                                                         \
      BWD_QUERY_TILE(DIM),                                                                          \
-     BWD_KEY_TILE(DIM),                                                                            \
+     bwd_shared<DIM, KIND>::ALL_KEYS,                                                              \
      3 * WARPGROUP,                                                                                \
      sizeof(bwd_shared<DIM, KIND>),                                                                \
      (const void *)attn_bwd<T, DIM, KIND>}

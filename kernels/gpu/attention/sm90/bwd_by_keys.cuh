@@ -42,7 +42,7 @@ DEVICE_FN void compute_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consu
 template <tfan_dtype T, BWD_TEMPLATE, int PAIRS>
 DEVICE_FN void compute_dv_and_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
                                  const bwd_work *work, float (&dv)[VALUE_DIM(DIM) / 2],
-                                 uint32_t (&ds_pairs)[PAIRS]) {
+                                 uint32_t (&ds_pairs)[PAIRS], bool wants_dv) {
     static_assert(KIND != KIND_GENERAL, "it takes no options");
     const int stage = c->query_at.slot;
     float p[2 * PAIRS], ds[2 * PAIRS];
@@ -59,9 +59,11 @@ DEVICE_FN void compute_dv_and_ds(const attn_bwd_args *a, BWD_SHARED *s, const bw
 
     pin(p_pairs);
     pin(dv);
+    /* Passes at once, but keeps ptxas from starting dP sooner, which would spill. */
+    ring_wait_full(&s->query_ring, c->query_at);
     wgmma_fence();
     start_scores<T, true>(ds, s, c);
-    if (a->dv.tensor.data) start_key_gradient<T>(dv, p_pairs, dout_buffer(s, stage));
+    if (wants_dv) start_key_gradient<T>(dv, p_pairs, dout_buffer(s, stage));
     wgmma_wait<0>();
     pin(ds);
     pin(p_pairs);
@@ -83,7 +85,7 @@ DEVICE_FN void step_by_keys(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer 
     uint32_t p_pairs[PAIRS], ds_pairs[PAIRS];
     ring_wait_full(&s->query_ring, c->query_at);
     if constexpr (DIM == 192)
-        compute_dv_and_ds<T>(a, s, c, work, dv, ds_pairs);
+        compute_dv_and_ds<T>(a, s, c, work, dv, ds_pairs, a->dv.tensor.data);
     else
         compute_ds<T>(a, s, c, work, p_pairs, ds_pairs);
     pin(dv);
@@ -96,7 +98,7 @@ DEVICE_FN void step_by_keys(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer 
     pin(ds_pairs);
     pin(dv);
     pin(dk);
-    if (DQ_ROUNDS(DIM) == 2 && a->dq_fragments) compute_dq<T>(a, s, c, 1);
+    if (DQ_ROUNDS(DIM) == 2 && a->dq_fragments) compute_dq<T>(a, s, c->warp, this_step(c), 1);
     end_step(a, s, c);
 }
 

@@ -38,13 +38,13 @@ DEVICE_FN void step_for_dv(const attn_bwd_args *a, BWD_SHARED *s, const bwd_cons
     pin(pairs);
     pin(dv);
     if (a->dv.tensor.data) start_key_gradient<T>(dv, pairs, dout_buffer(s, 0));
-    warp_arrive(&s->ds_full[c->ds_at.slot]);
+    warp_arrive(&s->ds_ring.full[c->ds_at.slot]);
     wgmma_wait<0>();
     pin(pairs);
     pin(dv);
     ring_release(&s->dout_ring, dout_position(c->query_at));
-    mbarrier_wait(&s->ds_full[c->ds_at.slot], c->ds_at.lap);
-    if (a->dq_fragments) compute_dq<T>(a, s, c, 0);
+    ring_wait_full(&s->ds_ring, c->ds_at);
+    if (a->dq_fragments) compute_dq<T>(a, s, c->warp, this_step(c), 0);
 }
 
 template <tfan_dtype T, BWD_TEMPLATE>
@@ -88,7 +88,7 @@ DEVICE_FN void take_tile_by_roles(const attn_bwd_args *a, BWD_SHARED *s, bwd_con
             step_for_dv<T>(a, s, c, work, sums);
         else
             step_for_dk<T>(a, s, c, work, sums);
-        if (a->dq_fragments) compute_dq<T>(a, s, c, 1);
+        if (a->dq_fragments) compute_dq<T>(a, s, c->warp, this_step(c), 1);
         end_step(a, s, c);
     }
     ring_release(&s->key_ring, {});

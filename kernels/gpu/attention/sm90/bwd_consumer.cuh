@@ -143,14 +143,14 @@ DEVICE_FN void adjust_scores(float (&scores)[COUNT], const attn_bwd_args *a, BWD
 }
 
 /* FP8 and 16-bit products disagree by about 2^-13 of a score. Where the passes use different ones,
- * a huge score could exceed its lse by enough to overflow P. */
+ * a huge score could exceed its lse by enough to overflow P. Twins serve such calls too. */
 template <variant_kind KIND, int COUNT>
 DEVICE_FN void exponentiate(float (&scores)[COUNT], const float (&lse)[COUNT],
                             const step_facts<COUNT> *facts) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
         scores[i] = fast_exp2(fmaf(scores[i], facts->score_factor, -lse[i]));
-        if (KIND == KIND_FP8) scores[i] = at_most_one(scores[i]);
+        if (KIND == KIND_FP8 || KIND == KIND_TWINS) scores[i] = at_most_one(scores[i]);
     }
     pin(scores);
 }
@@ -217,7 +217,7 @@ DEVICE_FN void stage_ds(BWD_SHARED *s, const bwd_consumer *c, const uint32_t (&p
 /* Goes after a proxy fence. */
 template <BWD_TEMPLATE> DEVICE_FN void publish_ds(BWD_SHARED *s, const bwd_consumer *c) {
     __syncwarp();
-    warp_arrive(&s->ds_full[c->ds_at.slot]);
+    warp_arrive(&s->ds_ring.full[c->ds_at.slot]);
 }
 
 /* Returns when all of dS has been staged. */
@@ -226,7 +226,7 @@ DEVICE_FN void exchange_ds(BWD_SHARED *s, const bwd_consumer *c, const uint32_t 
     stage_ds(s, c, pairs);
     async_proxy_fence();
     publish_ds(s, c);
-    mbarrier_wait(&s->ds_full[c->ds_at.slot], c->ds_at.lap);
+    ring_wait_full(&s->ds_ring, c->ds_at);
 }
 
 template <tfan_dtype T, BWD_TEMPLATE>
@@ -239,27 +239,45 @@ DEVICE_FN void start_dq(float (&dq)[32], BWD_SHARED *s, int warp, ring_position 
     wgmma_commit();
 }
 
-/* PENDING products have been started since. */
+template <BWD_TEMPLATE> DEVICE_FN void leave_queries(BWD_SHARED *s, bwd_consumer *c) {
+    ring_release(&s->query_ring, c->query_at);
+    c->query_at = ring_next(&s->query_ring, c->query_at);
+}
+
+/* Names a step, whose dQ may be sent during a later one. */
+typedef struct {
+    ring_position query_at, ds_at;
+} step_position;
+
+DEVICE_FN step_position this_step(const bwd_consumer *c) { return {c->query_at, c->ds_at}; }
+
+/* For a consumer that has left a step's queries, but not its dS. */
+template <BWD_TEMPLATE> DEVICE_FN step_position step_left(BWD_SHARED *s, const bwd_consumer *c) {
+    return {ring_previous(&s->query_ring, c->query_at), c->ds_at};
+}
+
+/* Sends off a round of dQ, since whose product PENDING others have been started. */
 template <int PENDING, BWD_TEMPLATE>
-DEVICE_FN void finish_dq(float (&dq)[32], const attn_bwd_args *a, BWD_SHARED *s,
-                         const bwd_consumer *c, int round) {
-    const int tile = s->dq_targets[c->query_at.lap][c->query_at.slot].tile;
+DEVICE_FN void send_dq(float (&dq)[32], const attn_bwd_args *a, BWD_SHARED *s, int warp,
+                       step_position step, int round) {
+    const int tile = s->dq_targets[step.query_at.lap][step.query_at.slot].tile;
     wgmma_wait<PENDING>();
     pin(dq);
-    stage_dq(a, s, c->warp, dq, dq_round<DIM>(c->ds_at, round), tile);
+    stage_dq(a, s, warp, dq, dq_round<DIM>(step.ds_at, round), tile);
 }
 
 template <tfan_dtype T, BWD_TEMPLATE>
-DEVICE_FN void compute_dq(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c, int round) {
-    const ring_position at = dq_round<DIM>(c->ds_at, round);
-    if (DIM == 192 && dq_panel<DIM>(c->warp / 4, at) < 0) {
+DEVICE_FN void compute_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, step_position step,
+                          int round) {
+    const ring_position at = dq_round<DIM>(step.ds_at, round);
+    if (DIM == 192 && dq_panel<DIM>(warp / 4, at) < 0) {
         if (!uses_adders<DIM>(a)) return;
-        claim_staging(a, s, c->warp, at);
-        hand_to_adder(s, c->warp, at);
+        claim_staging(a, s, warp, at);
+        hand_to_adder(s, warp, at);
     } else {
         float dq[32];
-        start_dq<T>(dq, s, c->warp, c->ds_at, round);
-        finish_dq<0>(dq, a, s, c, round);
+        start_dq<T>(dq, s, warp, step.ds_at, round);
+        send_dq<0>(dq, a, s, warp, step, round);
     }
 }
 
@@ -274,10 +292,10 @@ DEVICE_FN void use_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer 
         if (!IS_STAGED) exchange_ds(s, c, ds_pairs);
         start_dq<T>(dq, s, c->warp, c->ds_at, 0);
         start_key_gradient<T>(dk, ds_pairs, q);
-        finish_dq<1>(dq, a, s, c, 0);
+        send_dq<1>(dq, a, s, c->warp, this_step(c), 0);
     } else if (a->dq_fragments) {
         if (!IS_STAGED) exchange_ds(s, c, ds_pairs);
-        compute_dq<T>(a, s, c, 0);
+        compute_dq<T>(a, s, c->warp, this_step(c), 0);
     } else if (a->dk.tensor.data) {
         start_key_gradient<T>(dk, ds_pairs, q);
     }
@@ -286,16 +304,16 @@ DEVICE_FN void use_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer 
 /* `ds_at` counts only steps that exchange dS. */
 template <BWD_TEMPLATE>
 DEVICE_FN void end_step(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c) {
-    ring_release(&s->query_ring, c->query_at);
-    c->query_at = ring_next(&s->query_ring, c->query_at);
+    leave_queries(s, c);
     if (a->dq_fragments || DIM == 256) c->ds_at = ds_after(c->ds_at);
 }
 
+/* Twins say where to stage it. */
 template <tfan_dtype T, BWD_TEMPLATE, int COUNT>
 DEVICE_FN void store_key_gradient(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
                                   const bwd_work *work, const attn_key_gradient *to,
-                                  float (&values)[COUNT]) {
-    constexpr int KEY_TILE = BWD_KEY_TILE(DIM), COLUMNS = 2 * COUNT;
+                                  float (&values)[COUNT], uint8_t *staging = NULL) {
+    constexpr int KEY_TILE = BWD_SHARED::ALL_KEYS, COLUMNS = 2 * COUNT;
     if (!to->tensor.data) return;
     const int key = work->key + c->warp_row;
     if (to->fragments) {
@@ -310,7 +328,8 @@ DEVICE_FN void store_key_gradient(const attn_bwd_args *a, BWD_SHARED *s, const b
     const global_rows rows =
         rows_at(&to->tensor, {work->keys.start + key, work->kv_head, work->batch},
                 work->keys.room - key, to->dim);
-    uint8_t *staging = (uint8_t *)claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0));
+    if (KIND != KIND_TWINS)
+        staging = (uint8_t *)claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0));
     scale_rows(values, to->factor, to->factor);
     if (COLUMNS > 2 * PANEL)
         store_rows_by_panel<T>(rows, values, staging);

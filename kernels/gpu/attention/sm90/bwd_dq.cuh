@@ -1,4 +1,4 @@
-/* How a step's share of dQ reaches the fp32 scratch.
+/* How a step's share of dQ reaches the fp32 scratch. Twins add theirs from registers instead.
  *
  * A consumer warp stages its fragment in shared memory, and the copy engine adds it. One of two
  * adder threads starts that, which spares the consumers a slow proxy fence. With dq_turns the adder
@@ -95,6 +95,8 @@ template <BWD_TEMPLATE> DEVICE_FN void add_dq(const attn_bwd_args *a, BWD_SHARED
         ring_wait_full(&s->dq_ring, round);
         const dq_target target = s->dq_targets[step.lap][step.slot];
         if (target.tile < 0) return;
+        const int summed_head =
+            KIND == KIND_PLAIN && IN_TURNS ? s->summed_heads[step.lap][step.slot] : -1;
         int *counter = a->dq_turns + TURNS_PER_TILE * target.tile + (ALTERNATES ? 0 : adder);
         async_proxy_fence();
         if (a->dq_turns) wait_for_turn(counter, target.turn);
@@ -105,6 +107,7 @@ template <BWD_TEMPLATE> DEVICE_FN void add_dq(const attn_bwd_args *a, BWD_SHARED
         wait_for_added_floats();
         mbarrier_arrive(&s->dq_ring.empty[adder]);
         if (a->dq_turns) pass_turn(counter);
+        if (summed_head >= 0) pass_turn(&a->upkeep.summed[summed_head]);
         step = ring_next(&s->query_ring, ALTERNATES ? ring_next(&s->query_ring, step) : step);
     }
 }

@@ -20,6 +20,9 @@ static __global__ void __launch_bounds__(PASS_THREADS)
     if (fragment >= a.fragment_count) return;
     const attn_span rows = span_from_scratch_tile(&a.side, a.tile_rows, batch, tile % a.tiles);
     if (row >= rows.room) return;
+    if (a.first_unrounded && rows.room >= a.tile_rows &&
+        tile < a.first_unrounded[tile % a.stewards])
+        return;
 
     float values[32] = {};
     const int splits = tile % a.tiles < a.first_split_tile ? 1 : a.splits;

@@ -73,7 +73,7 @@ DEVICE_FN void next_ds(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
     differentiate<T>(ds, sums->p, p, s, c, &facts);
     pack<T>(sums->ds, ds);
     if (!IS_FIRST) {
-        mbarrier_wait(&s->ds_full[c->ds_at.slot], c->ds_at.lap);
+        ring_wait_full(&s->ds_ring, c->ds_at);
         c->ds_at = ds_after(c->ds_at);
     }
     stage_ds(s, c, sums->ds);
@@ -118,10 +118,9 @@ DEVICE_FN void drain(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c, key
     pin(sums->ds);
     pin(sums->dv);
     pin(sums->dk);
-    ring_release(&s->query_ring, c->query_at);
-    c->query_at = ring_next(&s->query_ring, c->query_at);
+    leave_queries(s, c);
     float dq[32];
-    mbarrier_wait(&s->ds_full[c->ds_at.slot], c->ds_at.lap);
+    ring_wait_full(&s->ds_ring, c->ds_at);
     start_dq<T>(dq, s, c->warp, c->ds_at, 0);
     wgmma_wait<0>();
     pin(dq);

@@ -2,15 +2,16 @@
  * every query head that uses it. */
 #pragma once
 
-#include "bwd_shared.cuh"
+#include "bwd_steward.cuh"
 #include "dropout.cuh"
 #include "gpu/attention/marks.cuh"
+#include "gpu/attention/sm90/twins.cuh"
 
 /* Fills in `work` and the route, for the `repeat`th key tile of the cursor's unit. */
 template <BWD_TEMPLATE>
 DEVICE_FN void describe_work(const attn_bwd_args *a, BWD_SHARED *s, unsigned repeat,
                              bwd_work *work) {
-    constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM);
+    constexpr int KEY_TILE = BWD_SHARED::ALL_KEYS, QUERY_TILE = BWD_QUERY_TILE(DIM);
     schedule_cursor *cursor = &s->cursor;
     unsigned head = cursor->head; /* among the sequence's key heads times splits */
     if (KIND == KIND_GENERAL) {
@@ -22,12 +23,12 @@ DEVICE_FN void describe_work(const attn_bwd_args *a, BWD_SHARED *s, unsigned rep
     work->batch = tensor_batch(&a->batch, work->sequence);
     work->kv_head = (int)(head / a->division.splits);
     work->split = (int)(head % a->division.splits);
-    work->key = cursor->rank * KEY_TILE;
+    const int key = cursor->rank * KEY_TILE;
+    work->key = key + (KIND == KIND_TWINS ? rank_of_twin() * BWD_KEY_TILE(DIM) : 0);
     work->keys = cursor->sequence.keys;
     work->band = band_of(&a->batch, &cursor->sequence);
 
-    const auto [first, last_in_band] =
-        query_tiles_in_band(work->band, work->key, KEY_TILE, QUERY_TILE);
+    const auto [first, last_in_band] = query_tiles_in_band(work->band, key, KEY_TILE, QUERY_TILE);
     const mark_word *marks =
         KIND == KIND_GENERAL ? mark_line(&a->marks, work->sequence, (int)head, cursor->rank) : NULL;
     const int last = last_shown_tile(marks, first, last_in_band);
@@ -132,6 +133,9 @@ DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, rin
     step->place = place;
     s->dq_targets[at.lap][at.slot] =
         a->dq_turns ? target_in_turn(a, s, work, place.query, tile) : dq_target{tile, 0};
+    if (KIND == KIND_PLAIN && DQ_ROUNDS(DIM) == 1)
+        s->summed_heads[at.lap][at.slot] =
+            has_steward(a, s) && steps_after == 0 ? head_of(a, work) : -1;
     step->next = next;
     if (KIND == KIND_GENERAL) {
         step->reads_mask = tile_is_holed(s->route.marks, place.query / QUERY_TILE);
@@ -166,14 +170,41 @@ template <BWD_TEMPLATE> DEVICE_FN void prefetch_keys(const attn_bwd_args *a, con
     if (!BWD_SHARED::FP8_PRODUCTS) prefetch_tile<VALUE_DIM(DIM)>(&a->v, at);
 }
 
+/* No addition starts before the keys have come. The adders never hear of a tile without steps. */
+template <BWD_TEMPLATE>
+DEVICE_FN void wait_for_zeros(const attn_bwd_args *a, const bwd_work *work) {
+    const dq_upkeep *u = &a->upkeep;
+    const int head = head_of(a, work);
+    if (head * u->head_tiles >= u->first_zeroed) wait_for_turn(&u->zeroed[head], u->head_tiles);
+    if (DQ_ROUNDS(DIM) == 1 && work->steps <= 0)
+        for (int i = 0; i < REPORTS_PER_KEY_TILE<DIM, KIND>; i++) pass_turn(&u->summed[head]);
+}
+
+template <BWD_TEMPLATE> DEVICE_FN void announce_no_keys(BWD_SHARED *s) {
+    for (int i = 0; i < BWD_SHARED::BLOCKS; i++) mbarrier_arrive(&s->key_ring.full[0]);
+}
+
+/* The columns of the twin's K that this block's half of dQ needs. */
+template <BWD_TEMPLATE>
+DEVICE_FN void load_twin_k(const attn_bwd_args *a, BWD_SHARED *s, const bwd_work *work) {
+    constexpr int ROWS = BWD_KEY_TILE(DIM);
+    const tile_source source =
+        source_of(work->keys, a->batch.keys.rows, work->key ^ ROWS, work->kv_head, work->batch);
+    mbarrier *full =
+        expect_tile<ROWS, DIM / 2>(&s->trim, twin_k_buffer(s), source.rows, &s->key_ring.full[0]);
+    load_tile<ROWS, DIM / 2>(twin_k_buffer(s), &a->k, source.at, full, EVICT_FIRST,
+                             rank_of_twin() * DIM / 2);
+}
+
 template <BWD_TEMPLATE>
 DEVICE_FN void produce_keys(const attn_bwd_args *a, BWD_SHARED *s, unsigned number) {
     constexpr int KEY_TILE = BWD_KEY_TILE(DIM), DIM_V = VALUE_DIM(DIM);
     const bwd_work *work = &s->work[number % 4];
     constexpr bool FP8 = BWD_SHARED::FP8_PRODUCTS;
     if (work->steps > 0) prefetch_keys<DIM, KIND>(a, work);
+    if (has_steward(a, s)) wait_for_zeros<DIM, KIND>(a, work);
     ring_wait_empty(&s->key_ring, {0, number % 2});
-    if (work->steps <= 0) return mbarrier_arrive(&s->key_ring.full[0]);
+    if (work->steps <= 0) return announce_no_keys(s);
     const tile_source source = key_source(a, work);
     mbarrier *full = expect_tile<KEY_TILE, DIM + (FP8 ? 0 : DIM_V)>(
         &s->trim, s->k_and_v, source.rows, &s->key_ring.full[0],
@@ -183,14 +214,37 @@ DEVICE_FN void produce_keys(const attn_bwd_args *a, BWD_SHARED *s, unsigned numb
         load_fp8_keys(a, s, work, full);
     else
         load_tile<KEY_TILE, DIM_V>(v_buffer(s), &a->v, source.at, full, EVICT_FIRST);
+    if constexpr (KIND == KIND_TWINS) load_twin_k(a, s, work);
+}
+
+DEVICE_FN int take_unit_with_twin(const tile_schedule *schedule, unit_mailbox *box) {
+    const ring_position at = {0, box->lap};
+    box->lap ^= 1;
+    if (rank_of_twin() == 0) {
+        const int unit = atomicAdd(schedule->units_taken, 1);
+        ring_wait_empty(&box->sent, at);
+        box->unit[0] = unit;
+        async_proxy_fence();
+        copy_to_twin(box->unit, box->unit, sizeof box->unit, &box->sent.full[0]);
+        return unit;
+    }
+    mbarrier_arrive_expecting(&box->sent.full[0], sizeof box->unit);
+    ring_wait_full(&box->sent, at);
+    const int unit = box->unit[0];
+    if (unit < schedule->units) arrive_at_twin(&box->sent.empty[0]);
+    return unit;
 }
 
 template <BWD_TEMPLATE> DEVICE_FN void produce(const attn_bwd_args *a, BWD_SHARED *s) {
     ring_position query_at = {};
     s->tile_number = 0;
     schedule_begin(&s->cursor);
-    while (schedule_advance<BWD_KEY_TILE(DIM), true, KIND == KIND_GENERAL>(&a->schedule, &a->batch,
-                                                                           &s->cursor)) {
+    const auto take = [s](const tile_schedule *schedule, int last_unit) {
+        return KIND == KIND_TWINS ? take_unit_with_twin(schedule, &s->mailbox)
+                                  : take_unit(schedule, last_unit);
+    };
+    while (schedule_advance<BWD_SHARED::ALL_KEYS, true, KIND == KIND_GENERAL>(
+        &a->schedule, &a->batch, &s->cursor, take)) {
         const int repeats =
             KIND == KIND_GENERAL ? a->division.serial_sequences * a->division.serial_heads : 1;
 #pragma unroll 1
@@ -211,9 +265,10 @@ template <BWD_TEMPLATE> DEVICE_FN void produce(const attn_bwd_args *a, BWD_SHARE
         }
     }
     s->work[s->tile_number % 4].steps = -1;
+    s->steward.is_ending = true;
     ring_wait_empty(&s->key_ring, {0, s->tile_number % 2});
     for (int adder = 0; adder < 2; adder++, query_at = ring_next(&s->query_ring, query_at))
         s->dq_targets[query_at.lap][query_at.slot].tile = -1;
-    mbarrier_arrive(&s->key_ring.full[0]);
+    announce_no_keys(s);
     if (is_ragged(&a->batch)) dismiss_trimmer(&s->trim);
 }

@@ -64,9 +64,9 @@ template <tfan_dtype T, FWD_TEMPLATE> DEVICE_FN void run_block(const attn_fwd_ar
             prefetch_tile_map(&a->k);
             prefetch_tile_map(&a->v);
         }
-        ring_init(&s->q_ring, FWD_SHARED::WARPS);
-        ring_init(&s->k_ring, FWD_SHARED::WARPS);
-        ring_init(&s->v_ring, FWD_SHARED::WARPS);
+        ring_init(&s->q_ring, FWD_SHARED::WARPS * WARP_ARRIVALS);
+        ring_init(&s->k_ring, FWD_SHARED::WARPS * WARP_ARRIVALS);
+        ring_init(&s->v_ring, FWD_SHARED::WARPS * WARP_ARRIVALS);
         trimmer_init(&s->trim);
         mbarrier_init_fence();
     }

@@ -154,7 +154,7 @@ template <FWD_TEMPLATE>
 DEVICE_FN bool take_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position at,
                          const mark_word **marks) {
     if (!schedule_advance<FWD_SHARED::QUERY_TILE, false, KIND == KIND_GENERAL>(
-            &a->schedule, &a->batch, &s->cursor))
+            &a->schedule, &a->batch, &s->cursor, take_unit))
         return false;
     fwd_work *work = &s->work[at.slot];
     if (FWD_SHARED::Q_BUFFERS > 1) ring_wait_empty(&s->q_ring, at);

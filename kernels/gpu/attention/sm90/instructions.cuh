@@ -42,9 +42,18 @@ DEVICE_FN void named_barrier_arrive(int id, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/* One arrival for the warp. Predicated, since after a branch the compiler may take the warp for
- * divergent and move its loop state out of uniform registers. */
+/* One lane arrives for its warp. compute-sanitizer's racecheck does not see that this orders the
+ * other lanes' accesses too, so it needs a build in which they all arrive. */
+#ifdef TFAN_EVERY_LANE_ARRIVES
+enum { WARP_ARRIVALS = LANES };
+#else
+enum { WARP_ARRIVALS = 1 };
+#endif
+
+/* Predicated, since after a branch the compiler may take the warp for divergent and move its loop
+ * state out of uniform registers. */
 DEVICE_FN void warp_arrive(mbarrier *barrier) {
+    if (WARP_ARRIVALS > 1) return mbarrier_arrive(barrier);
     asm volatile(
         "{ .reg .pred p; elect.sync _|p, ~0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
             shared_address(barrier))
@@ -102,16 +111,23 @@ DEVICE_FN void wait_for_added_floats() {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+/* Later loads see what was written before the counter got this value. */
+DEVICE_FN int peek_at(const int *counter) {
+    int seen;
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    return seen;
+}
+
+/* Goes between two peeks that can wait. */
+DEVICE_FN void doze() { asm volatile("nanosleep.u32 1000;" ::: "memory"); }
+
 /* Waits until `counter` reaches `turn`. Additions that this thread starts afterwards come after
  * those of the thread that passed it on. */
 DEVICE_FN void wait_for_turn(const int *counter, int turn) {
 #ifdef TFAN_BARRIER_DEADLINE
     const long long deadline = clock64() + (1ll << 32);
 #endif
-    for (;;) {
-        int seen;
-        asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-        if (seen >= turn) break;
+    while (peek_at(counter) < turn) {
 #ifdef TFAN_BARRIER_DEADLINE
         if (clock64() > deadline) __trap();
 #endif

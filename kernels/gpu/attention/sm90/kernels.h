@@ -110,6 +110,23 @@ typedef struct {
 
 /* ---- Backward ---- */
 
+/* What the main kernel takes over from prepare and finish, for a dense batch (bwd_steward.cuh).
+ * Heads are the schedule's, and each has `head_tiles` neighbouring tiles of dq's scratch. */
+typedef struct {
+    int tiles; /* of all heads; 0 for no upkeep */
+    int head_tiles;
+    int first_zeroed; /* prepare zeroes the heads before this tile */
+    int lead;         /* a head is zeroed from this many units before its first */
+    /* These start as zeros. For each head, `zeroed` counts tiles, and `summed` key tiles' reports.
+     */
+    int *tiles_taken, *zeroed, *summed;
+    int *first_unrounded; /* a result, for each block; see attn_bwd_finish_args */
+    tfan_attn_tensor dq;
+    int64_t one_row_on, eight_rows_on, seven_rows_back; /* in bytes */
+    int heads, dim;                                     /* dq's */
+    float factor;
+} dq_upkeep;
+
 /* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): it is the tile maps' alignment. */
 typedef struct {
     tile_map q, k, v, dout;
@@ -120,6 +137,7 @@ typedef struct {
      * the first tiles of later units, so second tiles add to a second set of scratch tiles. */
     int *dq_turns;
     int second_set; /* the number of its first tile; 0 for none */
+    dq_upkeep upkeep;
     attn_key_gradient dk, dv;
     attn_batch batch;
     tile_schedule schedule; /* heads: kv_heads * splits / serial_heads; tiles: of keys */

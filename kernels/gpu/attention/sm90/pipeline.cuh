@@ -38,6 +38,7 @@ template <int SLOTS> DEVICE_FN ring_position ring_previous(const ring<SLOTS> *, 
     return {wraps ? SLOTS - 1 : at.slot - 1, at.lap ^ wraps};
 }
 
+/* Counts are of arrivals. */
 template <int SLOTS> DEVICE_FN void ring_init(ring<SLOTS> *r, int consumers, int producers = 1) {
     for (int slot = 0; slot < SLOTS; slot++) {
         mbarrier_init(&r->full[slot], producers);
@@ -66,11 +67,11 @@ template <int SLOTS> DEVICE_FN void ring_release(ring<SLOTS> *r, ring_position a
 /* Starts a copy of ROWS x DIM elements, which `done` counts in bytes. */
 template <int ROWS, int DIM>
 DEVICE_FN void load_tile(void *tile, const tile_map *map, tile_origin at, mbarrier *done,
-                         uint64_t policy) {
+                         uint64_t policy, int column = 0) {
 #pragma unroll
     for (int panel = 0; panel < DIM / PANEL; panel++)
-        load_box(shared_address(tile) + panel * ROWS * PANEL_ROW_BYTES, map, panel * PANEL, at.row,
-                 at.head, at.batch, done, policy);
+        load_box(shared_address(tile) + panel * ROWS * PANEL_ROW_BYTES, map, column + panel * PANEL,
+                 at.row, at.head, at.batch, done, policy);
 }
 
 /* Brings a tile into L2. */

@@ -15,7 +15,7 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_list(KERNEL_ARGS(att
     if (thread == 0) *a.schedule.units_taken = 0;
     if (!a.schedule.slots) return;
     for (int slot = thread; slot < slots; slot += PASS_THREADS)
-        a.schedule.slots[slot].first_slot = -1;
+        a.schedule.slots[slot] = {.first_slot = -1};
     __syncthreads();
 
     for (int index = thread - 1; index <= side->count; index += PASS_THREADS) {

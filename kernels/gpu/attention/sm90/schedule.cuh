@@ -36,10 +36,11 @@ DEVICE_FN int place_paired(const tile_schedule *s, int unit, schedule_cursor *cu
     return trails ? s->leading_heads + remainder : quotient;
 }
 
-/* False when no tile is left. The tiles have TILE_ROWS keys, or queries. */
-template <int TILE_ROWS, bool OF_KEYS, bool GENERAL>
+/* False when no tile is left. The tiles have TILE_ROWS keys, or queries. `take` acts as take_unit.
+ */
+template <int TILE_ROWS, bool OF_KEYS, bool GENERAL, typename Take>
 DEVICE_FN bool schedule_advance(const tile_schedule *s, const attn_batch *batch,
-                                schedule_cursor *cursor) {
+                                schedule_cursor *cursor, Take take) {
     forget_stores();
     cursor->is_second = cursor->second_rank >= 0;
     if (cursor->is_second) {
@@ -47,7 +48,7 @@ DEVICE_FN bool schedule_advance(const tile_schedule *s, const attn_batch *batch,
         cursor->second_rank = -1;
         return true;
     }
-    const int unit = cursor->unit = take_unit(s, cursor->unit);
+    const int unit = cursor->unit = take(s, cursor->unit);
     if (unit >= s->units) return false;
     if (s->order == ORDER_PACKED) {
         const packed_slot *slot = &s->slots[(unsigned)unit / s->heads];

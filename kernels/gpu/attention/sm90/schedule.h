@@ -77,6 +77,11 @@ SHARED_FN tile_schedule plan_schedule(tile_order order, int batch, int abreast, 
     return s;
 }
 
+/* For EVEN and PAIRED, with none abreast. Trailing heads count as starting together. */
+SHARED_FN int first_unit_of(const tile_schedule *s, int head) {
+    return (head < s->leading_heads ? head : s->leading_heads) * s->units_per_leading_head;
+}
+
 SHARED_FN bool schedule_needs_counter(const tile_schedule *s) {
     return s->in_order || (s->order == ORDER_PAIRED && s->units > s->blocks);
 }

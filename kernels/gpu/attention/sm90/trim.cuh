@@ -36,7 +36,7 @@ struct trimmer {
 };
 
 DEVICE_FN void trimmer_init(trimmer *t) {
-    ring_init(&t->landed, 1);
+    ring_init(&t->landed, WARP_ARRIVALS);
     t->next = {0, 0};
 }
 
@@ -76,7 +76,7 @@ DEVICE_FN void trim_tiles(trimmer *t) {
         }
         async_proxy_fence();
         __syncwarp();
-        warp_arrive(job.full);
+        if (elected_lane()) mbarrier_arrive(job.full);
         ring_release(&t->landed, at);
     }
 }

@@ -41,13 +41,13 @@ DEVICE_FN void start_weighted_sum(float *d, const uint32_t *weights, const void 
     }
 }
 
-/* d[64][64] = transpose(a[ROWS][64]) . b[ROWS][64], for one panel of each. */
+/* d[64][64] = transpose(a[ROWS][64]) . b[ROWS][64], for one panel of each; or += to `add`. */
 template <tfan_dtype T, int ROWS>
-DEVICE_FN void start_column_products(float *d, const void *a, const void *b) {
+DEVICE_FN void start_column_products(float *d, const void *a, const void *b, bool add = false) {
     const uint32_t left = tile_descriptor<ROWS>(a), right = tile_descriptor<ROWS>(b);
 #pragma unroll
     for (int step = 0; step < ROWS / 16; step++)
-        wgmma_shared<T, 64, 1>(d, left + row_step(step), right + row_step(step), step > 0);
+        wgmma_shared<T, 64, 1>(d, left + row_step(step), right + row_step(step), add || step > 0);
 }
 
 /* start_row_products for the half of an FP8 tile `a` that is this warpgroup's; see fp8_tiles. */

@@ -50,6 +50,8 @@ DEVICE_FN float fast_exp2(float x) { return flushed_exp2(x); }
 DEVICE_FN uint4 load_once(const uint4 *from) { return *from; }
 DEVICE_FN void forget_origin(uint32_t *) {}
 DEVICE_FN void prefetch_to_l2(const void *) {}
+DEVICE_FN void prefetch_span_to_l2(const void *, uint32_t) {}
+DEVICE_FN void *settled(void *address) { return address; }
 DEVICE_FN void wait_for_earlier_kernels() { emulator::wait_for_earlier_kernels(); }
 DEVICE_FN void let_later_kernels_start() {}
 DEVICE_FN uint8_t *block_shared_memory() { return emulator::dynamic_shared_memory(); }

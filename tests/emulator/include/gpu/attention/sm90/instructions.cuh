@@ -32,6 +32,8 @@ DEVICE_FN void named_barrier_arrive(int id, int threads) {
     emulator::named_barrier(id, threads, false);
 }
 
+enum { WARP_ARRIVALS = 1 };
+
 DEVICE_FN void warp_arrive(mbarrier *barrier) {
     emulator::mbarrier_arrive_as_warp(shared_address(barrier));
 }
@@ -63,6 +65,13 @@ DEVICE_FN void add_floats_async(float *to, const void *from, int count) {
 DEVICE_FN void commit_added_floats() { emulator::commit_additions(); }
 
 DEVICE_FN void wait_for_added_floats() { emulator::wait_for_additions(false); }
+
+DEVICE_FN int peek_at(const int *counter) {
+    emulator::note_global_access();
+    return *counter;
+}
+
+DEVICE_FN void doze() { emulator::yield(); }
 
 DEVICE_FN void wait_for_turn(const int *counter, int turn) {
     emulator::wait_for_counter(counter, turn);

@@ -1,0 +1,158 @@
+/* The backward's consumers at head dim 256, in a cluster of two blocks.
+ *
+ * With 64 keys to a block, adding dQ to memory takes longer than the products. So twins take 128
+ * keys, send each other their dS, and each computes half of dQ's columns for all of them. That
+ * halves the additions, which go straight from registers: there is no room to stage them.
+ *
+ * The consumers have the roles of bwd_by_roles.cuh. dQ comes a step late, so that nobody waits for
+ * dS to travel. A buffer of dS has the block's own keys first. */
+#pragma once
+
+#include "bwd_by_roles.cuh"
+#include "gpu/attention/sm90/twins.cuh"
+
+enum { OWN_DS_BYTES = 64 * PANEL_ROW_BYTES, WARP_DS_BYTES = FRAGMENT_ROWS * PANEL_ROW_BYTES };
+
+DEVICE_FN int twin_panel(int warp) { return 2 * rank_of_twin() + warp / 4; }
+
+template <tfan_dtype T, BWD_TEMPLATE>
+DEVICE_FN void start_twin_dq(float (&dq)[32], BWD_SHARED *s, int warp, ring_position ds_at) {
+    constexpr int PANEL_BYTES = 64 * PANEL_ROW_BYTES;
+    const uint8_t *ds = s->ds[ds_at.slot];
+    ring_wait_full(&s->ds_ring, ds_at);
+    wgmma_fence();
+    start_column_products<T, 64>(dq, ds, s->k_and_v + twin_panel(warp) * PANEL_BYTES);
+    start_column_products<T, 64>(dq, ds + OWN_DS_BYTES, twin_k_buffer(s) + warp / 4 * PANEL_BYTES,
+                                 true);
+    wgmma_commit();
+}
+
+/* PENDING products have been started since dQ's. */
+template <int PENDING, bool IS_LAST = false, BWD_TEMPLATE>
+DEVICE_FN void add_twin_dq(float (&dq)[32], const attn_bwd_args *a, BWD_SHARED *s, int warp,
+                           step_position step) {
+    constexpr int PANELS = DIM / PANEL;
+    const int64_t tile = s->dq_targets[step.query_at.lap][step.query_at.slot].tile;
+    float *fragment = a->dq_fragments + 4 * lane_index() +
+                      ((4 * tile + warp % 4) * PANELS + twin_panel(warp)) * FRAGMENT_FLOATS;
+    wgmma_wait<PENDING>();
+    pin(dq);
+    ring_release(&s->ds_ring, step.ds_at);
+    warp_arrive_at_twin(&s->ds_ring.empty[step.ds_at.slot]);
+    if (IS_LAST) ring_release(&s->key_ring, {});
+#pragma unroll
+    for (int i = 0; i < 32; i += 4) add_atomically(fragment + i * LANES, dq + i);
+}
+
+template <tfan_dtype T, bool IS_FIRST, BWD_TEMPLATE>
+DEVICE_FN void twin_step_for_dv(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
+                                float (&dv)[DIM / 2]) {
+    const step_position last = step_left(s, c);
+    const ring_position lone_at = dout_position(c->query_at);
+    float p[32], lse[32], dq[32];
+    uint32_t pairs[16];
+    step_facts<32> facts;
+    ring_wait_full(&s->query_ring, c->query_at);
+    read_facts<true>(&facts, a, s, c, true);
+    read_stats<0, 32>(lse, s->stats[c->query_at.slot]);
+    wgmma_fence();
+    start_scores<T, false>(p, s, c);
+    if (!IS_FIRST) start_twin_dq<T>(dq, s, c->warp, last.ds_at);
+    wgmma_wait<!IS_FIRST>();
+    pin(p);
+    hide_outside_band(p, c, late_uniform(facts.query));
+    exponentiate<KIND>(p, lse, &facts);
+    ring_wait_empty(&s->weights_ring, lone_at);
+    store_fragments(s->staging[c->warp], p);
+    named_barrier_arrive(partner_barrier(c), 2 * LANES);
+    pack<T>(pairs, p);
+    leave_queries(s, c);
+    if (!IS_FIRST) add_twin_dq<0>(dq, a, s, c->warp, last);
+
+    ring_wait_full(&s->dout_ring, lone_at);
+    pin(pairs);
+    pin(dv);
+    start_key_gradient<T>(dv, pairs, dout_buffer(s, 0));
+    wgmma_wait<0>();
+    pin(pairs);
+    pin(dv);
+    ring_release(&s->dout_ring, lone_at);
+    if (!IS_FIRST) c->ds_at = ds_after(c->ds_at);
+}
+
+/* The warp's rows of the buffer of dS, once both blocks are done with what that held. */
+template <BWD_TEMPLATE> DEVICE_FN uint8_t *claim_ds_rows(BWD_SHARED *s, const bwd_consumer *c) {
+    ring_wait_empty(&s->ds_ring, c->ds_at);
+    return s->ds[c->ds_at.slot] + c->warp_row * PANEL_ROW_BYTES;
+}
+
+template <tfan_dtype T, bool IS_FIRST, BWD_TEMPLATE>
+DEVICE_FN void twin_step_for_dk(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
+                                float (&dk)[DIM / 2]) {
+    const step_position last = step_left(s, c);
+    const ring_position lone_at = dout_position(c->query_at);
+    float p[32], ds[32], dq[32];
+    uint32_t pairs[16];
+    const step_facts<32> facts = {.dp_factor = 1};
+    ring_wait_full(&s->dout_ring, lone_at);
+    wgmma_fence();
+    start_scores<T, true>(ds, s, c);
+    wgmma_wait<0>();
+    pin(ds);
+    ring_release(&s->dout_ring, lone_at);
+
+    ring_wait_full(&s->query_ring, c->query_at);
+    named_barrier_wait(partner_barrier(c), 2 * LANES);
+    load_fragments(p, s->staging[c->warp - PARTNER_DISTANCE]);
+    differentiate<T>(ds, pairs, p, s, c, &facts);
+    pack<T>(pairs, ds);
+    pin(pairs);
+    ring_release(&s->weights_ring, lone_at);
+    if (!IS_FIRST) c->ds_at = ds_after(c->ds_at);
+    uint8_t *rows = claim_ds_rows(s, c);
+    stage_ds(s, c, pairs);
+
+    pin(dk);
+    if (!IS_FIRST) start_twin_dq<T>(dq, s, c->warp, last.ds_at);
+    start_key_gradient<T>(dk, pairs, q_buffer(s, c->query_at.slot));
+    async_proxy_fence();
+    __syncwarp();
+    if (elected_lane()) {
+        mbarrier *full = &s->ds_ring.full[c->ds_at.slot];
+        copy_to_twin(rows + OWN_DS_BYTES, rows, WARP_DS_BYTES, full);
+        mbarrier_arrive_expecting(full, WARP_DS_BYTES);
+    }
+    __syncwarp();
+    if (!IS_FIRST) add_twin_dq<1>(dq, a, s, c->warp, last);
+    wgmma_wait<0>();
+    pin(pairs);
+    pin(dk);
+    leave_queries(s, c);
+}
+
+template <tfan_dtype T, BWD_TEMPLATE>
+DEVICE_FN void take_tile_as_twins(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
+                                  const bwd_work *work, int steps) {
+    const bool sums_dv = c->warp < PARTNER_DISTANCE;
+    float sums[DIM / 2], dq[32];
+    begin_key_tile(a, s, c, work, sums_dv);
+    clear(sums);
+    if (steps > 0) {
+        if (sums_dv) {
+            twin_step_for_dv<T, true>(a, s, c, sums);
+#pragma unroll 1
+            while (--steps > 0) twin_step_for_dv<T, false>(a, s, c, sums);
+        } else {
+            twin_step_for_dk<T, true>(a, s, c, sums);
+#pragma unroll 1
+            while (--steps > 0) twin_step_for_dk<T, false>(a, s, c, sums);
+        }
+        start_twin_dq<T>(dq, s, c->warp, c->ds_at);
+        add_twin_dq<0, true>(dq, a, s, c->warp, step_left(s, c));
+        c->ds_at = ds_after(c->ds_at);
+    } else {
+        ring_release(&s->key_ring, {});
+    }
+    uint8_t *staging = sums_dv ? (uint8_t *)s->staging[c->warp] : claim_ds_rows(s, c);
+    store_key_gradient<T>(a, s, c, work, sums_dv ? &a->dv : &a->dk, sums, staging);
+}
