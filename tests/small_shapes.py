@@ -1,16 +1,23 @@
 """Launches the GPU kernels on small, ragged shapes: a program to run under compute-sanitizer.
 
 The tests spend most of their time in the references, which the sanitizer slows down as well.
+Arguments name the families to launch; without any, all are.
 """
 
+import contextlib
 import os
+import sys
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 import turbofan
 from attention_cases import BF16, FP16, TUNED_DIMS, Maker, run
 from attention_fp8_reference import attend_fp8
+from collective_cases import every_option
+from ranks import Ranks
+from usp_cases import Grid, attend, own_problem
 
 GENERAL = "mask+bias+softcap+alibi+dropout+probs+deterministic"
 
@@ -22,6 +29,12 @@ def plain_attention(make):
         run(make.dense(2, 129, 63, 4, 2, d, words="causal+dlse"))
         run(make.dense(2, 385, 257, 4, 2, d))
     run(make.dense(1, 383, 129, 128, 128, 64))  # enough heads for tiles of 192 queries
+
+
+def many_key_tiles(make):
+    """Enough for the backward's main kernel to zero and round dq."""
+    for d, dv in TUNED_DIMS:
+        run(make.dense(1, 130, 900, 70, 70, d, dv))
 
 
 def norms_and_softmax(make):
@@ -80,16 +93,45 @@ def fp8_attention(make):
             run(problem, attend_fp8)
 
 
+def on_each_rank(dtype):
+    make, group = Maker("cuda", dtype), dist.group.WORLD
+    for grid in (Grid(1, 2, "zigzag"), Grid(2, 1, "zigzag"), Grid(1, 2)):
+        for problem in (
+            make.dense(2, 140, 140, 4, 2, 64, words="causal+sink+dropout"),
+            make.packed([24, 0, 136], [40, 16, 8], 4, 2, 64, None, "causal+seqlens", 8, 16),
+        ):
+            run(own_problem(grid, problem), attend)
+    with turbofan.enable_peer_memory(group, 1 << 21, timeout=120):
+        for case in every_option(5):
+            case.call(
+                group, **case.tensors(case.inputs, group.rank(), 2, "cuda", seed=0), block_quant_fp8=True
+            )
+        torch.cuda.synchronize()
+
+
+def many_ranks(make):
+    """Ranks are processes, since the sanitizer may run one kernel of a process at a time."""
+    with contextlib.closing(Ranks(2, "cuda")) as ranks:
+        ranks.run(on_each_rank, make.dtype)
+
+
+FAMILIES = {
+    launch.__name__: launch
+    for launch in (
+        plain_attention,
+        many_key_tiles,
+        attention_options,
+        portable_attention,
+        fp8_attention,
+        norms_and_softmax,
+        quantizers,
+        many_ranks,
+    )
+}
+
 if __name__ == "__main__":
     for dtype in (BF16, FP16):
-        for launch in (
-            plain_attention,
-            norms_and_softmax,
-            quantizers,
-            attention_options,
-            portable_attention,
-            fp8_attention,
-        ):
-            launch(Maker("cuda", dtype))
+        for name in sys.argv[1:] or FAMILIES:
+            FAMILIES[name](Maker("cuda", dtype))
             torch.cuda.synchronize()
-            print(f"ran {launch.__name__} in {dtype}", flush=True)
+            print(f"ran {name} in {dtype}", flush=True)

@@ -129,7 +129,7 @@ def count_wrong(case, whole, by_rank):
     return wrong
 
 
-def stress(device, size, count, most_bytes, processors, most_narrow_rows):
+def stress(device, size, count, most_bytes, processors, most_narrow_rows, sleeps=True):
     choose, batch = random.Random(size), 50
     pools = {
         dtype: torch.randn(max(size, 2) * most_bytes // 2 + 65536, device=device).to(dtype)
@@ -137,7 +137,7 @@ def stress(device, size, count, most_bytes, processors, most_narrow_rows):
     }
 
     def call(case, whole, delays, group):
-        if device == "cuda" and delays[group.rank]:
+        if device == "cuda" and sleeps and delays[group.rank]:
             torch.cuda._sleep(delays[group.rank])
         own = {name: deal(t, case.inputs[name][0], group.rank, size) for name, t in whole.items()}
         return case.call(group, **own)
@@ -173,6 +173,12 @@ def stress_with_room(device, size):
 @pytest.mark.parametrize("size", [2, 4, pytest.param(8, marks=pytest.mark.large)])
 def test_many_calls_of_changing_size(on_device, device, size):
     on_device(stress_with_room, size)
+
+
+@pytest.mark.gpu
+def test_many_calls_whose_blocks_fill_the_gpu(gpu_process):
+    """No rank sleeps: one rank's waiting blocks can leave no room for another's sleeping kernel."""
+    gpu_process.run(stress, "cuda", 2, 1000, MAX_BYTES, None, 2048, False)
 
 
 def replay_graphs(device, size):
