@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -63,6 +65,14 @@ def make(device, dtype):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def whole_gpu_for_huge_tests(request):
+    """An earlier test's tensors can outlive it in a cycle, and its cached blocks be of no use."""
+    if request.node.get_closest_marker("huge") and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

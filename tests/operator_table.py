@@ -93,11 +93,11 @@ def packing(make, b, room_q, room_k):
     return offsets | {"max_seqlen_q": room_q, "max_seqlen_k": room_k}
 
 
-def varlen(make, b, s):
-    """The keys end in padding, and a GPU pads both head dims."""
+def varlen(make, b, s, d=20, dv=36):
+    """The keys end in padding, and a GPU pads both of these head dims."""
     keys = b * (s + 3) + 9
-    inputs = {"q": activations(make, b * s, 8, 20), "k": make.normal(keys, 4, 20)}
-    inputs["v"] = activations(make, keys, 4, 36)
+    inputs = {"q": activations(make, b * s, 8, d), "k": make.normal(keys, 4, d)}
+    inputs["v"] = activations(make, keys, 4, dv)
     return inputs | packing(make, b, s, s + 3) | head_options(make, b, 8) | GENERAL
 
 

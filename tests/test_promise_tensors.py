@@ -1,7 +1,8 @@
 """Any tensor works, the usual ones without a copy, and the results are accurate and touch nothing else."""
 
+import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -184,6 +185,8 @@ def test_more_than_65535_rows(op, make):
 @pytest.mark.huge
 @promise(Promise.SIZES)
 def test_more_than_2_to_the_31_elements(op, make):
+    if op.name == "flash_attn_varlen_func":  # padding its narrow heads would take 126 GiB
+        op = replace(op, arguments=functools.partial(op.arguments, d=64, dv=64))
     check_last_entries(op, make, 128, lambda entry: 2**31 / entry.numel())
 
 
