@@ -28,6 +28,7 @@ class Case:
     dim: int
     dim_v: int
     causal: bool
+    sequence_first: bool = False  # as Megatron stores its tensors
 
     def flops(self, backward: bool) -> float:
         width = 3 * self.dim + 2 * self.dim_v if backward else self.dim + self.dim_v
@@ -55,6 +56,18 @@ SUITE = [
     Case("gemma", 2, 8192, 16, 8, 256, 256, True),
 ]
 
+# Lengths that are no multiple of a tile, odd batches and groups, and other strides. Nothing is tuned on them.
+IRREGULAR = [
+    Case("odd", 21, 777, 20, 20, 64, 64, False),
+    Case("odd", 3, 6144, 24, 8, 64, 64, True),
+    Case("odd", 7, 1500, 40, 8, 128, 128, True),
+    Case("odd", 5, 3000, 16, 16, 128, 128, False),
+    Case("odd", 3, 3000, 28, 4, 128, 128, True),
+    Case("odd", 3, 3000, 10, 1, 256, 256, True),
+    Case("sbhd", 3, 6144, 32, 8, 128, 128, True, sequence_first=True),
+    Case("sbhd", 3, 3000, 32, 32, 192, 128, True, sequence_first=True),
+]
+
 
 PEERS = {"native": ("cuDNN", SDPBackend.CUDNN_ATTENTION), "portable": ("FA2", SDPBackend.FLASH_ATTENTION)}
 
@@ -78,8 +91,12 @@ def prepare(case: Case, dtype: torch.dtype, backend: str) -> list[dict[str, timi
         (case.kv_heads, case.dim_v),
         (case.heads, case.dim_v),
     ]
+    draw = functools.partial(torch.randn, device="cuda", dtype=dtype)
     *inputs, dout = (
-        torch.randn(case.batch, case.seq, *shape, device="cuda", dtype=dtype) for shape in shapes
+        draw(case.seq, case.batch, *shape).transpose(0, 1)
+        if case.sequence_first
+        else draw(case.batch, case.seq, *shape)
+        for shape in shapes
     )
     inputs = [t.requires_grad_() for t in inputs]
     ours = timing.passes(
@@ -96,7 +113,9 @@ def prepare(case: Case, dtype: torch.dtype, backend: str) -> list[dict[str, timi
 def main() -> None:
     names = sorted({case.name for case in SUITE})
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=names, default=names)
+    rows = parser.add_mutually_exclusive_group()
+    rows.add_argument("--cases", nargs="+", choices=names, default=names)
+    rows.add_argument("--irregular", action="store_true", help="other shapes in place of the suite")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--backend", choices=PEERS, default="native", help="portable is timed beside FA2")
     args = parser.parse_args()
@@ -121,7 +140,7 @@ def main() -> None:
         timing.print_row(cells)
         measured[case] = both
 
-    cases = [case for case in SUITE if case.name in args.cases]
+    cases = IRREGULAR if args.irregular else [case for case in SUITE if case.name in args.cases]
     if peer == "FA2":  # which has one head dim
         cases = [case for case in cases if case.dim == case.dim_v]
     failures = [case for case in cases if not timing.survives(str(case), functools.partial(measure, case))]
