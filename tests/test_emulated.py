@@ -48,17 +48,18 @@ def test_attention_and_rings_on_the_emulated_kernels():
 @pytest.mark.parametrize("gpu", [80, 86])
 def test_attention_on_the_portable_kernels(gpu):
     """sm_86 has less shared memory, and so other tiles."""
-    files = ["", "_determinism", "_lengths", "_options"] if gpu == 86 else ["_layouts"]
+    files = ["", "_determinism", "_lengths", "_options"] if gpu == 86 else ["_layouts", "_variants"]
     run = emulate(
         f"--sm={gpu}", "--cases=2", "--maxfail=5", *(f"tests/test_attention{name}.py" for name in files)
     )
     assert_passed_and_launched(run, "portable_fwd portable_bwd portable_finish")
 
 
-def test_quantizers_and_collectives_on_the_emulated_kernels():
+@pytest.mark.parametrize("gpu", [86, 90])
+def test_quantizers_and_collectives_on_the_emulated_kernels(gpu):
     files = [f"tests/test_{name}.py" for name in ("quantize_fp8", "quantize_mxfp4", "peer_kernels")]
     assert_passed_and_launched(
-        emulate("--cases=20", "--maxfail=5", *files),
+        emulate(f"--sm={gpu}", "--cases=20", "--maxfail=5", *files),
         "tensor_amax line_amax quantize_fp8 quantize_mxfp4 dequantize reduce_norm gather_norm",
     )
 
