@@ -139,16 +139,36 @@ static void write_input_gradients(const tfan_norm_bwd_params *p, row_index row, 
     }
 }
 
+/* A row of up to this many elements is widened once, rather than in each of three passes. */
+enum { SHORT_ROW = 2048 };
+
+/* Whichever row is asked for, the result gives this one. */
+static tfan_rows widened_row(float *buffer, const tfan_rows *from, row_index row, chunk whole) {
+    return (tfan_rows){.data = (void *)view_row_chunk(buffer, from, row, whole), .dtype = TFAN_F32};
+}
+
 static void norm_bwd_task(const void *argument, int64_t task, int worker) {
     (void)worker;
-    const norm_bwd_job *job = argument;
-    const tfan_norm_bwd_params *p = job->p;
+    const norm_bwd_job *given = argument;
+    tfan_norm_bwd_params params = *given->p, *p = &params;
+    const norm_bwd_job own = {p, given->tasks, given->dweight, given->dbias}, *job = &own;
     const tfan_row_shape *shape = &p->norm.shape;
+    const bool widens = p->dy.dtype != TFAN_F32 && shape->cols <= SHORT_ROW;
+    const chunk whole = {0, widens ? (int)shape->cols : 0};
+    float buffers[3][SHORT_ROW];
+    if (widens) {
+        p->norm.weight = (tfan_vector){(void *)view_gain(buffers[0], &p->norm, whole), TFAN_F32};
+        p->norm.zero_centered = false;
+    }
     const int64_t rows = ceil_div(shape->rows, job->tasks);
     if (job->dweight) memset(job->dweight + task * shape->cols, 0, sizeof(double) * shape->cols);
     if (job->dbias) memset(job->dbias + task * shape->cols, 0, sizeof(double) * shape->cols);
     for (int64_t number = task * rows; number < min_i64((task + 1) * rows, shape->rows); number++) {
         const row_index row = unfold_row(shape, number);
+        if (widens) {
+            p->s = widened_row(buffers[1], &given->p->s, row, whole);
+            p->dy = widened_row(buffers[2], &given->p->dy, row, whole);
+        }
         const row_stats stats = measure_row(&p->norm, &p->s, row);
         const row_means means = sum_gradients(job, task, row, stats);
         if (p->dx.data || p->dresidual.data) write_input_gradients(p, row, stats, means);
