@@ -24,11 +24,11 @@ static tfan_status check_norm(const tfan_norm *norm, const tfan_norm *first) {
 
 /* The sum may be kept in fp32 beside 16-bit activations. */
 static tfan_status check_sum_dtype(const char *name, tfan_dtype sum, const char *like,
-                                   tfan_dtype activations, const tfan_norm *norm) {
+                                   tfan_dtype activations) {
     TRY(check_dtype(name, sum));
-    REQUIRE(sum == activations || (sum == TFAN_F32 && !norm->subtract_mean), TFAN_INVALID_DTYPE,
+    REQUIRE(sum == activations || sum == TFAN_F32, TFAN_INVALID_DTYPE,
             "%s is %s; it must be %s, like %s%s", name, dtype_name(sum), dtype_name(activations),
-            like, activations == TFAN_F32 || norm->subtract_mean ? "" : ", or float32");
+            like, activations == TFAN_F32 ? "" : ", or float32");
     return success();
 }
 
@@ -42,8 +42,7 @@ static tfan_status check_fwd(const tfan_norm_fwd_params *p, const tfan_norm_fwd_
     TRY(check_rows(p == first ? "x" : "x2", &p->x, shape, "x1", first->x.dtype));
     TRY(check_rows("y", &p->y, shape, "x", p->x.dtype));
     if (p->residual.data || p->sum.data) {
-        REQUIRE(!p->norm.subtract_mean, TFAN_UNSUPPORTED, "LayerNorm takes no residual");
-        TRY(check_sum_dtype("residual", p->residual.dtype, "x", p->x.dtype, &p->norm));
+        TRY(check_sum_dtype("residual", p->residual.dtype, "x", p->x.dtype));
         TRY(check_rows("residual", &p->residual, shape, "sum", p->sum.dtype));
         TRY(check_rows("sum", &p->sum, shape, "residual", p->residual.dtype));
     }
@@ -61,9 +60,7 @@ static tfan_status check_bwd(const tfan_norm_bwd_params *p, const tfan_norm_bwd_
     TRY(check_norm(&p->norm, &first->norm));
     TRY(check_rows("dy", &p->dy, shape, "the first norm's", first->dy.dtype));
     TRY(check_rows("s", &p->s, shape, "the first norm's", first->s.dtype));
-    TRY(check_sum_dtype("s", p->s.dtype, "dy", p->dy.dtype, &p->norm));
-    REQUIRE(!p->norm.subtract_mean || (!p->dsum.data && !p->dresidual.data), TFAN_UNSUPPORTED,
-            "LayerNorm takes no dsum or dresidual");
+    TRY(check_sum_dtype("s", p->s.dtype, "dy", p->dy.dtype));
     REQUIRE(p->norm.subtract_mean || !p->dbias.data, TFAN_UNSUPPORTED, "RMSNorm takes no dbias");
     if (p->dsum.data) TRY(check_rows("dsum", &p->dsum, shape, "s", p->s.dtype));
     if (p->dx.data) TRY(check_rows("dx", &p->dx, shape, "dy", p->dy.dtype));

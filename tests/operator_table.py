@@ -176,7 +176,7 @@ def norm(name, definition, rows="x", vectors="weight", **options):
         judges.by_formula(definition),
         trains=(*rows.split(), *vectors.split()),
         others=lambda make, given: {"out": torch.zeros_like(given["x"])},
-        hints={} if name == "layernorm" else SPEED_ONLY,
+        hints={} if "layernorm" in name else SPEED_ONLY,
     )
 
 
@@ -294,6 +294,7 @@ TABLE = [
     norm("add_rmsnorm", reference.add_rmsnorm, "x residual"),
     norm("gemma_add_rmsnorm", gemma_add_rmsnorm, "x residual"),
     norm("layernorm", reference.layernorm, vectors="weight bias", zero_centered=True),
+    norm("add_layernorm", reference.add_layernorm, "x residual", "weight bias"),
     in_place("fused_add_rmsnorm", reference.add_rmsnorm),
     in_place("gemma_fused_add_rmsnorm", gemma_add_rmsnorm),
     Operator(

@@ -39,11 +39,14 @@ def rmsnorm(x, weight, eps=1e-6, zero_centered=False):
     return (normalised * gain(weight.to(wide.dtype), zero_centered)).to(x.dtype)
 
 
-def add_rmsnorm(x, residual, weight, eps=1e-6, zero_centered=False, sum_dtype=None):
+def rounded_sum(x, residual, sum_dtype):
     """`sum_dtype` is the residual's real dtype, to which the sum is rounded even in float64."""
     total = x.to(residual.dtype) + residual
-    if sum_dtype is not None:
-        total = total + (total.to(sum_dtype).to(total.dtype) - total).detach()
+    return total if sum_dtype is None else total + (total.to(sum_dtype).to(total.dtype) - total).detach()
+
+
+def add_rmsnorm(x, residual, weight, eps=1e-6, zero_centered=False, sum_dtype=None):
+    total = rounded_sum(x, residual, sum_dtype)
     return rmsnorm(total, weight, eps, zero_centered).to(x.dtype), total
 
 
@@ -52,6 +55,11 @@ def layernorm(x, weight, bias=None, eps=1e-6, zero_centered=False):
     centred = wide - wide.mean(-1, keepdim=True)
     y = rmsnorm(centred, weight, eps, zero_centered)
     return (y if bias is None else y + bias).to(x.dtype)
+
+
+def add_layernorm(x, residual, weight, bias=None, eps=1e-6, zero_centered=False, sum_dtype=None):
+    total = rounded_sum(x, residual, sum_dtype)
+    return layernorm(total, weight, bias, eps, zero_centered).to(x.dtype), total
 
 
 def scaled_softmax(x, scale=1.0, mask=None, bias=None, causal=False):

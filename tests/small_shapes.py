@@ -48,6 +48,7 @@ def norms_and_softmax(make):
             *turbofan.add_rmsnorm(x, residual, weight),
             *turbofan.dual_rmsnorm(x, weight, residual, bias),
             turbofan.layernorm(x, weight, bias),
+            *turbofan.add_layernorm(x, residual, weight, bias),
             turbofan.scaled_softmax(x),
         ]
         torch.autograd.backward(results, [make.normal(rows, width)] * len(results))

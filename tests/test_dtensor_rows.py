@@ -18,6 +18,7 @@ NORMS = {
     "add_rmsnorm": ("x residual", "weight"),
     "gemma_add_rmsnorm": ("x residual", "weight"),
     "layernorm": ("x", "weight bias"),
+    "add_layernorm": ("x residual", "weight bias"),
     "dual_rmsnorm": ("x1 x2", "weight1 weight2"),
 }
 SHAPE = (4, 5, 1, 24)  # even, uneven, and one that leaves ranks with nothing

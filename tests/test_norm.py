@@ -13,7 +13,8 @@ from watcher import Watcher
 pytestmark = pytest.mark.usefixtures("nan_filled_memory")
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-KINDS = ["rmsnorm", "add_rmsnorm", "layernorm"]
+ADDING = ["add_rmsnorm", "add_layernorm"]
+KINDS = ["rmsnorm", "layernorm", *ADDING]
 
 
 def make(kind, device, shape, dtype=BF16, weight_dtype=None, residual_dtype=None):
@@ -23,15 +24,15 @@ def make(kind, device, shape, dtype=BF16, weight_dtype=None, residual_dtype=None
         return torch.randn(size, device=device).to(dtype)
 
     x, weight = normal(shape, dtype), normal(shape[-1:], weight_dtype or dtype)
-    if kind == "add_rmsnorm":
+    bias = [normal(shape[-1:], weight.dtype)] if "layernorm" in kind else []
+    if kind in ADDING:
         sum_dtype = residual_dtype or dtype
-        return [x, normal(shape, sum_dtype), weight], [normal(shape, dtype), normal(shape, sum_dtype)]
-    bias = [normal(shape[-1:], weight.dtype)] if kind == "layernorm" else []
+        return [x, normal(shape, sum_dtype), weight, *bias], [normal(shape, dtype), normal(shape, sum_dtype)]
     return [x, weight, *bias], [normal(shape, dtype)]
 
 
 def check(kind, inputs, grads, **options):
-    rounding = {"sum_dtype": inputs[1].dtype} if kind == "add_rmsnorm" else {}
+    rounding = {"sum_dtype": inputs[1].dtype} if kind in ADDING else {}
     results = reference.assert_matches(
         functools.partial(getattr(turbofan, kind), **options),
         functools.partial(getattr(reference, kind), **options, **rounding),
@@ -82,24 +83,27 @@ def test_weight_dtypes_and_gain(device, kind, dtype, weight_dtype, width, zero_c
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("shape", [(33, 100), (700, 4096), (40, 20000)], ids=str)
-def test_fp32_residual(device, dtype, shape):
-    check("add_rmsnorm", *make("add_rmsnorm", device, shape, dtype, residual_dtype=FP32))
+@pytest.mark.parametrize("kind", ADDING)
+def test_fp32_residual(device, kind, dtype, shape):
+    check(kind, *make(kind, device, shape, dtype, residual_dtype=FP32))
 
 
 @pytest.mark.parametrize("used", [0, 1])
 @pytest.mark.parametrize("residual_dtype", [BF16, FP32], ids=str)
-def test_add_with_one_result_used(device, used, residual_dtype):
-    inputs, grads = make("add_rmsnorm", device, (9, 256), residual_dtype=residual_dtype)
+@pytest.mark.parametrize("kind", ADDING)
+def test_add_with_one_result_used(device, kind, used, residual_dtype):
+    inputs, grads = make(kind, device, (9, 256), residual_dtype=residual_dtype)
     grads[1 - used] = None
-    check("add_rmsnorm", inputs, grads)
+    check(kind, inputs, grads)
 
 
 @pytest.mark.parametrize("width", [100, 512])
-def test_add_equals_separate_operators(device, width):
-    (x, residual, weight), _ = make("add_rmsnorm", device, (50, width))
-    y, total = turbofan.add_rmsnorm(x, residual, weight)
+@pytest.mark.parametrize("kind", ADDING)
+def test_add_equals_separate_operators(device, kind, width):
+    (x, residual, *vectors), _ = make(kind, device, (50, width))
+    y, total = getattr(turbofan, kind)(x, residual, *vectors)
     assert torch.equal(total, x + residual)
-    assert torch.equal(y, turbofan.rmsnorm(x + residual, weight))
+    assert torch.equal(y, getattr(turbofan, kind.removeprefix("add_"))(x + residual, *vectors))
 
 
 @pytest.mark.parametrize("kind", ["rmsnorm", "add_rmsnorm"])
@@ -113,9 +117,10 @@ def test_gemma_forms_add_one_in_fp32(device, kind, namespace):
     assert torch.equal(gemma[0], reference.as_tuple(widened)[0])
 
 
-def test_layernorm_without_a_bias(device):
-    inputs, grads = make("layernorm", device, (7, 384))
-    check("layernorm", inputs[:2], grads)
+@pytest.mark.parametrize("kind", ["layernorm", "add_layernorm"])
+def test_layernorm_without_a_bias(device, kind):
+    inputs, grads = make(kind, device, (7, 384))
+    check(kind, inputs[:-1], grads)
 
 
 @pytest.mark.parametrize("dtype", [FP32, FP16], ids=str)
@@ -254,8 +259,8 @@ def test_more_than_2_to_the_31_elements(kind, shape):
     def below_zeros(t):
         return t if t.dim() == 1 else torch.nn.functional.pad(t, (0, 0, shape[0] - 1, 0))
 
-    if kind == "layernorm":
-        last_inputs[2].zero_()
+    if "layernorm" in kind:
+        last_inputs[-1].zero_()
     whole = reference.results_and_gradients(
         getattr(turbofan, kind), map(below_zeros, last_inputs), [below_zeros(t) for t in last_grads]
     )
@@ -437,6 +442,7 @@ def test_dual_is_one_launch_each_way(rows, reduction):
         (lambda x, w: turbofan.add_rmsnorm(x, x[:1], w), ValueError, "residual has shape"),
         (lambda x, w: turbofan.add_rmsnorm(x, x.half(), w), TypeError, "residual is torch.float16"),
         (lambda x, w: turbofan.add_rmsnorm(x, None, w), TypeError, "residual is None"),
+        (lambda x, w: turbofan.add_layernorm(x, None, w), TypeError, "residual is None"),
         (lambda x, w: turbofan.layernorm(x, w, w[:5]), ValueError, "bias has shape"),
         (lambda x, w: turbofan.layernorm(x, w, 1e-5), TypeError, "bias"),
         (lambda x, w: turbofan.dual_rmsnorm(x, w, x.half(), w), TypeError, "x2 is torch.float16"),

@@ -12,7 +12,7 @@ import torch
 import reference
 import test_softmax
 import turbofan
-from test_norm import BF16, FP16, FP32, KINDS, check, check_dual, make
+from test_norm import ADDING, BF16, FP16, FP32, KINDS, check, check_dual, make
 
 pytestmark = pytest.mark.gpu
 nan_filled = pytest.mark.usefixtures("nan_filled_memory")
@@ -36,7 +36,12 @@ WIDTHS = [72, 1000, 1480, 3000, 8000, 20008, 60000]
 DTYPES = [(FP32, FP32), (FP32, BF16), (BF16, BF16), (BF16, FP32), (FP16, FP16), (FP16, FP32)]
 NORMS = [
     *((kind, dtype, weight_dtype, None) for kind in KINDS for dtype, weight_dtype in DTYPES),
-    *(("add_rmsnorm", dtype, weight_dtype, FP32) for dtype, weight_dtype in DTYPES if dtype != FP32),
+    *(
+        (kind, dtype, weight_dtype, FP32)
+        for kind in ADDING
+        for dtype, weight_dtype in DTYPES
+        if dtype != FP32
+    ),
 ]
 
 

@@ -325,7 +325,7 @@ typedef struct {
 typedef struct {
     tfan_norm norm;
     tfan_rows x;
-    tfan_rows residual; /* optional, RMSNorm only; x's dtype or fp32 */
+    tfan_rows residual; /* optional; x's dtype or fp32 */
     tfan_vector bias;   /* optional, LayerNorm only */
     tfan_rows y;        /* result in x's dtype; may be x itself */
     tfan_rows sum;      /* result s, given with residual and in its dtype; may be residual itself */
@@ -335,11 +335,11 @@ typedef struct {
  * gradients are the same bits on every run on one model of device. */
 typedef struct {
     tfan_norm norm;
-    tfan_rows s;    /* the forward's sum, or its x if it had none; dy's dtype, or fp32 (RMSNorm) */
-    tfan_rows dy;   /* gradient of y */
-    tfan_rows dsum; /* gradient of sum, in s's dtype; optional, RMSNorm only */
-    tfan_rows dx;   /* result in dy's dtype; optional */
-    tfan_rows dresidual; /* the same values in s's dtype; optional, RMSNorm only */
+    tfan_rows s;         /* the forward's sum, or its x if it had none; dy's dtype or fp32 */
+    tfan_rows dy;        /* gradient of y */
+    tfan_rows dsum;      /* gradient of sum, in s's dtype; optional */
+    tfan_rows dx;        /* result in dy's dtype; optional */
+    tfan_rows dresidual; /* the same values in s's dtype; optional */
     tfan_vector dweight; /* optional */
     tfan_vector dbias;   /* optional, LayerNorm only */
 } tfan_norm_bwd_params;

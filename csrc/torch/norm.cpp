@@ -89,8 +89,7 @@ struct Norm : torch::autograd::Function<Norm> {
     }
 
     static variable_list backward(AutogradContext *ctx, const variable_list &grads) {
-        // Autograd numbers only the tensors that were given: x, weight, then the residual or the
-        // bias.
+        // Autograd numbers only the tensors that were given: x, weight, residual and bias.
         const bool has_residual = grads.size() == 2,
                    has_bias = ctx->saved_data.count("bias_dtype") != 0;
         const Tensor &dy = grads[0], dsum = has_residual ? grads[1] : Tensor();
@@ -105,7 +104,7 @@ struct Norm : torch::autograd::Function<Norm> {
         auto [dx, dweight, dresidual, dbias] = norm_bwd_op().call(
             dy, if_defined(dsum), saved[0], saved[1], eps, zero_centered, subtract_mean,
             {ctx->needs_input_grad(0), ctx->needs_input_grad(1), wants_dresidual && !dx_serves},
-            has_bias && ctx->needs_input_grad(2)
+            has_bias && ctx->needs_input_grad(has_residual ? 3 : 2)
                 ? std::optional(ctx->saved_data["bias_dtype"].toScalarType())
                 : std::nullopt);
         return {dx, dweight, wants_dresidual && dx_serves ? dx : dresidual, dbias, {}, {}};
@@ -137,6 +136,12 @@ Pair add_rmsnorm(const Tensor &x, const Tensor &residual, const Tensor &weight, 
 Tensor layernorm(const Tensor &x, const Tensor &weight, const OptionalTensor &bias, double eps,
                  bool zero_centered) {
     return std::get<0>(norm_fwd_op().call(x, weight, {}, bias, eps, zero_centered, true, {}));
+}
+
+Pair add_layernorm(const Tensor &x, const Tensor &residual, const Tensor &weight,
+                   const OptionalTensor &bias, double eps, bool zero_centered) {
+    TORCH_CHECK_TYPE(residual.defined(), "residual is None; it must be a tensor");
+    return norm_fwd_op().call(x, weight, residual, bias, eps, zero_centered, true, {});
 }
 
 Tensor gemma_rmsnorm(const Tensor &x, const Tensor &weight, double eps, Hint pdl) {
@@ -246,6 +251,9 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define(library, "layernorm(Tensor x, Tensor weight, Tensor? bias=None, float eps=1e-6, *, "
                     "bool zero_centered=False) -> Tensor");
     library.impl("layernorm", TORCH_FN(layernorm));
+    define(library, "add_layernorm(Tensor x, Tensor residual, Tensor weight, Tensor? bias=None, "
+                    "float eps=1e-6, *, bool zero_centered=False) -> (Tensor, Tensor)");
+    library.impl("add_layernorm", TORCH_FN(add_layernorm));
     define(library, "gemma_rmsnorm(Tensor x, Tensor weight, float eps=1e-6, *, bool? "
                     "enable_pdl=None) -> Tensor");
     library.impl("gemma_rmsnorm", TORCH_FN(gemma_rmsnorm));

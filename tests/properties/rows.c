@@ -146,7 +146,7 @@ static void norm_bwd_trial(norm_kind kind) {
     for (int i = 0; i < COUNT_OF(operands); i++)
         refuse_rows(call, operands[i], &p->norm.shape, i < 2);
     if (p->dweight.data) REFUSES(call, p->dweight.dtype, NOT_AN_ENUM);
-    if (kind.subtract_mean) REFUSES(call, p->dsum.data, both);
+    if (!kind.subtract_mean) REFUSES(call, p->dbias.data, both);
     for (int round = 0; round < 40; round++) {
         scramble_shape(&both[between(0, 1)].norm.shape);
         expect_an_answer(call, false);
@@ -157,7 +157,7 @@ void norm_trial(void) {
     in_packets = one_in(2);
     norm_count = (int)between(1, 2);
     norm_kind kind = {.subtract_mean = one_in(3), .dtype = draw_dtype()};
-    kind.has_residual = !kind.subtract_mean && one_in(2);
+    kind.has_residual = one_in(2);
     kind.sum_dtype = kind.has_residual && one_in(2) ? TFAN_F32 : kind.dtype;
     (one_in(2) ? norm_fwd_trial : norm_bwd_trial)(kind);
 }

@@ -65,8 +65,9 @@ DEVICE_FN row_team join_job(const row_plan plan[2], int job) {
 
 /* Calls ROWS(dtype, the sum's dtype, subtract_mean) for each kind of norm. */
 // clang-format off
+#define BOTH_NORMS(ROWS, T, R) ROWS(T, R, false) ROWS(T, R, true)
 #define FOR_EACH_NORM_KIND(ROWS) \
-    ROWS(TFAN_F32, TFAN_F32, false)   ROWS(TFAN_F32, TFAN_F32, true) \
-    ROWS(TFAN_BF16, TFAN_BF16, false) ROWS(TFAN_BF16, TFAN_BF16, true) ROWS(TFAN_BF16, TFAN_F32, false) \
-    ROWS(TFAN_F16, TFAN_F16, false)   ROWS(TFAN_F16, TFAN_F16, true)   ROWS(TFAN_F16, TFAN_F32, false)
+    BOTH_NORMS(ROWS, TFAN_F32, TFAN_F32) \
+    BOTH_NORMS(ROWS, TFAN_BF16, TFAN_BF16) BOTH_NORMS(ROWS, TFAN_BF16, TFAN_F32) \
+    BOTH_NORMS(ROWS, TFAN_F16, TFAN_F16)   BOTH_NORMS(ROWS, TFAN_F16, TFAN_F32)
 // clang-format on

@@ -41,7 +41,7 @@ DEVICE_FN void store_partials(tfan_vector partials, const row_plan *plan, const 
 /* A bound of 384 threads holds a kernel to 168 registers, so that a processor has room for three
  * blocks of 128 rather than two. Of the kernels that would take more, only these do not spill. */
 template <tfan_dtype R, bool CENTRE, int ELEMENTS>
-constexpr bool SQUEEZED = !CENTRE && R != TFAN_F32 && ELEMENTS == 24;
+constexpr bool SQUEEZED = R != TFAN_F32 && ELEMENTS == (CENTRE ? 16 : 24);
 
 /* Few threads with many elements each spread the cost of addressing and reducing a row. */
 template <tfan_dtype T, tfan_dtype R, bool CENTRE, int ELEMENTS>
@@ -56,7 +56,7 @@ __launch_bounds__((SQUEEZED<R, CENTRE, ELEMENTS>) ? 384 : BWD_THREADS(R, CENTRE,
     const tfan_norm_bwd_params *p = &a.p[job];
     const row_plan *plan = &a.plan[job];
     const tfan_row_shape *shape = &p->norm.shape;
-    const bool adds_dsum = !CENTRE && p->dsum.data;
+    const bool adds_dsum = p->dsum.data;
     row_team team = join_job(a.plan, job);
     row_share share = share_of_row<N>(&team, shape, (uint32_t)team.number);
     const void *s_start = share_start<R>(&p->s, share), *dy_start = share_start<T>(&p->dy, share);
@@ -84,7 +84,8 @@ __launch_bounds__((SQUEEZED<R, CENTRE, ELEMENTS>) ? 384 : BWD_THREADS(R, CENTRE,
             load_share(stored_s, s_start, share);
             load_share(stored_dy, dy_start, share);
         }
-        if (adds_dsum) load_share(dsum, share_start<R>(&p->dsum, share), share);
+        if (!LOADS_DSUM_LATE<CENTRE, ELEMENTS> && adds_dsum)
+            load_share(dsum, share_start<R>(&p->dsum, share), share);
         float c[ITEMS][N], dy[ITEMS][N];
         UNROLL for (int item = 0; item < ITEMS; item++) {
             unpack(c[item], stored_s[item]);

@@ -115,12 +115,16 @@ DEVICE_FN row_terms centred_terms(row_team *team, norm_constants constants, row_
     return terms;
 }
 
-/* Reads `dsum` only if `p` has one. Keeping g saves RMSNorm an instruction for each element. */
+/* A long share of a LayerNorm's row leaves registers for dsum only once c and dy are spent. */
+template <bool CENTRE, int ELEMENTS> constexpr bool LOADS_DSUM_LATE = CENTRE && ELEMENTS > 8;
+
+/* If `p` has a dsum, the caller has loaded it, unless that is done late. Keeping g saves RMSNorm an
+ * instruction for each element. */
 template <tfan_dtype T, bool CENTRE, bool KEEPS_G, tfan_dtype R, int ITEMS, int N>
 DEVICE_FN void store_input_gradients(const tfan_norm_bwd_params *p, void *dx_start, row_share share,
                                      const float (&c)[ITEMS][N], const float (&dy)[ITEMS][N],
-                                     const float (&gain)[ITEMS][N],
-                                     const packet<R, N> (&dsum)[ITEMS], row_terms terms) {
+                                     const float (&gain)[ITEMS][N], packet<R, N> (&dsum)[ITEMS],
+                                     row_terms terms) {
     float ds[ITEMS][N];
     UNROLL for (int item = 0; item < ITEMS; item++) {
         UNROLL for (int i = 0; i < N; i++) {
@@ -130,7 +134,9 @@ DEVICE_FN void store_input_gradients(const tfan_norm_bwd_params *p, void *dx_sta
                               : input_gradient_from<CENTRE>(dy[item][i], gain[item][i], h, terms);
         }
     }
-    if (!CENTRE && p->dsum.data) {
+    if (p->dsum.data) {
+        if (LOADS_DSUM_LATE<CENTRE, ITEMS * N>)
+            load_share(dsum, share_start<R>(&p->dsum, share), share);
         UNROLL for (int item = 0; item < ITEMS; item++) {
             float addend[N];
             unpack(addend, dsum[item]);
@@ -139,8 +145,7 @@ DEVICE_FN void store_input_gradients(const tfan_norm_bwd_params *p, void *dx_sta
         }
     }
     if (p->dx.data) store_share<T>(dx_start, share, ds);
-    if (!CENTRE && p->dresidual.data)
-        store_share<R>(share_start<R>(&p->dresidual, share), share, ds);
+    if (p->dresidual.data) store_share<R>(share_start<R>(&p->dresidual, share), share, ds);
 }
 
 /* `start` is a vector_start. */

@@ -19,13 +19,14 @@ template <tfan_dtype T, tfan_dtype R, bool CENTRE, int ELEMENTS>
 static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
     norm_bwd_rows(KERNEL_ARGS(norm_bwd_few_args) a) {
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
+    constexpr bool LATE_DSUM = LOADS_DSUM_LATE<CENTRE, ELEMENTS>;
     hurry_later_kernels<ELEMENTS>();
     const int job = job_of_block(a.plan);
     const tfan_norm_bwd_params *p = &a.p[job];
     row_team team = join_job(a.plan, job);
     const row_share share = share_of_row<N>(&team, &p->norm.shape, (uint32_t)team.number);
     const void *s_start = share_start<R>(&p->s, share), *dy_start = share_start<T>(&p->dy, share);
-    const void *dsum_start = CENTRE ? s_start : share_start<R>(&p->dsum, share);
+    const void *dsum_start = LATE_DSUM ? s_start : share_start<R>(&p->dsum, share);
     const void *weight_start = vector_start(p->norm.weight, share);
     void *dx_start = share_start<T>(&p->dx, share);
     void *dweight_start = settled(vector_start(p->dweight, share));
@@ -43,7 +44,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
     float c[ITEMS][N], dy[ITEMS][N], gain[ITEMS][N];
     load_share(stored_s, s_start, share);
     load_share(stored_dy, dy_start, share);
-    if (!CENTRE && p->dsum.data) load_share(dsum, dsum_start, share);
+    if (!LATE_DSUM && p->dsum.data) load_share(dsum, dsum_start, share);
     load_gain(gain, &p->norm, weight_start, share);
     UNROLL for (int item = 0; item < ITEMS; item++) {
         unpack(c[item], stored_s[item]);

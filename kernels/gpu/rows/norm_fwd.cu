@@ -18,10 +18,10 @@ DEVICE_FN row_stats reduce_stats(row_team *team, const tfan_norm *norm, float su
 }
 
 /* Loads s, and writes the sum if there is a residual. All loads start before the first store. */
-template <tfan_dtype T, tfan_dtype R, bool CENTRE, int ITEMS, int N>
+template <tfan_dtype T, tfan_dtype R, int ITEMS, int N>
 DEVICE_FN void load_and_add(packet<R, N> (&s)[ITEMS], const tfan_norm_fwd_params *p,
                             const void *x_start, const void *residual_start, row_share share) {
-    if (CENTRE || (R == T && !p->residual.data)) {
+    if (R == T && !p->residual.data) {
         load_share(s, x_start, share);
         return;
     }
@@ -113,8 +113,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(R, ELEMENTS
     row_team team = join_job(a.plan, job);
     const row_share share = share_of_row<N>(&team, &p->norm.shape, (uint32_t)team.number);
     const void *x_start = share_start<T>(&p->x, share);
-    const void *residual_start =
-        !CENTRE && p->residual.data ? share_start<R>(&p->residual, share) : x_start;
+    const void *residual_start = p->residual.data ? share_start<R>(&p->residual, share) : x_start;
     void *y_start = share_start<T>(&p->y, share);
     const void *weight_start = share_start<W>(&p->norm.weight, share);
     const affine_starts starts = {weight_start,
@@ -125,10 +124,10 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(R, ELEMENTS
 
     packet<R, N> s[ITEMS];
     affine_packets<W, N> affine[ITEMS];
-    if (ITEMS > 2) load_and_add<T, R, CENTRE>(s, p, x_start, residual_start, share);
+    if (ITEMS > 2) load_and_add<T, R>(s, p, x_start, residual_start, share);
     UNROLL for (int item = 0; item < EARLY; item++)
         load_affine(&affine[item], starts, share, item);
-    if (ITEMS <= 2) load_and_add<T, R, CENTRE>(s, p, x_start, residual_start, share);
+    if (ITEMS <= 2) load_and_add<T, R>(s, p, x_start, residual_start, share);
     prefetch_ahead<T, ELEMENTS>(&p->x, &p->norm.shape, &team, &a.plan[job], (uint32_t)team.number);
 
     row_stats stats = resident_stats<CENTRE>(&team, &p->norm, s, share, 0);

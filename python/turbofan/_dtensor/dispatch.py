@@ -22,7 +22,7 @@ MAY_BE_PLAIN = {"mask", "slopes", "seed", "offsets_q", "offsets_k", "lengths_q",
 COMPOSITES = (
     *("flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_kvpacked_func", "flash_attn_fp8_func"),
     *("flash_attn_varlen_func", "_flash_attn_varlen_fp8_func", "attention_backend"),
-    *("rmsnorm", "add_rmsnorm", "gemma_rmsnorm", "gemma_add_rmsnorm", "layernorm"),
+    *("rmsnorm", "add_rmsnorm", "gemma_rmsnorm", "gemma_add_rmsnorm", "layernorm", "add_layernorm"),
 )
 
 remembered_plan = functools.lru_cache(maxsize=1024)(make_plan)

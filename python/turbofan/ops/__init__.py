@@ -12,6 +12,7 @@ from ._collective import allgather_dual_rmsnorm, allreduce_residual_rmsnorm, red
 from ._fp8_config import Float8QuantConfig, Format, ScaleDtype, ScalingGranularity, ScalingStrategy
 from ._linear import fp8_linear, mxfp4_linear
 from ._norm import (
+    add_layernorm,
     add_rmsnorm,
     dual_rmsnorm,
     fused_add_rmsnorm,
@@ -32,6 +33,7 @@ __all__ = [
     "ScaleDtype",
     "ScalingGranularity",
     "ScalingStrategy",
+    "add_layernorm",
     "add_rmsnorm",
     "allgather_dual_rmsnorm",
     "allreduce_residual_rmsnorm",

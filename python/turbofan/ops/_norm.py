@@ -17,6 +17,7 @@ _rmsnorm: Callable[..., Tensor] = operator("rmsnorm")
 _add_rmsnorm: Callable[..., tuple[Tensor, Tensor]] = operator("add_rmsnorm")
 _dual_rmsnorm: Callable[..., tuple[Tensor, Tensor]] = operator("dual_rmsnorm")
 _layernorm: Callable[..., Tensor] = operator("layernorm")
+_add_layernorm: Callable[..., tuple[Tensor, Tensor]] = operator("add_layernorm")
 _rmsnorm_out = operator("_rmsnorm_out")
 _dual_rmsnorm_out = operator("_dual_rmsnorm_out")
 _fused_add_rmsnorm = operator("fused_add_rmsnorm")
@@ -125,6 +126,19 @@ def layernorm(
 ) -> Tensor:
     """`(x - mean(x)) / sqrt(var(x) + eps) * gain + bias`, with the gain as in `rmsnorm`."""
     return call(_layernorm, x, weight, bias, number("eps", eps), zero_centered=zero_centered)
+
+
+def add_layernorm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    zero_centered: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`(layernorm(x + residual), x + residual)`, with the residual and the sum as in `add_rmsnorm`."""
+    return call(_add_layernorm, x, residual, weight, bias, number("eps", eps), zero_centered=zero_centered)
 
 
 def gemma_rmsnorm(
