@@ -33,6 +33,8 @@ def refuse(out):
         ("flash_attn_func", "attention", with_wrong_gradient),
         ("rmsnorm", "rmsnorm", lambda out: out * torch.nan),
         ("layernorm", "layernorm", refuse),
+        ("add_rmsnorm", "add_rmsnorm", lambda out: (out[0], with_wrong_gradient(out[1]))),
+        ("add_layernorm", "add_layernorm", lambda out: (out[0] * 1.1, out[1])),
         ("dequantize_fp8", "quantisers", lambda out: out * 1.1),
     ],
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from . import ops
 # A case gives its worst error, as a share of what is allowed.
 Case = Callable[[], float]
 Operator = Callable[..., Any]
+
+_VECTORS = {"rmsnorm": 1, "layernorm": 2, "scaled_softmax": 0}  # a weight, and then a bias
+_ROW_SHAPES = ((300, 128), (70, 4096), (3, 16384), (5, 1001))
 
 
 def _outputs_and_gradients(operator: Operator, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -85,21 +89,34 @@ def _attention(device: str, dtype: torch.dtype, dim: int, form: str) -> float:
     return _error_share(ours, partial(_plain_attention, **options), inputs, device)
 
 
+def _plain_row_operator(name: str, x: Tensor, *vectors: Tensor) -> Tensor:
+    if name == "scaled_softmax":
+        return x.softmax(-1)
+    norm: Operator = functional.rms_norm if name == "rmsnorm" else functional.layer_norm
+    y: Tensor = norm(x, x.shape[1:], *(vector.to(x.dtype) for vector in vectors), 1e-6)
+    return y
+
+
 def _row_operator(device: str, dtype: torch.dtype, shape: tuple[int, int], name: str) -> float:
-    def rmsnorm(x: Tensor, weight: Tensor) -> Tensor:
-        return functional.rms_norm(x, shape[1:], weight, 1e-6)
+    inputs = [torch.randn(size, dtype=dtype) for size in (shape, *[shape[1:]] * _VECTORS[name])]
+    return _error_share(getattr(ops, name), partial(_plain_row_operator, name), inputs, device)
 
-    def layernorm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return functional.layer_norm(x, shape[1:], weight, bias, 1e-6)
 
-    forms: dict[str, tuple[Operator, int]] = {
-        "rmsnorm": (rmsnorm, 1),
-        "layernorm": (layernorm, 2),
-        "scaled_softmax": (lambda x: x.softmax(-1), 0),
-    }
-    plain, vectors = forms[name]
-    inputs = [torch.randn(size, dtype=dtype) for size in (shape, *[shape[1:]] * vectors)]
-    return _error_share(getattr(ops, name), plain, inputs, device)
+def _added_norm(
+    device: str, dtype: torch.dtype, residual_dtype: torch.dtype, shape: tuple[int, int], name: str
+) -> float:
+    """Both results have a gradient."""
+
+    def ours(*inputs: Tensor) -> Tensor:
+        return torch.stack(getattr(ops, f"add_{name}")(*inputs))
+
+    def plain(x: Tensor, residual: Tensor, *vectors: Tensor) -> Tensor:
+        total = x + residual
+        return torch.stack([_plain_row_operator(name, total, *vectors).to(x.dtype), total])
+
+    inputs = [torch.randn(shape, dtype=each) for each in (dtype, residual_dtype)]
+    inputs += [torch.randn(shape[1], dtype=dtype) for _ in range(_VECTORS[name])]
+    return _error_share(ours, plain, inputs, device)
 
 
 def _quantizer(device: str, dtype: torch.dtype, recipe: str) -> float:
@@ -132,9 +149,12 @@ def cases(device: str) -> Iterator[tuple[str, str, Case]]:
                     partial(_attention, device, dtype, dim, form),
                 )
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        for name in ("rmsnorm", "layernorm", "scaled_softmax"):
-            for shape in ((300, 128), (70, 4096), (3, 16384), (5, 1001)):
-                yield name, f"{dtype}, {shape}", partial(_row_operator, device, dtype, shape, name)
+        for name, shape in product(_VECTORS, _ROW_SHAPES):
+            yield name, f"{dtype}, {shape}", partial(_row_operator, device, dtype, shape, name)
+        residuals = dict.fromkeys([dtype, torch.float32])
+        for name, residual, shape in product(("rmsnorm", "layernorm"), residuals, _ROW_SHAPES):
+            case = partial(_added_norm, device, dtype, residual, shape, name)
+            yield f"add_{name}", f"{dtype}, {residual} residual, {shape}", case
         for recipe in ("tensorwise", "rowwise", "blockwise", "mxfp4"):
             yield "quantisers", f"{dtype}, {recipe}", partial(_quantizer, device, dtype, recipe)
 
