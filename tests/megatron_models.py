@@ -100,6 +100,7 @@ def megatron_on_group(device="cpu", **sizes):
 
 def regroup(**sizes):
     """Megatron asks for dozens of groups, each of which has a thread that polls. Equal ones are shared."""
+    dist.barrier()  # another rank may still be connecting to the groups that go here
     parallel_state.destroy_model_parallel()
     new_group = functools.cache(dist.new_group)
     with mock.patch.object(dist, "new_group", lambda ranks, **_: new_group(tuple(ranks))):
