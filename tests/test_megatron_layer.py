@@ -33,6 +33,7 @@ on_cpu = megatron_models.on_cpu
 
 LAYERS, WIDTH = 4, 64
 LLAMA = RMS | SWIGLU | {"num_layers": LAYERS, "kv_channels": 16}
+LAYERNORM = {"normalization": "LayerNorm"}
 
 
 def recompute(method, layers):
@@ -66,6 +67,7 @@ def norms_and_adds(call):
     ("settings", "separate_adds"),
     [
         pytest.param({}, 0, id="dense"),
+        pytest.param(LAYERNORM, 0, id="LayerNorm"),
         pytest.param({"layernorm_zero_centered_gamma": True}, 0, id="zero-centred"),
         pytest.param({"add_bias_linear": True, "hidden_dropout": 0.1}, 0, id="bias and dropout"),
         pytest.param(MOE | {"moe_layer_freq": 1, "moe_shared_expert_intermediate_size": None}, 0, id="moe"),
@@ -126,9 +128,10 @@ def test_a_copy_of_the_model_runs_its_own_norms_ahead(on_cpu):
 
 
 @pytest.mark.gpu
-def test_gpu_runs_no_add_kernel_in_the_forward():
+@pytest.mark.parametrize("settings", [{}, LAYERNORM], ids=["RMSNorm", "LayerNorm"])
+def test_gpu_runs_no_add_kernel_in_the_forward(settings):
     with megatron_models.megatron_running("cuda"):
-        block = make_model(gpt_spec, make_config(torch.bfloat16, **LLAMA), "cuda").decoder
+        block = make_model(gpt_spec, make_config(torch.bfloat16, **LLAMA | settings), "cuda").decoder
         x = hidden_states("cuda", torch.bfloat16)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             block(x, None)
@@ -149,8 +152,9 @@ def test_gpu_runs_no_add_kernel_in_the_forward():
         recompute("uniform", 2) | {"hidden_dropout": 0.2},
         recompute("block", 2),
         {"recompute_granularity": "selective", "recompute_modules": ["layernorm", "mlp"]},
+        LAYERNORM | {"add_bias_linear": True, "hidden_dropout": 0.2},
     ],
-    ids=["dropout", "compiled bias", "pairs recomputed", "two recomputed", "norms recomputed"],
+    ids=["dropout", "compiled bias", "pairs recomputed", "two recomputed", "norms recomputed", "LayerNorm"],
 )
 def test_model_matches_stock(on_cpu, settings):
     results = []
@@ -158,6 +162,19 @@ def test_model_matches_stock(on_cpu, settings):
         results.append(logits_and_gradients(roughen(make_model(spec, make_config(**LLAMA | settings)))))
     for name, expected in results[1].items():
         assert megatron_models.relative_error(results[0][name], expected) < 2e-5, name
+
+
+def test_a_recomputed_mlp_may_return_its_bias(on_cpu):
+    settings = LLAMA | {"add_bias_linear": True}
+    recomputed = {"recompute_granularity": "selective", "recompute_modules": ["mlp"]}
+    ours = roughen(make_model(gpt_spec, make_config(**settings | recomputed)))
+    ours.decoder(hidden_states(), None)
+    # Or the backward would recurse until memory runs out.
+    assert all(weight.is_leaf for weight in ours.parameters())
+    actual = logits_and_gradients(ours)
+    stock = roughen(make_model(stock_spec, make_config(**settings)))
+    for name, expected in logits_and_gradients(stock).items():
+        assert megatron_models.relative_error(actual[name], expected) < 2e-5, name
 
 
 def run(layer, x):
@@ -198,6 +215,13 @@ def gradient_hooked(first, second, x):
 def output_hooked(first, second, x):
     seen = []
     first.register_forward_hook(lambda _, __, outputs: seen.append(outputs[0]))
+    y = run(second, run(first, x))
+    return y * torch.autograd.grad(y.sum(), seen, retain_graph=True)[0]
+
+
+def input_hooked(first, second, x):
+    seen = []
+    second.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     y = run(second, run(first, x))
     return y * torch.autograd.grad(y.sum(), seen, retain_graph=True)[0]
 
@@ -264,6 +288,7 @@ CALLERS = {
             first_without_gradients,
             gradient_hooked,
             output_hooked,
+            input_hooked,
             norms_hooked,
             input_edited_by_a_hook,
             forward_wrapped,
@@ -274,8 +299,8 @@ CALLERS = {
 }
 
 
-def two_layers(spec):
-    return roughen(make_model(spec, make_config(**LLAMA | {"num_layers": 2}))).decoder
+def two_layers(spec, **settings):
+    return roughen(make_model(spec, make_config(**LLAMA | {"num_layers": 2} | settings))).decoder
 
 
 def assert_caller_gets_what_stock_gives(caller, ours, stock):
@@ -296,6 +321,17 @@ def test_code_that_calls_the_layers_itself_gets_what_stock_gives(on_cpu, caller)
     assert_caller_gets_what_stock_gives(CALLERS[caller], two_layers(gpt_spec), two_layers(stock_spec))
 
 
+def test_a_bias_that_changes_between_two_layers_counts(on_cpu):
+    def caller(first, second, x):
+        between = run(first, x)
+        with torch.no_grad():
+            second.input_layernorm.bias += 1
+        return run(second, between)
+
+    ours, stock = (two_layers(spec, **LAYERNORM) for spec in (gpt_spec, stock_spec))
+    assert_caller_gets_what_stock_gives(caller, ours, stock)
+
+
 def compile_one_by_one(block, **options):
     """The graphs that it takes, as they come."""
     graphs = []
@@ -310,8 +346,9 @@ def compile_one_by_one(block, **options):
     return graphs
 
 
-def test_layers_compiled_one_by_one_fuse_both_adds_and_share_a_graph(on_cpu, fresh_compiler):
-    ours, stock = two_layers(gpt_spec), two_layers(stock_spec)
+@pytest.mark.parametrize("settings", [{}, LAYERNORM], ids=["RMSNorm", "LayerNorm"])
+def test_layers_compiled_one_by_one_fuse_both_adds_and_share_a_graph(on_cpu, fresh_compiler, settings):
+    ours, stock = two_layers(gpt_spec, **settings), two_layers(stock_spec, **settings)
     graphs = compile_one_by_one(ours, fullgraph=True)
 
     def whole_block(first, _, x):

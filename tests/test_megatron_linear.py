@@ -242,11 +242,7 @@ def test_mla_keeps_the_down_projections_that_megatron_insists_on(on_cpu):
     ids=["full", "mlp"],
 )
 def test_megatrons_recompute_changes_nothing(on_cpu, provider, settings):
-    # Megatron cannot recompute an MLP that returns its bias.
-    results = [
-        megatron_linears.train(make_gpt(provider, make_config(**CALM | s, add_bias_linear=False)), 2)
-        for s in (settings, {})
-    ]
+    results = [megatron_linears.train(make_gpt(provider, make_config(**CALM | s)), 2) for s in (settings, {})]
     assert all(map(torch.equal, *results))
 
 

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from megatron.core.utils import make_viewless_tensor
 from torch import Tensor
 from torch.nn import Module
 
-from ._norm import TurboNorm, is_intercepted, is_observed, saves_through_hooks
+from ._norm import Hooks, TurboNorm, any_intercepts, is_intercepted, is_observed, saves_through_hooks
 
 Branch = tuple[Tensor, Tensor | None]  # a sublayer's output, and the bias that it has not added
 
@@ -38,11 +39,8 @@ _SPLITTING_SETTINGS = (
 
 
 def fuses_residual_adds(config: TransformerConfig) -> bool:
-    return (
-        config.normalization == "RMSNorm"
-        and config.cuda_graph_impl == "none"
-        and not any(getattr(config, setting, False) for setting in _SPLITTING_SETTINGS)
-    )
+    is_split = any(getattr(config, setting, False) for setting in _SPLITTING_SETTINGS)
+    return config.cuda_graph_impl == "none" and not is_split
 
 
 class Chain:
@@ -55,6 +53,8 @@ class Chain:
         newest = self._newest and self._newest()
         if newest and newest.index_in_stage + 1 == layer.index_in_stage:
             self._link(None if layer.recompute_input_layernorm else layer.input_layernorm, layer.config)
+            # Not the layer itself, or a copy of one layer would be a copy of all after it.
+            newest.next_pre_hooks = layer._forward_pre_hooks
         self._newest = weakref.ref(layer)
 
     def close(self, final_norm: Module, config: TransformerConfig) -> None:
@@ -91,6 +91,7 @@ class _PendingAdd:
 
 class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
     next_norm: Module | None = None
+    next_pre_hooks: Hooks = MappingProxyType({})
     _leaves_last_add = False
 
     def __init__(
@@ -147,8 +148,10 @@ class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
         return output, context
 
     def _is_boundary(self) -> bool:
-        """Whether the next layer may be compiled, sharded or recomputed apart from this one."""
+        """Whether hooks see the sum, or the next layer may be compiled, sharded or recomputed by itself."""
         if torch.compiler.is_compiling() or is_observed(self) or saves_through_hooks():
+            return True
+        if any_intercepts(self.next_pre_hooks):
             return True
         if self.config.recompute_granularity != "full" or not self.training:
             return False

@@ -1,5 +1,6 @@
 """Megatron's norm slot, filled by Turbofan's kernels."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
@@ -7,8 +8,10 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from ..ops import add_rmsnorm, layernorm, rmsnorm
+from ..ops import add_layernorm, add_rmsnorm, layernorm, rmsnorm
 from ._settings import refuse, require_settings
+
+Hooks = Mapping[int, Callable[..., Any]]
 
 # With overlap_param_gather, its hook on each module waits for that module's weights.
 _WEIGHT_GATHERER = DistributedDataParallel.__module__
@@ -46,13 +49,16 @@ class TurboNorm(torch.nn.Module):
             torch.nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor, *, _residual: Tensor | None = None) -> Any:
+        options: dict[str, Any] = {"eps": self.eps, "zero_centered": self.zero_centered}
+        if _residual is not None and self.bias is None:
+            return add_rmsnorm(x, _residual, self.weight, **options)
         if _residual is not None:
-            return add_rmsnorm(x, _residual, self.weight, self.eps, zero_centered=self.zero_centered)
+            return add_layernorm(x, _residual, self.weight, self.bias, **options)
         y = self._take_result(x)
         if y is None and self.bias is None:
-            y = rmsnorm(x, self.weight, self.eps, zero_centered=self.zero_centered)
+            y = rmsnorm(x, self.weight, **options)
         elif y is None:
-            y = layernorm(x, self.weight, self.bias, self.eps, zero_centered=self.zero_centered)
+            y = layernorm(x, self.weight, self.bias, **options)
         # The linear layer that follows takes the parameters' dtype, not the residual stream's.
         return y.to(self.weight.dtype) if self.fp32_residual else y
 
@@ -62,14 +68,19 @@ class TurboNorm(torch.nn.Module):
 
     # Running ahead, inside the residual add before the norm: see _layer.py.
 
+    def _vectors(self) -> list[Tensor]:
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
+
     def _can_run_ahead(self, x: Tensor, residual: Tensor) -> bool:
-        weight = self.weight
-        # A sharded or offloaded weight is whole only while its own layer runs.
-        is_whole = type(weight) is torch.nn.Parameter and not hasattr(weight, "__fsdp_param__")
+        # A sharded or offloaded parameter is whole only while its own layer runs.
+        are_whole = all(
+            type(vector) is torch.nn.Parameter
+            and not hasattr(vector, "__fsdp_param__")
+            and (vector.shape[0], vector.device) == (x.shape[-1], x.device)
+            for vector in self._vectors()
+        )
         return (
-            self.bias is None
-            and is_whole
-            and (weight.shape[0], weight.device) == (x.shape[-1], x.device)
+            are_whole
             and x.shape == residual.shape
             and residual.dtype == (torch.float32 if self.fp32_residual else x.dtype)
             and not is_observed(self)
@@ -104,9 +115,8 @@ class TurboNorm(torch.nn.Module):
         """What may change between two layers, and would change the norm of `total` or a gradient."""
         return (
             id(self),
-            id(self.weight),
+            [(id(vector), vector.is_inference() or vector._version) for vector in self._vectors()],
             total._version,
-            self.weight.is_inference() or self.weight._version,
             total.requires_grad,
             total.retains_grad or bool(total._backward_hooks),
             torch.is_grad_enabled(),
@@ -122,7 +132,11 @@ def is_observed(module: torch.nn.Module) -> bool:
 
 def is_intercepted(module: torch.nn.Module) -> bool:
     """Whether hooks may change the module's input or weights just before it runs."""
-    return any(hook.__module__ != _WEIGHT_GATHERER for hook in module._forward_pre_hooks.values())
+    return any_intercepts(module._forward_pre_hooks)
+
+
+def any_intercepts(pre_hooks: Hooks) -> bool:
+    return any(hook.__module__ != _WEIGHT_GATHERER for hook in pre_hooks.values())
 
 
 def saves_through_hooks() -> bool:

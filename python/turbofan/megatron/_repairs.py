@@ -100,6 +100,20 @@ def _without_engines_fp8_state(init: Callable[..., None]) -> Callable[..., None]
     return wrapper
 
 
+def _returning_no_parameter(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A recomputed MLP returns its bias. Autograd would make the checkpoint that parameter's origin, and the
+    backward would then recurse until memory runs out."""
+
+    @functools.wraps(forward)
+    def wrapper(*args: Any) -> Any:
+        outputs = forward(*args)
+        if not isinstance(outputs, tuple):
+            return outputs
+        return tuple(out.clone() if isinstance(out, torch.nn.Parameter) else out for out in outputs)
+
+    return wrapper
+
+
 def repair_megatron() -> None:
     # 0.20 and 0.21 leave it None, and MLA's forward passes it to isinstance.
     if getattr(multi_latent_attention, "QuantizedTensor", _Absent) is None:
@@ -119,6 +133,8 @@ def repair_megatron() -> None:
     layers.get_tensor_model_parallel_group_if_none = _group_without_a_compiled_warning
     for name in _EXCHANGES:
         setattr(mappings, name, _with_a_result_of_its_own(getattr(mappings, name)))
+    recompute = random.CheckpointFunction
+    recompute.forward = staticmethod(_returning_no_parameter(recompute.forward))
     if not random.HAVE_TE:
         checkpoint = random.CheckpointWithoutOutput
         checkpoint.__init__ = _without_engines_fp8_state(checkpoint.__init__)
