@@ -43,7 +43,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock  # noqa
 
 import turbofan.megatron as ours  # noqa: E402
 
-LAYERS, ROUND_SECONDS = 4, 0.25
+LAYERS = 4
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 BF16 = {"bf16": True, "params_dtype": torch.bfloat16, "use_cpu_initialization": not ON_GPU}
@@ -211,7 +211,7 @@ class Case:
         if candidate not in self.steps:
             print(f"{ready}: {peak}")
             return
-        milliseconds = 1e3 * seconds_of(self.steps[candidate])
+        milliseconds = 1e3 * seconds_of(self.steps[candidate], 0.25)
         print(f"{ready}: {milliseconds:.1f} ms in one round, {peak} GiB, dB: {agreement}")
 
     def _decibels(self, results: list[Tensor]) -> str:
@@ -235,16 +235,22 @@ class Case:
         return torch.cuda.max_memory_allocated() - before + weights
 
 
-def seconds_of(step: timing.Call) -> float:
+def seconds_of(step: timing.Call, budget: float) -> float:
     wait = torch.cuda.synchronize
     wait()
     begin, steps = time.perf_counter(), 0
     # Each step is waited for, as one whose loss is logged is.
-    while (seconds := time.perf_counter() - begin) < ROUND_SECONDS:
+    while (seconds := time.perf_counter() - begin) < budget:
         step()
         wait()
         steps += 1
     return seconds / max(steps, 1)
+
+
+def settled_seconds_of(step: timing.Call, budget: float) -> float:
+    """The card's clock still follows the power that the last candidate drew."""
+    seconds_of(step, budget / 2)
+    return seconds_of(step, budget)
 
 
 # The first that matches a kernel's name. Inductor names a kernel after the operators in it.
@@ -309,7 +315,7 @@ def run(model: str, tokens: int, arguments: argparse.Namespace) -> bool:
     passed = [timing.survives(name, partial(add, name)) for name in arguments.candidates]
     if arguments.compile_only:
         return all(passed)
-    timers = {name: partial(seconds_of, step) for name, step in case.steps.items()}
+    timers = {name: partial(settled_seconds_of, step, arguments.seconds) for name, step in case.steps.items()}
     seconds = timing.in_alternating_order(timers)
     timing.print_header(
         [f"{model}, {tokens} tokens", "ms", f"x {BASELINE}", "Peak GiB", "dB of y, dx", "Graph breaks"]
@@ -334,8 +340,11 @@ def main() -> None:
     parser.add_argument(
         "--compile-only", action="store_true", help="fill the compiler's cache and time nothing"
     )
+    parser.add_argument("--seconds", type=float, default=1.0, help="how long each round times a candidate")
     parser.add_argument("--parallel", action="store_true", help="compile the candidates side by side first")
     arguments = parser.parse_args()
+    if not 0 < arguments.seconds < math.inf:
+        parser.error(f"--seconds is {arguments.seconds}; it must be above 0 and finite")
     if missing := set(arguments.profile) - set(arguments.candidates):
         parser.error(f"--profile names {', '.join(sorted(missing))}, which --candidates does not")
     if arguments.parallel and arguments.compile_only:

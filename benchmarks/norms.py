@@ -38,8 +38,21 @@ def torch_add_rmsnorm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tens
     return torch_rmsnorm(total, weight), total
 
 
+def dual_rmsnorm(x1: Tensor, x2: Tensor, weight1: Tensor, weight2: Tensor) -> tuple[Tensor, Tensor]:
+    return turbofan.dual_rmsnorm(x1, weight1, x2, weight2)
+
+
+def one_after_the_other(norm: Function) -> Function:
+    return lambda x1, x2, weight1, weight2: (norm(x1, weight1), norm(x2, weight2))
+
+
 def torch_layernorm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return functional.layer_norm(x, weight.shape, weight, bias, EPS)
+
+
+def torch_add_layernorm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return torch_layernorm(total, weight, bias), total
 
 
 def torch_softmax(x: Tensor) -> Tensor:
@@ -58,7 +71,9 @@ class Operator:
 OPERATORS = {
     "rmsnorm": Operator(turbofan.rmsnorm, torch_rmsnorm, 1, 1, (2, 3)),
     "add_rmsnorm": Operator(turbofan.add_rmsnorm, torch_add_rmsnorm, 2, 1, (4, 4)),
+    "dual_rmsnorm": Operator(dual_rmsnorm, one_after_the_other(torch_rmsnorm), 2, 2, (4, 6)),
     "layernorm": Operator(turbofan.layernorm, torch_layernorm, 1, 2, (2, 3)),
+    "add_layernorm": Operator(turbofan.add_layernorm, torch_add_layernorm, 2, 2, (4, 4)),
     "softmax": Operator(turbofan.scaled_softmax, torch_softmax, 1, 0, (2, 3)),
 }
 
@@ -70,8 +85,10 @@ def liger_function(name: str) -> Function:
         "rmsnorm": lambda x, w: liger.liger_rms_norm(x, w, EPS, in_place=False),
         "add_rmsnorm": lambda x, r, w: liger.liger_fused_add_rms_norm(x, r, w, EPS, in_place=False),
         "layernorm": lambda x, w, b: liger.liger_layer_norm(x, w, b, EPS),
+        "add_layernorm": lambda x, r, w, b: (liger.liger_layer_norm(total := x + r, w, b, EPS), total),
         "softmax": liger.liger_softmax,
     }
+    functions["dual_rmsnorm"] = one_after_the_other(functions["rmsnorm"])
     return functions[name]
 
 
