@@ -49,9 +49,12 @@ def norms_and_softmax(make):
             *turbofan.dual_rmsnorm(x, weight, residual, bias),
             turbofan.layernorm(x, weight, bias),
             *turbofan.add_layernorm(x, residual, weight, bias),
+            *turbofan.add_rmsnorm(x, residual.float(), weight),
+            *turbofan.add_layernorm(x, residual.float(), weight, bias),
             turbofan.scaled_softmax(x),
         ]
-        torch.autograd.backward(results, [make.normal(rows, width)] * len(results))
+        gradient = make.normal(rows, width)
+        torch.autograd.backward(results, [gradient.to(result.dtype) for result in results])
 
 
 def quantizers(make):
