@@ -19,7 +19,7 @@ OBJECTS = ROOT / "build" / "objects"
 INCLUDES = [f"-I{ROOT / 'csrc' / 'include'}", f"-I{ROOT / 'kernels'}"]
 
 OLDEST_CAPABILITY = 80
-OLDEST_CUDA = (12, 5)
+OLDEST_CUDA = (12, 6)
 ARCHITECTURE_NAMES = {
     "Ampere": "8.0;8.6+PTX",
     "Ada": "8.9+PTX",

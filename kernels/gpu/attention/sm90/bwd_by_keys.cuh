@@ -91,9 +91,16 @@ DEVICE_FN void step_by_keys(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer 
     pin(dv);
     pin(dk);
 
-    if (DIM != 192 && a->dv.tensor.data) start_key_gradient<T>(dv, p_pairs, dout_buffer(s, stage));
-    use_ds<T, false>(a, s, c, dk, ds_pairs);
-    wgmma_wait<0>();
+    /* Each branch ends its own products. If they met before the wait, ptxas 13.3 and later would
+     * serialise the whole kernel's. */
+    if (DIM != 192 && a->dv.tensor.data) {
+        start_key_gradient<T>(dv, p_pairs, dout_buffer(s, stage));
+        use_ds<T, false>(a, s, c, dk, ds_pairs);
+        wgmma_wait<0>();
+    } else {
+        use_ds<T, false>(a, s, c, dk, ds_pairs);
+        wgmma_wait<0>();
+    }
     if constexpr (DIM != 192) pin(p_pairs);
     pin(ds_pairs);
     pin(dv);

@@ -16,7 +16,10 @@ DEVICE_FN void step_in_wide_turns(const attn_bwd_args *a, BWD_SHARED *s, bwd_con
     const step_position last = step_left(s, c);
     uint32_t pairs[16];
     float dq[32];
-    c->warp_row = late_uniform(c->warp_row); /* or K's and V's descriptors fill the registers */
+    /* Without this, K's and V's descriptors fill the registers. ptxas 12.8 and 12.9 crash on it. */
+#if __CUDACC_VER_MAJOR__ != 12
+    c->warp_row = late_uniform(c->warp_row);
+#endif
     ring_wait_full(&s->query_ring, c->query_at);
     compute_dv_and_ds<T>(a, s, c, work, dv, pairs, true);
     if (!IS_FIRST) {
