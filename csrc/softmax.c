@@ -21,6 +21,10 @@ tfan_status tfan_softmax_fwd(const tfan_softmax_fwd_params *p, const tfan_device
     REQUIRE(p->causal_rows >= 0 && p->causal_rows <= INT32_MAX, TFAN_INVALID,
             "a causal matrix has %lld rows; it must have fewer than 2^31",
             (long long)p->causal_rows);
+    REQUIRE(p->later_rows >= 0 && p->later_rows <= INT32_MAX, TFAN_INVALID,
+            "later_rows is %lld; it must be from 0 to 2^31 - 1", (long long)p->later_rows);
+    REQUIRE(p->later_rows == 0 || p->causal_rows > 0 || p->shape.rows == 0, TFAN_INVALID,
+            "later_rows is set; it needs causal_rows");
 #ifdef TFAN_CUDA
     if (device->kind == TFAN_GPU) return softmax_fwd_gpu(p, device);
 #endif

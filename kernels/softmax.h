@@ -10,7 +10,7 @@ SHARED_FN int softmax_visible_columns(const tfan_softmax_fwd_params *p, int64_t 
     if (p->causal_rows == 0) return (int)p->shape.cols;
     const int64_t position =
         row <= UINT32_MAX ? (uint32_t)row % (uint32_t)p->causal_rows : row % p->causal_rows;
-    return (int)max_i64(position + p->shape.cols - p->causal_rows + 1, 0);
+    return (int)max_i64(position + p->shape.cols - p->causal_rows - p->later_rows + 1, 0);
 }
 
 /* Additive padding masks use a large negative number for "hidden". Stored as bfloat16, -1e9 rounds

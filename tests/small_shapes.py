@@ -69,6 +69,16 @@ def quantizers(make):
                     turbofan.dequantize_mxfp4(*turbofan.quantize_mxfp4(x, with_transpose=both, **options)[:2])
 
 
+def amax_history(make):
+    for length in (1, 300):
+        state, weight = torch.zeros(3, 1 + length, device=make.device), make.normal(300, 261)
+        for _ in range(2):
+            used = torch.ops.turbofan._amaxes_in_force(weight, state, False, 0)
+            torch.ops.turbofan._quantize_and_record(
+                weight, True, False, True, state, False, 0, used, *used[:2]
+            )
+
+
 def attention_options(make):
     for d, dv in TUNED_DIMS:
         run(make.dense(2, 131, 259, 4, 2, d, dv, "window+seqlens+sink+deterministic"))
@@ -129,6 +139,7 @@ FAMILIES = {
         fp8_attention,
         norms_and_softmax,
         quantizers,
+        amax_history,
         many_ranks,
     )
 }

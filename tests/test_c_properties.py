@@ -12,7 +12,18 @@ def program(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "trial",
-    ["attention", "lengths", "usp", "merge", "norm", "softmax", "quantize", "dequantize", "collective"],
+    [
+        "attention",
+        "lengths",
+        "usp",
+        "merge",
+        "norm",
+        "softmax",
+        "quantize",
+        "dequantize",
+        "history",
+        "collective",
+    ],
 )
 def test_random_calls(program, trial):
     properties.assert_holds(program, "cpu", trial, 500)

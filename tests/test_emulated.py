@@ -57,10 +57,11 @@ def test_attention_on_the_portable_kernels(gpu):
 
 @pytest.mark.parametrize("gpu", [86, 90])
 def test_quantizers_and_collectives_on_the_emulated_kernels(gpu):
-    files = [f"tests/test_{name}.py" for name in ("quantize_fp8", "quantize_mxfp4", "peer_kernels")]
+    names = "quantize_fp8", "quantize_mxfp4", "amax_history", "peer_kernels"
+    files = [f"tests/test_{name}.py" for name in names]
     assert_passed_and_launched(
         emulate(f"--sm={gpu}", "--cases=20", "--maxfail=5", *files),
-        "tensor_amax line_amax quantize_fp8 quantize_mxfp4 dequantize reduce_norm gather_norm",
+        "tensor_amax line_amax quantize_fp8 quantize_mxfp4 dequantize predict_amaxes reduce_norm gather_norm",
     )
 
 
@@ -101,6 +102,7 @@ def test_the_kernels_for_amd_under_the_sanitizers():
         ("amd", "lengths", 40),
         ("amd", "attention", 20),
         *(("amd", trial, 60) for trial in ("usp", "merge", "norm", "softmax", "quantize", "dequantize")),
+        ("amd", "history", 20),
     ],
 )
 def test_random_calls_stay_within_their_tensors(program_for, vendor, trial, count):

@@ -49,6 +49,15 @@ def test_causal(device, sq, sk, scale):
     assert not y.masked_select(~reference.causal_mask(sq, sk, device)).any()
 
 
+@pytest.mark.parametrize(("sq", "sk"), [(64, 64), (9, 520), (130, 16), (7, 70001)])
+def test_slices_of_the_queries_give_the_whole_causal_call(device, sq, sk):
+    x, bias = normal((2, sq, sk), device), normal((sk,), device)
+    whole = check(x, bias, scale=0.5, causal=True)[0]
+    for start, end in [(0, 3), (3, 3), (3, sq - 1), (sq - 1, sq)]:
+        part = torch.ops.turbofan._causal_softmax_of_slice(x[:, start:end], sq - end, 0.5, bias=bias)
+        torch.testing.assert_close(part, whole[:, start:end], rtol=2**-7, atol=0)
+
+
 SHAPES = [
     (2, 3, 5, None),
     (2, 1, 1, None),

@@ -127,3 +127,19 @@ tfan_status dequantize_gpu(const tfan_dequantize_params *p, const tfan_device *d
         .starts_early = true};
     return gpu_run(&launch, device);
 }
+
+static tfan_status run_on_history(const void *kernel, const void *p, const tfan_device *device) {
+    gpu_facts facts;
+    TRY(gpu_select(device, &facts));
+    const gpu_launch launch = {
+        .kernel = kernel, .args = p, .blocks = 1, .threads = HISTORY_THREADS};
+    return gpu_run(&launch, device);
+}
+
+tfan_status amax_predict_gpu(const tfan_amax_predict_params *p, const tfan_device *device) {
+    return run_on_history(predict_amaxes_kernels[p->dtype], p, device);
+}
+
+tfan_status amax_record_gpu(const tfan_amax_record_params *p, const tfan_device *device) {
+    return run_on_history(record_amaxes_kernel, p, device);
+}

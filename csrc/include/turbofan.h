@@ -368,6 +368,8 @@ typedef struct {
     float scale;
     /* Rows form matrices of this many, in which row i sees column j <= i + cols - causal_rows. */
     int64_t causal_rows;
+    /* For a slice of causal matrices: how many rows follow it. Each hides one more column. */
+    int64_t later_rows;
 } tfan_softmax_fwd_params;
 
 /* dlogits = y * (dy - sum(y * dy)), the gradient of scale * x + bias. */
@@ -460,6 +462,53 @@ TFAN_API tfan_status tfan_quantize_workspace(const tfan_quantize_params *p,
 TFAN_API tfan_status tfan_quantize(const tfan_quantize_params *p, const tfan_device *device,
                                    tfan_workspace workspace);
 TFAN_API tfan_status tfan_dequantize(const tfan_dequantize_params *p, const tfan_device *device);
+
+/* ---- Delayed scaling --------------------------------------------------------------------------
+ *
+ * A linear layer's amaxes from earlier steps, for `given_amax`. 0 stands for an unknown one.
+ *
+ * A forward pass has to give the same bits when checkpointing runs it again, which may be after
+ * other microbatches' backward passes. So it writes nothing, and nothing that a backward writes can
+ * change its scales until the weight changes: that is what ends a step, with no help from the
+ * training loop. Gradients are never recomputed, and their history moves in every backward.
+ */
+
+/* state[0] = x's amax in force,       then x's amax in each step, newest first
+ * state[1] = weight's amax in force,  then the same for the weight
+ * state[2] = the weight's checksum,   then dy's amax in each backward, newest first */
+typedef struct {
+    float *state; /* dense [3, 1 + length], on the call's device; it starts as zeros */
+    int64_t length;
+} tfan_amax_history;
+
+/* A prediction is the largest amax of a row's history, or its newest, times 2^margin. */
+typedef struct {
+    tfan_amax_history history; /* only read */
+    bool most_recent;
+    int64_t margin; /* from -126 to 127 */
+    /* The weight's. Its checksum is the sum of its elements' fp32 bits, as signed integers, modulo
+     * 16777213. */
+    const void *diagonal;
+    tfan_dtype dtype;
+    int64_t count, stride;
+    /* Optional result [3], for a forward pass: the state's first column if that has this checksum,
+     * else the predictions for x and the weight, and the checksum. */
+    float *in_force;
+    float *gradient_amax; /* optional result: the prediction for dy */
+} tfan_amax_predict_params;
+
+/* Ends a backward pass. `in_force` becomes the state's first column. If its checksum was there
+ * already, x and the weight raise their newest entries; otherwise they add one, as dy always does.
+ */
+typedef struct {
+    tfan_amax_history history;
+    const float *in_force; /* as the forward pass had it */
+    const float *seen[3];  /* the amaxes of x, the weight and dy; 0 is kept for any not finite */
+} tfan_amax_record_params;
+
+TFAN_API tfan_status tfan_amax_predict(const tfan_amax_predict_params *p,
+                                       const tfan_device *device);
+TFAN_API tfan_status tfan_amax_record(const tfan_amax_record_params *p, const tfan_device *device);
 
 /* ---- Norms fused with collectives -------------------------------------------------------------
  */

@@ -61,7 +61,7 @@ struct Linear : torch::autograd::Function<Linear> {
                           bool wants_dweight) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
         const Tensor rows = as_matrix(x);
-        const Tensor in_force = s.history.state.defined() ? s.history.in_force(weight) : Tensor();
+        const Tensor in_force = amaxes_for_forward(weight, s.history);
         const Factors qx =
             quantize_for_both(rows, s, Role::INPUT, wants_dweight && s.quantized_wgrad, in_force);
         const Factors qw = quantize_for_both(weight, s, Role::WEIGHT, wants_dx, in_force);
@@ -154,10 +154,8 @@ Tensor fp8_layer(const Tensor &x, const Tensor &weight, const OptionalTensor &bi
                       "'; it must be 'tensorwise', 'rowwise' or 'blockwise'");
     TORCH_CHECK_VALUE(format == "e4m3" || format == "hybrid", "format is '", format,
                       "'; it must be 'e4m3' or 'hybrid'");
-    if (history) {
-        check_on_device("history", *history, "x", x);
-        TORCH_CHECK_VALUE(recipe_name == "tensorwise", "a history needs recipe='tensorwise'");
-    }
+    TORCH_CHECK_VALUE(!history || recipe_name == "tensorwise",
+                      "a history needs recipe='tensorwise'");
     return linear(x, weight, bias,
                   {.forward = recipe,
                    .backward = recipe,
@@ -232,7 +230,7 @@ void define_linear(torch::Library &library, const char *name, const char *option
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define_quantize_operand(library);
     define_quantized_mm(library);
-    define_quantize_and_record(library);
+    define_history_operators(library);
     define_linear<fp8_linear>(library, "fp8_linear", "str recipe='tensorwise', str format='e4m3'");
     define_linear<mxfp4_linear>(library, "mxfp4_linear",
                                 "str backward_precision='mxfp4', bool stochastic_rounding=False");

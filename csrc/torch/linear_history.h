@@ -1,60 +1,65 @@
-// Delayed scaling: the amaxes that earlier steps saw, and the ones to scale by now.
-//
-// A forward pass has to give the same bits when checkpointing runs it again, which may be after
-// other microbatches' backward passes. So it writes nothing, and nothing that a backward writes can
-// change its scales until the weight changes: that is what ends a step, with no help from the
-// training loop. Gradients are never recomputed, and their history moves in every backward.
-//
-//   state[0] = x's amax in force,       then x's amax in each step, newest first
-//   state[1] = weight's amax in force,  then the same for the weight
-//   state[2] = the weight's checksum,   then dy's amax in each backward, newest first
-//
-// An amax of 0 is unknown, and makes the quantiser use the tensor's own. All of this is exact
-// arithmetic, so compiled and eager code agree.
+// Delayed scaling's two operators. turbofan.h has the history's layout and rules.
 #pragma once
-
-#include <ATen/ops/cat.h>
-#include <ATen/ops/maximum.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/where.h>
-
-#include <cmath>
 
 #include "linear_recipes.h"
 
 namespace turbofan {
 
 struct History {
-    Tensor state;     // fp32 [3, 1 + length], or undefined without delayed scaling
+    Tensor state;     // undefined without delayed scaling
     bool most_recent; // else the largest of the history counts
     int64_t margin;   // in powers of two
-
-    Tensor predict(const Tensor &past) const {
-        const Tensor amax = most_recent ? past.select(-1, 0) : past.amax(-1);
-        return amax * std::ldexp(1.0, static_cast<int>(margin));
-    }
-
-    // What the first column has to be for a forward pass with this weight.
-    Tensor in_force(const Tensor &weight) const {
-        constexpr int64_t LARGEST_PRIME_EXACT_IN_FP32 = 16777213;
-        const Tensor bits = weight.diagonal().to(at::kFloat).contiguous().view(at::kInt);
-        const Tensor checksum = bits.sum(0, true).remainder(LARGEST_PRIME_EXACT_IN_FP32);
-        const Tensor next =
-            at::cat({predict(state.slice(0, 0, 2).slice(1, 1)), checksum.to(at::kFloat)});
-        return at::where(next[2] == state[2][0], state.select(1, 0), next);
-    }
-
-    // `used` is what in_force gave the forward pass, and `seen` the amaxes of x, weight and dy.
-    void record(const Tensor &used, at::TensorList seen) const {
-        const Tensor newest = at::stack(seen).nan_to_num(0, 0, 0).unsqueeze(1);
-        const Tensor past = state.slice(1, 1);
-        const Tensor moved = at::cat({newest, past.slice(1, 0, -1)}, 1);
-        const Tensor merged =
-            at::cat({at::maximum(newest, past.slice(1, 0, 1)), past.slice(1, 1)}, 1);
-        const Tensor steps = at::where(used[2] == state[2][0], merged, moved).slice(0, 0, 2);
-        state.copy_(at::cat({used.unsqueeze(1), at::cat({steps, moved.slice(0, 2)})}, 1));
-    }
 };
+
+inline void check_history(const Tensor &state, const char *first_name, const Tensor &first) {
+    check_on_device("history", state, first_name, first);
+    TORCH_CHECK_TYPE(state.scalar_type() == at::kFloat, "history is ",
+                     dtype_name(state.scalar_type()), "; it must be torch.float32");
+    TORCH_CHECK_VALUE(state.dim() == 2 && state.sym_size(0) == 3 && state.is_contiguous(),
+                      "history has shape ", state.sym_sizes(), " and strides ", state.sym_strides(),
+                      "; it must be a contiguous [3, 1 + length]");
+}
+
+inline float *floats_of(const Tensor &t) { return static_cast<float *>(data_of(t)); }
+
+inline tfan_amax_history history_of(const Tensor &state) {
+    return {floats_of(state), state.size(1) - 1};
+}
+
+template <bool IsMeta>
+Tensor amaxes_in_force(const Tensor &weight, const Tensor &state, bool most_recent,
+                       int64_t margin) {
+    check_floating("weight", weight, "weight", weight);
+    TORCH_CHECK_VALUE(weight.dim() == 2, "weight has shape ", weight.sym_sizes(),
+                      "; it must be a matrix");
+    check_history(state, "weight", weight);
+    Tensor in_force = at::empty({3}, state.options());
+    if (IsMeta) return in_force;
+    const Call call(weight);
+    const tfan_amax_predict_params p{.history = history_of(state),
+                                     .most_recent = most_recent,
+                                     .margin = margin,
+                                     .diagonal = data_of(weight),
+                                     .dtype = dtype_of(weight),
+                                     .count = std::min(weight.size(0), weight.size(1)),
+                                     .stride = weight.stride(0) + weight.stride(1),
+                                     .in_force = floats_of(in_force)};
+    raise_unless_ok(tfan_amax_predict(&p, &call.device));
+    return in_force;
+}
+
+// Undefined without delayed scaling.
+inline Tensor amaxes_for_forward(const Tensor &weight, const History &history) {
+    if (!history.state.defined()) return {};
+    return dispatched<amaxes_in_force<false>>("turbofan::_amaxes_in_force")
+        .call(weight, history.state, history.most_recent, history.margin);
+}
+
+inline void check_amaxes(const char *name, const Tensor &t, int64_t count, const Tensor &state) {
+    check_same_dtype(name, t, "history", state);
+    TORCH_CHECK_VALUE(t.sym_numel() == count, name, " has shape ", t.sym_sizes(), "; it must hold ",
+                      count, " amaxes");
+}
 
 // Quantises dy by its history, and records this pass. The schema leaves the write to `state` out,
 // as native_batch_norm's does for its running statistics: a compiler that knew of it would refuse
@@ -65,12 +70,30 @@ OperandResults quantize_and_record(const Tensor &dy, bool plain, bool transposed
                                    const Tensor &state, bool most_recent, int64_t margin,
                                    const Tensor &used, const Tensor &x_amax,
                                    const Tensor &weight_amax) {
-    const at::AutoDispatchBelowADInplaceOrView keeps_version;
-    const History history{state, most_recent, margin};
-    OperandResults results =
-        quantize_operand(dy, "tensorwise", static_cast<int64_t>(Role::GRADIENT), plain, transposed,
-                         e5m2, history.predict(state[2].slice(0, 1)), std::nullopt);
-    if (!IsMeta) history.record(used, {x_amax, weight_amax, std::get<4>(results)});
+    check_history(state, "dy", dy);
+    check_amaxes("used", used, 3, state);
+    check_amaxes("x_amax", x_amax, 1, state);
+    check_amaxes("weight_amax", weight_amax, 1, state);
+    const Tensor predicted = at::empty({}, state.options());
+    const auto quantized = [&] {
+        return quantize_operand(dy, "tensorwise", static_cast<int64_t>(Role::GRADIENT), plain,
+                                transposed, e5m2, predicted, std::nullopt);
+    };
+    if (IsMeta) return quantized();
+
+    const Call call(dy);
+    const tfan_amax_predict_params prediction{.history = history_of(state),
+                                              .most_recent = most_recent,
+                                              .margin = margin,
+                                              .gradient_amax = floats_of(predicted)};
+    raise_unless_ok(tfan_amax_predict(&prediction, &call.device));
+    OperandResults results = quantized();
+    const Tensor in_force = used.contiguous();
+    const tfan_amax_record_params record{
+        history_of(state),
+        floats_of(in_force),
+        {floats_of(x_amax), floats_of(weight_amax), floats_of(std::get<4>(results))}};
+    raise_unless_ok(tfan_amax_record(&record, &call.device));
     return results;
 }
 
@@ -84,7 +107,12 @@ inline Factors quantize_delayed_gradient(const Tensor &dy, Copies wanted, bool e
                       "tensorwise", e5m2);
 }
 
-inline void define_quantize_and_record(torch::Library &library) {
+inline void define_history_operators(torch::Library &library) {
+    define(library, "_amaxes_in_force(Tensor weight, Tensor state, bool most_recent, int margin) "
+                    "-> Tensor");
+    implement<amaxes_in_force<false>, amaxes_in_force<true>>(library, "_amaxes_in_force");
+    refuse_double_backward(library, "_amaxes_in_force");
+
     const char *name = "_quantize_and_record";
     define(library, "_quantize_and_record(Tensor dy, bool plain, bool transposed, bool e5m2, "
                     "Tensor state, bool most_recent, int margin, Tensor used, Tensor x_amax, "

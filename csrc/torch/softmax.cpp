@@ -32,18 +32,31 @@ Tensor softmax_fwd_meta(const Tensor &x, double, const OptionalTensor &mask,
     return empty_like_shape(x);
 }
 
-Tensor softmax_fwd(const Tensor &x, double scale, const OptionalTensor &mask,
-                   const OptionalTensor &bias, bool causal) {
+Tensor run_softmax(const Tensor &x, double scale, const OptionalTensor &mask,
+                   const OptionalTensor &bias, bool causal, int64_t later_rows) {
     Tensor y = softmax_fwd_meta(x, scale, mask, bias, causal), input = x;
     const Call call(x);
     Tensor full_mask = mask ? mask->expand(x.sizes()) : Tensor();
     Tensor full_bias = bias ? bias->expand(x.sizes()) : Tensor();
     const RowLayout layout{&input, &full_mask, &full_bias, &y};
     const tfan_softmax_fwd_params p{
-        layout.shape,   layout.rows(input),        layout.rows(full_mask), layout.rows(full_bias),
-        layout.rows(y), static_cast<float>(scale), causal ? x.size(-2) : 0};
+        layout.shape,   layout.rows(input),        layout.rows(full_mask),  layout.rows(full_bias),
+        layout.rows(y), static_cast<float>(scale), causal ? x.size(-2) : 0, later_rows};
     raise_unless_ok(tfan_softmax_fwd(&p, &call.device));
     return y;
+}
+
+Tensor softmax_fwd(const Tensor &x, double scale, const OptionalTensor &mask,
+                   const OptionalTensor &bias, bool causal) {
+    return run_softmax(x, scale, mask, bias, causal, 0);
+}
+
+// For a DTensor's shard of the queries, whose gradient is the whole call's business.
+template <bool IsMeta>
+Tensor causal_softmax_of_slice(const Tensor &x, c10::SymInt later_rows, double scale,
+                               const OptionalTensor &mask, const OptionalTensor &bias) {
+    return IsMeta ? softmax_fwd_meta(x, scale, mask, bias, true)
+                  : run_softmax(x, scale, mask, bias, true, later_rows.expect_int());
 }
 
 // A dtype asks for dlogits.
@@ -115,6 +128,12 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
            "bool causal=False) -> Tensor");
     implement<softmax_fwd, softmax_fwd_meta>(library, "scaled_softmax");
     implement_autograd<softmax_fwd_autograd>(library, "scaled_softmax");
+
+    const char *slice = "_causal_softmax_of_slice";
+    define(library, "_causal_softmax_of_slice(Tensor x, SymInt later_rows, float scale=1.0, *, "
+                    "Tensor? mask=None, Tensor? bias=None) -> Tensor");
+    implement<causal_softmax_of_slice<false>, causal_softmax_of_slice<true>>(library, slice);
+    refuse_double_backward(library, slice);
 
     define(library, "_softmax_bwd(Tensor dy, Tensor y, float scale, bool wants_dx, "
                     "ScalarType? dlogits_dtype) -> (Tensor dx, Tensor dlogits)");

@@ -136,6 +136,7 @@ int main(int count, char **arguments) {
                   {"softmax", softmax_trial},
                   {"quantize", quantize_trial},
                   {"dequantize", dequantize_trial},
+                  {"history", history_trial},
                   {"collective", collective_trial}};
     void (*run)(void) = NULL;
     for (int i = 0; count == 5 && i < COUNT_OF(trials); i++)

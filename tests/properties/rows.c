@@ -182,6 +182,7 @@ static void softmax_fwd_trial(tfan_row_shape shape, tfan_dtype dtype, float scal
                                  .y = draw_rows(OUTPUT, dtype, &shape),
                                  .scale = scale,
                                  .causal_rows = ONE_OF(int64_t, 0, 1, shape.rows, INT32_MAX)};
+    if (p.causal_rows > 0) p.later_rows = ONE_OF(int64_t, 0, 0, 1, shape.cols / 2, INT32_MAX);
     const api_call call = {&p, softmax_fwd, NULL};
     expect_results(call);
 
@@ -191,6 +192,8 @@ static void softmax_fwd_trial(tfan_row_shape shape, tfan_dtype dtype, float scal
     refuse_rows(call, &p.bias, &shape, false);
     REFUSES(call, p.scale, ONE_OF(float, NAN, INFINITY));
     REFUSES(call, p.causal_rows, OUTSIDE(0, INT32_MAX));
+    REFUSES(call, p.later_rows, OUTSIDE(0, INT32_MAX));
+    if (p.causal_rows == 0 && shape.rows > 0) REFUSES(call, p.later_rows, 1);
     for (int round = 0; round < 20; round++) {
         p = (tfan_softmax_fwd_params){0};
         scramble_shape(&p.shape);

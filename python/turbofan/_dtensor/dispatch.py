@@ -63,14 +63,15 @@ def shard_of(tensor: Any, mesh: DeviceMesh, placements: Placements) -> Tensor:
     return shard
 
 
-def mask_for_causal(local: Arguments, shape: torch.Size, mesh: DeviceMesh, placements: Placements) -> None:
-    """Softmax's kernel counts queries from the start of its shard. Where they are cut, a mask stands in."""
-    queries = tuple(Shard(0) if p == Shard(len(shape) - 2) else Replicate() for p in placements)
-    if Shard(0) in queries:
-        (sq, sk), device = shape[-2:], local["x"].device
-        last_seen = shard_of(torch.arange(sk - sq, sk, device=device), mesh, queries)
-        seen = torch.arange(sk, device=device) <= last_seen.unsqueeze(1)
-        local.update(causal=False, mask=seen if local.get("mask") is None else seen & local["mask"])
+def rows_on_later_ranks(shape: torch.Size, mesh: DeviceMesh, placements: Placements) -> int:
+    """Each mesh dimension that shards the rows deals out what the earlier ones left, as torch.chunk does."""
+    later, held = 0, shape[-2]
+    for placement, ranks, rank in zip(placements, mesh.shape, mesh.get_coordinate() or (), strict=True):
+        if placement == Shard(len(shape) - 2):
+            chunk = (held + ranks - 1) // ranks
+            start, end = torch.sym_min(rank * chunk, held), torch.sym_min((rank + 1) * chunk, held)
+            later, held = later + held - end, end - start
+    return later
 
 
 def in_memory_order(shard: Tensor, stride: tuple[int, ...]) -> Tensor:
@@ -91,8 +92,9 @@ def local_results(op: Any, arguments: Arguments, mesh: DeviceMesh, plan: Plan) -
         name: shard_of(value, mesh, plan.inputs[name]) if isinstance(value, Tensor) else value
         for name, value in arguments.items()
     }
-    if op._opname == "scaled_softmax" and arguments.get("causal"):
-        mask_for_causal(local, arguments["x"].shape, mesh, plan.inputs["x"])
+    if op._opname == "scaled_softmax" and local.pop("causal", False):
+        op = torch.ops.turbofan._causal_softmax_of_slice.default
+        local["later_rows"] = rows_on_later_ranks(arguments["x"].shape, mesh, plan.inputs["x"])
     return [
         None if shard is None or whole is None else in_memory_order(shard, whole.stride)
         for shard, whole in zip(as_list(op(**local)), plan.results, strict=True)

@@ -1,6 +1,6 @@
 """Where the delayed recipe's amaxes live, and how they go into a checkpoint.
 
-The operator reads and moves them: csrc/torch/linear_history.h has the layout and the rules.
+The operator reads and moves them: turbofan.h has the layout and the rules.
 """
 
 from collections.abc import Callable
