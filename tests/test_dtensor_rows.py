@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import distribute_module
+from torch.distributed.tensor import DTensor, Shard, distribute_module
 from torch.distributed.tensor.debug import CommDebugMode
 
 import turbofan
@@ -185,6 +185,21 @@ def softmax(device, code, causal, bias_shape, bias_code, result, collectives):
 def test_softmax(ranks, device, code, causal, bias_shape, bias_code, result, collectives):
     skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(softmax, device, code, causal, bias_shape, bias_code, result, collectives)
+
+
+def softmax_of_unusual_shards():
+    mesh = DeviceMesh("cpu", [0, 1, 2, 3])
+    shard = torch.ones(10, 12).tensor_split(4)[mesh.get_rank()]
+    x = DTensor.from_local(shard, mesh, [Shard(0)], shape=(10, 12), stride=(12, 1))
+    try:
+        turbofan.scaled_softmax(x, causal=True)
+    except ValueError as error:
+        return str(error)
+
+
+def test_causal_softmax_refuses_shards_that_are_not_chunks(ranks):
+    refusals = [f"x has 2 of its 10 rows here; its placements mean {rows}" for rows in (3, 1)]
+    assert ranks(4).run(softmax_of_unusual_shards) == [None, None, *refusals]
 
 
 def outside_the_mesh(device):

@@ -358,6 +358,7 @@ def test_no_fp8_or_fp4_setting_is_overlooked():
         (LocalSpecProvider(), {"fp8": "e4m3"}, NotImplementedError, "fp8='e4m3'.*TurboFloat8"),
         (None, {"fp4": "e2m1"}, NotImplementedError, "fp4='e2m1'.*TurboMXFP4"),
         (PROVIDERS["delayed"], {"fp8_amax_history_len": 0}, ValueError, "fp8_amax_history_len is 0"),
+        (PROVIDERS["delayed"], {"fp8_margin": 128}, ValueError, "fp8_margin is 128"),
         (
             PROVIDERS["delayed"],
             {"fp8_amax_compute_algo": "mean"},

@@ -18,7 +18,7 @@ def check(home: Path, wgmma_only: bool) -> list[str]:
     nvcc = home / "bin" / "nvcc"
     if not nvcc.exists():
         raise BuildError(f"{home} is not a CUDA toolkit: it has no bin/nvcc.")
-    toolkit, folder = Cuda(nvcc, ["sm_90a"]), ROOT / "build" / "toolkits" / home.name
+    toolkit, folder = Cuda(nvcc, ["sm_90a"]), ROOT / "build" / "toolkits" / "-".join(home.parts[1:])
     kernels = [unit for unit in gpu_units(toolkit, folder) if is_sm90(unit.source) or not wgmma_only]
     units = kernels if wgmma_only else [*kernels, *c_units(toolkit, folder)]
     compile_stale(units)

@@ -63,7 +63,7 @@ def shard_of(tensor: Any, mesh: DeviceMesh, placements: Placements) -> Tensor:
     return shard
 
 
-def rows_on_later_ranks(shape: torch.Size, mesh: DeviceMesh, placements: Placements) -> int:
+def rows_on_later_ranks(shard: Tensor, shape: torch.Size, mesh: DeviceMesh, placements: Placements) -> int:
     """Each mesh dimension that shards the rows deals out what the earlier ones left, as torch.chunk does."""
     later, held = 0, shape[-2]
     for placement, ranks, rank in zip(placements, mesh.shape, mesh.get_coordinate() or (), strict=True):
@@ -71,6 +71,8 @@ def rows_on_later_ranks(shape: torch.Size, mesh: DeviceMesh, placements: Placeme
             chunk = (held + ranks - 1) // ranks
             start, end = torch.sym_min(rank * chunk, held), torch.sym_min((rank + 1) * chunk, held)
             later, held = later + held - end, end - start
+    if shard.size(-2) != held:
+        raise ValueError(f"x has {shard.size(-2)} of its {shape[-2]} rows here; its placements mean {held}")
     return later
 
 
@@ -94,7 +96,7 @@ def local_results(op: Any, arguments: Arguments, mesh: DeviceMesh, plan: Plan) -
     }
     if op._opname == "scaled_softmax" and local.pop("causal", False):
         op = torch.ops.turbofan._causal_softmax_of_slice.default
-        local["later_rows"] = rows_on_later_ranks(arguments["x"].shape, mesh, plan.inputs["x"])
+        local["later_rows"] = rows_on_later_ranks(local["x"], arguments["x"].shape, mesh, plan.inputs["x"])
     return [
         None if shard is None or whole is None else in_memory_order(shard, whole.stride)
         for shard, whole in zip(as_list(op(**local)), plan.results, strict=True)

@@ -69,6 +69,8 @@ def fp8_choices(
     check_choice("fp8_amax_compute_algo", config.fp8_amax_compute_algo, ("most_recent", "max"))
     if config.fp8_amax_history_len < 1:
         raise ValueError(f"fp8_amax_history_len is {config.fp8_amax_history_len}; it must be at least 1")
+    if not -126 <= config.fp8_margin <= 127:
+        raise ValueError(f"fp8_margin is {config.fp8_margin}; it must be from -126 to 127")
     return recipe, format
 
 
