@@ -53,6 +53,7 @@ Tensor softmax_fwd(const Tensor &x, double scale, const OptionalTensor &mask,
 
 // For a DTensor's shard of the queries, whose gradient is the whole call's business.
 template <bool IsMeta>
+// The dispatcher takes no SymInt reference. NOLINTNEXTLINE(performance-unnecessary-value-param)
 Tensor causal_softmax_of_slice(const Tensor &x, c10::SymInt later_rows, double scale,
                                const OptionalTensor &mask, const OptionalTensor &bias) {
     return IsMeta ? softmax_fwd_meta(x, scale, mask, bias, true)

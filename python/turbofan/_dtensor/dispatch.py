@@ -69,7 +69,7 @@ def rows_on_later_ranks(shard: Tensor, shape: torch.Size, mesh: DeviceMesh, plac
     for placement, ranks, rank in zip(placements, mesh.shape, mesh.get_coordinate() or (), strict=True):
         if placement == Shard(len(shape) - 2):
             chunk = (held + ranks - 1) // ranks
-            start, end = torch.sym_min(rank * chunk, held), torch.sym_min((rank + 1) * chunk, held)
+            start, end = (torch.sym_min(i * chunk, held) for i in (rank, rank + 1))  # type: ignore[no-untyped-call]
             later, held = later + held - end, end - start
     if shard.size(-2) != held:
         raise ValueError(f"x has {shard.size(-2)} of its {shape[-2]} rows here; its placements mean {held}")
