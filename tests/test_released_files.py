@@ -1,0 +1,62 @@
+"""What users stored with a release opens whole."""
+
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("megatron.core")
+
+import megatron_models
+from cuda_on_cpu import cuda_on_cpu
+from megatron_models import relative_error
+from released_files import FORMATS, RELEASE, RUNS, Run, dequantized, quantized
+
+on_cpu = megatron_models.on_cpu
+
+# Turbofan 0.1.0 wrote both, over these releases of megatron-core.
+ARCHIVE = f"turbofan-0.1.0-megatron-{'0.21' if RELEASE >= (0, 21) else '0.16'}.tar.xz"
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(Path(__file__).parent / "data" / ARCHIVE) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def bits(tensors):
+    return [(t.dtype, t.shape, t.flatten().view(torch.uint8).tolist()) for t in tensors]
+
+
+def test_quantized_tensors_keep_their_meaning(released, device):
+    stored = torch.load(released / "quantized.pt", device)
+    assert len(stored["rows"]) == 21
+    for (options, results, meaning), (_, again, _) in zip(
+        stored["rows"], quantized(stored["x"]), strict=True
+    ):
+        assert bits(dequantized(options, results)) == bits(meaning), options
+        assert bits(again) == bits(results), options
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_opens_whole_and_goes_on(on_cpu, released, name, format):
+    expected = torch.load(released / name / f"{format}.pt")
+    with cuda_on_cpu():
+        run = Run(name, format)
+        run.load(released / name / format)
+        torch.testing.assert_close(run.contents(), expected["saved"], rtol=0, atol=0)
+        logits, stepped = run.step(), run.weights()
+
+    # Last bits differ between processors, and a quantiser turns a last bit into a step.
+    allowed = 0.15 if RUNS[name][1] else 0.03
+    assert relative_error(logits, expected["logits"]) < allowed
+    assert len(stepped) == len(list(run.gpt.parameters()))
+    moves = [
+        torch.cat([(after[key] - expected["saved"][key]).flatten() for key in stepped])
+        for after in (stepped, expected["stepped"])
+    ]
+    assert relative_error(*moves) < allowed
