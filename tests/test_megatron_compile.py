@@ -117,7 +117,7 @@ def test_layers_compiled_one_by_one_by_inductor_match_eager(fresh_compiler, prov
 
 
 def test_layers_with_experts_compiled_one_by_one_match_eager(on_cpu, fresh_compiler):
-    """Megatron's breaks cut the graph into pieces, through which the first norm and the last add pass."""
+    """Megatron's breaks cut the graph into pieces."""
     ours, eager = (make_model(gpt_spec, make_config(**MOE)) for _ in range(2))
     layer = ours.decoder.layers[1]
     layer.compile(backend="eager")

@@ -1,4 +1,4 @@
-"""Residual adds inside the norms that follow them: that they are, and that nothing else can tell."""
+"""Attention's residual add inside the MLP's norm: that it is there, and that nothing else can tell."""
 
 import copy
 from collections import Counter
@@ -27,7 +27,8 @@ from megatron_models import (
     roughen,
     stock_spec,
 )
-from turbofan.megatron import gpt_spec
+from turbofan import add_rmsnorm
+from turbofan.megatron import _norm, gpt_spec
 
 on_cpu = megatron_models.on_cpu
 
@@ -66,31 +67,29 @@ def norms_and_adds(call):
 @pytest.mark.parametrize(
     ("settings", "separate_adds"),
     [
-        pytest.param({}, 0, id="dense"),
-        pytest.param(LAYERNORM, 0, id="LayerNorm"),
-        pytest.param({"layernorm_zero_centered_gamma": True}, 0, id="zero-centred"),
-        pytest.param({"add_bias_linear": True, "hidden_dropout": 0.1}, 0, id="bias and dropout"),
-        pytest.param(MOE | {"moe_layer_freq": 1, "moe_shared_expert_intermediate_size": None}, 0, id="moe"),
-        pytest.param(MLA, 0, id="mla"),
-        pytest.param({"recompute_granularity": "selective"}, 0, id="attention recomputed"),
-        pytest.param(recompute("uniform", 1), 4, id="each layer recomputed"),
-        pytest.param(recompute("uniform", 2), 2, id="pairs recomputed"),
-        pytest.param(recompute("block", 1), 1, id="one layer recomputed"),
+        pytest.param({}, LAYERS, id="dense"),
+        pytest.param(LAYERNORM, LAYERS, id="LayerNorm"),
+        pytest.param({"layernorm_zero_centered_gamma": True}, LAYERS, id="zero-centred"),
+        pytest.param({"add_bias_linear": True, "hidden_dropout": 0.1}, LAYERS, id="bias and dropout"),
+        pytest.param(
+            MOE | {"moe_layer_freq": 1, "moe_shared_expert_intermediate_size": None}, LAYERS, id="moe"
+        ),
+        pytest.param(MLA, LAYERS, id="mla"),
+        pytest.param({"mtp_num_layers": 1}, LAYERS, id="multi-token"),
+        pytest.param({"recompute_granularity": "selective"}, LAYERS, id="attention recomputed"),
+        pytest.param(recompute("uniform", 1), LAYERS, id="each layer recomputed"),
+        pytest.param(recompute("uniform", 2), LAYERS, id="pairs recomputed"),
+        pytest.param(recompute("block", 1), LAYERS, id="one layer recomputed"),
         pytest.param(
             {"recompute_granularity": "selective", "recompute_modules": ["layernorm"]},
-            7,
+            2 * LAYERS,
             id="norms recomputed",
         ),
     ],
 )
-def test_adds_are_separate_only_at_recompute_boundaries(on_cpu, settings, separate_adds):
+def test_only_a_layers_last_add_is_separate(on_cpu, settings, separate_adds):
     block = make_model(gpt_spec, make_config(**LLAMA | settings)).decoder
     assert norms_and_adds(lambda: block(hidden_states(), None)) == (2 * LAYERS + 1, separate_adds)
-
-
-def test_last_add_of_a_pipeline_stage_is_separate(on_cpu):
-    block = make_model(gpt_spec, make_config(**LLAMA), post_process=False).decoder
-    assert norms_and_adds(lambda: block(hidden_states(), None)) == (2 * LAYERS, 1)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -98,38 +97,38 @@ def test_adds_are_fused_without_gradients(on_cpu, mode):
     block, x = make_model(gpt_spec, make_config(**LLAMA)).decoder.eval(), hidden_states()
     expected = block(x, None)
     with mode():
-        assert norms_and_adds(lambda: block(x, None)) == (2 * LAYERS + 1, 0)
+        assert norms_and_adds(lambda: block(x, None)) == (2 * LAYERS + 1, LAYERS)
         assert not block.layers[0](x, None)[0].requires_grad
         assert torch.equal(block(x, None), expected)
 
 
-def test_norms_that_run_ahead_first_wait_for_their_gathered_weights(on_cpu):
+def test_a_norm_that_adds_first_waits_for_its_gathered_weights(on_cpu, monkeypatch):
     gpt, order = make_model(gpt_spec, make_config(**LLAMA)), []
     overlap = dict.fromkeys(
         ["use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather"], True
     )
     wrapped = DistributedDataParallel(gpt.config, DistributedDataParallelConfig(**overlap), gpt)
-    norm = gpt.decoder.layers[1].input_layernorm
+    norm = gpt.decoder.layers[0].pre_mlp_layernorm
     # A bucket of its own, which makes a note where Megatron's would wait.
     wrapped.param_to_bucket_group[norm.weight] = bucket = copy.copy(
         wrapped.param_to_bucket_group[norm.weight]
     )
     bucket.finish_param_sync = lambda **_: order.append("wait")
-    norm.forward = lambda *x, **residual: order.append("norm") or type(norm).forward(norm, *x, **residual)
-    assert norms_and_adds(lambda: gpt.decoder(hidden_states(), None)) == (2 * LAYERS + 1, 0)
+    monkeypatch.setattr(_norm, "add_rmsnorm", lambda *x, **k: order.append("norm") or add_rmsnorm(*x, **k))
+    assert norms_and_adds(lambda: gpt.decoder(hidden_states(), None)) == (2 * LAYERS + 1, LAYERS)
     assert order[:2] == ["wait", "norm"]
 
 
-def test_a_copy_of_the_model_runs_its_own_norms_ahead(on_cpu):
+def test_a_copy_of_the_model_fuses_too(on_cpu):
     block = make_model(gpt_spec, make_config(**LLAMA)).decoder
     groups = {id(group): group for group in torch.distributed.distributed_c10d._world.pg_map}
     twin = copy.deepcopy(block, groups)
-    assert norms_and_adds(lambda: twin(hidden_states(), None)) == (2 * LAYERS + 1, 0)
+    assert norms_and_adds(lambda: twin(hidden_states(), None)) == (2 * LAYERS + 1, LAYERS)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", [{}, LAYERNORM], ids=["RMSNorm", "LayerNorm"])
-def test_gpu_runs_no_add_kernel_in_the_forward(settings):
+def test_gpu_runs_one_add_kernel_in_each_layers_forward(settings):
     with megatron_models.megatron_running("cuda"):
         block = make_model(gpt_spec, make_config(torch.bfloat16, **LLAMA | settings), "cuda").decoder
         x = hidden_states("cuda", torch.bfloat16)
@@ -141,7 +140,7 @@ def test_gpu_runs_no_add_kernel_in_the_forward(settings):
     ]
     assert sum("norm_fwd" in name for name in kernels) == 2 * LAYERS + 1
     # SwiGLU adds a constant, which is another kernel.
-    assert not [name for name in kernels if "CUDAFunctor_add" in name]
+    assert sum("CUDAFunctor_add" in name for name in kernels) == LAYERS
 
 
 @pytest.mark.parametrize(
@@ -191,6 +190,46 @@ def edited_in_inference_mode(first, second, x):
     with torch.inference_mode():
         y = edited_in_place(first, second, x)
     return y.clone() * x
+
+
+def edited_through_data(first, second, x):
+    between = run(first, x)
+    between.data[:5] += 1
+    return run(second, between)
+
+
+def gradient_between_layers(first, second, x):
+    y = run(second, between := run(first, x))
+    return y * torch.autograd.grad(y.sin().sum(), between, retain_graph=True)[0]
+
+
+def sum_seen_by(slot):
+    def caller(first, second, x):
+        seen = []
+        getattr(second, slot).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        y = run(second, run(first, x))
+        return y * torch.autograd.grad(y.sin().sum(), seen, retain_graph=True)[0]
+
+    return caller
+
+
+def halves_called_apart(first, second, x):
+    middle, _ = second._forward_attention(run(first, x), causal_mask(SEQUENCE))
+    middle.data[:5] += 1
+    y = second._forward_mlp(middle)
+    return y * torch.autograd.grad(y.sin().sum(), middle, retain_graph=True)[0]
+
+
+def half_wrapped(first, second, x):
+    half = second._forward_mlp
+    second._forward_mlp = lambda middle, *args, **kwargs: half(middle.add_(1), *args, **kwargs)
+    return run(second, run(first, x))
+
+
+def norm_wrapped(first, second, x):
+    forward = second.pre_mlp_layernorm.forward
+    second.pre_mlp_layernorm.forward = lambda x: forward(x) + x
+    return run(second, run(first, x))
 
 
 def weight_changed(first, second, x):
@@ -280,10 +319,19 @@ CALLERS = {
         for which in ([0], [1], [0, 1])
     },
     **{
+        f"sum seen by {slot}": sum_seen_by(slot)
+        for slot in ("pre_cross_attn_layernorm", "cross_attention", "pre_mlp_layernorm")
+    },
+    **{
         caller.__name__: caller
         for caller in (
             edited_in_place,
             edited_in_inference_mode,
+            edited_through_data,
+            gradient_between_layers,
+            halves_called_apart,
+            half_wrapped,
+            norm_wrapped,
             weight_changed,
             first_without_gradients,
             gradient_hooked,
@@ -321,6 +369,17 @@ def test_code_that_calls_the_layers_itself_gets_what_stock_gives(on_cpu, caller)
     assert_caller_gets_what_stock_gives(CALLERS[caller], two_layers(gpt_spec), two_layers(stock_spec))
 
 
+def test_the_last_layers_output_has_its_whole_gradient(on_cpu):
+    ours, stock = two_layers(gpt_spec), two_layers(stock_spec)
+
+    def caller(first, second, x):
+        last = run(second, run(first, x))
+        y = (ours if first is ours.layers[0] else stock).final_layernorm(last)
+        return y * torch.autograd.grad(y.sin().sum(), last, retain_graph=True)[0]
+
+    assert_caller_gets_what_stock_gives(caller, ours, stock)
+
+
 def test_a_bias_that_changes_between_two_layers_counts(on_cpu):
     def caller(first, second, x):
         between = run(first, x)
@@ -347,7 +406,7 @@ def compile_one_by_one(block, **options):
 
 
 @pytest.mark.parametrize("settings", [{}, LAYERNORM], ids=["RMSNorm", "LayerNorm"])
-def test_layers_compiled_one_by_one_fuse_both_adds_and_share_a_graph(on_cpu, fresh_compiler, settings):
+def test_layers_compiled_one_by_one_fuse_their_add_and_share_a_graph(on_cpu, fresh_compiler, settings):
     ours, stock = two_layers(gpt_spec, **settings), two_layers(stock_spec, **settings)
     graphs = compile_one_by_one(ours, fullgraph=True)
 
@@ -356,34 +415,7 @@ def test_layers_compiled_one_by_one_fuse_both_adds_and_share_a_graph(on_cpu, fre
 
     with torch.compiler.set_stance("default"):
         assert_caller_gets_what_stock_gives(whole_block, ours, stock)
-        assert norms_and_adds(lambda: whole_block(*ours.layers, hidden_states())) == (2 * 2 + 1, 0)
+        assert norms_and_adds(lambda: whole_block(*ours.layers, hidden_states())) == (2 * 2 + 1, 2)
         assert len(graphs) == 1
         for name in ("edited_in_place", "weight_changed", "gradient_hooked", "torch's checkpoint of [0]"):
             assert_caller_gets_what_stock_gives(CALLERS[name], ours, stock)
-
-
-@pytest.mark.parametrize("caller", CALLERS)
-def test_the_code_around_a_compiled_layer_gives_what_stock_gives(on_cpu, caller):
-    """The fixture's stance runs the graph's part eagerly, which is quick."""
-    ours = two_layers(gpt_spec)
-    compile_one_by_one(ours)
-    assert_caller_gets_what_stock_gives(CALLERS[caller], ours, two_layers(stock_spec))
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"add_bias_linear": True},
-        {"hidden_dropout": 0.2},
-        recompute("uniform", 2),
-        MOE | {"moe_layer_freq": 1},
-    ],
-    ids=["bias", "dropout", "pairs recomputed", "moe"],
-)
-def test_the_code_around_compiled_layers_changes_no_model(on_cpu, settings):
-    results = []
-    for prepare in (compile_one_by_one, lambda _: None):
-        gpt = roughen(make_model(gpt_spec, make_config(**LLAMA | settings)))
-        prepare(gpt.decoder)
-        results.append(logits_and_gradients(gpt))
-    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -4,9 +4,11 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("megatron.core")
 
+from megatron.core import parallel_state
 from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids
 from megatron.core.transformer.enums import AttnMaskType
 
@@ -14,13 +16,16 @@ import megatron_models
 from megatron_models import (
     MODELS,
     RMS,
-    SEQUENCE,
     causal_mask,
     make_attention,
     make_config,
     make_model,
+    megatron_on_group,
     relative_error,
+    stock_spec,
+    zigzag,
 )
+from turbofan import ops
 from turbofan.megatron import (
     TurboNorm,
     _mask,
@@ -67,21 +72,17 @@ def test_mask_type_and_tensor_hide_their_union(device, mask_type):
     )
 
 
-def test_regular_masks_do_not_reach_the_kernels_and_others_are_inverted_once():
-    shape = (2, 2, 4, 4)
-    assert _mask.read_mask(causal_mask(4), shape) == (True, None)
-    assert _mask.read_mask(torch.zeros(4, dtype=torch.bool), shape) == (False, None)
-    mask = document_mask()
-    assert _mask.read_mask(mask, shape).visible is _mask.read_mask(mask.detach(), shape).visible
+def read(mask, scores_shape):
+    return _mask.read_mask(make_attention(), mask, scores_shape, is_needed=True)
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 1, 2**20), (2, 1, 2**20, 1)], ids=["keys", "queries"])
 def test_padding_is_read_without_memory_for_every_score(shape):
     """Those would take a terabyte."""
     mask = torch.zeros(shape, dtype=torch.bool)
-    assert _mask.read_mask(mask, (2, 4, 2**20, 2**20)) == (False, None)
+    assert read(mask, (2, 4, 2**20, 2**20)) == (False, None)
     mask[1].fill_(True)
-    assert torch.equal(_mask.read_mask(mask, (2, 4, 2**20, 2**20)).visible, ~mask)
+    assert torch.equal(read(mask, (2, 4, 2**20, 2**20)).visible, ~mask)
 
 
 def test_mask_first_read_in_inference_mode_can_then_train():
@@ -124,13 +125,123 @@ def mask_reads(monkeypatch):
     return reads
 
 
-@pytest.mark.parametrize("model", ["layernorm", "full_recompute", "selective_recompute"])
-def test_mask_is_read_once_for_all_layers_and_steps(on_cpu, mask_reads, model):
-    gpt = make_model(gpt_spec, make_config(**MODELS[model]))
-    tokens, mask = torch.zeros(1, SEQUENCE, dtype=torch.long), causal_mask(SEQUENCE)
-    for _ in range(2):
-        gpt(tokens, torch.arange(SEQUENCE)[None], mask).sum().backward()
-    assert len(mask_reads) == 1
+@pytest.fixture
+def kernels_masks(monkeypatch):
+    """What each attention call gives the kernels."""
+    masks, attend = [], ops.flash_attn_func
+    monkeypatch.setattr(
+        ops, "flash_attn_func", lambda *qkv, **k: masks.append(k["mask"]) or attend(*qkv, **k)
+    )
+    return masks
+
+
+RECOMPUTING = ["layernorm", "full_recompute", "selective_recompute"]
+
+
+def small_gpt(spec=gpt_spec, model="layernorm"):
+    return make_model(spec, make_config(**MODELS[model], kv_channels=16))
+
+
+def logits(gpt, mask):
+    return gpt(torch.tensor([[5, 0, 6, 7]]), None, mask)
+
+
+def gradients(gpt, *outputs):
+    gpt.zero_grad()
+    for out in outputs:
+        out.sin().sum().backward()
+    return [weight.grad for weight in gpt.parameters()]
+
+
+@pytest.mark.parametrize("model", RECOMPUTING)
+def test_each_forward_pass_reads_the_mask_once(on_cpu, mask_reads, kernels_masks, model):
+    gpt = small_gpt(model=model)
+    for passes, mask in enumerate([causal_mask(4), torch.zeros(4, dtype=torch.bool)] * 2, start=1):
+        gradients(gpt, logits(gpt, mask))
+        assert len(mask_reads) == passes
+    assert set(kernels_masks) == {None}
+
+    kernels_masks.clear()
+    gradients(gpt, logits(gpt, document_mask()))
+    assert len(mask_reads) == 5
+    assert len({mask.data_ptr() for mask in kernels_masks}) == 1  # inverted once
+
+
+def test_a_call_outside_a_block_does_not_wait_for_the_mask(on_cpu, mask_reads):
+    assert attend(causal_mask(4)) == CAUSAL
+    assert not mask_reads
+
+
+REFILLS = {
+    "NumPy": lambda mask, new: mask.numpy().__setitem__(..., new.numpy()),
+    "data": lambda mask, new: mask.data.copy_(new),
+    "storage": lambda mask, new: mask.untyped_storage().copy_(new.untyped_storage()),
+}
+
+
+@pytest.mark.parametrize("model", RECOMPUTING)
+@pytest.mark.parametrize("refill", REFILLS)
+def test_a_refilled_mask_has_its_new_meaning(on_cpu, refill, model):
+    ours, stock, mask = small_gpt(model=model), small_gpt(stock_spec), causal_mask(4)
+    for new in (causal_mask(4), document_mask(), causal_mask(4)):
+        REFILLS[refill](mask, new)
+        actual, expected = logits(ours, mask), logits(stock, new)
+        torch.testing.assert_close(actual, expected)
+        torch.testing.assert_close(gradients(ours, actual), gradients(stock, expected), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("refill", REFILLS)
+def test_a_mask_refilled_between_layers_called_by_hand_has_its_new_meaning(on_cpu, refill):
+    results, x = [], torch.randn(4, 1, 64, requires_grad=True)
+    for gpt in (small_gpt(), small_gpt(stock_spec)):
+        mask = causal_mask(4)
+        logits(gpt, mask)
+        REFILLS[refill](mask, document_mask())
+        y = checkpoint(gpt.decoder.layers[0], x, mask, use_reentrant=False)[0]
+        first = torch.autograd.grad(y.sin().sum(), x)
+        REFILLS[refill](mask, causal_mask(4))
+        results.append([y, first, gpt.decoder.layers[1](y, mask)[0]])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_a_mask_edited_by_a_layers_hook_is_read_again(on_cpu):
+    results = []
+    for gpt in (small_gpt(), small_gpt(stock_spec)):
+        mask = causal_mask(4)
+        gpt.decoder.layers[1].register_forward_pre_hook(
+            lambda *_, m=mask: (m.copy_(document_mask()), None)[1]
+        )
+        results.append(logits(gpt, mask))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("model", RECOMPUTING[1:])
+def test_microbatches_in_flight_are_recomputed_with_their_own_slices_of_a_mask(on_cpu, kernels_masks, model):
+    masks, results = torch.cat([causal_mask(4), document_mask()]), []
+    for gpt in (small_gpt(), small_gpt(model=model)):
+        kernels_masks.clear()
+        results.append(gradients(gpt, logits(gpt, masks[:1]), logits(gpt, masks[1:])))
+    torch.testing.assert_close(*results)
+    assert [mask is None for mask in kernels_masks] == [True, True, False, False] * 2
+
+
+@megatron_on_group(context_parallel_size=2)
+def refilled_by_broadcast():
+    gpt, tokens = make_model(gpt_spec, make_config(context_parallel_size=2)), torch.tensor([[5, 6]])
+    group = parallel_state.get_context_parallel_group()
+    whole, rows = causal_mask(4), zigzag(causal_mask(4), 2, group)
+    before = gpt(tokens, None, rows)
+    if group.rank() == 0:
+        whole = document_mask()
+    torch.distributed.broadcast(whole, 0)
+    rows.data.copy_(zigzag(whole, 2, group))
+    after = gpt(tokens, None, rows)
+    assert torch.equal(after, gpt(tokens, None, rows.clone()))
+    assert not torch.equal(after, before)
+
+
+def test_a_refilled_mask_has_its_new_meaning_under_context_parallelism(ranks):
+    ranks(2).run(refilled_by_broadcast)
 
 
 def test_mask_edited_in_place_is_read_again(device):
@@ -167,7 +278,7 @@ def random_qkv(device, sequence=33):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
-def test_known_mask_costs_no_host_sync(mode):
+def test_mask_outside_a_block_costs_no_host_sync(mode):
     with mode():
         attention, qkv, mask = make_attention(), random_qkv("cuda"), causal_mask(33, device="cuda")
         expected = attention(*qkv, mask)
@@ -177,6 +288,18 @@ def test_known_mask_costs_no_host_sync(mode):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(actual, expected)
+
+
+@pytest.mark.gpu
+def test_a_blocks_layers_share_one_host_sync():
+    with megatron_models.megatron_running("cuda"):
+        config = make_config(torch.bfloat16, **MODELS["full_recompute"], num_layers=4)
+        block, mask = make_model(gpt_spec, config, "cuda").decoder, causal_mask(33, device="cuda")
+        x = torch.randn(33, 2, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            block(x, mask).sum().backward()
+            torch.cuda.synchronize()
+    assert sum("Memcpy DtoH" in event.name for event in profile.events()) == 1
 
 
 @pytest.mark.gpu

@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import linear, silu
 
 pytest.importorskip("megatron.core")
 
@@ -25,10 +27,12 @@ from megatron_models import (
     make_config,
     make_model,
     relative_error,
+    roughen,
     stock_spec,
 )
 from turbofan.megatron import (
     MXFP4ColumnParallelLinear,
+    TurboFloat8LocalSpecProvider,
     TurboLocalAttention,
     TurboLocalSpecProvider,
     TurboNorm,
@@ -202,14 +206,70 @@ def test_layer_spec_takes_fp4_for_mxfp4_only_where_the_run_says_so(on_cpu):
     assert isinstance(layer.mlp.linear_fc1, MXFP4ColumnParallelLinear)
 
 
-def test_multi_token_prediction_built_from_the_spec_matches_stock(on_cpu):
-    config, tokens = make_config(**RMS, mtp_num_layers=1), torch.randint(64, (2, 8))
-    gradients = []
-    for spec in (stock_spec(config), gpt_spec(config)):
-        mtp = get_gpt_mtp_block_spec(config, spec.layer_specs[-1], use_transformer_engine=False)
-        gpt = make_model(lambda _, spec=spec: spec, config, mtp_block_spec=mtp, parallel_output=True)
-        positions, counts = torch.arange(8).expand(2, -1), torch.ones(2, 8)
-        gpt(tokens, positions, causal_mask(8), labels=tokens, loss_mask=counts).sum().backward()
-        gradients.append([weight.grad for weight in gpt.parameters()])
+def loss_gradients(config, spec, mtp):
+    gpt = make_model(lambda _: spec, config, mtp_block_spec=mtp, parallel_output=True)
+    tokens, positions, counts = torch.randint(64, (2, 8)), torch.arange(8).expand(2, -1), torch.ones(2, 8)
+    gpt(tokens, positions, causal_mask(8), labels=tokens, loss_mask=counts).sum().backward()
+    return gpt, [weight.grad for weight in gpt.parameters()]
+
+
+def multi_token_block_of_launcher(config, spec):
+    if isinstance(layer_spec, ModuleSpec):
+        pytest.skip("this release has no launcher")
+    from megatron.training.models import gpt as launcher
+
+    run = launcher.GPTModelConfig(transformer=config, transformer_layer_spec=layer_spec)
+    layer_spec(run)
+    return launcher.mtp_block_spec(run, replace(spec, layer_specs=[]), vp_stage=None)  # a stage of its own
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda config, spec: get_gpt_mtp_block_spec(
+            config, spec.layer_specs[-1], use_transformer_engine=False
+        ),
+        lambda config, spec: get_gpt_mtp_block_spec(config, spec, True),
+        multi_token_block_of_launcher,
+    ],
+    ids=["from a layer", "from the block", "launcher"],
+)
+@pytest.mark.parametrize("setting", [None, "persist_layer_norm", "layernorm_zero_centered_gamma"])
+def test_multi_token_prediction_built_from_the_spec_matches_stock(on_cpu, block, setting):
+    config = make_config(**RMS, mtp_num_layers=1, kv_channels=16)
+    stock = stock_spec(config)
+    _, expected = loss_gradients(config, stock, get_gpt_mtp_block_spec(config, stock, False))
+    if setting:
+        setattr(config, setting, True)
+    spec = gpt_spec(config)
+    gpt, actual = loss_gradients(config, spec, block(config, spec))
     assert sum(isinstance(module, TurboLocalAttention) for module in gpt.modules()) == 3
-    assert all(relative_error(*pair) < 2e-5 for pair in zip(*gradients, strict=True))
+    assert sum(isinstance(module, TurboNorm) for module in gpt.mtp.modules()) == 5
+    assert all(relative_error(*pair) < 2e-5 for pair in zip(actual, expected, strict=True))
+
+
+def test_multi_token_predictions_norms_are_marked_for_sequence_parallelism(on_cpu):
+    config = make_config(**RMS, mtp_num_layers=1)
+    config.sequence_parallel = True
+    layer = get_gpt_mtp_block_spec(config, gpt_spec(config), False).layer_specs[0].submodules
+    for norm in (layer.enorm, layer.hnorm, layer.layer_norm):
+        assert norm(config=config, hidden_size=4).weight.sequence_parallel
+
+
+@pytest.mark.parametrize("provider", [None, TurboFloat8LocalSpecProvider()], ids=["fp32", "fp8"])
+@pytest.mark.parametrize("experts", [1, 3])
+def test_experts_with_biases_match_their_formula(on_cpu, provider, experts):
+    settings = {"num_moe_experts": experts, "moe_router_topk": experts, "moe_router_pre_softmax": True}
+    settings |= {"add_bias_linear": True, "moe_shared_expert_intermediate_size": None, "moe_layer_freq": 1}
+    gpt = make_model(lambda config: gpt_spec(config, provider), make_config(**MOE | settings))
+    moe, x = roughen(gpt).decoder.layers[0].mlp, torch.randn(16, 2, 64, requires_grad=True)
+    weights = linear(x, moe.router.weight, getattr(moe.router, "bias", None)).softmax(-1)
+    expected = 0
+    for weight, expert in zip(weights.unbind(-1), moe.experts.local_experts, strict=True):
+        gate, up = linear(x, expert.linear_fc1.weight, expert.linear_fc1.bias).chunk(2, -1)
+        expected += weight[..., None] * linear(
+            silu(gate) * up, expert.linear_fc2.weight, expert.linear_fc2.bias
+        )
+    leaves, dy = [x, *moe.experts.parameters()], torch.randn_like(x)
+    results = [(y, *torch.autograd.grad(y, leaves, dy)) for y in (moe(x)[0], expected)]
+    assert all(relative_error(*pair) < (0.15 if provider else 1e-5) for pair in zip(*results, strict=True))

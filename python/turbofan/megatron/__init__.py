@@ -4,7 +4,7 @@ from . import _core  # noqa: F401
 
 # isort: split
 
-from . import _repairs
+from . import _checkpoints, _engine, _mask, _multi_token, _repairs
 from ._attention import TurboLocalAttention
 from ._cpu import allow_cpu
 from ._linear import (
@@ -18,6 +18,10 @@ from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider, Tur
 from ._spec import gpt_spec, layer_spec
 
 _repairs.repair_megatron()
+_checkpoints.read_engines_checkpoints()
+_engine.keep_engine_out()
+_mask.watch_forward_passes()
+_multi_token.serve_multi_token_prediction()
 
 __all__ = [
     "Float8ColumnParallelLinear",

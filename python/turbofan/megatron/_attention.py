@@ -16,6 +16,7 @@ from megatron.core.transformer.utils import is_layer_window_attention, make_shar
 from .. import ops
 from ..ops._attention import _flash_attn_varlen_fp8_func
 from ..ops._usp import _flash_attn_varlen_fp8_usp_func
+from ._checkpoints import DropsEnginesState
 from ._context_parallel import ContextGroup, group_of_call, group_of_layer
 from ._mask import Mask, check_broadcast, hide_later_keys, is_causal, read_mask, split_pair
 from ._rng import advancing_as_te, mimics_te, model_parallel_generator
@@ -31,7 +32,7 @@ _SUPPORTED_SETTINGS = {
 }
 
 
-class TurboLocalAttention(torch.nn.Module):
+class TurboLocalAttention(DropsEnginesState):
     """Fused attention in place of Megatron's `DotProductAttention`, with the same arguments.
 
     What the kernels cannot honour raises NotImplementedError: here if the config asks for it, else in
@@ -201,7 +202,7 @@ class TurboLocalAttention(torch.nn.Module):
         scores_shape = (batch, heads, sq, sk if ranks is None else sk * ranks.size)
         padded_queries, mask = split_pair(mask, batch, *scores_shape[2:])
         causal, visible = hide_later_keys(
-            mask_type, read_mask(mask, scores_shape, ranks), query, sk, is_cross
+            mask_type, read_mask(self, mask, scores_shape, ranks), query, sk, is_cross
         )
 
         # The kernels follow the strides and the output keeps query's memory order: no copies.
@@ -241,7 +242,7 @@ class TurboLocalAttention(torch.nn.Module):
         # The data loader's plain causal mask of the whole pack is causal within each sequence too.
         if mask is not None and (ranks is not None or self.attention_type == "cross" or sq != sk):
             _refuse_with_packing("attention_mask")
-        verdict = read_mask(mask, (1, query.shape[1], sq, sk))
+        verdict = read_mask(self, mask, (1, query.shape[1], sq, sk), is_needed=True)
         if verdict.visible is not None:
             _refuse_with_packing("attention_mask")
         causal = hide_later_keys(mask_type, verdict, query, sk, is_cross=False).causal

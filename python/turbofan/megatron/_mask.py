@@ -1,15 +1,19 @@
 """Turns Megatron's mask type and mask tensor (True = hidden) into the kernels' `causal` and `mask`.
 
 Most masks are the plain causal one or hide nothing, and the kernels are faster without them. Finding that
-out stalls the host, so the verdict on a mask is kept for every later layer and step.
+out stalls the host, and nothing tells whether a tensor has been refilled since. So a block's forward pass
+reads a mask once, for all its layers. A call outside one leaves the reading to the kernels.
 """
 
-from typing import NamedTuple, NoReturn
+import functools
+from contextvars import ContextVar
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.transformer_block import TransformerBlock
 
 from ._context_parallel import ContextGroup
 
@@ -25,10 +29,30 @@ class Verdict(NamedTuple):
     visible: torch.Tensor | None  # None where `causal` says it all
 
 
-# storage -> (which view and version of it was read, the verdict).
-# Keyed by storage, because recompute hands each layer its own detached alias of the mask; and weakly,
-# so that an entry dies before its address can be used again.
-_verdicts: WeakKeyDictionary[torch.UntypedStorage, tuple[object, Verdict]] = WeakKeyDictionary()
+# Both are keyed by storage, because recompute hands each layer its own detached alias of the mask; and
+# weakly, so that an entry dies before its address can be used again.
+Storage = torch.UntypedStorage
+# The verdicts of the forward pass that is running, by the view and version that was read.
+_of_this_pass: ContextVar[WeakKeyDictionary[Storage, dict[object, Verdict]] | None]
+_of_this_pass = ContextVar("verdicts", default=None)
+# The view and verdict that each module last went by. Its recomputed call must take the same route.
+_for_recompute: WeakKeyDictionary[Storage, dict[int, tuple[object, Verdict]]] = WeakKeyDictionary()
+
+
+def watch_forward_passes() -> None:
+    forward = TransformerBlock.forward
+
+    @functools.wraps(forward)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        outer = _of_this_pass.set(WeakKeyDictionary())
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            _of_this_pass.reset(outer)
+
+    TransformerBlock.forward = wrapper
 
 
 def is_causal(mask_type: AttnMaskType) -> bool:
@@ -69,14 +93,21 @@ def split_pair(mask: Mask, batch: int, sq: int, sk: int) -> tuple[torch.Tensor |
 
 
 def read_mask(
-    mask: torch.Tensor | None, scores_shape: tuple[int, int, int, int], ranks: ContextGroup | None = None
+    reader: torch.nn.Module,
+    mask: torch.Tensor | None,
+    scores_shape: tuple[int, int, int, int],
+    ranks: ContextGroup | None = None,
+    is_needed: bool = False,
 ) -> Verdict:
-    """What `mask` hides of scores `[b, h, sq, sk]`. With `ranks`, it has this rank's queries and all keys."""
+    """What `mask` hides of scores `[b, h, sq, sk]`. With `ranks`, it has this rank's queries and all keys.
+
+    `is_needed` says that the kernels could not take the tensor.
+    """
     if mask is None:
         return Verdict(False, None)
     _check_dtype(mask)
     check_broadcast("attention_mask", mask, scores_shape)
-    # Here its contents can change with no new version, so no verdict would be safe to keep.
+    # Here the host cannot wait, or an edit between two layers would not show.
     if (
         torch.compiler.is_compiling()
         or mask.is_inference()
@@ -88,13 +119,23 @@ def read_mask(
 
     sq, sk = scores_shape[2:]
     spans = [(sk - sq, sk)] if ranks is None else ranks.spans(sq)
-    storage, view = (
-        mask.untyped_storage(),
-        (mask.storage_offset(), mask.shape, mask.stride(), spans, sk, mask._version),
-    )
-    if storage not in _verdicts or _verdicts[storage][0] != view:
-        _verdicts[storage] = (view, _judge(mask, spans, sk, ranks))
-    return _verdicts[storage][1]
+    storage, view = mask.untyped_storage(), (mask.storage_offset(), mask.shape, mask.stride(), *spans, sk)
+    readers = _for_recompute.setdefault(storage, {})
+    if (this_pass := _of_this_pass.get()) is not None:
+        known, content = this_pass.setdefault(storage, {}), (view, mask._version)
+        if content not in known:
+            known[content] = _judge(mask, spans, sk, ranks)
+        verdict = known[content]
+    elif torch._C._current_graph_task_id() != -1 and id(reader) in readers:  # within a backward pass
+        last_view, verdict = readers[id(reader)]
+        return verdict if last_view == view else _judge(mask, spans, sk, ranks)
+    elif is_needed or ranks is not None:  # a sync costs less than gathering all keys
+        verdict = _judge(mask, spans, sk, ranks)
+    else:
+        readers.pop(id(reader), None)
+        return Verdict(False, ~mask)
+    readers[id(reader)] = (view, verdict)
+    return verdict
 
 
 def _check_dtype(mask: object) -> None:

@@ -1,10 +1,8 @@
 """Reads the FP8 and FP4 settings of a config, and refuses those that the linear layers cannot honour."""
 
-from importlib.util import find_spec
-
 from megatron.core.transformer import TransformerConfig
 
-from ._settings import check_choice, refuse, require_settings
+from ._settings import check_choice, refuse, require_settings, setting_of
 
 FP8_RECIPES = ("tensorwise", "rowwise", "blockwise", "delayed")
 FP8_FORMATS = ("e4m3", "hybrid")
@@ -23,35 +21,19 @@ _SUPPORTED_SETTINGS = {
     "keep_mtp_in_bf16": False,
 }
 
-# With config.fp8 or config.fp4 set, Megatron recomputes these through Transformer Engine.
-_RECOMPUTED_BY_ENGINE = {"mlp", "moe", "shared_experts", "layernorm"}
-
 
 def check_settings(who: str, config: TransformerConfig, switch: str) -> None:
     """`switch` is the setting, "fp8" or "fp4", that may ask for this layer's precision."""
     require_settings(who, config, _SUPPORTED_SETTINGS | {"fp4" if switch == "fp8" else "fp8": None})
     if switch == "fp4":
         require_settings(who, config, {"fp8_margin": 0})
-    value = getattr(config, switch, None)
-    if value and _recomputes_by_engine(config) and find_spec("transformer_engine") is None:
-        remedy = (
-            f"Megatron would need Transformer Engine to recompute, so set {switch}=None in the config and "
-            "give the recipe to the provider"
-        )
-        refuse(who, switch, value, remedy)
-
-
-def _recomputes_by_engine(config: TransformerConfig) -> bool:
-    if config.recompute_granularity == "selective":
-        return not _RECOMPUTED_BY_ENGINE.isdisjoint(config.recompute_modules or ())
-    return bool(config.recompute_granularity == "full")
 
 
 def fp8_choices(
     who: str, config: TransformerConfig, recipe: str | None, format: str | None
 ) -> tuple[str, str]:
     """The recipe and the format: as given, else the config's if it asks for FP8, else the defaults."""
-    asked = getattr(config, "fp8", None)
+    asked = setting_of(config, "fp8")
     if recipe is None and asked:
         recipe = getattr(config.fp8_recipe, "value", config.fp8_recipe)
         if recipe not in FP8_RECIPES:

@@ -3,18 +3,23 @@
 Eager code that worked before does just what it did.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.strategies import torch as torch_format
 from megatron.core.models.bert import bert_model
 from megatron.core.optimizer import distrib_optimizer
 from megatron.core.tensor_parallel import inference_layers, layers, mappings, random
 from megatron.core.transformer import multi_latent_attention, multi_token_prediction
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.utils import get_te_version, get_tensor_model_parallel_group_if_none
+
+from ._patching import RELEASE
 
 _EXCHANGES = [
     f"_{exchange}_along_{side}_dim"
@@ -43,6 +48,45 @@ def _with_a_result_of_its_own(exchange: Callable[..., torch.Tensor]) -> Callable
     def wrapper(input_: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         result = exchange(input_, *args, **kwargs)
         return result.clone() if torch.compiler.is_compiling() and result is not input_ else result
+
+    return wrapper
+
+
+def _skipped_by_a_lone_rank(reduce: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """There it returns a view that autograd forbids editing, and an expert adds its bias to that in place."""
+
+    @functools.wraps(reduce)
+    def wrapper(input_: torch.Tensor, group: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return input_ if group is not None and group.size() == 1 else reduce(input_, group, *args, **kwargs)
+
+    return wrapper
+
+
+def _summing_an_experts_bias_once(init: Callable[..., None]) -> Callable[..., None]:
+    """Megatron also marks it for a sum over the tensor-parallel ranks. Those either hold other experts, or
+    are among the replicas that the experts' own reduction covers."""
+
+    @functools.wraps(init)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if self.bias is not None and not self.bias.allreduce:
+            self.bias.sequence_parallel = False
+
+    return wrapper
+
+
+def _by_dtype_alone(describe: Callable[..., Any]) -> Callable[..., Any]:
+    """Up to 0.19 it passes all of a stored tensor's properties to `torch.empty`, which takes no strides."""
+
+    @functools.wraps(describe)
+    def wrapper(self: Any, checkpoint_dir: Any, metadata: Any = None) -> Any:
+        metadata = metadata or torch_format._get_filesystem_reader(checkpoint_dir).read_metadata()
+        tensors = {
+            key: dataclasses.replace(entry, properties=SimpleNamespace(dtype=entry.properties.dtype))
+            for key, entry in metadata.state_dict_metadata.items()
+            if hasattr(entry, "properties")
+        }
+        return describe(self, checkpoint_dir, dataclasses.replace(metadata, state_dict_metadata=tensors))
 
     return wrapper
 
@@ -133,6 +177,12 @@ def repair_megatron() -> None:
     layers.get_tensor_model_parallel_group_if_none = _group_without_a_compiled_warning
     for name in _EXCHANGES:
         setattr(mappings, name, _with_a_result_of_its_own(getattr(mappings, name)))
+    for name in ("reduce_from_tensor_model_parallel_region", "reduce_scatter_to_sequence_parallel_region"):
+        setattr(layers, name, _skipped_by_a_lone_rank(getattr(layers, name)))
+    layers.RowParallelLinear.__init__ = _summing_an_experts_bias_once(layers.RowParallelLinear.__init__)
+    if RELEASE < (0, 21):
+        loader = torch_format.TorchDistLoadShardedStrategy
+        loader.load_tensors_metadata = _by_dtype_alone(loader.load_tensors_metadata)
     recompute = random.CheckpointFunction
     recompute.forward = staticmethod(_returning_no_parameter(recompute.forward))
     if not random.HAVE_TE:

@@ -1,7 +1,7 @@
 """Reading Megatron's settings, and one wording for those that Turbofan refuses."""
 
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from megatron.core.transformer import TransformerConfig
 
@@ -15,13 +15,18 @@ def check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
 
 
+def setting_of(config: TransformerConfig, name: str) -> Any:
+    """What was asked for, even where _engine.py hides it from Megatron. None if this release lacks it."""
+    return vars(config).get(name, getattr(config, name, None))
+
+
 def require_settings(who: str, config: TransformerConfig, supported: Mapping[str, object]) -> None:
     """Refuse a config in which a setting differs from its one supported value.
 
     A setting that is None, or that this release of Megatron lacks, is off.
     """
     for setting, wanted in supported.items():
-        value = getattr(config, setting, None)
+        value = setting_of(config, setting)
         if value is not None and value != wanted:
             refuse(who, setting, value, f"set {setting}={wanted!r} in the config")
 
@@ -29,7 +34,7 @@ def require_settings(who: str, config: TransformerConfig, supported: Mapping[str
 def require_quantizing_provider(who: str, config: TransformerConfig) -> None:
     """For a model with Megatron's own linear layers, which would ignore `fp8` and `fp4`."""
     for switch, provider in (("fp8", "TurboFloat8LocalSpecProvider"), ("fp4", "TurboMXFP4LocalSpecProvider")):
-        if value := getattr(config, switch, None):
+        if value := setting_of(config, switch):
             refuse(who, switch, value, f"set {switch}=None in the config, or pass {provider}()")
 
 

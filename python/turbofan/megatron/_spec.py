@@ -1,13 +1,14 @@
 """Builds a GPT decoder spec from a provider, which Megatron's own GPT builders do not accept."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial, wraps
 from typing import Any
 
-from megatron.core import package_info
 from megatron.core.models.backends import BackendSpecProvider
+from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_decoder_block_spec,
+    get_gpt_decoder_layer_specs,
     get_mlp_module_spec_for_backend,
 )
 from megatron.core.tensor_parallel import ColumnParallelLinear
@@ -17,11 +18,10 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from ._latent import SplitLatentAttention
-from ._layer import Chain, FinalNorm, FusedResidualLayer, fuses_residual_adds
+from ._layer import FusedResidualLayer, fuses_residual_add
+from ._patching import RELEASE
 from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider, TurboMXFP4LocalSpecProvider
-from ._settings import refuse, require_quantizing_provider, require_settings, stays_in_bf16
-
-_RELEASE = (package_info.MAJOR, package_info.MINOR)
+from ._settings import refuse, require_quantizing_provider, require_settings, setting_of, stays_in_bf16
 
 # Other values need layer classes that the local spec lacks.
 _SUPPORTED_SETTINGS = {
@@ -51,7 +51,7 @@ def gpt_spec(
     if config.transformer_impl == "inference_optimized":
         refuse("gpt_spec", "transformer_impl", config.transformer_impl, "set transformer_impl='local'")
     if provider is None:
-        provider = TurboFloat8LocalSpecProvider() if config.fp8 else TurboLocalSpecProvider()
+        provider = _default_provider(config)
     if provider.column_parallel_linear() is ColumnParallelLinear:
         require_quantizing_provider(f"gpt_spec with {type(provider).__name__}", config)
     if provider.fuse_layernorm_and_linear():
@@ -68,25 +68,20 @@ def gpt_spec(
     numbered = enumerate(stock.layer_specs, start=get_transformer_layer_offset(config, vp_stage))
     layers = [_layer_of(layer, config, _provider_of(index, config, provider)) for index, layer in numbered]
     final_norm = provider.layer_norm(rms_norm=config.normalization == "RMSNorm")
-    if not fuses_residual_adds(config):
-        return TransformerBlockSubmodules(layer_specs=layers, layer_norm=final_norm)
-
-    chain = Chain()
-    fused = [replace(layer, module=FusedResidualLayer, params={"chain": chain}) for layer in layers]
-    if config.mtp_num_layers:
-        # Megatron builds its multi-token layers from the last spec, and only if that names its own class.
-        return TransformerBlockSubmodules(layer_specs=fused[:-1] + layers[-1:], layer_norm=final_norm)
-    last = ModuleSpec(module=FinalNorm, params={"chain": chain, "build": final_norm})
-    return TransformerBlockSubmodules(layer_specs=fused, layer_norm=last)
+    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=final_norm)
 
 
-def _spec_of_run(config: TransformerConfig, vp_stage: int | None) -> TransformerBlockSubmodules:
+def _default_provider(config: TransformerConfig) -> BackendSpecProvider:
+    return TurboFloat8LocalSpecProvider() if setting_of(config, "fp8") else TurboLocalSpecProvider()
+
+
+def _provider_of_run(config: TransformerConfig) -> BackendSpecProvider:
     """Megatron's own FP4 is NVFP4, so MXFP4 is used only where the run names it, as Primus's flags do."""
-    fp4 = getattr(config, "fp4", None)
+    fp4 = setting_of(config, "fp4")
     if fp4 and "mxfp4" not in (fp4, config.fp4_recipe):
         remedy = "Turbofan's FP4 is MXFP4, for which call gpt_spec(config, TurboMXFP4LocalSpecProvider())"
         refuse("layer_spec", "fp4", fp4, remedy)
-    return gpt_spec(config, TurboMXFP4LocalSpecProvider() if fp4 else None, vp_stage)
+    return TurboMXFP4LocalSpecProvider() if fp4 else _default_provider(config)
 
 
 def layer_spec(config: Any, vp_stage: int | None = None) -> TransformerBlockSubmodules:
@@ -94,7 +89,30 @@ def layer_spec(config: Any, vp_stage: int | None = None) -> TransformerBlockSubm
 
     `config` is the launcher's `GPTModelConfig`, or a `TransformerConfig`.
     """
-    return _spec_of_run(getattr(config, "transformer", config), vp_stage)
+    if hasattr(config, "transformer"):
+        _give_the_launcher_our_last_layer()
+        config = config.transformer
+    return gpt_spec(config, _provider_of_run(config), vp_stage)
+
+
+@cache
+def _give_the_launcher_our_last_layer() -> None:
+    """For multi-token prediction it takes a stock layer in 0.19, and later in a stage of its own."""
+    from megatron.training.models import gpt as launcher
+
+    build = launcher.mtp_block_spec
+
+    @wraps(build)
+    def wrapper(run: Any, spec: Any, *args: Any, **kwargs: Any) -> Any:
+        config = run.transformer
+        is_ours = run.transformer_layer_spec is layer_spec and getattr(run, "mtp_layer_spec", None) is None
+        if not (is_ours and config.mtp_num_layers):
+            return build(run, spec, *args, **kwargs)
+        stock = get_gpt_decoder_layer_specs(config, False, qk_l2_norm=config.qk_l2_norm)[-1]
+        last = _layer_of(stock, config, _provider_of(config.num_layers - 1, config, _provider_of_run(config)))
+        return gpt_layer_specs.get_gpt_mtp_block_spec(config, last, False, *args, **kwargs)
+
+    launcher.mtp_block_spec = wrapper
 
 
 class _LayerOfRun(FusedResidualLayer):
@@ -103,13 +121,15 @@ class _LayerOfRun(FusedResidualLayer):
     def __init__(
         self, config: TransformerConfig, layer_number: int = 1, vp_stage: int | None = None, **options: Any
     ) -> None:
-        submodules = _spec_of_run(config, vp_stage).layer_specs[layer_number - 1].submodules
+        submodules = (
+            gpt_spec(config, _provider_of_run(config), vp_stage).layer_specs[layer_number - 1].submodules
+        )
         super().__init__(config, submodules, layer_number, vp_stage=vp_stage, **options)
 
 
 # Older launchers do not call what `--spec` names: they hand it to GPTModel as it is.
-if _RELEASE < (0, 19):
-    layer_spec = ModuleSpec(module=_LayerOfRun, params={"chain": Chain()})
+if RELEASE < (0, 19):
+    layer_spec = ModuleSpec(module=_LayerOfRun)
 
 
 def _provider_of(index: int, config: TransformerConfig, provider: BackendSpecProvider) -> BackendSpecProvider:
@@ -135,7 +155,9 @@ def _layer_of(stock: ModuleSpec, config: TransformerConfig, provider: BackendSpe
             moe_grouped_gemm=has_experts and config.moe_grouped_gemm,
         ),
     )
-    return replace(stock, submodules=slots)
+    return replace(
+        stock, module=FusedResidualLayer if fuses_residual_add(config) else stock.module, submodules=slots
+    )
 
 
 def _attention_spec(
@@ -145,7 +167,7 @@ def _attention_spec(
         # The down projections stay stock: Megatron checks their class by identity.
         linears = ["linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj"]
         norms = ["q_layernorm", "kv_layernorm"]
-        if config.qk_layernorm and config.q_lora_rank is None and _RELEASE >= (0, 19):
+        if config.qk_layernorm and config.q_lora_rank is None and RELEASE >= (0, 19):
             remedy = (
                 "Megatron builds that only with Transformer Engine, so set q_lora_rank or qk_layernorm=False"
             )

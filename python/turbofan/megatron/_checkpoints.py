@@ -1,0 +1,133 @@
+"""Loads what Transformer Engine's spec saved.
+
+That spec keeps a norm inside the linear layer after it, and a layer's experts in one module, so its weights
+have other names. The local spec's keys, which are ours, match them only in a dense layer's distributed
+checkpoint. A weight that is not stored under its own name is therefore looked for under its other one.
+"""
+
+import copy
+import functools
+import io
+import re
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing import serialization, validation
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedObject
+from megatron.core.transformer.transformer_layer import TransformerLayer
+
+from ._patching import Function, wrap_everywhere
+
+# A norm on its own, and inside a linear layer. Each is followed by "weight" or "bias".
+_NORMS = [
+    ("input_layernorm.", "self_attention.linear_qkv.layer_norm_"),
+    ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
+    ("self_attention.q_layernorm.", "self_attention.linear_q_up_proj.layer_norm_"),
+    ("self_attention.kv_layernorm.", "self_attention.linear_kv_up_proj.layer_norm_"),
+]
+# A pattern of names, and the other name of each.
+_SYNONYMS = [
+    (re.compile(rf"(?<![^.]){re.escape(name)}(weight|bias)$"), rf"{other}\1")
+    for pair in _NORMS
+    for name, other in (pair, pair[::-1])
+] + [(re.compile(r"\.local_experts\.(\d+)\.(linear_fc[12]\.(?:weight|bias))$"), r".\2\1")]
+
+# Transformer Engine saves an `_extra_state` for each of its modules. These hold no scales of a linear layer.
+_SPARE_STATE = re.compile(r"(norm|core_attention)\._extra_state$")
+# Every spec has this one: None in Megatron's layers, fp32 in ours, and bytes in Transformer Engine's.
+_TELLING_STATE = "linear_proj._extra_state"
+
+
+def _stored_name(name: str, stored: Collection[str]) -> str:
+    if name not in stored:
+        for pattern, replacement in _SYNONYMS:
+            if (other := pattern.sub(replacement, name)) in stored:
+                return other
+    return name
+
+
+def _is_engines(state: object) -> bool:
+    return isinstance(state, io.BytesIO) or (isinstance(state, torch.Tensor) and state.dtype == torch.uint8)
+
+
+def _telling_states(shards: Collection[ShardedBase]) -> list[ShardedObject]:
+    return [shard for shard in shards if shard.key.endswith(_TELLING_STATE)]
+
+
+def _check_order(load: Function, folder: str, wanted: list[ShardedBase], stored: list[ShardedBase]) -> None:
+    """The distributed optimizer's default format is flat buffers of the parameters, in the model's order."""
+    if not (any(".gbuf_idx_" in shard.key for shard in wanted) and (samples := _telling_states(stored))):
+        return
+    saved = load({"sample": samples[0]}, folder, validate_access_integrity=False)["sample"]
+    if any(_is_engines(shard.data) != _is_engines(saved) for shard in _telling_states(wanted)):
+        raise NotImplementedError(
+            f"The optimizer's state in {folder} goes by the parameters' positions, and those differ between "
+            "Transformer Engine's spec and Turbofan's or the local one. Load the weights alone "
+            "(--no-load-optim), or first save it by name (--dist-ckpt-optim-fully-reshardable)."
+        )
+
+
+def _also_by_other_keys(load: Function) -> Function:
+    @functools.wraps(load)
+    def wrapper(sharded_state_dict: Any, checkpoint_dir: str, *args: Any, **kwargs: Any) -> Any:
+        stored = list(serialization.load_sharded_metadata(str(checkpoint_dir)).values())
+        wanted = [shard for shard in nested_values(sharded_state_dict) if isinstance(shard, ShardedBase)]
+        _check_order(load, checkpoint_dir, wanted, stored)
+        keys = {shard.key for shard in stored}
+
+        def as_stored(shard: Any) -> Any:
+            if isinstance(shard, ShardedBase) and (key := _stored_name(shard.key, keys)) != shard.key:
+                shard = copy.copy(shard)
+                shard.key = key
+            return shard
+
+        return load(dict_list_map_outplace(as_stored, sharded_state_dict), checkpoint_dir, *args, **kwargs)
+
+    return wrapper
+
+
+def _not_missing_spare_states(compare: Function) -> Function:
+    @functools.wraps(compare)
+    def wrapper(*args: Any, **kwargs: Any) -> tuple[set[str], set[str]]:
+        not_asked_for, not_stored = compare(*args, **kwargs)
+        return {key for key in not_asked_for if not _SPARE_STATE.search(key)}, not_stored
+
+    return wrapper
+
+
+def _also_by_other_names(load: Function) -> Function:
+    """For `load_state_dict`, which hands a module its own copy of its part of the state."""
+
+    @functools.wraps(load)
+    def wrapper(
+        layer: torch.nn.Module, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        names = [name for name, _ in layer.named_parameters(prefix[:-1])]
+        others = {name: other for name in names if (other := _stored_name(name, state)) != name}
+        for name, other in others.items():
+            state[name] = state.pop(other)
+            if ".local_experts." in name:
+                state.pop(f"{other.rpartition('.')[0]}._extra_state", None)
+                state[f"{name.rpartition('.')[0]}._extra_state"] = None
+        load(layer, state, prefix, *args, **kwargs)
+
+    return wrapper
+
+
+class DropsEnginesState(torch.nn.Module):
+    """For a module that saves no `_extra_state`, where Transformer Engine's does."""
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        state_dict.pop(f"{prefix}_extra_state", None)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def read_engines_checkpoints() -> None:
+    wrap_everywhere(serialization.load, _also_by_other_keys)
+    compare = validation._determine_missing_and_unexpected_keys
+    validation._determine_missing_and_unexpected_keys = _not_missing_spare_states(compare)
+    TransformerLayer._load_from_state_dict = _also_by_other_names(TransformerLayer._load_from_state_dict)

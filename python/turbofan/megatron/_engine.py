@@ -1,0 +1,61 @@
+"""Keeps Transformer Engine away from blocks whose linear layers are ours.
+
+Where `config.fp8` or `config.fp4` is set, Megatron takes every linear layer for that library's. It enters its
+autocast, recomputes through it and sets flags on its modules, or fails for want of it. So Megatron's part of
+such a block gets a config in which both are None, and only Turbofan's modules read what was asked.
+"""
+
+import functools
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock
+from megatron.core.transformer.transformer_block import TransformerBlock
+from megatron.core.transformer.transformer_layer import TransformerLayer
+
+from ._linear import _QuantizedLinear
+from ._patching import Function, classes_in
+from ._provider import _AttentionBesideQuantizedLinears
+from ._spec import _LayerOfRun
+
+_OURS = (_QuantizedLinear, _AttentionBesideQuantizedLinears, _LayerOfRun)
+
+
+def _reads_as_none(name: str) -> property:
+    return property(lambda _: None, lambda config, value: vars(config).update({name: value}))
+
+
+@functools.cache
+def _class_without_switches(kind: type) -> type:
+    return type(kind.__name__, (kind,), {name: _reads_as_none(name) for name in ("fp8", "fp4")})
+
+
+def _without_switches(config: TransformerConfig) -> TransformerConfig:
+    """It shares its fields with `config`, since training loops go on setting them once the model is built."""
+    view = object.__new__(_class_without_switches(type(config)))
+    view.__dict__ = vars(config)
+    return view
+
+
+def _quantizes_without_engine(spec: object) -> bool:
+    classes = set(classes_in(spec))
+    has_engines = any("transformer_engine" in kind.__module__ for kind in classes)
+    return not has_engines and any(issubclass(kind, _OURS) for kind in classes)
+
+
+def _hiding_the_switches(init: Function, spec_name: str) -> Function:
+    @functools.wraps(init)
+    def wrapper(self: Any, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
+        if (config.fp8 or config.fp4) and _quantizes_without_engine(
+            args[0] if args else kwargs.get(spec_name)
+        ):
+            config = _without_switches(config)
+        init(self, config, *args, **kwargs)
+
+    return wrapper
+
+
+def keep_engine_out() -> None:
+    builders = {TransformerBlock: "spec", MultiTokenPredictionBlock: "spec", TransformerLayer: "submodules"}
+    for kind, spec_name in builders.items():
+        kind.__init__ = _hiding_the_switches(kind.__init__, spec_name)
