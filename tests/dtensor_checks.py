@@ -2,7 +2,6 @@
 
 import functools
 
-import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -42,17 +41,8 @@ def spread(whole, code, mesh):
     return DTensor.from_local(shard.clone(), mesh, placements(code), shape=whole.shape, stride=whole.stride())
 
 
-def skip_traffic_on_a_gpu(device, collectives):
-    if device != "cpu" and collectives != 0:
-        pytest.skip("gloo's functional all-gather takes only CPU tensors")
-
-
 def gathered(t):
-    """The whole tensor, by way of the CPU."""
-    if t.device.type != "cpu":
-        mesh = mesh_of("cpu", t.device_mesh.shape)
-        t = DTensor.from_local(t.to_local().cpu(), mesh, t.placements, shape=t.shape, stride=t.stride())
-    return t.full_tensor()
+    return t.full_tensor().cpu()
 
 
 def assert_same(name, actual, expected):

@@ -8,7 +8,8 @@
     def test_sums(ranks, device):  # the fixture in conftest.py
         assert ranks(2, device).run(sums, device) == [2, 2]
 
-The ranks talk through gloo on the loopback interface. On a GPU they all share device 0.
+The ranks talk over the loopback interface: CPU tensors through gloo, and GPU tensors through NCCL. They all
+share device 0, which NCCL allows only if each seems to be on a host of its own.
 """
 
 import contextlib
@@ -37,6 +38,11 @@ CASE_SECONDS = 240
 GRACE_SECONDS = 3  # for the other ranks to report, once one has failed
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_RAS_ENABLE": "0",
+    "LOCAL_RANK": "0",
     "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
 }
@@ -52,8 +58,9 @@ def process_context():
 class Ranks:
     """`size` processes in one default group. A failure kills them, and the next case gets new ones."""
 
-    def __init__(self, size, device="cpu", environment=None):
+    def __init__(self, size, device="cpu", environment=None, backend=None):
         self.size = size
+        self._backend = backend or ("gloo" if device == "cpu" else "cpu:gloo,cuda:nccl")
         self._environment = ENVIRONMENT | (environment or {})
         if device == "cpu":
             self._environment["CUDA_VISIBLE_DEVICES"] = ""
@@ -86,7 +93,14 @@ class Ranks:
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = (theirs, f"{self._folder.name}/store", rank, self.size, self._environment)
+            arguments = (
+                theirs,
+                f"{self._folder.name}/store",
+                rank,
+                self.size,
+                self._backend,
+                self._environment,
+            )
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
@@ -120,6 +134,12 @@ def subgroup(*members):
     return dist.new_subgroups_by_enumeration([list(ranks) for ranks in members])[0]
 
 
+def collectives_of(group):
+    """How many this rank has started on `group`, for tensors on any device."""
+    backends = {group._get_backend(device) for device in group._device_types}
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+
 def _send(pipe, message):
     # A pipe's own pickler would pass tensors as shared memory.
     buffer = io.BytesIO()
@@ -131,12 +151,12 @@ def _receive(pipe, map_location=None):
     return torch.load(io.BytesIO(pipe.recv_bytes()), map_location, weights_only=False)
 
 
-def _serve(pipe, store, rank, size, environment):
-    os.environ.update(environment)
+def _serve(pipe, store, rank, size, backend, environment):
+    os.environ.update(environment, NCCL_HOSTID=f"rank{rank}")
     faulthandler.enable()
     torch.set_num_threads(1)
     dist.init_process_group(
-        "gloo",
+        backend,
         store=dist.FileStore(store, size),
         rank=rank,
         world_size=size,

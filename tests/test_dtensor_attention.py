@@ -18,7 +18,6 @@ from dtensor_checks import (
     mesh_of,
     placements,
     randn,
-    skip_traffic_on_a_gpu,
     spread,
 )
 from turbofan.ops._attention import _flash_attn_varlen_fp8_func
@@ -138,7 +137,6 @@ def varlen(device, fp8, code, collectives):
 
 @pytest.mark.parametrize(("fp8", "code", "collectives"), [(0, "R1", 0), (1, "R1", 0), (0, "01", None)])
 def test_varlen_is_cut_by_heads_only(ranks, device, fp8, code, collectives):
-    skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(varlen, device, fp8, code, collectives)
 
 
@@ -177,7 +175,6 @@ def shapes(device, batch, heads, kv_heads, code, kv_code, result, dk, collective
     ],
 )
 def test_shapes_and_placements(ranks, device, batch, heads, kv_heads, code, kv_code, result, dk, collectives):
-    skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(shapes, device, batch, heads, kv_heads, code, kv_code, result, dk, collectives)
 
 
@@ -206,7 +203,6 @@ def broadcast_bias(device, shape, code, gradient, collectives):
     ],
 )
 def test_broadcast_bias(ranks, device, shape, code, gradient, collectives):
-    skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(broadcast_bias, device, shape, code, gradient, collectives)
 
 
@@ -220,7 +216,6 @@ def sequence_first(device, code, collectives):
 
 @pytest.mark.parametrize(("code", "collectives"), [("12", 0), ("0R", None)])
 def test_the_output_keeps_the_memory_order_of_q(ranks, device, code, collectives):
-    skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(sequence_first, device, code, collectives)
 
 
@@ -276,7 +271,6 @@ def compiled(device, batch, dynamic):
 @pytest.mark.parametrize(("batch", "dynamic", "collectives"), [(1, False, 2), (6, True, 0)])
 def test_compiled(ranks, device, batch, dynamic, collectives):
     """A mask whose batch is 1 is broadcast, so its shards are gathered."""
-    skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(compiled, device, batch, dynamic)
 
 

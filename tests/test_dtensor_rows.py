@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_module
 from torch.distributed.tensor.debug import CommDebugMode
 
 import turbofan
-from dtensor_checks import assert_same, compare, mesh_of, placements, randn, skip_traffic_on_a_gpu, spread
+from dtensor_checks import assert_same, compare, mesh_of, placements, randn, spread
 
 # Each with its arguments that are shaped like x, and its vectors.
 NORMS = {
@@ -52,7 +52,6 @@ def norm(device, name, code, result, gradient, collectives):
 @pytest.mark.parametrize(("code", "result", "gradient", "collectives"), PLACEMENTS)
 @pytest.mark.parametrize("name", NORMS)
 def test_norms(ranks, device, name, code, result, gradient, collectives):
-    skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(norm, device, name, code, result, gradient, collectives)
 
 
@@ -183,7 +182,6 @@ def softmax(device, code, causal, bias_shape, bias_code, result, collectives):
     ],
 )
 def test_softmax(ranks, device, code, causal, bias_shape, bias_code, result, collectives):
-    skip_traffic_on_a_gpu(device, collectives)
     ranks(4, device).run(softmax, device, code, causal, bias_shape, bias_code, result, collectives)
 
 

@@ -1,6 +1,7 @@
 """Models split over ranks, run by Megatron's own schedules, against the stock model in one piece."""
 
 import re
+from contextlib import nullcontext
 from importlib.metadata import version
 from unittest import mock
 
@@ -36,16 +37,19 @@ from megatron_models import (
     zigzag,
 )
 from turbofan.megatron import _context_parallel, gpt_spec
+from turbofan.megatron._patching import RELEASE
 
 LENGTH, MICROBATCHES = 48, 2
 LLAMA = RMS | SWIGLU | {"num_query_groups": 2, "qk_layernorm": True, "softmax_type": "learnable"}
 GPT = {"num_query_groups": 2, "qk_layernorm": True, "softmax_type": "learnable"}
 EXPERTS = MOE | {"num_moe_experts": 4, "moe_layer_freq": 1}
+BIASED_EXPERTS = EXPERTS | {"add_bias_linear": True, "moe_shared_expert_intermediate_size": None}
+ALL_TO_ALL = {"moe_token_dispatcher_type": "alltoall"}
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
 
 TP, CP = {"tensor_model_parallel_size": 2}, {"context_parallel_size": 2}
 EP, PP = {"expert_model_parallel_size": 2}, {"pipeline_model_parallel_size": 2}
-SP = {"sequence_parallel": True}
+SP, WHOLE_EXPERTS = {"sequence_parallel": True}, {"expert_tensor_parallel_size": 1}
 
 
 def batch(documents):
@@ -85,7 +89,7 @@ def train_step(model, tokens, dy, mask):
     def forward_step(_, model):
         return model(tokens, None, mask), lambda logits: ((logits * dy).sum(), {"logits": logits.detach()})
 
-    with cuda_on_cpu():
+    with cuda_on_cpu() if tokens.is_cpu else nullcontext():
         reports = get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=None,
@@ -97,17 +101,23 @@ def train_step(model, tokens, dy, mask):
     return [report["logits"] for report in reports]
 
 
-@megatron_on_group()
-def split_matches_whole(settings, sizes, only_split, documents=(), passes_mask=True, compiled=False):
-    tokens, dy, mask = batch(list(documents))
-    whole = roughen(make_model(stock_spec, make_config(**settings)))
+def split_matches_whole(device, *arguments, **options):
+    with megatron_on_group(device):
+        return compare_with_whole(device, *arguments, **options)
+
+
+def compare_with_whole(device, settings, sizes, only_split, documents=(), passes_mask=True, compiled=False):
+    """The whole model is in fp32. So is the split one, except on a GPU."""
+    dtype, allowed = (torch.float32, 2e-5) if device == "cpu" else (torch.bfloat16, 0.05)
+    tokens, dy, mask = (t.to(device) for t in batch(list(documents)))
+    whole = roughen(make_model(stock_spec, make_config(**settings), device))
     expected = whole(tokens, None, mask)
     expected.backward(dy)
 
     regroup(**sizes)
-    config = make_config(**settings | sizes | only_split, pipeline_dtype=torch.float32)
+    config = make_config(dtype, **settings | sizes | only_split, pipeline_dtype=dtype)
     is_first, is_last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
-    model = make_model(gpt_spec, config, pre_process=is_first, post_process=is_last)
+    model = make_model(gpt_spec, config, device, pre_process=is_first, post_process=is_last)
     gradients = {}
     for name, weight in model.named_parameters():
         source = whole.get_parameter(name_in_whole(model, name))
@@ -132,14 +142,15 @@ def split_matches_whole(settings, sizes, only_split, documents=(), passes_mask=T
 
     assert spy.called == bool(documents)
     assert len(logits) == MICROBATCHES * is_last
-    assert all(relative_error(actual, expected) < 2e-5 for actual in logits)
+    assert all(relative_error(actual, expected) < allowed for actual in logits)
     for name, weight in model.named_parameters():
-        assert relative_error(weight.main_grad, gradients[name]) < 2e-5, name
+        assert relative_error(weight.main_grad, gradients[name]) < allowed, name
     return {name_in_whole(model, name) for name in gradients}, {name for name, _ in whole.named_parameters()}
 
 
-def check(ranks, size, *arguments, **options):
-    checked, everything = zip(*ranks(size).run(split_matches_whole, *arguments, **options), strict=True)
+def check(ranks, size, *arguments, device="cpu", **options):
+    results = ranks(size, device).run(split_matches_whole, device, *arguments, **options)
+    checked, everything = zip(*results, strict=True)
     assert set().union(*checked) == everything[0]
 
 
@@ -157,6 +168,15 @@ def check(ranks, size, *arguments, **options):
         pytest.param(LLAMA | {"num_query_groups": 1}, TP, {}, id="tensor, one key head"),
         pytest.param(EXPERTS, EP, {}, id="expert"),
         pytest.param(EXPERTS, TP, SP, id="sequence, MoE"),
+        pytest.param(BIASED_EXPERTS, EP, {}, id="expert, biases"),
+        pytest.param(BIASED_EXPERTS, TP | EP | WHOLE_EXPERTS, SP, id="sequence, expert, biases"),
+        pytest.param(
+            BIASED_EXPERTS,
+            TP | WHOLE_EXPERTS,
+            SP,
+            id="sequence, MoE, biases",
+            marks=pytest.mark.skipif(RELEASE < (0, 19), reason="this release never sums these replicas"),
+        ),
         pytest.param(LLAMA | {"num_layers": 4}, PP, {}, id="pipeline"),
         pytest.param(
             EXPERTS | {"num_layers": 4, "moe_layer_freq": [0, 1, 1, 0]},
@@ -168,6 +188,23 @@ def check(ranks, size, *arguments, **options):
 )
 def test_split_model_matches_stock(ranks, settings, sizes, only_split):
     check(ranks, 2, settings, sizes, only_split)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("settings", "sizes", "only_split", "documents"),
+    [
+        pytest.param(LLAMA, TP, SP | RECOMPUTE, [], id="sequence"),
+        pytest.param(LLAMA, CP, {}, [], id="ring"),
+        pytest.param(LLAMA, CP, {"cp_comm_type": "a2a"}, [], id="Ulysses"),
+        pytest.param(LLAMA, CP, RECOMPUTE, [5, 30], id="documents"),
+        pytest.param(LLAMA | {"num_layers": 4}, PP, {}, [], id="pipeline"),
+        # Every token goes to every expert, so that rounding cannot change the routing.
+        pytest.param(BIASED_EXPERTS | {"moe_router_topk": 4}, EP, ALL_TO_ALL, [], id="expert"),
+    ],
+)
+def test_split_model_over_nccl_is_near_stock(ranks, settings, sizes, only_split, documents):
+    check(ranks, 2, settings | {"init_method_std": 0.04}, sizes, only_split, documents, device="cuda")
 
 
 def test_compiled_layer_under_sequence_parallelism_matches_stock(ranks):

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import attention_reference
 import turbofan
 from attention_cases import FP32, Maker, expected_of, on_gpu
+from ranks import collectives_of
 from usp_cases import Grid, attend, own_problem, with_same_sequences
 from watcher import Watcher
 
@@ -25,9 +26,9 @@ few_grids = pytest.mark.parametrize("grid", FEW_GRIDS, ids=str)
 def counting_exchanges(grid, function, shard):
     """The results, and how many collectives they took."""
     groups = [group for name, group in grid.arguments().items() if name != "layout"]
-    before = sum(group._get_sequence_number_for_group() for group in groups)
+    before = sum(map(collectives_of, groups))
     results = attention_reference.results(function, **shard)
-    return results, sum(group._get_sequence_number_for_group() for group in groups) - before
+    return results, sum(map(collectives_of, groups)) - before
 
 
 def compiled_shards(grid, problems, backend, dynamic=True):
