@@ -8,6 +8,7 @@ import copy
 import re
 import sys
 import tarfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy
@@ -183,11 +184,18 @@ def test_its_fp8_run_gives_its_weights_but_no_optimizer_state_out_of_order(on_cp
 @pytest.fixture
 def engine_is_forbidden(monkeypatch):
     """Megatron's ways into Transformer Engine, whether or not that is installed."""
-    doors = ["get_fp8_context", "get_fp4_context", "te_checkpoint", "set_save_original_input"]
+
+    def enter(config, *_, **__):
+        assert (config.fp8, config.fp4) == (None, None), "this would be its autocast"
+        return nullcontext()
+
+    doors = dict.fromkeys(["get_fp8_context", "get_fp4_context"], enter)
+    doors |= dict.fromkeys(
+        ["te_checkpoint", "set_save_original_input"], lambda *_, **__: pytest.fail("called it")
+    )
     for name, module in list(sys.modules.items()):
-        for door in doors if name.startswith("megatron.core.") else []:
-            if door in vars(module):
-                monkeypatch.setattr(module, door, lambda *_, door=door, **__: pytest.fail(f"called {door}"))
+        for door in doors.keys() & vars(module).keys() if name.startswith("megatron.core.") else []:
+            monkeypatch.setattr(module, door, doors[door])
 
 
 def selective(*modules):

@@ -64,7 +64,8 @@ def _check_order(load: Function, folder: str, wanted: list[ShardedBase], stored:
     if any(_is_engines(shard.data) != _is_engines(saved) for shard in _telling_states(wanted)):
         raise NotImplementedError(
             f"The optimizer's state in {folder} goes by the parameters' positions, and those differ between "
-            "Transformer Engine's spec and Turbofan's or the local one. Load the weights alone (--no-load-optim)."
+            "Transformer Engine's spec and Turbofan's or the local one. Load the weights alone "
+            "(--no-load-optim)."
         )
 
 

@@ -32,7 +32,8 @@ def _class_without_switches(kind: type) -> type:
 
 def _without_switches(config: TransformerConfig) -> TransformerConfig:
     """It shares its fields with `config`, since training loops go on setting them once the model is built."""
-    view = object.__new__(_class_without_switches(type(config)))
+    kind: type = type(config)
+    view: TransformerConfig = object.__new__(_class_without_switches(kind))
     view.__dict__ = vars(config)
     return view
 
