@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 
 from ranks import process_context
 from turbofan import _binding
-from turbofan._compile import BuildError
+from turbofan._compile import BuildError, is_whole
 
 # The output is the last argument. Objects are empty, and the link gives the binding that is in use.
 STAND_IN_COMPILER = """#!/bin/sh
@@ -21,7 +22,7 @@ echo "$output" >> {folder}/outputs
 while [ -e {folder}/hold ]; do sleep 0.05; done
 case " $* " in
     *" -shared "*) cp {binding} "$output" ;;
-    *) [ -z "$PREPROCESS" ] || c++ -E "$@" && : > "$output" ;;
+    *) [ -z "$PREPROCESS" ] || c++ -E "$@" && : > "$output" && : > "${{output%.o}}.d" ;;
 esac
 """
 
@@ -137,6 +138,65 @@ def test_an_obstacle_gets_one_message(find_or_build, monkeypatch, capsys, variab
     assert capsys.readouterr().err == ""
 
 
+def zeroed(data, start, end):
+    return data[:start] + bytes(end - start) + data[end:]
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "header alone": lambda data: data[:64],
+    "first half": lambda data: data[: len(data) // 2],
+    "short of 100 bytes": lambda data: data[:-100],
+    "zeros": lambda data: bytes(len(data)),
+    "last page zeroed": lambda data: zeroed(data, len(data) - 4096, len(data)),
+    "inner page zeroed": lambda data: zeroed(data, 4096, 8192),
+    "one bit flipped": lambda data: data[:5000] + bytes([data[5000] ^ 1]) + data[5001:],
+}
+each_damage = pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+
+
+@each_damage
+@pytest.mark.parametrize("place", ["cache", "package"])
+def test_a_damaged_binding_is_built_again(find_or_build, place, damage):
+    cached = find_or_build()
+    whole = cached.read_bytes()
+    damaged = cached if place == "cache" else _binding.NATIVE / cached.name
+    cached.unlink()
+    damaged.write_bytes(damage(whole))
+    with pytest.raises(BuildError, match=f"needs the compiler .*\n{re.escape(str(damaged))} is damaged"):
+        find_or_build(CXX="no-such-compiler")
+    assert find_or_build().read_bytes() == whole
+    assert find_or_build(CXX="no-such-compiler") == cached
+
+
+@each_damage
+def test_a_damaged_library_is_not_loaded(package, monkeypatch, damage):
+    monkeypatch.setattr(_binding, "NATIVE", package / "_native")
+    library = _binding.NATIVE / _binding.LIBRARY
+    library.write_bytes(damage(library.read_bytes()))
+    with pytest.raises(ImportError, match=r"libturbofan\.so is damaged\. .* install it again"):
+        _binding.load()
+
+
+def test_stripping_is_no_damage(tmp_path):
+    stripped = tmp_path / "stripped.so"
+    subprocess.run(["strip", "-o", stripped, _binding.find_or_build()], check=True)
+    assert is_whole(stripped)
+    stripped.write_bytes(stripped.read_bytes()[:-1])
+    assert not is_whole(stripped)
+
+
+def test_a_binding_is_on_the_disk_before_it_has_its_name(find_or_build, monkeypatch, tmp_path):
+    seen = []
+
+    def fsync(descriptor):
+        seen.append((os.fstat(descriptor).st_size, list((tmp_path / "cache").glob("*.so"))))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    size = find_or_build().stat().st_size
+    assert seen == [(size, [])]
+
+
 def test_a_second_hip_runtime_is_refused(monkeypatch, tmp_path):
     def empty_library(name, *needed):
         flags = [f"-Wl,-soname,{name},-rpath,{tmp_path},--no-as-needed", *needed]
@@ -147,7 +207,7 @@ def test_a_second_hip_runtime_is_refused(monkeypatch, tmp_path):
     ctypes.CDLL(str(torchs))
     monkeypatch.setattr("torch.version.hip", "98.0")
     _binding.open_library(empty_library("matching.so", torchs))
-    with pytest.raises(ImportError, match=r"built for .*\.so\.99, but torch uses .* ROCM_PATH .*HIP 98\.0"):
+    with pytest.raises(ImportError, match=r"built for .*\.so\.99, but torch uses .* ROCM_HOME .*HIP 98\.0"):
         _binding.open_library(empty_library("mismatched.so", other))
 
 

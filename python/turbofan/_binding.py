@@ -97,7 +97,7 @@ def _build_once(target: Path) -> None:
         except BlockingIOError:
             print(f"turbofan: waiting for another process to build {target}", file=sys.stderr, flush=True)
             fcntl.flock(lock, fcntl.LOCK_EX)
-        if target.exists():
+        if _compile.is_whole(target):
             return
         _compile.find_compiler("CXX", "c++")  # or the next line would promise what cannot happen
         print(
@@ -115,18 +115,25 @@ def _build_once(target: Path) -> None:
 
 
 def find_or_build() -> Path:
-    name = binding_name(NATIVE)
-    if (NATIVE / name).exists():
-        return NATIVE / name
-    target = cache_directory() / name
+    """The package's own binding, or else the cache's. A damaged one counts as missing."""
+    shipped = NATIVE / binding_name(NATIVE)
+    if _compile.is_whole(shipped):
+        return shipped
+    cached = None
     try:
-        if not target.exists():
-            _build_once(target)
+        cached = cache_directory() / shipped.name
+        if not _compile.is_whole(cached):
+            _build_once(cached)
+        return cached
+    except _compile.BuildError as error:
+        obstacle = str(error)
     except OSError as error:
-        raise _compile.BuildError(
-            f"turbofan cannot build its binding in {target.parent}: {error}. {CACHE_HINT}"
-        ) from None
-    return target
+        obstacle = f"turbofan cannot build its binding in {cache_directory()}: {error}. {CACHE_HINT}"
+    if os.path.exists(shipped):
+        obstacle += f"\n{shipped} is damaged, hence this build. Reinstalling turbofan also mends that."
+    elif cached and os.path.exists(cached):
+        obstacle += f"\n{cached} is damaged or unreadable, hence this build. Delete it, or copy it anew."
+    raise _compile.BuildError(obstacle)
 
 
 def _hip_runtimes() -> set[str]:
@@ -142,7 +149,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     if torchs and (ours := _hip_runtimes() - torchs):
         raise ImportError(
             f"turbofan was built for {ours.pop()}, but torch uses {torchs.pop()}. "
-            f"Reinstall turbofan with ROCM_PATH set to a ROCm like torch's (HIP {torch.version.hip})."
+            f"Reinstall turbofan with ROCM_HOME set to a ROCm like torch's (HIP {torch.version.hip})."
         )
     return library
 
@@ -154,6 +161,8 @@ def load() -> ctypes.CDLL:
             f"turbofan's native library is missing from {NATIVE}. Install the package "
             "(pip install . in its source folder) rather than importing it from source."
         )
+    if not _compile.is_whole(NATIVE / LIBRARY):
+        raise ImportError(f"{NATIVE / LIBRARY} is damaged. Remove turbofan and install it again.")
     library = open_library(NATIVE / LIBRARY)
     torch.ops.load_library(str(find_or_build()))  # type: ignore[no-untyped-call]
     return library

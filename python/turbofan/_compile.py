@@ -6,11 +6,17 @@ import os
 import re
 import shlex
 import shutil
+import struct
 import subprocess
+import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+
+# A linked library ends in a seal, which the loader ignores: this mark and the CRC-32 of all before it.
+SEAL = struct.Struct("<8sI")
+SEAL_MARK = b"turbofan"
 
 
 class BuildError(RuntimeError):
@@ -36,7 +42,7 @@ class Unit:
 
     @property
     def _stamp(self) -> Path:
-        """Holds the command, and exists only if that ran to its end."""
+        """Holds the record, and exists only if the command ran to its end."""
         return self.output.with_suffix(".command")
 
     @property
@@ -44,9 +50,14 @@ class Unit:
         files = ["-c", str(self.source), "-o", str(self.output)]
         return [*self.compiler, "-MMD", "-MF", str(self._headers), *files]
 
+    def _record(self) -> bytes:
+        """The command, and checksums of what it wrote."""
+        checksums = [str(zlib.crc32(path.read_bytes())) for path in (self.output, self._headers)]
+        return os.fsencode(shlex.join([*self._command, *checksums]))
+
     def is_current(self) -> bool:
         try:
-            if self._stamp.read_text() != shlex.join(self._command):
+            if self._stamp.read_bytes() != self._record():
                 return False
             rule = re.split(r":\s", self._headers.read_text().replace("\\\n", " "), maxsplit=1)[-1]
             inputs = [name.replace("\\ ", " ") for name in re.findall(r"(?:\\ |\S)+", rule)]
@@ -59,7 +70,7 @@ class Unit:
         self.output.parent.mkdir(parents=True, exist_ok=True)
         self._stamp.unlink(missing_ok=True)
         self.log.write_text(run(self._command))
-        self._stamp.write_text(shlex.join(self._command))
+        self._stamp.write_bytes(self._record())
 
 
 def find_compiler(variable: str, default: str) -> list[str]:
@@ -83,7 +94,7 @@ def run(command: Sequence[str]) -> str:
 
 
 def compile_stale(units: Sequence[Unit]) -> list[Unit]:
-    """Compiles the units whose source, headers or flags changed, MAX_JOBS at once, and returns them."""
+    """Compiles the units whose source, headers, flags or object changed, MAX_JOBS at once; returns them."""
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
     if not jobs.isdecimal() or int(jobs) == 0:
         raise BuildError(f"MAX_JOBS is {jobs!r}; it must be a positive whole number.")
@@ -94,11 +105,32 @@ def compile_stale(units: Sequence[Unit]) -> list[Unit]:
 
 
 def link(linker: Sequence[str], units: Sequence[Unit], libraries: Sequence[str], target: Path) -> None:
-    """Links a shared library. Readers see the old file or the whole new one."""
+    """Links a shared library. Readers see the old file or the whole new one, even after a power cut."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
     try:
         run([*linker, "-shared", *(str(unit.output) for unit in units), *libraries, "-o", str(partial)])
+        with partial.open("r+b") as file:
+            file.write(SEAL.pack(SEAL_MARK, zlib.crc32(file.read())))
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def is_whole(library: Path) -> bool:
+    """Whether `link`'s file is there and undamaged. Loading one that is cut short ends in SIGBUS."""
+    try:
+        data = library.read_bytes()
+    except OSError:
+        return False
+    if len(data) < 64 or not data.startswith(b"\x7fELF"):
+        return False
+    mark, checksum = SEAL.unpack(data[-SEAL.size :])
+    if mark == SEAL_MARK:
+        return bool(zlib.crc32(memoryview(data)[: -SEAL.size]) == checksum)
+    # strip drops the seal. The file then ends in ELF's table of sections, whose last entry is never zeros.
+    table, entry_bytes, entries = struct.unpack_from("=Q10xHH", data, 0x28)
+    end = table + entry_bytes * entries
+    return end <= len(data) and any(data[end - entry_bytes : end])
