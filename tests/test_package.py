@@ -1,6 +1,7 @@
 """The sdist, and the wheel that is built from it with neither torch nor GPU code."""
 
 import ctypes
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tools.check_install import C_EXAMPLE_PRINTS, c_example_prints
 from turbofan import _binding
@@ -29,7 +31,7 @@ def try_build(kind, source, output, **variables):
     nvidia_smi.parent.mkdir(exist_ok=True)
     nvidia_smi.write_text("#!/bin/sh\nexit 9\n")
     nvidia_smi.chmod(0o755)
-    environment = os.environ | dict.fromkeys(("CUDA_HOME", "ROCM_PATH"), str(nvidia_smi.parent))
+    environment = os.environ | dict.fromkeys(("CUDA_HOME", "ROCM_HOME"), str(nvidia_smi.parent))
     environment |= dict.fromkeys(("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH", "TURBOFAN_CPU_ONLY"), "")
     environment |= {"PATH": f"{nvidia_smi.parent}{os.pathsep}{os.environ['PATH']}"} | variables
     command = [sys.executable, "-B", "-c", code, output]
@@ -88,6 +90,20 @@ def test_the_wheel_has_the_modules_the_library_and_the_bindings_source(source, w
     assert files_in(native.parent) == files_in(source / "python" / "turbofan") | built | {"py.typed"}
     assert {path.name.partition("-")[0] for path in native.parents[1].iterdir()} == {"turbofan"}
     assert _binding.binding_name(native) == _binding.binding_name(_binding.NATIVE)
+
+
+@pytest.mark.parametrize(
+    ("name", "accepted", "refused"),
+    [
+        ("torch", ["2.11.0a0+eb65b36914.nv26.2", "2.11.0.dev20260105+cu130", "2.11.0+rocm7.2"], "2.10.1"),
+        ("megatron-core", ["0.16.0rc0", "0.16.0+8f3a1c2", "0.21.0"], "0.15.3"),
+        ("transformers", ["5.17.0.dev0", "5.17.0"], "5.16.2"),
+    ],
+)
+def test_an_installed_pre_release_is_kept(native, name, accepted, refused):
+    (package,) = importlib.metadata.distributions(path=[str(native.parents[1])])
+    (versions,) = {found.specifier for found in map(Requirement, package.requires) if found.name == name}
+    assert list(versions.filter([*accepted, refused], prereleases=True)) == accepted
 
 
 def test_a_c_program_needs_only_the_wheel(native, tmp_path):
