@@ -3,6 +3,11 @@
 
 #include "turbofan.h"
 
+/* nvcc includes its runtime's header by itself, and clang does not. */
+#ifdef __HIPCC__
+#include <hip/hip_runtime.h>
+#endif
+
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define SHARED_FN static __host__ __device__ __forceinline__
 #else

@@ -6,26 +6,19 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from turbofan._compile import BuildError, Unit, compile_stale, find_compiler, link, run
 
+from .cuda_targets import known_capabilities, named_gpus, parse_architectures, visible_gpus
 from .rocm import CPU_ONLY_HINT, Rocm, choose_rocm, named_amd_gpus, visible_amd_gpus
 
 ROOT = Path(__file__).resolve().parent.parent
 OBJECTS = ROOT / "build" / "objects"
 INCLUDES = [f"-I{ROOT / 'csrc' / 'include'}", f"-I{ROOT / 'kernels'}"]
 
-OLDEST_CAPABILITY = 80
 OLDEST_CUDA = (12, 6)
-ARCHITECTURE_NAMES = {
-    "Ampere": "8.0;8.6+PTX",
-    "Ada": "8.9+PTX",
-    "Hopper": "9.0+PTX",
-    "Blackwell": "10.0;12.0+PTX",
-}
 
 
 @dataclass(frozen=True)
@@ -66,40 +59,6 @@ class Cuda:
 Toolkit = Cuda | Rocm
 
 
-def parse_architectures(text: str) -> list[str]:
-    """nvcc's targets for a TORCH_CUDA_ARCH_LIST. Those older than sm_80 are left out, with a note."""
-    for name, versions in ARCHITECTURE_NAMES.items():
-        text = text.replace(name, versions)
-    targets = []
-    for entry in text.replace(";", " ").replace(",", " ").split():
-        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
-        if match is None:
-            raise BuildError(f"TORCH_CUDA_ARCH_LIST has {entry!r}; entries look like 8.0, 9.0 or 9.0+PTX.")
-        capability = int(match[1] + match[2])
-        if capability < OLDEST_CAPABILITY:
-            print(f"turbofan: leaving out sm_{capability}; the oldest supported GPU is sm_80")
-            continue
-        targets.append("sm_90a" if capability == 90 else f"sm_{capability}")
-        if match[3]:
-            targets.append(f"compute_{capability}")
-    if not targets:
-        raise BuildError(
-            f"turbofan needs a GPU of sm_80 or later, and found only {text!r}. "
-            f"Name one in TORCH_CUDA_ARCH_LIST, {CPU_ONLY_HINT}"
-        )
-    return list(dict.fromkeys(targets))
-
-
-def visible_gpus() -> str:
-    """Their compute capabilities, written as in TORCH_CUDA_ARCH_LIST."""
-    try:
-        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return " ".join(re.findall(r"^\d+\.\d$", listing, re.MULTILINE))
-
-
 def find_nvcc() -> Path | None:
     """In CUDA_HOME if that is set; else on PATH, else in the usual place."""
     home = os.environ.get("CUDA_HOME")
@@ -118,17 +77,19 @@ def choose_toolkit() -> Toolkit | None:
         raise BuildError(f"TURBOFAN_CPU_ONLY is {cpu_only!r}; it must be 0 or 1.")
     if cpu_only == "1":
         return None
-    named = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     nvcc = find_nvcc()
+    release = re.search(r"release (\d+)\.(\d+)", run([str(nvcc), "--version"])) if nvcc else None
+    will_do = release is not None and (int(release[1]), int(release[2])) >= OLDEST_CUDA
+    known = known_capabilities(nvcc) if nvcc and will_do else []
+    named = named_gpus(known)
     # Some environments name both vendors' GPUs, and have one toolkit.
     if named_amd_gpus() and not (named and nvcc):
         return choose_rocm(named_amd_gpus(), INCLUDES)
-    wanted = named or visible_gpus()
+    wanted = named or visible_gpus(known)
     if not wanted and (visible_amd_gpus() or not nvcc):
         return choose_rocm(visible_amd_gpus(), INCLUDES)
-    release = re.search(r"release (\d+)\.(\d+)", run([str(nvcc), "--version"])) if nvcc else None
-    if nvcc and release and (int(release[1]), int(release[2])) >= OLDEST_CUDA:
-        return Cuda(nvcc, parse_architectures(wanted or "8.0 9.0+PTX"))
+    if nvcc and will_do:
+        return Cuda(nvcc, parse_architectures(wanted or "8.0 9.0+PTX", known))
     if wanted:
         raise BuildError(
             f"Building for your GPUs ({wanted}) needs nvcc {OLDEST_CUDA[0]}.{OLDEST_CUDA[1]} or later, and "

@@ -1,22 +1,19 @@
 """Compiles and links the library for GPUs that are not here: `python -m tools.check_targets`.
 
 Fails if attention lacks MFMA instructions on AMD, or if one of its plain variants spills to memory.
-AMD's targets need Debian's clang 22 and the device libraries, as .ci/run installs them, and no ROCm.
+The commands are an install's own. Without a ROCm, tools/assemble_rocm.sh makes one that will do.
 """
 
 from __future__ import annotations
 
 import argparse
-import os
 import re
-import shutil
 import sys
-from pathlib import Path
 
 from turbofan._compile import BuildError, Unit, compile_stale, find_compiler, run
 
 from .build_library import INCLUDES, ROOT, Cuda, Toolkit, c_units, find_nvcc, gpu_units, link_library
-from .rocm import AMD_TARGETS, Rocm
+from .rocm import AMD_TARGETS, choose_rocm
 
 TARGETS = [*AMD_TARGETS, "sm_80", "sm_89", "sm_100", "sm_120"]
 FOLDER = ROOT / "build" / "targets"
@@ -29,17 +26,13 @@ PLAIN_ATTENTION = re.compile(r"portable_[fb]wdI.*Lb0EEv")
 
 
 def toolkit_for(target: str) -> Toolkit:
-    if target not in AMD_TARGETS:
-        if (nvcc := find_nvcc()) is None:
-            raise BuildError(f"{target} needs nvcc. Put it on PATH or set CUDA_HOME.")
-        return Cuda(nvcc, [target])
-    clang, bitcode = shutil.which("clang++-22"), os.environ.get("HIP_DEVICE_LIB_PATH")
-    if not clang or not bitcode:
-        raise BuildError(f"{target} needs clang++-22, and HIP_DEVICE_LIB_PATH set. See .ci/run.")
-    flags = [f"--rocm-device-lib-path={bitcode}", "-include", str(ROOT / "tools" / "debian_hip.h")]
-    return Rocm(
-        Path(clang), Path("/usr"), [target], [*flags, "-Rpass-analysis=kernel-resource-usage", *INCLUDES]
-    )
+    if target in AMD_TARGETS:
+        rocm = choose_rocm(target, [*INCLUDES, "-Rpass-analysis=kernel-resource-usage"])
+        assert rocm is not None
+        return rocm
+    if (nvcc := find_nvcc()) is None:
+        raise BuildError(f"{target} needs nvcc. Put it on PATH or set CUDA_HOME.")
+    return Cuda(nvcc, [target])
 
 
 def with_first_variants(tables: str) -> str:

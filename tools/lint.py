@@ -1,5 +1,5 @@
 """Runs ruff, mypy, clang-format and clang-tidy: `python -m tools.lint`. Needs the [lint] extra,
-nvcc and HIP's headers.
+nvcc and a ROCm, which tools/assemble_rocm.sh can make.
 """
 
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 from turbofan._binding import torch_header_flags
 
 from .build_library import INCLUDES, ROOT, Cuda, c_flags, find_nvcc
+from .rocm import Rocm, find_rocm
 
 
 def tool(name: str) -> str:
@@ -22,7 +23,7 @@ def native_files(*suffixes: str) -> list[str]:
     return sorted(str(path) for path in paths if path.suffix in suffixes)
 
 
-def commands(cuda: Cuda) -> list[list[str]]:
+def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
     # clang's CUDA prelude includes a header that CUDA 13 no longer has.
     stand_ins = ROOT / "build" / "lint"
     stand_ins.mkdir(parents=True, exist_ok=True)
@@ -41,7 +42,7 @@ def commands(cuda: Cuda) -> list[list[str]]:
             # The analyser spends its whole budget on each unrolled variant: by default, 20 minutes in all.
             *("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=50000"),
         ],
-        ".c": [*c_flags(cuda), "-D__HIP_PLATFORM_AMD__"],
+        ".c": [*c_flags(cuda), *rocm.c_flags],
     }
     emulator = ROOT / "tests" / "emulator"
     emulator_flags = ["-std=c++20", "-Wall", f"-I{emulator / 'include'}", *INCLUDES, f"-I{ROOT / 'csrc'}"]
@@ -72,11 +73,15 @@ def passes(command: list[str]) -> bool:
 
 
 def main() -> None:
-    nvcc = find_nvcc()
+    nvcc, rocm = find_nvcc(), find_rocm()
     if nvcc is None:
         sys.exit("clang-tidy needs the CUDA toolkit's headers. Put nvcc on PATH or set CUDA_HOME.")
+    if rocm is None:
+        sys.exit(
+            "clang-tidy needs HIP's headers. Set ROCM_HOME, if need be to tools/assemble_rocm.sh's folder."
+        )
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(passes, commands(Cuda(nvcc, ["sm_90a"]))))
+        results = list(pool.map(passes, commands(Cuda(nvcc, ["sm_90a"]), Rocm(*rocm, [], []))))
     if not all(results):
         sys.exit(f"{results.count(False)} of {len(results)} lint checks failed")
     print(f"{len(results)} lint checks are clean")

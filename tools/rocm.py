@@ -6,7 +6,10 @@ import os
 import re
 import shlex
 import shutil
+import site
 import subprocess
+import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +22,9 @@ GPU_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 COMPILERS = ["lib/llvm/bin/clang++", "llvm/bin/clang++", "bin/amdclang++", "bin/hipcc"]
 # ROCm 6.4's. Earlier ones cut a float to bfloat16 without rounding it, which would bias every result.
 OLDEST_CLANG = 19
+# What pip installs. `rocm-sdk init` unpacks the first, which holds all of the second.
+PACKAGES = ["_rocm_sdk_devel", "_rocm_sdk_core"]
+USUAL_ROOT = Path("/opt/rocm")
 
 
 @dataclass(frozen=True)
@@ -29,21 +35,41 @@ class Rocm:
     flags: list[str]
 
     @property
+    def headers(self) -> list[str]:
+        """Ahead of a distribution's own HIP. Naming /usr/include would put it ahead of the compiler's too."""
+        return [] if self.root == Path("/usr") else ["-isystem", str(self.root / "include")]
+
+    @property
     def c_flags(self) -> list[str]:
-        """Naming /usr/include would put it ahead of the compiler's own headers."""
-        headers = [] if self.root == Path("/usr") else ["-isystem", str(self.root / "include")]
-        return ["-D__HIP_PLATFORM_AMD__", *headers]
+        return ["-D__HIP_PLATFORM_AMD__", *self.headers]
+
+    @property
+    def device_libraries(self) -> list[str]:
+        """Under --rocm-path, clang does not look where AMD's wheels and archives have them."""
+        folder = self.root / "lib" / "llvm" / "amdgcn" / "bitcode"
+        is_named = os.environ.get("HIP_DEVICE_LIB_PATH") or "-device-lib-path" in " ".join(self.flags)
+        return [f"--rocm-device-lib-path={folder}"] if folder.is_dir() and not is_named else []
 
     @property
     def libraries(self) -> list[str]:
-        """The run path serves C programs. In Python, torch has loaded a runtime already."""
-        return [f"-L{self.root / 'lib'}", f"-Wl,-rpath,{self.root / 'lib'}", "-lamdhip64"]
+        """By its versioned name, the only one in a wheel.
+
+        The run path serves C programs. In Python, torch has loaded a runtime already.
+        """
+        for folder in ("lib", "lib64", "lib/*-linux-gnu"):
+            # Of several major versions, the plain name leads to the one that the headers are for.
+            for pattern in ("libamdhip64.so", "libamdhip64.so.[0-9]*"):
+                for path in sorted(self.root.glob(f"{folder}/{pattern}")):
+                    return [str(path.resolve()), f"-Wl,-rpath,{path.parent}"]
+        raise BuildError(f"The ROCm in {self.root} lacks libamdhip64. Install all of it, {CPU_ONLY_HINT}")
 
     def command(self, targets: list[str]) -> list[str]:
         return [
             str(self.compiler),
             *("-x", "hip", "-std=c++17", "-O3", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"),
             f"--rocm-path={self.root}",
+            *self.headers,
+            *self.device_libraries,
             # Or each atomic addition is a loop. They go only to torch's own, coarse-grained, memory.
             "-munsafe-fp-atomics",
             *self.flags,
@@ -87,12 +113,29 @@ def parse_amd_targets(text: str) -> list[str]:
     return list(dict.fromkeys(targets))
 
 
-def find_rocm() -> tuple[Path, Path] | None:
-    """Its compiler and its root: ROCM_PATH if that is set; else hipcc's, else the usual one."""
+def likely_roots() -> list[Path]:
+    """In the order of torch's _find_rocm_home."""
+    if chosen := os.environ.get("ROCM_HOME") or os.environ.get("ROCM_PATH"):
+        return [Path(chosen)]
     hipcc = shutil.which("hipcc")
-    usual = Path(hipcc).resolve().parent.parent if hipcc else Path("/opt/rocm")
-    root = Path(os.environ.get("ROCM_PATH") or usual)
-    return next(((root / name, root) for name in COMPILERS if shutil.which(root / name)), None)
+    prefixes = [Path(hipcc).resolve().parent.parent] if hipcc else []
+    # An isolated build takes the environment's packages off sys.path, and uv's has another interpreter too.
+    # pip's hipcc is then a script in that environment's bin.
+    folders = [*sys.path, sysconfig.get_path("platlib")]
+    folders += [str(path) for prefix in prefixes for path in prefix.glob("lib*/python*/*-packages")]
+    folders += [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    packages = [Path(folder, name).resolve() for folder in folders for name in PACKAGES]
+    return [
+        *packages,
+        *(prefix.parent if prefix.name == "hip" else prefix for prefix in prefixes),
+        USUAL_ROOT,
+    ]
+
+
+def find_rocm() -> tuple[Path, Path] | None:
+    """Its compiler and its root."""
+    places = ((root / name, root) for root in likely_roots() for name in COMPILERS)
+    return next((place for place in places if shutil.which(place[0])), None)
 
 
 def is_too_old(compiler: Path) -> bool:
@@ -113,6 +156,6 @@ def choose_rocm(wanted: str, includes: list[str]) -> Rocm | None:
         raise BuildError(
             f"Building for your GPUs ({wanted}) needs ROCm's clang or hipcc, from ROCm 6.4 (clang "
             f"{OLDEST_CLANG}) on, and {f'{found[0]} is older' if found else 'neither was found'}. "
-            f"Install ROCm and put hipcc on PATH or set ROCM_PATH, {CPU_ONLY_HINT}"
+            f"Install ROCm and put hipcc on PATH or set ROCM_HOME, {CPU_ONLY_HINT}"
         )
     return None

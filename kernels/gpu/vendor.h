@@ -7,8 +7,6 @@
 
 #ifdef __HIPCC__
 
-#include <hip/hip_runtime.h>
-
 #define KERNEL_ARGS(type) const type
 enum { LANES = 64, ASSURED_SHARED_BYTES = 64 << 10 };
 

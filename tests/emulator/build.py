@@ -47,7 +47,7 @@ UBSAN = ["-fsanitize=undefined", "-fno-sanitize-recover=all"]
 # Optimising the sanitizers' checks, or inlining them, would take longer than the tests do.
 # ASan finds whatever the two checks that are left out would.
 HIP_KERNEL_FLAGS = [
-    *("-include", "hip/hip_runtime.h", "-Og", *UBSAN, "-fno-sanitize=null,object-size"),
+    *("-Og", *UBSAN, "-fno-sanitize=null,object-size"),
     *("--param=asan-instrumentation-with-call-threshold=0", "-fno-sanitize-address-use-after-scope"),
 ]
 # For AMD the emulator's own code touches no tensor, and only has to tell ASan about its memory.

@@ -51,14 +51,19 @@ DEVICE_FN void multiply_add(float *d, const uint32_t *left, const uint32_t *righ
     for (int i = 0; i < 4; i++) d[i] = sums[i];
 }
 
+/* HIP 7's uint4 is a plain struct, and clang keeps an array of those in scratch memory. */
+typedef uint32_t chunk_bits __attribute__((vector_size(16)));
+
 /* 16 bytes on their way to shared memory wait in registers. */
-typedef uint4 chunk_in_flight;
+typedef chunk_bits chunk_in_flight;
 
 DEVICE_FN void start_chunk(chunk_in_flight *chunk, uint16_t *, const uint16_t *from, bool is_real) {
-    *chunk = is_real ? *(const uint4 *)from : make_uint4(0, 0, 0, 0);
+    *chunk = is_real ? *(const chunk_bits *)from : chunk_bits{};
 }
 
-DEVICE_FN void land_chunk(const chunk_in_flight *chunk, uint16_t *to) { *(uint4 *)to = *chunk; }
+DEVICE_FN void land_chunk(const chunk_in_flight *chunk, uint16_t *to) {
+    *(chunk_bits *)to = *chunk;
+}
 DEVICE_FN void wait_for_copied_chunks() {}
 DEVICE_FN unsigned fresh_thread_index() { return threadIdx.x; }
 
@@ -84,6 +89,8 @@ DEVICE_FN void multiply_add(float *d, const uint32_t *left, const uint32_t *righ
     mma_sync<T>(d, left, right);
     mma_sync<T>(d + 4, left, right + 2);
 }
+
+typedef uint4 chunk_bits;
 
 typedef struct {
 } chunk_in_flight;

@@ -58,13 +58,13 @@ DEVICE_FN void finish_copy(const tile_copy<THREADS, Tile> *copy, Tile *to) {
 
 /* All reads go first, so that they do not wait for each other behind the stores' branches. */
 template <int THREADS, typename Tile> DEVICE_FN void store_tile(global_rows to, Tile *from) {
-    uint4 chunks[tile_copy<THREADS, Tile>::CHUNKS];
+    chunk_bits chunks[tile_copy<THREADS, Tile>::CHUNKS];
     for_own_chunks<THREADS>(from, no_rows(from),
                             [&](int number, uint16_t *shared, uint16_t *, bool) {
-                                chunks[number] = *(const uint4 *)shared;
+                                chunks[number] = *(const chunk_bits *)shared;
                             });
     for_own_chunks<THREADS>(from, to, [&](int number, uint16_t *, uint16_t *global, bool exists) {
-        if (exists) *(uint4 *)global = chunks[number];
+        if (exists) *(chunk_bits *)global = chunks[number];
     });
 }
 
