@@ -1,4 +1,4 @@
-"""What the library makes of failures that a working GPU cannot show. Stand-ins answer for CUDA's runtime."""
+"""What the library makes of failures, and of contexts, without a GPU. Stand-ins answer for CUDA."""
 
 import subprocess
 
@@ -47,14 +47,100 @@ int main(void) {
 """
 
 
+# Two H100s. A context is its GPU's number plus 1, or GREEN; streams and green contexts are their processors.
+CONTEXTS = r"""
+#include <stdint.h>
+#include <stdio.h>
+#include <string.h>
+#include "gpu/runtime.c"
+#include "gpu/runtime_cuda.c"
+
+enum { NONE, FIRST, SECOND, GREEN = 32 };
+static uintptr_t context;
+
+static CUresult get_context(CUcontext *current) { return *current = (CUcontext)context, CUDA_SUCCESS; }
+static CUresult get_green(CUstream stream, CUgreenCtx *green) {
+    *green = stream ? (CUgreenCtx)stream : context == GREEN ? (CUgreenCtx)GREEN : NULL;
+    return CUDA_SUCCESS;
+}
+static CUresult get_resource(CUgreenCtx green, CUdevResource *resource, CUdevResourceType type) {
+    return resource->sm.smCount = (uintptr_t)green, CUDA_SUCCESS;
+}
+void *dlopen(const char *name, int flags) { return &context; }
+void *dlsym(void *library, const char *name) {
+    if (!strcmp(name, "cuCtxGetCurrent")) return get_context;
+    if (!strcmp(name, "cuStreamGetGreenCtx")) return get_green;
+    return strcmp(name, "cuGreenCtxGetDevResource") ? NULL : get_resource;
+}
+
+const void *const probe_kernel = NULL;
+cudaError_t cudaGetLastError(void) { return cudaSuccess; }
+const char *cudaGetErrorString(cudaError_t error) { return ""; }
+cudaError_t cudaGetDevice(int *gpu) { return *gpu = context == SECOND, cudaSuccess; }
+cudaError_t cudaSetDevice(int gpu) { return context = FIRST + gpu, cudaSuccess; }
+cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int gpu) {
+    return *value = attribute == cudaDevAttrMultiProcessorCount ? 132 : 0, cudaSuccess;
+}
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel) {
+    return attributes->ptxVersion = 90, cudaSuccess;
+}
+cudaError_t cudaFuncSetAttribute(const void *kernel, enum cudaFuncAttribute attribute, int value) {
+    return cudaErrorUnknown;
+}
+cudaError_t cudaOccupancyMaxActiveClusters(int *count, const void *kernel, const cudaLaunchConfig_t *config) {
+    return cudaErrorUnknown;
+}
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *count, const void *kernel, int threads,
+                                                          size_t bytes) {
+    return *count = 10, cudaSuccess;
+}
+
+static void call(uintptr_t current, int gpu, uintptr_t stream) {
+    const tfan_device device = {.gpu = gpu, .stream = (void *)stream};
+    gpu_facts facts = {0};
+    int resident = 0;
+    context = current;
+    gpu_select(&device, &facts);
+    gpu_resident_blocks(&(gpu_launch){.kernel = &context}, &device, &resident);
+    printf("context %d, %d of %d processors, clusters of %d, %d blocks\n", (int)context, facts.processors,
+           facts.all_processors, facts.max_cluster, resident);
+}
+
+int main(void) {
+    call(GREEN, 0, 0);
+    call(FIRST, 0, 0);
+    call(FIRST, 0, 16);
+    call(NONE, 0, 0);
+    call(NONE, 1, 0);
+    call(FIRST, 1, 0);
+}
+"""
+
+
+def lines_from(source, program):
+    cuda = build_library.Cuda(build_library.find_nvcc(), ["sm_80", "sm_90a"])
+    csrc = build_library.ROOT / "csrc"
+    flags = [*build_library.c_flags(cuda), f"-I{csrc}", "-w", "-ffunction-sections", "-Wl,--gc-sections"]
+    command = ["cc", *flags, "-pthread", csrc / "status.c", "-xc", "-", "-o", program]
+    subprocess.run(command, input=source, text=True, check=True)
+    return subprocess.check_output([program], text=True).splitlines()
+
+
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    cuda = build_library.Cuda(build_library.find_nvcc(), ["sm_80", "sm_90a"])
-    csrc, program = build_library.ROOT / "csrc", tmp_path_factory.mktemp("cuda") / "program"
-    flags = [*build_library.c_flags(cuda), f"-I{csrc}", "-w", "-ffunction-sections", "-Wl,--gc-sections"]
-    command = ["cc", *flags, csrc / "status.c", "-xc", "-", "-o", program]
-    subprocess.run(command, input=PROGRAM, text=True, check=True)
-    return subprocess.check_output([program], text=True).splitlines()
+    return lines_from(PROGRAM, tmp_path_factory.mktemp("cuda") / "program")
+
+
+def test_a_call_keeps_its_gpus_context_and_plans_for_the_streams_processors(tmp_path):
+    whole = "132 of 132 processors, clusters of 8, 1320 blocks"
+    assert lines_from(CONTEXTS, tmp_path / "program") == [
+        "context 32, 32 of 132 processors, clusters of 2, 320 blocks",
+        f"context 1, {whole}",
+        "context 1, 16 of 132 processors, clusters of 2, 160 blocks",
+        f"context 1, {whole}",
+        f"context 2, {whole}",
+        f"context 2, {whole}",
+    ]
 
 
 def test_a_gpu_that_the_build_has_no_code_for_gets_the_command_that_rebuilds(reports):

@@ -14,17 +14,18 @@ tfan_status gpu_select(const tfan_device *device, gpu_facts *facts) {
     const int gpu = device->gpu;
     REQUIRE(gpu >= 0 && gpu < MAX_GPUS, TFAN_INVALID, "gpu is %d; it must be from 0 to %d", gpu,
             MAX_GPUS - 1);
-    /* Also binds the context on a thread that has made no GPU call yet, such as autograd's. */
+    /* Also binds a context on a thread that has made no GPU call yet, such as autograd's. */
     TRY(make_gpu_current(gpu));
-    if (atomic_load(&facts_are_known[gpu])) {
-        *facts = known_facts[gpu];
-        return success();
+    if (!atomic_load(&facts_are_known[gpu])) {
+        TRY(read_gpu_facts(gpu, facts));
+        facts->all_processors = facts->processors;
+        pthread_mutex_lock(&cache_lock);
+        if (!atomic_load(&facts_are_known[gpu])) known_facts[gpu] = *facts;
+        atomic_store(&facts_are_known[gpu], true);
+        pthread_mutex_unlock(&cache_lock);
     }
-    TRY(read_gpu_facts(gpu, facts));
-    pthread_mutex_lock(&cache_lock);
-    if (!atomic_load(&facts_are_known[gpu])) known_facts[gpu] = *facts;
-    atomic_store(&facts_are_known[gpu], true);
-    pthread_mutex_unlock(&cache_lock);
+    *facts = known_facts[gpu];
+    narrow_to_stream(device, facts);
     return success();
 }
 
@@ -37,14 +38,17 @@ tfan_status gpu_resident_blocks(const gpu_launch *launch, const tfan_device *dev
         uint64_t shape;
         int blocks;
     } answers[RESIDENCY_SLOTS];
-    const uint64_t shape = (uint64_t)launch->shared_bytes << 32 | (uint64_t)launch->threads << 16 |
-                           (uint64_t)launch->cluster << 8 | (uint64_t)device->gpu;
+    gpu_facts facts = *selected_facts(device);
+    narrow_to_stream(device, &facts);
+    const uint64_t shape = (uint64_t)facts.processors << 52 | (uint64_t)launch->shared_bytes << 32 |
+                           (uint64_t)launch->threads << 16 | (uint64_t)launch->cluster << 8 |
+                           (uint64_t)device->gpu;
     const size_t slot = (((uintptr_t)launch->kernel ^ shape) * 0x9E3779B97F4A7C15u) >> 56;
 
     tfan_status status = success();
     pthread_mutex_lock(&cache_lock);
     if (answers[slot].kernel != launch->kernel || answers[slot].shape != shape) {
-        status = ask_resident_blocks(launch, device, &answers[slot].blocks);
+        status = ask_resident_blocks(launch, device, facts.processors, &answers[slot].blocks);
         answers[slot].kernel = status.code == TFAN_OK ? launch->kernel : NULL;
         answers[slot].shape = shape;
     }

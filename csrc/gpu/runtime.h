@@ -5,12 +5,13 @@
 #include "../status.h"
 
 typedef struct {
-    int processors;   /* streaming multiprocessors */
-    int lanes;        /* threads in a warp or wave */
-    int capability;   /* 10 * major + minor on NVIDIA's GPUs, and 0 on AMD's */
-    int max_cluster;  /* blocks that can exchange data through shared memory; 1 for none */
-    int shared_bytes; /* that one block can have */
-    int bytes_per_us; /* the memory's peak rate */
+    int processors;     /* streaming multiprocessors that the call's stream may use */
+    int all_processors; /* more, if that stream is a green context's */
+    int lanes;          /* threads in a warp or wave */
+    int capability;     /* 10 * major + minor on NVIDIA's GPUs, and 0 on AMD's */
+    int max_cluster;    /* blocks that can exchange data through shared memory; 1 for none */
+    int shared_bytes;   /* that one block can have */
+    int bytes_per_us;   /* the memory's peak rate */
     bool dependent_launch;
 } gpu_facts;
 
@@ -27,12 +28,14 @@ typedef struct {
     bool starts_early;
 } gpu_launch;
 
-/* Makes the device current on this thread. Fails if this build has no code for it. */
+/* Makes the GPU current on this thread, unless one of its contexts is. Fails if this build has no
+ * code for it. Processors may be busy with other work, so a block may wait only for blocks that are
+ * known to have started. */
 tfan_status gpu_select(const tfan_device *device, gpu_facts *facts);
 
 tfan_status gpu_run(const gpu_launch *launch, const tfan_device *device);
 
-/* How many blocks of `launch` the device holds at once. */
+/* How many blocks of `launch` the stream's processors hold at once. */
 tfan_status gpu_resident_blocks(const gpu_launch *launch, const tfan_device *device, int *blocks);
 
 tfan_status gpu_zero(void *data, size_t bytes, const tfan_device *device);

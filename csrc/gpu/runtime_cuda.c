@@ -2,12 +2,36 @@
  * time, so the library loads on a machine that has neither. */
 #include <cuda.h>
 #include <cuda_runtime_api.h>
-#include <stdatomic.h>
+#include <dlfcn.h>
+#include <pthread.h>
 
+#include "common.h"
 #include "gpu/probe.h"
 #include "runtime_vendor.h"
 
-enum { DEFAULT_SHARED_LIMIT = 48 << 10 };
+enum {
+    DEFAULT_SHARED_LIMIT = 48 << 10,
+    /* A green context's processors may be scattered over the chip, but they come in pairs. */
+    GREEN_MAX_CLUSTER = 2,
+};
+
+/* What the runtime has no call for. Each is NULL if the driver lacks it, or there is no driver. */
+static struct {
+    __typeof__(cuCtxGetCurrent) *current_context;
+    __typeof__(cuTensorMapEncodeTiled) *encode_tile_map;
+    __typeof__(cuStreamGetGreenCtx) *green_context_of;
+    __typeof__(cuGreenCtxGetDevResource) *resource_of;
+} driver;
+
+/* Not through the runtime, which may make a context on GPU 0 before it answers. */
+static void look_up_driver(void) {
+    void *library = dlopen("libcuda.so.1", RTLD_LAZY);
+    if (!library) return;
+    driver.current_context = dlsym(library, "cuCtxGetCurrent");
+    driver.encode_tile_map = dlsym(library, "cuTensorMapEncodeTiled");
+    driver.green_context_of = dlsym(library, "cuStreamGetGreenCtx");
+    driver.resource_of = dlsym(library, "cuGreenCtxGetDevResource");
+}
 
 static tfan_status from_cuda(cudaError_t error, const char *doing) {
     if (error == cudaSuccess) return success();
@@ -20,7 +44,16 @@ static tfan_status read_attribute(int *value, enum cudaDeviceAttr attribute, int
     return from_cuda(cudaDeviceGetAttribute(value, attribute, gpu), "reading the GPU's attributes");
 }
 
-tfan_status make_gpu_current(int gpu) { return from_cuda(cudaSetDevice(gpu), "selecting the GPU"); }
+/* cudaSetDevice would put the primary context in place of a green one, or any other. */
+tfan_status make_gpu_current(int gpu) {
+    static pthread_once_t looked_up = PTHREAD_ONCE_INIT;
+    pthread_once(&looked_up, look_up_driver);
+    CUcontext context = NULL;
+    int current_gpu = -1;
+    if (driver.current_context && driver.current_context(&context) == CUDA_SUCCESS && context)
+        TRY(from_cuda(cudaGetDevice(&current_gpu), "finding the current GPU"));
+    return current_gpu == gpu ? success() : from_cuda(cudaSetDevice(gpu), "selecting the GPU");
+}
 
 tfan_status read_gpu_facts(int gpu, gpu_facts *facts) {
     int major = 0, minor = 0;
@@ -52,6 +85,21 @@ tfan_status read_gpu_facts(int gpu, gpu_facts *facts) {
     facts->max_cluster = probe.ptxVersion >= 90 ? 8 : 1;
     facts->dependent_launch = probe.ptxVersion >= 90;
     return success();
+}
+
+/* The default stream is the current context's. No answer is kept, since handles are used again.
+ * A driver that gives none has no green contexts. */
+void narrow_to_stream(const tfan_device *device, gpu_facts *facts) {
+    CUgreenCtx green = NULL;
+    if (!driver.green_context_of ||
+        driver.green_context_of(device->stream, &green) != CUDA_SUCCESS || !green)
+        return;
+    CUdevResource share = {0};
+    if (driver.resource_of(green, &share, CU_DEV_RESOURCE_TYPE_SM) != CUDA_SUCCESS) return;
+    if (share.sm.smCount == 0 || share.sm.smCount >= (unsigned)facts->processors) return;
+    facts->processors = (int)share.sm.smCount;
+    facts->max_cluster =
+        (int)min_i64(facts->max_cluster, min_i64(GREEN_MAX_CLUSTER, facts->processors));
 }
 
 static tfan_status configure(const gpu_launch *launch, const tfan_device *device,
@@ -91,7 +139,8 @@ tfan_status gpu_run(const gpu_launch *launch, const tfan_device *device) {
     return from_cuda(cudaLaunchKernelExC(&config, launch->kernel, args), "launching a kernel");
 }
 
-tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *device, int *blocks) {
+tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *device, int processors,
+                                int *blocks) {
     int count = 0;
     if (launch->cluster > 1) {
         const gpu_launch one_cluster = {.kernel = launch->kernel,
@@ -109,7 +158,7 @@ tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *dev
         TRY(from_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
                           &count, launch->kernel, launch->threads, (size_t)launch->shared_bytes),
                       "counting resident blocks"));
-        *blocks = count * selected_facts(device)->processors;
+        *blocks = count * processors;
     }
     return success();
 }
@@ -120,23 +169,15 @@ tfan_status gpu_zero(void *data, size_t bytes, const tfan_device *device) {
 
 tfan_status gpu_encode_tile_map(void *map, void *data, const int64_t sizes[4],
                                 const int64_t strides[3], int box_rows, int box_heads) {
-    typedef __typeof__(cuTensorMapEncodeTiled) encode_fn;
-    static _Atomic(encode_fn *) known_encode;
-    encode_fn *encode = atomic_load(&known_encode);
-    if (!encode) {
-        TRY(from_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", (void **)&encode,
-                                                       12000, cudaEnableDefault, NULL),
-                      "looking up cuTensorMapEncodeTiled"));
-        REQUIRE(encode, TFAN_RUNTIME, "the NVIDIA driver lacks cuTensorMapEncodeTiled; update it");
-        atomic_store(&known_encode, encode);
-    }
+    REQUIRE(driver.encode_tile_map, TFAN_RUNTIME,
+            "the NVIDIA driver lacks cuTensorMapEncodeTiled; update it");
     const cuuint64_t extents[] = {sizes[0], sizes[1], sizes[2], sizes[3]};
     const cuuint64_t stride_bytes[] = {2 * strides[0], 2 * strides[1], 2 * strides[2]};
     const cuuint32_t box[] = {64, box_rows, box_heads, 1}, element_steps[] = {1, 1, 1, 1};
-    const CUresult result =
-        encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, extents, stride_bytes, box,
-               element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const CUresult result = driver.encode_tile_map(
+        map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, extents, stride_bytes, box, element_steps,
+        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     REQUIRE(result == CUDA_SUCCESS, TFAN_RUNTIME, "cuTensorMapEncodeTiled failed with error %d",
             (int)result);
     return success();

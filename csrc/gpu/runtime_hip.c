@@ -46,6 +46,9 @@ tfan_status read_gpu_facts(int gpu, gpu_facts *facts) {
     return success();
 }
 
+/* A stream's mask of compute units only slows a grid that was planned for all of them. */
+void narrow_to_stream(const tfan_device *device, gpu_facts *facts) { (void)device, (void)facts; }
+
 tfan_status gpu_run(const gpu_launch *launch, const tfan_device *device) {
     if (launch->blocks == 0) return success();
     REQUIRE(launch->blocks <= UINT32_MAX / launch->threads, TFAN_UNSUPPORTED,
@@ -58,12 +61,14 @@ tfan_status gpu_run(const gpu_launch *launch, const tfan_device *device) {
                     "launching a kernel");
 }
 
-tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *device, int *blocks) {
+tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *device, int processors,
+                                int *blocks) {
+    (void)device;
     int count = 0;
     TRY(from_hip(hipOccupancyMaxActiveBlocksPerMultiprocessor(
                      &count, launch->kernel, launch->threads, (size_t)launch->shared_bytes),
                  "counting resident blocks"));
-    *blocks = count * selected_facts(device)->processors;
+    *blocks = count * processors;
     return success();
 }
 

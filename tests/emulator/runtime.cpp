@@ -12,6 +12,9 @@ std::map<const void *, int64_t> emulator::launches_by_kernel;
 
 namespace {
 
+/* Launches get only a few of them, as in a green context. */
+constexpr int ALL_PROCESSORS = 132;
+
 std::mutex one_launch_at_a_time;
 int processors = 1, capability = 90;
 int64_t faults;
@@ -41,6 +44,7 @@ class BadAddressHandler {
 
 tfan_status gpu_select(const tfan_device *, gpu_facts *facts) {
     *facts = {.processors = processors,
+              .all_processors = ALL_PROCESSORS,
               .lanes = LANES,
               .capability = IS_AMD ? 0 : capability,
               .max_cluster = !IS_AMD && capability == 90 ? 2 : 1,
