@@ -50,8 +50,8 @@ def call_of(case, size, device, arrange=lambda t: t, seed=0, **options):
     return lambda group: case.call(group, **inputs[group.rank], **options)
 
 
-def check_cases(device, size, cases, max_bytes=MAX_BYTES):
-    with Team(size, device, max_bytes) as team:
+def check_cases(device, size, cases, max_bytes=MAX_BYTES, processors=None):
+    with Team(size, device, max_bytes, processors=processors) as team:
         for first in range(0, len(cases), 8):
             batch = cases[first : first + 8]
             calls = [call_of(case, size, device, block_quant_fp8=q) for case in batch for q in (False, True)]
@@ -65,6 +65,10 @@ def check_cases(device, size, cases, max_bytes=MAX_BYTES):
 @pytest.mark.parametrize(("size", "tokens"), [(2, 19), (3, 2), pytest.param(8, 75, marks=pytest.mark.large)])
 def test_every_option(on_device, size, tokens):
     on_device(check_cases, size, every_option(tokens))
+
+
+def test_more_blocks_than_the_emulator_runs_at_once(on_device):
+    on_device(check_cases, 2, each_kind(41), MAX_BYTES, 4)
 
 
 @pytest.mark.parametrize("size", [2, 5])

@@ -26,14 +26,14 @@ static uint32_t signature_of(const exchange_request *r, int64_t blocks) {
     return (uint32_t)(hash >> (64 - SIGNATURE_BITS));
 }
 
-/* Blocks wait for their peers, so the grid is no more than its processors hold at once. A processor
- * holds PEER_MAX_THREADS threads, by the kernels' launch bounds. */
+/* The grid is what the agreed processors hold at once, even if this rank's stream has fewer. A
+ * processor holds PEER_MAX_THREADS threads, by the kernels' launch bounds. */
 static tfan_status run_exchange(const exchange_request *r, const tfan_peers *peers,
                                 const tfan_device *device, exchange_plan *plan, const void *args) {
     gpu_facts facts;
     TRY(gpu_select(device, &facts));
-    REQUIRE(peers->processors <= facts.processors, TFAN_INVALID,
-            "processors is %d; this GPU has %d", peers->processors, facts.processors);
+    REQUIRE(peers->processors <= facts.all_processors, TFAN_INVALID,
+            "processors is %d; this GPU has %d", peers->processors, facts.all_processors);
     const collective_variant *variant = r->variants;
     while (variant->kernel && (variant->dtype != r->dtype || variant->sum_dtype != r->sum_dtype))
         variant++;

@@ -43,7 +43,7 @@ typedef void (*tfan_worker_fn)(int64_t first_worker, int64_t end_worker, void *j
 typedef struct {
     tfan_device_kind kind;
 
-    int gpu;      /* ordinal; a call makes it the thread's current GPU */
+    int gpu;      /* ordinal; a call makes it current, unless one of its contexts is */
     void *stream; /* a cudaStream_t */
 
     /* Keeps a kernel from starting while the one ahead of it drains (programmatic dependent

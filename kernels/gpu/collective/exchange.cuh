@@ -16,6 +16,13 @@
 #include "gpu/collective/system_scope.cuh"
 #include "kernels.h"
 
+/* Blocks are numbered as they start. The lowest one that some rank has not finished is then running
+ * or done on every rank, however few of them a GPU holds at once. begin_exchange sets it. */
+DEVICE_FN unsigned &block_number() {
+    __shared__ unsigned number;
+    return number;
+}
+
 /* The number of the call's first shot. Every thread calls this, once, before it touches memory. */
 DEVICE_FN uint64_t begin_exchange(const exchange_plan &plan) {
     __shared__ uint64_t first_shot;
@@ -26,6 +33,7 @@ DEVICE_FN uint64_t begin_exchange(const exchange_plan &plan) {
         if (seen % CLOCK_TICK == gridDim.x - 1)
             atomicAdd(clock, (unsigned long long)(plan.shots * CLOCK_TICK - gridDim.x));
         first_shot = seen / CLOCK_TICK;
+        block_number() = (unsigned)(seen % CLOCK_TICK);
     }
     __syncthreads();
     return first_shot;
@@ -44,7 +52,8 @@ DEVICE_FN int rank_after(const exchange_plan &plan, int steps) {
 /* Block 0 speaks for the kernel. The others allow it a second, and speak only if it has gone on. */
 DEVICE_FN void wait_for_flag(const exchange_plan &plan, int peer, const uint64_t *flag,
                              uint64_t shot) {
-    const uint64_t start = nanoseconds(), patience = plan.timeout_ns + (blockIdx.x ? 1 << 30 : 0);
+    const uint64_t start = nanoseconds(),
+                   patience = plan.timeout_ns + (block_number() ? 1 << 30 : 0);
     while (load_relaxed(flag) >> SIGNATURE_BITS <= shot) {
         if ((int64_t)(nanoseconds() - start) < (int64_t)patience) continue;
         printf("turbofan: rank %d of %d timed out waiting for rank %d in a fused collective\n",
@@ -60,12 +69,12 @@ DEVICE_FN void finish_shot(const exchange_plan &plan, uint64_t shot) {
     __syncthreads();
     if (peer < plan.ranks && peer != plan.rank) {
         const uint64_t sent = (shot + 1) << SIGNATURE_BITS | plan.signature;
-        const uint64_t *flag = &plan.buffers[plan.rank]->flags[blockIdx.x][peer];
-        store_release(&plan.buffers[peer]->flags[blockIdx.x][plan.rank], sent);
+        const uint64_t *flag = &plan.buffers[plan.rank]->flags[block_number()][peer];
+        store_release(&plan.buffers[peer]->flags[block_number()][plan.rank], sent);
         wait_for_flag(plan, peer, flag, shot);
         /* A peer that is a shot ahead has compared the signatures itself. */
         const uint64_t received = load_acquire(flag);
-        if (received != sent && received >> SIGNATURE_BITS == shot + 1 && blockIdx.x == 0) {
+        if (received != sent && received >> SIGNATURE_BITS == shot + 1 && block_number() == 0) {
             printf("turbofan: ranks %d and %d are in fused collectives of different kinds, shapes "
                    "or dtypes\n",
                    plan.rank, peer);
@@ -90,5 +99,5 @@ DEVICE_FN bool holds(row_span span, int row) { return span.begin <= row && row <
 
 /* This block's rows of the span are this one and every gridDim.x-th after it. */
 DEVICE_FN int first_of_block(row_span span) {
-    return span.begin + (int)((blockIdx.x + gridDim.x - span.begin % gridDim.x) % gridDim.x);
+    return span.begin + (int)((block_number() + gridDim.x - span.begin % gridDim.x) % gridDim.x);
 }

@@ -58,7 +58,7 @@ static __global__ __launch_bounds__(PEER_MAX_THREADS) void gather_norm(
     let_later_kernels_start();
 
     uint32_t turn = 0;
-    for (int row = (int)blockIdx.x; row < plan.rows; row += step) {
+    for (int row = (int)block_number(); row < plan.rows; row += step) {
         const block_row<T> x = load_row<T>(source_of<T>(a, shot, row), cols);
         if (row + step < plan.rows) prefetch_row<T>(source_of<T>(a, shot, row + step), cols);
         finish_row(a.p, row, x, gains, &turn);

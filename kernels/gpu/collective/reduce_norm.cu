@@ -26,7 +26,7 @@ template <tfan_dtype T, tfan_dtype R>
 DEVICE_FN void send_all_rows(const reduce_norm_args &a, uint64_t shot) {
     const int cols = (int)a.p.norm.shape.cols;
     const row_span own = share_of(a.plan, a.plan.rank);
-    for (int row = (int)blockIdx.x; row < a.plan.rows; row += (int)gridDim.x) {
+    for (int row = (int)block_number(); row < a.plan.rows; row += (int)gridDim.x) {
         send_to_all(a.plan, shot, slot_offset<T>(a, a.plan.rank, row), cols,
                     load_row<T>(a.p.x, row, cols));
         if (a.p.reduction == TFAN_SCATTERED_RESIDUAL && holds(own, row))
