@@ -30,6 +30,14 @@ SIZES = {
 }
 GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 16}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+GPT2 = SIZES | {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
+# An encoder-decoder in BART's style.
+BOTH_STACKS = {"vocab_size": VOCABULARY, "d_model": 32, "init_std": 0.2, "dropout": 0.0} | {
+    f"{stack}_{name}": size
+    for stack in ("encoder", "decoder")
+    for name, size in {"layers": 1, "attention_heads": 4, "ffn_dim": 48}.items()
+}
 # name: (the suffix of its AutoModel class, its config)
 MODELS = {
     "llama": ("ForCausalLM", GROUPED),
@@ -47,11 +55,29 @@ MODELS = {
         "ForCausalLM",
         GROUPED | {"attention_chunk_size": WINDOW, "moe_layers": [], "intermediate_size_mlp": 48},
     ),
+    "granite_swa": ("ForCausalLM", GROUPED | {"sliding_window": WINDOW}),
+    "gpt2": ("ForCausalLM", GPT2),
+    "gpt_bigcode": ("ForCausalLM", GPT2),
+    "falcon": ("ForCausalLM", SIZES),
+    "nemotron": ("ForCausalLM", GROUPED),
+    "persimmon": ("ForCausalLM", SIZES),
+    "stablelm": ("ForCausalLM", SIZES | {"num_key_value_heads": 2}),
     "bloom": ("ForCausalLM", {name: size for name, size in SIZES.items() if name != "intermediate_size"}),
     "bert": ("ForMaskedLM", SIZES | NO_DROPOUT),
     "modernbert": (
         "ForMaskedLM",
         SIZES | {"local_attention": 2 * WINDOW, "cls_token_id": None, "sep_token_id": None},
+    ),
+    "bart": ("ForSeq2SeqLM", BOTH_STACKS),
+    "whisper": (
+        "ForSpeechSeq2Seq",
+        BOTH_STACKS | {"num_mel_bins": 4, "max_source_positions": TOKENS, "pad_token_id": 0},
+    ),
+    "llava": (
+        "ForImageTextToText",
+        {"image_token_index": 0, "vision_feature_layer": -1}
+        | {"text_config": GROUPED | {"model_type": "llama"}}
+        | {"vision_config": TOWER | {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4}},
     ),
     "t5": (
         "ForSeq2SeqLM",
@@ -64,7 +90,7 @@ MODELS = {
 def build(name, implementation, **changes):
     """The same weights for each implementation, with no norm or sink left at its initial value."""
     task, settings = MODELS[name]
-    config = transformers.AutoConfig.for_model(name, **(settings | changes))
+    config = transformers.AutoConfig.for_model(name, **copy.deepcopy(settings | changes))
     torch.manual_seed(0)
     model = getattr(transformers, f"AutoModel{task}").from_config(
         config, attn_implementation=implementation, experts_implementation="eager"

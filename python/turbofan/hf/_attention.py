@@ -1,5 +1,6 @@
 """The attention function that each layer of a transformers model calls."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from . import _packing
-from ._mask import Mask, Options, band
+from . import _layer, _offsets, _packing
+from ._mask import Found, Mask, Options, band
 from ._packing import Packing
 
 # Models hand their own keywords down to every layer. These say nothing about attention's result.
@@ -66,32 +67,53 @@ def _has_band(mask: Mask) -> bool:
 
 
 def _find_once(
-    find: Callable[[Tensor], Packing | None], source: Tensor, batch: int, mask: object
+    find: Callable[[bool], Packing | None],
+    markers: tuple[Tensor | None, ...],
+    module: torch.nn.Module,
+    mask: object,
+    q: Tensor,
+    k: Tensor,
 ) -> Packing | None:
+    """`find` is told whether this is the one call in a forward that may wait for the device."""
     # torch.compile allows no assignment inside a checkpointed layer.
     if not isinstance(mask, Mask) or torch.compiler.is_compiling():
-        return find(source.expand(batch, -1))
-    if mask.found is None or mask.found[0] is not source:
-        mask.found = (source, find(source.expand(batch, -1)))
-    return mask.found[1]
+        return find(False)
+    found, sizes = mask.found, (*q.shape[:2], k.shape[1])
+    # A caller can keep a mask, and refill the markers. The first layer's return marks the next forward.
+    if found is None or found.layer is module:
+        found = mask.found = Found(module, markers, sizes, find(True))
+    elif found.sizes != sizes or list(map(id, found.markers)) != list(map(id, markers)):
+        found = mask.found = Found(found.layer, markers, sizes, find(False))
+    return found.packing
 
 
 def _find_documents(
+    module: torch.nn.Module,
     mask: Mask | Tensor | None,
     q: Tensor,
     k: Tensor,
+    options: Options,
     is_causal: bool,
+    offsets: tuple[Tensor | None, Tensor | None],
     seq_idx: Tensor | None,
     position_ids: Tensor | None,
 ) -> Packing | None:
     batch, tokens = q.shape[:2]
-    if seq_idx is not None:
-        if seq_idx.ndim != 2 or not seq_idx.shape[1] == tokens == k.shape[1]:
+    once = functools.partial(_find_once, module=module, mask=mask, q=q, k=k)
+    has_offsets = offsets[0] is not None or offsets[1] is not None
+    is_decoder = is_causal or "causal" in options
+    if (has_offsets or seq_idx is not None) and _layer.attends_to_text(module, is_decoder):
+        is_cross = _layer.is_cross_attention(module, is_decoder)
+        if has_offsets:
+            given = (*_offsets.check_shapes(*offsets), q, k, options, position_ids, is_cross)
+            return once(functools.partial(_offsets.from_offsets, *given), (*offsets, position_ids))
+        if seq_idx is not None and seq_idx.ndim == 2 and seq_idx.shape[1] == tokens == k.shape[1]:
+            return once(lambda _: _packing.from_labels(seq_idx.expand(batch, -1)), (seq_idx,))
+        if seq_idx is not None and not is_cross:
             raise ValueError(
                 f"seq_idx has shape {list(seq_idx.shape)}, with {tokens} queries and {k.shape[1]} keys; it "
                 "must be [batch, tokens], with one token for each query and each key"
             )
-        return _find_once(_packing.from_labels, seq_idx, batch, mask)
     if isinstance(mask, Mask) and not mask.may_restart:
         return mask.packing
     # transformers looks at position_ids only when there is no cache, and by default there is an empty one.
@@ -99,8 +121,17 @@ def _find_documents(
     if may_restart and position_ids is not None and position_ids.ndim == 2:
         is_whole = position_ids.shape[1] == tokens == k.shape[1] and position_ids.shape[0] in (1, batch)
         if is_whole and tokens > 1:
-            return _find_once(_packing.from_positions, position_ids, batch, mask)
+            return once(lambda _: _packing.from_positions(position_ids.expand(batch, -1)), (position_ids,))
     return None
+
+
+def _is_recorded(module: torch.nn.Module, mask: object) -> bool:
+    if not isinstance(mask, Mask):
+        return _layer.is_recorded(module)
+    is_recorded = mask.is_recorded or _layer.is_recorded(module)
+    if not torch.compiler.is_compiling():
+        mask.is_recorded = is_recorded
+    return is_recorded
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: Options) -> Any:
@@ -111,17 +142,32 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: O
         mask = packing.same_document(q.shape[0], q.shape[1], k.shape[1]).to(q.device)
         options = options | {"mask": mask & options["mask"] if "mask" in options else mask}
         return ops.flash_attn_func(q, k, v, **options)
+    # torch.jit.trace makes sizes tensors. These are only hints, so its graph may keep them.
+    longest_q, longest_k = (int(n) if torch.is_tensor(n) else n for n in (q.shape[1], k.shape[1]))
     out = ops.flash_attn_varlen_func(
         q.flatten(0, 1),
         k.flatten(0, 1),
         v.flatten(0, 1),
         packing.offsets_q.to(q.device),
         packing.offsets_k.to(q.device),
-        q.shape[1],
-        k.shape[1],
+        longest_q,
+        longest_k,
         **options,
     )
     return out.unflatten(0, q.shape[:2])
+
+
+def _attend_with_weights(
+    module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: Options
+) -> Any:
+    options = options | {"return_attn_probs": True}
+    if not _layer.leaves_sink_out_of_weights(module):
+        return _attend(q, k, v, packing, options)
+    if options["dropout_p"]:  # both calls must drop the same weights
+        options["dropout_seed"] = torch.randint(2**62, (q.shape[0], q.shape[2]), device=q.device)
+    out, _ = _attend(q, k, v, packing, options)
+    with torch.no_grad():
+        return out, _attend(q, k, v, packing, options | {"sink": None})[1]
 
 
 def attention(
@@ -165,15 +211,15 @@ def attention(
     }
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
-    if cu_seq_lens_q is None and cu_seq_lens_k is None:
-        packing = _find_documents(attention_mask, q, k, is_causal, seq_idx, position_ids)
-    else:
-        packing = _packing.from_offsets(cu_seq_lens_q, cu_seq_lens_k, q.device)
+    offsets = (cu_seq_lens_q, cu_seq_lens_k)
+    packing = _find_documents(
+        module, attention_mask, q, k, options, is_causal, offsets, seq_idx, position_ids
+    )
 
     # Some models view the result, so it has to be contiguous. It already is, unless q is in bhsd order.
-    if not output_attentions:
+    if not (output_attentions or _is_recorded(module, attention_mask)):
         return _attend(q, k, v, packing, options).contiguous(), None
-    out, weights = _attend(q, k, v, packing, options | {"return_attn_probs": True})
+    out, weights = _attend_with_weights(module, q, k, v, packing, options)
     if out.requires_grad and not torch.compiler.is_compiling():
         warnings.warn(
             "turbofan's attention weights have no gradient; a loss on them needs eager attention",

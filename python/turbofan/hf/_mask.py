@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,15 @@ from . import _packing
 from ._pattern import Pattern, read_pattern
 
 Options = dict[str, Any]
+
+
+class Found(NamedTuple):
+    """The documents that the first layer found, which spares the others a host sync."""
+
+    layer: torch.nn.Module
+    markers: tuple[Tensor | None, ...]
+    sizes: tuple[int, ...]
+    packing: _packing.Packing | None
 
 
 class Mask:
@@ -42,7 +51,8 @@ class Mask:
         self.packing = packing
         self.may_restart = may_restart  # whether position_ids can still reveal documents
         self.built: Tensor | None = None
-        self.found: tuple[Tensor, _packing.Packing | None] | None = None  # spares later layers a host sync
+        self.found: Found | None = None
+        self.is_recorded = False  # a checkpoint's second forward has no collector, yet must do the same
 
     def tensor(self) -> Tensor:
         if self.built is None:
@@ -104,16 +114,16 @@ def band(left: int | None, right: int | None) -> Options:
 
 
 def _alignment(
-    pattern: Pattern, end: int | Tensor, shape: torch.Size, device: torch.device
+    pattern: Pattern, end: int | Tensor, is_on_device: bool, shape: torch.Size, device: torch.device
 ) -> Options | None:
     """Puts the last query's diagonal on key `end - 1`, or returns None if lengths cannot.
 
     A static cache has unused keys after that one, and keeps `end` on the device.
     """
     batch, _, _, sk = shape
-    if (pattern.left is None and pattern.right is None) or (not isinstance(end, Tensor) and end == sk):
+    if (pattern.left is None and pattern.right is None) or (not is_on_device and end == sk):
         return {}
-    if pattern.right != 0 or not (isinstance(end, Tensor) or 0 <= end < sk):
+    if pattern.right != 0 or not (is_on_device or 0 <= end < sk):
         return None
     return {"seqlens_k": (torch.zeros(batch, dtype=torch.int32, device=device) + end).int()}
 
@@ -163,6 +173,7 @@ def make_mask(
             f"attention_mask has shape {list(attention_mask.shape)}; it must have 2 or 4 dimensions"
         )
     shape, device = torch.Size((batch_size, 1, q_length, kv_length)), torch.device(device)
+    is_on_device = isinstance(q_offset, Tensor)  # `end` does not tell: torch.jit.trace makes sizes tensors
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # the cache advances it in place
     visible: Callable[[], Any] = functools.partial(
@@ -174,7 +185,7 @@ def make_mask(
     )
     end = q_offset + q_length - kv_offset
     pattern = read_pattern(mask_function)
-    alignment = None if pattern is None else _alignment(pattern, end, shape, device)
+    alignment = None if pattern is None else _alignment(pattern, end, is_on_device, shape, device)
     is_whole = not alignment and q_length == kv_length and kv_offset == 0
     # Only transformers' own documents, which come without vmap, are known to be runs of tokens.
     documents_fit = is_whole and not use_vmap

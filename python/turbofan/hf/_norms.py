@@ -37,8 +37,9 @@ class _Fused(Module):
 
     def _result_dtype(self, x: Tensor, weight: Tensor) -> torch.dtype:
         """Classes differ on mixed dtypes and under autocast, so the original is asked, on a single row."""
-        if torch.compiler.is_compiling():
-            return self._ask_dtype(x)  # dead code in the graph
+        # In a graph this is dead code. torch.jit.trace runs twice, and both runs must do the same.
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+            return self._ask_dtype(x)
         device = x.device.type
         casts = device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         key = (x.dtype, weight.dtype, device, casts)

@@ -1,0 +1,96 @@
+"""What a call of the attention function does not say about the layer that makes it."""
+
+import functools
+import re
+import sys
+from types import FrameType
+
+import torch
+from torch.nn import Module
+from transformers import PreTrainedModel
+from transformers.utils.output_capturing import _active_collector
+
+# Their eager attention applies the sink to the output, and returns the weights from before that.
+_WEIGHTS_WITHOUT_SINK = ("granite_swa", "granitemoe_swa")
+
+
+def is_recorded(layer: Module) -> bool:
+    """Whether the model collects attention weights in this forward.
+
+    It does when its config asks too, and some models keep `output_attentions` from the attention function.
+    """
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    # Dynamo cannot read a collector that was set outside its graph. Where there is a hook, that breaks the
+    # graph in any case.
+    if is_compiling and not _active_collector.compiling:
+        names = [getattr(hook, "__name__", None) for hook in layer._forward_hooks.values()]
+        if "output_capturing_hook" not in names:
+            return False
+    collected = _active_collector.get()
+    if collected is None:
+        return not is_compiling and _is_asked_by_a_caller(layer)
+    return any(name.endswith("attentions") for name in collected)
+
+
+def _is_asked_by_a_caller(layer: Module) -> bool:
+    """Falcon and Pix2Struct collect weights without hooks, and only their own arguments say when."""
+    source = type(layer).forward.__module__
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        has_it = frame.f_globals.get("__name__") == source and "output_attentions" in frame.f_code.co_varnames
+        if has_it and frame.f_locals.get("output_attentions"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def leaves_sink_out_of_weights(layer: Module) -> bool:
+    return getattr(getattr(layer, "config", None), "model_type", None) in _WEIGHTS_WITHOUT_SINK
+
+
+def is_cross_attention(layer: Module, is_causal: bool) -> bool:
+    """Each of these is the convention of some models."""
+    return bool(
+        "CrossAttention" in type(layer).__name__
+        or getattr(layer, "is_cross_attention", False)
+        or (getattr(layer, "is_decoder", False) and not is_causal)
+    )
+
+
+def attends_to_text(layer: Module, is_causal: bool) -> bool:
+    """False for a layer of transformers' own whose keys are images, sound or another model's states.
+
+    Models hand the text's `cu_seq_lens_*` and `seq_idx` to those too, and a count of tokens can agree by
+    chance. A layer from elsewhere may pass markers of its own, so it is taken at its word.
+    """
+    config = getattr(layer, "config", None)
+    is_cross = is_cross_attention(layer, is_causal)
+    has_tokens = hasattr(config, "vocab_size") and not (
+        is_cross and getattr(config, "add_cross_attention", False)
+    )
+    return _attends_to_text(type(layer), type(config), has_tokens, is_causal, is_cross)  # type: ignore[no-any-return]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _attends_to_text(
+    layer: type[Module], config: type, has_tokens: bool, is_causal: bool, is_cross: bool
+) -> bool:
+    source = layer.forward.__module__
+    if not source.startswith("transformers.models."):
+        return True
+    # Some towers have a vocabulary of their own.
+    if not has_tokens or re.search("(Vision|VisionEncoder|QFormer)Config$", config.__name__):
+        return False
+    family = _models_in(source)
+    if is_cross:
+        return all(model.input_modalities in ("text", ("text",), ["text"]) for model in family)
+    if all(model.main_input_name == "input_ids" for model in family if model.config_class is config):
+        return True
+    # One config serves Whisper's encoder of sound and its decoder of text.
+    return is_causal and not config.__name__.endswith("EncoderConfig")
+
+
+@functools.cache
+def _models_in(source: str) -> list[type[PreTrainedModel]]:
+    classes = (value for value in vars(sys.modules[source]).values() if isinstance(value, type))
+    return [model for model in classes if issubclass(model, PreTrainedModel)]

@@ -1,0 +1,104 @@
+"""`output_attentions`, however it is asked for."""
+
+import pytest
+import torch
+from transformers.models.falcon import modeling_falcon
+
+from hf_models import TOKENS, assert_same, attention_calls, batch, build, logits_and_gradients
+
+pytestmark = pytest.mark.filterwarnings("ignore:turbofan's attention weights have no gradient")
+
+NAMES = ["llama", "gpt2", "gpt_bigcode", "nemotron", "persimmon", "stablelm", "granite_swa", "gpt_oss"]
+if hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS"):  # not yet in transformers 5.17
+    NAMES.append("falcon")
+
+
+def assert_same_weights(ours, eager, layers=2):
+    assert len(eager) == layers
+    torch.testing.assert_close(ours, eager, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("asked_by", ["keyword", "config"])
+@pytest.mark.parametrize("name", NAMES)
+@torch.no_grad()
+def test_the_weights_are_eager_attentions(name, asked_by, device):
+    inputs = batch("right", device) | ({"output_attentions": True} if asked_by == "keyword" else {})
+    inputs["attention_mask"][1:, :-3] = 1  # each window has a key
+    changes = {"output_attentions": True} if asked_by == "config" else {}
+    ours, eager = (build(name, kind, **changes).to(device)(**inputs) for kind in ("turbofan", "eager"))
+    assert_same_weights(ours.attentions, eager.attentions)
+    assert_same({"logits": ours.logits}, {"logits": eager.logits})
+
+
+@torch.no_grad()
+def test_cross_attention_and_generation(device):
+    inputs = batch("right", device, 9) | {"encoder_hidden_states": torch.randn(3, 5, 32, device=device)}
+    ours, eager = (
+        build("gpt2", kind, add_cross_attention=True)
+        .to(device)
+        .generate(**inputs, max_new_tokens=2, output_attentions=True, return_dict_in_generate=True)
+        for kind in ("turbofan", "eager")
+    )
+    assert_same_weights(ours.attentions[1], eager.attentions[1])
+    ours, eager = (
+        build("gpt2", kind, add_cross_attention=True).to(device)(**inputs, output_attentions=True)
+        for kind in ("turbofan", "eager")
+    )
+    assert_same_weights(ours.cross_attentions, eager.cross_attentions)
+
+
+def test_no_weights_are_made_unasked(device):
+    model, inputs = build("gpt2", "turbofan").to(device), batch("none", device)
+    model(**inputs, output_attentions=True)
+    with attention_calls() as calls:
+        model(**inputs, output_hidden_states=True)
+    assert calls == [{"causal"}, {"causal"}]
+
+
+@torch.no_grad()
+def test_weights_without_the_sink_show_the_outputs_dropout(device):
+    model = build("granite_swa", "turbofan", attention_dropout=0.5, num_hidden_layers=1).to(device)
+    layer, seen = model.model.layers[0].self_attn, {}
+    layer.sinks.fill_(-50)  # the output is then the weights times the values
+    layer.v_proj.register_forward_hook(lambda _, args, result: seen.update(v=result))
+    layer.o_proj.register_forward_pre_hook(lambda _, args: seen.update(out=args[0]))
+    (weights,) = model(**batch("none", device), output_attentions=True).attentions
+    values = seen["v"].view(3, TOKENS, 2, 16).transpose(1, 2).repeat_interleave(2, 1)
+    assert (weights.diagonal(0, 2, 3) == 0).any()
+    assert_same({"out": seen["out"]}, {"out": (weights @ values).transpose(1, 2).flatten(2)})
+
+
+def test_a_checkpoint_repeats_a_recorded_packed_forward(device):
+    """The second forward runs outside the call that asked for weights."""
+    ours, eager = (build("gpt2", kind).to(device) for kind in ("turbofan", "eager"))
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    positions = (torch.arange(TOKENS, device=device) % 9).expand(3, -1)
+    inputs = batch("none", device) | {
+        "position_ids": positions,
+        "use_cache": False,
+        "output_attentions": True,
+    }
+    assert_same(logits_and_gradients(ours, inputs), logits_and_gradients(eager, inputs))
+
+
+@pytest.mark.parametrize("part", ["whole", "each layer"])
+@pytest.mark.usefixtures("fresh_compiler")
+@torch.no_grad()
+def test_compiled(part, device):
+    ours, eager = (build("gpt2", kind, num_hidden_layers=1).to(device) for kind in ("turbofan", "eager"))
+    inputs = batch("right", device) | {"use_cache": False}
+    ours(**inputs, output_attentions=True)  # installs transformers' hooks, which a compiler cannot
+    if part == "each layer":
+        ours.transformer.h[0].compile(backend="eager")
+    else:
+        ours.compile(backend="eager", fullgraph=part == "whole")
+    assert ours(**inputs).attentions is None
+    assert_same_weights(*(model(**inputs, output_attentions=True).attentions for model in (ours, eager)), 1)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_layer_that_is_not_recorded_compiles_whole(device):
+    ours, eager = (build("gpt2", kind, num_hidden_layers=1).to(device) for kind in ("turbofan", "eager"))
+    ours.transformer.h[0].compile(backend="eager", fullgraph=True)
+    inputs = batch("right", device) | {"use_cache": False}
+    assert_same(logits_and_gradients(ours, inputs), logits_and_gradients(eager, inputs))
