@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("megatron.core")
@@ -202,6 +203,12 @@ def test_a_mask_refilled_between_layers_called_by_hand_has_its_new_meaning(on_cp
         REFILLS[refill](mask, causal_mask(4))
         results.append([y, first, gpt.decoder.layers[1](y, mask)[0]])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_a_block_traced_on_the_causal_mask_honours_another(on_cpu):
+    block, x = small_gpt().decoder.requires_grad_(False), torch.randn(4, 1, 64)
+    traced = make_fx(lambda x, mask: block(x, mask))(x, causal_mask(4))
+    torch.testing.assert_close(traced(x, document_mask()), block(x, document_mask()))
 
 
 def test_a_mask_edited_by_a_layers_hook_is_read_again(on_cpu):

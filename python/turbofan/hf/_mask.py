@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from .._tracing import can_wait_for
 from . import _packing
 from ._pattern import Pattern, read_pattern
 
@@ -135,7 +136,7 @@ def _padding(real: Tensor, options: Options, sq: int) -> Options:
     """
     by_mask = {"mask": real[:, None, None, :]}
     # Decoding runs the kernel that reads masks in any case.
-    if sq == 1 or not _packing.can_wait_for(real):
+    if sq == 1 or not can_wait_for(real):
         return by_mask
     keys = torch.arange(real.shape[1], device=real.device)
     unused = keys >= options["seqlens_k"][:, None] if "seqlens_k" in options else False

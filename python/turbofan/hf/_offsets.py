@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._tracing import can_wait_for
 from ._mask import Options
-from ._packing import Packing, can_wait_for
+from ._packing import Packing
 
 
 def check_shapes(offsets_q: Tensor | None, offsets_k: Tensor | None) -> tuple[Tensor, Tensor]:

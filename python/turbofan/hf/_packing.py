@@ -2,21 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.functional import pad
 
-
-def _traces_any_size() -> bool:
-    """Whether a graph is being traced in which a tensor's size may depend on the data."""
-    return bool(torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
-
-
-def can_wait_for(tensor: Tensor) -> bool:
-    """Whether the host may read the tensor's values and branch on them. A trace would keep one branch."""
-    if _traces_any_size() or get_proxy_mode() is not None or tensor.is_meta or is_fake(tensor):
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+from .._tracing import can_wait_for, traces_any_size
 
 
 class Packing:
@@ -39,7 +27,7 @@ def _document_of_each(tokens: int, offsets: Tensor) -> Tensor:
 def _from_restarts(restarts: Tensor) -> Packing | None:
     """`restarts` is boolean `[batch, tokens - 1]`, for all but each row's first. None if rows are whole."""
     starts = pad(pad(restarts, (1, 0), value=True).flatten(), (0, 1), value=True)
-    if not (_traces_any_size() or can_wait_for(starts)):
+    if not (traces_any_size() or can_wait_for(starts)):
         # A captured graph has to allow a document for each token, and each would take a tile of scratch.
         tokens = starts.numel() - 1
         offsets = torch.arange(tokens + 1, device=starts.device).where(starts, tokens).sort().values

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_block import TransformerBlock
 
+from .._tracing import can_wait_for
 from ._context_parallel import ContextGroup
 
 # For cross attention, Transformer Engine takes the queries' padding and the keys' as a pair.
@@ -108,13 +109,9 @@ def read_mask(
     _check_dtype(mask)
     check_broadcast("attention_mask", mask, scores_shape)
     # Here the host cannot wait, or an edit between two layers would not show.
-    if (
-        torch.compiler.is_compiling()
-        or mask.is_inference()
-        or (mask.is_cuda and torch.cuda.is_current_stream_capturing())
-    ):
+    if not can_wait_for(mask) or mask.is_inference():
         if _may_have_other_rows(mask, ranks):
-            _refuse_other_rows("an attention_mask under torch.compile, graph capture or inference mode")
+            _refuse_other_rows("an attention_mask under tracing, graph capture or inference mode")
         return Verdict(False, ~mask)
 
     sq, sk = scores_shape[2:]
