@@ -4,46 +4,54 @@
 #include "cpu/elements.h"
 #include "gpu/quantize_gpu.h"
 
-static tfan_status check_history(const tfan_amax_history *history) {
+_Static_assert(sizeof(amax_log) == TFAN_AMAX_LOG_BYTES, "turbofan.h has the log's size");
+
+static tfan_status check_history(const tfan_amax_history *history, int64_t margin) {
     REQUIRE(history->length >= 1 && history->length <= INT32_MAX, TFAN_INVALID,
             "the history's length is %lld; it must be from 1 to 2^31 - 1",
             (long long)history->length);
     REQUIRE(history->state, TFAN_INVALID, "the history's state must not be NULL");
+    REQUIRE((uintptr_t)history->log % 8 == 0, TFAN_INVALID,
+            "the history's log is at %p; it must be aligned to 8 bytes", history->log);
+    REQUIRE(margin >= -126 && margin <= 127, TFAN_INVALID,
+            "margin is %lld; it must be from -126 to 127", (long long)margin);
     return success();
 }
 
 tfan_status tfan_amax_predict(const tfan_amax_predict_params *p, const tfan_device *device) {
     TRY(check_call(p, device));
-    TRY(check_history(&p->history));
-    REQUIRE(p->margin >= -126 && p->margin <= 127, TFAN_INVALID,
-            "margin is %lld; it must be from -126 to 127", (long long)p->margin);
-    TRY(check_dtype("diagonal", p->dtype));
-    REQUIRE(p->count >= 0 && p->count <= INT32_MAX, TFAN_INVALID,
-            "the diagonal has %lld elements; it must have fewer than 2^31", (long long)p->count);
-    REQUIRE(p->diagonal || p->count == 0, TFAN_INVALID, "diagonal must not be NULL");
+    TRY(check_history(&p->history, p->margin));
+    TRY(check_dtype("x", p->dtype));
+    REQUIRE(p->rows >= 0 && p->cols >= 0, TFAN_INVALID,
+            "x has %lld rows of %lld; neither may be negative", (long long)p->rows,
+            (long long)p->cols);
+    REQUIRE(p->x || !has_samples(p), TFAN_INVALID, "x must not be NULL");
 #ifdef TFAN_CUDA
     if (device->kind == TFAN_GPU) return amax_predict_gpu(p, device);
 #endif
     history_summary whole = summary_of_amaxes(p, 0, 1);
-    for (int64_t i = 0; i < p->count; i++) {
-        float element = 0;
-        widen(&element, element_at(p->diagonal, p->dtype, i * p->stride), p->dtype, 1);
-        whole.diagonal_bits += (int32_t)f32_bits(element);
+    for (int sample = 0; has_samples(p) && sample < KEY_SAMPLES; sample++) {
+        float value = 0;
+        widen(&value, sample_of_x(p, sample), p->dtype, 1);
+        whole.hash += hash_of_sample(value, sample);
     }
-    write_prediction(p, &whole);
+    int slot = LOG_SLOTS - 1;
+    while (slot != NO_SLOT && !slot_has_x(p, &whole, slot)) slot--;
+    write_prediction(p, &whole, slot);
     return success();
 }
 
 tfan_status tfan_amax_record(const tfan_amax_record_params *p, const tfan_device *device) {
     TRY(check_call(p, device));
-    TRY(check_history(&p->history));
+    TRY(check_history(&p->history, p->margin));
     REQUIRE(p->in_force && p->seen[0] && p->seen[1] && p->seen[2], TFAN_INVALID,
             "in_force and each of seen must not be NULL");
 #ifdef TFAN_CUDA
     if (device->kind == TFAN_GPU) return amax_record_gpu(p, device);
 #endif
-    const bool same_step = is_same_step(&p->history, p->in_force[GRADIENT_ROW]);
+    const record_plan plan = plan_record(p);
     for (int64_t index = HISTORY_ROWS * (1 + p->history.length) - 1; index >= 0; index--)
-        p->history.state[index] = recorded_entry(p, same_step, index);
+        p->history.state[index] = recorded_entry(p, &plan, index);
+    log_backward(p, &plan);
     return success();
 }

@@ -1,19 +1,53 @@
-/* The arithmetic of an amax history, in parts that one thread or many can take. */
+/* The arithmetic of an amax history and its log, in parts that one thread or many can take. */
 #pragma once
 
 #include <math.h>
 
 #include "formats.h"
+#include "philox.h"
 
-enum { HISTORY_ROWS = 3, GRADIENT_ROW = 2, LARGEST_PRIME_EXACT_IN_FP32 = 16777213 };
+enum { X_ROW, WEIGHT_ROW, GRADIENT_ROW, HISTORY_ROWS };
+/* Values of state[2][0]. */
+enum { AFTER_ONE_BACKWARD = -1, AFTER_MORE_BACKWARDS = -2 };
+enum {
+    KEY_SAMPLES = 256,
+    LOG_SLOTS = 256,
+    NO_SLOT = -1,
+    /* A forward whose backward never comes looks like one in flight. These bound how many forwards
+     * take a prediction that no backward has renewed, and how long one x keeps its amaxes. */
+    FORWARDS_ON_ONE_PREDICTION = 4,
+    FORWARDS_ON_ONE_ENTRY = 16,
+    /* Up to this factor, a scale that is too large costs E4M3 no precision that shows. */
+    LARGEST_OVERESTIMATE = 64,
+};
+
+/* The counters may wrap. */
+typedef struct {
+    uint64_t key; /* of x; 0 in an empty slot */
+    float amaxes[GRADIENT_ROW];
+    uint32_t forward, step; /* that wrote this */
+    uint32_t in_flight;     /* forwards of this x that have had no backward */
+} log_entry;
+
+typedef struct {
+    uint32_t forwards, steps, written;
+    uint32_t forwards_since_backward;
+    log_entry entries[LOG_SLOTS]; /* a ring, with no key twice */
+} amax_log;
 
 SHARED_FN float *history_row(const tfan_amax_history *history, int row) {
     return history->state + row * (1 + history->length);
 }
 
+SHARED_FN bool step_has_ended(const tfan_amax_history *history) {
+    return history_row(history, GRADIENT_ROW)[0] >= 0;
+}
+
+/* ---- Predicting ---- */
+
 /* What a prediction depends on, or one thread's share of that. */
 typedef struct {
-    int64_t diagonal_bits; /* the sum of the elements' fp32 bits, as signed integers */
+    uint64_t hash; /* a sum over the samples of x */
     float amaxes[HISTORY_ROWS];
 } history_summary;
 
@@ -29,36 +63,148 @@ SHARED_FN history_summary summary_of_amaxes(const tfan_amax_predict_params *p, i
 }
 
 SHARED_FN void merge_summary(history_summary *into, const history_summary *other) {
-    into->diagonal_bits += other->diagonal_bits;
+    into->hash += other->hash;
     for (int row = 0; row < HISTORY_ROWS; row++)
         into->amaxes[row] = fmaxf(into->amaxes[row], other->amaxes[row]);
 }
 
-SHARED_FN bool is_same_step(const tfan_amax_history *history, float checksum) {
-    return checksum == history_row(history, GRADIENT_ROW)[0];
+SHARED_FN bool uses_log(const tfan_amax_predict_params *p) { return p->in_force && p->history.log; }
+
+SHARED_FN bool has_samples(const tfan_amax_predict_params *p) {
+    return uses_log(p) && p->rows > 0 && p->cols > 0;
 }
 
-SHARED_FN void write_prediction(const tfan_amax_predict_params *p, const history_summary *whole) {
-    const float headroom = power_of_two((int)p->margin);
-    if (p->gradient_amax) *p->gradient_amax = whole->amaxes[GRADIENT_ROW] * headroom;
+SHARED_FN uint64_t mixed(uint64_t value, int sample) {
+    const random_words x = philox(value, (uint32_t)sample, 0);
+    return (uint64_t)x.word[0] << 32 | x.word[1];
+}
+
+/* Scattered, so that no padding or period of x hides them all. They do not depend on its strides.
+ */
+SHARED_FN const void *sample_of_x(const tfan_amax_predict_params *p, int sample) {
+    const int64_t row = (int64_t)(mixed(0, sample) % (uint64_t)p->rows);
+    const int64_t col = (int64_t)(mixed(1, sample) % (uint64_t)p->cols);
+    return element_at(p->x, p->dtype, row * p->row_stride + col * p->col_stride);
+}
+
+SHARED_FN uint64_t hash_of_sample(float value, int sample) {
+    return mixed(f32_bits(value), sample);
+}
+
+SHARED_FN uint64_t key_of_x(const tfan_amax_predict_params *p, const history_summary *whole) {
+    return (whole->hash + mixed((uint64_t)p->rows, KEY_SAMPLES)) | 1;
+}
+
+SHARED_FN bool slot_has_x(const tfan_amax_predict_params *p, const history_summary *whole,
+                          int slot) {
+    return uses_log(p) && ((amax_log *)p->history.log)->entries[slot].key == key_of_x(p, whole);
+}
+
+SHARED_FN float predicted_amax(const tfan_amax_predict_params *p, const history_summary *whole,
+                               int row) {
+    const float floor = history_row(&p->history, row)[0];
+    const bool has_floor =
+        row != GRADIENT_ROW && (!step_has_ended(&p->history) || !is_finite_f32(floor));
+    return fmaxf(whole->amaxes[row], has_floor ? floor : 0) * power_of_two((int)p->margin);
+}
+
+/* A recompute cannot tell apart two forwards of one x, so those in flight together share an entry.
+ * A step that the caller has not ended shows only in its first backward, between the two. */
+SHARED_FN bool can_share(const log_entry *entry, uint32_t forward, uint32_t step, bool has_ended) {
+    return entry->in_flight > 0 && forward - entry->forward <= FORWARDS_ON_ONE_ENTRY &&
+           step - entry->step <= (has_ended ? 0u : 1u);
+}
+
+/* `slot` is the one that has this x already. Returns the forward's own. */
+SHARED_FN int log_forward(const tfan_amax_predict_params *p, const history_summary *whole,
+                          int slot) {
+    amax_log *log = (amax_log *)p->history.log;
+    if (++log->forwards_since_backward > FORWARDS_ON_ONE_PREDICTION)
+        for (int row = 0; row < GRADIENT_ROW; row++) history_row(&p->history, row)[0] = INFINITY;
+
+    const bool has_ended = step_has_ended(&p->history);
+    const uint32_t forward = ++log->forwards, step = log->steps + has_ended;
+    if (slot == NO_SLOT || !can_share(&log->entries[slot], forward, step, has_ended)) {
+        if (slot != NO_SLOT) log->entries[slot].key = 0;
+        slot = (int)(log->written++ % LOG_SLOTS);
+        const log_entry entry = {
+            key_of_x(p, whole),
+            {predicted_amax(p, whole, X_ROW), predicted_amax(p, whole, WEIGHT_ROW)},
+            forward,
+            step,
+            0};
+        log->entries[slot] = entry;
+    }
+    log->entries[slot].in_flight++;
+    return slot;
+}
+
+/* For one thread. `slot` is the one that has x, or NO_SLOT. */
+SHARED_FN void write_prediction(const tfan_amax_predict_params *p, const history_summary *whole,
+                                int slot) {
+    if (p->gradient_amax) *p->gradient_amax = predicted_amax(p, whole, GRADIENT_ROW);
     if (!p->in_force) return;
-    const int64_t rest = whole->diagonal_bits % LARGEST_PRIME_EXACT_IN_FP32;
-    const float checksum = (float)(rest < 0 ? rest + LARGEST_PRIME_EXACT_IN_FP32 : rest);
+    if (uses_log(p) && !p->is_recompute) slot = log_forward(p, whole, slot);
     for (int row = 0; row < GRADIENT_ROW; row++)
-        p->in_force[row] = is_same_step(&p->history, checksum) ? history_row(&p->history, row)[0]
-                                                               : whole->amaxes[row] * headroom;
-    p->in_force[GRADIENT_ROW] = checksum;
+        p->in_force[row] = slot == NO_SLOT
+                               ? predicted_amax(p, whole, row)
+                               : ((amax_log *)p->history.log)->entries[slot].amaxes[row];
+    p->in_force[GRADIENT_ROW] = (float)slot;
+}
+
+/* ---- Recording ---- */
+
+/* What a record takes from the state before any of it is rewritten. */
+typedef struct {
+    bool starts_step;
+    float first_column[HISTORY_ROWS];
+} record_plan;
+
+SHARED_FN float seen_amax(const tfan_amax_record_params *p, int row) {
+    return is_finite_f32(*p->seen[row]) ? *p->seen[row] : 0;
+}
+
+SHARED_FN float next_floor(const tfan_amax_record_params *p, bool starts_step, int row) {
+    const float *old = history_row(&p->history, row);
+    if (starts_step) {
+        /* After a step of one backward, the next forward is taken to be in another step. */
+        const bool was_whole = history_row(&p->history, GRADIENT_ROW)[0] == AFTER_ONE_BACKWARD;
+        return was_whole ? 0 : old[p->most_recent ? 1 : p->history.length];
+    }
+    const float used = p->in_force[row], seen = seen_amax(p, row);
+    const float enough = seen * power_of_two((int)p->margin) * LARGEST_OVERESTIMATE;
+    return seen > 0 && is_finite_f32(used) && used > enough ? INFINITY : old[0];
+}
+
+SHARED_FN record_plan plan_record(const tfan_amax_record_params *p) {
+    const bool starts = step_has_ended(&p->history) ||
+                        seen_amax(p, WEIGHT_ROW) != history_row(&p->history, WEIGHT_ROW)[1];
+    const record_plan plan = {starts,
+                              {next_floor(p, starts, X_ROW), next_floor(p, starts, WEIGHT_ROW),
+                               (float)(starts ? AFTER_ONE_BACKWARD : AFTER_MORE_BACKWARDS)}};
+    return plan;
 }
 
 /* The new value of state[index]. It depends on the old ones at index and index - 1 alone, so the
  * state can be rewritten in place from its end. */
-SHARED_FN float recorded_entry(const tfan_amax_record_params *p, bool same_step, int64_t index) {
+SHARED_FN float recorded_entry(const tfan_amax_record_params *p, const record_plan *plan,
+                               int64_t index) {
     const int row = (int)(index / (1 + p->history.length));
     const int64_t column = index % (1 + p->history.length);
     const float *old = p->history.state + index;
-    const bool moves = row == GRADIENT_ROW || !same_step;
-    if (column == 0) return p->in_force[row];
+    const bool moves = row == GRADIENT_ROW || plan->starts_step;
+    if (column == 0) return plan->first_column[row];
     if (column > 1) return moves ? old[-1] : old[0];
-    const float seen = is_finite_f32(*p->seen[row]) ? *p->seen[row] : 0;
-    return moves ? seen : fmaxf(seen, old[0]);
+    return moves ? seen_amax(p, row) : fmaxf(seen_amax(p, row), old[0]);
+}
+
+/* For one thread. */
+SHARED_FN void log_backward(const tfan_amax_record_params *p, const record_plan *plan) {
+    amax_log *log = (amax_log *)p->history.log;
+    if (!log) return;
+    log->steps += plan->starts_step;
+    log->forwards_since_backward = 0;
+    const float slot = p->in_force[GRADIENT_ROW];
+    if (slot >= 0 && slot < (float)LOG_SLOTS && log->entries[(int)slot].in_flight > 0)
+        log->entries[(int)slot].in_flight--;
 }

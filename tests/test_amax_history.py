@@ -1,84 +1,175 @@
-"""Delayed scaling's two operators, against a history that is kept in Python lists."""
+"""Delayed scaling's two operators, against a history in Python lists, and how steps reach them."""
 
+import copy
 import math
-import struct
+import pickle
 
 import pytest
 import torch
 
 import quantize_reference as formats
+from turbofan._amax_history import LOG_BYTES, AmaxHistory
 
 OPS = torch.ops.turbofan
 
 
 class ListHistory:
-    def __init__(self, length, most_recent, margin):
-        self.in_force, self.rows = [0, 0, 0], [[0] * length for _ in range(3)]
-        self.most_recent, self.margin = most_recent, margin
+    """Each row has all its entries, newest first. A step of many microbatches counts its own so far."""
+
+    def __init__(self, rows, most_recent, margin):
+        self.rows, self.length = rows, len(rows[0])
+        self.window, self.margin = 1 if most_recent else self.length, margin
+        self.in_step = False
 
     def predicted(self, row):
-        return (self.rows[row][0] if self.most_recent else max(self.rows[row])) * 2.0**self.margin
+        return max(self.rows[row][: self.window + (row < 2 and self.in_step)]) * 2.0**self.margin
 
-    def for_forward(self, weight):
-        bits = (struct.unpack("i", struct.pack("f", value))[0] for value in weight.diagonal().tolist())
-        checksum = sum(bits) % 16777213
-        return self.in_force if checksum == self.in_force[2] else [*map(self.predicted, (0, 1)), checksum]
-
-    def record(self, used, seen):
+    def record(self, seen):
         for row, amax in enumerate(amax if math.isfinite(amax) else 0 for amax in seen):
-            if row < 2 and used[2] == self.in_force[2]:
+            if row < 2 and self.in_step:
                 self.rows[row][0] = max(self.rows[row][0], amax)
             else:
-                self.rows[row] = [amax, *self.rows[row][:-1]]
-        self.in_force = used
-
-    def state(self):
-        return [[first, *row] for first, row in zip(self.in_force, self.rows, strict=True)]
+                self.rows[row].insert(0, amax)
+        self.in_step = True
 
 
-def check_steps(weight, length, most_recent, margin):
-    """Starts from a full history. Steps have two microbatches, and the second step overflows."""
-    expected = ListHistory(length, most_recent, margin)
-    expected.rows = (4 * torch.randn(3, length)).exp2().tolist()
-    state = torch.tensor(expected.state(), device=weight.device)
-    for microbatch in range(6):
-        if microbatch % 2 == 0:
-            weight.mul_(0.75)
-        used = OPS._amaxes_in_force(weight, state, most_recent, margin)
-        assert used.tolist() == expected.for_forward(weight)
-        assert state.tolist() == expected.state()
+class Layer:
+    """The operators' calls, with given amaxes for the backward."""
 
-        dy = torch.randn(5, 16, device=weight.device)
-        amaxes = (4 * torch.randn(2, device=weight.device)).exp2()
-        if microbatch in (2, 3):
-            amaxes[microbatch - 2] = math.nan if microbatch == 2 else math.inf
-        scale = OPS._quantize_and_record(dy, True, False, True, state, most_recent, margin, used, *amaxes)[1]
-        assert scale.item() == formats.fp8_scale(torch.tensor(expected.predicted(2)), formats.E5M2)
-        expected.record(used.tolist(), [*amaxes.tolist(), dy.abs().max().item()])
-        assert state.tolist() == expected.state()
+    def __init__(self, device, rows=((1.0,), (1.0,), (1.0,)), most_recent=True, margin=0):
+        self.state = torch.tensor([[0, *row] for row in rows], device=device)
+        log = torch.zeros(LOG_BYTES, dtype=torch.uint8, device=device)
+        self.arguments = self.state, log, most_recent, margin
+
+    def forward(self, x):
+        return OPS._amaxes_in_force(x, *self.arguments)
+
+    def recompute(self, x):
+        results, leaf = [], torch.ones(1, requires_grad=True)
+        leaf.register_hook(lambda _: results.append(self.forward(x)))
+        leaf.sum().backward()
+        return results[0]
+
+    def backward(self, used, x_amax, weight_amax=1.0, dy=None):
+        """Gives dy's scale."""
+        dy = torch.ones(1, 16, device=used.device) if dy is None else dy
+        amaxes = torch.tensor([x_amax, weight_amax], dtype=torch.float32, device=used.device)
+        return OPS._quantize_and_record(dy, True, False, True, *self.arguments, used, *amaxes)[1]
+
+    def end_step(self):
+        self.state[2, 0] = 0
 
 
 @pytest.mark.parametrize(("most_recent", "margin"), [(True, 0), (False, 2), (False, -1)])
 @pytest.mark.parametrize("length", [1, 2, 85, 256, 1024])
 def test_lengths_and_predictions(device, length, most_recent, margin):
-    check_steps(torch.randn(9, 16, device=device), length, most_recent, margin)
+    """Starts from a full history. Steps have three microbatches, and the second and third overflow."""
+    rows = (5 * torch.rand(3, length)).exp2().tolist()
+    layer, expected = Layer(device, rows, most_recent, margin), ListHistory(rows, most_recent, margin)
+    for step in range(4):
+        weight_amax = math.nan if step == 2 else (5 * torch.rand(())).exp2().item()
+        for microbatch in range(3):
+            x, dy = torch.randn(2, 5, 16, device=device)
+            before = layer.state.clone()
+            used = layer.forward(x)
+            assert used[:2].tolist() == [expected.predicted(0), expected.predicted(1)]
+            assert torch.equal(layer.state, before)
+
+            x_amax = math.inf if (step, microbatch) == (1, 1) else (5 * torch.rand(())).exp2().item()
+            scale = layer.backward(used, x_amax, weight_amax, dy)
+            assert scale.item() == formats.fp8_scale(torch.tensor(expected.predicted(2)), formats.E5M2)
+            expected.record([x_amax, weight_amax, dy.abs().max().item()])
+            assert layer.state[:, 1:].tolist() == [row[:length] for row in expected.rows]
+        layer.end_step()
+        expected.in_step = False
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("view", ["whole", "transposed", "strided", "expanded", "negative", "empty"])
-def test_the_checksum_of_any_weight(device, dtype, view):
-    weight = torch.randn(700, 530, device=device).to(dtype)
-    weight = {
-        "whole": weight,
-        "transposed": weight.T,
-        "strided": weight[3::2, 1::5],
-        "expanded": weight[:1].expand(300, 530),
-        "negative": -weight.abs(),
-        "empty": weight[:0],
+@pytest.mark.parametrize("view", ["whole", "transposed", "strided", "expanded", "one", "empty"])
+def test_a_recompute_finds_the_amaxes_of_its_forward(device, dtype, view):
+    x = torch.randn(70, 53, device=device).to(dtype)
+    x = {
+        "whole": x,
+        "transposed": x.T,
+        "strided": x[3::2, 1::5],
+        "expanded": x[:1].expand(30, 53),
+        "one": x[:1, :1],
+        "empty": x[:0],
     }[view]
-    state = torch.full((3, 2), 0.5, device=device)
-    checksum = ListHistory(1, True, 0).for_forward(weight)[2]
-    assert OPS._amaxes_in_force(weight, state, True, 1).tolist() == [1, 1, checksum]
+    layer, other = Layer(device), torch.randn(70, 53, device=device).to(dtype)
+    first = layer.forward(x)
+    layer.backward(layer.forward(other), 3.0, 2.0)
+    layer.end_step()
+    second = layer.forward(-other)
+    assert [first[:2].tolist(), second[:2].tolist()] == [[1, 1], [3, 2]]
+    for _ in range(2):
+        assert torch.equal(layer.recompute(x.contiguous()), first)
+        assert torch.equal(layer.recompute(-other), second)
+        layer.backward(first, 5.0, 2.0)
+    assert layer.recompute(2 * other).tolist() == [5, 2, -1]
+
+
+def test_the_log_holds_the_last_256_forwards(device):
+    layer, xs = Layer(device), torch.randn(257, 4, 8, device=device)
+    used = [layer.forward(x) for x in xs]
+    layer.backward(used[-1], 7.0)
+    assert layer.recompute(xs[0])[2] == -1
+    assert all(torch.equal(layer.recompute(xs[i]), used[i]) for i in (1, 3, 4, 255, 256))
+
+
+def test_a_history_that_no_backward_moves_is_set_aside(device):
+    layer, xs = Layer(device), torch.randn(6, 4, 8, device=device)
+    used = [layer.forward(x) for x in xs[:5]]
+    assert [amaxes[:2].tolist() for amaxes in used] == [[1, 1]] * 4 + [[math.inf] * 2]
+    layer.backward(used[-1], 3.0)
+    assert layer.forward(xs[5])[:2].tolist() == [3, 1]
+
+
+def test_a_prediction_far_too_large_is_set_aside_until_the_next_step(device):
+    layer, predictions = Layer(device), []
+    for x_amax, weight_amax in [(128, 1), (2, 1), (0, 1), (1.9, 1), (1, 1), (1, 2), (1, 2)]:
+        used = layer.forward(torch.randn(4, 8, device=device))
+        layer.backward(used, x_amax, weight_amax)
+        predictions.append(used[0].item())
+    assert predictions == [1, 128, 128, 128, math.inf, math.inf, 128]
+    assert layer.state[0].tolist() == [math.inf, 1]
+
+
+@pytest.mark.parametrize(("steps", "lag"), [("ended", 0), ("seen in the weight", 2), ("none", 8)])
+def test_a_dropped_forward_of_the_same_x_holds_no_scale_for_long(device, steps, lag):
+    layer, x = Layer(device), torch.randn(4, 8, device=device)
+    for amax in range(2, 24):
+        layer.forward(x)
+        used = layer.forward(x)
+        assert amax - 1 - lag <= used[0] <= amax - 1
+        layer.backward(used, amax, amax if steps == "seen in the weight" else 1)
+        if steps == "ended":
+            layer.end_step()
+
+
+class Linear(AmaxHistory, torch.nn.Linear):
+    def forward(self, x):
+        history, log = self._history_for(self.weight)
+        options = {"recipe": "tensorwise", "format": "hybrid", "quantized_wgrad": True, "main_grad": None}
+        return OPS._fp8_layer(x, self.weight, history=history, log=log, most_recent=True, margin=0, **options)
+
+
+@pytest.mark.parametrize(
+    "copied",
+    [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))],
+    ids=["built", "deepcopy", "pickle"],
+)
+def test_each_optimizer_step_adds_one_entry(device, copied):
+    original, x = Linear(16, 16, device=device), torch.randn(8, 16, device=device)
+    original._start_history(3, device)
+    layer = copied(original)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0)
+    for sizes in [(1, 8, 2), (4, 1, 1), (1, 1, 2)]:
+        for size in sizes:
+            layer(size * x).sum().backward()
+        optimizer.step()
+    assert (layer.amax_history[0, 1:] / x.abs().max()).tolist() == [2, 4, 8]
+    assert original.amax_history.any() == original.amax_log.any() == (layer is original)
 
 
 @pytest.mark.parametrize(
@@ -94,4 +185,19 @@ def test_the_checksum_of_any_weight(device, dtype, view):
 )
 def test_bad_histories_are_refused(state, margin, error, message):
     with pytest.raises(error, match=message):
-        OPS._amaxes_in_force(torch.ones(4, 4), state, True, margin)
+        OPS._amaxes_in_force(torch.ones(4, 4), state, None, True, margin)
+
+
+@pytest.mark.parametrize(
+    ("log", "error", "message"),
+    [
+        (torch.zeros(LOG_BYTES), TypeError, "log is torch.float32; it must be torch.uint8"),
+        (torch.zeros(8).byte(), ValueError, rf"log has shape \[8\]; it must have \[{LOG_BYTES}\]"),
+        (torch.zeros(1).byte().expand(LOG_BYTES), ValueError, r"log has strides \[0\]"),
+        (torch.zeros(LOG_BYTES + 1).byte()[1:], ValueError, "it must be aligned to 8 bytes"),
+        (torch.zeros(LOG_BYTES, device="meta").byte(), ValueError, "log is on meta"),
+    ],
+)
+def test_bad_logs_are_refused(log, error, message):
+    with pytest.raises(error, match=message):
+        OPS._amaxes_in_force(torch.ones(4, 4), torch.zeros(3, 2), log, True, 0)

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
@@ -187,6 +188,64 @@ def test_a_gradient_penalty_raises_rather_than_vanish(device, dtype, recipe):
     for gradient in torch.autograd.grad(y, [x, weight], dy, create_graph=True):
         with pytest.raises(RuntimeError, match=r"derivative for turbofan::\w+ is not implemented"):
             (y.sum() + gradient.square().sum()).backward(retain_graph=True)
+
+
+@every_scaling
+@pytest.mark.parametrize(("first", "second"), ["xw", "wx", "xd", "wd"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_second_derivative_raises_for_named_inputs(device, recipe, first, second, recompute):
+    """x, the weight or dy. The score gives each a first-order term, behind which a lost one would hide."""
+    x, weight, _, dy = operands(device, torch.float32, 16, 32, 16)
+    first, second = ({"x": x, "w": weight, "d": dy}[name].requires_grad_() for name in (first, second))
+    y = checkpoint(recipe, x, weight, use_reentrant=False) if recompute else recipe(x, weight)
+    score = (y * dy).sum()
+    (gradient,) = torch.autograd.grad(score, first, create_graph=True)
+    assert torch.equal(gradient, *torch.autograd.grad(score, first, retain_graph=True))
+    loss = score + gradient.mul_(2).square().sum()
+    for differentiate in (torch.autograd.grad, lambda loss, t, **o: loss.backward(inputs=[t], **o)):
+        with pytest.raises(RuntimeError, match="derivative for turbofan::_quantized_mm is not implemented"):
+            differentiate(loss, second, retain_graph=True)
+
+
+def forward_over_reverse(function, t):
+    y = function(t.requires_grad_())
+    with forward_ad.dual_level():
+        torch.autograd.grad(y, t, forward_ad.make_dual(torch.ones_like(y), torch.ones_like(y)))
+
+
+def forward_mode(function, t):
+    with torch.no_grad(), forward_ad.dual_level():
+        function(forward_ad.make_dual(t, t))
+
+
+HIGHER_ORDER = {
+    "jvp": lambda f, t: torch.autograd.functional.jvp(f, t, t),
+    "hvp": lambda f, t: torch.autograd.functional.hvp(lambda t: f(t).square().sum(), t, t),
+    "vhp": lambda f, t: torch.autograd.functional.vhp(lambda t: f(t).square().sum(), t, t),
+    "hessian": lambda f, t: torch.autograd.functional.hessian(lambda t: f(t).square().sum(), t),
+    "forward mode": forward_mode,
+    "forward over reverse": forward_over_reverse,
+    "func.jvp": lambda f, t: torch.func.jvp(f, (t,), (t,)),
+    "func.hessian": lambda f, t: torch.func.hessian(lambda t: f(t).square().sum())(t),
+    "func.grad": lambda f, t: torch.func.grad(lambda t: f(t).square().sum())(t),
+}
+
+
+@pytest.mark.parametrize("operator", [turbofan.fp8_linear, turbofan.mxfp4_linear])
+@pytest.mark.parametrize("use", HIGHER_ORDER)
+def test_what_is_built_on_other_derivatives_raises(operator, use):
+    x, weight, bias, _ = operands("cpu", torch.float32, 2, 4, 3)
+    for function, t in [(lambda t: operator(t, weight, bias), x), (lambda t: operator(x, t, bias), weight)]:
+        with pytest.raises(RuntimeError, match=r"not implemented|forward AD|functorch"):
+            HIGHER_ORDER[use](function, t.clone())
+
+
+@pytest.mark.parametrize("use", ["jvp", "hvp", "vhp", "hessian"])
+def test_second_derivatives_in_the_bias_alone_are_right(use):
+    x, weight, bias, _ = operands("cpu", torch.float32, 2, 4, 3)
+    y = turbofan.fp8_linear(x, weight)
+    actual = HIGHER_ORDER[use](lambda bias: turbofan.fp8_linear(x, weight, bias), bias)
+    torch.testing.assert_close(actual, HIGHER_ORDER[use](lambda bias: y + bias, bias))
 
 
 @pytest.mark.parametrize("recipe", [TENSORWISE, MXFP4[0]], ids=str)

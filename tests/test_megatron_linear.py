@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("megatron.core")
 
@@ -190,6 +191,66 @@ def test_eager_and_compiled_microbatches_all_reach_main_grad(on_cpu, order):
         for kind in order:
             functions[kind](torch.ones(8, 1, 64))[0].sum().backward()
     torch.testing.assert_close(layer.weight.main_grad, torch.full((64, 64), 8.0 * len(order)))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(
+    ("provider", "fused", "way"),
+    [
+        *((provider, True, "context") for provider in PROVIDERS),
+        ("delayed", False, "context"),
+        ("delayed", True, "config"),
+        ("delayed", True, "recompute"),
+    ],
+)
+def test_compiled_autograd_gives_eagers_results(on_device, provider, fused, way):
+    """Two layers of one shape share a compiled backward, and each must get its own buffers."""
+
+    def compiled(y, dy):
+        if way == "config":
+            with torch._dynamo.config.patch(compiled_autograd=True):
+                torch.compile(lambda: y.backward(dy), backend="aot_eager")()
+        else:
+            with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+                y.backward(dy)
+
+    def train(backward):
+        config, results = make_config(gradient_accumulation_fusion=fused), []
+        for layer in [make_linear(PROVIDERS[provider], config=config, device=on_device) for _ in range(2)]:
+            layer.weight.main_grad = torch.ones_like(layer.weight)
+            forward = (
+                functools.partial(checkpoint, layer, use_reentrant=False) if way == "recompute" else layer
+            )
+            xs = [(size * torch.randn(40, 64, device=on_device)).requires_grad_() for size in (1, 3, 2, 5)]
+            for pair in (xs[:2], xs[2:]):
+                for y in [forward(x)[0] for x in pair]:
+                    backward(y, torch.randn_like(y))
+            results += [
+                [t.grad for t in (*xs, *layer.parameters())],
+                layer.weight.main_grad,
+                [*layer.buffers()],
+            ]
+        return results
+
+    counter = torch._dynamo.utils.counters["compiled_autograd"]
+    before = counter["captures"]
+    with torch.compiler.set_stance("default"):
+        actual = train(compiled)
+    assert counter["captures"] > before
+    torch.testing.assert_close(actual, train(torch.Tensor.backward), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("quantized_wgrad", [False, True])
+def test_a_penalty_on_the_weights_gradient_raises(on_cpu, fused, quantized_wgrad):
+    config = make_config(gradient_accumulation_fusion=fused, fp8_wgrad=quantized_wgrad)
+    layer, x = make_linear(PROVIDERS["delayed"], config=config), torch.randn(40, 64, requires_grad=True)
+    layer.weight.main_grad = torch.zeros(48, 64)
+    score = layer(x)[0].sum()
+    (dweight,) = torch.autograd.grad(score, layer.weight, create_graph=True)
+    assert not layer.weight.main_grad.requires_grad
+    with pytest.raises(RuntimeError, match="derivative for turbofan::_quantized_mm is not implemented"):
+        torch.autograd.grad(score + dweight.square().sum(), x)
 
 
 @both_sides

@@ -465,45 +465,58 @@ TFAN_API tfan_status tfan_dequantize(const tfan_dequantize_params *p, const tfan
 
 /* ---- Delayed scaling --------------------------------------------------------------------------
  *
- * A linear layer's amaxes from earlier steps, for `given_amax`. 0 stands for an unknown one.
+ * A linear layer's amaxes from earlier steps, for `given_amax`. 0 or infinity stands for an unknown
+ * one. Each forward pass predicts those of x and the weight. Each backward pass predicts dy's, and
+ * then records all three.
+ *
+ * The caller ends a step by setting state[2][0] to 0. A backward that finds the weight's amax
+ * changed starts a step too. No scale waits for either, since predictions follow every backward.
  *
  * A forward pass has to give the same bits when checkpointing runs it again, which may be after
- * other microbatches' backward passes. So it writes nothing, and nothing that a backward writes can
- * change its scales until the weight changes: that is what ends a step, with no help from the
- * training loop. Gradients are never recomputed, and their history moves in every backward.
+ * other microbatches' backward passes. So the amaxes of the last 256 forwards are logged under a
+ * hash of 256 elements of x, where a recompute finds them.
  */
 
-/* state[0] = x's amax in force,       then x's amax in each step, newest first
- * state[1] = weight's amax in force,  then the same for the weight
- * state[2] = the weight's checksum,   then dy's amax in each backward, newest first */
+enum { TFAN_AMAX_LOG_BYTES = 8208 };
+
+/* state[0] = x's floor,                      then x's amax in each step, newest first
+ * state[1] = the weight's floor,             then the same for the weight
+ * state[2] = negative until the step ends,   then dy's amax in each backward, newest first
+ *
+ * A step's entry is incomplete until it ends, so until then the entry that it displaced is a floor
+ * under predictions. The floor is infinite, up to the next step's first backward, once the history
+ * is of no use: from the fifth forward in a row, or after a prediction 64 times too large. */
 typedef struct {
     float *state; /* dense [3, 1 + length], on the call's device; it starts as zeros */
     int64_t length;
+    /* Optional: TFAN_AMAX_LOG_BYTES on the call's device, aligned to 8. It starts as zeros, and a
+     * checkpoint need not keep it. Without it, a prediction writes only its results. */
+    void *log;
 } tfan_amax_history;
 
 /* A prediction is the largest amax of a row's history, or its newest, times 2^margin. */
 typedef struct {
-    tfan_amax_history history; /* only read */
+    tfan_amax_history history;
     bool most_recent;
     int64_t margin; /* from -126 to 127 */
-    /* The weight's. Its checksum is the sum of its elements' fp32 bits, as signed integers, modulo
-     * 16777213. */
-    const void *diagonal;
+    const void *x;  /* [rows, cols]; read only for `in_force` with a log */
     tfan_dtype dtype;
-    int64_t count, stride;
-    /* Optional result [3], for a forward pass: the state's first column if that has this checksum,
-     * else the predictions for x and the weight, and the checksum. */
+    int64_t rows, cols, row_stride, col_stride;
+    bool is_recompute; /* takes the amaxes that are logged for x, if any, and logs nothing */
+    /* Optional result [3], for a forward pass: the amaxes for x and the weight, and their place in
+     * the log. */
     float *in_force;
     float *gradient_amax; /* optional result: the prediction for dy */
 } tfan_amax_predict_params;
 
-/* Ends a backward pass. `in_force` becomes the state's first column. If its checksum was there
- * already, x and the weight raise their newest entries; otherwise they add one, as dy always does.
- */
+/* Ends a backward pass. A step's first adds an entry for x and for the weight, and its others raise
+ * those. Each adds one for dy. */
 typedef struct {
     tfan_amax_history history;
     const float *in_force; /* as the forward pass had it */
     const float *seen[3];  /* the amaxes of x, the weight and dy; 0 is kept for any not finite */
+    bool most_recent;      /* these two as for the predictions */
+    int64_t margin;
 } tfan_amax_record_params;
 
 TFAN_API tfan_status tfan_amax_predict(const tfan_amax_predict_params *p,

@@ -4,6 +4,7 @@
 
 #include "linear_history.h"
 #include "linear_recipes.h"
+#include "second_order.h"
 
 namespace turbofan {
 namespace {
@@ -17,25 +18,32 @@ struct Settings {
     History history{};
 };
 
-// The backward's settings are not saved tensors: other passes write to main_grad and the history in
-// the meantime, and hooks must not swap them for copies.
-using SavedSettings =
-    std::tuple<std::string, bool, bool, OptionalTensor, OptionalTensor, bool, int64_t>;
+using SavedOptions = std::tuple<std::string, bool, bool, bool, int64_t>;
 
-SavedSettings to_saved(const Settings &s) {
-    return {std::string(s.backward->name), s.e5m2_gradients,      s.quantized_wgrad, s.main_grad,
-            if_defined(s.history.state),   s.history.most_recent, s.history.margin};
+// main_grad and the history are not saved tensors: other passes write to them in the meantime, and
+// hooks must not swap them for copies. Compiled autograd takes no tensor inside a tuple.
+void save_settings(AutogradContext *ctx, const Settings &s) {
+    ctx->saved_data["options"] = SavedOptions(s.backward->name, s.e5m2_gradients, s.quantized_wgrad,
+                                              s.history.most_recent, s.history.margin);
+    if (s.main_grad) ctx->saved_data["main_grad"] = *s.main_grad;
+    if (s.history.state.defined()) ctx->saved_data["history"] = s.history.state;
+    if (s.history.log) ctx->saved_data["log"] = *s.history.log;
 }
 
-Settings from_saved(const SavedSettings &saved, const Tensor &seed) {
-    const auto &[recipe, e5m2, quantized_wgrad, main_grad, state, most_recent, margin] = saved;
+Settings saved_settings(AutogradContext *ctx, const Tensor &seed) {
+    const auto tensor = [&](const char *name) {
+        const auto found = ctx->saved_data.find(name);
+        return found == ctx->saved_data.end() ? Tensor() : found->second.toTensor();
+    };
+    const auto [recipe, e5m2, quantized_wgrad, most_recent, margin] =
+        ctx->saved_data["options"].to<SavedOptions>();
     return {nullptr,
             find_recipe(recipe),
             e5m2,
             quantized_wgrad,
             if_defined(seed),
-            main_grad,
-            {state.value_or(Tensor()), most_recent, margin}};
+            if_defined(tensor("main_grad")),
+            {tensor("history"), if_defined(tensor("log")), most_recent, margin}};
 }
 
 Tensor with_leading_sizes_of(const Tensor &like, const Tensor &matrix) {
@@ -61,7 +69,7 @@ struct Linear : torch::autograd::Function<Linear> {
                           bool wants_dweight) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
         const Tensor rows = as_matrix(x);
-        const Tensor in_force = amaxes_for_forward(weight, s.history);
+        const Tensor in_force = amaxes_for_forward(rows, s.history);
         const Factors qx =
             quantize_for_both(rows, s, Role::INPUT, wants_dweight && s.quantized_wgrad, in_force);
         const Factors qw = quantize_for_both(weight, s, Role::WEIGHT, wants_dx, in_force);
@@ -73,19 +81,29 @@ struct Linear : torch::autograd::Function<Linear> {
                                 qx.transposed.scale, qw.transposed.data, qw.transposed.scale,
                                 s.seed.value_or(Tensor()), in_force, if_delayed(qx.amax),
                                 if_delayed(qw.amax)});
-        ctx->saved_data["settings"] = to_saved(s);
+        save_settings(ctx, s);
         ctx->saved_data["features"] = x.sym_size(-1);
         ctx->saved_data["has_bias"] = bias.has_value();
         return with_leading_sizes_of(x, y);
     }
 
     static variable_list backward(AutogradContext *ctx, const variable_list &grads) {
+        variable_list results = products(ctx, grads[0]);
+        refuse_second_order("turbofan::_quantized_mm", results, grads);
+        results.resize(6);
+        if (ctx->saved_data["has_bias"].toBool() && ctx->needs_input_grad(2))
+            results[2] = as_matrix(grads[0]).sum(0, false, grads[0].scalar_type());
+        return results;
+    }
+
+    // dx and dweight.
+    static variable_list products(AutogradContext *ctx, const Tensor &gradient) {
         const variable_list saved = ctx->get_saved_variables();
-        const Settings s = from_saved(ctx->saved_data["settings"].to<SavedSettings>(), saved[4]);
+        const Settings s = saved_settings(ctx, saved[4]);
+        const at::NoGradGuard no_grad;
         const Tensor &in_force = saved[5];
-        const bool wants_dx = ctx->needs_input_grad(0), wants_dweight = ctx->needs_input_grad(1),
-                   wants_dbias = ctx->saved_data["has_bias"].toBool() && ctx->needs_input_grad(2);
-        const Tensor dy = as_matrix(grads[0]);
+        const bool wants_dx = ctx->needs_input_grad(0), wants_dweight = ctx->needs_input_grad(1);
+        const Tensor dy = as_matrix(gradient);
         const c10::SymInt m = dy.sym_size(0), n = dy.sym_size(1),
                           k = ctx->saved_data["features"].toSymInt();
 
@@ -103,24 +121,19 @@ struct Linear : torch::autograd::Function<Linear> {
             qdy.transposed = {dy.t(), {}, "none"};
             x_t = {as_matrix(saved[0]).t(), {}, "none"};
         }
-        // The quantisers cut the graph. This ties the products to one, so a double backward raises.
-        OptionalTensor zero;
-        if (at::GradMode::is_enabled()) zero = at::zeros_symint({k}, dy.options()).requires_grad_();
 
         Tensor dx, dweight;
         if (wants_dx)
-            dx = with_leading_sizes_of(grads[0],
-                                       multiply(qdy.plain, weight_t, zero, m, k, dy.scalar_type()));
+            dx = with_leading_sizes_of(gradient,
+                                       multiply(qdy.plain, weight_t, {}, m, k, dy.scalar_type()));
         if (wants_dweight && s.main_grad) {
-            const at::NoGradGuard no_grad;
             s.main_grad->add_(multiply(qdy.transposed, x_t, {}, n, k, s.main_grad->scalar_type()));
             // The hooks that start Megatron's gradient reductions insist on a tensor.
             dweight = at::zeros_symint({n, k}, dy.options());
         } else if (wants_dweight) {
-            dweight = multiply(qdy.transposed, x_t, zero, n, k, dy.scalar_type());
+            dweight = multiply(qdy.transposed, x_t, {}, n, k, dy.scalar_type());
         }
-        const Tensor dbias = wants_dbias ? dy.sum(0, false, dy.scalar_type()) : Tensor();
-        return {dx, dweight, dbias, {}, {}, {}};
+        return {dx, dweight};
     }
 };
 
@@ -147,8 +160,8 @@ Tensor linear(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
 
 Tensor fp8_layer(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
                  std::string_view recipe_name, std::string_view format, bool quantized_wgrad,
-                 const OptionalTensor &main_grad, const OptionalTensor &history, bool most_recent,
-                 int64_t margin) {
+                 const OptionalTensor &main_grad, const OptionalTensor &history,
+                 const OptionalTensor &log, bool most_recent, int64_t margin) {
     const Recipe *recipe = find_recipe(recipe_name);
     TORCH_CHECK_VALUE(recipe != nullptr && recipe_name != "mxfp4", "recipe is '", recipe_name,
                       "'; it must be 'tensorwise', 'rowwise' or 'blockwise'");
@@ -162,7 +175,7 @@ Tensor fp8_layer(const Tensor &x, const Tensor &weight, const OptionalTensor &bi
                    .e5m2_gradients = format == "hybrid",
                    .quantized_wgrad = quantized_wgrad,
                    .main_grad = main_grad,
-                   .history = {history.value_or(Tensor()), most_recent, margin}});
+                   .history = {history.value_or(Tensor()), log, most_recent, margin}});
 }
 
 Tensor mxfp4_layer(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
@@ -189,7 +202,8 @@ Tensor mxfp4_layer(const Tensor &x, const Tensor &weight, const OptionalTensor &
 
 Tensor fp8_linear(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
                   std::string_view recipe, std::string_view format) {
-    return fp8_layer(x, weight, bias, recipe, format, true, std::nullopt, std::nullopt, false, 0);
+    return fp8_layer(x, weight, bias, recipe, format, true, std::nullopt, std::nullopt,
+                     std::nullopt, false, 0);
 }
 
 Tensor mxfp4_linear(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
@@ -236,7 +250,7 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
                                 "str backward_precision='mxfp4', bool stochastic_rounding=False");
     define_linear<fp8_layer>(library, "_fp8_layer",
                              "str recipe, str format, bool quantized_wgrad, Tensor? main_grad, "
-                             "Tensor? history, bool most_recent, int margin");
+                             "Tensor? history, Tensor? log=None, bool most_recent, int margin");
     define_linear<mxfp4_layer>(library, "_mxfp4_layer",
                                "str backward_precision, bool stochastic_rounding, "
                                "bool quantized_wgrad, Tensor? main_grad");

@@ -1,58 +1,78 @@
 // Delayed scaling's two operators. turbofan.h has the history's layout and rules.
+//
+// Their schemas leave out the writes to the history and its log, as native_batch_norm's does for
+// its running statistics. A compiler that knew of them would refuse a checkpointed forward, and the
+// backward of a second microbatch in flight.
 #pragma once
+
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "linear_recipes.h"
 
 namespace turbofan {
 
 struct History {
-    Tensor state;     // undefined without delayed scaling
+    Tensor state; // undefined without delayed scaling
+    OptionalTensor log;
     bool most_recent; // else the largest of the history counts
     int64_t margin;   // in powers of two
 };
 
-inline void check_history(const Tensor &state, const char *first_name, const Tensor &first) {
+inline void check_history(const Tensor &state, const OptionalTensor &log, const char *first_name,
+                          const Tensor &first) {
     check_on_device("history", state, first_name, first);
     TORCH_CHECK_TYPE(state.scalar_type() == at::kFloat, "history is ",
                      dtype_name(state.scalar_type()), "; it must be torch.float32");
     TORCH_CHECK_VALUE(state.dim() == 2 && state.sym_size(0) == 3 && state.is_contiguous(),
                       "history has shape ", state.sym_sizes(), " and strides ", state.sym_strides(),
                       "; it must be a contiguous [3, 1 + length]");
+    if (!log) return;
+    check_on_device("log", *log, first_name, first);
+    TORCH_CHECK_TYPE(log->scalar_type() == at::kByte, "log is ", dtype_name(log->scalar_type()),
+                     "; it must be torch.uint8");
+    check_shape("log", *log, {int64_t{TFAN_AMAX_LOG_BYTES}}, "its size in bytes");
+    TORCH_CHECK_VALUE(log->is_contiguous(), "log has strides ", log->sym_strides(),
+                      "; it must be contiguous");
 }
 
 inline float *floats_of(const Tensor &t) { return static_cast<float *>(data_of(t)); }
 
-inline tfan_amax_history history_of(const Tensor &state) {
-    return {floats_of(state), state.size(1) - 1};
+inline tfan_amax_history history_of(const Tensor &state, const OptionalTensor &log) {
+    return {floats_of(state), state.size(1) - 1, log ? data_of(*log) : nullptr};
 }
 
+// Every kind of checkpointing recomputes inside a backward pass. That is asked here and not while
+// tracing, since a compiled forward serves both runs.
 template <bool IsMeta>
-Tensor amaxes_in_force(const Tensor &weight, const Tensor &state, bool most_recent,
-                       int64_t margin) {
-    check_floating("weight", weight, "weight", weight);
-    TORCH_CHECK_VALUE(weight.dim() == 2, "weight has shape ", weight.sym_sizes(),
-                      "; it must be a matrix");
-    check_history(state, "weight", weight);
+Tensor amaxes_in_force(const Tensor &x, const Tensor &state, const OptionalTensor &log,
+                       bool most_recent, int64_t margin) {
+    check_floating("x", x, "x", x);
+    TORCH_CHECK_VALUE(x.dim() == 2, "x has shape ", x.sym_sizes(), "; it must be a matrix");
+    check_history(state, log, "x", x);
     Tensor in_force = at::empty({3}, state.options());
     if (IsMeta) return in_force;
-    const Call call(weight);
-    const tfan_amax_predict_params p{.history = history_of(state),
+    const Call call(x);
+    const tfan_amax_predict_params p{.history = history_of(state, log),
                                      .most_recent = most_recent,
                                      .margin = margin,
-                                     .diagonal = data_of(weight),
-                                     .dtype = dtype_of(weight),
-                                     .count = std::min(weight.size(0), weight.size(1)),
-                                     .stride = weight.stride(0) + weight.stride(1),
+                                     .x = data_of(x),
+                                     .dtype = dtype_of(x),
+                                     .rows = x.size(0),
+                                     .cols = x.size(1),
+                                     .row_stride = x.stride(0),
+                                     .col_stride = x.stride(1),
+                                     .is_recompute =
+                                         torch::autograd::get_current_graph_task_id() != -1,
                                      .in_force = floats_of(in_force)};
     raise_unless_ok(tfan_amax_predict(&p, &call.device));
     return in_force;
 }
 
 // Undefined without delayed scaling.
-inline Tensor amaxes_for_forward(const Tensor &weight, const History &history) {
+inline Tensor amaxes_for_forward(const Tensor &x, const History &history) {
     if (!history.state.defined()) return {};
     return dispatched<amaxes_in_force<false>>("turbofan::_amaxes_in_force")
-        .call(weight, history.state, history.most_recent, history.margin);
+        .call(x, history.state, history.log, history.most_recent, history.margin);
 }
 
 inline void check_amaxes(const char *name, const Tensor &t, int64_t count, const Tensor &state) {
@@ -61,28 +81,33 @@ inline void check_amaxes(const char *name, const Tensor &t, int64_t count, const
                       count, " amaxes");
 }
 
-// Quantises dy by its history, and records this pass. The schema leaves the write to `state` out,
-// as native_batch_norm's does for its running statistics: a compiler that knew of it would refuse
-// the backward of a second microbatch in flight. Being one operator that needs dy keeps compilers
-// from moving the reads into the forward.
+// Quantises dy by its history, and records this pass. Being one operator that needs dy keeps
+// compilers from moving the reads into the forward.
 template <bool IsMeta>
 OperandResults quantize_and_record(const Tensor &dy, bool plain, bool transposed, bool e5m2,
-                                   const Tensor &state, bool most_recent, int64_t margin,
-                                   const Tensor &used, const Tensor &x_amax,
+                                   const Tensor &state, const OptionalTensor &log, bool most_recent,
+                                   int64_t margin, const Tensor &used, const Tensor &x_amax,
                                    const Tensor &weight_amax) {
-    check_history(state, "dy", dy);
+    check_history(state, log, "dy", dy);
     check_amaxes("used", used, 3, state);
     check_amaxes("x_amax", x_amax, 1, state);
     check_amaxes("weight_amax", weight_amax, 1, state);
     const Tensor predicted = at::empty({}, state.options());
     const auto quantized = [&] {
-        return quantize_operand(dy, "tensorwise", static_cast<int64_t>(Role::GRADIENT), plain,
-                                transposed, e5m2, predicted, std::nullopt);
+        OperandResults results =
+            quantize_operand(dy, "tensorwise", static_cast<int64_t>(Role::GRADIENT), plain,
+                             transposed, e5m2, predicted, std::nullopt);
+        // A copy that is left out comes back empty: Inductor's C++ wrapper takes no undefined
+        // result.
+        std::apply(
+            [&](auto &...t) { ((t = t.defined() ? t : at::empty({0}, state.options())), ...); },
+            results);
+        return results;
     };
     if (IsMeta) return quantized();
 
     const Call call(dy);
-    const tfan_amax_predict_params prediction{.history = history_of(state),
+    const tfan_amax_predict_params prediction{.history = history_of(state, log),
                                               .most_recent = most_recent,
                                               .margin = margin,
                                               .gradient_amax = floats_of(predicted)};
@@ -90,9 +115,11 @@ OperandResults quantize_and_record(const Tensor &dy, bool plain, bool transposed
     OperandResults results = quantized();
     const Tensor in_force = used.contiguous();
     const tfan_amax_record_params record{
-        history_of(state),
+        history_of(state, log),
         floats_of(in_force),
-        {floats_of(x_amax), floats_of(weight_amax), floats_of(std::get<4>(results))}};
+        {floats_of(x_amax), floats_of(weight_amax), floats_of(std::get<4>(results))},
+        most_recent,
+        margin};
     raise_unless_ok(tfan_amax_record(&record, &call.device));
     return results;
 }
@@ -103,20 +130,22 @@ inline Factors quantize_delayed_gradient(const Tensor &dy, Copies wanted, bool e
     if (!wanted.plain && !wanted.transposed) return {};
     return as_factors(dispatched<quantize_and_record<false>>("turbofan::_quantize_and_record")
                           .call(dy, wanted.plain, wanted.transposed, e5m2, history.state,
-                                history.most_recent, history.margin, used, x_amax, weight_amax),
+                                history.log, history.most_recent, history.margin, used, x_amax,
+                                weight_amax),
                       "tensorwise", e5m2);
 }
 
 inline void define_history_operators(torch::Library &library) {
-    define(library, "_amaxes_in_force(Tensor weight, Tensor state, bool most_recent, int margin) "
-                    "-> Tensor");
+    define(library, "_amaxes_in_force(Tensor x, Tensor state, Tensor? log, bool most_recent, "
+                    "int margin) -> Tensor");
     implement<amaxes_in_force<false>, amaxes_in_force<true>>(library, "_amaxes_in_force");
     refuse_double_backward(library, "_amaxes_in_force");
 
     const char *name = "_quantize_and_record";
     define(library, "_quantize_and_record(Tensor dy, bool plain, bool transposed, bool e5m2, "
-                    "Tensor state, bool most_recent, int margin, Tensor used, Tensor x_amax, "
-                    "Tensor weight_amax) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+                    "Tensor state, Tensor? log, bool most_recent, int margin, Tensor used, "
+                    "Tensor x_amax, Tensor weight_amax) "
+                    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)");
     implement<quantize_and_record<false>, quantize_and_record<true>>(library, name);
     refuse_double_backward(library, name);
 }

@@ -11,44 +11,57 @@ static tfan_status record(const void *p, const tfan_device *device, tfan_workspa
     return tfan_amax_record(p, device);
 }
 
-static tfan_amax_history draw_history(role use) {
+static tfan_amax_history draw_history(role use, bool has_log) {
     const int64_t length = 1 + draw_size(one_in(4) ? 600 : 4);
-    return (tfan_amax_history){dense(use, FLOATS, 3 * (1 + length)), length};
+    return (tfan_amax_history){dense(use, FLOATS, 3 * (1 + length)), length,
+                               has_log ? dense(use, LONGS, TFAN_AMAX_LOG_BYTES / 8) : NULL};
 }
 
-static void refuse_history(api_call call, tfan_amax_history *history) {
+static void refuse_history(api_call call, tfan_amax_history *history, int64_t *margin) {
+    prepare_buffers(0x5A);
     REFUSES(call, history->length, OUTSIDE(1, INT32_MAX));
     REFUSES(call, history->state, NULL);
+    REFUSES(call, history->log, (char *)history + between(1, 7));
+    REFUSES(call, *margin, OUTSIDE(-126, 127));
 }
 
+/* What is logged is read as well as written, so two such calls need not give the same bits. */
 static void predict_trial(void) {
-    tfan_amax_predict_params p = {.history = draw_history(INPUT),
+    const bool has_log = !one_in(4), is_recompute = one_in(3), is_forward = !one_in(4);
+    const bool logs = has_log && is_forward && !is_recompute;
+    tfan_amax_predict_params p = {.history = draw_history(logs ? OUTPUT : INPUT, has_log),
                                   .most_recent = one_in(2),
                                   .margin = ONE_OF(int64_t, 0, 1, -126, 127),
                                   .dtype = draw_dtype(),
-                                  .count = draw_size(600),
-                                  .in_force = one_in(4) ? NULL : dense(OUTPUT, FLOATS, 3),
+                                  .rows = draw_size(40),
+                                  .cols = draw_size(40),
+                                  .is_recompute = is_recompute,
+                                  .in_force = is_forward ? dense(OUTPUT, FLOATS, 3) : NULL,
                                   .gradient_amax = one_in(2) ? NULL : dense(OUTPUT, FLOATS, 1)};
-    p.diagonal = strided(INPUT, p.dtype, (extents){1, {p.count}, 1, false}, &p.stride);
+    int64_t strides[2];
+    p.x = strided(INPUT, p.dtype, (extents){2, {p.rows, p.cols}, 1, false}, strides);
+    p.row_stride = strides[0], p.col_stride = strides[1];
     const api_call call = {&p, predict, NULL};
-    expect_results(call);
+    (logs ? expect_success : expect_results)(call);
 
-    refuse_history(call, &p.history);
-    REFUSES(call, p.margin, OUTSIDE(-126, 127));
+    refuse_history(call, &p.history, &p.margin);
     REFUSES(call, p.dtype, NOT_AN_ENUM);
-    REFUSES(call, p.count, OUTSIDE(0, INT32_MAX));
-    if (p.count > 0) REFUSES(call, p.diagonal, NULL);
+    REFUSES(call, p.rows, BELOW(0));
+    REFUSES(call, p.cols, BELOW(0));
+    if (has_log && is_forward && p.rows > 0 && p.cols > 0) REFUSES(call, p.x, NULL);
 }
 
-/* The state is read as well as written, so two calls need not give the same bits. */
+/* So is the state here. */
 static void record_trial(void) {
-    tfan_amax_record_params p = {draw_history(OUTPUT), dense(INPUT, FLOATS, 3), {0}};
+    tfan_amax_record_params p = {.history = draw_history(OUTPUT, !one_in(4)),
+                                 .in_force = dense(INPUT, FLOATS, 3),
+                                 .most_recent = one_in(2),
+                                 .margin = ONE_OF(int64_t, 0, 1, -126, 127)};
     for (int i = 0; i < COUNT_OF(p.seen); i++) p.seen[i] = dense(INPUT, FLOATS, 1);
     const api_call call = {&p, record, NULL};
     expect_success(call);
 
-    prepare_buffers(0x5A);
-    refuse_history(call, &p.history);
+    refuse_history(call, &p.history, &p.margin);
     REFUSES(call, p.in_force, NULL);
     for (int i = 0; i < COUNT_OF(p.seen); i++) REFUSES(call, p.seen[i], NULL);
 }

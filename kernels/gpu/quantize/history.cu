@@ -7,29 +7,34 @@ template <tfan_dtype T>
 static __global__ void __launch_bounds__(HISTORY_THREADS)
     predict_amaxes( KERNEL_ARGS(tfan_amax_predict_params) p) {
     __shared__ history_summary shares[HISTORY_THREADS];
+    __shared__ int found;
     const int thread = (int)threadIdx.x;
     history_summary mine = summary_of_amaxes(&p, thread, HISTORY_THREADS);
-    for (int64_t i = thread; i < p.count; i += HISTORY_THREADS) {
-        const float element = load_element(element_at(p.diagonal, T, i * p.stride), T, 0);
-        mine.diagonal_bits += (int32_t)f32_bits(element);
-    }
+    for (int sample = thread; has_samples(&p) && sample < KEY_SAMPLES; sample += HISTORY_THREADS)
+        mine.hash += hash_of_sample(load_element(sample_of_x(&p, sample), T, 0), sample);
+    if (thread == 0) found = NO_SLOT;
     shares[thread] = mine;
     for (int half = HISTORY_THREADS / 2; half > 0; half /= 2) {
         __syncthreads();
         if (thread < half) merge_summary(&shares[thread], &shares[thread + half]);
     }
-    if (thread == 0) write_prediction(&p, &shares[0]);
+    __syncthreads();
+    for (int slot = thread; slot < LOG_SLOTS; slot += HISTORY_THREADS)
+        if (slot_has_x(&p, &shares[0], slot)) found = slot;
+    __syncthreads();
+    if (thread == 0) write_prediction(&p, &shares[0], found);
 }
 
 static __global__ void __launch_bounds__(HISTORY_THREADS)
     record_amaxes( KERNEL_ARGS(tfan_amax_record_params) p) {
-    const bool same_step = is_same_step(&p.history, p.in_force[GRADIENT_ROW]);
+    const record_plan plan = plan_record(&p);
     for (int64_t end = HISTORY_ROWS * (1 + p.history.length); end > 0; end -= HISTORY_THREADS) {
         const int64_t index = end - 1 - threadIdx.x;
-        const float entry = index >= 0 ? recorded_entry(&p, same_step, index) : 0;
+        const float entry = index >= 0 ? recorded_entry(&p, &plan, index) : 0;
         __syncthreads();
         if (index >= 0) p.history.state[index] = entry;
     }
+    if (threadIdx.x == 0) log_backward(&p, &plan);
 }
 
 const void *const predict_amaxes_kernels[] = {(const void *)predict_amaxes<TFAN_F32>,

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..ops._dispatch import operator
-from ._history import AmaxHistory
+from ._history import ShardedAmaxHistory
 from ._precision import check_settings, fp8_choices, mxfp4_choices
 from ._settings import refuse
 
@@ -91,7 +91,7 @@ def _claim_main_grad(weight: Tensor) -> Tensor | None:
     return main_grad
 
 
-class _Float8Linear(AmaxHistory, _QuantizedLinear):
+class _Float8Linear(ShardedAmaxHistory, _QuantizedLinear):
     def __init__(
         self,
         *args: Any,
@@ -104,11 +104,10 @@ class _Float8Linear(AmaxHistory, _QuantizedLinear):
         recipe, format = fp8_choices(type(self).__name__, config, recipe, format)
         super().__init__(*args, config=config, **kwargs)
         self.recipe, self.format = recipe, format
-        self._start_history(config, recipe == "delayed")
+        self._start_from_config(config, recipe == "delayed")
 
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None) -> Tensor:
-        # Only training steps move the history, so without them it would go stale.
-        learns = self.training and weight.requires_grad
+        history, log = self._history_for(weight)
         return _fp8_layer(
             x,
             weight,
@@ -117,7 +116,8 @@ class _Float8Linear(AmaxHistory, _QuantizedLinear):
             format=self.format,
             quantized_wgrad=self.quantized_wgrad,
             main_grad=main_grad,
-            history=self.amax_history if learns else None,
+            history=history,
+            log=log,
             most_recent=self.most_recent,
             margin=self.margin,
         )
