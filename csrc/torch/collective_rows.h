@@ -35,6 +35,7 @@ class RowGroup {
         } else {
             Tensor slot = empty_slots(all, 1), slots = empty_slots(all, size);
             slot.narrow(0, 0, own.size(0)).copy_(own);
+            slot.slice(0, own.size(0)).zero_();
             group->_allgather_base(slots, slot)->wait();
             for (const auto &[rows, in_slots] : matching_parts(all, slots)) rows.copy_(in_slots);
         }
@@ -46,14 +47,17 @@ class RowGroup {
         const bool is_even = all.size(0) % size == 0;
         Tensor slot = empty_slots(all, 1),
                slots = is_even ? all.contiguous() : empty_slots(all, size);
-        if (!is_even)
+        if (!is_even) {
             for (const auto &[rows, in_slots] : matching_parts(all, slots)) in_slots.copy_(rows);
+            slots.unflatten(0, {size, -1}).slice(0, all.size(0) % size).select(1, -1).zero_();
+        }
         group->_reduce_scatter_base(slot, slots)->wait();
         return slot.narrow(0, 0, tfan_share_of(all.size(0), rank, size).count);
     }
 
   private:
-    // Not every back end takes unequal shares, so each travels in a slot that fits the largest.
+    // Not every back end takes unequal shares, so each travels in a slot that fits the largest. A
+    // spare row is sent as zeros, since NCCL can check all that it is given for NaNs.
     [[nodiscard]] Tensor empty_slots(const Tensor &all, int64_t count) const {
         return at::empty({count * tfan_share_of(all.size(0), 0, size).count, all.size(1)},
                          all.options());
