@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from . import _dtensor, nn  # noqa: F401
+from . import _dtensor, _flops, nn  # noqa: F401
 from .ops import (
     Float8QuantConfig,
     Format,
