@@ -3,7 +3,7 @@
 #include "gpu/quantize_gpu.h"
 
 static tfan_status check_size(const char *name, long long rows, long long cols) {
-    const double elements = (double)max_i64(rows, 1) * (double)max_i64(cols, 1);
+    const double elements = (double)rows * (double)cols;
     REQUIRE(rows >= 0 && cols >= 0 && elements < 0x1p56, TFAN_INVALID,
             "%s has %lld rows of %lld; there must be from 0 to 2^56 elements", name, rows, cols);
     return success();
@@ -36,6 +36,7 @@ static tfan_status check_copy(const char *name, const tfan_quantize_params *p,
             "%s has data and no scales; it must have both or neither", name);
     if (!copy->scales) return success();
     TRY(check_size(name, rows, cols));
+    if (p->scaling == TFAN_PER_ROW) TRY(check_size(name, rows, 1));
     REQUIRE(rows >= least_rows && cols >= least_cols, TFAN_INVALID,
             "%s has %lld rows of %lld; it must have at least %lld of %lld", name, rows, cols,
             least_rows, least_cols);
@@ -66,10 +67,17 @@ static tfan_status check_quantize(const tfan_quantize_params *p) {
     return success();
 }
 
+/* The kernels visit every tile of a copy, so an empty one keeps only rows that have a scale. */
+static tfan_quantized to_be_written(tfan_quantized copy, tfan_scaling scaling) {
+    if (!copy.scales) return (tfan_quantized){0};
+    if (copy.cols == 0 && scaling != TFAN_PER_ROW) copy.rows = 0;
+    if (copy.rows == 0) copy.cols = 0;
+    return copy;
+}
+
 static quantize_job job_for(const tfan_quantize_params *p) {
-    const tfan_quantized none = {0};
-    const tfan_quantized plain = p->plain.scales ? p->plain : none;
-    const tfan_quantized transposed = p->transposed.scales ? p->transposed : none;
+    const tfan_quantized plain = to_be_written(p->plain, p->scaling);
+    const tfan_quantized transposed = to_be_written(p->transposed, p->scaling);
     quantize_job job = {.p = *p};
     job.exchanged = p->row_stride == 1 && p->col_stride != 1 && p->cols > 1;
     job.p.plain = job.exchanged ? transposed : plain;
@@ -80,6 +88,7 @@ static quantize_job job_for(const tfan_quantize_params *p) {
         job.p.row_stride = p->col_stride;
         job.p.col_stride = 1;
     }
+    if (p->rows == 0 || p->cols == 0) job.p.rows = job.p.cols = 0;
     if (job.p.cols == 1) job.p.col_stride = 1;
     /* With no copy to make, delayed scaling has no pass in which to measure x. */
     if (!plain.scales && !transposed.scales) job.p.given_amax = NULL;

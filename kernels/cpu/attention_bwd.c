@@ -172,7 +172,7 @@ static void visit_keys(bwd_worker *b, const sequence *s, row_span keys, bool wit
     const size_t column_bytes = sizeof(float) * round_up(keys.count, TILE_STEP);
     if (wanted.dk) memset(b->dk, 0, column_bytes * row_pitch(p->dim));
     if (wanted.dv) memset(b->dv, 0, column_bytes * row_pitch(p->dim_v));
-    for (int head = keys.head * group; head < (keys.head + 1) * group; head++)
+    for (int head = keys.head * group; head < (keys.head + 1) * group && p->seq_q > 0; head++)
         for (int query = 0; query < s->queries.room; query += height)
             visit_queries(b, s, part_of(all_rows(s, s->queries, head), query, height), keys,
                           wanted);
@@ -262,7 +262,8 @@ static void dbias_task(const void *argument, int64_t task, int worker) {
     const share batch = take_share(&task, dbias->batch_stride, p->batch, 1);
 
     memset(b.dbias, 0, sizeof(double) * queries.cells * TILE);
-    for (int number = batch.begin; number < batch.end; number++) {
+    const bool has_scores = p->heads > 0 && p->seq_q > 0 && p->seq_k > 0;
+    for (int number = batch.begin; number < batch.end && has_scores; number++) {
         const sequence s = sequence_of(p, number);
         for (int head = heads.begin; head < heads.end; head++)
             add_to_dbias(&b, &s, head, queries, keys);
@@ -283,7 +284,7 @@ static void dsink_task(const void *argument, int64_t head, int worker) {
     const tfan_attn_params *p = job->pool.p;
     const float sink = p->sink[head];
     double sum = 0;
-    for (int number = 0; number < p->batch && sink != -INFINITY; number++) {
+    for (int number = 0; number < p->batch && p->seq_q > 0 && sink != -INFINITY; number++) {
         const sequence s = sequence_of(p, number);
         const int64_t first = stat_index(p, real_rows(&s, s.queries, (int)head, 0, 0));
         for (int64_t index = first; index < first + s.queries.length; index++)
@@ -300,7 +301,7 @@ static int64_t key_head_count(const tfan_attn_params *p) {
  * more workers than heads, their sums are at most one fp32 copy of dk and dv. */
 static bool takes_whole_heads(const tfan_attn_bwd_params *p, const tfan_device *device) {
     const int64_t heads = key_head_count(&p->fwd), workers = worker_count(device);
-    return p->dq.data && (p->dk.data || p->dv.data) && heads >= workers &&
+    return p->dq.data && (p->dk.data || p->dv.data) && p->fwd.seq_k > 0 && heads >= workers &&
            5 * round_up(heads, workers) <= 7 * heads;
 }
 
