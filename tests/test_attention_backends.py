@@ -25,6 +25,7 @@ from attention_cases import (
     run,
     stored_as,
 )
+from gpus import cudnn_calls
 from turbofan import attention_backend
 from watcher import Watcher
 
@@ -32,10 +33,6 @@ from watcher import Watcher
 @pytest.fixture(autouse=True)
 def no_backend_variable(monkeypatch):
     monkeypatch.delenv("TURBOFAN_BACKEND", raising=False)
-
-
-def is_newer_than_sm90(device):
-    return device == "cuda" and torch.cuda.get_device_capability()[0] > 9
 
 
 def runs_unfused(inputs):
@@ -47,9 +44,9 @@ def runs_unfused(inputs):
 # The choice
 
 
-def test_auto_picks_a_fused_kernel(make, device):
+def test_auto_picks_a_fused_kernel(make):
     inputs = inputs_of(make.dense(2, 8, 8, 2, 1, 64, causal=True))
-    assert attention_backend(**inputs) == ("cudnn" if is_newer_than_sm90(device) else "native")
+    assert attention_backend(**inputs) == "native"
     assert attention_backend(**inputs, backend="unfused") == "unfused"
 
 
@@ -270,6 +267,9 @@ class TestCudnn:
         torch.testing.assert_close(results["dv"], torch.full_like(results["dv"], sq / sk))
         assert all(t.isfinite().all() for t in results.values())
 
+    def test_a_lone_query(self, make):
+        check(make.dense(1, 1, 128, 1, 1, 64, causal=True, backend="cudnn"))
+
     def test_lengths_take_linear_memory(self, make):
         problem = make.dense(1, 16384, 16384, 1, 1, 64, seqlens_k=make.ints([16000]), backend="cudnn")
         torch.cuda.reset_peak_memory_stats()
@@ -309,9 +309,9 @@ class TestCudnn:
         first, second = (make.dense(1, s, s, 1, 1, 64, dout=None, backend="cudnn") for s in (128, 256))
 
         def compiles(problem):
-            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            with cudnn_calls() as calls:
                 run(problem)
-            return any(event.name == "turbofan::compile_cudnn_plan" for event in profile.events())
+            return "compile" in calls
 
         monkeypatch.setenv("TURBOFAN_CUDNN_PLANS", "1")
         assert [compiles(p) for p in (first, first, second, first)] == [True, False, True, True]

@@ -8,7 +8,10 @@ from torch.nn.functional import ScalingType, SwizzleType
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import quantize_reference as formats
+import turbofan
+from gpus import GPUS, as_if_on
 from linear_reference import FP8, MXFP4, assert_same_products, operands, products, run
+from watcher import Watcher
 
 ATEN = torch.ops.aten
 SCALED_GEMMS = (ATEN._scaled_mm.default, ATEN._scaled_mm_v2.default)
@@ -139,6 +142,52 @@ def test_what_a_device_lacks_is_widened(architecture, dtype, scaled):
     for recipe in [*FP8[::2], MXFP4[0]]:
         count = scaled_gemms_as_if_on(architecture, recipe, operands("cpu", dtype, 40, 200, 48))
         assert count == (3 if recipe.forward in scaled else 0)
+
+
+class Operands(Watcher):
+    """Records the dtypes that each scaled GEMM is given, and runs none."""
+
+    def __init__(self):
+        super().__init__()
+        self.dtypes = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func not in SCALED_GEMMS:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        self.dtypes.append((args[0].dtype, args[1].dtype))
+        return torch.zeros(len(args[0]), args[1].shape[1], dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("name", "cuda", "scaled"),
+    [
+        ("A100", 13000, ""),
+        ("L40S", 13000, "tensorwise rowwise"),
+        ("H100", 12080, "tensorwise rowwise"),
+        ("H100", 12090, "tensorwise rowwise blockwise"),
+        ("B200", 13000, "tensorwise rowwise mxfp4"),
+        ("B300", 13000, "tensorwise rowwise mxfp4"),
+        ("Thor", 13000, "tensorwise rowwise"),
+        ("RTX 5090", 13000, "tensorwise rowwise"),
+        ("MI250", 0, ""),
+        ("MI300", 0, "tensorwise rowwise"),
+        ("MI350", 0, "tensorwise rowwise mxfp4"),
+    ],
+)
+def test_the_gemm_and_the_types_that_each_gpu_gets(name, cuda, scaled):
+    e4m3, e5m2 = formats.E4M3, formats.E5M2
+    if name == "MI300":
+        e4m3, e5m2 = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+    x, weight, _, dy = operands("cpu", torch.bfloat16, 40, 200, 48)
+    with as_if_on(GPUS[name]._replace(cuda=cuda)):
+        assert turbofan.quantize_fp8(x)[0].dtype == e4m3
+        for recipe in [*FP8[1::2], MXFP4[0]]:
+            with Operands() as gemms:
+                run(recipe, x, weight, None, dy)
+            expected = [(e4m3, e4m3), (e5m2, e4m3), (e5m2, e4m3)]
+            if recipe.forward == "mxfp4":
+                expected = [(torch.float4_e2m1fn_x2,) * 2] * 3
+            assert gemms.dtypes == (expected if recipe.forward in scaled else []), recipe
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@
 
 #include <ATen/Context.h>
 
-#include "glue.h"
+#include "capability.h"
 
 namespace turbofan {
 
@@ -64,11 +64,20 @@ struct Backend {
 
 extern const Backend native_backend, portable_backend, unfused_backend, cudnn_backend;
 
+// cuDNN as "auto" uses it: a pass for which it has no plan runs natively. Both keep the same out
+// and lse, so either's backward can follow either's forward.
+extern const Backend cudnn_or_native_backend;
+
 // A window of INT64_MAX is as unbounded as one of -1.
 inline int64_t reach_of(int64_t window) { return window < INT64_MAX ? window + 1 : 0; }
 
-// Whether "auto" picks cuDNN.
-bool cudnn_is_preferred(const Problem &problem);
+// Whether "auto" picks cuDNN, if torch's switches allow it.
+bool cudnn_is_preferred(const Gpu &gpu, const Problem &problem);
+
+// torch.backends.cuda.enable_cudnn_sdp, which sdpa_kernel sets, and torch.backends.cudnn.enabled.
+inline bool cudnn_is_switched_on() {
+    return at::globalContext().userEnabledCuDNNSDP() && at::globalContext().userEnabledCuDNN();
+}
 
 // Bool [batch, heads, seq_q, seq_k], true where a real query meets a real key of its own sequence,
 // and dropout with this chance keeps their weight.

@@ -6,66 +6,25 @@
 
 #include "attention.h"
 #include "attention_staging.h"
-#include "capability.h"
-#include "cudnn_attention.h"
+#include "cudnn_plans.h"
+#include "cudnn_support.h"
 
 namespace turbofan {
 namespace {
 
 constexpr double NO_WEIGHT = -std::numeric_limits<double>::infinity();
 
-// ---- What it supports
-
-bool cudnn_is_loaded() {
-    return at::native::getCudnnHandle != nullptr && cudnnGetVersion != nullptr &&
-           cudaDeviceGetAttribute != nullptr && cudaStreamIsCapturing != nullptr &&
-           cudnnGetVersion() >= 91000;
-}
-
-// 8 for sm_80 to sm_89, and so on.
-int generation_of(const Tensor &t) { return capability_of(t) / 10; }
-
-// The first option of the call that cuDNN lacks here, or null.
-const char *lacking_option(const Problem &problem) {
-    const Operands &x = problem.given;
-    const Settings &s = problem.settings;
-    const bool has_window = s.window_left >= 0 || (s.window_right >= 0 && !s.causal);
-    for (const auto &[name, given] : {std::pair{"cu_seqlens_q and cu_seqlens_k", x.is_varlen()},
-                                      {"dropout_p", s.dropout > 0},
-                                      {"window_size", has_window},
-                                      {"bias", x.bias.has_value()},
-                                      {"alibi_slopes", x.slopes.has_value()},
-                                      {"deterministic", s.deterministic},
-                                      {"return_attn_probs", problem.probs.defined()},
-                                      {"sink", x.sink.has_value()},
-                                      {"softcap", s.softcap > 0},
-                                      {"mask", x.mask.has_value()},
-                                      {"a softmax_scale of 0", problem.scale() == 0}})
-        if (given) return name;
-    return nullptr;
-}
-
-// Why cuDNN cannot run the call and its backward; empty if it can.
-std::string objection(const Problem &problem) {
-    const Tensor &q = problem.q;
-    if (const char *option = lacking_option(problem)) return c10::str("does not support ", option);
-    if (q.scalar_type() == at::kFloat) return "takes bfloat16 or float16, but q is float32";
-    if (!q.is_cuda()) return c10::str("needs an NVIDIA GPU, but q is on ", q.device());
-    if (!cudnn_is_loaded()) return "needs a build of torch that comes with cuDNN 9.10 or later";
-    const int generation = generation_of(q);
-    if (generation < 8)
-        return c10::str("needs sm_80 or later, but ", q.device(), " is sm_", generation, "x");
-
-    const int64_t dim = q.size(3), dim_v = problem.v.size(3);
-    const bool is_mla = generation == 10 && dim == 192 && dim_v == 128;
-    if (generation != 9 && !is_mla && std::max(dim, dim_v) > 128)
-        return c10::str("takes head dims up to 128 on this GPU, but they are ", dim, " and ",
-                        dim_v);
-    return {};
+// Of the cuDNN that torch has loaded, or 0.
+int64_t cudnn_version() {
+    if (stand_in_gpu) return stand_in_gpu->cudnn_version;
+    static const bool is_loaded = at::native::getCudnnHandle != nullptr &&
+                                  cudnnGetVersion != nullptr && cudaStreamIsCapturing != nullptr;
+    static const auto version = is_loaded ? static_cast<int64_t>(cudnnGetVersion()) : 0;
+    return version;
 }
 
 void cudnn_check(const Problem &problem) {
-    const std::string why = objection(problem);
+    const std::string why = cudnn::objection(gpu_of(problem.q), cudnn_version(), problem);
     TORCH_CHECK_NOT_IMPLEMENTED(why.empty(), "backend 'cudnn' ", why);
 }
 
@@ -96,10 +55,9 @@ Tensor full_lengths(const Tensor &t) {
     return at::full({t.size(0)}, t.size(1), t.options().dtype(at::kInt));
 }
 
-void run(const Problem &problem, Launch t) {
+// Here and below, false means that `plans` has none for the call, and the results are not written.
+bool run(cudnn::Plans &plans, const Problem &problem, Launch t) {
     using namespace cudnn;
-    // Never destroyed: at exit, CUDA may have gone first.
-    static auto &plans = *new PlanCache;
     Call call(problem.q);
     Staging staging(call.device);
     const bool is_backward = t[DOUT].defined();
@@ -125,14 +83,15 @@ void run(const Problem &problem, Launch t) {
     const Diagonal causal = !problem.settings.causal || seq_q == 1 ? Diagonal::NONE
                             : is_square                            ? Diagonal::TOP_LEFT
                                                                    : Diagonal::BOTTOM_RIGHT;
-    AttentionSpec spec{call.device.gpu, problem.scale(), causal};
+    AttentionSpec spec{problem.q.get_device(), problem.scale(), causal};
     std::array<void *, SLOTS> pointers{};
     for (size_t slot = 0; slot < SLOTS; slot++) {
         if (t[slot].defined()) spec.layouts[slot] = layout_of(t[slot]);
         pointers[slot] = data_of(t[slot]);
     }
-    plans.run(spec, call, pointers);
+    if (!plans.run(spec, call, pointers)) return false;
     staging.deliver_results();
+    return true;
 }
 
 // ---- Padding, and queries that see no key
@@ -169,10 +128,11 @@ struct ActiveRows {
     }
 };
 
+// A lone query gets an idle one beside it, since cuDNN 9.26 crashes as it plans its backward.
 bool has_idle_rows(const Problem &problem) {
     const int64_t seq_q = problem.q.size(1), seq_k = problem.k.size(1);
     return problem.given.lengths_q || problem.given.lengths_k || seq_k == 1 ||
-           (problem.settings.causal && seq_q > seq_k);
+           problem.lse.numel() == 1 || (problem.settings.causal && seq_q > seq_k);
 }
 
 // Of the queries and of the keys.
@@ -200,37 +160,33 @@ Launch active_inputs(const Problem &problem, const ActiveRows &queries, const Ac
 
 // ---- The passes
 
-bool has_no_scores(const Problem &problem) {
-    return problem.q.numel() == 0 || problem.k.numel() == 0;
-}
-
-void cudnn_forward(const Problem &problem) {
+bool forward_with(cudnn::Plans &plans, const Problem &problem) {
     using namespace cudnn;
-    cudnn_check(problem);
-    if (has_no_scores(problem)) {
+    if (problem.k.numel() == 0) {
         problem.out.zero_();
         problem.lse.fill_(NO_WEIGHT);
     } else if (!has_idle_rows(problem)) {
-        run(problem, {problem.q, problem.k, problem.v, problem.out, problem.lse});
+        return run(plans, problem, {problem.q, problem.k, problem.v, problem.out, problem.lse});
     } else {
         const auto [queries, keys] = active_rows(problem);
         Launch t = active_inputs(problem, queries, keys);
         const Tensor &q = t[Q];
         t[OUT] = at::empty({q.size(0), q.size(1), q.size(2), problem.v.size(3)}, q.options());
         t[LSE] = at::empty({q.size(0), q.size(2), q.size(1)}, problem.lse.options());
-        run(problem, t);
+        if (!run(plans, problem, t)) return false;
         queries.give(problem.out, t[OUT]);
         queries.give(problem.lse.mT(), t[LSE].mT(), NO_WEIGHT);
     }
+    return true;
 }
 
 // Fills DQ, DK and DV, with scratch for those that are absent: cuDNN always writes all three.
-void run_backward(const Problem &problem, Launch &t, const Tensor &dlse) {
+bool launch_backward(cudnn::Plans &plans, const Problem &problem, Launch &t, const Tensor &dlse) {
     using namespace cudnn;
     for (const auto &[gradient, input] : {std::pair{DQ, Q}, {DK, K}, {DV, V}})
         if (!t[gradient].defined()) t[gradient] = empty_like_shape(t[input]);
-    run(problem, t);
-    if (!dlse.defined()) return;
+    if (!run(plans, problem, t)) return false;
+    if (!dlse.defined()) return true;
 
     // cuDNN takes no dlse. Its dscores = weights * (dout.v - dout.out) is weights * dlse in a
     // second pass with v = 0, dout = (dlse, 0, ...) and out = (-1, 0, ...).
@@ -240,41 +196,78 @@ void run_backward(const Problem &problem, Launch &t, const Tensor &dlse) {
     second[DOUT].select(3, 0).copy_(dlse.mT());
     second[OUT].select(3, 0).fill_(-1);
     for (const Slot slot : {DQ, DK, DV}) second[slot] = empty_like_shape(t[slot]);
-    run(problem, second);
+    if (!run(plans, problem, second)) return false;
     for (const Slot slot : {DQ, DK}) t[slot].add_(second[slot]);
+    return true;
 }
 
-void cudnn_backward(const Problem &problem, const Gradients &g) {
+bool backward_with(cudnn::Plans &plans, const Problem &problem, const Gradients &g) {
     using namespace cudnn;
-    cudnn_check(problem);
-    if (g.dq.defined()) report_nondeterminism(problem.settings, "cuDNN sums dq in no fixed order");
-    if (has_no_scores(problem)) {
-        for (const Tensor &gradient : {g.dq, g.dk, g.dv})
-            if (gradient.defined()) gradient.zero_();
+    if (problem.k.numel() == 0) {
+        if (g.dq.defined()) g.dq.zero_();
     } else if (!has_idle_rows(problem)) {
         Launch t{problem.q, problem.k, problem.v, problem.out, problem.lse, {},
                  {},        g.dout,    g.dq,      g.dk,        g.dv};
-        run_backward(problem, t, g.dlse);
+        return launch_backward(plans, problem, t, g.dlse);
     } else {
         const auto [queries, keys] = active_rows(problem);
         Launch t = active_inputs(problem, queries, keys);
         t[OUT] = queries.take(problem.out);
         t[DOUT] = queries.take(g.dout);
         t[LSE] = queries.take(problem.lse.mT()).mT().contiguous();
-        run_backward(problem, t, g.dlse.defined() ? queries.take(g.dlse.mT()).mT() : Tensor());
+        const Tensor dlse = g.dlse.defined() ? queries.take(g.dlse.mT()).mT() : Tensor();
+        if (!launch_backward(plans, problem, t, dlse)) return false;
         queries.give(g.dq, t[DQ]);
         keys.give(g.dk, t[DK]);
         keys.give(g.dv, t[DV]);
     }
+    return true;
+}
+
+// Never destroyed: at exit, CUDA may have gone first.
+template <typename Kind> Kind &kept() {
+    static auto &plans = *new Kind;
+    return plans;
+}
+
+// ---- backend="cudnn"
+
+void cudnn_forward(const Problem &problem) {
+    cudnn_check(problem);
+    forward_with(kept<cudnn::RecentPlans>(), problem);
+}
+
+void cudnn_backward(const Problem &problem, const Gradients &g) {
+    cudnn_check(problem);
+    if (g.dq.defined()) report_nondeterminism(problem.settings, "cuDNN sums dq in no fixed order");
+    backward_with(kept<cudnn::RecentPlans>(), problem, g);
+}
+
+// ---- backend="auto"
+
+Problem rounded_if_fp8(Problem problem) {
+    if (problem.settings.fp8) round_to_fp8(problem);
+    return problem;
+}
+
+void cudnn_or_native_forward(const Problem &problem) {
+    if (!forward_with(kept<cudnn::FirstPlans>(), rounded_if_fp8(problem)))
+        native_backend.forward(problem);
+}
+
+void cudnn_or_native_backward(const Problem &problem, const Gradients &g) {
+    if (!backward_with(kept<cudnn::FirstPlans>(), rounded_if_fp8(problem), g))
+        native_backend.backward(problem, g);
 }
 
 } // namespace
 
 const Backend cudnn_backend{"cudnn", cudnn_check, cudnn_forward, cudnn_backward};
+const Backend cudnn_or_native_backend{"cudnn", cudnn_check, cudnn_or_native_forward,
+                                      cudnn_or_native_backward};
 
-bool cudnn_is_preferred(const Problem &problem) {
-    return cudnn_is_loaded() && generation_of(problem.q) > 9 && objection(problem).empty() &&
-           !at::globalContext().deterministicAlgorithms();
+bool cudnn_is_preferred(const Gpu &gpu, const Problem &problem) {
+    return cudnn::is_preferred(gpu, cudnn_version(), problem);
 }
 
 } // namespace turbofan

@@ -39,26 +39,56 @@ inline std::string_view requested_backend(const Settings &s) {
     return variable;
 }
 
+inline const Backend &automatic_backend(const Gpu &gpu, bool may_use_cudnn,
+                                        const Problem &problem) {
+    if (gpu.vendor == Vendor::NONE) return native_backend;
+    if (problem.q.scalar_type() == at::kFloat) return unfused_backend;
+    return may_use_cudnn && cudnn_is_preferred(gpu, problem) ? cudnn_or_native_backend
+                                                             : native_backend;
+}
+
 inline const Backend &backend_for(const Problem &problem) {
     const std::string_view name = requested_backend(problem.settings);
     for (const Backend *backend :
          {&native_backend, &portable_backend, &unfused_backend, &cudnn_backend})
         if (name == backend->name) return *backend;
-    if (!problem.q.is_cuda()) return native_backend;
-    if (problem.q.scalar_type() == at::kFloat) return unfused_backend;
-    return cudnn_is_preferred(problem) ? cudnn_backend : native_backend;
+    const bool may_use_cudnn =
+        cudnn_is_switched_on() && !at::globalContext().deterministicAlgorithms();
+    return automatic_backend(gpu_of(problem.q), may_use_cudnn, problem);
 }
 
-// The C library rounds for itself.
+// The C library rounds for itself, and so does a back end that may turn to it.
 inline Problem as_backend_takes(const Backend &backend, Problem problem) {
-    if (!problem.settings.fp8 || &backend == &native_backend || &backend == &portable_backend)
+    if (!problem.settings.fp8 || &backend == &native_backend || &backend == &portable_backend ||
+        &backend == &cudnn_or_native_backend)
         return problem;
     backend.check(problem);
     round_to_fp8(problem);
     return problem;
 }
 
+// A call without queries has nothing to compute, and no limit on its other sizes. So the back end
+// checks it with no rows at all.
+inline void check_call(const Backend &backend, const Problem &problem) {
+    if (problem.q.numel() > 0) return backend.check(problem);
+    const auto no_rows = [](const Tensor &t) {
+        return at::empty({0, 0, 0, t.size(3)}, t.options());
+    };
+    Operands x = problem.given;
+    x.q = no_rows(problem.q);
+    backend.check({x, problem.settings, x.q, x.q, no_rows(problem.v), /*out=*/{}, /*lse=*/{},
+                   problem.probs, problem.is_block, problem.shifts});
+}
+
+inline bool has_lengths(const Operands &x) { return x.is_varlen() || x.lengths_q || x.lengths_k; }
+
+inline void zero(std::initializer_list<Tensor> gradients) {
+    for (const Tensor &gradient : gradients)
+        if (gradient.defined()) gradient.zero_();
+}
+
 inline void run_forward(const Backend &backend, const Problem &problem) {
+    if (problem.q.numel() == 0) return check_call(backend, problem);
     if (&backend == &unfused_backend && requested_backend(problem.settings) == "auto") {
         TORCH_WARN_ONCE(
             "turbofan runs float32 attention on a GPU unfused, in quadratic memory. Cast "
@@ -67,9 +97,16 @@ inline void run_forward(const Backend &backend, const Problem &problem) {
     backend.forward(as_backend_takes(backend, problem));
 }
 
+inline void run_backward(const Backend &backend, const Problem &problem, const Gradients &g) {
+    if (problem.q.numel() == 0) return zero({g.dk, g.dv, g.dbias, g.dsink});
+    backend.backward(as_backend_takes(backend, problem), g);
+}
+
 inline Results attn_fwd(const Operands &x, const Settings &s, bool wants_probs) {
     auto [out, lse, probs] = attn_fwd_meta(x, s, wants_probs);
-    if ((x.is_varlen() || x.lengths_q || x.lengths_k) && is_debugging()) check_sequences_on_host(x);
+    // The CPU's kernels check lengths themselves, if they run.
+    if (has_lengths(x) && (is_debugging() || (x.q.is_cpu() && x.q.numel() == 0)))
+        check_sequences_on_host(x);
     const Problem problem = problem_of(x, s, out, lse, probs);
     run_forward(backend_for(problem), problem);
     return {out, lse, probs};
@@ -83,9 +120,8 @@ inline InputGradients attn_bwd(const Operands &x, const Settings &s, const Tenso
     const auto [dq, dk, dv] = separate(x, for_q, for_k, for_v);
     const Problem problem = problem_of(x, s, out, lse.contiguous(), {});
     const Tensor dense_dlse = dlse ? with_batch(x, dlse->contiguous()) : Tensor();
-    const Backend &backend = backend_for(problem);
-    backend.backward(as_backend_takes(backend, problem),
-                     {with_batch(x, dout), dense_dlse, dq, dk, dv, dbias, dsink});
+    run_backward(backend_for(problem), problem,
+                 {with_batch(x, dout), dense_dlse, dq, dk, dv, dbias, dsink});
     return results;
 }
 
@@ -95,7 +131,7 @@ inline std::string attn_backend_name(const Operands &x, const Settings &s, bool 
     const Tensor probs = wants_probs ? at::empty({0}, x.q.options()) : Tensor();
     const Problem problem = problem_of(x, s, {}, {}, probs);
     const Backend &backend = backend_for(problem);
-    if (!x.q.is_meta()) backend.check(problem);
+    if (!x.q.is_meta()) check_call(backend, problem);
     return backend.name;
 }
 

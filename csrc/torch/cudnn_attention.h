@@ -1,17 +1,10 @@
-// Attention as cuDNN graphs, and a cache of their plans.
+// Attention as cuDNN graphs.
 //
 // cuDNN finds its fused kernels by matching a pattern, so the operations, their order of operands
 // and their dtypes are not free: they are those that NVIDIA's own front end emits.
 #pragma once
 
-#include <ATen/record_function.h>
-
-#include <list>
-#include <mutex>
-
 #include "cudnn_graph.h"
-
-extern "C" FROM_TORCH int cudaStreamIsCapturing(void *stream, int *status);
 
 namespace turbofan::cudnn {
 
@@ -23,7 +16,7 @@ enum class Diagonal { NONE, TOP_LEFT, BOTTOM_RIGHT };
 
 // All that a plan depends on. Slots that are not used have no sizes; DOUT makes it a backward.
 struct AttentionSpec {
-    int gpu;
+    int64_t gpu;
     float scale;
     Diagonal causal;
     std::array<Layout, SLOTS> layouts;
@@ -142,64 +135,6 @@ class AttentionGraph {
                 : target;
         g_.matmul(by_head, g_.transpose(pairs, dtype_), rows, lengths_k_, {}, lengths_q_);
         if (grouped) g_.reduce(Reduction::SUM, target, by_head);
-    }
-};
-
-// Keeps the plans that were used last. A plan is not thread-safe, so it is launched under the lock.
-class PlanCache {
-  public:
-    void run(const AttentionSpec &spec, Call &call, const std::array<void *, SLOTS> &pointers) {
-        cudnnContext *handle = at::native::getCudnnHandle();
-        int capturing = 0;
-        TORCH_CHECK(cudaStreamIsCapturing(call.device.stream, &capturing) == 0,
-                    "CUDA could not say whether the current stream is being captured");
-
-        const std::lock_guard lock(mutex_);
-        const auto found = std::ranges::find(plans_, spec, &Plan::spec);
-        if (found == plans_.end())
-            plans_.splice(plans_.begin(), compiled(spec, handle));
-        else
-            plans_.splice(plans_.begin(), plans_, found);
-        Plan &plan = plans_.front();
-        plan.captured |= capturing != 0;
-        if (capturing == 0) evict();
-        plan.graph.run(handle, call, pointers);
-    }
-
-  private:
-    struct Plan {
-        AttentionSpec spec;
-        Graph graph;
-        bool captured = false; // a CUDA graph may replay its kernels at any time, so it stays
-    };
-
-    std::mutex mutex_;
-    std::list<Plan> plans_; // the latest first
-
-    static std::list<Plan> compiled(const AttentionSpec &spec, cudnnContext *handle) {
-        RECORD_USER_SCOPE("turbofan::compile_cudnn_plan");
-        std::list<Plan> one(1);
-        Plan &plan = one.front();
-        plan.spec = spec;
-        AttentionGraph attention(plan.graph, spec);
-        spec.has(DOUT) ? attention.backward() : attention.forward();
-        plan.graph.compile(handle);
-        return one;
-    }
-
-    static int64_t capacity() {
-        const char *text = std::getenv("TURBOFAN_CUDNN_PLANS");
-        if (text == nullptr || *text == '\0') return 128;
-        char *end = nullptr;
-        const int64_t count = std::strtoll(text, &end, 10);
-        TORCH_CHECK_VALUE(*end == '\0' && count > 0, "TURBOFAN_CUDNN_PLANS is '", text,
-                          "'; it must be a positive whole number");
-        return count;
-    }
-
-    void evict() {
-        int64_t room = capacity();
-        plans_.remove_if([&](const Plan &plan) { return !plan.captured && room-- <= 0; });
     }
 };
 

@@ -28,14 +28,14 @@ struct Factor {
 // ---- What each kind of device multiplies natively
 
 // "sm_90", "gfx942" and so on, or "none" for a device with no FP8 tensor cores.
-inline std::string_view architecture_of(const Tensor &t) {
-    if (!t.is_cuda()) return "none";
-    const int capability = capability_of(t);
-    if (is_on_amd(t)) return capability == 94 ? "gfx942" : capability == 95 ? "gfx950" : "none";
-    if (capability / 10 == 10) return "sm_100";
+inline std::string_view architecture_of(const Gpu &gpu) {
+    const int capability = gpu.capability;
+    if (gpu.vendor != Vendor::NVIDIA)
+        return capability == 94 ? "gfx942" : capability == 95 ? "gfx950" : "none";
+    if (gpu.generation() == 10) return "sm_100";
     if (capability != 90) return capability >= 89 ? "sm_89" : "none";
     // Before CUDA 12.9, cuBLAS has no more for sm_90 than for sm_89.
-    return at::detail::getCUDAHooks().versionCUDART() >= 12090 ? "sm_90" : "sm_89";
+    return gpu.cuda_version >= 12090 ? "sm_90" : "sm_89";
 }
 
 struct ScaledGemm {
@@ -192,7 +192,7 @@ inline Tensor quantized_mm(const Tensor &a_data, const OptionalTensor &a_scale,
 
     const Factor a = typed_factor(a_data, a_scale, a_scaling, a_e5m2),
                  b = typed_factor(b_data, b_scale, b_scaling, false);
-    const std::string_view device = architecture ? *architecture : architecture_of(a_data);
+    const std::string_view device = architecture ? *architecture : architecture_of(gpu_of(a_data));
     const OptionalTensor addend = padded_bias(bias, b_data.size(0));
     Tensor product;
     if (const ScaledGemm *gemm = find_scaled_gemm(device, a_scaling, dtype)) {

@@ -54,7 +54,7 @@ class Ring {
             std::vector<KeyPair> parts;
             for (const tfan_usp_block &block : blocks_of(step)) {
                 parts.push_back({own[0].room(block.keys), own[1].room(block.keys)});
-                run_backward(step, block, keys, g, dq, parts.back());
+                block_backward(step, block, keys, g, dq, parts.back());
                 for (int i = 0; i < 2 && is_own(step); i++) own[i].add(block.keys, parts.back()[i]);
             }
             take_returned();
@@ -135,8 +135,8 @@ class Ring {
                     rows_of(keys[1], rows), out, lse, /*probs=*/{}, /*is_block=*/true, shifts});
     }
 
-    void run_backward(const tfan_usp_step &step, const tfan_usp_block &block, const KeyPair &keys,
-                      const Gradients &g, Merger &dq, const KeyPair &key_gradients) const {
+    void block_backward(const tfan_usp_step &step, const tfan_usp_block &block, const KeyPair &keys,
+                        const Gradients &g, Merger &dq, const KeyPair &key_gradients) const {
         const auto statistics = [&](const Tensor &t) {
             return t.defined() ? t.narrow(2, block.queries.first, block.queries.count).contiguous()
                                : t;
@@ -149,9 +149,7 @@ class Ring {
             .dv = key_gradients[1],
             .dsink = g.dsink.defined() && block.has_sink ? empty_like_shape(g.dsink) : Tensor()};
         with_problem(step, block, keys, rows_of(held_.out, block.queries), statistics(held_.lse),
-                     [&](const Problem &problem) {
-                         backend_.backward(as_backend_takes(backend_, problem), part);
-                     });
+                     [&](const Problem &problem) { run_backward(backend_, problem, part); });
         dq.add(block.queries, part.dq);
         if (part.dsink.defined()) g.dsink.add_(part.dsink);
     }

@@ -18,16 +18,17 @@ inline std::array<Tensor, 2> orders_of(const Plan &plan, const Grid &g, const Op
     return {plan.order(false), plan.order(true)};
 }
 
-// Every rank picks the same one, and raises here what its blocks would.
+// Every rank raises here what its blocks would.
 inline const Backend &checked_backend(const Operands &held, const Settings &s, const Grid &g) {
-    const Problem problem = problem_of(held, s, {}, {}, {});
+    Problem problem = problem_of(held, s, {}, {}, {});
+    problem.is_block = g.ring.size > 1;
     const Backend &backend = backend_for(problem);
-    TORCH_CHECK_NOT_IMPLEMENTED(&backend != &cudnn_backend || g.ring.size == 1,
-                                "backend 'cudnn' cannot run a ring; use ulysses_group alone, or "
-                                "another backend");
-    backend.check(problem);
+    check_call(backend, problem);
     return backend;
 }
+
+// Then no rank has anything to compute or send, however large the other sizes are.
+inline bool has_no_rows(const Operands &x) { return x.q.numel() == 0 && x.keys().numel() == 0; }
 
 inline UspResults usp_fwd(const Operands &x, const Settings &s, const Grid &g, bool wants_lse) {
     UspResults results = usp_fwd_meta(x, s, g, wants_lse);
@@ -37,6 +38,12 @@ inline UspResults usp_fwd(const Operands &x, const Settings &s, const Grid &g, b
 
     const bool moves = g.moves_rows(x);
     const Operands held = moves ? held_operands(x, g, held_q, held_k, held_v) : x;
+    if (has_no_rows(x)) {
+        checked_backend(held, s, g);
+        if (has_lengths(x) && x.q.is_cpu())
+            check_sequences_on_host(x, g.ulysses.size * g.ring.size, g.zigzag);
+        return results;
+    }
     const Plan plan(held, s, g, x.q.size(-3), x.keys().size(-3));
     const Backend &backend = checked_backend(held, s, g);
     const Problem shard = problem_of(x, s, out, lse, {});
@@ -77,6 +84,9 @@ inline InputGradients usp_bwd(const Operands &x, const Settings &s, const Grid &
                          {"k.requires_grad", wanted[1]},
                          {"v.requires_grad", wanted[2]}});
 
+    zero({dsink});
+    if (has_no_rows(x)) return results;
+
     const Operands held = held_operands(x, g, x.q, x.keys(), x.values());
     const Plan plan(held, s, g, x.q.size(-3) / g.ulysses.size, x.keys().size(-3) / g.ulysses.size);
     const Backend &backend = checked_backend(held, s, g);
@@ -88,7 +98,7 @@ inline InputGradients usp_bwd(const Operands &x, const Settings &s, const Grid &
 
     const int64_t heads = problem.q.size(2);
     Gradients gradients{shard_dout, with_batch(x, dlse.value_or(Tensor())), dq, dk, dv};
-    if (dsink.defined()) gradients.dsink = dsink.zero_().narrow(0, heads * g.ulysses.rank, heads);
+    if (dsink.defined()) gradients.dsink = dsink.narrow(0, heads * g.ulysses.rank, heads);
     if (g.moves_rows(x)) {
         const auto held_like = [](const Tensor &like, const Tensor &shard) {
             return shard.defined() ? empty_rows_first(like.sym_sizes(), like.options()) : shard;
@@ -108,7 +118,7 @@ inline InputGradients usp_bwd(const Operands &x, const Settings &s, const Grid &
     if (groups.ring)
         Ring(groups.ring, plan, backend, problem).backward(gradients);
     else
-        backend.backward(as_backend_takes(backend, problem), gradients);
+        run_backward(backend, problem, gradients);
     if (g.moves_rows(x)) {
         ulysses.scatter(gradients.dq, dq, query_order);
         ulysses.scatter(gradients.dk, dk, key_order);
