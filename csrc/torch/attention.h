@@ -3,7 +3,7 @@
 
 #include <ATen/Context.h>
 
-#include "capability.h"
+#include "glue.h"
 
 namespace turbofan {
 
@@ -72,7 +72,7 @@ extern const Backend cudnn_or_native_backend;
 inline int64_t reach_of(int64_t window) { return window < INT64_MAX ? window + 1 : 0; }
 
 // Whether "auto" picks cuDNN, if torch's switches allow it.
-bool cudnn_is_preferred(const Gpu &gpu, const Problem &problem);
+bool cudnn_is_preferred(const Problem &problem);
 
 // torch.backends.cuda.enable_cudnn_sdp, which sdpa_kernel sets, and torch.backends.cudnn.enabled.
 inline bool cudnn_is_switched_on() {

@@ -18,7 +18,8 @@ constexpr double NO_WEIGHT = -std::numeric_limits<double>::infinity();
 int64_t cudnn_version() {
     if (stand_in_gpu) return stand_in_gpu->cudnn_version;
     static const bool is_loaded = at::native::getCudnnHandle != nullptr &&
-                                  cudnnGetVersion != nullptr && cudaStreamIsCapturing != nullptr;
+                                  cudnnGetVersion != nullptr && cudaStreamIsCapturing != nullptr &&
+                                  cudaDeviceGetAttribute != nullptr;
     static const auto version = is_loaded ? static_cast<int64_t>(cudnnGetVersion()) : 0;
     return version;
 }
@@ -266,8 +267,9 @@ const Backend cudnn_backend{"cudnn", cudnn_check, cudnn_forward, cudnn_backward}
 const Backend cudnn_or_native_backend{"cudnn", cudnn_check, cudnn_or_native_forward,
                                       cudnn_or_native_backward};
 
-bool cudnn_is_preferred(const Gpu &gpu, const Problem &problem) {
-    return cudnn::is_preferred(gpu, cudnn_version(), problem);
+bool cudnn_is_preferred(const Problem &problem) {
+    const int64_t version = cudnn_version();
+    return version > 0 && cudnn::is_preferred(gpu_of(problem.q), version, problem);
 }
 
 } // namespace turbofan

@@ -3,6 +3,7 @@
 
 #include "attention_debug.h"
 #include "attention_meta.h"
+#include "capability.h"
 
 namespace turbofan {
 
@@ -39,22 +40,16 @@ inline std::string_view requested_backend(const Settings &s) {
     return variable;
 }
 
-inline const Backend &automatic_backend(const Gpu &gpu, bool may_use_cudnn,
-                                        const Problem &problem) {
-    if (gpu.vendor == Vendor::NONE) return native_backend;
-    if (problem.q.scalar_type() == at::kFloat) return unfused_backend;
-    return may_use_cudnn && cudnn_is_preferred(gpu, problem) ? cudnn_or_native_backend
-                                                             : native_backend;
-}
-
 inline const Backend &backend_for(const Problem &problem) {
     const std::string_view name = requested_backend(problem.settings);
     for (const Backend *backend :
          {&native_backend, &portable_backend, &unfused_backend, &cudnn_backend})
         if (name == backend->name) return *backend;
+    if (vendor_of(problem.q) == Vendor::NONE) return native_backend;
+    if (problem.q.scalar_type() == at::kFloat) return unfused_backend;
     const bool may_use_cudnn =
         cudnn_is_switched_on() && !at::globalContext().deterministicAlgorithms();
-    return automatic_backend(gpu_of(problem.q), may_use_cudnn, problem);
+    return may_use_cudnn && cudnn_is_preferred(problem) ? cudnn_or_native_backend : native_backend;
 }
 
 // The C library rounds for itself, and so does a back end that may turn to it.
