@@ -5,8 +5,10 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 import torch
 from megatron.core.models.common.embeddings import rotary_pos_embedding, yarn_rotary_pos_embedding
 from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer.moe import moe_utils
 
 from ._context_parallel import ContextGroup
+from ._repairs import without_engines_fp8_state
 
 
 def allow_cpu(*, force: bool = False) -> AbstractContextManager[object]:
@@ -33,6 +35,10 @@ def allow_cpu(*, force: bool = False) -> AbstractContextManager[object]:
     patch(megatron_random.CudaRNGStatesTracker, "fork", lambda *args, **kwargs: nullcontext())
     patch(megatron_random, "_get_cuda_rng_state", lambda *args, **kwargs: None)
     patch(megatron_random, "_set_cuda_rng_state", lambda *args, **kwargs: None)
+    # Where Transformer Engine is installed, routers and recomputed norms call it.
+    patch(moe_utils, "te_general_gemm", None)
+    checkpoint = megatron_random.CheckpointWithoutOutput
+    patch(checkpoint, "__init__", without_engines_fp8_state(checkpoint.__init__))
     # Megatron's own pins memory.
     for module in (rotary_pos_embedding, yarn_rotary_pos_embedding):
         if hasattr(module, "get_pos_emb_on_this_cp_rank"):

@@ -133,7 +133,7 @@ def _keeping_the_loaded_step(set_states: Callable[..., None]) -> Callable[..., N
     return wrapper
 
 
-def _without_engines_fp8_state(init: Callable[..., None]) -> Callable[..., None]:
+def without_engines_fp8_state(init: Callable[..., None]) -> Callable[..., None]:
     """Up to 0.19, recomputing a norm or an activation takes `fp8=False` for a request to save that state."""
 
     @functools.wraps(init)
@@ -187,7 +187,7 @@ def repair_megatron() -> None:
     recompute.forward = staticmethod(_returning_no_parameter(recompute.forward))
     if not random.HAVE_TE:
         checkpoint = random.CheckpointWithoutOutput
-        checkpoint.__init__ = _without_engines_fp8_state(checkpoint.__init__)
+        checkpoint.__init__ = without_engines_fp8_state(checkpoint.__init__)
     if not distrib_optimizer.HAVE_APEX_OR_TE:
         optimizer = distrib_optimizer.DistributedOptimizer
         optimizer.state_dict = _also_before_any_step(optimizer.state_dict)
