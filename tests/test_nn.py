@@ -81,51 +81,34 @@ def test_training_overwrites_nothing(device, kind):
 
 @pytest.mark.parametrize("mode", GRAD_MODE_OFF)
 @pytest.mark.parametrize("kind", [nn.RMSNorm, nn.GemmaRMSNorm])
-def test_serving_overwrites_only_with_a_residual(device, kind, mode):
+def test_serving_overwrites_nothing(device, kind, mode):
     module, x, residual = trained(kind, device), normal(device), normal(device)
-    total = x + residual
+    before = x.clone(), residual.clone()
+    expected = module(x), module(x, residual)
     with mode():
-        torch.testing.assert_close(module(x), definition(module, x))
-        assert x._version == 0
-        results = module(x, residual)
-        assert results[0] is x
-        assert results[1] is residual
-        torch.testing.assert_close(results, (definition(module, total), total))
+        torch.testing.assert_close((module(x), module(x, residual)), expected, rtol=0, atol=0)
+        module.forward_with_allreduce_fusion(0, (0,), x, residual)
+        module.forward_with_reducescatter_fusion(0, (0,), x, residual, add_in=x)
+    torch.testing.assert_close((x, residual), before, rtol=0, atol=0)
 
 
-def test_inplace(device):
-    module, x = trained(nn.RMSNorm, device), normal(device)
-    expected = definition(module, x)
-    with pytest.raises(RuntimeError, match="weight requires a gradient"):
-        module(x, inplace=True)
-    with torch.no_grad():
-        with pytest.raises(ValueError, match="inplace=True cannot be combined with a residual"):
-            module(x, normal(device), inplace=True)
+@pytest.mark.parametrize("mode", [torch.enable_grad, *GRAD_MODE_OFF])
+@pytest.mark.parametrize("kind", [nn.RMSNorm, nn.GemmaRMSNorm])
+def test_inplace(device, kind, mode):
+    module, x, residual = trained(kind, device), normal(device), normal(device)
+    normalised = definition(module, x).detach()
+    total = normalised + residual
+    for inputs in ([x], [x, residual]):
+        with pytest.raises(RuntimeError, match="weight requires a gradient"):
+            module(*inputs, inplace=True)
+    module.requires_grad_(mode is not torch.enable_grad)
+    with mode():
         assert module(x, inplace=True) is x
-    torch.testing.assert_close(x, expected)
-
-
-@pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_keeps_its_inputs(device, reentrant, compiled):
-    module, x, residual = trained(nn.RMSNorm, device), normal(device).requires_grad_(), normal(device)
-    grad = normal(device)
-    expected = torch.autograd.grad(definition(module, x + residual), [x, module.weight], grad)
-    norm = torch.compile(module, fullgraph=True) if compiled else module
-    checkpoint(lambda x, residual: norm(x * 1, residual)[0], x, residual, use_reentrant=reentrant).backward(
-        grad
-    )
-    torch.testing.assert_close((x.grad, module.weight.grad), expected)
-
-
-@pytest.mark.usefixtures("fresh_compiler")
-def test_a_graph_compiled_for_serving_refuses_a_reentrant_checkpoint():
-    norm, x = torch.compile(trained(nn.RMSNorm, "cpu"), fullgraph=True), normal("cpu").requires_grad_()
-    with torch.no_grad():
-        norm(normal("cpu"), normal("cpu"))
-    with pytest.raises(RuntimeError, match="use_reentrant=False"):
-        checkpoint(lambda x: norm(x * 1, normal("cpu")), x, use_reentrant=True)
+        torch.testing.assert_close(x, normalised)
+        results = module(x, residual, inplace=True)
+    assert results[0] is x
+    assert results[1] is residual
+    torch.testing.assert_close(results, (definition(module, total), total))
 
 
 def test_no_tokens(device):
@@ -213,6 +196,35 @@ def test_fused_serves(device, mode, given):
         assert output is None or torch.equal(x, original)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_keeps_its_inputs(device, reentrant, compiled):
+    fused, projection = make_fused(device)
+    residual, grads = normal(device), [normal(device), normal(device, 32)]
+    leaves = [projection.requires_grad_(), *fused.parameters()]
+    q, kv = fused_definition(fused, projection)
+    expected = torch.autograd.grad([definition(fused.q_a_norm, q + residual), kv], leaves, grads)
+
+    def block(q, kv, residual):
+        q, kv = fused(q, kv)
+        return fused.q_a_norm(q, residual)[0], kv
+
+    function = torch.compile(block, fullgraph=True) if compiled else block
+    inputs = projection[:, :64] * 1, projection[:, 64:96] * 1, residual
+    torch.autograd.backward(checkpoint(function, *inputs, use_reentrant=reentrant), grads)
+    torch.testing.assert_close(tuple(t.grad for t in leaves), expected)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_graph_compiled_for_serving_refuses_a_reentrant_checkpoint():
+    norms, q = torch.compile(make_fused("cpu")[0], fullgraph=True), normal("cpu").requires_grad_()
+    with torch.no_grad():
+        norms(normal("cpu"), normal("cpu", 32))
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        checkpoint(lambda q: norms(q * 1, normal("cpu", 32)), q, use_reentrant=True)
+
+
 @pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm, nn.GemmaRMSNorm])
 def test_bad_arguments_are_named(kind):
     for changes, error, message in [
@@ -256,7 +268,7 @@ def test_modules_compile(device, mode):
 
     def model(projection, residual):
         q, kv = fused(projection[:, :64], projection[:, 64:96])
-        y, total = gemma(layer(q), residual)
+        y, total = gemma(layer(q), residual, inplace=mode is not torch.enable_grad)
         return *fused.q_a_norm(y, total), kv
 
     eager_inputs = [projection, normal(device)]

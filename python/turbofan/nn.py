@@ -1,9 +1,7 @@
 """Norm modules that both serve and train.
 
-With grad mode off (`torch.no_grad`, `torch.inference_mode`), the RMSNorm modules overwrite the inputs
-that their docstrings name. With it on, they overwrite only what they are told to, and raise if a
-gradient is then needed. The first pass of reentrant activation checkpointing counts as grad mode on,
-because its inputs are used again. Results are always returned.
+Only `FusedRMSNorm` overwrites an input without being told to. A call that is told to raises if a gradient
+is needed. Results are always returned.
 """
 
 from typing import Any
@@ -92,13 +90,29 @@ def _check_rank(rank: int, group: Group, x: Tensor) -> None:
 
 
 class _ResidualNorm(_Norm):
-    """The collective fusions, which overwrite nothing and run their collective even without a residual.
+    """An RMSNorm with a residual add, alone or fused with a collective.
 
-    `rank` counts within `group`, which is a process group or the global ranks of one. `max_sm_to_use` and
+    The fusions overwrite nothing, and run their collective even without a residual. `rank` counts within
+    `group`, which is a process group or the global ranks of one. `max_sm_to_use` and
     `trigger_completion_at_end` steer other libraries' scheduling, and have no effect here.
     """
 
     _zero_centered = False
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, inplace: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Returns `norm(x)`, or with a residual `(norm(x + residual), x + residual)`.
+
+        With `inplace`, x gets the norm and `residual` the sum, which raises if a gradient is needed.
+        """
+        weight, eps, zero_centered = self.weight, self.variance_epsilon, self._zero_centered
+        if residual is None:
+            return ops.rmsnorm(x, weight, eps, out=x if inplace else None, zero_centered=zero_centered)
+        if not inplace:
+            return ops.add_rmsnorm(x, residual, weight, eps, zero_centered=zero_centered)
+        (ops.gemma_fused_add_rmsnorm if zero_centered else ops.fused_add_rmsnorm)(x, residual, weight, eps)
+        return x, residual
 
     def forward_with_allreduce_fusion(
         self,
@@ -144,24 +158,6 @@ class _ResidualNorm(_Norm):
 class RMSNorm(_ResidualNorm):
     """RMSNorm over the last dimension, with an optional residual add."""
 
-    def forward(
-        self, x: Tensor, residual: Tensor | None = None, inplace: bool = False
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """Returns `norm(x)`, or with a residual `(norm(x + residual), x + residual)`.
-
-        Without a residual, x is overwritten only if `inplace` is set, which raises when a gradient is
-        needed. With a residual and grad mode off, x gets the norm and `residual` the sum; with grad mode
-        on, neither is touched. `inplace` together with a residual is a ValueError.
-        """
-        if residual is None:
-            return ops.rmsnorm(x, self.weight, self.variance_epsilon, out=x if inplace else None)
-        if inplace:
-            raise ValueError("inplace=True cannot be combined with a residual; grad mode decides there")
-        if not _serving(x):
-            return ops.add_rmsnorm(x, residual, self.weight, self.variance_epsilon)
-        ops.fused_add_rmsnorm(x, residual, self.weight, self.variance_epsilon)
-        return x, residual
-
 
 def _load_weight(param: Tensor, loaded_weight: Tensor) -> None:
     if loaded_weight.shape != param.shape:
@@ -185,19 +181,6 @@ class GemmaRMSNorm(_ResidualNorm):
     def gemma_weight(self) -> Tensor:
         """`1 + weight`, computed on each access. The forward does not use it: its kernel adds in fp32."""
         return self.weight + 1
-
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
-        """Returns `norm(x)`, or with a residual `(norm(x + residual), x + residual)`.
-
-        With a residual and grad mode off, x gets the norm and `residual` the sum. Otherwise nothing is
-        overwritten.
-        """
-        if residual is None:
-            return ops.gemma_rmsnorm(x, self.weight, self.variance_epsilon)
-        if not _serving(x):
-            return ops.gemma_add_rmsnorm(x, residual, self.weight, self.variance_epsilon)
-        ops.gemma_fused_add_rmsnorm(x, residual, self.weight, self.variance_epsilon)
-        return x, residual
 
     # Assigning, converting, loading and copying can each make a new Parameter, which needs the loader again.
 
@@ -253,7 +236,8 @@ class FusedRMSNorm(Module):
         """Returns the two normalised tensors.
 
         A given output is written and its input left alone; that raises when a gradient is needed. An
-        input without an output is overwritten when grad mode is off, and left alone when it is on.
+        input without an output is overwritten when grad mode is off, and left alone when it is on. The
+        first pass of a reentrant checkpoint counts as on, because its inputs are used again.
         """
         if _serving(input_q_a):
             output_q_a = input_q_a if output_q_a is None else output_q_a
