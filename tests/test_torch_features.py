@@ -20,10 +20,10 @@ def test_opcheck_of_helper_operators(device):
     x, other, weight = rows_and_weight(device, 19)
     trained = [t.detach().requires_grad_() for t in (x, weight, other.float())]
     calls = [
-        (OPS._norm_fwd, (*trained, None, 1e-6, False, False, None)),
+        (OPS._norm_fwd, (*trained, None, 1e-6, False, "rms", None)),
         (OPS._norm_bwd, (x, None, other, weight, 1e-6, False, True, [True, True, False], torch.float32)),
         (OPS._dual_rmsnorm_bwd, (x, other, other, weight, x, weight, 1e-6, 1e-5, [True, False, True, True])),
-        (OPS._softmax_bwd, (x, other, 0.5, True, torch.float32)),
+        (OPS._softmax_bwd, (x, other, 0.5, [True, True], torch.float32)),
         (OPS._causal_softmax_of_slice, (x, 3, 0.5)),
         (OPS._amaxes_in_force, (x[0], torch.rand(3, 5, device=device), False, 1)),
         (OPS._rmsnorm_out, (x, weight, other, 1e-6, False, None)),

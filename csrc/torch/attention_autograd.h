@@ -24,25 +24,26 @@ template <typename Result, typename... Rest,
 struct Flat<Kernel> {
     using Optional = const OptionalTensor &;
 
-    static Result kernel(const Tensor &q, Optional k, Optional v, Optional bias, Optional sink,
-                         Optional mask, Optional slopes, Optional seed, Optional offsets_q,
-                         Optional offsets_k, Optional lengths_q, Optional lengths_k, double dropout,
-                         std::optional<double> scale, bool causal, int64_t window_left,
-                         int64_t window_right, double softcap, bool bias_before_scale,
-                         bool deterministic, std::string_view backend, bool fp8, Rest... rest) {
-        return Kernel(
+    static Declared<Result> kernel(const Tensor &q, Optional k, Optional v, Optional bias,
+                                   Optional sink, Optional mask, Optional slopes, Optional seed,
+                                   Optional offsets_q, Optional offsets_k, Optional lengths_q,
+                                   Optional lengths_k, double dropout, std::optional<double> scale,
+                                   bool causal, int64_t window_left, int64_t window_right,
+                                   double softcap, bool bias_before_scale, bool deterministic,
+                                   std::string_view backend, bool fp8, Rest... rest) {
+        return converted<Declared<Result>>(Kernel(
             {q, k, v, bias, sink, mask, slopes, seed, offsets_q, offsets_k, lengths_q, lengths_k},
             {dropout, scale, causal, window_left, window_right, softcap, bias_before_scale,
              deterministic, std::string(backend), fp8},
-            std::forward<Rest>(rest)...);
+            std::forward<Rest>(rest)...));
     }
 
     static Result dispatch(const char *name, const Operands &x, const Settings &s, Rest... rest) {
-        return dispatched<kernel>(name).call(
+        return converted<Result>(dispatched<kernel>(name).call(
             x.q, x.k, x.v, x.bias, x.sink, x.mask, x.slopes, x.seed, x.offsets_q, x.offsets_k,
             x.lengths_q, x.lengths_k, s.dropout, s.scale, s.causal, s.window_left, s.window_right,
             s.softcap, s.bias_before_scale, s.deterministic, s.backend, s.fp8,
-            std::forward<Rest>(rest)...);
+            std::forward<Rest>(rest)...));
     }
 };
 
@@ -155,16 +156,17 @@ struct Autocast<Dispatch> {
 
 inline void define_attention_helpers(torch::Library &library) {
     define(library, c10::str("_attn_fwd(", FLAT_ARGUMENTS,
-                             ", bool wants_probs) -> (Tensor out, Tensor lse, Tensor probs)")
+                             ", bool wants_probs) -> (Tensor? out, Tensor? lse, Tensor? probs)")
                         .c_str());
     implement<Flat<attn_fwd>::kernel, Flat<attn_fwd_meta>::kernel>(library, "_attn_fwd");
     implement_autograd<Flat<attn_fwd_autograd>::kernel>(library, "_attn_fwd");
     Autocast<dispatch_attn_fwd>::implement(library, "_attn_fwd");
 
-    define(library, c10::str("_attn_bwd(", FLAT_ARGUMENTS,
-                             ", Tensor out, Tensor lse, Tensor dout, Tensor? dlse, bool[5] wanted) "
-                             "-> (Tensor dq, Tensor dk, Tensor dv, Tensor dbias, Tensor dsink)")
-                        .c_str());
+    define(library,
+           c10::str("_attn_bwd(", FLAT_ARGUMENTS,
+                    ", Tensor out, Tensor lse, Tensor dout, Tensor? dlse, bool[5] wanted) "
+                    "-> (Tensor? dq, Tensor? dk, Tensor? dv, Tensor? dbias, Tensor? dsink)")
+               .c_str());
     implement<Flat<attn_bwd>::kernel, Flat<attn_bwd_meta>::kernel>(library, "_attn_bwd");
     refuse_double_backward(library, "_attn_bwd");
 }

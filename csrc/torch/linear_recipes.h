@@ -86,17 +86,17 @@ inline Factors as_factors(const OperandResults &results, std::string_view scalin
 inline Factors quantize(const Tensor &t, const Recipe &recipe, Role role, Copies wanted,
                         const Rounding &rounding = {}) {
     if (!wanted.plain && !wanted.transposed) return {};
-    return as_factors(dispatched<quantize_operand>("turbofan::_quantize_operand")
-                          .call(t, recipe.name, static_cast<int64_t>(role), wanted.plain,
-                                wanted.transposed, rounding.e5m2, rounding.amax, rounding.seed),
+    return as_factors(Adapted<quantize_operand>{"turbofan::_quantize_operand"}.call(
+                          t, recipe.name, static_cast<int64_t>(role), wanted.plain,
+                          wanted.transposed, rounding.e5m2, rounding.amax, rounding.seed),
                       scaling_of(recipe, role), rounding.e5m2);
 }
 
 inline void define_quantize_operand(torch::Library &library) {
     define(library, "_quantize_operand(Tensor t, str recipe, int role, bool plain, "
                     "bool transposed, bool e5m2, Tensor? amax, Tensor? seed) "
-                    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)");
-    implement<quantize_operand, quantize_operand>(library, "_quantize_operand");
+                    "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)");
+    implement_adapted<quantize_operand, quantize_operand>(library, "_quantize_operand");
     refuse_double_backward(library, "_quantize_operand");
 }
 

@@ -15,8 +15,14 @@ Tensor empty_if(bool wanted, const Tensor &like) {
 
 // ---- One norm
 
+bool subtracts_mean(std::string_view kind) {
+    TORCH_CHECK_VALUE(kind == "rms" || kind == "layer", "kind is '", kind,
+                      "'; it must be 'rms' or 'layer'");
+    return kind == "layer";
+}
+
 Pair norm_fwd_meta(const Tensor &x, const Tensor &weight, const OptionalTensor &residual,
-                   const OptionalTensor &bias, double eps, bool, bool, Hint) {
+                   const OptionalTensor &bias, double eps, bool, std::string_view, Hint) {
     check_norm_input("x", x, "weight", weight);
     check_eps("eps", eps);
     if (residual) check_residual(*residual, x);
@@ -25,11 +31,10 @@ Pair norm_fwd_meta(const Tensor &x, const Tensor &weight, const OptionalTensor &
 }
 
 Pair norm_fwd(const Tensor &x, const Tensor &weight, const OptionalTensor &residual,
-              const OptionalTensor &bias, double eps, bool zero_centered, bool subtract_mean,
+              const OptionalTensor &bias, double eps, bool zero_centered, std::string_view kind,
               Hint pdl) {
-    auto [y, sum] =
-        norm_fwd_meta(x, weight, residual, bias, eps, zero_centered, subtract_mean, pdl);
-    NormForward norm{{eps, zero_centered, subtract_mean},
+    auto [y, sum] = norm_fwd_meta(x, weight, residual, bias, eps, zero_centered, kind, pdl);
+    NormForward norm{{eps, zero_centered, subtracts_mean(kind)},
                      x,
                      weight,
                      y,
@@ -70,19 +75,17 @@ Four norm_bwd(const Tensor &dy, const OptionalTensor &dsum, const Tensor &s, con
     return {dx, dweight, dresidual, dbias};
 }
 
-const auto &norm_fwd_op() { return dispatched<norm_fwd>("turbofan::_norm_fwd"); }
-const auto &norm_bwd_op() { return dispatched<norm_bwd>("turbofan::_norm_bwd"); }
+constexpr Adapted<norm_fwd> norm_fwd_op{"turbofan::_norm_fwd"};
+constexpr Adapted<norm_bwd> norm_bwd_op{"turbofan::_norm_bwd"};
 
 struct Norm : torch::autograd::Function<Norm> {
     static variable_list forward(AutogradContext *ctx, const Tensor &x, const Tensor &weight,
                                  const OptionalTensor &residual, const OptionalTensor &bias,
-                                 NormOptions options, Hint pdl) {
+                                 double eps, bool zero_centered, std::string_view kind, Hint pdl) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
-        auto [y, sum] = norm_fwd_op().call(x, weight, residual, bias, options.eps,
-                                           options.zero_centered, options.subtract_mean, pdl);
+        auto [y, sum] = norm_fwd_op.call(x, weight, residual, bias, eps, zero_centered, kind, pdl);
         ctx->save_for_backward({residual ? sum : x, weight});
-        ctx->saved_data["options"] =
-            std::tuple{options.eps, options.zero_centered, options.subtract_mean};
+        ctx->saved_data["options"] = std::tuple{eps, zero_centered, subtracts_mean(kind)};
         if (bias) ctx->saved_data["bias_dtype"] = bias->scalar_type();
         ctx->set_materialize_grads(false);
         return residual ? variable_list{y, sum} : variable_list{y};
@@ -93,7 +96,7 @@ struct Norm : torch::autograd::Function<Norm> {
         const bool has_residual = grads.size() == 2,
                    has_bias = ctx->saved_data.count("bias_dtype") != 0;
         const Tensor &dy = grads[0], dsum = has_residual ? grads[1] : Tensor();
-        if (!dy.defined()) return {dsum, {}, dsum, {}, {}, {}};
+        if (!dy.defined()) return {dsum, {}, dsum, {}, {}, {}, {}, {}};
 
         const variable_list saved = ctx->get_saved_variables();
         const auto [eps, zero_centered, subtract_mean] =
@@ -101,47 +104,47 @@ struct Norm : torch::autograd::Function<Norm> {
         const bool wants_dresidual = has_residual && ctx->needs_input_grad(2);
         const bool dx_serves =
             ctx->needs_input_grad(0) && saved[0].scalar_type() == dy.scalar_type();
-        auto [dx, dweight, dresidual, dbias] = norm_bwd_op().call(
+        auto [dx, dweight, dresidual, dbias] = norm_bwd_op.call(
             dy, if_defined(dsum), saved[0], saved[1], eps, zero_centered, subtract_mean,
             {ctx->needs_input_grad(0), ctx->needs_input_grad(1), wants_dresidual && !dx_serves},
             has_bias && ctx->needs_input_grad(has_residual ? 3 : 2)
                 ? std::optional(ctx->saved_data["bias_dtype"].toScalarType())
                 : std::nullopt);
-        return {dx, dweight, wants_dresidual && dx_serves ? dx : dresidual, dbias, {}, {}};
+        return {dx, dweight, wants_dresidual && dx_serves ? dx : dresidual, dbias, {}, {}, {}, {}};
     }
 };
 
 Pair norm_fwd_autograd(const Tensor &x, const Tensor &weight, const OptionalTensor &residual,
                        const OptionalTensor &bias, double eps, bool zero_centered,
-                       bool subtract_mean, Hint pdl) {
+                       std::string_view kind, Hint pdl) {
     if (any_needs_gradient(x, weight, residual, bias)) {
-        const variable_list results = Norm::apply(
-            x, weight, residual, bias, NormOptions{eps, zero_centered, subtract_mean}, pdl);
+        const variable_list results =
+            Norm::apply(x, weight, residual, bias, eps, zero_centered, kind, pdl);
         return {results[0], residual ? results[1] : Tensor()};
     }
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return norm_fwd_op().call(x, weight, residual, bias, eps, zero_centered, subtract_mean, pdl);
+    return norm_fwd_op.call(x, weight, residual, bias, eps, zero_centered, kind, pdl);
 }
 
 Tensor rmsnorm(const Tensor &x, const Tensor &weight, double eps, bool zero_centered, Hint pdl) {
-    return std::get<0>(norm_fwd_op().call(x, weight, {}, {}, eps, zero_centered, false, pdl));
+    return std::get<0>(norm_fwd_op.call(x, weight, {}, {}, eps, zero_centered, "rms", pdl));
 }
 
 Pair add_rmsnorm(const Tensor &x, const Tensor &residual, const Tensor &weight, double eps,
                  bool zero_centered, Hint pdl) {
     TORCH_CHECK_TYPE(residual.defined(), "residual is None; it must be a tensor");
-    return norm_fwd_op().call(x, weight, residual, {}, eps, zero_centered, false, pdl);
+    return norm_fwd_op.call(x, weight, residual, {}, eps, zero_centered, "rms", pdl);
 }
 
 Tensor layernorm(const Tensor &x, const Tensor &weight, const OptionalTensor &bias, double eps,
                  bool zero_centered) {
-    return std::get<0>(norm_fwd_op().call(x, weight, {}, bias, eps, zero_centered, true, {}));
+    return std::get<0>(norm_fwd_op.call(x, weight, {}, bias, eps, zero_centered, "layer", {}));
 }
 
 Pair add_layernorm(const Tensor &x, const Tensor &residual, const Tensor &weight,
                    const OptionalTensor &bias, double eps, bool zero_centered) {
     TORCH_CHECK_TYPE(residual.defined(), "residual is None; it must be a tensor");
-    return norm_fwd_op().call(x, weight, residual, bias, eps, zero_centered, true, {});
+    return norm_fwd_op.call(x, weight, residual, bias, eps, zero_centered, "layer", {});
 }
 
 Tensor gemma_rmsnorm(const Tensor &x, const Tensor &weight, double eps, Hint pdl) {
@@ -217,14 +220,13 @@ struct DualNorm : torch::autograd::Function<DualNorm> {
         variable_list grads(7);
         if (active[0] && active[1]) {
             std::tie(grads[0], grads[1], grads[2], grads[3]) =
-                dispatched<dual_bwd>("turbofan::_dual_rmsnorm_bwd")
-                    .call(dy[0], dy[1], saved[0], saved[1], saved[2], saved[3], eps[0], eps[1],
-                          wanted);
+                Adapted<dual_bwd>{"turbofan::_dual_rmsnorm_bwd"}.call(
+                    dy[0], dy[1], saved[0], saved[1], saved[2], saved[3], eps[0], eps[1], wanted);
         } else if (active[0] || active[1]) {
             const size_t norm = active[0] ? 0 : 1, x = 2 * norm, weight = x + 1;
             std::tie(grads[x], grads[weight], std::ignore, std::ignore) =
-                norm_bwd_op().call(dy[norm], {}, saved[x], saved[weight], eps[norm], false, false,
-                                   {wanted[x], wanted[weight], false}, {});
+                norm_bwd_op.call(dy[norm], {}, saved[x], saved[weight], eps[norm], false, false,
+                                 {wanted[x], wanted[weight], false}, {});
         }
         return grads;
     }
@@ -262,16 +264,14 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
            "bool? enable_pdl=None) -> (Tensor, Tensor)");
     library.impl("gemma_add_rmsnorm", TORCH_FN(gemma_add_rmsnorm));
 
-    define(library,
-           "_norm_fwd(Tensor x, Tensor weight, Tensor? residual, Tensor? bias, float eps, "
-           "bool zero_centered, bool subtract_mean, bool? enable_pdl) -> (Tensor y, Tensor sum)");
-    implement<norm_fwd, norm_fwd_meta>(library, "_norm_fwd");
-    implement_autograd<norm_fwd_autograd>(library, "_norm_fwd");
-    define(library,
-           "_norm_bwd(Tensor dy, Tensor? dsum, Tensor s, Tensor weight, float eps, "
-           "bool zero_centered, bool subtract_mean, bool[3] wanted, ScalarType? bias_dtype) "
-           "-> (Tensor dx, Tensor dweight, Tensor dresidual, Tensor dbias)");
-    implement<norm_bwd, norm_bwd_meta>(library, "_norm_bwd");
+    define(library, "_norm_fwd(Tensor x, Tensor weight, Tensor? residual, Tensor? bias, float eps, "
+                    "bool zero_centered, str kind, bool? enable_pdl) -> (Tensor? y, Tensor? sum)");
+    implement_adapted<norm_fwd, norm_fwd_meta>(library, "_norm_fwd");
+    implement_autograd<adapted<norm_fwd_autograd>>(library, "_norm_fwd");
+    define(library, "_norm_bwd(Tensor dy, Tensor? dsum, Tensor s, Tensor weight, float eps, "
+                    "bool zero_centered, bool subtract_mean, bool[3] wanted, int? bias_dtype) "
+                    "-> (Tensor? dx, Tensor? dweight, Tensor? dresidual, Tensor? dbias)");
+    implement_adapted<norm_bwd, norm_bwd_meta>(library, "_norm_bwd");
     refuse_double_backward(library, "_norm_bwd");
 
     define(library,
@@ -282,8 +282,8 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define(library,
            "_dual_rmsnorm_bwd(Tensor dy1, Tensor dy2, Tensor x1, Tensor weight1, Tensor x2, "
            "Tensor weight2, float eps1, float eps2, bool[4] wanted) "
-           "-> (Tensor dx1, Tensor dweight1, Tensor dx2, Tensor dweight2)");
-    implement<dual_bwd, dual_bwd_meta>(library, "_dual_rmsnorm_bwd");
+           "-> (Tensor? dx1, Tensor? dweight1, Tensor? dx2, Tensor? dweight2)");
+    implement_adapted<dual_bwd, dual_bwd_meta>(library, "_dual_rmsnorm_bwd");
     refuse_double_backward(library, "_dual_rmsnorm_bwd");
 }
 

@@ -88,14 +88,14 @@ Tensor run_dequantizer(const Tensor &y, const Tensor &data, const Tensor &scale,
     return y;
 }
 
-Tensor dequantize_fp8(const Tensor &data, const Tensor &scale, std::string_view recipe,
-                      OptionalDtype dtype) {
+Tensor widen_fp8(const Tensor &data, const Tensor &scale, std::string_view recipe,
+                 at::ScalarType dtype) {
     const Tensor y = dequantize_fp8_meta(data, scale, recipe, dtype);
     return run_dequantizer(y, data, scale, fp8_format_of("data", data.scalar_type()),
                            scaling_named(recipe));
 }
 
-Tensor dequantize_mxfp4(const Tensor &data, const Tensor &scale, OptionalDtype dtype) {
+Tensor widen_mxfp4(const Tensor &data, const Tensor &scale, at::ScalarType dtype) {
     return run_dequantizer(dequantize_mxfp4_meta(data, scale, dtype), data, scale, TFAN_E2M1,
                            TFAN_PER_BLOCK);
 }
@@ -121,9 +121,9 @@ std::vector<Tensor> quantize_fp8(const Tensor &x, std::string_view recipe, Optio
     check_fp8_rank("x", x, scaling_named(recipe));
     if (with_transpose) check_matrix("x", x, "for with_transpose");
     const std::array<int64_t, 2> unpadded{1, 1};
-    return public_results(
-        x, dispatch_quantize_fp8(as_matrix(x), recipe, dtype.value_or(fp8_dtype(x, false)),
-                                 unpadded, with_transpose ? unpadded : at::IntArrayRef(), false));
+    return public_results(x, dispatch_quantize_fp8(as_matrix(x), recipe,
+                                                   dtype.value_or(fp8_dtype(x, false)), unpadded,
+                                                   with_transpose ? unpadded : LEFT_OUT, false));
 }
 
 std::vector<Tensor> quantize_mxfp4(const Tensor &x, bool tiles, std::string_view scale_rule,
@@ -137,39 +137,54 @@ std::vector<Tensor> quantize_mxfp4(const Tensor &x, bool tiles, std::string_view
                       "hadamard_transpose is True; it needs with_transpose=True");
     const std::array<int64_t, 2> whole_blocks{1, MXFP4_BLOCK};
     const OptionalTensor seed = if_defined(stochastic_rounding ? draw_rounding_seed(x) : Tensor());
-    return public_results(
-        x, dispatch_quantize_mxfp4(as_matrix(x), whole_blocks,
-                                   with_transpose ? whole_blocks : at::IntArrayRef(), false, tiles,
-                                   scale_rule, hadamard, hadamard_transpose, seed));
+    return public_results(x, dispatch_quantize_mxfp4(as_matrix(x), whole_blocks,
+                                                     with_transpose ? whole_blocks : LEFT_OUT,
+                                                     false, tiles, scale_rule, hadamard,
+                                                     hadamard_transpose, seed));
+}
+
+Tensor dequantize_fp8(const Tensor &data, const Tensor &scale, std::string_view recipe,
+                      OptionalDtype dtype) {
+    return dispatch_dequantize_fp8(data, scale, recipe, dtype.value_or(at::kFloat));
+}
+
+Tensor dequantize_mxfp4(const Tensor &data, const Tensor &scale, OptionalDtype dtype) {
+    return dispatch_dequantize_mxfp4(data, scale, dtype.value_or(at::kBFloat16));
 }
 
 // Results never require a gradient, like those of a cast to integers.
 template <auto Kernel, auto Meta>
 void implement_constant(torch::Library &library, const char *name) {
-    implement<Kernel, Meta>(library, name);
+    implement_adapted<Kernel, Meta>(library, name);
     library.impl(
         name, torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
 }
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
-    define(library, "_quantize_fp8(Tensor x, str recipe, ScalarType dtype, int[] plain, "
-                    "int[] transposed, bool gemm_scales, Tensor? amax=None) -> (Tensor data, "
-                    "Tensor scale, Tensor data_t, Tensor scale_t, Tensor measured_amax)");
+    define(library, "_quantize_fp8(Tensor x, str recipe, int dtype, int[] plain, "
+                    "int[] transposed, bool gemm_scales, Tensor? amax=None) -> (Tensor? data, "
+                    "Tensor? scale, Tensor? data_t, Tensor? scale_t, Tensor? measured_amax)");
     implement_constant<quantize_fp8_copies, quantize_fp8_meta>(library, "_quantize_fp8");
 
     define(library,
            "_quantize_mxfp4(Tensor x, int[] plain, int[] transposed, bool gemm_scales, "
            "bool tiles, str scale_rule, bool hadamard, bool hadamard_t, Tensor? seed=None) "
-           "-> (Tensor data, Tensor scale, Tensor data_t, Tensor scale_t)");
+           "-> (Tensor? data, Tensor? scale, Tensor? data_t, Tensor? scale_t)");
     implement_constant<quantize_mxfp4_copies, quantize_mxfp4_meta>(library, "_quantize_mxfp4");
+
+    define(library, "_dequantize_fp8(Tensor data, Tensor scale, str recipe, int dtype) -> Tensor");
+    implement_constant<widen_fp8, dequantize_fp8_meta>(library, "_dequantize_fp8");
+
+    define(library, "_dequantize_mxfp4(Tensor data, Tensor scale, int dtype) -> Tensor");
+    implement_constant<widen_mxfp4, dequantize_mxfp4_meta>(library, "_dequantize_mxfp4");
 
     define(library, "dequantize_fp8(Tensor data, Tensor scale, str recipe='tensorwise', *, "
                     "ScalarType? dtype=None) -> Tensor");
-    implement_constant<dequantize_fp8, dequantize_fp8_meta>(library, "dequantize_fp8");
+    library.impl("dequantize_fp8", TORCH_FN(dequantize_fp8));
 
     define(library,
            "dequantize_mxfp4(Tensor data, Tensor scale, *, ScalarType? dtype=None) -> Tensor");
-    implement_constant<dequantize_mxfp4, dequantize_mxfp4_meta>(library, "dequantize_mxfp4");
+    library.impl("dequantize_mxfp4", TORCH_FN(dequantize_mxfp4));
 
     define(library, "quantize_fp8(Tensor x, str recipe='tensorwise', ScalarType? dtype=None, *, "
                     "bool with_transpose=False) -> Tensor[]");
@@ -189,8 +204,8 @@ Quantized dispatch_quantize_fp8(const Tensor &x, std::string_view recipe, at::Sc
                                 at::IntArrayRef plain, at::IntArrayRef transposed, bool gemm_scales,
                                 const OptionalTensor &amax) {
     auto [data, scale, data_t, scale_t, measured] =
-        dispatched<quantize_fp8_copies>("turbofan::_quantize_fp8")
-            .call(x, recipe, dtype, plain, transposed, gemm_scales, amax);
+        Adapted<quantize_fp8_copies>{"turbofan::_quantize_fp8"}.call(x, recipe, dtype, plain,
+                                                                     transposed, gemm_scales, amax);
     return {data, scale, data_t, scale_t, measured};
 }
 
@@ -199,8 +214,8 @@ Quantized dispatch_quantize_mxfp4(const Tensor &x, at::IntArrayRef plain,
                                   std::string_view scale_rule, bool hadamard, bool hadamard_t,
                                   const OptionalTensor &seed) {
     auto [data, scale, data_t, scale_t] =
-        dispatched<quantize_mxfp4_copies>("turbofan::_quantize_mxfp4")
-            .call(x, plain, transposed, gemm_scales, tiles, scale_rule, hadamard, hadamard_t, seed);
+        Adapted<quantize_mxfp4_copies>{"turbofan::_quantize_mxfp4"}.call(
+            x, plain, transposed, gemm_scales, tiles, scale_rule, hadamard, hadamard_t, seed);
     return {data, scale, data_t, scale_t, {}};
 }
 
@@ -210,11 +225,11 @@ Tensor draw_rounding_seed(const Tensor &x) {
 
 Tensor dispatch_dequantize_fp8(const Tensor &data, const Tensor &scale, std::string_view recipe,
                                at::ScalarType dtype) {
-    return dispatched<dequantize_fp8>("turbofan::dequantize_fp8").call(data, scale, recipe, dtype);
+    return Adapted<widen_fp8>{"turbofan::_dequantize_fp8"}.call(data, scale, recipe, dtype);
 }
 
 Tensor dispatch_dequantize_mxfp4(const Tensor &data, const Tensor &scale, at::ScalarType dtype) {
-    return dispatched<dequantize_mxfp4>("turbofan::dequantize_mxfp4").call(data, scale, dtype);
+    return Adapted<widen_mxfp4>{"turbofan::_dequantize_mxfp4"}.call(data, scale, dtype);
 }
 
 } // namespace turbofan

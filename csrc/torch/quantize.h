@@ -1,8 +1,8 @@
 // The quantisers' operators, for other operators to call. None is differentiable.
 //
-// x is [rows, cols]. `plain` and `transposed` each ask for one copy: {} leaves it out, and {a, b}
-// pads that copy's rows to a multiple of a and its columns to a multiple of b. turbofan.h has the
-// rest, under the same names.
+// x is [rows, cols]. `plain` and `transposed` each ask for one copy: {} or {0, 0} leaves it out,
+// and {a, b} pads that copy's rows to a multiple of a and its columns to a multiple of b.
+// turbofan.h has the rest, under the same names.
 #pragma once
 
 #include "glue.h"

@@ -64,12 +64,19 @@ inline c10::SymDimVector fp8_scale_shape(tfan_scaling scaling, c10::SymIntArrayR
     return shape;
 }
 
+// For calls that a graph can hold, since AOTInductor turns an empty list into None.
+constexpr std::array<int64_t, 2> LEFT_OUT{0, 0};
+
+inline bool is_left_out(at::IntArrayRef multiples) {
+    return multiples.empty() || multiples.equals(LEFT_OUT);
+}
+
 using CopyShape = std::array<c10::SymInt, 2>;
 
 inline CopyShape padded_shape(const Tensor &x, at::IntArrayRef multiples, bool transposed) {
     TORCH_CHECK_VALUE(multiples.size() == 2 && multiples[0] > 0 && multiples[1] > 0,
                       transposed ? "transposed" : "plain", " is ", multiples,
-                      "; it must be empty, or two positive multiples");
+                      "; it must be two positive multiples, or empty or [0, 0] for no copy");
     return {block_count(x.sym_size(transposed ? 1 : 0), multiples[0]) * multiples[0],
             block_count(x.sym_size(transposed ? 0 : 1), multiples[1]) * multiples[1]};
 }
@@ -87,7 +94,7 @@ inline Fp8Results quantize_fp8_meta(const Tensor &x, std::string_view recipe, at
 
     const at::TensorOptions floats = x.options().dtype(at::kFloat);
     const auto allocate = [&](at::IntArrayRef multiples, bool is_transposed) {
-        if (multiples.empty()) return std::pair<Tensor, Tensor>();
+        if (is_left_out(multiples)) return std::pair<Tensor, Tensor>();
         const CopyShape shape = padded_shape(x, multiples, is_transposed);
         c10::SymDimVector scales = fp8_scale_shape(scaling, shape);
         if (gemm_scales && scaling == TFAN_PER_TILE) scales[1] = block_count(scales[1], 4) * 4;
@@ -111,13 +118,13 @@ inline Mxfp4Results quantize_mxfp4_meta(const Tensor &x, at::IntArrayRef plain,
     scale_rule_named(scale_rule);
     TORCH_CHECK_VALUE(!tiles || !(hadamard || hadamard_t),
                       "tiles is True with a Hadamard transform; only 1 x 32 blocks have one");
-    TORCH_CHECK_VALUE(!(hadamard && plain.empty()) && !(hadamard_t && transposed.empty()),
+    TORCH_CHECK_VALUE(!(hadamard && is_left_out(plain)) && !(hadamard_t && is_left_out(transposed)),
                       "a Hadamard transform is asked for a copy that is left out");
     if (seed) check_scalar("seed", *seed, at::kLong, x);
 
     const at::TensorOptions bytes = x.options().dtype(at::kByte);
     const auto allocate = [&](at::IntArrayRef multiples, bool is_transposed) {
-        if (multiples.empty()) return std::pair<Tensor, Tensor>();
+        if (is_left_out(multiples)) return std::pair<Tensor, Tensor>();
         const auto [rows, cols] = padded_shape(x, multiples, is_transposed);
         TORCH_CHECK_VALUE(gemm_scales ? multiples[0] % 128 == 0 && multiples[1] % 128 == 0
                                       : multiples[1] % MXFP4_BLOCK == 0,
@@ -144,7 +151,7 @@ inline void check_fp8_rank(const char *name, const Tensor &t, tfan_scaling scali
 }
 
 inline Tensor dequantize_fp8_meta(const Tensor &data, const Tensor &scale, std::string_view recipe,
-                                  OptionalDtype dtype) {
+                                  at::ScalarType dtype) {
     check_on_device("data", data, "data", data);
     fp8_format_of("data", data.scalar_type());
     check_on_device("scale", scale, "data", data);
@@ -154,7 +161,7 @@ inline Tensor dequantize_fp8_meta(const Tensor &data, const Tensor &scale, std::
     check_fp8_rank("data", data, scaling);
     check_shape("scale", scale, fp8_scale_shape(scaling, data.sym_sizes()),
                 "for this data and recipe");
-    return empty_dequantized(data.sym_sizes(), data, dtype.value_or(at::kFloat));
+    return empty_dequantized(data.sym_sizes(), data, dtype);
 }
 
 inline void check_bytes(const char *name, const Tensor &t, at::ScalarType alias,
@@ -165,7 +172,7 @@ inline void check_bytes(const char *name, const Tensor &t, at::ScalarType alias,
                      dtype_name(alias));
 }
 
-inline Tensor dequantize_mxfp4_meta(const Tensor &data, const Tensor &scale, OptionalDtype dtype) {
+inline Tensor dequantize_mxfp4_meta(const Tensor &data, const Tensor &scale, at::ScalarType dtype) {
     check_bytes("data", data, at::kFloat4_e2m1fn_x2, data);
     check_bytes("scale", scale, at::kFloat8_e8m0fnu, data);
     check_has_rows("data", data);
@@ -177,7 +184,7 @@ inline Tensor dequantize_mxfp4_meta(const Tensor &data, const Tensor &scale, Opt
     shape.back() = bytes / (MXFP4_BLOCK / 2);
     check_shape("scale", scale, shape, "one for each 16 bytes of data");
     shape.back() = bytes * 2;
-    return empty_dequantized(shape, data, dtype.value_or(at::kBFloat16));
+    return empty_dequantized(shape, data, dtype);
 }
 
 } // namespace turbofan

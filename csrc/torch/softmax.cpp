@@ -60,22 +60,22 @@ Tensor causal_softmax_of_slice(const Tensor &x, c10::SymInt later_rows, double s
                   : run_softmax(x, scale, mask, bias, true, later_rows.expect_int());
 }
 
-// A dtype asks for dlogits.
+// `wanted` is for dx and dlogits.
 std::tuple<Tensor, Tensor> softmax_bwd_meta(const Tensor &dy, const Tensor &y, double,
-                                            bool wants_dx,
-                                            std::optional<at::ScalarType> dlogits_dtype) {
+                                            std::array<bool, 2> wanted,
+                                            at::ScalarType dlogits_dtype) {
     check_floating("y", y, "y", y);
     check_has_rows("y", y);
     check_same_dtype("dy", dy, "y", y);
     check_shape("dy", dy, y.sym_sizes(), "like y");
-    const Tensor dlogits = dlogits_dtype ? empty_like_shape(y, *dlogits_dtype) : Tensor();
-    if (dlogits_dtype) check_floating("dlogits", dlogits, "dlogits", dlogits);
-    return {wants_dx ? empty_like_shape(y) : Tensor(), dlogits};
+    const Tensor dlogits = wanted[1] ? empty_like_shape(y, dlogits_dtype) : Tensor();
+    if (wanted[1]) check_floating("dlogits", dlogits, "dlogits", dlogits);
+    return {wanted[0] ? empty_like_shape(y) : Tensor(), dlogits};
 }
 
 std::tuple<Tensor, Tensor> softmax_bwd(const Tensor &dy, const Tensor &y, double scale,
-                                       bool wants_dx, std::optional<at::ScalarType> dlogits_dtype) {
-    auto [dx, dlogits] = softmax_bwd_meta(dy, y, scale, wants_dx, dlogits_dtype);
+                                       std::array<bool, 2> wanted, at::ScalarType dlogits_dtype) {
+    auto [dx, dlogits] = softmax_bwd_meta(dy, y, scale, wanted, dlogits_dtype);
     const Call call(y);
     Tensor result = y, gradient = dy;
     const RowLayout layout{&result, &gradient, &dx, &dlogits};
@@ -106,12 +106,10 @@ struct Softmax : torch::autograd::Function<Softmax> {
     static variable_list backward(AutogradContext *ctx, const variable_list &grads) {
         const bool wants_dbias =
             ctx->saved_data.count("dlogits_dtype") != 0 && ctx->needs_input_grad(1);
-        auto [dx, dlogits] =
-            dispatched<softmax_bwd>("turbofan::_softmax_bwd")
-                .call(grads[0], ctx->get_saved_variables()[0], ctx->saved_data["scale"].toDouble(),
-                      ctx->needs_input_grad(0),
-                      wants_dbias ? std::optional(ctx->saved_data["dlogits_dtype"].toScalarType())
-                                  : std::nullopt);
+        auto [dx, dlogits] = Adapted<softmax_bwd>{"turbofan::_softmax_bwd"}.call(
+            grads[0], ctx->get_saved_variables()[0], ctx->saved_data["scale"].toDouble(),
+            {ctx->needs_input_grad(0), wants_dbias},
+            wants_dbias ? ctx->saved_data["dlogits_dtype"].toScalarType() : at::kFloat);
         return {dx, dlogits, {}, {}, {}};
     }
 };
@@ -136,9 +134,9 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     implement<causal_softmax_of_slice<false>, causal_softmax_of_slice<true>>(library, slice);
     refuse_double_backward(library, slice);
 
-    define(library, "_softmax_bwd(Tensor dy, Tensor y, float scale, bool wants_dx, "
-                    "ScalarType? dlogits_dtype) -> (Tensor dx, Tensor dlogits)");
-    implement<softmax_bwd, softmax_bwd_meta>(library, "_softmax_bwd");
+    define(library, "_softmax_bwd(Tensor dy, Tensor y, float scale, bool[2] wanted, "
+                    "int dlogits_dtype) -> (Tensor? dx, Tensor? dlogits)");
+    implement_adapted<softmax_bwd, softmax_bwd_meta>(library, "_softmax_bwd");
     refuse_double_backward(library, "_softmax_bwd");
 }
 

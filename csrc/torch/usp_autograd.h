@@ -116,18 +116,19 @@ inline Results attend_over_ranks(const Operands &x, const Settings &s, Grid g, b
 
 inline void define_usp_helpers(torch::Library &library) {
     define(library, c10::str("_usp_fwd(", FLAT_ARGUMENTS, ", ", FLAT_GRID,
-                             ", bool wants_lse) -> (Tensor out, Tensor lse, Tensor held_q, "
-                             "Tensor held_k, Tensor held_v, Tensor held_out, Tensor held_lse)")
+                             ", bool wants_lse) -> (Tensor? out, Tensor? lse, Tensor? held_q, "
+                             "Tensor? held_k, Tensor? held_v, Tensor? held_out, Tensor? held_lse)")
                         .c_str());
     implement<flat_usp_kernel<usp_fwd>, flat_usp_kernel<usp_fwd_meta>>(library, "_usp_fwd");
     implement_autograd<flat_usp_kernel<usp_fwd_autograd>>(library, "_usp_fwd");
     Autocast<FlatGrid<dispatch_usp_fwd>::call>::implement(library, "_usp_fwd");
 
-    define(library, c10::str("_usp_bwd(", FLAT_ARGUMENTS, ", ", FLAT_GRID,
-                             ", Tensor out, Tensor lse, Tensor dout, Tensor? dlse, bool[5] wanted, "
-                             "SymInt kv_heads, int[] orders) "
-                             "-> (Tensor dq, Tensor dk, Tensor dv, Tensor dbias, Tensor dsink)")
-                        .c_str());
+    define(library,
+           c10::str("_usp_bwd(", FLAT_ARGUMENTS, ", ", FLAT_GRID,
+                    ", Tensor out, Tensor lse, Tensor dout, Tensor? dlse, bool[5] wanted, "
+                    "SymInt kv_heads, int[] orders) "
+                    "-> (Tensor? dq, Tensor? dk, Tensor? dv, Tensor? dbias, Tensor? dsink)")
+               .c_str());
     implement<flat_usp_kernel<usp_bwd>, flat_usp_kernel<usp_bwd_meta>>(library, "_usp_bwd");
     refuse_double_backward(library, "_usp_bwd");
 }
