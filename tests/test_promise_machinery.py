@@ -11,8 +11,21 @@ from torch.utils.checkpoint import checkpoint
 
 import turbofan
 from attention_cases import BF16, FP16, FP32, Maker, on_gpu
-from operator_calls import Promise, assert_same, comparable, leaves_of, run, tensors_of, with_tensors
+from linear_reference import FP8, MXFP4
+from operator_calls import (
+    Promise,
+    assert_same,
+    comparable,
+    copy_of,
+    leaves_of,
+    run,
+    tensors_of,
+    waves,
+    with_tensors,
+)
+from operator_table import TABLE
 from promises import promise
+from reference import as_tuple
 from watcher import Watcher
 
 SIZES = 3, 67
@@ -21,6 +34,10 @@ SIZES = 3, 67
 def seeded(seed, *arguments, **options):
     torch.manual_seed(seed)
     return run(*arguments, **options)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(with_tensors(comparable, actual), with_tensors(comparable, expected))
 
 
 def assert_passes_opcheck(*call):
@@ -106,8 +123,123 @@ def test_compiles_once_for_all_sizes(op, make):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             actual = run(op, given, compiled)
         middle = exchanges(given)
-        torch.testing.assert_close(with_tensors(comparable, actual), with_tensors(comparable, run(op, given)))
+        assert_close(actual, run(op, given))
         assert exchanges(given) - middle == middle - start
+
+
+def at_budget(budget, function):
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    return torch._functorch.config.patch(activation_memory_budget=budget)(compiled)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@promise(Promise.COMPILE, most_ranks=2, only=lambda op: op.random or op.writes or op.ranks > 1)
+def test_a_memory_budget_repeats_no_draw_write_or_exchange(op, make):
+    """The gradient of `gain` needs every result, and every input, which a compiler may then take as a reason
+    to call the operator again. aot_eager draws what eager draws."""
+    given = op.arguments(make, 2, 18) | op.random | {"gain": make.normal(1, dtype=FP32)}
+    name, writes = op.name, op.writes
+    trained = (*op.trains, "gain")
+
+    def block(gain, **arguments):
+        results = getattr(turbofan, name)(**arguments)
+        results = [arguments[target] for target in writes] if results is None else as_tuple(results)
+        used = [t for t in (*results, *arguments.values()) if isinstance(t, torch.Tensor)]
+        return tuple(gain * t.float() for t in used)
+
+    def step(function):
+        start = exchanges(given)
+        found = seeded(1, op, given, function, trained)
+        return found | {"next draw": torch.rand(4, device=make.device)}, exchanges(given) - start
+
+    expected, count = step(block)
+    for budget in (1.0, 0.5, 0.0):
+        actual, compiled_count = step(at_budget(budget, block))
+        torch.testing.assert_close(actual, expected)
+        assert compiled_count == count
+
+
+# ---- Inductor's C++ wrappers. Compiling one is slow, so one graph holds every call.
+
+QUICK = {"aot_inductor.compile_wrapper_opt_level": "O0"}
+
+
+def variants(op, make, given):
+    """Options that change which results a private operator has, or the kinds of its arguments."""
+    yield {}
+    if optional := op.optional(make, given):
+        yield optional
+    if op.ranks == 1 and "k" in given and "cu_seqlens_q" not in given:
+        yield {"return_attn_probs": True, "softmax_scale": 0.2, "backend": "unfused"}
+    if "enable_pdl" in op.parameters:
+        yield {"enable_pdl": False}
+    yield from (recipe.options for recipe in {"fp8_linear": FP8, "mxfp4_linear": MXFP4}.get(op.name, []))
+    if op.name == "quantize_fp8":
+        for recipe in ("tensorwise", "rowwise", "blockwise", "blockwise_2d"):
+            yield {"recipe": recipe, "with_transpose": False, "dtype": torch.float8_e5m2}
+    if op.name == "quantize_mxfp4":
+        yield {"tiles": True, "hadamard": False, "with_transpose": True}
+
+
+class EveryCall(torch.nn.Module):
+    """Takes the tensors of each call, and gives its results."""
+
+    def __init__(self, make, trains):
+        super().__init__()
+        self.calls, self.inputs = [], []
+        for op in (op for op in TABLE if Promise.COMPILE not in op.exempt and op.ranks <= 2):
+            typical = op.arguments(make, 2, 18)
+            more = [] if trains or "block_quant_fp8" not in op.parameters else [{"block_quant_fp8": True}]
+            more += [
+                {name: torch.zeros_like(typical["x"])}
+                for name in {"out"} & op.parameters.keys()
+                if not trains
+            ]
+            for options in [*variants(op, make, typical), *more]:
+                given = leaves_of(op, with_tensors(copy_of, typical | options), None if trains else ())
+                fixed = {name: value for name, value in given.items() if name not in tensors_of(given)}
+                self.calls.append((op.name, fixed, (*op.writes, *given.keys() & {"out"})))
+                self.inputs.append(tensors_of(given))
+
+    def forward(self, inputs):
+        found = {}
+        for number, (name, fixed, writes) in enumerate(self.calls):
+            given = inputs[number] | {target: inputs[number][target].clone() for target in writes}
+            results = getattr(turbofan, name)(**given, **fixed)
+            results = [given[target] for target in writes] if results is None else as_tuple(results)
+            found |= {f"{number}: {name}[{i}]": t for i, t in enumerate(results) if t is not None}
+        return found
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_aot_inductor(make, tmp_path):
+    model = EveryCall(make, trains=False)
+    exported = torch.export.export(model, (model.inputs,))
+    path = str(tmp_path / "model.pt2")
+    torch._inductor.aoti_compile_and_package(exported, package_path=path, inductor_configs=dict(QUICK))
+    inputs = EveryCall(make, trains=False).inputs
+    assert_close(torch._inductor.aoti_load_package(path)(inputs), model(inputs))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_cpp_wrapper(make):
+    model = EveryCall(make, trains=True)
+    leaves = {
+        f"{number}: {name}": t
+        for number, given in enumerate(model.inputs)
+        for name, t in given.items()
+        if t.requires_grad
+    }
+
+    def step(function):
+        results = function(model.inputs)
+        used = [t for t in results.values() if t.requires_grad]
+        gradients = torch.autograd.grad(used, [*leaves.values()], [*map(waves, used)])
+        return results | dict(zip(leaves, gradients, strict=True))
+
+    compiled = torch.compile(model, fullgraph=True, options=QUICK | {"cpp_wrapper": True})
+    assert_close(step(compiled), step(model))
 
 
 # ---- Modes

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+import torch._inductor.config
 
 from .. import _binding
 from ._checks import wrong_type
@@ -12,6 +13,12 @@ from ._checks import wrong_type
 Result = TypeVar("Result")
 
 library = _binding.load()
+
+# A cached graph holds the private operators and the backward, but its key names only the public ones.
+# torch adds these values to every key, so no graph outlives the binding that it was traced with.
+torch._inductor.config.unsafe_marked_cacheable_functions |= {
+    "turbofan": _binding.binding_name(_binding.NATIVE)
+}
 
 _SCHEMA_TYPES = {
     "Tensor": "a tensor",

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ._dispatch import call, operator
+from ._recomputation import run_once
 
 _fp8_linear: Callable[..., Tensor] = operator("fp8_linear")
 _mxfp4_linear: Callable[..., Tensor] = operator("mxfp4_linear")
+run_once(operator("_amaxes_in_force"), unless_checkpointed=False)  # its history moves on before the backward
 
 
 def fp8_linear(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ._dispatch import operator
+from ._recomputation import run_once
 
 _yet_to_order: list[Any] = []
 
@@ -36,8 +37,12 @@ def keep_order_if_compiling() -> None:
 
 
 def communicating_operator(name: str) -> Callable[..., Any]:
-    """An operator that compilers must run even if its results are empty or unused, or other ranks hang."""
+    """An operator that compilers must run even if its results are empty or unused, or other ranks hang.
+
+    Nor may they repeat it to save memory, since each rank decides that alone.
+    """
     op = operator(name)
+    run_once(op, unless_checkpointed=True)
     if name.startswith("_"):  # the public ones are taken apart into these
         _yet_to_order.append(op)
     return torch.fx.node.has_side_effect(op)
