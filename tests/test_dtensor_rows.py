@@ -152,9 +152,16 @@ def serving_module(device):
     for function in (module, torch.compile(module, backend="aot_eager", fullgraph=True)):
         x, residual = (spread(t, "01", mesh) for t in wholes)
         with torch.no_grad():
-            function(x, residual)
+            function(x, residual, inplace=True)
         assert_same("x", x, expected[0])
         assert_same("residual", residual, expected[1])
+    fused = turbofan.nn.FusedRMSNorm(module, module)
+    for function in (fused, torch.compile(fused, backend="aot_eager", fullgraph=True)):
+        inputs = [spread(t, "01", mesh) for t in wholes]
+        with torch.no_grad():
+            function(*inputs)
+        for written, whole in zip(inputs, wholes, strict=True):
+            assert_same("input", written, turbofan.rmsnorm(whole, torch.ones_like(whole[0, 0])))
 
 
 def test_a_module_overwrites_its_inputs_when_serving(ranks, device):

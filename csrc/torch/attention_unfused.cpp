@@ -65,10 +65,10 @@ Tensor softmax(const Tensor &scores, const Tensor &visible) {
 }
 
 Tensor softmax_gradient(const Tensor &dweights, const Tensor &weights) {
-    static const auto op = operator_named<std::tuple<Tensor, Tensor>(
-        const Tensor &, const Tensor &, double, bool, std::optional<at::ScalarType>)>(
+    static const auto op = operator_named<std::tuple<OptionalTensor, OptionalTensor>(
+        const Tensor &, const Tensor &, double, std::array<bool, 2>, int64_t)>(
         "turbofan::_softmax_bwd");
-    return std::get<0>(op.call(dweights, weights, 1, true, {}));
+    return std::get<0>(op.call(dweights, weights, 1, {true, false}, 0)).value_or(Tensor());
 }
 
 // What both passes start from.

@@ -27,7 +27,7 @@ OptionalDtype fp8_if(bool quantizes, const Tensor &x) {
 
 // ---- All-reduce and reduce-scatter
 
-const auto &reduce_fwd_op() { return dispatched<reduce_fwd>("turbofan::_reduce_norm_fwd"); }
+constexpr Adapted<reduce_fwd> reduce_fwd_op{"turbofan::_reduce_norm_fwd"};
 
 struct ReduceNorm : torch::autograd::Function<ReduceNorm> {
     static variable_list forward(AutogradContext *ctx, const Tensor &x, const Tensor &weight,
@@ -37,8 +37,8 @@ struct ReduceNorm : torch::autograd::Function<ReduceNorm> {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
         const auto &[name, rank, world_size] = group;
         auto [y, sum, scale, own_y] =
-            reduce_fwd_op().call(x, weight, residual, add_in, name, rank, world_size, reduction,
-                                 options.eps, options.zero_centered, wants_own_y, {});
+            reduce_fwd_op.call(x, weight, residual, add_in, name, rank, world_size, reduction,
+                               options.eps, options.zero_centered, wants_own_y, {});
         ctx->save_for_backward({sum, weight});
         ctx->saved_data["group"] = group;
         ctx->saved_data["options"] = std::tuple{reduction, options.eps, options.zero_centered,
@@ -69,12 +69,10 @@ struct ReduceNorm : torch::autograd::Function<ReduceNorm> {
         const bool wants_dadd_in = has_add_in && ctx->needs_input_grad(has_residual ? 3 : 2);
         const bool dx_serves =
             wants_dx && reduction == TFAN_ALL_REDUCE && s.scalar_type() == dy.scalar_type();
-        auto [dx, dweight, ds] =
-            dispatched<reduce_bwd>("turbofan::_reduce_norm_bwd")
-                .call(dy, if_defined(grads[1]), if_defined(own_dy), s, saved[1], tokens, name, rank,
-                      world_size, reduction, eps, zero_centered,
-                      {wants_dx, ctx->needs_input_grad(1),
-                       (wants_dresidual || wants_dadd_in) && !dx_serves});
+        auto [dx, dweight, ds] = Adapted<reduce_bwd>{"turbofan::_reduce_norm_bwd"}.call(
+            dy, if_defined(grads[1]), if_defined(own_dy), s, saved[1], tokens, name, rank,
+            world_size, reduction, eps, zero_centered,
+            {wants_dx, ctx->needs_input_grad(1), (wants_dresidual || wants_dadd_in) && !dx_serves});
         variable_list results{dx, dweight, {}, {}, {}, {}, {}, {}};
         if (wants_dresidual) results[2] = dx_serves ? dx : ds;
         if (wants_dadd_in) results[3] = ds.to(dy.scalar_type());
@@ -95,8 +93,8 @@ FourTensors reduce_fwd_autograd(const Tensor &x, const Tensor &weight,
         return {results[0], results[1], Tensor(), wants_own_y ? results[2] : Tensor()};
     }
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return reduce_fwd_op().call(x, weight, residual, add_in, group_name, rank, world_size,
-                                reduction, eps, zero_centered, wants_own_y, fp8);
+    return reduce_fwd_op.call(x, weight, residual, add_in, group_name, rank, world_size, reduction,
+                              eps, zero_centered, wants_own_y, fp8);
 }
 
 std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor>
@@ -105,9 +103,9 @@ allreduce_residual_rmsnorm(const Tensor &x, const OptionalTensor &residual, cons
                            double eps, bool zero_centered, bool block_quant_fp8,
                            bool residual_reduce_scattered, bool has_partial_norm_out) {
     auto [y, sum, scale, own_y] =
-        reduce_fwd_op().call(x, weight, residual, {}, group_name, rank, world_size,
-                             residual_reduce_scattered ? TFAN_SCATTERED_RESIDUAL : TFAN_ALL_REDUCE,
-                             eps, zero_centered, has_partial_norm_out, fp8_if(block_quant_fp8, x));
+        reduce_fwd_op.call(x, weight, residual, {}, group_name, rank, world_size,
+                           residual_reduce_scattered ? TFAN_SCATTERED_RESIDUAL : TFAN_ALL_REDUCE,
+                           eps, zero_centered, has_partial_norm_out, fp8_if(block_quant_fp8, x));
     return {y, if_defined(residual ? sum : Tensor()), if_defined(scale), if_defined(own_y)};
 }
 
@@ -116,7 +114,7 @@ reducescatter_residual_rmsnorm(const Tensor &x, const OptionalTensor &residual,
                                const Tensor &weight, std::string_view group_name, int64_t rank,
                                int64_t world_size, double eps, bool zero_centered,
                                bool block_quant_fp8, const OptionalTensor &add_in) {
-    auto [y, sum, scale, own_y] = reduce_fwd_op().call(
+    auto [y, sum, scale, own_y] = reduce_fwd_op.call(
         x, weight, residual, add_in, group_name, rank, world_size, TFAN_REDUCE_SCATTER, eps,
         zero_centered, false, fp8_if(block_quant_fp8, x));
     return {y, if_defined(residual ? sum : Tensor()), if_defined(scale)};
@@ -124,7 +122,7 @@ reducescatter_residual_rmsnorm(const Tensor &x, const OptionalTensor &residual,
 
 // ---- All-gather
 
-const auto &gather_fwd_op() { return dispatched<gather_fwd>("turbofan::_gather_norm_fwd"); }
+constexpr Adapted<gather_fwd> gather_fwd_op{"turbofan::_gather_norm_fwd"};
 
 struct GatherNorm : torch::autograd::Function<GatherNorm> {
     static variable_list forward(AutogradContext *ctx, const Tensor &qkv, const Tensor &weight_q,
@@ -132,7 +130,7 @@ struct GatherNorm : torch::autograd::Function<GatherNorm> {
                                  const NamedGroup &group, double eps_q, double eps_kv) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
         const auto &[name, rank, world_size] = group;
-        auto [gathered, q, scale, raw_kv] = gather_fwd_op().call(
+        auto [gathered, q, scale, raw_kv] = gather_fwd_op.call(
             qkv, weight_q, weight_kv, tokens, name, rank, world_size, eps_q, eps_kv, true, {});
         ctx->save_for_backward({gathered, raw_kv, weight_q, weight_kv});
         ctx->saved_data["group"] = group;
@@ -150,12 +148,11 @@ struct GatherNorm : torch::autograd::Function<GatherNorm> {
         const c10::SymInt tokens = gathered.sym_size(0);
         variable_list results(7);
         std::tie(results[0], results[1], results[2]) =
-            dispatched<gather_bwd>("turbofan::_gather_norm_bwd")
-                .call(
-                    or_zeros(grads[0], tokens, gathered.sym_size(1), gathered.options()),
-                    or_zeros(grads[1], tokens, saved[2].sym_size(0), gathered.options()), gathered,
-                    saved[1], saved[2], saved[3], name, rank, world_size, eps[0], eps[1],
-                    {ctx->needs_input_grad(0), ctx->needs_input_grad(1), ctx->needs_input_grad(2)});
+            Adapted<gather_bwd>{"turbofan::_gather_norm_bwd"}.call(
+                or_zeros(grads[0], tokens, gathered.sym_size(1), gathered.options()),
+                or_zeros(grads[1], tokens, saved[2].sym_size(0), gathered.options()), gathered,
+                saved[1], saved[2], saved[3], name, rank, world_size, eps[0], eps[1],
+                {ctx->needs_input_grad(0), ctx->needs_input_grad(1), ctx->needs_input_grad(2)});
         return results;
     }
 };
@@ -172,8 +169,8 @@ FourTensors gather_fwd_autograd(const Tensor &qkv, const Tensor &weight_q, const
         return {results[0], results[1], Tensor(), keeps_raw_kv ? results[2] : Tensor()};
     }
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return gather_fwd_op().call(qkv, weight_q, weight_kv, std::move(tokens), group_name, rank,
-                                world_size, eps_q, eps_kv, keeps_raw_kv, fp8);
+    return gather_fwd_op.call(qkv, weight_q, weight_kv, std::move(tokens), group_name, rank,
+                              world_size, eps_q, eps_kv, keeps_raw_kv, fp8);
 }
 
 std::tuple<Tensor, Tensor, Tensor, OptionalTensor>
@@ -181,8 +178,8 @@ allgather_dual_rmsnorm(const Tensor &qkv, c10::SymInt tokens, const Tensor &weig
                        const Tensor &weight_kv, std::string_view group_name, int64_t rank,
                        int64_t world_size, double eps_q, double eps_kv, bool block_quant_fp8) {
     auto [gathered, q, scale, raw_kv] =
-        gather_fwd_op().call(qkv, weight_q, weight_kv, std::move(tokens), group_name, rank,
-                             world_size, eps_q, eps_kv, false, fp8_if(block_quant_fp8, qkv));
+        gather_fwd_op.call(qkv, weight_q, weight_kv, std::move(tokens), group_name, rank,
+                           world_size, eps_q, eps_kv, false, fp8_if(block_quant_fp8, qkv));
     return {gathered, q, gathered.narrow_symint(1, weight_q.sym_size(0), weight_kv.sym_size(0)),
             if_defined(scale)};
 }
@@ -209,28 +206,29 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
         library,
         "_reduce_norm_fwd(Tensor x, Tensor weight, Tensor? residual, Tensor? add_in, "
         "str group_name, int rank, int world_size, int reduction, float eps, bool zero_centered, "
-        "bool wants_own_y, ScalarType? fp8) -> (Tensor y, Tensor sum, Tensor scale, Tensor own_y)");
-    implement<reduce_fwd, reduce_fwd_meta>(library, "_reduce_norm_fwd");
-    implement_autograd<reduce_fwd_autograd>(library, "_reduce_norm_fwd");
+        "bool wants_own_y, int? fp8) -> (Tensor? y, Tensor? sum, Tensor? scale, Tensor? "
+        "own_y)");
+    implement_adapted<reduce_fwd, reduce_fwd_meta>(library, "_reduce_norm_fwd");
+    implement_autograd<adapted<reduce_fwd_autograd>>(library, "_reduce_norm_fwd");
     define(library,
            "_reduce_norm_bwd(Tensor dy, Tensor? dsum, Tensor? own_dy, Tensor s, Tensor weight, "
            "SymInt tokens, str group_name, int rank, int world_size, int reduction, float eps, "
-           "bool zero_centered, bool[3] wanted) -> (Tensor dx, Tensor dweight, Tensor ds)");
-    implement<reduce_bwd, reduce_bwd_meta>(library, "_reduce_norm_bwd");
+           "bool zero_centered, bool[3] wanted) -> (Tensor? dx, Tensor? dweight, Tensor? ds)");
+    implement_adapted<reduce_bwd, reduce_bwd_meta>(library, "_reduce_norm_bwd");
     refuse_double_backward(library, "_reduce_norm_bwd");
 
     define(
         library,
         "_gather_norm_fwd(Tensor qkv, Tensor weight_q, Tensor weight_kv, SymInt tokens, "
         "str group_name, int rank, int world_size, float eps_q, float eps_kv, bool keeps_raw_kv, "
-        "ScalarType? fp8) -> (Tensor gathered, Tensor q, Tensor scale, Tensor raw_kv)");
-    implement<gather_fwd, gather_fwd_meta>(library, "_gather_norm_fwd");
-    implement_autograd<gather_fwd_autograd>(library, "_gather_norm_fwd");
+        "int? fp8) -> (Tensor? gathered, Tensor? q, Tensor? scale, Tensor? raw_kv)");
+    implement_adapted<gather_fwd, gather_fwd_meta>(library, "_gather_norm_fwd");
+    implement_autograd<adapted<gather_fwd_autograd>>(library, "_gather_norm_fwd");
     define(library, "_gather_norm_bwd(Tensor dgathered, Tensor dq, Tensor gathered, Tensor raw_kv, "
                     "Tensor weight_q, Tensor weight_kv, str group_name, int rank, int world_size, "
                     "float eps_q, float eps_kv, bool[3] wanted) "
-                    "-> (Tensor dqkv, Tensor dweight_q, Tensor dweight_kv)");
-    implement<gather_bwd, gather_bwd_meta>(library, "_gather_norm_bwd");
+                    "-> (Tensor? dqkv, Tensor? dweight_q, Tensor? dweight_kv)");
+    implement_adapted<gather_bwd, gather_bwd_meta>(library, "_gather_norm_bwd");
     refuse_double_backward(library, "_gather_norm_bwd");
 
     library.def("_peer_buffer_bytes(int max_bytes) -> int", TORCH_FN(peer_buffer_bytes));

@@ -217,16 +217,16 @@ inline Tensor quantized_mm(const Tensor &a_data, const OptionalTensor &a_scale,
 
 inline Tensor multiply(const Factor &a, const Factor &b, const OptionalTensor &bias,
                        c10::SymInt rows, c10::SymInt columns, at::ScalarType dtype) {
-    return dispatched<quantized_mm>("turbofan::_quantized_mm")
-        .call(a.data, if_defined(a.scale), a.scaling, a.e5m2, b.data, if_defined(b.scale),
-              b.scaling, bias, std::move(rows), std::move(columns), dtype, std::nullopt);
+    return Adapted<quantized_mm>{"turbofan::_quantized_mm"}.call(
+        a.data, if_defined(a.scale), a.scaling, a.e5m2, b.data, if_defined(b.scale), b.scaling,
+        bias, std::move(rows), std::move(columns), dtype, std::nullopt);
 }
 
 inline void define_quantized_mm(torch::Library &library) {
     define(library, "_quantized_mm(Tensor a, Tensor? a_scale, str a_scaling, bool a_e5m2, "
                     "Tensor b, Tensor? b_scale, str b_scaling, Tensor? bias, SymInt rows, "
-                    "SymInt columns, ScalarType dtype, str? architecture=None) -> Tensor");
-    implement<quantized_mm, quantized_mm_meta>(library, "_quantized_mm");
+                    "SymInt columns, int dtype, str? architecture=None) -> Tensor");
+    implement_adapted<quantized_mm, quantized_mm_meta>(library, "_quantized_mm");
     refuse_double_backward(library, "_quantized_mm");
 }
 
