@@ -12,6 +12,7 @@ from torch import Tensor
 
 import timing
 import turbofan
+from turbofan._amax_history import LOG_BYTES
 
 Layer = Callable[[Tensor, Tensor], Tensor]
 
@@ -19,7 +20,8 @@ Layer = Callable[[Tensor, Tensor], Tensor]
 def delayed(x: Tensor, weight: Tensor, dy: Tensor) -> Layer:
     """What Megatron's layers call, with their default history, after an optimiser step."""
     history = x.new_zeros(3, 2, dtype=torch.float32)
-    options = {"quantized_wgrad": True, "main_grad": None, "most_recent": True, "margin": 0}
+    log = x.new_zeros(LOG_BYTES, dtype=torch.uint8)
+    options = {"quantized_wgrad": True, "main_grad": None, "log": log, "most_recent": True, "margin": 0}
     layer = functools.partial(
         torch.ops.turbofan._fp8_layer, recipe="tensorwise", format="hybrid", history=history, **options
     )

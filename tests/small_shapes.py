@@ -17,6 +17,7 @@ from attention_cases import BF16, FP16, TUNED_DIMS, Maker, run
 from attention_fp8_reference import attend_fp8
 from collective_cases import every_option
 from ranks import Ranks
+from turbofan._amax_history import LOG_BYTES
 from usp_cases import Grid, attend, own_problem
 
 GENERAL = "mask+bias+softcap+alibi+dropout+probs+deterministic"
@@ -72,10 +73,11 @@ def quantizers(make):
 def amax_history(make):
     for length in (1, 300):
         state, weight = torch.zeros(3, 1 + length, device=make.device), make.normal(300, 261)
+        log = torch.zeros(LOG_BYTES, dtype=torch.uint8, device=make.device)
         for _ in range(2):
-            used = torch.ops.turbofan._amaxes_in_force(weight, state, False, 0)
+            used = torch.ops.turbofan._amaxes_in_force(weight, state, log, False, 0)
             torch.ops.turbofan._quantize_and_record(
-                weight, True, False, True, state, False, 0, used, *used[:2]
+                weight, True, False, True, state, log, False, 0, used, *used[:2]
             )
 
 

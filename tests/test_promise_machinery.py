@@ -301,6 +301,12 @@ def test_double_backward_and_forward_mode_raise(op, make):
     (gradient,) = torch.autograd.grad(op(**arguments)[0].square().sum(), arguments[name], create_graph=True)
     with pytest.raises(RuntimeError, match=r"derivative for turbofan::\w+ is not implemented"):
         gradient.sum().backward()
+    # With a constant incoming gradient and named inputs, only the saved tensors lead back to those.
+    result = op(**arguments)[0]
+    score = (result * result.detach()).sum()
+    (gradient,) = torch.autograd.grad(score, arguments[name], create_graph=True)
+    with pytest.raises(RuntimeError, match=r"derivative for turbofan::\w+ is not implemented"):
+        torch.autograd.grad(score + gradient.square().sum(), arguments[name])
     with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
         op(**given | {name: torch.autograd.forward_ad.make_dual(given[name], given[name])})
 

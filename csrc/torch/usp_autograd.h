@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention_autograd.h"
+#include "second_order.h"
 #include "usp_run.h"
 
 namespace turbofan {
@@ -87,7 +88,9 @@ struct UspAttention : torch::autograd::Function<UspAttention> {
             "turbofan::_usp_bwd", x, s, g, out, lse, grads[0],
             grads.size() > 1 ? OptionalTensor(grads[1]) : std::nullopt, wanted,
             ctx->saved_data["kv_heads"].toSymInt(), ctx->saved_data["orders"].toIntVector());
-        return {dq, dk, dv, dsink, {}, {}, {}, {}, {}};
+        variable_list results{dq, dk, dv, dsink, {}, {}, {}, {}, {}};
+        refuse_second_order("turbofan::_usp_bwd", results, grads);
+        return results;
     }
 };
 
