@@ -219,6 +219,21 @@ def test_only_so_many_plans_are_attempted(monkeypatch):
     assert not calls
 
 
+def attend_without_cudnn(**arguments):
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return attend(**arguments)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_sdpa_kernel_reaches_the_backward_and_a_compiled_graph():
+    problem = steady(CPU, 6)
+    compiled = torch.compile(attend_without_cudnn, fullgraph=True, backend="aot_eager")
+    run(problem, compiled)
+    with as_if_on_blackwell(), cudnn_calls() as calls:
+        assert not differing(check(problem, attend_without_cudnn), run(problem, compiled))
+    assert not calls
+
+
 def shard_on_blackwell(grid, problem):
     with as_if_on_blackwell(), cudnn_calls() as calls:
         return usp_cases.run_shard(grid, problem), calls

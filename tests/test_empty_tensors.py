@@ -90,7 +90,7 @@ NO_QUERIES += [(1, 0, 2, HUGE, 1)]
 @pytest.mark.parametrize(("b", "sq", "sk", "h", "hk"), NO_QUERIES)
 def test_attention(empty, backend, b, sq, sk, h, hk):
     q, kv, bias = empty(b, sq, h, 20), empty(b, sk, 2, hk, 20), empty(1)
-    options = {"bias": bias, "causal": True, "return_lse": True, "backend": backend}
+    options = {"bias": bias, "dropout_p": 0.5, "causal": True, "return_lse": True, "backend": backend}
     assert_all_zero(turbofan.flash_attn_kvpacked_func(q, kv, **options), q, kv, bias)
     assert_all_zero(turbofan.flash_attn_fp8_func(q, *kv.unbind(2), **options), q, kv, bias)
     assert turbofan.attention_backend(q, *kv.unbind(2), backend=backend) in ("native", "unfused")

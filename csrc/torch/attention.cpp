@@ -1,5 +1,6 @@
 // The public attention operators. They differ only in how q, k and v arrive, and on how many ranks.
 #include <ATen/ops/randint.h>
+#include <ATen/ops/zeros.h>
 
 #include "usp_autograd.h"
 
@@ -35,6 +36,8 @@ struct WithOptions<Function> {
                          Optional lengths_k, std::string_view backend, Optional seed) {
         TORCH_CHECK_VALUE(window.size() == 2, "window_size is ", window,
                           "; it must be (left, right)");
+        check_backend_name("backend", backend);
+        if (backend == "auto" && !cudnn_is_switched_on()) backend = AUTO_WITHOUT_CUDNN;
         Request request{{.bias = bias,
                          .sink = sink,
                          .mask = mask,
@@ -72,10 +75,12 @@ std::vector<Tensor> attend(Request &request) {
     drop_idle_determinism(request);
     if (request.settings.dropout > 0 && !x.seed) {
         check_attention(x, request.settings, request.wants_probs);
+        const c10::SymDimVector shape{x.sequences(), x.q.sym_size(-2)};
+        const at::TensorOptions longs = x.q.options().dtype(at::kLong);
         // An ATen operator above autograd, so that compilers, graphs and checkpoints see the draw.
-        x.seed =
-            at::randint_symint(std::numeric_limits<int64_t>::max(),
-                               {x.sequences(), x.q.sym_size(-2)}, x.q.options().dtype(at::kLong));
+        x.seed = TORCH_GUARD_OR_FALSE(x.q.sym_numel().sym_eq(0))
+                     ? at::zeros({}, longs).expand_symint(shape)
+                     : at::randint_symint(std::numeric_limits<int64_t>::max(), shape, longs);
     }
     auto [out, lse, probs] =
         request.grid ? attend_over_ranks(x, request.settings, *request.grid, request.wants_lse)

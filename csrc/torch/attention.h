@@ -79,6 +79,10 @@ inline bool cudnn_is_switched_on() {
     return at::globalContext().userEnabledCuDNNSDP() && at::globalContext().userEnabledCuDNN();
 }
 
+// "auto" for a call that was made with cuDNN switched off. Its backward, and a compiled graph, run
+// when the switch may be on again.
+constexpr std::string_view AUTO_WITHOUT_CUDNN = "auto-no-cudnn";
+
 // Bool [batch, heads, seq_q, seq_k], true where a real query meets a real key of its own sequence,
 // and dropout with this chance keeps their weight.
 Tensor kept_pairs(const Problem &problem, double dropout);

@@ -158,7 +158,7 @@ inline void check_settings(const Settings &s) {
                       ", which is 0 in float32; it must be larger, or 0 for no cap");
     TORCH_CHECK_VALUE(s.window_left >= -1 && s.window_right >= -1, "window_size is (",
                       s.window_left, ", ", s.window_right, "); each side must be -1 or more");
-    check_backend_name("backend", s.backend);
+    if (s.backend != AUTO_WITHOUT_CUDNN) check_backend_name("backend", s.backend);
 }
 
 inline void check_attention(const Operands &x, const Settings &s, bool wants_probs) {

@@ -34,8 +34,9 @@ inline Problem problem_of(const Operands &x, const Settings &s, const Tensor &ou
 
 // The variable is read here, below compilers, so that no cached graph holds on to its value.
 inline std::string_view requested_backend(const Settings &s) {
-    const char *variable = s.backend == "auto" ? std::getenv("TURBOFAN_BACKEND") : nullptr;
-    if (variable == nullptr || *variable == '\0') return s.backend;
+    if (s.backend != "auto" && s.backend != AUTO_WITHOUT_CUDNN) return s.backend;
+    const char *variable = std::getenv("TURBOFAN_BACKEND");
+    if (variable == nullptr || *variable == '\0') return "auto";
     check_backend_name("TURBOFAN_BACKEND", variable);
     return variable;
 }
@@ -47,8 +48,9 @@ inline const Backend &backend_for(const Problem &problem) {
         if (name == backend->name) return *backend;
     if (vendor_of(problem.q) == Vendor::NONE) return native_backend;
     if (problem.q.scalar_type() == at::kFloat) return unfused_backend;
-    const bool may_use_cudnn =
-        cudnn_is_switched_on() && !at::globalContext().deterministicAlgorithms();
+    const bool may_use_cudnn = problem.settings.backend != AUTO_WITHOUT_CUDNN &&
+                               cudnn_is_switched_on() &&
+                               !at::globalContext().deterministicAlgorithms();
     return may_use_cudnn && cudnn_is_preferred(problem) ? cudnn_or_native_backend : native_backend;
 }
 

@@ -53,6 +53,9 @@ static void draw_source(tfan_quantize_params *p) {
     p->row_stride = strides[0], p->col_stride = strides[1];
 }
 
+/* Beside a size of 0, none is too large. */
+static int64_t wrong_size(int64_t other) { return other > 0 ? OUTSIDE(0, 1ll << 56) : BELOW(0); }
+
 static void refuse_copy(api_call call, tfan_quantized *copy, int64_t rows, int64_t cols) {
     if (!copy->scales || copy->rows == 0 || copy->cols == 0) return;
     REFUSES(call, copy->rows, one_in(2) ? BELOW(rows) : INT64_MAX);
@@ -75,8 +78,8 @@ void quantize_trial(void) {
     expect_results(call);
 
     int64_t other;
-    REFUSES(call, p.rows, OUTSIDE(0, 1ll << 56));
-    REFUSES(call, p.cols, OUTSIDE(0, 1ll << 56));
+    REFUSES(call, p.rows, wrong_size(p.cols));
+    REFUSES(call, p.cols, wrong_size(p.rows));
     REFUSES(call, p.dtype, NOT_AN_ENUM);
     REFUSES(call, p.format, NOT_AN_ENUM);
     REFUSES(call, p.scaling, NOT_AN_ENUM);
@@ -108,8 +111,8 @@ void dequantize_trial(void) {
     const api_call call = {&p, dequantize, NULL};
     expect_results(call);
 
-    REFUSES(call, p.rows, OUTSIDE(0, 1ll << 56));
-    REFUSES(call, p.cols, is_mx && one_in(2) ? p.cols + 16 : OUTSIDE(0, 1ll << 56));
+    REFUSES(call, p.rows, wrong_size(p.cols));
+    REFUSES(call, p.cols, is_mx && one_in(2) ? p.cols + 16 : wrong_size(p.rows));
     REFUSES(call, p.dtype, NOT_AN_ENUM);
     REFUSES(call, p.format, NOT_AN_ENUM);
     REFUSES(call, p.scaling, is_mx && one_in(2) ? TFAN_PER_ROW : NOT_AN_ENUM);

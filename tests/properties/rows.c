@@ -174,6 +174,13 @@ static tfan_status softmax_bwd(const void *p, const tfan_device *device, tfan_wo
     return tfan_softmax_bwd(p, device);
 }
 
+/* With no elements, no size is too large. */
+static void refuse_softmax_shape(api_call call, tfan_row_shape *shape) {
+    if (has_elements(shape)) refuse_shape(call, shape);
+    REFUSES(call, shape->rows, BELOW(0));
+    REFUSES(call, shape->cols, BELOW(0));
+}
+
 static void softmax_fwd_trial(tfan_row_shape shape, tfan_dtype dtype, float scale) {
     tfan_softmax_fwd_params p = {.shape = shape,
                                  .x = draw_rows(INPUT, dtype, &shape),
@@ -186,14 +193,16 @@ static void softmax_fwd_trial(tfan_row_shape shape, tfan_dtype dtype, float scal
     const api_call call = {&p, softmax_fwd, NULL};
     expect_results(call);
 
-    refuse_shape(call, &p.shape);
+    refuse_softmax_shape(call, &p.shape);
     refuse_rows(call, &p.x, &shape, true);
     refuse_rows(call, &p.y, &shape, true);
     refuse_rows(call, &p.bias, &shape, false);
     REFUSES(call, p.scale, ONE_OF(float, NAN, INFINITY));
-    REFUSES(call, p.causal_rows, OUTSIDE(0, INT32_MAX));
-    REFUSES(call, p.later_rows, OUTSIDE(0, INT32_MAX));
-    if (p.causal_rows == 0 && shape.rows > 0) REFUSES(call, p.later_rows, 1);
+    if (has_elements(&shape)) {
+        REFUSES(call, p.causal_rows, OUTSIDE(0, INT32_MAX));
+        REFUSES(call, p.later_rows, OUTSIDE(0, INT32_MAX));
+        if (p.causal_rows == 0) REFUSES(call, p.later_rows, 1);
+    }
     for (int round = 0; round < 20; round++) {
         p = (tfan_softmax_fwd_params){0};
         scramble_shape(&p.shape);
@@ -211,7 +220,7 @@ static void softmax_bwd_trial(tfan_row_shape shape, tfan_dtype dtype, float scal
     const api_call call = {&p, softmax_bwd, NULL};
     expect_results(call);
 
-    refuse_shape(call, &p.shape);
+    refuse_softmax_shape(call, &p.shape);
     tfan_rows *operands[] = {&p.y, &p.dy, &p.dx, &p.dlogits};
     for (int i = 0; i < COUNT_OF(operands); i++) refuse_rows(call, operands[i], &shape, i < 2);
     REFUSES(call, p.scale, ONE_OF(float, NAN, -INFINITY));
