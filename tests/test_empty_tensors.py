@@ -45,7 +45,7 @@ def test_quantizers(empty, shape):
         assert turbofan.dequantize_mxfp4(data_t, scale_t).shape == shape[::-1]
 
 
-@pytest.mark.parametrize("recipe", [FP8[0], FP8[4], *MXFP4], ids=str)
+@pytest.mark.parametrize("recipe", [*FP8[::2], *MXFP4], ids=str)
 @pytest.mark.parametrize(("m", "k", "n"), [(HUGE, 0, 0), (0, HUGE, 0), (0, 0, HUGE)])
 def test_linear_layers(empty, recipe, m, k, n):
     x, weight = empty(m, k), empty(n, k)

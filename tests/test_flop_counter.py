@@ -81,7 +81,7 @@ def test_inference_mode():
 
 @pytest.mark.parametrize("recipe", [*FP8[::2], *MXFP4], ids=str)
 def test_linear_layers(make, recipe):
-    inputs = {"x": make.normal(2, 64, 256), "weight": make.normal(384, 256), "bias": make.normal(384)}
+    inputs = {"x": make.normal(3, 7, 200), "weight": make.normal(77, 200), "bias": make.normal(77)}
     expected = counted(lambda x, weight, bias: F.linear(x, weight, bias), **inputs)
     assert counted(lambda x, weight, bias: recipe(x, weight, bias), **inputs) == expected
     x, weight = inputs["x"], inputs["weight"]

@@ -74,7 +74,7 @@ struct Linear : torch::autograd::Function<Linear> {
             quantize_for_both(rows, s, Role::INPUT, wants_dweight && s.quantized_wgrad, in_force);
         const Factors qw = quantize_for_both(weight, s, Role::WEIGHT, wants_dx, in_force);
         const Tensor y = multiply(qx.plain, qw.plain, bias, rows.sym_size(0), weight.sym_size(0),
-                                  x.scalar_type());
+                                  weight.sym_size(1), x.scalar_type());
 
         const auto if_delayed = [&](const Tensor &t) { return in_force.defined() ? t : Tensor(); };
         ctx->save_for_backward({wants_dweight && !s.quantized_wgrad ? x : qx.transposed.data,
@@ -124,14 +124,15 @@ struct Linear : torch::autograd::Function<Linear> {
 
         Tensor dx, dweight;
         if (wants_dx)
-            dx = with_leading_sizes_of(gradient,
-                                       multiply(qdy.plain, weight_t, {}, m, k, dy.scalar_type()));
+            dx = with_leading_sizes_of(
+                gradient, multiply(qdy.plain, weight_t, {}, m, k, n, dy.scalar_type()));
         if (wants_dweight && s.main_grad) {
-            s.main_grad->add_(multiply(qdy.transposed, x_t, {}, n, k, s.main_grad->scalar_type()));
+            s.main_grad->add_(
+                multiply(qdy.transposed, x_t, {}, n, k, m, s.main_grad->scalar_type()));
             // The hooks that start Megatron's gradient reductions insist on a tensor.
             dweight = at::zeros_symint({n, k}, dy.options());
         } else if (wants_dweight) {
-            dweight = multiply(qdy.transposed, x_t, {}, n, k, dy.scalar_type());
+            dweight = multiply(qdy.transposed, x_t, {}, n, k, m, dy.scalar_type());
         }
         return {dx, dweight};
     }

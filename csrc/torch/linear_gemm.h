@@ -167,21 +167,24 @@ inline Factor typed_factor(const Tensor &data, const OptionalTensor &scale,
             e5m2};
 }
 
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher takes SymInt only by value
 inline Tensor quantized_mm_meta(const Tensor &a, const OptionalTensor &, std::string_view, bool,
                                 const Tensor &, const OptionalTensor &, std::string_view,
                                 const OptionalTensor &, c10::SymInt rows, c10::SymInt columns,
-                                at::ScalarType dtype, std::optional<std::string_view>) {
+                                c10::SymInt, at::ScalarType dtype,
+                                std::optional<std::string_view>) {
     return at::empty_symint({std::move(rows), std::move(columns)}, a.options().dtype(dtype));
 }
 
 // The first `rows` and `columns` of the product. `architecture` stands in for the device's, so
-// that any device can test any route.
-// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher takes SymInt only by value
+// that any device can test any route. `depth` is the contraction without its padding, for counting
+// FLOPs.
 inline Tensor quantized_mm(const Tensor &a_data, const OptionalTensor &a_scale,
                            std::string_view a_scaling, bool a_e5m2, const Tensor &b_data,
                            const OptionalTensor &b_scale, std::string_view b_scaling,
                            const OptionalTensor &bias, c10::SymInt rows, c10::SymInt columns,
-                           at::ScalarType dtype, std::optional<std::string_view> architecture) {
+                           c10::SymInt, at::ScalarType dtype,
+                           std::optional<std::string_view> architecture) {
     // NOLINTEND(performance-unnecessary-value-param)
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const int64_t m = rows.expect_int(), n = columns.expect_int();
@@ -216,16 +219,17 @@ inline Tensor quantized_mm(const Tensor &a_data, const OptionalTensor &a_scale,
 }
 
 inline Tensor multiply(const Factor &a, const Factor &b, const OptionalTensor &bias,
-                       c10::SymInt rows, c10::SymInt columns, at::ScalarType dtype) {
+                       c10::SymInt rows, c10::SymInt columns, c10::SymInt depth,
+                       at::ScalarType dtype) {
     return Adapted<quantized_mm>{"turbofan::_quantized_mm"}.call(
         a.data, if_defined(a.scale), a.scaling, a.e5m2, b.data, if_defined(b.scale), b.scaling,
-        bias, std::move(rows), std::move(columns), dtype, std::nullopt);
+        bias, std::move(rows), std::move(columns), std::move(depth), dtype, std::nullopt);
 }
 
 inline void define_quantized_mm(torch::Library &library) {
     define(library, "_quantized_mm(Tensor a, Tensor? a_scale, str a_scaling, bool a_e5m2, "
                     "Tensor b, Tensor? b_scale, str b_scaling, Tensor? bias, SymInt rows, "
-                    "SymInt columns, int dtype, str? architecture=None) -> Tensor");
+                    "SymInt columns, SymInt depth, int dtype, str? architecture=None) -> Tensor");
     implement_adapted<quantized_mm, quantized_mm_meta>(library, "_quantized_mm");
     refuse_double_backward(library, "_quantized_mm");
 }

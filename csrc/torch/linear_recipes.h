@@ -86,8 +86,11 @@ inline Factors as_factors(const OperandResults &results, std::string_view scalin
 inline Factors quantize(const Tensor &t, const Recipe &recipe, Role role, Copies wanted,
                         const Rounding &rounding = {}) {
     if (!wanted.plain && !wanted.transposed) return {};
+    // A product reads nothing of an empty factor, whose rows would still get a scale each.
+    const bool is_empty = TORCH_GUARD_OR_FALSE(t.sym_numel().sym_eq(0));
+    const Tensor &source = is_empty ? t.narrow(0, 0, 0).narrow(1, 0, 0) : t;
     return as_factors(Adapted<quantize_operand>{"turbofan::_quantize_operand"}.call(
-                          t, recipe.name, static_cast<int64_t>(role), wanted.plain,
+                          source, recipe.name, static_cast<int64_t>(role), wanted.plain,
                           wanted.transposed, rounding.e5m2, rounding.amax, rounding.seed),
                       scaling_of(recipe, role), rounding.e5m2);
 }

@@ -84,5 +84,4 @@ def usp_backward(call: Any) -> Count:
 
 @counts("_quantized_mm")
 def product(call: Any) -> Count:
-    depth = call.a.size(1) * (2 if call.a_scaling == "mxfp4" else 1)
-    return 2 * call.rows * call.columns * depth
+    return 2 * call.rows * call.columns * call.depth
