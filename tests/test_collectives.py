@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import turbofan
 from collective_cases import KINDS, Gather, Reduce, by_columns, each_kind, every_option, misaligned
-from ranks import subgroup
+from ranks import collectives_of, subgroup
 from watcher import Watcher
 
 gpu = pytest.mark.gpu
@@ -37,7 +37,7 @@ def own_inputs(case, device):
 
 
 def collectives_so_far():
-    return dist.group.WORLD._get_sequence_number_for_group()
+    return collectives_of(dist.group.WORLD)
 
 
 def check_all(cases, by_rank):
@@ -110,9 +110,9 @@ def routes(device):
 
     twin = subgroup((0, 1))
     with turbofan.enable_peer_memory(twin, 1 << 20):
-        before = collectives_so_far(), twin._get_sequence_number_for_group()
+        before = collectives_so_far(), collectives_of(twin)
         case.call((0, 1), **own_inputs(case, device))
-        assert (collectives_so_far(), twin._get_sequence_number_for_group()) == before
+        assert (collectives_so_far(), collectives_of(twin)) == before
 
 
 @gpu

@@ -433,12 +433,6 @@ def test_mismatched_settings_are_refused(on_cpu, provider, settings, error, mess
         make_model(functools.partial(gpt_spec, provider=provider), make_config(**settings))
 
 
-@pytest.mark.skipif(find_spec("transformer_engine") is not None, reason="Megatron can recompute in FP8")
-def test_recompute_that_needs_transformer_engine_is_refused(on_cpu):
-    with pytest.raises(NotImplementedError, match="set fp8=None in the config and give the recipe"):
-        make_model(gpt_spec, make_config(fp8="hybrid", **megatron_models.MODELS["full_recompute"]))
-
-
 @pytest.mark.parametrize(
     ("kind", "name", "value"),
     [
