@@ -243,7 +243,7 @@ def shard_on_blackwell(grid, problem):
 def test_a_ring_runs_natively_and_ulysses_tries_cudnn(ranks, make, grid):
     if make.device == "cuda" and torch.version.hip:
         pytest.skip("needs cuDNN")
-    problem = make.dense(1, 256, 256, 2, 2, 64, causal=True)
+    problem = make.dense(1, 256, 256, 2, 2, 64, causal=True, return_lse=False)
     results, calls = zip(*ranks(2, make.device).run(shard_on_blackwell, grid, problem), strict=True)
     expected_of(problem).assert_met_by(grid.join(problem, results))
     each_pass = [] if grid.ring > 1 else ["compile", "run"] if make.device == "cuda" else ["compile"]
@@ -322,6 +322,7 @@ class TestBlackwellsChoiceOnThisGpu:
     @pytest.mark.usefixtures("fresh_compiler")
     def test_one_compiled_graph_serves_both_choices(self, make):
         compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
-        assert self.launches(make.dense(5, 128, 128, 4, 2, 64, causal=True), compiled) == 2
+        # A compiled backward has a gradient for lse, if only of zeros, and that takes a second pass.
+        assert self.launches(make.dense(5, 128, 128, 4, 2, 64, causal=True), compiled) == 3
         with torch.compiler.set_stance("fail_on_recompile"):
             assert self.launches(make.dense(5, 77, 77, 4, 2, 64, causal=True), compiled) == 0

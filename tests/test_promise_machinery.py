@@ -238,8 +238,9 @@ def test_cpp_wrapper(make):
         gradients = torch.autograd.grad(used, [*leaves.values()], [*map(waves, used)])
         return results | dict(zip(leaves, gradients, strict=True))
 
-    compiled = torch.compile(model, fullgraph=True, options=QUICK | {"cpp_wrapper": True})
-    assert_close(step(compiled), step(model))
+    # Not as an option of the call, which torch 2.11 gives only in part to a GPU's backward.
+    with torch._inductor.config.patch(QUICK | {"cpp_wrapper": True}):
+        assert_close(step(torch.compile(model, fullgraph=True)), step(model))
 
 
 # ---- Modes
