@@ -11,13 +11,17 @@ enum { X_ROW, WEIGHT_ROW, GRADIENT_ROW, HISTORY_ROWS };
 enum { AFTER_ONE_BACKWARD = -1, AFTER_MORE_BACKWARDS = -2 };
 enum {
     KEY_SAMPLES = 256,
-    LOG_SLOTS = 256,
+    RING_SLOTS = 128,
+    LOG_SLOTS = 2 * RING_SLOTS,
     NO_SLOT = -1,
     /* A forward whose backward never comes looks like one in flight. These bound how many forwards
      * take a prediction that no backward has renewed, and how long one x keeps its amaxes. */
     FORWARDS_ON_ONE_PREDICTION = 4,
     FORWARDS_ON_ONE_ENTRY = 16,
-    /* Up to this factor, a scale that is too large costs E4M3 no precision that shows. */
+    /* A step that nothing ends must still forget its largest amax. */
+    BACKWARDS_IN_ONE_ENTRY = 16,
+    BACKWARDS_IF_CALLER_ENDS_STEPS = 1024,
+    /* Beyond this factor, a scale that is too large is dropped without waiting for that. */
     LARGEST_OVERESTIMATE = 64,
 };
 
@@ -25,14 +29,17 @@ enum {
 typedef struct {
     uint64_t key; /* of x; 0 in an empty slot */
     float amaxes[GRADIENT_ROW];
-    uint32_t forward, step; /* that wrote this */
+    uint32_t forward, step; /* that wrote this; a backward may renew the former */
     uint32_t in_flight;     /* forwards of this x that have had no backward */
 } log_entry;
 
 typedef struct {
-    uint32_t forwards, steps, written;
-    uint32_t forwards_since_backward;
-    log_entry entries[LOG_SLOTS]; /* a ring, with no key twice */
+    uint32_t forwards, steps, written[2];
+    uint32_t forwards_since_backward, backwards_in_entry;
+    uint32_t caller_ends_steps;
+    /* Two rings, with no key twice. The second is for forwards that took their own amaxes, as a
+     * recompute does that finds nothing. So a long run of those displaces no prediction. */
+    log_entry entries[LOG_SLOTS];
 } amax_log;
 
 SHARED_FN float *history_row(const tfan_amax_history *history, int row) {
@@ -115,6 +122,8 @@ SHARED_FN bool can_share(const log_entry *entry, uint32_t forward, uint32_t step
            step - entry->step <= (has_ended ? 0u : 1u);
 }
 
+SHARED_FN bool is_known(float amax) { return amax > 0 && is_finite_f32(amax); }
+
 /* `slot` is the one that has this x already. Returns the forward's own. */
 SHARED_FN int log_forward(const tfan_amax_predict_params *p, const history_summary *whole,
                           int slot) {
@@ -126,13 +135,14 @@ SHARED_FN int log_forward(const tfan_amax_predict_params *p, const history_summa
     const uint32_t forward = ++log->forwards, step = log->steps + has_ended;
     if (slot == NO_SLOT || !can_share(&log->entries[slot], forward, step, has_ended)) {
         if (slot != NO_SLOT) log->entries[slot].key = 0;
-        slot = (int)(log->written++ % LOG_SLOTS);
         const log_entry entry = {
             key_of_x(p, whole),
             {predicted_amax(p, whole, X_ROW), predicted_amax(p, whole, WEIGHT_ROW)},
             forward,
             step,
             0};
+        const int ring = !is_known(entry.amaxes[X_ROW]) && !is_known(entry.amaxes[WEIGHT_ROW]);
+        slot = ring * RING_SLOTS + (int)(log->written[ring]++ % RING_SLOTS);
         log->entries[slot] = entry;
     }
     log->entries[slot].in_flight++;
@@ -146,8 +156,9 @@ SHARED_FN void write_prediction(const tfan_amax_predict_params *p, const history
     if (!p->in_force) return;
     if (uses_log(p) && !p->is_recompute) slot = log_forward(p, whole, slot);
     for (int row = 0; row < GRADIENT_ROW; row++)
-        p->in_force[row] = slot == NO_SLOT
-                               ? predicted_amax(p, whole, row)
+        p->in_force[row] = !uses_log(p) ? predicted_amax(p, whole, row)
+                           : slot == NO_SLOT
+                               ? INFINITY
                                : ((amax_log *)p->history.log)->entries[slot].amaxes[row];
     p->in_force[GRADIENT_ROW] = (float)slot;
 }
@@ -156,7 +167,7 @@ SHARED_FN void write_prediction(const tfan_amax_predict_params *p, const history
 
 /* What a record takes from the state before any of it is rewritten. */
 typedef struct {
-    bool starts_step;
+    bool starts_step, caller_ended_step, adds_entry;
     float first_column[HISTORY_ROWS];
 } record_plan;
 
@@ -164,9 +175,9 @@ SHARED_FN float seen_amax(const tfan_amax_record_params *p, int row) {
     return is_finite_f32(*p->seen[row]) ? *p->seen[row] : 0;
 }
 
-SHARED_FN float next_floor(const tfan_amax_record_params *p, bool starts_step, int row) {
+SHARED_FN float next_floor(const tfan_amax_record_params *p, bool adds_entry, int row) {
     const float *old = history_row(&p->history, row);
-    if (starts_step) {
+    if (adds_entry) {
         /* After a step of one backward, the next forward is taken to be in another step. */
         const bool was_whole = history_row(&p->history, GRADIENT_ROW)[0] == AFTER_ONE_BACKWARD;
         return was_whole ? 0 : old[p->most_recent ? 1 : p->history.length];
@@ -176,11 +187,21 @@ SHARED_FN float next_floor(const tfan_amax_record_params *p, bool starts_step, i
     return seen > 0 && is_finite_f32(used) && used > enough ? INFINITY : old[0];
 }
 
+SHARED_FN bool entry_is_full(const amax_log *log) {
+    return log &&
+           log->backwards_in_entry >=
+               (log->caller_ends_steps ? BACKWARDS_IF_CALLER_ENDS_STEPS : BACKWARDS_IN_ONE_ENTRY);
+}
+
 SHARED_FN record_plan plan_record(const tfan_amax_record_params *p) {
-    const bool starts = step_has_ended(&p->history) ||
-                        seen_amax(p, WEIGHT_ROW) != history_row(&p->history, WEIGHT_ROW)[1];
+    const float weight_amax = history_row(&p->history, WEIGHT_ROW)[1];
+    const bool has_ended = step_has_ended(&p->history); /* as has a new history's */
+    const bool starts = has_ended || seen_amax(p, WEIGHT_ROW) != weight_amax;
+    const bool adds = starts || entry_is_full((const amax_log *)p->history.log);
     const record_plan plan = {starts,
-                              {next_floor(p, starts, X_ROW), next_floor(p, starts, WEIGHT_ROW),
+                              has_ended && weight_amax > 0,
+                              adds,
+                              {next_floor(p, adds, X_ROW), next_floor(p, adds, WEIGHT_ROW),
                                (float)(starts ? AFTER_ONE_BACKWARD : AFTER_MORE_BACKWARDS)}};
     return plan;
 }
@@ -192,7 +213,7 @@ SHARED_FN float recorded_entry(const tfan_amax_record_params *p, const record_pl
     const int row = (int)(index / (1 + p->history.length));
     const int64_t column = index % (1 + p->history.length);
     const float *old = p->history.state + index;
-    const bool moves = row == GRADIENT_ROW || plan->starts_step;
+    const bool moves = row == GRADIENT_ROW || plan->adds_entry;
     if (column == 0) return plan->first_column[row];
     if (column > 1) return moves ? old[-1] : old[0];
     return moves ? seen_amax(p, row) : fmaxf(seen_amax(p, row), old[0]);
@@ -204,7 +225,13 @@ SHARED_FN void log_backward(const tfan_amax_record_params *p, const record_plan 
     if (!log) return;
     log->steps += plan->starts_step;
     log->forwards_since_backward = 0;
+    if (plan->adds_entry) log->caller_ends_steps = plan->caller_ended_step;
+    log->backwards_in_entry = plan->adds_entry ? 1 : log->backwards_in_entry + 1;
     const float slot = p->in_force[GRADIENT_ROW];
-    if (slot >= 0 && slot < (float)LOG_SLOTS && log->entries[(int)slot].in_flight > 0)
-        log->entries[(int)slot].in_flight--;
+    if (!(slot >= 0 && slot < (float)LOG_SLOTS)) return;
+    log_entry *entry = &log->entries[(int)slot];
+    if (entry->in_flight > 0) entry->in_flight--;
+    /* One x may fill a pipeline for a whole step. It keeps amaxes that cannot go stale: its own, or
+     * those that the step's end will drop. */
+    if (log->caller_ends_steps || slot >= (float)RING_SLOTS) entry->forward = log->forwards;
 }

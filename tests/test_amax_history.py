@@ -106,15 +106,41 @@ def test_a_recompute_finds_the_amaxes_of_its_forward(device, dtype, view):
         assert torch.equal(layer.recompute(x.contiguous()), first)
         assert torch.equal(layer.recompute(-other), second)
         layer.backward(first, 5.0, 2.0)
-    assert layer.recompute(2 * other).tolist() == [5, 2, -1]
+    assert layer.recompute(2 * other).tolist() == [math.inf, math.inf, -1]
 
 
-def test_the_log_holds_the_last_256_forwards(device):
-    layer, xs = Layer(device), torch.randn(257, 4, 8, device=device)
+def test_any_number_of_forwards_may_be_in_flight(device):
+    layer, xs = Layer(device), torch.randn(300, 4, 8, device=device)
     used = [layer.forward(x) for x in xs]
     layer.backward(used[-1], 7.0)
-    assert layer.recompute(xs[0])[2] == -1
-    assert all(torch.equal(layer.recompute(xs[i]), used[i]) for i in (1, 3, 4, 255, 256))
+    assert all(torch.equal(layer.recompute(xs[i])[:2], used[i][:2]) for i in (0, 3, 4, 170, 299))
+
+
+def test_the_log_holds_the_last_128_predictions(device):
+    layer, xs = Layer(device), torch.randn(129, 4, 8, device=device)
+    first = layer.forward(xs[0])
+    for x in xs[1:]:
+        assert torch.equal(layer.recompute(xs[0]), first)
+        layer.backward(layer.forward(x), 2.0)
+    assert layer.recompute(xs[0]).tolist() == [math.inf, math.inf, -1]
+
+
+@pytest.mark.parametrize("rows", [[[0.0]] * 3, [[1.0]] * 3], ids=["first step", "later step"])
+def test_one_x_may_fill_a_pipeline_for_a_whole_step(device, rows):
+    layer, x = Layer(device, rows), torch.randn(4, 8, device=device)
+    in_flight = [layer.forward(x) for _ in range(8)]
+    for _ in range(100):
+        assert torch.equal(layer.recompute(x), in_flight[0])
+        layer.backward(in_flight.pop(0), 3.0, 2.0)
+        in_flight.append(layer.forward(x))
+
+
+def test_a_step_that_nothing_ends_forgets_a_spike(device):
+    layer, predictions = Layer(device, [[0.0]] * 3), []
+    for x_amax in [1, 60] + [1] * 32:
+        predictions.append(used := layer.forward(torch.randn(4, 8, device=device)))
+        layer.backward(used, x_amax)
+    assert [used[0].item() for used in predictions[2:]] == [60] * 31 + [1]
 
 
 def test_a_history_that_no_backward_moves_is_set_aside(device):
@@ -137,7 +163,10 @@ def test_a_prediction_far_too_large_is_set_aside_until_the_next_step(device):
 
 @pytest.mark.parametrize(("steps", "lag"), [("ended", 0), ("seen in the weight", 2), ("none", 8)])
 def test_a_dropped_forward_of_the_same_x_holds_no_scale_for_long(device, steps, lag):
-    layer, x = Layer(device), torch.randn(4, 8, device=device)
+    layer, x = Layer(device, [[0.0]] * 3), torch.randn(4, 8, device=device)
+    layer.backward(layer.forward(-x), 1)
+    if steps == "ended":
+        layer.end_step()
     for amax in range(2, 24):
         layer.forward(x)
         used = layer.forward(x)

@@ -471,13 +471,14 @@ TFAN_API tfan_status tfan_dequantize(const tfan_dequantize_params *p, const tfan
  *
  * The caller ends a step by setting state[2][0] to 0. A backward that finds the weight's amax
  * changed starts a step too. No scale waits for either, since predictions follow every backward.
+ * With a log, a step also takes a new entry after 16 backwards, or 1024 if the caller ends steps.
  *
  * A forward pass has to give the same bits when checkpointing runs it again, which may be after
- * other microbatches' backward passes. So the amaxes of the last 256 forwards are logged under a
- * hash of 256 elements of x, where a recompute finds them.
+ * other microbatches' backward passes. So forwards' amaxes are logged under a hash of 256 elements
+ * of x, where a recompute finds them until 128 others have been predicted.
  */
 
-enum { TFAN_AMAX_LOG_BYTES = 8208 };
+enum { TFAN_AMAX_LOG_BYTES = 8224 };
 
 /* state[0] = x's floor,                      then x's amax in each step, newest first
  * state[1] = the weight's floor,             then the same for the weight
@@ -502,7 +503,7 @@ typedef struct {
     const void *x;  /* [rows, cols]; read only for `in_force` with a log */
     tfan_dtype dtype;
     int64_t rows, cols, row_stride, col_stride;
-    bool is_recompute; /* takes the amaxes that are logged for x, if any, and logs nothing */
+    bool is_recompute; /* takes the amaxes that are logged for x, or else unknown ones */
     /* Optional result [3], for a forward pass: the amaxes for x and the weight, and their place in
      * the log. */
     float *in_force;
