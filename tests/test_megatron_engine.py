@@ -5,6 +5,8 @@ checkpoint are the model's logits for TOKENS, in fp32, and the names and shapes 
 """
 
 import copy
+import dataclasses
+import pickle
 import re
 import sys
 import tarfile
@@ -255,6 +257,15 @@ def test_settings_made_after_the_build_reach_the_layers(on_cpu):
     config.bias_dropout_fusion = True
     assert gpt.config is config
     assert gpt.decoder.layers[0].config.bias_dropout_fusion
+
+
+def test_a_layers_config_can_be_copied_and_pickled(on_cpu):
+    config = make_config(fp8="hybrid")
+    view = make_model(gpt_spec, config).decoder.layers[0].config
+    for twin in (copy.copy(view), copy.deepcopy(view), pickle.loads(pickle.dumps(view))):
+        twin.hidden_dropout = 0.5
+        assert (twin.fp8, vars(twin)["fp8"], config.hidden_dropout) == (None, "hybrid", 0.0)
+    assert type(dataclasses.replace(view, hidden_dropout=0.5)) is type(config)
 
 
 def test_a_layer_under_config_fp8_compiles_as_one_graph(on_cpu, fresh_compiler):

@@ -11,6 +11,7 @@ pytest.importorskip("megatron.core")
 
 from megatron.core import parallel_state
 from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.transformer.enums import AttnMaskType
 
 import megatron_models
@@ -163,9 +164,25 @@ def test_each_forward_pass_reads_the_mask_once(on_cpu, mask_reads, kernels_masks
     assert set(kernels_masks) == {None}
 
     kernels_masks.clear()
-    gradients(gpt, logits(gpt, document_mask()))
-    assert len(mask_reads) == 5
+    out = logits(gpt, document_mask())
     assert len({mask.data_ptr() for mask in kernels_masks}) == 1  # inverted once
+    gradients(gpt, out)
+    assert len(mask_reads) == 5
+
+
+@pytest.mark.parametrize("model", RECOMPUTING[:2])
+def test_multi_token_prediction_shares_the_models_reading(on_cpu, mask_reads, kernels_masks, model):
+    config, tokens = (
+        make_config(**MODELS[model], kv_channels=16, mtp_num_layers=2),
+        torch.tensor([[5, 0, 6, 7]]),
+    )
+    block = get_gpt_mtp_block_spec(config, gpt_spec(config), False)
+    gpt = make_model(gpt_spec, config, mtp_block_spec=block, parallel_output=True)
+    gpt(
+        tokens, torch.arange(4)[None], causal_mask(4), labels=tokens, loss_mask=torch.ones(1, 4)
+    ).sum().backward()
+    assert len(kernels_masks) >= 4
+    assert (len(mask_reads), set(kernels_masks)) == (1, {None})
 
 
 def test_a_call_outside_a_block_does_not_wait_for_the_mask(on_cpu, mask_reads):
@@ -223,13 +240,16 @@ def test_a_mask_edited_by_a_layers_hook_is_read_again(on_cpu):
 
 
 @pytest.mark.parametrize("model", RECOMPUTING[1:])
-def test_microbatches_in_flight_are_recomputed_with_their_own_slices_of_a_mask(on_cpu, kernels_masks, model):
+def test_microbatches_in_flight_are_recomputed_with_their_own_slices_of_a_mask(
+    on_cpu, mask_reads, kernels_masks, model
+):
     masks, results = torch.cat([causal_mask(4), document_mask()]), []
     for gpt in (small_gpt(), small_gpt(model=model)):
         kernels_masks.clear()
         results.append(gradients(gpt, logits(gpt, masks[:1]), logits(gpt, masks[1:])))
     torch.testing.assert_close(*results)
     assert [mask is None for mask in kernels_masks] == [True, True, False, False] * 2
+    assert len(mask_reads) == 4
 
 
 @megatron_on_group(context_parallel_size=2)

@@ -5,6 +5,7 @@ autocast, recomputes through it and sets flags on its modules, or fails for want
 such a block gets a config in which both are None, and only Turbofan's modules read what was asked.
 """
 
+import copy
 import functools
 from typing import Any
 
@@ -27,14 +28,27 @@ def _reads_as_none(name: str) -> property:
 
 @functools.cache
 def _class_without_switches(kind: type) -> type:
-    return type(kind.__name__, (kind,), {name: _reads_as_none(name) for name in ("fp8", "fp4")})
+    class View(kind):  # type: ignore[misc]
+        __slots__ = ("whole",)
+        fp8, fp4 = _reads_as_none("fp8"), _reads_as_none("fp4")
+
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:  # for dataclasses.replace
+            return kind(*args, **kwargs)
+
+        def __reduce_ex__(self, protocol: object) -> tuple[Function, tuple[TransformerConfig]]:
+            return _without_switches, (self.whole,)
+
+        def __copy__(self) -> TransformerConfig:
+            return _without_switches(copy.copy(self.whole))
+
+    return View
 
 
 def _without_switches(config: TransformerConfig) -> TransformerConfig:
     """It shares its fields with `config`, since training loops go on setting them once the model is built."""
     kind: type = type(config)
     view: TransformerConfig = object.__new__(_class_without_switches(kind))
-    view.__dict__ = vars(config)
+    view.__dict__, view.whole = vars(config), config
     return view
 
 

@@ -1,8 +1,8 @@
 """Turns Megatron's mask type and mask tensor (True = hidden) into the kernels' `causal` and `mask`.
 
 Most masks are the plain causal one or hide nothing, and the kernels are faster without them. Finding that
-out stalls the host, and nothing tells whether a tensor has been refilled since. So a block's forward pass
-reads a mask once, for all its layers. A call outside one leaves the reading to the kernels.
+out stalls the host, and nothing tells whether a tensor has been refilled since. So the forward pass of a
+model or a block reads a mask once, for all its layers. A call outside one leaves the reading to the kernels.
 """
 
 import functools
@@ -12,11 +12,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock
 from megatron.core.transformer.transformer_block import TransformerBlock
 
 from .._tracing import can_wait_for
 from ._context_parallel import ContextGroup
+from ._patching import RELEASE, Function
 
 # For cross attention, Transformer Engine takes the queries' padding and the keys' as a pair.
 Mask = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
@@ -36,24 +39,33 @@ Storage = torch.UntypedStorage
 # The verdicts of the forward pass that is running, by the view and version that was read.
 _of_this_pass: ContextVar[WeakKeyDictionary[Storage, dict[object, Verdict]] | None]
 _of_this_pass = ContextVar("verdicts", default=None)
-# The view and verdict that each module last went by. Its recomputed call must take the same route.
-_for_recompute: WeakKeyDictionary[Storage, dict[int, tuple[object, Verdict]]] = WeakKeyDictionary()
+# By module and view: whether a mask that the kernels did not get was causal, or None if they got it. A
+# recomputed call must take the same route.
+_for_recompute: WeakKeyDictionary[Storage, dict[object, bool | None]] = WeakKeyDictionary()
 
 
-def watch_forward_passes() -> None:
-    forward = TransformerBlock.forward
-
+def _as_one_pass(forward: Function) -> Function:
     @functools.wraps(forward)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or _of_this_pass.get() is not None:
             return forward(*args, **kwargs)
-        outer = _of_this_pass.set(WeakKeyDictionary())
+        outside = _of_this_pass.set(WeakKeyDictionary())
         try:
             return forward(*args, **kwargs)
         finally:
-            _of_this_pass.reset(outer)
+            _of_this_pass.reset(outside)
 
-    TransformerBlock.forward = wrapper
+    return wrapper
+
+
+def watch_forward_passes() -> None:
+    if RELEASE < (0, 19):
+        from megatron.core.ssm.mamba_block import MambaStack as HybridStack
+    else:
+        from megatron.core.models.hybrid.hybrid_block import HybridStack
+
+    for kind in (GPTModel, TransformerBlock, HybridStack, MultiTokenPredictionBlock):
+        kind.forward = _as_one_pass(kind.forward)
 
 
 def is_causal(mask_type: AttnMaskType) -> bool:
@@ -117,21 +129,20 @@ def read_mask(
     sq, sk = scores_shape[2:]
     spans = [(sk - sq, sk)] if ranks is None else ranks.spans(sq)
     storage, view = mask.untyped_storage(), (mask.storage_offset(), mask.shape, mask.stride(), *spans, sk)
-    readers = _for_recompute.setdefault(storage, {})
+    routes, call = _for_recompute.setdefault(storage, {}), (id(reader), view)
     if (this_pass := _of_this_pass.get()) is not None:
         known, content = this_pass.setdefault(storage, {}), (view, mask._version)
         if content not in known:
             known[content] = _judge(mask, spans, sk, ranks)
         verdict = known[content]
-    elif torch._C._current_graph_task_id() != -1 and id(reader) in readers:  # within a backward pass
-        last_view, verdict = readers[id(reader)]
-        return verdict if last_view == view else _judge(mask, spans, sk, ranks)
+    elif torch._C._current_graph_task_id() != -1 and call in routes:  # within a backward pass
+        causal = routes[call]
+        return Verdict(False, ~mask) if causal is None else Verdict(causal, None)
     elif is_needed or ranks is not None:  # a sync costs less than gathering all keys
         verdict = _judge(mask, spans, sk, ranks)
     else:
-        readers.pop(id(reader), None)
-        return Verdict(False, ~mask)
-    readers[id(reader)] = (view, verdict)
+        verdict = Verdict(False, ~mask)
+    routes[call] = verdict.causal if verdict.visible is None else None
     return verdict
 
 
