@@ -1,5 +1,6 @@
 """`cu_seq_lens_*` and `seq_idx` at layers whose tokens are not the ones that they count."""
 
+import functools
 import itertools
 
 import peft
@@ -7,6 +8,7 @@ import pytest
 import torch
 import transformers
 from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
 
 from hf_models import TOKENS, Recorder, assert_same, batch, build, logits_and_gradients
 
@@ -133,11 +135,12 @@ def test_a_tower_whose_row_is_as_long_as_the_texts(marker, device):
 
 
 @pytest.mark.parametrize("marker", ["offsets", "seq_idx"])
-@pytest.mark.parametrize("lengths", [LENGTHS, [4, 5]], ids=["as many as the keys", "fewer"])
-@pytest.mark.parametrize("name", ["whisper", "gpt2", "bert"])
+@pytest.mark.parametrize(
+    ("name", "lengths"), [("whisper", LENGTHS), *((name, [4, 5]) for name in ("whisper", "gpt2", "bert"))]
+)
 @torch.no_grad()
 def test_documents_share_what_is_not_text(name, lengths, marker, device):
-    """Each sees all of the sound, or of another model's states."""
+    """Each sees all of the sound, even as many keys as the offsets count, or of another model's states."""
     changes = {} if name == "whisper" else {"add_cross_attention": True, "is_decoder": True}
     models = [model if name == "whisper" else model.base_model for model in both(name, device, **changes)]
 
@@ -152,6 +155,82 @@ def test_documents_share_what_is_not_text(name, lengths, marker, device):
     ids = one_row(device)[:, : sum(lengths)]
     alone = torch.cat([run(models[1], document, None) for document in ids.split(lengths, 1)], 1)
     assert_close(run(models[0], ids, positions(lengths, device), **markers(marker, lengths, device)), alone)
+
+
+def packed_tower(device):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tower = transformers.AutoModel.from_config(
+        transformers.CLIPVisionConfig(**sizes), attn_implementation="turbofan"
+    )
+    encoder = getattr(tower, "vision_model", tower).encoder.to(device)
+    encoder.layers[0].gradient_checkpointing = True
+    encoder.layers[0]._gradient_checkpointing_func = functools.partial(checkpoint, use_reentrant=False)
+    return lambda states, **given: encoder(states, **given).last_hidden_state
+
+
+def packed_source(device):
+    model = build("bert", "turbofan", add_cross_attention=True, is_decoder=True).to(device).base_model
+    return lambda states, **given: model(
+        inputs_embeds=torch.ones_like(states),
+        encoder_hidden_states=states,
+        position_ids=torch.zeros_like(states[..., 0]).long(),
+        use_cache=False,
+        attention_mask=torch.ones_like(states[..., 0]),
+        **given,
+    )[0]
+
+
+def packed_text_beside_speech(device):
+    from transformers.models.seamless_m4t_v2.modeling_seamless_m4t_v2 import SeamlessM4Tv2Encoder
+
+    sizes = {"hidden_size": 32, "encoder_layers": 1, "encoder_ffn_dim": 32, "encoder_attention_heads": 2}
+    config = transformers.SeamlessM4Tv2Config(vocab_size=64, **sizes)
+    model = SeamlessM4Tv2Encoder._from_config(config, attn_implementation="turbofan").to(device).eval()
+    return lambda states, **given: model(inputs_embeds=states, **given)[0]
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(
+    ("make_model", "compiled"),
+    [(packed_tower, False), (packed_tower, True), (packed_source, False), (packed_text_beside_speech, False)],
+)
+def test_offsets_that_no_other_model_handed_down_divide_what_they_fit(make_model, compiled, device):
+    model, states = make_model(device), torch.randn(1, TOKENS, 32, device=device, requires_grad=True)
+    out = (torch.compile(model, backend="eager") if compiled else model)(states, **offsets(LENGTHS, device))
+    (gradient,) = torch.autograd.grad(out[:, -1].sin().sum(), states)
+    assert gradient[0].any(-1).tolist() == [False] * (TOKENS - LENGTHS[-1]) + [True] * LENGTHS[-1]
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("how", ["compiled", "checkpointed"])
+def test_a_tower_as_long_as_the_text_stays_whole(how, device):
+    ours, eager = both("llava", device)
+    ids, image = (
+        pad(one_row(device)[:, :1], (0, 4)),
+        torch.randn(1, 3, 8, 8, device=device, requires_grad=True),
+    )
+    if how == "checkpointed":
+        ours.gradient_checkpointing_enable({"use_reentrant": False})
+        ours.train()
+    run = torch.compile(ours, backend="eager") if how == "compiled" else ours
+    packed = run(ids, pixel_values=image, use_cache=False, **offsets([1, 4], device)).logits[:, 1:]
+    results = [
+        torch.autograd.grad(y.sin().sum(), image)[0]
+        for y in (packed, eager(ids[:, 1:], pixel_values=image).logits)
+    ]
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("lengths", [[5, TOKENS - 5], [11, 11]], ids=str)
+@pytest.mark.parametrize("shown_by", ["attention_mask", "position_ids"])
+def test_as_many_documents_as_rows_in_one_row_are_refused(shown_by, lengths, device):
+    ids = batch("none", device)["input_ids"][:2]
+    shows = {
+        "attention_mask": torch.stack([torch.ones_like(ids[0]), torch.zeros_like(ids[0])]),
+        "position_ids": positions([lengths[0], TOKENS - lengths[0]], device).expand(2, -1),
+    }
+    with pytest.raises(ValueError, match="in 2 documents"):
+        build("llama", "turbofan").to(device)(ids, **{shown_by: shows[shown_by]}, **offsets(lengths, device))
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])

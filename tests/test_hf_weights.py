@@ -97,6 +97,15 @@ def test_compiled(part, device):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+@torch.no_grad()
+def test_compiled_before_any_weights_were_asked_for(device):
+    ours, eager = (build("gpt2", kind, num_hidden_layers=1).to(device) for kind in ("turbofan", "eager"))
+    ids, compiled = batch("none", device)["input_ids"], torch.compile(ours, backend="eager")
+    assert compiled(ids).attentions is None
+    assert_same_weights(*(model(ids, output_attentions=True).attentions for model in (compiled, eager)), 1)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
 def test_a_layer_that_is_not_recorded_compiles_whole(device):
     ours, eager = (build("gpt2", kind, num_hidden_layers=1).to(device) for kind in ("turbofan", "eager"))
     ours.transformer.h[0].compile(backend="eager", fullgraph=True)

@@ -102,14 +102,17 @@ def _find_documents(
     once = functools.partial(_find_once, module=module, mask=mask, q=q, k=k)
     has_offsets = offsets[0] is not None or offsets[1] is not None
     is_decoder = is_causal or "causal" in options
-    if (has_offsets or seq_idx is not None) and _layer.attends_to_text(module, is_decoder):
-        is_cross = _layer.is_cross_attention(module, is_decoder)
+    is_marked = has_offsets or seq_idx is not None
+    is_cross = is_marked and _layer.is_cross_attention(module, is_decoder)
+    is_text = is_marked and _layer.attends_to_text(module, is_decoder)
+    if is_text or (is_marked and _layer.may_own_markers(module, is_cross)):
+        must_fit = is_text and not is_cross
         if has_offsets:
-            given = (*_offsets.check_shapes(*offsets), q, k, options, position_ids, is_cross)
+            given = (*_offsets.check_shapes(*offsets), q, k, options, position_ids, is_cross, must_fit)
             return once(functools.partial(_offsets.from_offsets, *given), (*offsets, position_ids))
         if seq_idx is not None and seq_idx.ndim == 2 and seq_idx.shape[1] == tokens == k.shape[1]:
             return once(lambda _: _packing.from_labels(seq_idx.expand(batch, -1)), (seq_idx,))
-        if seq_idx is not None and not is_cross:
+        if seq_idx is not None and must_fit:
             raise ValueError(
                 f"seq_idx has shape {list(seq_idx.shape)}, with {tokens} queries and {k.shape[1]} keys; it "
                 "must be [batch, tokens], with one token for each query and each key"

@@ -3,15 +3,22 @@
 import functools
 import re
 import sys
-from types import FrameType
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from weakref import WeakKeyDictionary
 
 import torch
+from torch._guards import TracingContext
 from torch.nn import Module
 from transformers import PreTrainedModel
 from transformers.utils.output_capturing import _active_collector
 
 # Their eager attention applies the sink to the output, and returns the weights from before that.
 _WEIGHTS_WITHOUT_SINK = ("granite_swa", "granitemoe_swa")
+# The parameters by which models take images and sound.
+_MEDIA = re.compile("pixel_values|patches|input_features|input_values|audio")
+
+_last_answers: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()
 
 
 def is_recorded(layer: Module) -> bool:
@@ -23,7 +30,9 @@ def is_recorded(layer: Module) -> bool:
     # Dynamo cannot read a collector that was set outside its graph. Where there is a hook, that breaks the
     # graph in any case.
     if is_compiling and not _active_collector.compiling:
-        names = [getattr(hook, "__name__", None) for hook in layer._forward_hooks.values()]
+        # Read as an attribute, an empty table gets no guard, and the graph would outlive that.
+        count = len(super(Module, layer).__getattribute__("_forward_hooks"))
+        names = [getattr(hook, "__name__", None) for hook in layer._forward_hooks.values()] if count else []
         if "output_capturing_hook" not in names:
             return False
     collected = _active_collector.get()
@@ -35,13 +44,19 @@ def is_recorded(layer: Module) -> bool:
 def _is_asked_by_a_caller(layer: Module) -> bool:
     """Falcon and Pix2Struct collect weights without hooks, and only their own arguments say when."""
     source = type(layer).forward.__module__
+    return any(
+        frame.f_globals.get("__name__") == source
+        and "output_attentions" in frame.f_code.co_varnames
+        and frame.f_locals.get("output_attentions")
+        for frame in _callers()
+    )
+
+
+def _callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        has_it = frame.f_globals.get("__name__") == source and "output_attentions" in frame.f_code.co_varnames
-        if has_it and frame.f_locals.get("output_attentions"):
-            return True
+        yield frame
         frame = frame.f_back
-    return False
 
 
 def leaves_sink_out_of_weights(layer: Module) -> bool:
@@ -55,6 +70,31 @@ def is_cross_attention(layer: Module, is_causal: bool) -> bool:
         or getattr(layer, "is_cross_attention", False)
         or (getattr(layer, "is_decoder", False) and not is_causal)
     )
+
+
+def may_own_markers(layer: Module, is_cross: bool) -> bool:
+    """For a layer that `attends_to_text` does not vouch for: False if its callers handed down the text's."""
+    if torch.compiler.is_dynamo_compiling():
+        return _callers_allow_markers(is_cross)  # type: ignore[no-any-return]
+    # A checkpoint's second forward has other callers.
+    if torch._C._current_graph_task_id() == -1 or layer not in _last_answers:
+        _last_answers[layer] = _callers_allow_markers(is_cross)
+    return _last_answers[layer]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _callers_allow_markers(is_cross: bool) -> bool:
+    """By the parameters of the models' methods, from the innermost one. Dynamo's inlined ones come first."""
+    inlined: list[CodeType] = TracingContext.get_traced_code() or []
+    methods = [*reversed(inlined), *(frame.f_code for frame in _callers())]
+    names = (
+        " ".join(m.co_varnames[: m.co_argcount]) for m in methods if "/transformers/models/" in m.co_filename
+    )
+    kinds = [("input_ids" in text, bool(_MEDIA.search(text))) for text in names]
+    kinds = [kind for kind in kinds if any(kind)]
+    if is_cross:
+        return not any(takes_media for _, takes_media in kinds)
+    return not any(takes_text for takes_text, _ in kinds) or kinds[0] == (True, False)
 
 
 def attends_to_text(layer: Module, is_causal: bool) -> bool:

@@ -67,9 +67,28 @@ def _fit(
     return fit | (is_padded & (end_q == end_k))
 
 
+def _one_to_a_row(lengths: Tensor, batch: int, options: Options, positions: Tensor | None) -> Tensor:
+    """Whether documents of these lengths were the rows, with or without their padding, before each row got
+    as many more tokens."""
+    if batch == 1 or lengths.shape[0] != batch:
+        return lengths.count_nonzero() <= 1
+    mask, real = options.get("mask"), options.get("seqlens_k")
+    if mask is not None and mask.shape[:-1] == (batch, 1, 1):
+        real = mask.sum((1, 2, 3))
+    are_equal = (lengths == lengths[0]).all()
+    if real is not None:
+        added = real - lengths
+        return torch.all(real > 0) & (are_equal | torch.all(added == added[0]))
+    if mask is None and positions is not None and positions.ndim == 2:
+        return are_equal & (positions.diff() == 1).all().to(lengths.device)
+    return are_equal
+
+
 def _with_rows(offsets: Tensor, x: Tensor) -> Tensor:
     """Each row starts a document too, so none spans two, and each token is in one."""
     rows = torch.arange(x.shape[0] + 1, dtype=torch.int32, device=x.device) * x.shape[1]
+    if x.shape[0] == 1:
+        return torch.cat([rows[:1], offsets, rows[1:]])
     return torch.cat([offsets, rows]).sort().values
 
 
@@ -87,9 +106,10 @@ def from_offsets(
     options: Options,
     positions: Tensor | None,
     is_cross: bool,
+    must_fit: bool,
     may_wait: bool,
 ) -> Packing:
-    """Offsets that do not fit leave the rows whole, unless that would mix documents in self-attention."""
+    """Offsets that do not fit leave the rows whole, unless `must_fit` and that would mix documents."""
     (batch, sq), sk = q.shape[:2], k.shape[1]
     offsets_q, offsets_k = offsets_q.to(q.device, torch.int32), offsets_k.to(q.device, torch.int32)
     fit = _fit(offsets_q, offsets_k, q, k, options, positions, is_cross)
@@ -98,8 +118,8 @@ def from_offsets(
     is_valid = (lengths >= 0).all()
     if batch > 1 and sq > 0 and sk > 0:
         is_valid = is_valid & _pair_up_in_rows(packing.offsets_q, packing.offsets_k, sq, sk)
-    if not is_cross:
-        is_valid = is_valid & (fit | (lengths[0].count_nonzero() <= batch))
+    if must_fit:
+        is_valid = is_valid & (fit | _one_to_a_row(lengths[0, 1:], batch, options, positions))
     if not ((may_wait or is_valid.is_cpu) and can_wait_for(is_valid)):
         torch._assert_async(is_valid, "cu_seq_lens_q and cu_seq_lens_k do not describe the layer's tokens")
     elif not is_valid:
