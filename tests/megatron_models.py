@@ -18,6 +18,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
 from turbofan.megatron import TurboLocalAttention, allow_cpu
 
@@ -93,6 +94,7 @@ def megatron_on_group(device="cpu", **sizes):
         dist.barrier()
     finally:
         parallel_state.destroy_model_parallel()
+        MTPLossLoggingHelper.tracker.clear()  # it has the first model's number of layers
         # Older releases leave their groups behind.
         for group in [group for group in groups if group not in earlier]:
             dist.destroy_process_group(group)

@@ -172,15 +172,11 @@ def test_each_forward_pass_reads_the_mask_once(on_cpu, mask_reads, kernels_masks
 
 @pytest.mark.parametrize("model", RECOMPUTING[:2])
 def test_multi_token_prediction_shares_the_models_reading(on_cpu, mask_reads, kernels_masks, model):
-    config, tokens = (
-        make_config(**MODELS[model], kv_channels=16, mtp_num_layers=2),
-        torch.tensor([[5, 0, 6, 7]]),
-    )
+    config = make_config(**MODELS[model], kv_channels=16, mtp_num_layers=2)
+    tokens, positions = torch.tensor([[5, 0, 6, 7]]), torch.arange(4)[None]
     block = get_gpt_mtp_block_spec(config, gpt_spec(config), False)
     gpt = make_model(gpt_spec, config, mtp_block_spec=block, parallel_output=True)
-    gpt(
-        tokens, torch.arange(4)[None], causal_mask(4), labels=tokens, loss_mask=torch.ones(1, 4)
-    ).sum().backward()
+    gpt(tokens, positions, causal_mask(4), labels=tokens, loss_mask=torch.ones(1, 4)).sum().backward()
     assert len(kernels_masks) >= 4
     assert (len(mask_reads), set(kernels_masks)) == (1, {None})
 
