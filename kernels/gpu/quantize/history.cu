@@ -13,6 +13,7 @@ static __global__ void __launch_bounds__(HISTORY_THREADS)
     for (int sample = thread; has_samples(&p) && sample < KEY_SAMPLES; sample += HISTORY_THREADS)
         mine.hash += hash_of_sample(load_element(sample_of_x(&p, sample), T, 0), sample);
     if (thread == 0) found = NO_SLOT;
+    /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): the block has HISTORY_THREADS threads. */
     shares[thread] = mine;
     for (int half = HISTORY_THREADS / 2; half > 0; half /= 2) {
         __syncthreads();
