@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import Pix2StructVisionConfig, Pix2StructVisionModel
 from transformers.models.falcon import modeling_falcon
 
 from hf_models import TOKENS, assert_same, attention_calls, batch, build, logits_and_gradients
@@ -103,6 +104,54 @@ def test_compiled_before_any_weights_were_asked_for(device):
     ids, compiled = batch("none", device)["input_ids"], torch.compile(ours, backend="eager")
     assert compiled(ids).attentions is None
     assert_same_weights(*(model(ids, output_attentions=True).attentions for model in (compiled, eager)), 1)
+
+
+def without_collector(name, kind, device):
+    """The model, its layer and its inputs."""
+    if name == "falcon":
+        model = build(name, kind, num_hidden_layers=1).to(device)
+        return model, model.transformer.h[0], batch("none", device) | {"use_cache": False}
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": 32,
+        "patch_embed_hidden_size": 8,
+        "d_ff": 32,
+        "d_kv": 16,
+        "num_attention_heads": 2,
+    }
+    config = Pix2StructVisionConfig(
+        **sizes, num_hidden_layers=1, initializer_range=0.2, attn_implementation=kind
+    )
+    model = Pix2StructVisionModel(config).to(device).eval()
+    return model, model.encoder.layer[0], {"flattened_patches": 1 + torch.rand(2, 7, 10).to(device)}
+
+
+@pytest.mark.parametrize("part", ["whole", "with graph breaks", "each layer"])
+@pytest.mark.parametrize("name", ["pix2struct", *{"falcon"} & {*NAMES}])
+@pytest.mark.usefixtures("fresh_compiler")
+@torch.no_grad()
+def test_compiled_models_that_have_no_collector(name, part, device):
+    (ours, layer, inputs), (eager, _, _) = (without_collector(name, k, device) for k in ("turbofan", "eager"))
+    made_weights = []
+
+    def backend(graph, _):
+        calls = [node for node in graph.graph.nodes if "flash_attn" in str(node.target)]
+
+        def run(*arguments):
+            made_weights.extend(len(call.meta["example_value"]) > 1 for call in calls)
+            return graph(*arguments)
+
+        return run
+
+    if part == "with graph breaks":
+        next(m for m in layer.modules() if isinstance(m, torch.nn.Linear)).register_forward_hook(
+            lambda *_: torch._dynamo.graph_break()
+        )
+    (layer if part == "each layer" else ours).compile(backend=backend, fullgraph=part != "with graph breaks")
+    for _ in range(2):
+        assert ours(**inputs).attentions is None
+        assert_same_weights(*(m(**inputs, output_attentions=True).attentions for m in (ours, eager)), 1)
+    assert made_weights == [False, True] * 2
 
 
 @pytest.mark.usefixtures("fresh_compiler")

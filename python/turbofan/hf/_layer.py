@@ -1,13 +1,15 @@
 """What a call of the attention function does not say about the layer that makes it."""
 
 import functools
+import inspect
 import re
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from weakref import WeakKeyDictionary
 
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch.nn import Module
 from transformers import PreTrainedModel
@@ -17,6 +19,7 @@ from transformers.utils.output_capturing import _active_collector
 _WEIGHTS_WITHOUT_SINK = ("granite_swa", "granitemoe_swa")
 # The parameters by which models take images and sound.
 _MEDIA = re.compile("pixel_values|patches|input_features|input_values|audio")
+_DOT = "_DOT_"  # in an attribute that stands for a Python module
 
 _last_answers: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()
 
@@ -34,22 +37,62 @@ def is_recorded(layer: Module) -> bool:
         count = len(super(Module, layer).__getattribute__("_forward_hooks"))
         names = [getattr(hook, "__name__", None) for hook in layer._forward_hooks.values()] if count else []
         if "output_capturing_hook" not in names:
-            return False
+            return _is_asked_by_a_caller(layer)
     collected = _active_collector.get()
     if collected is None:
-        return not is_compiling and _is_asked_by_a_caller(layer)
+        return _is_asked_by_a_caller(layer)
     return any(name.endswith("attentions") for name in collected)
 
 
 def _is_asked_by_a_caller(layer: Module) -> bool:
     """Falcon and Pix2Struct collect weights without hooks, and only their own arguments say when."""
     source = type(layer).forward.__module__
+    if not torch.compiler.is_dynamo_compiling():
+        return _a_frame_asks(source)
+    return _may_ask(source) and (
+        _an_inlined_frame_asks(source) or getattr(_outside, source.replace(".", _DOT))
+    )
+
+
+def _a_frame_asks(source: str) -> bool:
     return any(
         frame.f_globals.get("__name__") == source
         and "output_attentions" in frame.f_code.co_varnames
         and frame.f_locals.get("output_attentions")
         for frame in _callers()
     )
+
+
+class _Outside(ModuleType):
+    """The callers of a compiled graph. Dynamo guards on a module's attribute, and so asks in every call."""
+
+    def __getattr__(self, name: str) -> bool:
+        if _DOT not in name and name not in sys.modules:
+            raise AttributeError(name)
+        return _a_frame_asks(name.replace(_DOT, "."))
+
+
+_outside = _Outside("outside")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _may_ask(source: str) -> bool:
+    """Spares other models that guard."""
+    forwards = (getattr(value, "forward", None) for value in vars(sys.modules[source]).values())
+    codes = (getattr(inspect.unwrap(forward), "__code__", None) for forward in forwards if forward)
+    return any(code and "output_attentions" in code.co_varnames for code in codes)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _an_inlined_frame_asks(source: str) -> bool:
+    """Reading a traced variable makes Dynamo guard on it."""
+    frame = InstructionTranslator.current_tx().output.current_tx
+    while frame is not None:
+        asked = frame.symbolic_locals.get("output_attentions")
+        if asked is not None and frame.f_globals.get("__name__") == source and asked.as_python_constant():
+            return True
+        frame = frame.parent
+    return False
 
 
 def _callers() -> Iterator[FrameType]:
