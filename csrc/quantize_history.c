@@ -22,21 +22,26 @@ tfan_status tfan_amax_predict(const tfan_amax_predict_params *p, const tfan_devi
     TRY(check_call(p, device));
     TRY(check_history(&p->history, p->margin));
     TRY(check_dtype("x", p->dtype));
-    REQUIRE(p->rows >= 0 && p->cols >= 0, TFAN_INVALID,
-            "x has %lld rows of %lld; neither may be negative", (long long)p->rows,
-            (long long)p->cols);
-    REQUIRE(p->x || !has_samples(p), TFAN_INVALID, "x must not be NULL");
+    for (int row = 0; row < GRADIENT_ROW; row++) {
+        const tfan_amax_operand *t = &p->operands[row];
+        const char *name = row == X_ROW ? "x" : "the weight";
+        REQUIRE(t->rows >= 0 && t->cols >= 0, TFAN_INVALID,
+                "%s has %lld rows of %lld; neither may be negative", name, (long long)t->rows,
+                (long long)t->cols);
+        REQUIRE(t->data || !has_samples(p, row), TFAN_INVALID, "%s must not be NULL", name);
+    }
 #ifdef TFAN_CUDA
     if (device->kind == TFAN_GPU) return amax_predict_gpu(p, device);
 #endif
     history_summary whole = summary_of_amaxes(p, 0, 1);
-    for (int sample = 0; has_samples(p) && sample < KEY_SAMPLES; sample++) {
-        float value = 0;
-        widen(&value, sample_of_x(p, sample), p->dtype, 1);
-        whole.hash += hash_of_sample(value, sample);
-    }
+    for (int row = 0; row < GRADIENT_ROW; row++)
+        for (int sample = 0; has_samples(p, row) && sample < KEY_SAMPLES; sample++) {
+            float value = 0;
+            widen(&value, sample_of(p, row, sample), p->dtype, 1);
+            add_sample(&whole, row, sample, value);
+        }
     int slot = LOG_SLOTS - 1;
-    while (slot != NO_SLOT && !slot_has_x(p, &whole, slot)) slot--;
+    while (slot != NO_SLOT && !slot_has_key(p, &whole, slot)) slot--;
     write_prediction(p, &whole, slot);
     return success();
 }

@@ -11,13 +11,12 @@ enum { X_ROW, WEIGHT_ROW, GRADIENT_ROW, HISTORY_ROWS };
 enum { AFTER_ONE_BACKWARD = -1, AFTER_MORE_BACKWARDS = -2 };
 enum {
     KEY_SAMPLES = 256,
-    RING_SLOTS = 128,
-    LOG_SLOTS = 2 * RING_SLOTS,
+    LOG_SLOTS = 256,
     NO_SLOT = -1,
     /* A forward whose backward never comes looks like one in flight. These bound how many forwards
-     * take a prediction that no backward has renewed, and how long one x keeps its amaxes. */
+     * take a prediction that no backward has renewed, and how many share one that is wrong. */
     FORWARDS_ON_ONE_PREDICTION = 4,
-    FORWARDS_ON_ONE_ENTRY = 16,
+    FORWARDS_ON_A_WRONG_ENTRY = 16,
     /* A step that nothing ends must still forget its largest amax. */
     BACKWARDS_IN_ONE_ENTRY = 16,
     BACKWARDS_IF_CALLER_ENDS_STEPS = 1024,
@@ -25,21 +24,28 @@ enum {
     LARGEST_OVERESTIMATE = 64,
 };
 
+/* A prediction is wrong if a sampled element is twice as large, or if a backward finds that it
+ * saturated by more than E4M3 rounds. */
+#define SAMPLE_TOLERANCE 2.0f
+#define AMAX_TOLERANCE 1.0625f
+
 /* The counters may wrap. */
 typedef struct {
-    uint64_t key; /* of x; 0 in an empty slot */
+    uint64_t key; /* of x and the weight; 0 in an empty slot */
     float amaxes[GRADIENT_ROW];
     uint32_t forward, step; /* that wrote this; a backward may renew the former */
-    uint32_t in_flight;     /* forwards of this x that have had no backward */
+    uint32_t in_flight;     /* forwards of these operands that have had no backward */
+    uint32_t is_wrong;
 } log_entry;
 
 typedef struct {
-    uint32_t forwards, steps, written[2];
+    uint32_t forwards, steps, next_slot;
     uint32_t forwards_since_backward, backwards_in_entry;
     uint32_t caller_ends_steps;
-    /* Two rings, with no key twice. The second is for forwards that took their own amaxes, as a
-     * recompute does that finds nothing. So a long run of those displaces no prediction. */
-    log_entry entries[LOG_SLOTS];
+    /* Counts the forwards that found every slot in flight. They take their own amaxes, as a
+     * recompute does that finds no entry. */
+    log_entry overflow;
+    log_entry entries[LOG_SLOTS]; /* a ring, with no key twice */
 } amax_log;
 
 SHARED_FN float *history_row(const tfan_amax_history *history, int row) {
@@ -54,14 +60,15 @@ SHARED_FN bool step_has_ended(const tfan_amax_history *history) {
 
 /* What a prediction depends on, or one thread's share of that. */
 typedef struct {
-    uint64_t hash; /* a sum over the samples of x */
+    uint64_t hash; /* a sum over the samples of x and the weight */
     float amaxes[HISTORY_ROWS];
+    float sample_amaxes[GRADIENT_ROW];
 } history_summary;
 
 /* The amaxes in every `step`th entry that counts, from entry `first` on. */
 SHARED_FN history_summary summary_of_amaxes(const tfan_amax_predict_params *p, int first,
                                             int step) {
-    history_summary summary = {0, {0, 0, 0}};
+    history_summary summary = {0, {0, 0, 0}, {0, 0}};
     for (int64_t age = first; age < (p->most_recent ? 1 : p->history.length); age += step)
         for (int row = 0; row < HISTORY_ROWS; row++)
             summary.amaxes[row] =
@@ -73,12 +80,14 @@ SHARED_FN void merge_summary(history_summary *into, const history_summary *other
     into->hash += other->hash;
     for (int row = 0; row < HISTORY_ROWS; row++)
         into->amaxes[row] = fmaxf(into->amaxes[row], other->amaxes[row]);
+    for (int row = 0; row < GRADIENT_ROW; row++)
+        into->sample_amaxes[row] = fmaxf(into->sample_amaxes[row], other->sample_amaxes[row]);
 }
 
 SHARED_FN bool uses_log(const tfan_amax_predict_params *p) { return p->in_force && p->history.log; }
 
-SHARED_FN bool has_samples(const tfan_amax_predict_params *p) {
-    return uses_log(p) && p->rows > 0 && p->cols > 0;
+SHARED_FN bool has_samples(const tfan_amax_predict_params *p, int row) {
+    return uses_log(p) && p->operands[row].rows > 0 && p->operands[row].cols > 0;
 }
 
 SHARED_FN uint64_t mixed(uint64_t value, int sample) {
@@ -86,25 +95,26 @@ SHARED_FN uint64_t mixed(uint64_t value, int sample) {
     return (uint64_t)x.word[0] << 32 | x.word[1];
 }
 
-/* Scattered, so that no padding or period of x hides them all. They do not depend on its strides.
- */
-SHARED_FN const void *sample_of_x(const tfan_amax_predict_params *p, int sample) {
-    const int64_t row = (int64_t)(mixed(0, sample) % (uint64_t)p->rows);
-    const int64_t col = (int64_t)(mixed(1, sample) % (uint64_t)p->cols);
-    return element_at(p->x, p->dtype, row * p->row_stride + col * p->col_stride);
+/* Scattered, so that no padding or period hides them all. They do not depend on the strides. */
+SHARED_FN const void *sample_of(const tfan_amax_predict_params *p, int row, int sample) {
+    const tfan_amax_operand *t = &p->operands[row];
+    const int64_t i = (int64_t)(mixed(0, sample) % (uint64_t)t->rows);
+    const int64_t j = (int64_t)(mixed(1, sample) % (uint64_t)t->cols);
+    return element_at(t->data, p->dtype, i * t->row_stride + j * t->col_stride);
 }
 
-SHARED_FN uint64_t hash_of_sample(float value, int sample) {
-    return mixed(f32_bits(value), sample);
+SHARED_FN void add_sample(history_summary *into, int row, int sample, float value) {
+    into->hash += mixed(f32_bits(value), row * KEY_SAMPLES + sample);
+    into->sample_amaxes[row] = fmaxf(into->sample_amaxes[row], fabsf(value));
 }
 
-SHARED_FN uint64_t key_of_x(const tfan_amax_predict_params *p, const history_summary *whole) {
-    return (whole->hash + mixed((uint64_t)p->rows, KEY_SAMPLES)) | 1;
+SHARED_FN uint64_t key_of(const tfan_amax_predict_params *p, const history_summary *whole) {
+    return (whole->hash + mixed((uint64_t)p->operands[X_ROW].rows, 2 * KEY_SAMPLES)) | 1;
 }
 
-SHARED_FN bool slot_has_x(const tfan_amax_predict_params *p, const history_summary *whole,
-                          int slot) {
-    return uses_log(p) && ((amax_log *)p->history.log)->entries[slot].key == key_of_x(p, whole);
+SHARED_FN bool slot_has_key(const tfan_amax_predict_params *p, const history_summary *whole,
+                            int slot) {
+    return uses_log(p) && ((amax_log *)p->history.log)->entries[slot].key == key_of(p, whole);
 }
 
 SHARED_FN float predicted_amax(const tfan_amax_predict_params *p, const history_summary *whole,
@@ -115,16 +125,55 @@ SHARED_FN float predicted_amax(const tfan_amax_predict_params *p, const history_
     return fmaxf(whole->amaxes[row], has_floor ? floor : 0) * power_of_two((int)p->margin);
 }
 
-/* A recompute cannot tell apart two forwards of one x, so those in flight together share an entry.
- * A step that the caller has not ended shows only in its first backward, between the two. */
-SHARED_FN bool can_share(const log_entry *entry, uint32_t forward, uint32_t step, bool has_ended) {
-    return entry->in_flight > 0 && forward - entry->forward <= FORWARDS_ON_ONE_ENTRY &&
-           step - entry->step <= (has_ended ? 0u : 1u);
+/* Where a forward falls among its layer's. */
+typedef struct {
+    uint32_t forward, step;
+    bool follows_end; /* of a step, by the caller */
+} log_position;
+
+/* A forward of an earlier step was dropped. A step that the caller has not ended shows only in its
+ * first backward, which may come between two of its forwards. */
+SHARED_FN bool is_in_flight(const log_entry *entry, const log_position *now) {
+    return entry->in_flight > 0 && now->step - entry->step <= (now->follows_end ? 0u : 1u);
+}
+
+/* A recompute cannot tell apart two forwards of the same operands, so those in flight together
+ * share an entry. */
+SHARED_FN bool can_share(const log_entry *entry, const log_position *now) {
+    return is_in_flight(entry, now) &&
+           (!entry->is_wrong || now->forward - entry->forward <= FORWARDS_ON_A_WRONG_ENTRY);
 }
 
 SHARED_FN bool is_known(float amax) { return amax > 0 && is_finite_f32(amax); }
 
-/* `slot` is the one that has this x already. Returns the forward's own. */
+/* Whether an operand that reaches `amax` shows the prediction to be too small. */
+SHARED_FN bool saturates(float prediction, float amax, float tolerance, int64_t margin) {
+    return is_known(prediction) &&
+           amax * fminf(power_of_two((int)margin), 1) > prediction * tolerance;
+}
+
+SHARED_FN int take_free_slot(amax_log *log, const log_position *now) {
+    for (int tried = 0; tried < LOG_SLOTS; tried++) {
+        const int slot = (int)(log->next_slot++ % LOG_SLOTS);
+        if (!is_in_flight(&log->entries[slot], now)) return slot;
+    }
+    return NO_SLOT;
+}
+
+/* While a forward that overflowed is in flight, any new key may be its own, and gets its amaxes. */
+SHARED_FN log_entry new_entry(const tfan_amax_predict_params *p, const history_summary *whole,
+                              const log_position *now) {
+    const bool predicts = !is_in_flight(&((amax_log *)p->history.log)->overflow, now);
+    log_entry entry = {key_of(p, whole), {INFINITY, INFINITY}, now->forward, now->step, 0, 0};
+    for (int row = 0; predicts && row < GRADIENT_ROW; row++) {
+        entry.amaxes[row] = predicted_amax(p, whole, row);
+        entry.is_wrong |=
+            saturates(entry.amaxes[row], whole->sample_amaxes[row], SAMPLE_TOLERANCE, p->margin);
+    }
+    return entry;
+}
+
+/* `slot` is the one that has this key already. Returns the forward's own. */
 SHARED_FN int log_forward(const tfan_amax_predict_params *p, const history_summary *whole,
                           int slot) {
     amax_log *log = (amax_log *)p->history.log;
@@ -132,24 +181,22 @@ SHARED_FN int log_forward(const tfan_amax_predict_params *p, const history_summa
         for (int row = 0; row < GRADIENT_ROW; row++) history_row(&p->history, row)[0] = INFINITY;
 
     const bool has_ended = step_has_ended(&p->history);
-    const uint32_t forward = ++log->forwards, step = log->steps + has_ended;
-    if (slot == NO_SLOT || !can_share(&log->entries[slot], forward, step, has_ended)) {
-        if (slot != NO_SLOT) log->entries[slot].key = 0;
-        const log_entry entry = {
-            key_of_x(p, whole),
-            {predicted_amax(p, whole, X_ROW), predicted_amax(p, whole, WEIGHT_ROW)},
-            forward,
-            step,
-            0};
-        const int ring = !is_known(entry.amaxes[X_ROW]) && !is_known(entry.amaxes[WEIGHT_ROW]);
-        slot = ring * RING_SLOTS + (int)(log->written[ring]++ % RING_SLOTS);
-        log->entries[slot] = entry;
+    const log_position now = {++log->forwards, log->steps + has_ended, has_ended};
+    if (slot == NO_SLOT || !can_share(&log->entries[slot], &now)) {
+        if (slot != NO_SLOT) log->entries[slot].key = log->entries[slot].in_flight = 0;
+        slot = take_free_slot(log, &now);
+        if (slot != NO_SLOT) {
+            log->entries[slot] = new_entry(p, whole, &now);
+        } else {
+            if (!is_in_flight(&log->overflow, &now)) log->overflow.in_flight = 0;
+            log->overflow.step = now.step;
+        }
     }
-    log->entries[slot].in_flight++;
+    (slot == NO_SLOT ? &log->overflow : &log->entries[slot])->in_flight++;
     return slot;
 }
 
-/* For one thread. `slot` is the one that has x, or NO_SLOT. */
+/* For one thread. `slot` is the one that has the key, or NO_SLOT. */
 SHARED_FN void write_prediction(const tfan_amax_predict_params *p, const history_summary *whole,
                                 int slot) {
     if (p->gradient_amax) *p->gradient_amax = predicted_amax(p, whole, GRADIENT_ROW);
@@ -175,6 +222,12 @@ SHARED_FN float seen_amax(const tfan_amax_record_params *p, int row) {
     return is_finite_f32(*p->seen[row]) ? *p->seen[row] : 0;
 }
 
+SHARED_FN bool was_overestimated(const tfan_amax_record_params *p, int row) {
+    const float used = p->in_force[row], seen = seen_amax(p, row);
+    const float enough = seen * power_of_two((int)p->margin) * LARGEST_OVERESTIMATE;
+    return seen > 0 && is_finite_f32(used) && used > enough;
+}
+
 SHARED_FN float next_floor(const tfan_amax_record_params *p, bool adds_entry, int row) {
     const float *old = history_row(&p->history, row);
     if (adds_entry) {
@@ -182,9 +235,7 @@ SHARED_FN float next_floor(const tfan_amax_record_params *p, bool adds_entry, in
         const bool was_whole = history_row(&p->history, GRADIENT_ROW)[0] == AFTER_ONE_BACKWARD;
         return was_whole ? 0 : old[p->most_recent ? 1 : p->history.length];
     }
-    const float used = p->in_force[row], seen = seen_amax(p, row);
-    const float enough = seen * power_of_two((int)p->margin) * LARGEST_OVERESTIMATE;
-    return seen > 0 && is_finite_f32(used) && used > enough ? INFINITY : old[0];
+    return was_overestimated(p, row) ? INFINITY : old[0];
 }
 
 SHARED_FN bool entry_is_full(const amax_log *log) {
@@ -228,10 +279,13 @@ SHARED_FN void log_backward(const tfan_amax_record_params *p, const record_plan 
     if (plan->adds_entry) log->caller_ends_steps = plan->caller_ended_step;
     log->backwards_in_entry = plan->adds_entry ? 1 : log->backwards_in_entry + 1;
     const float slot = p->in_force[GRADIENT_ROW];
-    if (!(slot >= 0 && slot < (float)LOG_SLOTS)) return;
-    log_entry *entry = &log->entries[(int)slot];
+    log_entry *entry =
+        slot >= 0 && slot < (float)LOG_SLOTS ? &log->entries[(int)slot] : &log->overflow;
     if (entry->in_flight > 0) entry->in_flight--;
-    /* One x may fill a pipeline for a whole step. It keeps amaxes that cannot go stale: its own, or
-     * those that the step's end will drop. */
-    if (log->caller_ends_steps || slot >= (float)RING_SLOTS) entry->forward = log->forwards;
+    for (int row = 0; row < GRADIENT_ROW; row++)
+        entry->is_wrong |=
+            was_overestimated(p, row) ||
+            saturates(p->in_force[row], seen_amax(p, row), AMAX_TOLERANCE, p->margin);
+    /* The step's end will drop the entry, so it may fill a pipeline until then. */
+    if (log->caller_ends_steps) entry->forward = log->forwards;
 }

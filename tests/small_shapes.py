@@ -75,7 +75,7 @@ def amax_history(make):
         state, weight = torch.zeros(3, 1 + length, device=make.device), make.normal(300, 261)
         log = torch.zeros(LOG_BYTES, dtype=torch.uint8, device=make.device)
         for _ in range(2):
-            used = torch.ops.turbofan._amaxes_in_force(weight, state, log, False, 0)
+            used = torch.ops.turbofan._amaxes_in_force(weight, weight, state, log, False, 0)
             torch.ops.turbofan._quantize_and_record(
                 weight, True, False, True, state, log, False, 0, used, *used[:2]
             )

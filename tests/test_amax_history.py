@@ -40,9 +40,10 @@ class Layer:
         self.state = torch.tensor([[0, *row] for row in rows], device=device)
         log = torch.zeros(LOG_BYTES, dtype=torch.uint8, device=device)
         self.arguments = self.state, log, most_recent, margin
+        self.weight = torch.full((3, 5), 0.5, device=device)
 
     def forward(self, x):
-        return OPS._amaxes_in_force(x, *self.arguments)
+        return OPS._amaxes_in_force(x, self.weight.to(x.dtype), *self.arguments)
 
     def recompute(self, x):
         results, leaf = [], torch.ones(1, requires_grad=True)
@@ -116,13 +117,65 @@ def test_any_number_of_forwards_may_be_in_flight(device):
     assert all(torch.equal(layer.recompute(xs[i])[:2], used[i][:2]) for i in (0, 3, 4, 170, 299))
 
 
-def test_the_log_holds_the_last_128_predictions(device):
-    layer, xs = Layer(device), torch.randn(129, 4, 8, device=device)
+def test_a_forward_may_wait_for_any_number_of_others(device):
+    layer, xs = Layer(device), torch.randn(300, 4, 8, device=device)
     first = layer.forward(xs[0])
     for x in xs[1:]:
-        assert torch.equal(layer.recompute(xs[0]), first)
         layer.backward(layer.forward(x), 2.0)
-    assert layer.recompute(xs[0]).tolist() == [math.inf, math.inf, -1]
+    assert torch.equal(layer.recompute(xs[0]), first)
+
+
+def test_a_pipeline_may_be_deeper_than_the_log(device):
+    """Each x comes twice, and the first may find the log full where the second finds room."""
+    layer, in_flight = Layer(device), []
+    for step, x in enumerate(torch.randn(290, 4, 8, device=device).repeat(2, 1, 1)):
+        in_flight.append((x, layer.forward(x)))
+        if step % 4 == 3:
+            x, used = in_flight.pop(0)
+            assert torch.equal(layer.recompute(x)[:2], used[:2])
+            layer.backward(used, 2.0 + step / 256)
+    assert sum(used[0].item() < math.inf for _, used in in_flight) > 128
+    for x, used in in_flight:
+        assert torch.equal(layer.recompute(x)[:2], used[:2])
+        layer.backward(used, 2.0)
+    assert layer.forward(-x)[0] < math.inf
+
+
+def test_dropped_forwards_leave_the_log_with_their_step(device):
+    layer, predictions = Layer(device), []
+    for x in torch.randn(300, 4, 8, device=device):
+        layer.forward(x)
+    for x in torch.randn(2, 4, 8, device=device):
+        predictions.append(used := layer.forward(x))
+        layer.backward(used, 2.0)
+        layer.end_step()
+    assert predictions[-1][:2].tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("depth", [8, 100])
+def test_one_x_may_fill_a_pipeline_with_no_optimizer(device, depth):
+    layer, x = Layer(device, [[0.0]] * 3), torch.rand(4, 8, device=device)
+    layer.backward(layer.forward(-x), 1.0)
+    in_flight = [layer.forward(x) for _ in range(depth)]
+    for _ in range(40):
+        assert in_flight[0][:2].tolist() == [1, 1]
+        assert torch.equal(layer.recompute(x), in_flight[0])
+        layer.backward(in_flight.pop(0), 1.0)
+        in_flight.append(layer.forward(x))
+
+
+def test_an_edited_weight_shares_no_entry(device):
+    layer, x = Layer(device), torch.rand(4, 8, device=device)
+    assert all(layer.forward(x)[1] == 1 for _ in range(5))
+    layer.weight *= 1.5
+    assert layer.forward(x)[1] == math.inf
+
+
+@pytest.mark.parametrize("grown", ["x", "weight"])
+def test_forwards_alone_leave_a_prediction_that_their_operand_outgrew(device, grown):
+    layer, x = Layer(device), torch.rand(4, 8, device=device)
+    (x if grown == "x" else layer.weight).mul_(5)
+    assert [layer.forward(x)[0].item() for _ in range(20)] == [1] * 17 + [math.inf] * 3
 
 
 @pytest.mark.parametrize("rows", [[[0.0]] * 3, [[1.0]] * 3], ids=["first step", "later step"])
@@ -214,7 +267,7 @@ def test_each_optimizer_step_adds_one_entry(device, copied):
 )
 def test_bad_histories_are_refused(state, margin, error, message):
     with pytest.raises(error, match=message):
-        OPS._amaxes_in_force(torch.ones(4, 4), state, None, True, margin)
+        OPS._amaxes_in_force(*torch.ones(2, 4, 4), state, None, True, margin)
 
 
 @pytest.mark.parametrize(
@@ -229,4 +282,4 @@ def test_bad_histories_are_refused(state, margin, error, message):
 )
 def test_bad_logs_are_refused(log, error, message):
     with pytest.raises(error, match=message):
-        OPS._amaxes_in_force(torch.ones(4, 4), torch.zeros(3, 2), log, True, 0)
+        OPS._amaxes_in_force(*torch.ones(2, 4, 4), torch.zeros(3, 2), log, True, 0)

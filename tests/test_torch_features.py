@@ -25,7 +25,7 @@ def test_opcheck_of_helper_operators(device):
         (OPS._dual_rmsnorm_bwd, (x, other, other, weight, x, weight, 1e-6, 1e-5, [True, False, True, True])),
         (OPS._softmax_bwd, (x, other, 0.5, [True, True], torch.float32)),
         (OPS._causal_softmax_of_slice, (x, 3, 0.5)),
-        (OPS._amaxes_in_force, (x[0], torch.rand(3, 5, device=device), None, False, 1)),
+        (OPS._amaxes_in_force, (x[0], x[1], torch.rand(3, 5, device=device), None, False, 1)),
         (OPS._rmsnorm_out, (x, weight, other, 1e-6, False, None)),
         (OPS._dual_rmsnorm_out, (x, weight, x, weight, other, other.clone(), 1e-6, None, None)),
     ]

@@ -475,10 +475,11 @@ TFAN_API tfan_status tfan_dequantize(const tfan_dequantize_params *p, const tfan
  *
  * A forward pass has to give the same bits when checkpointing runs it again, which may be after
  * other microbatches' backward passes. So forwards' amaxes are logged under a hash of 256 elements
- * of x, where a recompute finds them until 128 others have been predicted.
+ * of x and 256 of the weight, where a recompute finds them. A forward that finds the log's 256
+ * entries all in flight takes unknown amaxes, as its recompute then does.
  */
 
-enum { TFAN_AMAX_LOG_BYTES = 8224 };
+enum { TFAN_AMAX_LOG_BYTES = 8248 };
 
 /* state[0] = x's floor,                      then x's amax in each step, newest first
  * state[1] = the weight's floor,             then the same for the weight
@@ -495,15 +496,19 @@ typedef struct {
     void *log;
 } tfan_amax_history;
 
+typedef struct {
+    const void *data;
+    int64_t rows, cols, row_stride, col_stride;
+} tfan_amax_operand;
+
 /* A prediction is the largest amax of a row's history, or its newest, times 2^margin. */
 typedef struct {
     tfan_amax_history history;
     bool most_recent;
-    int64_t margin; /* from -126 to 127 */
-    const void *x;  /* [rows, cols]; read only for `in_force` with a log */
+    int64_t margin;                /* from -126 to 127 */
+    tfan_amax_operand operands[2]; /* x and the weight; read only for `in_force` with a log */
     tfan_dtype dtype;
-    int64_t rows, cols, row_stride, col_stride;
-    bool is_recompute; /* takes the amaxes that are logged for x, or else unknown ones */
+    bool is_recompute; /* takes the amaxes that are logged for them, or else unknown ones */
     /* Optional result [3], for a forward pass: the amaxes for x and the weight, and their place in
      * the log. */
     float *in_force;

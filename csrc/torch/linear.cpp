@@ -69,7 +69,7 @@ struct Linear : torch::autograd::Function<Linear> {
                           bool wants_dweight) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
         const Tensor rows = as_matrix(x);
-        const Tensor in_force = amaxes_for_forward(rows, s.history);
+        const Tensor in_force = amaxes_for_forward(rows, weight, s.history);
         const Factors qx =
             quantize_for_both(rows, s, Role::INPUT, wants_dweight && s.quantized_wgrad, in_force);
         const Factors qw = quantize_for_both(weight, s, Role::WEIGHT, wants_dx, in_force);

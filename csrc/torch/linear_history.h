@@ -41,13 +41,19 @@ inline tfan_amax_history history_of(const Tensor &state, const OptionalTensor &l
     return {floats_of(state), state.size(1) - 1, log ? data_of(*log) : nullptr};
 }
 
+inline tfan_amax_operand operand_of(const Tensor &t) {
+    return {data_of(t), t.size(0), t.size(1), t.stride(0), t.stride(1)};
+}
+
 // Every kind of checkpointing recomputes inside a backward pass. That is asked here and not while
 // tracing, since a compiled forward serves both runs.
 template <bool IsMeta>
-Tensor amaxes_in_force(const Tensor &x, const Tensor &state, const OptionalTensor &log,
-                       bool most_recent, int64_t margin) {
+Tensor amaxes_in_force(const Tensor &x, const Tensor &weight, const Tensor &state,
+                       const OptionalTensor &log, bool most_recent, int64_t margin) {
     check_floating("x", x, "x", x);
-    TORCH_CHECK_VALUE(x.dim() == 2, "x has shape ", x.sym_sizes(), "; it must be a matrix");
+    check_same_dtype("weight", weight, "x", x);
+    TORCH_CHECK_VALUE(x.dim() == 2 && weight.dim() == 2, "x and weight have shapes ", x.sym_sizes(),
+                      " and ", weight.sym_sizes(), "; both must be matrices");
     check_history(state, log, "x", x);
     Tensor in_force = at::empty({3}, state.options());
     if (IsMeta) return in_force;
@@ -55,12 +61,8 @@ Tensor amaxes_in_force(const Tensor &x, const Tensor &state, const OptionalTenso
     const tfan_amax_predict_params p{.history = history_of(state, log),
                                      .most_recent = most_recent,
                                      .margin = margin,
-                                     .x = data_of(x),
+                                     .operands = {operand_of(x), operand_of(weight)},
                                      .dtype = dtype_of(x),
-                                     .rows = x.size(0),
-                                     .cols = x.size(1),
-                                     .row_stride = x.stride(0),
-                                     .col_stride = x.stride(1),
                                      .is_recompute =
                                          torch::autograd::get_current_graph_task_id() != -1,
                                      .in_force = floats_of(in_force)};
@@ -69,10 +71,10 @@ Tensor amaxes_in_force(const Tensor &x, const Tensor &state, const OptionalTenso
 }
 
 // Undefined without delayed scaling.
-inline Tensor amaxes_for_forward(const Tensor &x, const History &history) {
+inline Tensor amaxes_for_forward(const Tensor &x, const Tensor &weight, const History &history) {
     if (!history.state.defined()) return {};
     return dispatched<amaxes_in_force<false>>("turbofan::_amaxes_in_force")
-        .call(x, history.state, history.log, history.most_recent, history.margin);
+        .call(x, weight, history.state, history.log, history.most_recent, history.margin);
 }
 
 inline void check_amaxes(const char *name, const Tensor &t, int64_t count, const Tensor &state) {
@@ -136,8 +138,8 @@ inline Factors quantize_delayed_gradient(const Tensor &dy, Copies wanted, bool e
 }
 
 inline void define_history_operators(torch::Library &library) {
-    define(library, "_amaxes_in_force(Tensor x, Tensor state, Tensor? log, bool most_recent, "
-                    "int margin) -> Tensor");
+    define(library, "_amaxes_in_force(Tensor x, Tensor weight, Tensor state, Tensor? log, "
+                    "bool most_recent, int margin) -> Tensor");
     implement<amaxes_in_force<false>, amaxes_in_force<true>>(library, "_amaxes_in_force");
     refuse_double_backward(library, "_amaxes_in_force");
 

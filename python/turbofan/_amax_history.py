@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-LOG_BYTES = 8224  # TFAN_AMAX_LOG_BYTES
+LOG_BYTES = 8248  # TFAN_AMAX_LOG_BYTES
 
 _layers: "weakref.WeakSet[AmaxHistory]" = weakref.WeakSet()
 # A CUDA graph that has captured an optimiser's step writes to these in every replay.

@@ -10,8 +10,10 @@ static __global__ void __launch_bounds__(HISTORY_THREADS)
     __shared__ int found;
     const int thread = (int)threadIdx.x;
     history_summary mine = summary_of_amaxes(&p, thread, HISTORY_THREADS);
-    for (int sample = thread; has_samples(&p) && sample < KEY_SAMPLES; sample += HISTORY_THREADS)
-        mine.hash += hash_of_sample(load_element(sample_of_x(&p, sample), T, 0), sample);
+    for (int sample = thread; sample < KEY_SAMPLES; sample += HISTORY_THREADS)
+        for (int row = 0; row < GRADIENT_ROW; row++)
+            if (has_samples(&p, row))
+                add_sample(&mine, row, sample, load_element(sample_of(&p, row, sample), T, 0));
     if (thread == 0) found = NO_SLOT;
     /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): the block has HISTORY_THREADS threads. */
     shares[thread] = mine;
@@ -21,7 +23,7 @@ static __global__ void __launch_bounds__(HISTORY_THREADS)
     }
     __syncthreads();
     for (int slot = thread; slot < LOG_SLOTS; slot += HISTORY_THREADS)
-        if (slot_has_x(&p, &shares[0], slot)) found = slot;
+        if (slot_has_key(&p, &shares[0], slot)) found = slot;
     __syncthreads();
     if (thread == 0) write_prediction(&p, &shares[0], found);
 }
