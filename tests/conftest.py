@@ -3,20 +3,20 @@ import gc
 import pytest
 import torch
 
-from attention_cases import Maker
-from ranks import Ranks
+from tests.attention.cases import Maker
+from tests.support.ranks import Ranks
 
 # Their GPU cases run a second time, with the portable kernels in place of "auto".
 ON_BOTH_KERNELS = {
-    "test_attention",
-    "test_attention_bias",
-    "test_attention_determinism",
-    "test_attention_dropout",
-    "test_attention_layouts",
-    "test_attention_lengths",
-    "test_attention_mask",
-    "test_attention_options",
-    "test_attention_sizes",
+    "tests.attention.test_attention",
+    "tests.attention.test_bias",
+    "tests.attention.test_determinism",
+    "tests.attention.test_dropout",
+    "tests.attention.test_layouts",
+    "tests.attention.test_lengths",
+    "tests.attention.test_mask",
+    "tests.attention.test_options",
+    "tests.attention.test_sizes",
 }
 
 

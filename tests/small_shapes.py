@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 
 import turbofan
-from attention_cases import BF16, FP16, TUNED_DIMS, Maker, run
-from attention_fp8_reference import attend_fp8
-from collective_cases import every_option
-from ranks import Ranks
+from tests.attention.cases import BF16, FP16, TUNED_DIMS, Maker, run
+from tests.attention.fp8_reference import attend_fp8
+from tests.collective.cases import every_option
+from tests.support.ranks import Ranks
+from tests.usp.cases import Grid, attend, own_problem
 from turbofan._amax_history import LOG_BYTES
-from usp_cases import Grid, attend, own_problem
 
 GENERAL = "mask+bias+softcap+alibi+dropout+probs+deterministic"
 

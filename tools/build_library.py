@@ -16,7 +16,7 @@ from .rocm import CPU_ONLY_HINT, Rocm, choose_rocm, named_amd_gpus, visible_amd_
 
 ROOT = Path(__file__).resolve().parent.parent
 OBJECTS = ROOT / "build" / "objects"
-INCLUDES = [f"-I{ROOT / 'csrc' / 'include'}", f"-I{ROOT / 'kernels'}"]
+INCLUDES = [f"-I{ROOT / 'csrc' / 'include'}", f"-I{ROOT / 'kernels'}", f"-I{ROOT / 'csrc'}"]
 
 OLDEST_CUDA = (12, 6)
 
@@ -100,7 +100,11 @@ def choose_toolkit() -> Toolkit | None:
 
 
 def is_sm90(source: Path) -> bool:
-    return "sm90" in str(source.relative_to(ROOT))
+    return "sm90" in source.relative_to(ROOT).parts
+
+
+def is_launcher(source: Path) -> bool:
+    return "gpu" in source.relative_to(ROOT).parts
 
 
 def c_flags(toolkit: Toolkit | None) -> list[str]:
@@ -121,9 +125,9 @@ def c_flags(toolkit: Toolkit | None) -> list[str]:
 
 
 def c_sources(toolkit: Toolkit | None) -> list[Path]:
-    """csrc/gpu/ holds the launchers that only a build with GPU code has."""
-    folders = ["csrc", "kernels/cpu", *(["csrc/gpu"] if toolkit else [])]
-    sources = [source for folder in folders for source in sorted((ROOT / folder).glob("*.c"))]
+    """Only a build with GPU code has the folders named gpu, and only one for Hopper those named sm90."""
+    found = (source for folder in ("csrc", "kernels") for source in sorted((ROOT / folder).rglob("*.c")))
+    sources = [source for source in found if toolkit or not is_launcher(source)]
     other_runtime = "runtime_cuda.c" if isinstance(toolkit, Rocm) else "runtime_hip.c"
     has_sm90 = toolkit is not None and "sm_90a" in toolkit.targets
     return [path for path in sources if path.name != other_runtime and (has_sm90 or not is_sm90(path))]

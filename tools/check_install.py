@@ -103,7 +103,7 @@ def check_readme(venv: Venv, quick: bool) -> None:
     block = (clone / "README.md").read_text().split("```sh\n")[1].partition("```")[0]
     train, test = (line.partition("#")[0].strip() for line in block.splitlines())
     if quick:
-        train, test = f"{train} --steps 10", f"{test} tests/test_c_api.py tests/test_nn.py"
+        train, test = f"{train} --steps 10", f"{test} tests/c/test_api.py tests/nn/test_nn.py"
     venv.require_learning(venv.run("sh", "-c", train, cwd=clone))
     summary = venv.run("sh", "-c", test, cwd=clone).splitlines()[-1].strip("= ")
     require("passed" in summary, f"{test} in {venv.name}: {summary}")

@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from turbofan._binding import torch_header_flags
+from turbofan._binding import source_flags
 
 from .build_library import INCLUDES, ROOT, Cuda, c_flags, find_nvcc
 from .rocm import Rocm, find_rocm
@@ -29,7 +29,7 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
     stand_ins.mkdir(parents=True, exist_ok=True)
     (stand_ins / "texture_fetch_functions.h").touch()
     tidy_flags = {
-        ".cpp": ["-std=c++20", "-Wall", *INCLUDES, *torch_header_flags()],
+        ".cpp": ["-std=c++20", "-Wall", *source_flags(ROOT / "csrc")],
         ".cu": [
             "-std=c++17",
             "-Wall",
@@ -45,7 +45,7 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
         ".c": [*c_flags(cuda), *rocm.c_flags],
     }
     emulator = ROOT / "tests" / "emulator"
-    emulator_flags = ["-std=c++20", "-Wall", f"-I{emulator / 'include'}", *INCLUDES, f"-I{ROOT / 'csrc'}"]
+    emulator_flags = ["-std=c++20", "-Wall", f"-I{emulator / 'include'}", *INCLUDES]
 
     def tidy(file: str, flags: list[str]) -> list[str]:
         is_emulator = file.endswith(".cpp") and Path(file).is_relative_to(emulator)
@@ -61,7 +61,7 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
         [tool("mypy")],
         [tool("clang-format"), "--dry-run", "--Werror", *native_files(".h", ".cuh", *tidy_flags)],
         *(tidy(file, flags) for suffix, flags in tidy_flags.items() for file in native_files(suffix)),
-        tidy(str(emulator / "include/gpu/attention/sm90/instructions.cuh"), header_flags),
+        tidy(str(emulator / "include/gpu/ptx/wgmma.cuh"), header_flags),
     ]
 
 

@@ -1,12 +1,12 @@
 /* Attention: checks a call and hands it to the device's kernels. */
-#include "attention.h"
+#include "shared/attention.h"
 
-#include "attention_checks.h"
-#include "attention_rounding.h"
-#include "cpu/attention_cpu.h"
-#include "gpu/attention_matrices.h"
-#include "gpu/attention_portable.h"
-#include "gpu/attention_sm90.h"
+#include "attention/gpu/matrices.h"
+#include "attention/gpu/portable.h"
+#include "attention/gpu/sm90/launch.h"
+#include "checks.h"
+#include "cpu/attention/attention.h"
+#include "rounding.h"
 
 bool tfan_attn_layout_ok(const tfan_attn_tensor *tensor, const tfan_device *device) {
     if (!tensor || !device) return false;

@@ -1,8 +1,8 @@
-#include "attention_checks.h"
+#include "checks.h"
 
 #include <math.h>
 
-#include "attention.h"
+#include "shared/attention.h"
 
 static tfan_status check_size(const char *name, int64_t size, int64_t least, int64_t most) {
     REQUIRE(size >= least && size <= most, TFAN_INVALID, "%s is %lld; it must be from %lld to %lld",

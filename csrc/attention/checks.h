@@ -1,7 +1,7 @@
 /* What makes a call to attention valid. Messages use the names of the Python arguments. */
 #pragma once
 
-#include "status.h"
+#include "core/status.h"
 
 /* These read nothing through the params' pointers. */
 tfan_status check_attn_fwd(const tfan_attn_params *p, const tfan_device *device);

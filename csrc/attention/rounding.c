@@ -1,10 +1,10 @@
-#include "attention_rounding.h"
+#include "rounding.h"
 
-#include "attention.h"
-#include "attention_checks.h"
-#include "attention_fp8.h"
-#include "cpu/attention_cpu.h"
-#include "gpu/attention_rounding_gpu.h"
+#include "attention/gpu/rounding.h"
+#include "checks.h"
+#include "cpu/attention/attention.h"
+#include "shared/attention.h"
+#include "shared/attention_fp8.h"
 
 /* Keeps what follows a copy as well aligned to cache lines as the workspace is. */
 enum { COPY_ALIGNMENT = 256 };

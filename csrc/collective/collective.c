@@ -1,10 +1,10 @@
 /* Norms fused with collectives: checks a call and hands it to the kernels over peer memory. */
-#include "collective.h"
+#include "shared/collective.h"
 
 #include <math.h>
 
-#include "gpu/collective_gpu.h"
-#include "row_checks.h"
+#include "collective/gpu/launch.h"
+#include "rows/checks.h"
 
 tfan_range tfan_share_of(int64_t rows, int rank, int ranks) {
     if (rows < 0 || rank < 0 || rank >= ranks) return (tfan_range){0};

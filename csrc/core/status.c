@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "cpu/paths.h"
+#include "cpu/isa/paths.h"
 
 tfan_status explained(const char *format, ...) {
     tfan_status status = {.code = TFAN_RUNTIME};

@@ -1,9 +1,9 @@
 /* RMSNorm and LayerNorm: checks a call and hands it to the device's kernels. */
 #include <math.h>
 
-#include "cpu/norm_cpu.h"
-#include "gpu/norm_gpu.h"
-#include "row_checks.h"
+#include "cpu/norm/norm.h"
+#include "norm/gpu/launch.h"
+#include "rows/checks.h"
 
 static tfan_status check_count(const void *p, int count, const tfan_device *device) {
     TRY(check_call(p, device));

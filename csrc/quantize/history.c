@@ -1,8 +1,8 @@
 /* Delayed scaling's history: checks a call, and does its little work here or on the GPU. */
-#include "quantize_history.h"
+#include "shared/quantize_history.h"
 
-#include "cpu/elements.h"
-#include "gpu/quantize_gpu.h"
+#include "cpu/common/elements.h"
+#include "quantize/gpu/launch.h"
 
 _Static_assert(sizeof(amax_log) == TFAN_AMAX_LOG_BYTES, "turbofan.h has the log's size");
 

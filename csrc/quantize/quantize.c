@@ -1,6 +1,6 @@
 /* The quantisers: checks a call and hands it to the device's kernels. */
-#include "cpu/quantize_cpu.h"
-#include "gpu/quantize_gpu.h"
+#include "cpu/quantize/quantize.h"
+#include "quantize/gpu/launch.h"
 
 static tfan_status check_size(const char *name, long long rows, long long cols) {
     const double elements = (double)rows * (double)cols;

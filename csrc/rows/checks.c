@@ -1,4 +1,4 @@
-#include "row_checks.h"
+#include "checks.h"
 
 tfan_status check_row_shape(const tfan_row_shape *shape) {
     const long long rows = shape->rows, cols = shape->cols;

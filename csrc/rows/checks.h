@@ -1,7 +1,7 @@
 /* Checks of row shapes and row operands. */
 #pragma once
 
-#include "status.h"
+#include "core/status.h"
 
 tfan_status check_row_shape(const tfan_row_shape *shape);
 

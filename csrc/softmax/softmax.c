@@ -1,9 +1,9 @@
 /* Softmax: checks a call and hands it to the device's kernels. */
 #include <math.h>
 
-#include "cpu/softmax_cpu.h"
-#include "gpu/softmax_gpu.h"
-#include "row_checks.h"
+#include "cpu/softmax/softmax.h"
+#include "rows/checks.h"
+#include "softmax/gpu/launch.h"
 
 static tfan_status check_scale(float scale) {
     REQUIRE(isfinite(scale), TFAN_INVALID, "scale is %g; it must be finite", (double)scale);

@@ -2,10 +2,10 @@
  * that see nothing are left out, the rest are trimmed to the window, and neighbours that need no
  * positions are joined. Plain causal attention under zigzag is thus one block in every step, with
  * half of all pairs. With offsets or lengths, which the host may not read, pieces stay whole. */
-#include "attention_ring.h"
+#include "ring.h"
 
-#include "attention_fp8.h"
-#include "attention_usp.h"
+#include "shared/attention_fp8.h"
+#include "shared/usp.h"
 
 static bool is_ragged(const tfan_attn_params *whole) {
     return attn_is_packed(whole) || whole->queries.lengths || whole->keys.lengths;

@@ -1,10 +1,10 @@
 /* Attention over many ranks: checks a call, and hands it to the planner or the device's kernels. */
-#include "attention_usp.h"
+#include "shared/usp.h"
 
-#include "attention_checks.h"
-#include "attention_ring.h"
-#include "cpu/attention_cpu.h"
-#include "gpu/attention_usp_gpu.h"
+#include "attention/checks.h"
+#include "cpu/attention/attention.h"
+#include "ring.h"
+#include "usp/gpu/launch.h"
 
 enum { MOST_RANKS = 1 << 20 };
 

@@ -1,7 +1,7 @@
 /* What differs between CUDA and HIP. Kernels that serve both include this and name neither. */
 #pragma once
 
-#include "common.h"
+#include "shared/common.h"
 
 #define DEVICE_FN static __device__ __forceinline__
 

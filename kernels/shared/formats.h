@@ -90,7 +90,7 @@ SHARED_FN float fp8_scale(tfan_format format, float amax) {
 }
 
 /* x / scale, from reciprocal = 1 / scale, by one correction with the estimate's exact error. It
- * rounds to the FP8 code that a division would, which tests/c_quantize.c proves. `scale` is an
+ * rounds to the FP8 code that a division would, which tests/c/quantize.c proves. `scale` is an
  * fp8_scale(), and x / scale does not overflow. The signs are placed so that -0 stays -0. */
 SHARED_FN float quotient(float x, float scale, float reciprocal) {
     const float estimate = x * reciprocal;

@@ -45,42 +45,58 @@ def torch_header_flags() -> list[str]:
     return ["-isystem", str(Path(torch.__file__).parent / "include"), "-DAT_PER_OPERATOR_HEADERS"]
 
 
+def _files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
 def binding_name(native: Path) -> str:
     """A file name that changes with the binding's source and with the build of torch."""
     identity = [torch.__version__, torch.version.git_version, platform.machine(), *compiler_flags()]
     digest = hashlib.sha256(repr(identity).encode())
-    for source in [native / "include" / "turbofan.h", *sorted((native / "torch").iterdir())]:
+    for source in [*_files(native / "include"), *_files(native / "torch")]:
         digest.update(source.read_bytes())
     return f"binding-torch{torch.__version__}-{digest.hexdigest()[:16]}.so"
 
 
-def merged(files: list[Path], folder: Path) -> list[Path]:
-    """Two sources that include all the files: attention's, and the rest.
+def families(sources: Path) -> list[Path]:
+    return sorted(folder for folder in (sources / "torch").iterdir() if any(folder.rglob("*.cpp")))
 
-    Most of a file's compile time goes to torch's headers, which the files of one source then share.
-    """
-    halves = {"attention": "", "others": ""}
-    for file in files:
-        halves["attention" if file.name.startswith("attention") else "others"] += f'#include "{file.name}"\n'
-    for name, text in halves.items():
-        (folder / f"all_{name}.cpp").write_text(text)
-    return [folder / f"all_{name}.cpp" for name in halves]
+
+def deal(folders: list[Path], count: int) -> list[list[Path]]:
+    """At most `count` shares of about equal size: the largest folder left goes to the smallest share."""
+    sizes = {folder: sum(file.stat().st_size for file in _files(folder)) for folder in folders}
+    shares: list[list[Path]] = [[] for _ in folders[:count]]
+    for folder in sorted(folders, key=sizes.__getitem__, reverse=True):
+        min(shares, key=lambda share: sum(map(sizes.__getitem__, share))).append(folder)
+    return shares
+
+
+def merge(folders: list[Path], source: Path) -> Path:
+    """Writes a source that includes the folders' own, which then share one parse of torch's headers."""
+    files = (file.relative_to(folder.parent) for folder in folders for file in sorted(folder.rglob("*.cpp")))
+    text = "".join(f'#include "{file}"\n' for file in files)
+    if not source.exists() or source.read_text() != text:
+        source.parent.mkdir(parents=True, exist_ok=True)
+        source.write_text(text)
+    return source
+
+
+def source_flags(sources: Path) -> list[str]:
+    return [f"-I{sources / 'include'}", "-iquote", str(sources / "torch"), *torch_header_flags()]
 
 
 def build(sources: Path, library: Path, objects: Path, target: Path, *, incremental: bool = False) -> None:
     """Compiles `sources`/torch against `sources`/include and this torch, and links `target`.
 
-    An incremental build is slower the first time, and then compiles only the files that changed.
+    An incremental build is slower the first time, and then compiles only the families that changed.
     """
     compiler = _compile.find_compiler("CXX", "c++")
     root = Path(torch.__file__).parent
-    flags = [*compiler_flags(), f"-I{sources / 'include'}", *torch_header_flags()]
-    files = sorted((sources / "torch").glob("*.cpp"))
-    if not incremental:
-        objects.mkdir(parents=True, exist_ok=True)
-        files = merged(files, objects)
-        flags += ["-iquote", str(sources / "torch")]
-    units = [_compile.Unit(file, objects / f"{file.stem}.o", [*compiler, *flags]) for file in files]
+    folders = families(sources)
+    shares = deal(folders, len(folders) if incremental else _compile.jobs())
+    files = [merge(share, objects / f"{share[0].name}.cpp") for share in shares]
+    command = [*compiler, *compiler_flags(), *source_flags(sources)]
+    units = [_compile.Unit(file, file.with_suffix(".o"), command) for file in files]
     _compile.compile_stale(units)
     # No run path: all are loaded already, and are found by their sonames. libtorch has no symbols of its
     # own, but brings torch's GPU library into scope, if there is one.

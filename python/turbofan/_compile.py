@@ -93,13 +93,18 @@ def run(command: Sequence[str]) -> str:
     return result.stdout
 
 
+def jobs() -> int:
+    """How many compilers may run at once."""
+    count = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    if not count.isdecimal() or int(count) == 0:
+        raise BuildError(f"MAX_JOBS is {count!r}; it must be a positive whole number.")
+    return int(count)
+
+
 def compile_stale(units: Sequence[Unit]) -> list[Unit]:
-    """Compiles the units whose source, headers, flags or object changed, MAX_JOBS at once; returns them."""
-    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-    if not jobs.isdecimal() or int(jobs) == 0:
-        raise BuildError(f"MAX_JOBS is {jobs!r}; it must be a positive whole number.")
+    """Compiles the units whose source, headers, flags or object changed, and returns them."""
     stale = [unit for unit in units if not unit.is_current()]
-    with ThreadPoolExecutor(int(jobs)) as pool:
+    with ThreadPoolExecutor(jobs()) as pool:
         list(pool.map(Unit.compile, stale))
     return stale
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-import attention_reference
-from watcher import Watcher
+from tests.attention import reference as attention_reference
+from tests.support.watcher import Watcher
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 LAYOUTS = ["bshd", "sbhd", "bhsd"]

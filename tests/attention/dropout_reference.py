@@ -1,4 +1,4 @@
-"""The dropout mask that kernels/dropout.h describes, from Philox as its authors define it."""
+"""The dropout mask that kernels/shared/dropout.h describes, from Philox as its authors define it."""
 
 import math
 

@@ -8,11 +8,11 @@ import os
 
 import torch
 
-import attention_reference
 import turbofan
-from attention_cases import expected_of, inputs_of, run
+from tests.attention import reference as attention_reference
+from tests.attention.cases import expected_of, inputs_of, run
+from tests.support.watcher import Watcher
 from turbofan.ops._attention import _flash_attn_varlen_fp8_func
-from watcher import Watcher
 
 BLOCK_ROWS = 64
 E4M3 = torch.float8_e4m3fn

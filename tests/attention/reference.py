@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-import dropout_reference
-import reference
+from tests.attention import dropout_reference
+from tests.support import reference
 
 # They choose how a result is computed, or whether it is returned, but not its value.
 WITHOUT_EFFECT = {

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import turbofan
-from attention_cases import attend, in_fp32_on_cpu, inputs_of
+from tests.attention.cases import attend, in_fp32_on_cpu, inputs_of
 
 B, SQ, SK, H = 2, 4, 6, 4
 

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-import attention_reference
-from attention_cases import (
+from tests.attention import reference as attention_reference
+from tests.attention.cases import (
     BF16,
     FP16,
     attend,

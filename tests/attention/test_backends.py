@@ -8,9 +8,9 @@ import math
 import pytest
 import torch
 
-import attention_reference
 import turbofan
-from attention_cases import (
+from tests.attention import reference as attention_reference
+from tests.attention.cases import (
     BF16,
     FP16,
     FP32,
@@ -25,9 +25,9 @@ from attention_cases import (
     run,
     stored_as,
 )
-from gpus import cudnn_calls
+from tests.support.gpus import cudnn_calls
+from tests.support.watcher import Watcher
 from turbofan import attention_backend
-from watcher import Watcher
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from attention_cases import (
+from tests.attention.cases import (
     BF16,
     FP16,
     FP32,
@@ -20,7 +20,7 @@ from attention_cases import (
     run,
     tuned_dims,
 )
-from watcher import Watcher
+from tests.support.watcher import Watcher
 
 
 @pytest.mark.parametrize(

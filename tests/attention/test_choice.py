@@ -11,8 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import turbofan
-import usp_cases
-from attention_cases import (
+from tests.attention.cases import (
     BF16,
     FP32,
     Maker,
@@ -25,8 +24,9 @@ from attention_cases import (
     on_gpu,
     run,
 )
-from gpus import GPUS, as_if_on, cudnn_calls
-from usp_cases import Grid
+from tests.support.gpus import GPUS, as_if_on, cudnn_calls
+from tests.usp import cases as usp_cases
+from tests.usp.cases import Grid
 
 CPU = Maker("cpu", BF16)
 EVERY_OPTION = ["dropout", "window", "bias", "alibi", "deterministic", "probs", "sink", "softcap", "mask"]

@@ -2,7 +2,15 @@
 
 import pytest
 
-from attention_cases import BASE_OPTIONS, GENERAL_OPTIONS, both_halves, check, on_gpu, stored_as, tuned_dims
+from tests.attention.cases import (
+    BASE_OPTIONS,
+    GENERAL_OPTIONS,
+    both_halves,
+    check,
+    on_gpu,
+    stored_as,
+    tuned_dims,
+)
 
 
 @both_halves

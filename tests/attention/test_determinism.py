@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_cases import (
+from tests.attention.cases import (
     BF16,
     FP16,
     FP32,
@@ -17,7 +17,7 @@ from attention_cases import (
     run,
     tuned_dims,
 )
-from attention_fp8_reference import attend_fp8
+from tests.attention.fp8_reference import attend_fp8
 
 REPEATS = 200
 SUMMED_IN_ANY_ORDER = {"dq", "dbias"}

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-import dropout_reference
 import turbofan
-from attention_cases import attend, both_halves, captured, check, differing, on_gpu, run, tuned_dims
+from tests.attention import dropout_reference
+from tests.attention.cases import attend, both_halves, captured, check, differing, on_gpu, run, tuned_dims
 
 BACKENDS = pytest.mark.parametrize("backend", ["native", "portable", "unfused"])
 

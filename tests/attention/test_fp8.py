@@ -3,11 +3,21 @@
 import pytest
 import torch
 
-import attention_reference
 import turbofan
-from attention_cases import BF16, FP16, LAYOUTS, TUNED_DIMS, both_halves, differing, on_gpu, run, stored_as
-from attention_fp8_reference import attend_fp8, check_fp8, in_float64, rounded, runs_on_fp8_cores
-from reference import snr
+from tests.attention import reference as attention_reference
+from tests.attention.cases import (
+    BF16,
+    FP16,
+    LAYOUTS,
+    TUNED_DIMS,
+    both_halves,
+    differing,
+    on_gpu,
+    run,
+    stored_as,
+)
+from tests.attention.fp8_reference import attend_fp8, check_fp8, in_float64, rounded, runs_on_fp8_cores
+from tests.support.reference import snr
 
 fp8_dims = pytest.mark.parametrize("d", [64, 128, 256])
 

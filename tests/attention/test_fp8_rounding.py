@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import turbofan
-from attention_cases import (
+from tests.attention.cases import (
     BF16,
     FP16,
     FP32,
@@ -19,9 +19,9 @@ from attention_cases import (
     run,
     stored_as,
 )
-from attention_fp8_reference import attend_fp8, rounded, with_rounded_inputs
+from tests.attention.fp8_reference import attend_fp8, rounded, with_rounded_inputs
+from tests.support.watcher import Watcher
 from turbofan import Float8QuantConfig, Format, ScaleDtype, ScalingGranularity
-from watcher import Watcher
 
 BLOCKWISE = Float8QuantConfig(granularity=ScalingGranularity.BLOCKWISE, block_size=64)
 

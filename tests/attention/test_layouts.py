@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import turbofan
-from attention_cases import (
+from tests.attention.cases import (
     FP16,
     FP32,
     LAYOUTS,
@@ -18,7 +18,7 @@ from attention_cases import (
     run,
     stored_as,
 )
-from watcher import Watcher
+from tests.support.watcher import Watcher
 
 TENSORS = ("q", "k", "v", "dout")
 COPIES = {

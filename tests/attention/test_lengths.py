@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_cases import (
+from tests.attention.cases import (
     BF16,
     FP16,
     both_halves,

@@ -6,7 +6,17 @@ import math
 import pytest
 import torch
 
-from attention_cases import BF16, FP16, captured, check, expected_of, off_by_one, on_gpu, run, tuned_dims
+from tests.attention.cases import (
+    BF16,
+    FP16,
+    captured,
+    check,
+    expected_of,
+    off_by_one,
+    on_gpu,
+    run,
+    tuned_dims,
+)
 
 # Whole tiles of 64, 128 and 192 rows or columns fit in it.
 BLOCK = 384

@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 
-import attention_reference
-from attention_cases import (
+from tests.attention import reference as attention_reference
+from tests.attention.cases import (
     BASE_OPTIONS,
     BF16,
     FP16,

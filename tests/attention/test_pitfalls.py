@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from attention_cases import FP32, attend, check, inputs_of, off_by_one, on_gpu
+from tests.attention.cases import FP32, attend, check, inputs_of, off_by_one, on_gpu
 
 pytestmark = pytest.mark.parametrize("backend", ["native", "portable", "unfused"])
 

@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, Phase
 from hypothesis import strategies as st
 
-from attention_cases import BF16, FP16, FP32, LAYOUTS, TUNED_DIMS, check, off_by_one, on_gpu, stored_as
+from tests.attention.cases import BF16, FP16, FP32, LAYOUTS, TUNED_DIMS, check, off_by_one, on_gpu, stored_as
 
 LENGTHS = st.one_of(
     st.integers(1, 20), st.sampled_from([63, 64, 65, 127, 128, 129, 191, 192, 193, 257]), st.integers(0, 280)

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-import attention_reference
-import dropout_reference
-from attention_cases import BF16, FP16, FP32, Maker, expected_of, run
-from watcher import Watcher
+from tests.attention import dropout_reference
+from tests.attention import reference as attention_reference
+from tests.attention.cases import BF16, FP16, FP32, Maker, expected_of, run
+from tests.support.watcher import Watcher
 
 
 def test_philox_gives_its_published_answers():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_cases import TUNED_DIMS, captured, check, expected_of, on_gpu, run, stored_as, tuned_dims
+from tests.attention.cases import TUNED_DIMS, captured, check, expected_of, on_gpu, run, stored_as, tuned_dims
 
 TENSORS = ("q", "k", "v", "dout")
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from attention_cases import FP16, check, stored_as
+from tests.attention.cases import FP16, check, stored_as
 
 
 def test_sequence_first_tensors_in_every_variant(make):

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "c_expect.h"
-#include "dropout.h"
+#include "expect.h"
+#include "shared/dropout.h"
 #include "turbofan.h"
 
 static bool is_close(float actual, float expected) { return fabsf(actual - expected) < 1e-6f; }

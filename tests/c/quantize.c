@@ -2,8 +2,8 @@
 #include <stdalign.h>
 #include <stdio.h>
 
-#include "c_expect.h"
-#include "formats.h"
+#include "expect.h"
+#include "shared/formats.h"
 
 #define EXPECT_REFUSAL(p, field, value, words)                                                     \
     do {                                                                                           \

@@ -1,24 +1,22 @@
 """The installed header and library, from a C program."""
 
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from tests import ROOT
 from turbofan._binding import NATIVE
-
-TESTS = Path(__file__).parent
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"), [("c_api", []), ("c_quantize", ["-O3", "-march=native", "-ffp-contract=off"])]
+    ("name", "flags"), [("api", []), ("quantize", ["-O3", "-march=native", "-ffp-contract=off"])]
 )
 def test_c_program(tmp_path, name, flags):
-    program = tmp_path / name
-    includes = [f"-I{NATIVE / 'include'}", f"-I{TESTS.parent / 'kernels'}"]
+    source, program = ROOT / "tests" / "c" / f"{name}.c", tmp_path / name
+    includes = [f"-I{NATIVE / 'include'}", f"-I{ROOT / 'kernels'}"]
     libraries = [f"-L{NATIVE}", f"-Wl,-rpath,{NATIVE}", "-lturbofan", "-lm"]
     subprocess.run(
-        ["cc", "-std=c11", "-Wpedantic", *flags, *includes, TESTS / f"{name}.c", *libraries, "-o", program],
+        ["cc", "-std=c11", "-Wpedantic", *flags, *includes, source, *libraries, "-o", program],
         check=True,
     )
     assert subprocess.run([program], capture_output=True, text=True).stdout == "0 failures\n"

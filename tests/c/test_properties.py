@@ -2,7 +2,7 @@
 
 import pytest
 
-import properties
+from tests.c import properties
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-import quantize_reference
-import reference
 import turbofan
+from tests.quantize import reference as quantize_reference
+from tests.support import reference
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 

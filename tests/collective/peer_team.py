@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import turbofan  # noqa: F401
-from collective_cases import Named
+from tests.collective.cases import Named
 
 # With fewer, streams share a queue, in which one rank's kernel can wait behind another's.
 STREAMS_ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}

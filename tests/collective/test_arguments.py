@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 
 import turbofan
-from collective_cases import Gather, Reduce, each_kind
-from ranks import subgroup
+from tests.collective.cases import Gather, Reduce, each_kind
+from tests.support.ranks import subgroup
 from turbofan.nn import FusedRMSNorm, GemmaRMSNorm, RMSNorm
 
 PAIRS = (0, 2), (1, 3)

@@ -5,12 +5,12 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import attention_reference
-import usp_cases
-from attention_cases import BF16, Maker
-from collective_cases import each_kind
-from usp_cases import Grid
-from watcher import Watcher
+from tests.attention import reference as attention_reference
+from tests.attention.cases import BF16, Maker
+from tests.collective.cases import each_kind
+from tests.support.watcher import Watcher
+from tests.usp import cases as usp_cases
+from tests.usp.cases import Grid
 
 
 class NanCheck(Watcher):

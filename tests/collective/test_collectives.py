@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import turbofan
-from collective_cases import KINDS, Gather, Reduce, by_columns, each_kind, every_option, misaligned
-from ranks import collectives_of, subgroup
-from watcher import Watcher
+from tests.collective.cases import KINDS, Gather, Reduce, by_columns, each_kind, every_option, misaligned
+from tests.support.ranks import collectives_of, subgroup
+from tests.support.watcher import Watcher
 
 gpu = pytest.mark.gpu
 every_group = pytest.mark.parametrize(

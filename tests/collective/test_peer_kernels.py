@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map
 
-from collective_cases import (
+from tests.collective.cases import (
     BF16,
     FP16,
     FP32,
@@ -22,8 +22,8 @@ from collective_cases import (
     every_option,
     misaligned,
 )
-from peer_team import STREAMS_ENVIRONMENT, Team, gpu_processors
-from ranks import Ranks
+from tests.collective.peer_team import STREAMS_ENVIRONMENT, Team, gpu_processors
+from tests.support.ranks import Ranks
 
 MAX_BYTES = 1 << 21
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-import reference
 import turbofan
-from attention_cases import BF16, FP16, FP32, Maker, check, differing, run
+from tests.attention.cases import BF16, FP16, FP32, Maker, check, differing, run
+from tests.support import reference
 
 # What each path needs besides the needs of those before it, as Linux names the features.
 NEEDS = {

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(build_library.find_nvcc() is None, reason="needs
 # An sm_120 that the build has no code for, and that refuses whatever it is asked to do.
 PROGRAM = r"""
 #include <stdio.h>
-#include "gpu/runtime_cuda.c"
+#include "core/gpu/runtime_cuda.c"
 
 const void *const probe_kernel = NULL;
 const gpu_facts *selected_facts(const tfan_device *device) { return NULL; }
@@ -52,8 +52,8 @@ CONTEXTS = r"""
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
-#include "gpu/runtime.c"
-#include "gpu/runtime_cuda.c"
+#include "core/gpu/runtime.c"
+#include "core/gpu/runtime_cuda.c"
 
 enum { NONE, FIRST, SECOND, GREEN = 32 };
 static uintptr_t context;
@@ -121,7 +121,7 @@ def lines_from(source, program):
     cuda = build_library.Cuda(build_library.find_nvcc(), ["sm_80", "sm_90a"])
     csrc = build_library.ROOT / "csrc"
     flags = [*build_library.c_flags(cuda), f"-I{csrc}", "-w", "-ffunction-sections", "-Wl,--gc-sections"]
-    command = ["cc", *flags, "-pthread", csrc / "status.c", "-xc", "-", "-o", program]
+    command = ["cc", *flags, "-pthread", csrc / "core" / "status.c", "-xc", "-", "-o", program]
     subprocess.run(command, input=source, text=True, check=True)
     return subprocess.check_output([program], text=True).splitlines()
 

@@ -12,18 +12,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import attention_cases
-import reference
-import test_norm
-import test_promise_tensors
-import test_row_kernels
-import test_softmax
 import turbofan
-from attention_cases import BF16, TUNED_DIMS, Maker
-from collective_cases import each_kind
-from operator_calls import Promise
-from operator_table import TABLE
-from ranks import Ranks
+from tests.attention import cases as attention_cases
+from tests.attention.cases import BF16, TUNED_DIMS, Maker
+from tests.collective.cases import each_kind
+from tests.norm import test_norm
+from tests.promises import test_tensors as test_promise_tensors
+from tests.promises.calls import Promise
+from tests.promises.table import TABLE
+from tests.rows import test_kernels as test_row_kernels
+from tests.softmax import test_softmax
+from tests.support import reference
+from tests.support.ranks import Ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(bool(torch.version.hip), reason="needs CUDA")]
 

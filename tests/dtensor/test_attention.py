@@ -11,7 +11,7 @@ from torch.distributed.tensor import Replicate
 from torch.utils.checkpoint import checkpoint
 
 import turbofan
-from dtensor_checks import (
+from tests.dtensor.checks import (
     assert_same,
     compare,
     gathered,

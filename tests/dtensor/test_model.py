@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import turbofan
-from dtensor_checks import assert_same, mesh_of, randn, spread
+from tests.dtensor.checks import assert_same, mesh_of, randn, spread
 
 
 class Layer(torch.nn.Module):

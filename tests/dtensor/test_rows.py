@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_module
 from torch.distributed.tensor.debug import CommDebugMode
 
 import turbofan
-from dtensor_checks import assert_same, compare, mesh_of, placements, randn, spread
+from tests.dtensor.checks import assert_same, compare, mesh_of, placements, randn, spread
 
 # Each with its arguments that are shaped like x, and its vectors.
 NORMS = {

@@ -13,7 +13,7 @@ from turbofan._compile import Unit, compile_stale, find_compiler, link, run
 
 HERE = ROOT / "tests" / "emulator"
 CPU_OBJECTS = ROOT / "build" / "emulator-cpu"
-FAMILIES = ["attention", "quantize", "collective"]
+FAMILIES = ["attention", "usp", "quantize", "collective"]
 GPU_BUILD = ["-DTFAN_CUDA", "-DTFAN_SM90", "-UTFAN_ARCHITECTURES", '-DTFAN_ARCHITECTURES="sm_90a"']
 AMD_BUILD = ["-DTFAN_CUDA", "-UTFAN_ARCHITECTURES", '-DTFAN_ARCHITECTURES="gfx942"']
 CXX_FLAGS = [
@@ -29,7 +29,6 @@ CXX_FLAGS = [
     "-Wno-psabi",
     "-Wno-array-bounds",  # gcc cannot know that a consumer warp has an index of 4 or more
     *(["-march=native"] if platform.machine() == "x86_64" else []),
-    f"-I{ROOT / 'csrc'}",
 ]
 CUDA_FLAGS = [f"-I{HERE / 'include'}", *INCLUDES]
 # In this order the product's headers hide the stand-ins for their PTX.
@@ -76,7 +75,7 @@ def build(sanitize: bool, amd: bool) -> Path:
         return sorted([*HERE.glob(pattern), *(HERE.glob(f"amd/{pattern}") if amd else [])])
 
     def product_files(pattern: str) -> list[Path]:
-        families = [*FAMILIES, "row", "norm", "softmax"] if amd else FAMILIES
+        families = [*FAMILIES, "rows", "norm", "softmax"] if amd else FAMILIES
         sources = [source for name in families for source in sorted(ROOT.glob(pattern.format(name)))]
         return [source for source in sources if not (amd and is_sm90(source))]
 
@@ -84,10 +83,10 @@ def build(sanitize: bool, amd: bool) -> Path:
     wrapped = sorted(set(re.findall(r"\bproduct_(\w+)\(", "".join(map(Path.read_text, entry_points)))))
     gpu_cc = [*cc, *sanitizer, *([*AMD_BUILD, "-Og", *UBSAN] if amd else GPU_BUILD)]
     gpu_cc += [f"-Dtfan_{name}=product_{name}" for name in wrapped]
-    commands = dict.fromkeys(product_files("kernels/gpu/{}*/**/*.cu"), kernel_cxx)
+    commands = dict.fromkeys(product_files("kernels/gpu/{}/**/*.cu"), kernel_cxx)
     commands |= {source: [*cxx, *sanitizer, *UNCHECKED * amd, "-std=c++20"] for source in own_files("*.cpp")}
     commands |= dict.fromkeys([*c_sources(None), *entry_points], cc)
-    commands |= dict.fromkeys([*product_files("csrc/**/{}*.c"), ROOT / "csrc/status.c"], gpu_cc)
+    commands |= dict.fromkeys([*product_files("csrc/{}/**/*.c"), ROOT / "csrc/core/status.c"], gpu_cc)
     # The two vendors' builds share the objects of the CPU's kernels.
     units = [
         Unit(source, object_path(source, CPU_OBJECTS if command is cc and not sanitize else folder), command)

@@ -10,7 +10,7 @@
 #include "fiber.h"
 
 extern "C" {
-#include "gpu/runtime.h"
+#include "core/gpu/runtime.h"
 }
 
 namespace emulator {

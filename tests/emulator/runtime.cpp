@@ -1,4 +1,4 @@
-/* csrc/gpu/runtime.h on the emulator, and the functions that the pytest plugin calls. */
+/* csrc/core/gpu/runtime.h on the emulator, and the functions that the pytest plugin calls. */
 #include <algorithm>
 #include <csignal>
 #include <cstring>

@@ -4,15 +4,14 @@ import functools
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import properties
-from emulator.build import build
+from tests import ROOT
+from tests.c import properties
+from tests.emulator.build import build
 
-ROOT = Path(__file__).resolve().parent.parent
-ATTENTION_TESTS = sorted(str(path) for path in ROOT.glob("tests/test_attention*.py"))
+ATTENTION_TESTS = sorted(str(path) for path in ROOT.glob("tests/attention/test_*.py"))
 
 
 def emulate(*arguments):
@@ -40,7 +39,9 @@ def assert_passed_and_launched(run, kernels):
 
 @pytest.mark.timeout(1800)
 def test_attention_and_rings_on_the_emulated_kernels():
-    rings = [f"tests/test_usp.py::test_{name}" for name in ("one_rank_is_the_plain_call", "random_problems")]
+    rings = [
+        f"tests/usp/test_usp.py::test_{name}" for name in ("one_rank_is_the_plain_call", "random_problems")
+    ]
     run = emulate("--cases=10", "-k", "not unfused", "--maxfail=5", *ATTENTION_TESTS, *rings)
     assert_passed_and_launched(run, "attn_fwd attn_bwd attn_fwd_fp8 attn_round_fp8")
 
@@ -48,17 +49,22 @@ def test_attention_and_rings_on_the_emulated_kernels():
 @pytest.mark.parametrize("gpu", [80, 86])
 def test_attention_on_the_portable_kernels(gpu):
     """sm_86 has less shared memory, and so other tiles."""
-    files = ["", "_determinism", "_lengths", "_options"] if gpu == 86 else ["_layouts", "_variants"]
+    files = ["attention", "determinism", "lengths", "options"] if gpu == 86 else ["layouts", "variants"]
     run = emulate(
-        f"--sm={gpu}", "--cases=2", "--maxfail=5", *(f"tests/test_attention{name}.py" for name in files)
+        f"--sm={gpu}", "--cases=2", "--maxfail=5", *(f"tests/attention/test_{name}.py" for name in files)
     )
     assert_passed_and_launched(run, "portable_fwd portable_bwd portable_finish")
 
 
 @pytest.mark.parametrize("gpu", [86, 90])
 def test_quantizers_and_collectives_on_the_emulated_kernels(gpu):
-    names = "quantize_fp8", "quantize_mxfp4", "amax_history", "peer_kernels"
-    files = [f"tests/test_{name}.py" for name in names]
+    names = (
+        "quantize/test_fp8",
+        "quantize/test_mxfp4",
+        "quantize/test_history",
+        "collective/test_peer_kernels",
+    )
+    files = [f"tests/{name}.py" for name in names]
     assert_passed_and_launched(
         emulate(f"--sm={gpu}", "--cases=20", "--maxfail=5", *files),
         "tensor_amax line_amax quantize_fp8 quantize_mxfp4 dequantize predict_amaxes reduce_norm gather_norm",
@@ -66,22 +72,22 @@ def test_quantizers_and_collectives_on_the_emulated_kernels(gpu):
 
 
 AMD_SAMPLE = [
-    "attention_variants.py",
-    "attention.py::test_gradient_of_lse",
-    "attention_determinism.py::test_packed",
-    "attention_fp8_rounding.py::test_dense_batch_with_every_option",
-    "attention_lengths.py::test_real_lengths_in_a_dense_batch",
-    "attention_options.py::test_softcap_from_linear_to_saturated",
-    "norm.py::test_weight_dtypes_and_gain",
-    "norm.py::test_each_gradient_alone",
-    "norm.py::test_dual",
-    "softmax.py::test_widths",
-    "softmax.py::test_broadcast_bias_and_its_gradient",
-    "quantize_fp8.py::test_formats",
-    "quantize_fp8.py::test_random_copies_with_padding_and_gemm_scales",
-    "quantize_mxfp4.py::test_recipes",
-    "quantize_mxfp4.py::test_random_copies_with_padding_and_gemm_scales",
-    "peer_kernels.py::test_misaligned_operands",
+    "attention/test_variants.py",
+    "attention/test_attention.py::test_gradient_of_lse",
+    "attention/test_determinism.py::test_packed",
+    "attention/test_fp8_rounding.py::test_dense_batch_with_every_option",
+    "attention/test_lengths.py::test_real_lengths_in_a_dense_batch",
+    "attention/test_options.py::test_softcap_from_linear_to_saturated",
+    "norm/test_norm.py::test_weight_dtypes_and_gain",
+    "norm/test_norm.py::test_each_gradient_alone",
+    "norm/test_norm.py::test_dual",
+    "softmax/test_softmax.py::test_widths",
+    "softmax/test_softmax.py::test_broadcast_bias_and_its_gradient",
+    "quantize/test_fp8.py::test_formats",
+    "quantize/test_fp8.py::test_random_copies_with_padding_and_gemm_scales",
+    "quantize/test_mxfp4.py::test_recipes",
+    "quantize/test_mxfp4.py::test_random_copies_with_padding_and_gemm_scales",
+    "collective/test_peer_kernels.py::test_misaligned_operands",
 ]
 AMD_KERNELS = """portable_fwd portable_bwd portable_finish attn_round_fp8 norm_fwd_resident
     norm_bwd_resident softmax_fwd_resident softmax_bwd_resident quantize_fp8 quantize_mxfp4 reduce_norm
@@ -90,7 +96,7 @@ AMD_KERNELS = """portable_fwd portable_bwd portable_finish attn_round_fp8 norm_f
 
 @pytest.mark.timeout(1800)
 def test_the_kernels_for_amd_under_the_sanitizers():
-    run = emulate("--amd", "--cases=4", "--maxfail=5", *(f"tests/test_{name}" for name in AMD_SAMPLE))
+    run = emulate("--amd", "--cases=4", "--maxfail=5", *(f"tests/{name}" for name in AMD_SAMPLE))
     assert_passed_and_launched(run, AMD_KERNELS)
 
 
@@ -111,7 +117,7 @@ def test_random_calls_stay_within_their_tensors(program_for, vendor, trial, coun
 
 
 def test_a_run_that_launches_no_kernel_fails():
-    run = emulate("--cases=1", "tests/test_softmax.py")
+    run = emulate("--cases=1", "tests/softmax/test_softmax.py")
     assert run.returncode == 1, run.stdout
     assert "no emulated kernel ran" in run.stdout
     assert " failed" not in run.stdout

@@ -11,7 +11,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithFlattening
 
 import turbofan
-from hf_models import (
+from tests.hf.models import (
     TOKENS,
     VOCABULARY,
     Recorder,

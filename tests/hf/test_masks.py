@@ -9,9 +9,17 @@ import torch
 from transformers import masking_utils as masks
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-import reference
 import turbofan
-from hf_models import TOKENS, assert_same, attention_calls, batch, build, logits_and_gradients, ours_and_eager
+from tests.hf.models import (
+    TOKENS,
+    assert_same,
+    attention_calls,
+    batch,
+    build,
+    logits_and_gradients,
+    ours_and_eager,
+)
+from tests.support import reference
 
 BATCH, HEADS, DIM = 2, 2, 8
 LABELS = torch.tensor([[0, 0, 0, 1, 1, 2, 2, 2, 2, 2, 3, 3], [0, 1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 2]])

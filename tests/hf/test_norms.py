@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch import nn
 
-import reference
-from hf_models import Recorder, assert_same, batch, build, logits_and_gradients
+from tests.hf.models import Recorder, assert_same, batch, build, logits_and_gradients
+from tests.support import reference
 from turbofan.hf import replace_norms
 
 WIDTH = 24

@@ -10,7 +10,7 @@ import transformers
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
-from hf_models import TOKENS, Recorder, assert_same, batch, build, logits_and_gradients
+from tests.hf.models import TOKENS, Recorder, assert_same, batch, build, logits_and_gradients
 
 VIRTUAL = 4
 LENGTHS = [7, 1, 15]

@@ -5,7 +5,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from hf_models import TOKENS, VOCABULARY, assert_same, batch, build, ours_and_eager
+from tests.hf.models import TOKENS, VOCABULARY, assert_same, batch, build, ours_and_eager
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning"),

@@ -5,7 +5,7 @@ import torch
 from transformers import Pix2StructVisionConfig, Pix2StructVisionModel
 from transformers.models.falcon import modeling_falcon
 
-from hf_models import TOKENS, assert_same, attention_calls, batch, build, logits_and_gradients
+from tests.hf.models import TOKENS, assert_same, attention_calls, batch, build, logits_and_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:turbofan's attention weights have no gradient")
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-import quantize_reference as formats
 import turbofan
-from quantize_reference import E4M3, E5M2
+from tests.quantize import reference as formats
+from tests.quantize.reference import E4M3, E5M2
 
 
 @dataclass(frozen=True)

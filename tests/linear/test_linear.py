@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import turbofan
-from linear_reference import FP8, MXFP4, TENSORWISE, assert_same_products, operands, products, run
-from reference import snr
-from watcher import Watcher
+from tests.linear.reference import FP8, MXFP4, TENSORWISE, assert_same_products, operands, products, run
+from tests.support.reference import snr
+from tests.support.watcher import Watcher
 
 every_recipe = pytest.mark.parametrize("recipe", FP8 + MXFP4, ids=str)
 every_scaling = pytest.mark.parametrize("recipe", FP8[1::2] + MXFP4, ids=str)

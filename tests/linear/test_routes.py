@@ -7,11 +7,11 @@ import torch
 from torch.nn.functional import ScalingType, SwizzleType
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import quantize_reference as formats
 import turbofan
-from gpus import GPUS, as_if_on
-from linear_reference import FP8, MXFP4, assert_same_products, operands, products, run
-from watcher import Watcher
+from tests.linear.reference import FP8, MXFP4, assert_same_products, operands, products, run
+from tests.quantize import reference as formats
+from tests.support.gpus import GPUS, as_if_on
+from tests.support.watcher import Watcher
 
 ATEN = torch.ops.aten
 SCALED_GEMMS = (ATEN._scaled_mm.default, ATEN._scaled_mm_v2.default)

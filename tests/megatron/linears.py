@@ -12,8 +12,8 @@ from megatron.core.distributed import (
 )
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
-from linear_reference import operands, run
-from megatron_models import (
+from tests.linear.reference import operands, run
+from tests.megatron.models import (
     MOE,
     copy_through_files,
     forward_and_backward,

@@ -10,6 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
+from tests import ROOT
+
 pytest.importorskip("megatron.core")
 
 from megatron.core import tensor_parallel
@@ -20,11 +22,10 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 
-import megatron_models
-import reference
 import turbofan.megatron
-from attention_fp8_reference import rounded
-from megatron_models import (
+from tests.attention.fp8_reference import rounded
+from tests.megatron import models as megatron_models
+from tests.megatron.models import (
     MODELS,
     causal_mask,
     config_with,
@@ -36,6 +37,7 @@ from megatron_models import (
     relative_error,
     stock_spec,
 )
+from tests.support import reference
 from turbofan.megatron import (
     TurboFloat8LocalSpecProvider,
     TurboLocalSpecProvider,
@@ -404,7 +406,7 @@ def test_no_setting_of_megatrons_attention_or_norms_is_overlooked():
     assert {"qk_clip", "masked_softmax_fusion", "persist_layer_norm"} < read
     seen_in_the_tensors = {"bf16", "fp16", "kv_channels", "num_query_groups"}
     code = "".join(path.read_text() for path in Path(turbofan.megatron.__file__).parent.glob("*.py"))
-    manual = (Path(__file__).parents[1] / "docs/megatron.md").read_text()
+    manual = (ROOT / "docs/megatron.md").read_text()
     known = set(re.findall(r'(?:config\.|")(\w+)', code)) | set(re.findall(r"`(\w+)`", manual))
     assert read - known - seen_in_the_tensors == set()
 

@@ -13,10 +13,10 @@ pytest.importorskip("megatron.core")
 
 from megatron.core.models.backends import LocalSpecProvider
 
-import megatron_models
 import turbofan
 from examples.flux_block import FluxBlock, flux_config
-from megatron_models import (
+from tests.megatron import models as megatron_models
+from tests.megatron.models import (
     MOE,
     RMS,
     SWIGLU,

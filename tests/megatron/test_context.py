@@ -9,7 +9,7 @@ pytest.importorskip("megatron.core")
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.enums import AttnMaskType
 
-from megatron_models import (
+from tests.megatron.models import (
     causal_mask,
     make_attention,
     make_config,

@@ -17,13 +17,13 @@ from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.tensor_parallel.random import CheckpointWithoutOutput
 
-import megatron_models
-import quantize_reference as formats
-from cuda_on_cpu import cuda_on_cpu
-from linear_reference import TENSORWISE, assert_same_products, operands, run
-from megatron_linears import PROVIDERS, make_linear
-from megatron_models import make_config
-from reference import snr
+from tests.linear.reference import TENSORWISE, assert_same_products, operands, run
+from tests.megatron import models as megatron_models
+from tests.megatron.linears import PROVIDERS, make_linear
+from tests.megatron.models import make_config
+from tests.quantize import reference as formats
+from tests.support.cuda_on_cpu import cuda_on_cpu
+from tests.support.reference import snr
 
 on_cpu, on_device = megatron_models.on_cpu, megatron_models.on_device
 

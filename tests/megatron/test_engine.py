@@ -11,11 +11,12 @@ import re
 import sys
 import tarfile
 from contextlib import nullcontext
-from pathlib import Path
 
 import numpy
 import pytest
 import torch
+
+from tests import ROOT
 
 pytest.importorskip("megatron.core")
 
@@ -25,9 +26,8 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-import megatron_models
-from cuda_on_cpu import cuda_on_cpu
-from megatron_models import (
+from tests.megatron import models as megatron_models
+from tests.megatron.models import (
     MLA,
     MODELS,
     MOE,
@@ -41,6 +41,7 @@ from megatron_models import (
     roughen,
     stock_spec,
 )
+from tests.support.cuda_on_cpu import cuda_on_cpu
 from turbofan.megatron import TurboFloat8LocalSpecProvider, TurboMXFP4LocalSpecProvider, gpt_spec
 from turbofan.megatron._patching import RELEASE
 
@@ -76,7 +77,7 @@ SAVED = {
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")
-    with tarfile.open(Path(__file__).parent / "data" / "transformer-engine.tar.xz") as archive:
+    with tarfile.open(ROOT / "tests" / "data" / "transformer-engine.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     if RELEASE < (0, 19):  # which looks there for what is not sharded
         for checkpoint in folder.iterdir():

@@ -16,9 +16,9 @@ from unittest import mock
 import pytest
 import torch
 
-from cuda_on_cpu import cuda_on_cpu
+from tests import ROOT
+from tests.support.cuda_on_cpu import cuda_on_cpu
 
-ROOT = Path(__file__).parents[1]
 NEW_RUN = "== a new run =="
 SMALL = (
     "--distributed-backend gloo --num-layers 2 --hidden-size 64 --ffn-hidden-size 128 --kv-channels 16 "
@@ -39,9 +39,9 @@ def losses_of(device, *runs):
     # Megatron's small fused functions are not worth compiling.
     environment = {"TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     environment |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    command = [sys.executable, __file__, *runs]
+    command = [sys.executable, "-m", __name__, *runs]
     result = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | environment, timeout=600
+        command, cwd=ROOT, capture_output=True, text=True, env=os.environ | environment, timeout=600
     )
     assert result.returncode == 0, result.stderr[-3000:]
     logs = result.stdout.split(NEW_RUN)[1:]

@@ -12,8 +12,8 @@ pytest.importorskip("megatron.core")
 from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 
-import megatron_models
-from megatron_models import (
+from tests.megatron import models as megatron_models
+from tests.megatron.models import (
     BATCH,
     MLA,
     MOE,

@@ -15,11 +15,11 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer import TransformerConfig, build_module
 from megatron.core.transformer.enums import AttnMaskType
 
-import megatron_linears
-import megatron_models
 import turbofan
-from linear_reference import FP8, MXFP4, TENSORWISE, assert_same_products, operands, products, run
-from megatron_linears import (
+from tests.linear.reference import FP8, MXFP4, TENSORWISE, assert_same_products, operands, products, run
+from tests.megatron import linears as megatron_linears
+from tests.megatron import models as megatron_models
+from tests.megatron.linears import (
     CALM,
     EXPERTS,
     PROVIDERS,
@@ -29,7 +29,7 @@ from megatron_linears import (
     make_gpt,
     make_linear,
 )
-from megatron_models import (
+from tests.megatron.models import (
     MLA,
     config_with,
     logits_and_gradients,
@@ -38,13 +38,13 @@ from megatron_models import (
     relative_error,
     roughen,
 )
+from tests.support.watcher import Watcher
 from turbofan.megatron import (
     TurboFloat8LocalSpecProvider,
     TurboLocalSpecProvider,
     TurboMXFP4LocalSpecProvider,
     gpt_spec,
 )
-from watcher import Watcher
 
 on_cpu, on_device = megatron_models.on_cpu, megatron_models.on_device
 both_sides = pytest.mark.parametrize("side", ["column", "row"])

@@ -14,8 +14,8 @@ from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.transformer.enums import AttnMaskType
 
-import megatron_models
-from megatron_models import (
+from tests.megatron import models as megatron_models
+from tests.megatron.models import (
     MODELS,
     RMS,
     causal_mask,

@@ -16,8 +16,8 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-import megatron_models
-from megatron_models import (
+from tests.megatron import models as megatron_models
+from tests.megatron.models import (
     MODELS,
     RMS,
     causal_mask,

@@ -9,9 +9,15 @@ from megatron.core import dist_checkpointing
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-import megatron_models
-from cuda_on_cpu import cuda_on_cpu
-from megatron_models import RMS, forward_and_backward, make_config, make_model, writers_of_older_releases
+from tests.megatron import models as megatron_models
+from tests.megatron.models import (
+    RMS,
+    forward_and_backward,
+    make_config,
+    make_model,
+    writers_of_older_releases,
+)
+from tests.support.cuda_on_cpu import cuda_on_cpu
 from turbofan.megatron import gpt_spec
 
 on_cpu = megatron_models.on_cpu

@@ -19,8 +19,7 @@ from megatron.core.distributed import (
 )
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from cuda_on_cpu import cuda_on_cpu
-from megatron_models import (
+from tests.megatron.models import (
     BATCH,
     MLA,
     MOE,
@@ -36,6 +35,7 @@ from megatron_models import (
     stock_spec,
     zigzag,
 )
+from tests.support.cuda_on_cpu import cuda_on_cpu
 from turbofan.megatron import _context_parallel, gpt_spec
 from turbofan.megatron._patching import RELEASE
 

@@ -16,8 +16,8 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
-import megatron_models
-from megatron_models import (
+from tests.megatron import models as megatron_models
+from tests.megatron.models import (
     MODELS,
     MOE,
     RMS,

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-import reference
+from tests.support import reference
 from turbofan import nn
 
 GRAD_MODE_OFF = [torch.no_grad, torch.inference_mode]

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import layer_norm
 
-import reference
 import turbofan
+from tests.support import reference
 from turbofan.nn import SelfAttention
 
 BATCH, TOKENS, HEADS, DIM = 3, 11, 4, 16
@@ -254,7 +254,7 @@ def test_real_gpt2_weights():
     """Each of GPT-2's attention blocks, on the hidden states that real text gives it."""
     from transformers import AutoModel, AutoTokenizer
 
-    from hf_models import pretrained_folder
+    from tests.hf.models import pretrained_folder
 
     folder = pretrained_folder("distilbert/distilgpt2")
     model = AutoModel.from_pretrained(folder, attn_implementation="eager")

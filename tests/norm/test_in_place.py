@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import turbofan
-from test_norm import BF16, FP32, VIEWS, make, make_dual
+from tests.norm.test_norm import BF16, FP32, VIEWS, make, make_dual
 
 pytestmark = pytest.mark.usefixtures("nan_filled_memory")
 

@@ -6,9 +6,9 @@ import math
 import pytest
 import torch
 
-import reference
 import turbofan
-from watcher import Watcher
+from tests.support import reference
+from tests.support.watcher import Watcher
 
 pytestmark = pytest.mark.usefixtures("nan_filled_memory")
 

@@ -1,6 +1,6 @@
 """The small runs and tensors whose files, as a release stored them, are in tests/data/.
 
-With that release installed, `python tests/released_files.py ARCHIVE.tar.xz` writes them. An archive is never
+With that release installed, `python -m tests.packaging.released_files ARCHIVE.tar.xz` writes them. An archive is never
 written again. megatron-core cannot read the checkpoints of its later releases, so each archive names its own.
 """
 
@@ -21,8 +21,7 @@ from megatron.core import dist_checkpointing, package_info
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-from cuda_on_cpu import cuda_on_cpu
-from megatron_models import (
+from tests.megatron.models import (
     MLA,
     MOE,
     RMS,
@@ -33,6 +32,7 @@ from megatron_models import (
     megatron_running,
     writers_of_older_releases,
 )
+from tests.support.cuda_on_cpu import cuda_on_cpu
 
 RELEASE = (package_info.MAJOR, package_info.MINOR)
 SIZES = {"hidden_size": 16, "ffn_hidden_size": 16, "num_attention_heads": 2, "kv_channels": 8}

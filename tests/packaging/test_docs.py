@@ -9,16 +9,15 @@ import re
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import turbofan
 import turbofan.megatron
-from hf_models import pretrained_folder
+from tests import ROOT
+from tests.hf.models import pretrained_folder
 
-ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 RANKS = {"distributed.md": 4}

@@ -8,18 +8,19 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
+from tests import ROOT
+
 pytest.importorskip("megatron.core")
 pytest.importorskip("tqdm")
 
-from megatron_models import megatron_running
+from tests.megatron.models import megatron_running
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "train_gpt.py"
+EXAMPLE = ROOT / "examples" / "train_gpt.py"
 PLOT = EXAMPLE.with_name("plot_losses.py")
 
 

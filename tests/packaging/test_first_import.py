@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from ranks import process_context
+from tests.support.ranks import process_context
 from turbofan import _binding
 from turbofan._compile import BuildError, is_whole
 

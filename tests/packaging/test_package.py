@@ -7,15 +7,14 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
+from tests import ROOT
 from tools.check_install import C_EXAMPLE_PRINTS, c_example_prints
 from turbofan import _binding
 
-ROOT = Path(__file__).parent.parent
 GENERATED = shutil.ignore_patterns(".*", "build", "_native", "*.egg-info", "__pycache__")
 
 

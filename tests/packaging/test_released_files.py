@@ -1,17 +1,18 @@
 """What users stored with a release opens whole."""
 
 import tarfile
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests import ROOT
+
 pytest.importorskip("megatron.core")
 
-import megatron_models
-from cuda_on_cpu import cuda_on_cpu
-from megatron_models import relative_error
-from released_files import FORMATS, RELEASE, RUNS, Run, dequantized, quantized
+from tests.megatron import models as megatron_models
+from tests.megatron.models import relative_error
+from tests.packaging.released_files import FORMATS, RELEASE, RUNS, Run, dequantized, quantized
+from tests.support.cuda_on_cpu import cuda_on_cpu
 
 on_cpu = megatron_models.on_cpu
 
@@ -22,7 +23,7 @@ ARCHIVE = f"turbofan-0.1.0-megatron-{'0.21' if RELEASE >= (0, 21) else '0.16'}.t
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(Path(__file__).parent / "data" / ARCHIVE) as archive:
+    with tarfile.open(ROOT / "tests" / "data" / ARCHIVE) as archive:
         archive.extractall(folder, filter="data")
     return folder
 

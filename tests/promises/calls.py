@@ -8,8 +8,8 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-import reference
 import turbofan
+from tests.support import reference
 
 
 class Promise(Enum):

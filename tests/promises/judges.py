@@ -2,12 +2,12 @@
 
 import torch
 
-import linear_reference
-import quantize_reference
-import reference
-from attention_cases import expected_of
-from attention_fp8_reference import check_fp8
-from operator_calls import with_tensors
+from tests.attention.cases import expected_of
+from tests.attention.fp8_reference import check_fp8
+from tests.linear import reference as linear_reference
+from tests.promises.calls import with_tensors
+from tests.quantize import reference as quantize_reference
+from tests.support import reference
 
 USP_ONLY = {"layout", "ulysses_group", "ring_group"}
 

@@ -7,8 +7,8 @@ import pytest
 import torch.distributed as dist
 
 import turbofan
-from attention_cases import Maker
-from operator_table import TABLE
+from tests.attention.cases import Maker
+from tests.promises.table import TABLE
 
 ROWS = {str(op): op for op in TABLE}
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-import operator_judges as judges
-import quantize_reference
-import reference
 import turbofan
-from attention_cases import FP32
-from linear_reference import FP8, MXFP4
-from operator_calls import Operator, Promise
-from usp_cases import Grid
+from tests.attention.cases import FP32
+from tests.linear.reference import FP8, MXFP4
+from tests.promises import judges
+from tests.promises.calls import Operator, Promise
+from tests.quantize import reference as quantize_reference
+from tests.support import reference
+from tests.usp.cases import Grid
 
 # ---- Exemptions
 

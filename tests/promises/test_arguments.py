@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import turbofan
-from operator_calls import Promise, comparable, leaves_of, run, tensors_of, waves
-from promises import promise
+from tests.promises.calls import Promise, comparable, leaves_of, run, tensors_of, waves
+from tests.promises.promise import promise
 
 on_cpu = pytest.mark.parametrize("device", ["cpu"])
 

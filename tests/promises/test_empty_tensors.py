@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import turbofan
-import usp_cases
-from linear_reference import FP8, MXFP4
-from usp_cases import Grid
+from tests.linear.reference import FP8, MXFP4
+from tests.usp import cases as usp_cases
+from tests.usp.cases import Grid
 
 HUGE = 2**50
 

@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 import turbofan
-import usp_cases
-from attention_cases import BF16, FP32, Maker, attend, inputs_of
-from dtensor_checks import mesh_of, spread
-from linear_reference import FP8, MXFP4
-from usp_cases import Grid
+from tests.attention.cases import BF16, FP32, Maker, attend, inputs_of
+from tests.dtensor.checks import mesh_of, spread
+from tests.linear.reference import FP8, MXFP4
+from tests.usp import cases as usp_cases
+from tests.usp.cases import Grid
 
 CPU = Maker("cpu", FP32)
 

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import turbofan
-from attention_cases import BF16, FP16, FP32, Maker, on_gpu
-from linear_reference import FP8, MXFP4
-from operator_calls import (
+from tests.attention.cases import BF16, FP16, FP32, Maker, on_gpu
+from tests.linear.reference import FP8, MXFP4
+from tests.promises.calls import (
     Promise,
     assert_same,
     comparable,
@@ -23,10 +23,10 @@ from operator_calls import (
     waves,
     with_tensors,
 )
-from operator_table import TABLE
-from promises import promise
-from reference import as_tuple
-from watcher import Watcher
+from tests.promises.promise import promise
+from tests.promises.table import TABLE
+from tests.support.reference import as_tuple
+from tests.support.watcher import Watcher
 
 SIZES = 3, 67
 

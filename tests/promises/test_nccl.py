@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from attention_cases import Maker
-from operator_calls import assert_same, run, tensors_of, with_tensors
-from promises import ROWS, peer_memory
-from ranks import Ranks, collectives_of
+from tests.attention.cases import Maker
+from tests.promises.calls import assert_same, run, tensors_of, with_tensors
+from tests.promises.promise import ROWS, peer_memory
+from tests.support.ranks import Ranks, collectives_of
 
 pytestmark = pytest.mark.gpu
 

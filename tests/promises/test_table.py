@@ -1,18 +1,17 @@
 """The table of operators is complete, every promise is tested on it, and the docs have its exemptions."""
 
-import importlib
 import inspect
 import re
-from pathlib import Path
 
 import torch
 
 import turbofan
-from operator_calls import Promise
-from operator_table import TABLE
+from tests import ROOT
+from tests.promises import test_arguments, test_machinery, test_tensors
+from tests.promises.calls import Promise
+from tests.promises.table import TABLE
 
-TESTS = Path(__file__).parent
-REFERENCE = (TESTS.parent / "docs" / "operators.md").read_text()
+REFERENCE = (ROOT / "docs" / "operators.md").read_text()
 NAMES = {op.name for op in TABLE}
 
 
@@ -26,7 +25,7 @@ def test_every_public_operator_has_a_row():
 
 
 def test_every_operator_is_tested_for_every_promise_or_is_exempt():
-    modules = [importlib.import_module(path.stem) for path in TESTS.glob("test_promise_*.py")]
+    modules = [test_arguments, test_machinery, test_tensors]
     tests = [test for module in modules for test in vars(module).values() if hasattr(test, "rows")]
     tested = {(op.name, test.kept) for test in tests for op in test.rows}
     exempt = {(op.name, kept) for op in TABLE for kept in op.exempt}

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from attention_cases import BF16, FP16, FP32, Maker, on_gpu
-from operator_calls import (
+from tests.attention.cases import BF16, FP16, FP32, Maker, on_gpu
+from tests.promises.calls import (
     Promise,
     assert_same,
     comparable,
@@ -20,8 +20,8 @@ from operator_calls import (
     waves,
     with_tensors,
 )
-from promises import promise
-from watcher import Watcher
+from tests.promises.promise import promise
+from tests.support.watcher import Watcher
 
 
 def check(op, given, incoming=waves):

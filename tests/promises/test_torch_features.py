@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-import reference
 import turbofan
+from tests.support import reference
 
 OPS = torch.ops.turbofan
 

@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import pad
 
-from dropout_reference import WORD, philox
+from tests.attention.dropout_reference import WORD, philox
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FP8_DTYPES = [E4M3, E5M2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]

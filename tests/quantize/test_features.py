@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import turbofan
-from quantize_cases import BF16, varied
-from quantize_reference import E4M3, E5M2, RECIPES, assert_same_bits
+from tests.quantize.cases import BF16, varied
+from tests.quantize.reference import E4M3, E5M2, RECIPES, assert_same_bits
 
 OPS = torch.ops.turbofan
 

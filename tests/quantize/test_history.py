@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 
-import quantize_reference as formats
+from tests.quantize import reference as formats
 from turbofan._amax_history import LOG_BYTES, AmaxHistory
 
 OPS = torch.ops.turbofan

@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-import quantize_reference as reference
-from quantize_cases import (
+from tests.quantize import reference
+from tests.quantize.cases import (
     BF16,
     EMPTY_SHAPES,
     FP16,
@@ -19,7 +19,7 @@ from quantize_cases import (
     varied,
     with_neighbours,
 )
-from quantize_reference import E2M1_VALUES, assert_same_bits
+from tests.quantize.reference import E2M1_VALUES, assert_same_bits
 from turbofan import dequantize_mxfp4, quantize_mxfp4
 
 pytestmark = pytest.mark.usefixtures("nan_filled_memory")

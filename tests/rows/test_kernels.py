@@ -9,10 +9,10 @@ import random
 import pytest
 import torch
 
-import reference
-import test_softmax
 import turbofan
-from test_norm import ADDING, BF16, FP16, FP32, KINDS, check, check_dual, make
+from tests.norm.test_norm import ADDING, BF16, FP16, FP32, KINDS, check, check_dual, make
+from tests.softmax import test_softmax
+from tests.support import reference
 
 pytestmark = pytest.mark.gpu
 nan_filled = pytest.mark.usefixtures("nan_filled_memory")

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-import reference
+from tests.support import reference
 from turbofan import scaled_softmax
 
 pytestmark = pytest.mark.usefixtures("nan_filled_memory")

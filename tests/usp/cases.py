@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-import attention_reference
 import turbofan
-from attention_cases import expected_of, stored_as
-from ranks import subgroup
+from tests.attention import reference as attention_reference
+from tests.attention.cases import expected_of, stored_as
+from tests.support.ranks import subgroup
+from tests.support.watcher import Watcher
 from turbofan.ops._usp import _flash_attn_varlen_fp8_usp_func
-from watcher import Watcher
 
 # For each tensor that is split: whose rows it has, and in which dimension.
 SPLIT = {

@@ -12,12 +12,12 @@ from torch._inductor.utils import clear_caches
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-import attention_reference
 import turbofan
-from attention_cases import FP32, Maker, expected_of, on_gpu
-from ranks import collectives_of
-from usp_cases import Grid, attend, own_problem, with_same_sequences
-from watcher import Watcher
+from tests.attention import reference as attention_reference
+from tests.attention.cases import FP32, Maker, expected_of, on_gpu
+from tests.support.ranks import collectives_of
+from tests.support.watcher import Watcher
+from tests.usp.cases import Grid, attend, own_problem, with_same_sequences
 
 FEW_GRIDS = [Grid(1, 2, "zigzag"), Grid(2, 1), Grid(2, 2, "zigzag")]
 few_grids = pytest.mark.parametrize("grid", FEW_GRIDS, ids=str)

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _register_process_group, _unregister_process_group
 
-import attention_cases
 import turbofan
-from attention_cases import differing, on_gpu
-from usp_cases import attend
-from watcher import Watcher
+from tests.attention import cases as attention_cases
+from tests.attention.cases import differing, on_gpu
+from tests.support.watcher import Watcher
+from tests.usp.cases import attend
 
 RANKS, ROWS, DIM = 8, 256, 8
 

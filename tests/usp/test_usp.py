@@ -7,10 +7,10 @@ import random
 import pytest
 import torch
 
-import attention_cases
-from attention_cases import BF16, FP16, FP32, Maker, differing, fill_padding, on_gpu
-from attention_fp8_reference import check_fp8
-from usp_cases import EVERY_GRID, Grid, attend, check, grids, run, with_same_sequences
+from tests.attention import cases as attention_cases
+from tests.attention.cases import BF16, FP16, FP32, Maker, differing, fill_padding, on_gpu
+from tests.attention.fp8_reference import check_fp8
+from tests.usp.cases import EVERY_GRID, Grid, attend, check, grids, run, with_same_sequences
 
 ALL_SCORES = "window+alibi+softcap+sink+dlse"
 

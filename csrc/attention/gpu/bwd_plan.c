@@ -1,4 +1,4 @@
-#include "attention_bwd_plan.h"
+#include "bwd_plan.h"
 
 #include <math.h>
 

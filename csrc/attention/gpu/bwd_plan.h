@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "attention_plan.h"
+#include "plan.h"
 
 typedef struct {
     const attn_variant *main;

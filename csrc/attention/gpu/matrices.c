@@ -1,7 +1,7 @@
-#include "attention_matrices.h"
+#include "matrices.h"
 
-#include "attention.h"
 #include "gpu/attention/matrices.h"
+#include "shared/attention.h"
 
 static tfan_status run_rows(const void *kernel, attn_matrix_args args, const tfan_device *device) {
     args.dropout = dropout_rule_of(args.p.dropout);

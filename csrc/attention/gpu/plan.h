@@ -1,8 +1,8 @@
 /* What the launchers of attention's forward and backward have in common. */
 #pragma once
 
+#include "core/gpu/runtime.h"
 #include "gpu/attention/passes.h"
-#include "runtime.h"
 
 /* Hands out parts of a workspace. A plan is made twice: first over no memory, to learn its size. */
 typedef struct {

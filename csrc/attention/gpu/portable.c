@@ -1,8 +1,8 @@
-#include "attention_portable.h"
+#include "portable.h"
 
-#include "attention_bwd_plan.h"
-#include "attention_matrices.h"
+#include "bwd_plan.h"
 #include "gpu/attention/portable/kernels.h"
+#include "matrices.h"
 
 /* An estimate. Registers allow eight warps on a processor. */
 static int resident_blocks(const attn_variant *variant, const gpu_facts *facts) {

@@ -2,7 +2,7 @@
  * not have `fp8` set. */
 #pragma once
 
-#include "runtime.h"
+#include "core/gpu/runtime.h"
 
 tfan_status attn_fwd_portable(const tfan_attn_params *p, const tfan_device *device,
                               const gpu_facts *facts, scratch memory);

@@ -1,4 +1,4 @@
-#include "attention_rounding_gpu.h"
+#include "rounding.h"
 
 #include "gpu/attention/rounding.h"
 

@@ -1,8 +1,8 @@
 /* Plans the kernels over peer memory. Every choice depends only on what all ranks share. */
-#include "collective_gpu.h"
+#include "launch.h"
 
+#include "core/gpu/runtime.h"
 #include "gpu/collective/kernels.h"
-#include "runtime.h"
 
 enum {
     GATHER = -1, /* in a signature, beside the tfan_reductions */

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "../status.h"
+#include "core/status.h"
 
 /* For calls that fit, and are not empty. */
 tfan_status reduce_norm_gpu(const tfan_reduce_norm_params *p, const tfan_peers *peers,

@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "../status.h"
+#include "core/status.h"
 
 typedef struct {
     int processors;     /* streaming multiprocessors that the call's stream may use */

@@ -5,9 +5,9 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-#include "common.h"
-#include "gpu/probe.h"
+#include "gpu/common/probe.h"
 #include "runtime_vendor.h"
+#include "shared/common.h"
 
 enum {
     DEFAULT_SHARED_LIMIT = 48 << 10,

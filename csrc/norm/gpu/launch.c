@@ -1,6 +1,6 @@
-#include "norm_gpu.h"
+#include "launch.h"
 
-#include "row_plan.h"
+#include "rows/gpu/plan.h"
 
 /* With more, the teams of the backward for few rows would not all be on the device at once. */
 enum { FEW_ELEMENTS = 1 << 20 };

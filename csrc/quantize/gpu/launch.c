@@ -1,7 +1,7 @@
-#include "quantize_gpu.h"
+#include "launch.h"
 
+#include "core/gpu/runtime.h"
 #include "gpu/quantize/kernels.h"
-#include "runtime.h"
 
 /* Whether the job means the same on rows of any length that holds whole blocks. */
 static bool can_be_recut(const tfan_quantize_params *p) {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "../status.h"
-#include "quantize.h"
+#include "core/status.h"
+#include "shared/quantize.h"
 
 /* `maxima` is the memory in which the job gathers its maxima, if it has any. */
 tfan_status quantize_gpu(const quantize_job *job, tfan_workspace maxima, const tfan_device *device);

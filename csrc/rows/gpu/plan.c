@@ -1,4 +1,4 @@
-#include "row_plan.h"
+#include "plan.h"
 
 enum {
     BLOCK_THREADS = 128, /* unless a team needs more */

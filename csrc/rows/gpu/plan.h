@@ -1,8 +1,8 @@
 /* Chooses a row kernel and lays its teams out over a grid. */
 #pragma once
 
+#include "core/gpu/runtime.h"
 #include "gpu/rows/kernels.h"
-#include "runtime.h"
 
 typedef struct {
     const row_variant *variants;

@@ -1,6 +1,6 @@
-#include "softmax_gpu.h"
+#include "launch.h"
 
-#include "row_plan.h"
+#include "rows/gpu/plan.h"
 
 /* `plan` is a field of `args`. */
 static tfan_status plan_and_run(const row_request *request, const void *args, row_plan *plan,

@@ -3,7 +3,7 @@
 
 #include <ATen/ExpandUtils.h>
 
-#include "attention.h"
+#include "call.h"
 
 namespace turbofan {
 

@@ -5,8 +5,8 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "attention_run.h"
-#include "registration.h"
+#include "common/registration.h"
+#include "run.h"
 
 namespace turbofan {
 

@@ -3,7 +3,7 @@
 
 #include <ATen/Context.h>
 
-#include "glue.h"
+#include "common/glue.h"
 
 namespace turbofan {
 

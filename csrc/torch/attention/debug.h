@@ -1,7 +1,7 @@
 // What TURBOFAN_DEBUG adds to an attention call, at the price of a wait for the device.
 #pragma once
 
-#include "attention.h"
+#include "call.h"
 
 namespace turbofan {
 

@@ -3,7 +3,7 @@
 
 #include <ATen/ops/empty_permuted.h>
 
-#include "attention_arguments.h"
+#include "arguments.h"
 
 namespace turbofan {
 

@@ -1,6 +1,6 @@
 // The native and portable back ends: an attention call as the C library's params.
-#include "attention.h"
-#include "attention_staging.h"
+#include "call.h"
+#include "staging.h"
 
 namespace turbofan {
 namespace {

@@ -2,7 +2,7 @@
 #include <ATen/ops/randint.h>
 #include <ATen/ops/zeros.h>
 
-#include "usp_autograd.h"
+#include "usp/autograd.h"
 
 namespace turbofan {
 namespace {

@@ -1,9 +1,9 @@
 // Attention on real tensors: chooses a back end, and gives it the call in one form.
 #pragma once
 
-#include "attention_debug.h"
-#include "attention_meta.h"
-#include "capability.h"
+#include "common/capability.h"
+#include "debug.h"
+#include "meta.h"
 
 namespace turbofan {
 

@@ -1,7 +1,7 @@
 // Gives fused kernels [batch, seq, heads, dim] tensors that they can address.
 #pragma once
 
-#include "glue.h"
+#include "common/glue.h"
 
 namespace turbofan {
 

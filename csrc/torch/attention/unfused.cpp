@@ -7,7 +7,7 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/searchsorted.h>
 
-#include "attention.h"
+#include "call.h"
 
 namespace turbofan {
 namespace {

@@ -1,9 +1,9 @@
 // The fused collectives' checks and allocations, which also serve as their Meta kernels.
 #pragma once
 
-#include "group.h"
-#include "norm_call.h"
-#include "quantize_meta.h"
+#include "common/group.h"
+#include "norm/call.h"
+#include "quantize/meta.h"
 
 namespace turbofan {
 

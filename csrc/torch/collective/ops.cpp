@@ -1,9 +1,9 @@
 // The norms that are fused with collectives: public operators, autograd and registration.
 #include <ATen/ops/zeros.h>
 
-#include "capability.h"
-#include "collective_run.h"
-#include "registration.h"
+#include "common/capability.h"
+#include "common/registration.h"
+#include "run.h"
 
 namespace turbofan {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <mutex>
 
-#include "group.h"
+#include "common/group.h"
 
 namespace turbofan {
 

@@ -1,7 +1,7 @@
 // A process group's own collectives, on matrices whose rows are dealt out by tfan_share_of.
 #pragma once
 
-#include "group.h"
+#include "common/group.h"
 
 namespace turbofan {
 

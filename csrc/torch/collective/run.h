@@ -3,9 +3,9 @@
 // takes the second route.
 #pragma once
 
-#include "collective_meta.h"
-#include "collective_rows.h"
+#include "meta.h"
 #include "peer_memory.h"
+#include "rows.h"
 
 namespace turbofan {
 

@@ -11,9 +11,9 @@
 #include <ATen/ops/mm.h>
 #include <ATen/ops/zeros.h>
 
-#include "capability.h"
-#include "quantize.h"
-#include "registration.h"
+#include "common/capability.h"
+#include "common/registration.h"
+#include "quantize/quantize.h"
 
 namespace turbofan {
 

@@ -7,7 +7,7 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "linear_recipes.h"
+#include "recipes.h"
 
 namespace turbofan {
 

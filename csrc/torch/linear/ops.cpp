@@ -2,9 +2,9 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_unsafe_view.h>
 
-#include "linear_history.h"
-#include "linear_recipes.h"
-#include "second_order.h"
+#include "common/second_order.h"
+#include "history.h"
+#include "recipes.h"
 
 namespace turbofan {
 namespace {

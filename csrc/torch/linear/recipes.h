@@ -6,7 +6,7 @@
 // twice from the original, as it is and transposed, and the quantisers do both in one pass.
 #pragma once
 
-#include "linear_gemm.h"
+#include "gemm.h"
 
 namespace turbofan {
 

@@ -1,7 +1,7 @@
 // The norms' tensors as params, and the checks on their arguments.
 #pragma once
 
-#include "rows.h"
+#include "common/rows.h"
 
 namespace turbofan {
 

@@ -1,7 +1,7 @@
 // The norms that write into the caller's tensors. They have no backward.
-#include "mutation.h"
-#include "norm_call.h"
-#include "registration.h"
+#include "call.h"
+#include "common/mutation.h"
+#include "common/registration.h"
 
 namespace turbofan {
 namespace {

@@ -1,7 +1,7 @@
 // The norms that return their results, and their gradients. The public operators of one norm are
 // all made of _norm_fwd and _norm_bwd.
-#include "norm_call.h"
-#include "registration.h"
+#include "call.h"
+#include "common/registration.h"
 
 namespace turbofan {
 namespace {

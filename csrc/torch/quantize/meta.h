@@ -3,7 +3,7 @@
 
 #include <ATen/ops/empty_strided.h>
 
-#include "rows.h"
+#include "common/rows.h"
 
 namespace turbofan {
 

@@ -3,9 +3,9 @@
 
 #include <ATen/ops/randint.h>
 
-#include "capability.h"
-#include "quantize_meta.h"
-#include "registration.h"
+#include "common/capability.h"
+#include "common/registration.h"
+#include "meta.h"
 
 namespace turbofan {
 namespace {

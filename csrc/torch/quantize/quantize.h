@@ -5,7 +5,7 @@
 // turbofan.h has the rest, under the same names.
 #pragma once
 
-#include "glue.h"
+#include "common/glue.h"
 
 namespace turbofan {
 

@@ -1,8 +1,8 @@
 // scaled_softmax and its gradient.
 #include <ATen/ExpandUtils.h>
 
-#include "registration.h"
-#include "rows.h"
+#include "common/registration.h"
+#include "common/rows.h"
 
 namespace turbofan {
 namespace {

@@ -1,9 +1,9 @@
 // _usp_fwd and _usp_bwd, which the USP operators are made of, under autograd and autocast.
 #pragma once
 
-#include "attention_autograd.h"
-#include "second_order.h"
-#include "usp_run.h"
+#include "attention/autograd.h"
+#include "common/second_order.h"
+#include "run.h"
 
 namespace turbofan {
 

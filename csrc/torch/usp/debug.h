@@ -2,8 +2,8 @@
 // host reads the lengths.
 #pragma once
 
-#include "attention_debug.h"
-#include "usp_exchange.h"
+#include "attention/debug.h"
+#include "exchange.h"
 
 namespace turbofan {
 

@@ -4,7 +4,7 @@
 
 #include <ATen/ops/index_select.h>
 
-#include "usp_meta.h"
+#include "meta.h"
 
 namespace turbofan {
 

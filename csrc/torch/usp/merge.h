@@ -1,7 +1,7 @@
 // Collects what a ring's blocks give for one result, and merges it in fp32.
 #pragma once
 
-#include "attention_staging.h"
+#include "attention/staging.h"
 
 namespace turbofan {
 

@@ -4,8 +4,8 @@
 
 #include <numeric>
 
-#include "attention_meta.h"
-#include "group.h"
+#include "attention/meta.h"
+#include "common/group.h"
 
 namespace turbofan {
 

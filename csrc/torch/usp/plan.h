@@ -2,7 +2,7 @@
 // and each block's tables.
 #pragma once
 
-#include "usp_meta.h"
+#include "meta.h"
 
 namespace turbofan {
 

@@ -5,10 +5,10 @@
 
 #include <span>
 
-#include "attention_run.h"
-#include "usp_exchange.h"
-#include "usp_merge.h"
-#include "usp_plan.h"
+#include "attention/run.h"
+#include "exchange.h"
+#include "merge.h"
+#include "plan.h"
 
 namespace turbofan {
 

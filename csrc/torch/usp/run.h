@@ -2,8 +2,8 @@
 // the exchange back.
 #pragma once
 
-#include "usp_debug.h"
-#include "usp_ring.h"
+#include "debug.h"
+#include "ring.h"
 
 namespace turbofan {
 

@@ -1,4 +1,4 @@
-#include "attention_usp_gpu.h"
+#include "launch.h"
 
 static tfan_status run_threads(const void *kernel, const void *args, int64_t threads,
                                const tfan_device *device) {

@@ -3,7 +3,7 @@
  * number of threads. */
 #pragma once
 
-#include "common.h"
+#include "shared/common.h"
 
 size_t attn_fwd_cpu_workspace(const tfan_attn_params *p, const tfan_device *device);
 void attn_fwd_cpu(const tfan_attn_params *p, const tfan_device *device, void *workspace);

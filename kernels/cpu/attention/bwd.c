@@ -12,9 +12,9 @@
 #include <math.h>
 #include <string.h>
 
-#include "attention_cpu.h"
-#include "attention_dropout.h"
-#include "attention_scores.h"
+#include "attention.h"
+#include "dropout.h"
+#include "scores.h"
 
 typedef struct {
     worker_pool pool;

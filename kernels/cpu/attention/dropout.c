@@ -1,9 +1,9 @@
-#include "attention_dropout.h"
+#include "dropout.h"
 
 #include <string.h>
 
-#include "attention_cpu.h"
-#include "dropout.h"
+#include "attention.h"
+#include "shared/dropout.h"
 
 /* Philox's counters are laid over squares of DROPOUT_BLOCK queries and keys. */
 enum { DROPOUT_BLOCK = 16, HALF_BLOCK = DROPOUT_BLOCK / 2, COUNTERS_PER_BLOCK = 32 };

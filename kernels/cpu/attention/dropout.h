@@ -1,7 +1,7 @@
 /* Dropout's decisions for a tile of weights. */
 #pragma once
 
-#include "attention_tiles.h"
+#include "tiles.h"
 
 /* kept[key][query], a tile, gets all ones where the query keeps the key, else 0. */
 void draw_kept(uint32_t *kept, const tile_pair *pair);

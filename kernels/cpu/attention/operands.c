@@ -1,4 +1,4 @@
-#include "attention_operands.h"
+#include "operands.h"
 
 #include <string.h>
 

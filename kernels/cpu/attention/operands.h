@@ -4,8 +4,8 @@
  * loaded. */
 #pragma once
 
-#include "attention_tiles.h"
-#include "paths.h"
+#include "cpu/isa/paths.h"
+#include "tiles.h"
 
 /* Words between the rows of a tile that has `dim` columns. */
 static inline int64_t row_pitch(int64_t dim) { return round_up(dim, TILE_STEP) + LINE; }

@@ -2,10 +2,10 @@
 #include <string.h>
 
 #include "attention.h"
-#include "attention_cpu.h"
-#include "attention_fp8.h"
-#include "elements.h"
-#include "tasks.h"
+#include "cpu/common/elements.h"
+#include "cpu/common/tasks.h"
+#include "shared/attention.h"
+#include "shared/attention_fp8.h"
 
 typedef struct {
     const tfan_attn_params *p;

@@ -1,11 +1,11 @@
-#include "attention_scores.h"
+#include "scores.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "attention_dropout.h"
-#include "softmax.h"
+#include "dropout.h"
+#include "shared/softmax.h"
 
 /* The keys that the band leaves to one query, counted from the pair's first key. */
 typedef struct {

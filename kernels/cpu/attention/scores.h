@@ -1,7 +1,7 @@
 /* Which tiles of queries and keys meet, and their scores when they do. */
 #pragma once
 
-#include "attention_operands.h"
+#include "operands.h"
 
 /* Whether the band and the mask leave any of the keys to any of the queries. */
 bool any_visible(const tile_pair *pair);

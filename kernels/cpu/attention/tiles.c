@@ -1,6 +1,6 @@
-#include "attention_tiles.h"
+#include "tiles.h"
 
-#include "tasks.h"
+#include "cpu/common/tasks.h"
 
 sequence sequence_of(const tfan_attn_params *p, int number) {
     const attn_span queries = attn_span_of(&p->queries, (int)p->batch, (int)p->seq_q, number);

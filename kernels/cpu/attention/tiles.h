@@ -1,8 +1,8 @@
 /* Cuts sequences into spans of rows, and hands those to workers. */
 #pragma once
 
-#include "attention.h"
-#include "tile.h"
+#include "cpu/isa/tile.h"
+#include "shared/attention.h"
 
 typedef struct {
     int number; /* as attn_span_of counts them */

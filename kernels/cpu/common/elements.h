@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "formats.h"
+#include "shared/formats.h"
 
 enum { PARTS = 32 };
 

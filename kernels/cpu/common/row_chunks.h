@@ -2,7 +2,7 @@
 #pragma once
 
 #include "elements.h"
-#include "rows.h"
+#include "shared/rows.h"
 #include "tasks.h"
 
 enum { CHUNK = 512 };

@@ -1,7 +1,7 @@
 /* Spreads numbered tasks over the caller's workers. */
 #pragma once
 
-#include "common.h"
+#include "shared/common.h"
 
 /* `worker` is below worker_count(), and no two tasks that run at once have the same. */
 typedef void (*task_fn)(const void *job, int64_t task, int worker);

@@ -1,7 +1,7 @@
 /* The CPU's paths: the same kernels for several instruction sets, of which each call picks one. */
 #pragma once
 
-#include "tasks.h"
+#include "cpu/common/tasks.h"
 #include "tile.h"
 
 /* The headers in vector/, as one path_*.c compiles them. They say what each function does. */

@@ -5,7 +5,7 @@
  * or two bfloat16 that are neighbours along the dimension that the product sums over. */
 #pragma once
 
-#include "common.h"
+#include "shared/common.h"
 
 enum {
     TILE = 64,         /* queries or keys in a tile */

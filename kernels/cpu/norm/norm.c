@@ -1,8 +1,8 @@
 /* Divides the norms into tasks. vector/norm_rows.h has the maths. */
-#include "norm_cpu.h"
+#include "norm.h"
 
-#include "paths.h"
-#include "row_chunks.h"
+#include "cpu/common/row_chunks.h"
+#include "cpu/isa/paths.h"
 
 /* Weight gradients are summed per task, then over tasks. The tasks depend on the shape alone, so
  * the result does not depend on the number of threads. */

@@ -1,7 +1,7 @@
 /* RMSNorm and LayerNorm on the CPU. The params have been checked. */
 #pragma once
 
-#include "common.h"
+#include "shared/common.h"
 
 void norm_fwd_cpu(const tfan_norm_fwd_params *p, const tfan_device *device);
 

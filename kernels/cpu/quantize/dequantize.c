@@ -1,7 +1,7 @@
 /* The dequantisers. Tasks take equal spans of the elements, whatever the rows' length. */
-#include "elements.h"
-#include "quantize_cpu.h"
-#include "tasks.h"
+#include "cpu/common/elements.h"
+#include "cpu/common/tasks.h"
+#include "quantize.h"
 
 enum { SPAN = 1 << 14 };
 

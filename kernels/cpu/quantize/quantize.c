@@ -1,10 +1,10 @@
 /* The quantisers. A task widens one tile of x, and quantises it line by line for each copy. */
-#include "quantize_cpu.h"
+#include "quantize.h"
 
 #include <stdatomic.h>
 
-#include "elements.h"
-#include "tasks.h"
+#include "cpu/common/elements.h"
+#include "cpu/common/tasks.h"
 
 enum { MX_BLOCKS = QUANT_TILE / MX_BLOCK };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "quantize.h"
+#include "shared/quantize.h"
 
 /* `maxima` is the memory in which the job gathers its maxima, if it has any. */
 void quantize_cpu(const quantize_job *job, tfan_workspace maxima, const tfan_device *device);

@@ -1,7 +1,7 @@
-#include "softmax_cpu.h"
-
-#include "row_chunks.h"
 #include "softmax.h"
+
+#include "cpu/common/row_chunks.h"
+#include "shared/softmax.h"
 
 static void load_logits(float *logits, const tfan_softmax_fwd_params *p, int64_t number,
                         chunk part) {

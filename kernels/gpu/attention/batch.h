@@ -1,7 +1,7 @@
 /* The sequences of a batch, and where their tiles lie in scratch memory. */
 #pragma once
 
-#include "attention.h"
+#include "shared/attention.h"
 
 /* The queries, or the keys. */
 typedef struct {

@@ -1,8 +1,8 @@
 /* Stored elements: their rows, their values as floats, and dot products of packed ones. */
 #pragma once
 
-#include "attention.h"
 #include "gpu/vendor.h"
+#include "shared/attention.h"
 
 typedef struct {
     int row, head, batch;

@@ -12,8 +12,8 @@
 
 #include <math.h>
 
-#include "attention.h"
 #include "gpu/vendor.h"
+#include "shared/attention.h"
 
 enum {
     LANE_ROWS = LANES == 32 ? 2 : 1,

@@ -1,10 +1,10 @@
 /* Attention's weights, and dropout's mask, element by element. For any GPU. */
 #include <math.h>
 
-#include "attention.h"
 #include "elements.cuh"
 #include "matrices.h"
-#include "softmax.h"
+#include "shared/attention.h"
+#include "shared/softmax.h"
 
 DEVICE_FN float bias_at(const tfan_attn_matrix *bias, int64_t offset) {
     return widen(bias->dtype == TFAN_F32 ? ((const uint32_t *)bias->data)[offset]

@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "dropout.h"
+#include "shared/dropout.h"
 
 enum { MATRIX_THREADS = 256 };
 

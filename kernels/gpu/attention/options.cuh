@@ -3,7 +3,7 @@
 #pragma once
 
 #include "layout.cuh"
-#include "softmax.h"
+#include "shared/softmax.h"
 #include "variants.h"
 
 typedef struct {

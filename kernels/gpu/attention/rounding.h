@@ -1,8 +1,8 @@
 /* The kernel that rounds attention's q, k and v to block-scaled E4M3, all in one launch. */
 #pragma once
 
-#include "attention_fp8.h"
 #include "batch.h"
+#include "shared/attention_fp8.h"
 
 enum { ROUNDING_THREADS = 256 };
 

@@ -1,7 +1,7 @@
 /* How a main attention kernel is named, and what it is told about a call's options. */
 #pragma once
 
-#include "dropout.h"
+#include "shared/dropout.h"
 #include "tile_order.h"
 
 /* A variant is named by its head dim for q and k: 64, 128, 192 or 256. */

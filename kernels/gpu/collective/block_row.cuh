@@ -3,8 +3,8 @@
 #pragma once
 
 #include "exchange.cuh"
-#include "gpu/quantize/instructions.cuh"
-#include "gpu/rows/packet.cuh"
+#include "gpu/common/packet.cuh"
+#include "gpu/ptx/convert.cuh"
 
 enum { SCALED_COLUMNS = 128 };
 

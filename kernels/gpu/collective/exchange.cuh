@@ -13,7 +13,7 @@
  *     receiver's blocks, and each of those had read its part of n - 2 before it raised its flag. */
 #pragma once
 
-#include "gpu/collective/system_scope.cuh"
+#include "gpu/ptx/system_scope.cuh"
 #include "kernels.h"
 
 /* Blocks are numbered as they start. The lowest one that some rank has not finished is then running

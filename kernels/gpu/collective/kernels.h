@@ -2,7 +2,7 @@
  * row r belongs to block r % blocks on every rank, so a block waits only for its peers. */
 #pragma once
 
-#include "collective.h"
+#include "shared/collective.h"
 
 typedef struct {
     int rank, ranks, shots, rows;

@@ -1,5 +1,5 @@
+#include "gpu/vendor.h"
 #include "probe.h"
-#include "vendor.h"
 
 static __global__ void probe() {}
 

@@ -1,6 +1,6 @@
 /* An empty kernel. Its attributes say whether this build has code for a GPU, and for which one. */
 #pragma once
 
-#include "common.h"
+#include "shared/common.h"
 
 EXTERN_C const void *const probe_kernel;

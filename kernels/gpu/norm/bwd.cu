@@ -1,6 +1,6 @@
 /* The backward of the norms for any number of rows. The grid is persistent: a team takes every n-th
  * row and sums its share of the weight gradients, and partial_sum.cu adds the shares up. */
-#include "norm_bwd.cuh"
+#include "bwd.cuh"
 
 /* Adds up the sums of the block's teams, and writes them to `row`. */
 template <int ITEMS, int N>

@@ -3,8 +3,8 @@
  * In the first kernel a team has one row. It writes dx and the row's statistics, with which a
  * second kernel goes down the columns of s and dy for the weight gradients. A lone row needs no
  * second kernel. */
-#include "column_sum.cuh"
-#include "norm_bwd.cuh"
+#include "bwd.cuh"
+#include "gpu/rows/column_sum.cuh"
 
 enum { UNWANTED = 0xFF };
 

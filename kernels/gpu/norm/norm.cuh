@@ -5,7 +5,7 @@
  * moments are taken again, so rows far from zero keep their small differences. */
 #pragma once
 
-#include "resident.cuh"
+#include "gpu/rows/resident.cuh"
 
 typedef struct {
     float mean; /* of c for LayerNorm, else 0 */

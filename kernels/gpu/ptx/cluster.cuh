@@ -2,7 +2,7 @@
  * pointer into shared memory names the same place in either. */
 #pragma once
 
-#include "gpu/attention/sm90/instructions.cuh"
+#include "gpu/ptx/wgmma.cuh"
 
 /* 0 or 1. */
 DEVICE_FN int rank_of_twin() { return (int)blockIdx.x % 2; }

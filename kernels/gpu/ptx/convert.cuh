@@ -2,8 +2,8 @@
  * every other target runs. */
 #pragma once
 
-#include "formats.h"
 #include "gpu/vendor.h"
+#include "shared/formats.h"
 
 #if defined(__NVCC__) && defined(__CUDA_ARCH__)
 #define PTX_ARCH __CUDA_ARCH__

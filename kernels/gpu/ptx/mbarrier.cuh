@@ -1,7 +1,7 @@
 /* Shared-memory barriers that count arrivals and bytes (NVIDIA sm_90 and later). */
 #pragma once
 
-#include "vendor.h"
+#include "gpu/vendor.h"
 
 typedef uint64_t mbarrier;
 

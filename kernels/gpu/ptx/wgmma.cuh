@@ -4,9 +4,9 @@
  * A `uint32_t` address is one in shared memory. */
 #pragma once
 
-#include "gpu/attention/sm80.cuh"
 #include "gpu/attention/sm90/kernels.h"
-#include "gpu/mbarrier.cuh"
+#include "gpu/ptx/mbarrier.cuh"
+#include "gpu/ptx/mma.cuh"
 
 /* ---- Warps and their roles ---- */
 

@@ -1,6 +1,6 @@
 /* The dequantisers. Blocks take equal spans of y, whatever the rows' length, and a thread makes
  * whole packets of it. */
-#include "gpu/rows/packet.cuh"
+#include "gpu/common/packet.cuh"
 #include "kernels.h"
 
 template <tfan_dtype T> constexpr int SPAN = QUANT_THREADS * DEQUANT_PACKETS * PACKET<T>;

@@ -4,8 +4,8 @@
  * byte of traffic, so these do what they can in floating point and on whole words. */
 #pragma once
 
-#include "gpu/quantize/instructions.cuh"
-#include "gpu/rows/packet.cuh"
+#include "gpu/common/packet.cuh"
+#include "gpu/ptx/convert.cuh"
 
 #define EACH_NIBBLE(value) (0x11111111u * (value))
 #define LOW_NIBBLES 0x0F0F0F0Fu

@@ -1,7 +1,7 @@
 /* Reads and moves an amax history. Each kernel is one block. */
-#include "gpu/rows/packet.cuh"
+#include "gpu/common/packet.cuh"
 #include "kernels.h"
-#include "quantize_history.h"
+#include "shared/quantize_history.h"
 
 template <tfan_dtype T>
 static __global__ void __launch_bounds__(HISTORY_THREADS)

@@ -1,7 +1,7 @@
 /* What the launcher and the quantisers' kernels agree on. */
 #pragma once
 
-#include "quantize.h"
+#include "shared/quantize.h"
 
 enum {
     QUANT_THREADS = 256,

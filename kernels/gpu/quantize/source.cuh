@@ -4,8 +4,8 @@
  * packet of several rows in a row, a batch at a time. Maxima are magnitude_bits(). */
 #pragma once
 
-#include "gpu/quantize/instructions.cuh"
-#include "gpu/rows/packet.cuh"
+#include "gpu/common/packet.cuh"
+#include "gpu/ptx/convert.cuh"
 #include "kernels.h"
 
 enum { BATCH = 8, QUANT_WARPS = QUANT_THREADS / LANES };

@@ -1,7 +1,7 @@
 /* Sending floats to the other blocks of a cluster (NVIDIA sm_90 and later). */
 #pragma once
 
-#include "gpu/mbarrier.cuh"
+#include "gpu/ptx/mbarrier.cuh"
 
 /* Every thread of every block arrives once its block's barriers are set up, and waits before it
  * first sends. */

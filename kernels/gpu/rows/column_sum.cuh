@@ -2,8 +2,8 @@
  * packet of them in every COLUMN_ROWS-th row. `block` counts from the sum's first. */
 #pragma once
 
+#include "gpu/common/packet.cuh"
 #include "kernels.h"
-#include "packet.cuh"
 
 DEVICE_FN int column_of_thread(int block) {
     return block * COLUMN_SPAN + (int)(threadIdx.x * COLUMN_PACKET % COLUMN_SPAN);

@@ -5,7 +5,7 @@
  * width and alignment, and reads single elements once for each pass. */
 #pragma once
 
-#include "rows.h"
+#include "shared/rows.h"
 
 enum {
     ROW_MAX_THREADS = 512,

@@ -1,8 +1,8 @@
 /* The threads that share a row: part of a wave, several waves, or several blocks of a cluster. */
 #pragma once
 
+#include "gpu/common/packet.cuh"
 #include "kernels.h"
-#include "packet.cuh"
 #ifdef HAS_CLUSTERS
 #include "cluster.cuh"
 #endif

@@ -7,7 +7,7 @@
 
 #include "gpu/attention/elements.cuh"
 #include "gpu/attention/layout.cuh"
-#include "gpu/attention/sm90/instructions.cuh"
+#include "gpu/ptx/wgmma.cuh"
 
 enum { PANEL_ROW_BYTES = 2 * PANEL };
 

@@ -1,8 +1,8 @@
 /* Scaled, masked softmax and its backward. */
 #include <float.h>
 
-#include "resident.cuh"
-#include "softmax.h"
+#include "gpu/rows/resident.cuh"
+#include "shared/softmax.h"
 
 /* Each wave lowers its logits by its own maximum, so that a team needs only one exchange. Starting
  * from a finite value keeps the weight of a hidden column at 0 even if all are hidden. */

@@ -1,8 +1,8 @@
 /* The kernels around a ring's blocks, for any GPU. Each thread works alone. */
 #pragma once
 
-#include "attention_merge.h"
-#include "attention_usp.h"
+#include "shared/usp.h"
+#include "shared/usp_merge.h"
 
 enum { USP_THREADS = 256 };
 

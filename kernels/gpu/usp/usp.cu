@@ -1,6 +1,6 @@
 /* Merges the blocks of a ring, and makes the tables that depend on what only the device knows. */
 #include "gpu/vendor.h"
-#include "usp.h"
+#include "kernels.h"
 
 DEVICE_FN int64_t thread_number() { return (int64_t)blockIdx.x * USP_THREADS + threadIdx.x; }
 

@@ -9,6 +9,7 @@ from ._attention import (
     flash_attn_varlen_func,
 )
 from ._collective import allgather_dual_rmsnorm, allreduce_residual_rmsnorm, reducescatter_residual_rmsnorm
+from ._collective.peer_memory import enable_peer_memory
 from ._fp8_config import Float8QuantConfig, Format, ScaleDtype, ScalingGranularity, ScalingStrategy
 from ._linear import fp8_linear, mxfp4_linear
 from ._norm import (
@@ -22,7 +23,6 @@ from ._norm import (
     layernorm,
     rmsnorm,
 )
-from ._peer_memory import enable_peer_memory
 from ._quantize import dequantize_fp8, dequantize_mxfp4, quantize_fp8, quantize_mxfp4
 from ._softmax import scaled_softmax
 from ._usp import flash_attn_fp8_usp_func, flash_attn_usp_func, flash_attn_varlen_usp_func

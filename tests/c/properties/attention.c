@@ -1,8 +1,8 @@
 /* Attention's four calls. */
 #include <stdlib.h>
 
-#include "attention.h"
 #include "harness.h"
+#include "shared/attention.h"
 
 static int by_value(const void *a, const void *b) {
     return *(const int32_t *)a - *(const int32_t *)b;

@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "cpu/elements.h"
+#include "cpu/common/elements.h"
 #include "harness.h"
 
 #ifdef __SANITIZE_ADDRESS__

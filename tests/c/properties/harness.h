@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#include "common.h"
+#include "shared/common.h"
 
 /* The kernels are the GPU's, on the emulator. */
 extern bool on_gpu;

@@ -1,7 +1,7 @@
 /* Plans and launches attention's backward on sm_90. */
-#include "attention_bwd_plan.h"
-#include "attention_sm90.h"
-#include "attention_sm90_fp8.h"
+#include "attention/gpu/bwd_plan.h"
+#include "fp8.h"
+#include "launch.h"
 
 /* A RANKED head's tiles should start about two steps apart, which both keeps their queries in L2
  * and is the time that a turn takes. Where a tile has several heads, sections that small would

@@ -1,4 +1,4 @@
-#include "attention_sm90_fp8.h"
+#include "fp8.h"
 
 static fp8_operand plan_operand(const tfan_attn_params *p, int index, tfan_attn_tensor tensor) {
     const bool of_keys = index == OPERAND_K || index == OPERAND_V;

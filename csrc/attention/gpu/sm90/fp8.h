@@ -1,7 +1,7 @@
 /* The pass that turns attention's operands into the tiles of an FP8 variant. */
 #pragma once
 
-#include "attention_sm90_plan.h"
+#include "plan.h"
 
 /* Fills in `tiles` too. The backward passes `dout`, and gets rounded copies of what it multiplies
  * in 16 bits. */

@@ -1,9 +1,9 @@
 /* Plans and launches attention's forward on sm_90. */
 #include <math.h>
 
-#include "attention_matrices.h"
-#include "attention_sm90.h"
-#include "attention_sm90_fp8.h"
+#include "attention/gpu/matrices.h"
+#include "fp8.h"
+#include "launch.h"
 
 /* As a head_shift: all of a tile's rows are one head's. */
 enum { UNFOLDED = 30 };

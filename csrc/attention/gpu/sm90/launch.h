@@ -1,7 +1,7 @@
 /* Plans and launches attention on sm_90. The params have been checked. */
 #pragma once
 
-#include "runtime.h"
+#include "core/gpu/runtime.h"
 
 /* Whether the pass takes this call with `fp8` set. */
 bool attn_fwd_sm90_takes_fp8(const tfan_attn_params *p);

@@ -1,4 +1,4 @@
-#include "attention_sm90_plan.h"
+#include "plan.h"
 
 /* With more than eight, the blocks that run together would share their other operands too little.
  */

@@ -1,7 +1,7 @@
 /* The schedules and tile maps of attention's forward and backward on sm_90. */
 #pragma once
 
-#include "attention_plan.h"
+#include "attention/gpu/plan.h"
 #include "gpu/attention/sm90/kernels.h"
 
 /* A schedule's `abreast`, if it has `batch` sequences. */

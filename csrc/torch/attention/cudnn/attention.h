@@ -4,7 +4,7 @@
 // and their dtypes are not free: they are those that NVIDIA's own front end emits.
 #pragma once
 
-#include "cudnn_graph.h"
+#include "graph.h"
 
 namespace turbofan::cudnn {
 

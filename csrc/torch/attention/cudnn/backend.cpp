@@ -4,10 +4,10 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
-#include "attention.h"
-#include "attention_staging.h"
-#include "cudnn_plans.h"
-#include "cudnn_support.h"
+#include "attention/call.h"
+#include "attention/staging.h"
+#include "plans.h"
+#include "support.h"
 
 namespace turbofan {
 namespace {

@@ -8,7 +8,7 @@
 #include <bit>
 #include <deque>
 
-#include "glue.h"
+#include "common/glue.h"
 
 #define FROM_TORCH __attribute__((weak, visibility("default")))
 

@@ -7,7 +7,7 @@
 #include <list>
 #include <mutex>
 
-#include "cudnn_attention.h"
+#include "attention.h"
 
 extern "C" FROM_TORCH int cudaStreamIsCapturing(void *stream, int *status);
 

@@ -2,8 +2,8 @@
 // GPU, cuDNN's version (91900 for 9.19.0) and the call.
 #pragma once
 
-#include "attention.h"
-#include "capability.h"
+#include "attention/call.h"
+#include "common/capability.h"
 
 namespace turbofan::cudnn {
 

@@ -3,7 +3,7 @@
 
 #define PER_WORD 1
 
-#include "cpu/elements.h"
+#include "cpu/common/elements.h"
 #include "norm_rows.h"
 #include "product.h"
 #include "weights.h"

@@ -8,8 +8,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "cpu/norm_cpu.h"
-#include "cpu/row_chunks.h"
+#include "cpu/common/row_chunks.h"
+#include "cpu/norm/norm.h"
 
 typedef struct {
     /* The mean is kept as two floats, so that rows far from zero keep their small differences. */

@@ -72,7 +72,7 @@ DEVICE_FN void add_atomically(float *to, const float *values) { atomicAdd(to, *v
 
 #else
 
-#include "gpu/attention/sm80.cuh"
+#include "gpu/ptx/mma.cuh"
 
 /* A left operand's 8 x 8 matrices go along its outer index first, a right one's along its depth. */
 template <operand_side SIDE, bool TURNED>

@@ -1,4 +1,4 @@
-/* Dropout on a warp's block of weights; kernels/dropout.h defines the draws. */
+/* Dropout on a warp's block of weights; kernels/shared/dropout.h defines the draws. */
 #pragma once
 
 #include "scores.cuh"

@@ -1,7 +1,7 @@
 /* Quantises attention's operands into the tiles that FP8 variants load; fp8_tiles in kernels.h has
  * their layout. A block takes one tile, and a thread 16 of its rows by 8 columns. */
-#include "attention_fp8.h"
-#include "pipeline.cuh"
+#include "gpu/sm90/pipeline.cuh"
+#include "shared/attention_fp8.h"
 
 enum { THREAD_ROWS = 16, ROW_GROUPS = FP8_TILE_ROWS / THREAD_ROWS };
 

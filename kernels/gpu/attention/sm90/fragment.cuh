@@ -1,7 +1,7 @@
 /* Writing out one warp's strip of an accumulator (layout.cuh). */
 #pragma once
 
-#include "pipeline.cuh"
+#include "gpu/sm90/pipeline.cuh"
 
 /* A lane's address, for load_matrices and store_matrices, in the first 16 columns of 16 rows of a
  * shared tile; and from that its address in a later 16, if the tile has TILE_ROWS. */

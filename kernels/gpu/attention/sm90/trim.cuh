@@ -7,7 +7,7 @@
 
 #include <limits.h>
 
-#include "pipeline.cuh"
+#include "gpu/sm90/pipeline.cuh"
 
 typedef struct {
     tile_origin at;

@@ -3,7 +3,7 @@
  * A product has 64 rows, of which each warp of the warpgroup holds a strip (layout.cuh). */
 #pragma once
 
-#include "pipeline.cuh"
+#include "gpu/sm90/pipeline.cuh"
 
 /* The low word of a matrix descriptor: the address, and the distance between panels. */
 template <int ROWS> DEVICE_FN uint32_t tile_descriptor(const void *tile) {

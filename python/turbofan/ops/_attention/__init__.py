@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import check_size, number
-from ._dispatch import call, operator
-from ._fp8_config import Float8QuantConfig, check_attention_config
+from .._checks import check_size, number
+from .._dispatch import call, operator
+from .._fp8_config import Float8QuantConfig, check_attention_config
 
 _dense = operator("flash_attn_func")
 _varlen = operator("flash_attn_varlen_func")

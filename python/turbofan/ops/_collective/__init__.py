@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ._checks import number
-from ._dispatch import call
-from ._group import Group, name_group
-from ._ordering import communicating_operator
+from .._checks import number
+from .._dispatch import call
+from .._group import Group, name_group
+from .._ordering import communicating_operator
 
 MaybeTensor = Tensor | None
 

@@ -5,9 +5,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ._checks import check_real, number
-from ._dispatch import call, operator
-from ._group import Group, find_gpu_group, has_peer_memory
+from .._checks import check_real, number
+from .._dispatch import call, operator
+from .._group import Group, find_gpu_group, has_peer_memory
 
 _buffer_bytes = operator("_peer_buffer_bytes")
 _attach = operator("_attach_peer_memory")

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ._dispatch import call, operator
-from ._recomputation import run_once
+from .._dispatch import call, operator
+from .._recomputation import run_once
 
 _fp8_linear: Callable[..., Tensor] = operator("fp8_linear")
 _mxfp4_linear: Callable[..., Tensor] = operator("mxfp4_linear")

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ._checks import number, wrong_type
-from ._dispatch import call, operator
+from .._checks import number, wrong_type
+from .._dispatch import call, operator
 
 _rmsnorm: Callable[..., Tensor] = operator("rmsnorm")
 _add_rmsnorm: Callable[..., tuple[Tensor, Tensor]] = operator("add_rmsnorm")

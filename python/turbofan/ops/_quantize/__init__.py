@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ._checks import optional_dtype
-from ._dispatch import call, operator
+from .._checks import optional_dtype
+from .._dispatch import call, operator
 
 _quantize_fp8: Callable[..., list[Tensor]] = operator("quantize_fp8")
 _dequantize_fp8: Callable[..., Tensor] = operator("dequantize_fp8")

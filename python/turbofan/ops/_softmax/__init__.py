@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ._checks import number
-from ._dispatch import call, operator
+from .._checks import number
+from .._dispatch import call, operator
 
 _scaled_softmax: Callable[..., Tensor] = operator("scaled_softmax")
 

@@ -7,12 +7,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ._attention import as_returned, attend
-from ._checks import number
-from ._dispatch import call, operator
-from ._fp8_config import Float8QuantConfig, check_attention_config
-from ._group import group_arguments
-from ._ordering import communicating_operator
+from .._attention import as_returned, attend
+from .._checks import number
+from .._dispatch import call, operator
+from .._fp8_config import Float8QuantConfig, check_attention_config
+from .._group import group_arguments
+from .._ordering import communicating_operator
 
 _dense = operator("flash_attn_usp_func")
 _fp8 = operator("flash_attn_fp8_usp_func")

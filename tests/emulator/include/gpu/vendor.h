@@ -1,8 +1,8 @@
 /* Stands in for kernels/gpu/vendor.h, which says what these do. */
 #pragma once
 
-#include "common.h"
 #include "cuda_builtins.h"
+#include "shared/common.h"
 
 #define DEVICE_FN static inline
 /* By reference, so that every kernel can be called with a pointer whatever its struct's size. */

@@ -20,12 +20,12 @@
  */
 #pragma once
 
-#include "bwd_as_twins.cuh"
-#include "bwd_by_keys.cuh"
-#include "bwd_by_roles.cuh"
-#include "bwd_in_turns.cuh"
-#include "bwd_producer.cuh"
-#include "bwd_wide_turns.cuh"
+#include "by_keys.cuh"
+#include "by_roles.cuh"
+#include "cluster.cuh"
+#include "pingpong.cuh"
+#include "producer.cuh"
+#include "wide_pingpong.cuh"
 
 template <tfan_dtype T, BWD_TEMPLATE>
 DEVICE_FN void take_tile(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,

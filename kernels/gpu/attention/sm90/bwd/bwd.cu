@@ -1,5 +1,5 @@
 /* The backward's 16-bit kernels. */
-#include "bwd_block.cuh"
+#include "block.cuh"
 
 #define VARIANTS(T)                                                                                \
     BWD_VARIANT(T, 64, KIND_PLAIN), BWD_VARIANT(T, 128, KIND_PLAIN),                               \

@@ -1,7 +1,7 @@
 /* The backward's consumers up to head dim 192: each owns 64 keys, and their dK and dV. */
 #pragma once
 
-#include "bwd_consumer.cuh"
+#include "consumer.cuh"
 
 /* Computes P and dS, packed. */
 template <tfan_dtype T, BWD_TEMPLATE, int PAIRS>

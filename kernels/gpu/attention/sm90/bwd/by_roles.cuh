@@ -6,7 +6,7 @@
  * partner's room for a bias. Both are free again once the partner has staged dS. */
 #pragma once
 
-#include "bwd_consumer.cuh"
+#include "consumer.cuh"
 
 enum { PARTNER_DISTANCE = 4 };
 

@@ -8,8 +8,8 @@
  * dS to travel. A buffer of dS has the block's own keys first. */
 #pragma once
 
-#include "bwd_by_roles.cuh"
-#include "gpu/attention/sm90/twins.cuh"
+#include "by_roles.cuh"
+#include "gpu/ptx/cluster.cuh"
 
 enum { OWN_DS_BYTES = 64 * PANEL_ROW_BYTES, WARP_DS_BYTES = FRAGMENT_ROWS * PANEL_ROW_BYTES };
 

@@ -1,11 +1,11 @@
 /* The parts of a consumer's step that all head dims of the backward share. See bwd_block.cuh. */
 #pragma once
 
-#include "bias.cuh"
-#include "bwd_dq.cuh"
-#include "dropout.cuh"
-#include "mask.cuh"
-#include "wgmma.cuh"
+#include "dq.cuh"
+#include "gpu/attention/sm90/bias.cuh"
+#include "gpu/attention/sm90/dropout.cuh"
+#include "gpu/attention/sm90/mask.cuh"
+#include "gpu/attention/sm90/wgmma.cuh"
 
 /* A consumer thread's state, apart from its sums. */
 typedef struct {

@@ -10,8 +10,8 @@
  * warp starts its own addition. */
 #pragma once
 
-#include "bwd_shared.cuh"
-#include "fragment.cuh"
+#include "gpu/attention/sm90/fragment.cuh"
+#include "shared.cuh"
 
 template <int DIM> DEVICE_FN bool uses_adders(const attn_bwd_args *a) {
     return DQ_ROUNDS(DIM) == 1 || a->dq_turns;

@@ -5,7 +5,7 @@
  * Nobody waits for a rounded tile, so those go by strides, and finish does what is left. */
 #pragma once
 
-#include "bwd_shared.cuh"
+#include "shared.cuh"
 
 template <BWD_TEMPLATE> DEVICE_FN bool has_steward(const attn_bwd_args *a, const BWD_SHARED *) {
     return (KIND == KIND_PLAIN || KIND == KIND_TWINS) && a->upkeep.tiles > 0;

@@ -1,5 +1,5 @@
 /* Rounds the backward's fp32 sums; see attn_bwd_finish_args. */
-#include "fragment.cuh"
+#include "gpu/attention/sm90/fragment.cuh"
 
 /* A warp takes one fragment. The last ones go first: they are the likeliest to be in L2 still. */
 template <tfan_dtype T>

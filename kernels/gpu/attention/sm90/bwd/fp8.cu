@@ -1,5 +1,5 @@
 /* The backward's FP8 kernels. */
-#include "bwd_block.cuh"
+#include "block.cuh"
 
 #define VARIANTS(T)                                                                                \
     BWD_VARIANT(T, 64, KIND_FP8), BWD_VARIANT(T, 128, KIND_FP8), BWD_VARIANT(T, 192, KIND_FP8),    \

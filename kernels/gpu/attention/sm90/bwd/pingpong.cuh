@@ -8,8 +8,8 @@
  * step late it never waits for that. */
 #pragma once
 
-#include "bwd_consumer.cuh"
-#include "turns.cuh"
+#include "consumer.cuh"
+#include "gpu/sm90/pingpong.cuh"
 
 /* There are registers to read the lse of this many scores ahead of their product. */
 enum { EARLY_STATS = 32 };

@@ -2,10 +2,10 @@
  * every query head that uses it. */
 #pragma once
 
-#include "bwd_steward.cuh"
-#include "dropout.cuh"
+#include "dq_warp.cuh"
 #include "gpu/attention/marks.cuh"
-#include "gpu/attention/sm90/twins.cuh"
+#include "gpu/attention/sm90/dropout.cuh"
+#include "gpu/ptx/cluster.cuh"
 
 /* Fills in `work` and the route, for the `repeat`th key tile of the cursor's unit. */
 template <BWD_TEMPLATE>

@@ -1,8 +1,8 @@
 /* The backward's shared memory: what its warps hand to each other. */
 #pragma once
 
-#include "schedule.cuh"
-#include "trim.cuh"
+#include "gpu/attention/sm90/schedule.cuh"
+#include "gpu/attention/sm90/trim.cuh"
 
 enum { CONSUMER_WARPS = 8 };
 

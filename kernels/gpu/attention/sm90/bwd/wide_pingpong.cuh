@@ -6,8 +6,8 @@
  * and the other products start as their operands are ready. */
 #pragma once
 
-#include "bwd_by_keys.cuh"
-#include "turns.cuh"
+#include "by_keys.cuh"
+#include "gpu/sm90/pingpong.cuh"
 
 template <tfan_dtype T, bool IS_FIRST, BWD_TEMPLATE>
 DEVICE_FN void step_in_wide_turns(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,

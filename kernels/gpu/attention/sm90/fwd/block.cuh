@@ -10,8 +10,8 @@
  * products. */
 #pragma once
 
-#include "fwd_producer.cuh"
-#include "fwd_steps.cuh"
+#include "producer.cuh"
+#include "steps.cuh"
 
 /* A plain variant has a loop of its own for the steps that need no hiding. */
 template <tfan_dtype T, FWD_TEMPLATE>

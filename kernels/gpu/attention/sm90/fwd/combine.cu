@@ -1,7 +1,7 @@
 /* Merges the partial results of a forward whose keys were split or whose heads were folded. */
 #include <math.h>
 
-#include "fragment.cuh"
+#include "gpu/attention/sm90/fragment.cuh"
 #include "gpu/attention/softmax.cuh"
 
 /* A warp takes one query, and a lane eight of its columns. */

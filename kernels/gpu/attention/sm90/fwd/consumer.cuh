@@ -1,11 +1,11 @@
 /* The parts of a consumer's step that all kinds of the forward share. See fwd_block.cuh. */
 #pragma once
 
-#include "bias.cuh"
-#include "fp8_bank.cuh"
-#include "fwd_output.cuh"
-#include "turns.cuh"
-#include "wgmma.cuh"
+#include "fp8_promotion.cuh"
+#include "gpu/attention/sm90/bias.cuh"
+#include "gpu/attention/sm90/wgmma.cuh"
+#include "gpu/sm90/pingpong.cuh"
+#include "output.cuh"
 
 #define FWD_CONSUMER fwd_consumer<DIM, CONSUMERS, KIND>
 

@@ -1,5 +1,5 @@
 /* The forward's FP8 kernels. T is the output's type. */
-#include "fwd_block.cuh"
+#include "block.cuh"
 
 template <tfan_dtype T, int DIM, int CONSUMERS>
 static __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)

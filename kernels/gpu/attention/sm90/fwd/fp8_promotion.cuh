@@ -8,7 +8,7 @@
  * only for bf16, and what that rounds off stays in the accumulator. */
 #pragma once
 
-#include "fragment.cuh"
+#include "gpu/attention/sm90/fragment.cuh"
 
 enum { KEY_TILES_PER_DEPOSIT = 4 };
 

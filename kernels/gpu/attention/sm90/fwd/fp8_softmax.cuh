@@ -8,7 +8,7 @@
 #pragma once
 
 #include "gpu/attention/softmax.cuh"
-#include "turns.cuh"
+#include "gpu/sm90/pingpong.cuh"
 
 static constexpr float FP8_FRESH_PEAK = 7, FP8_HIGHEST_PEAK = 8.5f;
 

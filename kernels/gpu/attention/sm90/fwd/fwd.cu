@@ -1,5 +1,5 @@
 /* The forward's 16-bit kernels. */
-#include "fwd_block.cuh"
+#include "block.cuh"
 
 template <tfan_dtype T, int DIM, int CONSUMERS, bool GENERAL>
 static __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)

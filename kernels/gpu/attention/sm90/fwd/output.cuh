@@ -1,9 +1,9 @@
 /* How a consumer warp of the forward ends a query tile. */
 #pragma once
 
-#include "fragment.cuh"
-#include "fwd_shared.cuh"
+#include "gpu/attention/sm90/fragment.cuh"
 #include "gpu/attention/softmax.cuh"
+#include "shared.cuh"
 
 /* Writes the warp's rows to the partials. Without branches: after one that divides the warp, the
  * compiler would move the main loop's state out of uniform registers. */

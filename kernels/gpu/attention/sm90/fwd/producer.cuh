@@ -1,8 +1,8 @@
 /* The forward's producer thread: it picks query tiles, and streams Q, K and V into the rings. */
 #pragma once
 
-#include "fwd_shared.cuh"
 #include "gpu/attention/marks.cuh"
+#include "shared.cuh"
 
 DEVICE_FN void describe_results(const attn_fwd_args *a, fwd_work *work) {
     const int row = work->queries.start + work->query;

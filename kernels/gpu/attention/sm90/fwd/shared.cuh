@@ -1,8 +1,8 @@
 /* The forward's shared memory: what its producer hands to its consumers. */
 #pragma once
 
-#include "schedule.cuh"
-#include "trim.cuh"
+#include "gpu/attention/sm90/schedule.cuh"
+#include "gpu/attention/sm90/trim.cuh"
 
 /* Published with each Q tile. Consumers know nothing else about it. */
 typedef struct {

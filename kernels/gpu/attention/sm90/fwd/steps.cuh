@@ -1,10 +1,10 @@
 /* A consumer's step in the forward, in 16 bits and in FP8. See fwd_block.cuh. */
 #pragma once
 
-#include "dropout.cuh"
+#include "consumer.cuh"
 #include "fp8_softmax.cuh"
-#include "fwd_consumer.cuh"
-#include "mask.cuh"
+#include "gpu/attention/sm90/dropout.cuh"
+#include "gpu/attention/sm90/mask.cuh"
 
 /* Turns scores into the weights from pair FIRST on, once the product of the earlier ones has ended.
  * The other weights become 0. Returns as softmax_step does. */

@@ -1,7 +1,7 @@
-/* Stands in for kernels/gpu/attention/sm90/twins.cuh, which says what these do. */
+/* Stands in for kernels/gpu/ptx/cluster.cuh, which says what these do. */
 #pragma once
 
-#include "gpu/attention/sm90/instructions.cuh"
+#include "gpu/ptx/wgmma.cuh"
 
 DEVICE_FN int rank_of_twin() { return (int)blockIdx.x % 2; }
 DEVICE_FN void meet_twin() { emulator::meet_twin(); }

@@ -1,7 +1,7 @@
-/* Adds to kernels/gpu/quantize/instructions.cuh the one instruction that has no plain form. */
+/* Adds to kernels/gpu/ptx/convert.cuh the one instruction that has no plain form. */
 #pragma once
 
-#include_next "gpu/quantize/instructions.cuh"
+#include_next "gpu/ptx/convert.cuh"
 
 #define HAS_MATRIX_LOADS 1
 

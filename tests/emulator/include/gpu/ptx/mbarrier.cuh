@@ -1,7 +1,7 @@
-/* Stands in for kernels/gpu/mbarrier.cuh, which says what these do. */
+/* Stands in for kernels/gpu/ptx/mbarrier.cuh, which says what these do. */
 #pragma once
 
-#include "vendor.h"
+#include "gpu/vendor.h"
 
 typedef uint64_t mbarrier;
 

@@ -1,4 +1,4 @@
-/* Stands in for kernels/gpu/attention/sm80.cuh, which says what these do. */
+/* Stands in for kernels/gpu/ptx/mma.cuh, which says what these do. */
 #pragma once
 
 #include "gpu/vendor.h"

@@ -1,4 +1,4 @@
-/* Stands in for kernels/gpu/collective/system_scope.cuh. Each rank is a process with an emulator of
+/* Stands in for kernels/gpu/ptx/system_scope.cuh. Each rank is a process with an emulator of
  * its own, and peer memory is memory that the processes share. */
 #pragma once
 

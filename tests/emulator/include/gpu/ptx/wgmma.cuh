@@ -1,10 +1,10 @@
-/* Stands in for kernels/gpu/attention/sm90/instructions.cuh, which says what these do. */
+/* Stands in for kernels/gpu/ptx/wgmma.cuh, which says what these do. */
 #pragma once
 
-#include "gpu/mbarrier.cuh"
+#include "gpu/ptx/mbarrier.cuh"
 
-#include "gpu/attention/sm80.cuh"
 #include "gpu/attention/sm90/kernels.h"
+#include "gpu/ptx/mma.cuh"
 
 /* These kernels read the signs of results. A NaN that NVIDIA's arithmetic makes has none, while
  * x86's is negative. */
