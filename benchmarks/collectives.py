@@ -3,7 +3,7 @@
     python benchmarks/collectives.py                               # ranks as streams of one GPU
     torchrun --nproc-per-node 8 benchmarks/collectives.py          # one rank on each GPU, with NCCL
 
-On one GPU, the ranks share its processors and its memory's bandwidth, and nothing crosses a link. The
+On one GPU, the ranks share its SMs and its memory's bandwidth, and nothing crosses a link. The
 separate kernels there are the least that any collective could do: each rank reads the others' inputs where
 they lie, without waiting for them. Under torchrun they are NCCL's collective, an add and the norm.
 
@@ -161,15 +161,15 @@ def compare(ranks: Sequence[Rank], operator: Callable[..., Iterator[tuple[Step, 
 
 @contextlib.contextmanager
 def streams_as_ranks(size: int, max_bytes: int) -> Iterator[list[Rank]]:
-    """Each has a part of the processors, and a process group that has peer memory but no back end."""
-    processors = torch.cuda.get_device_properties().multi_processor_count // size
+    """Each has a part of the SMs, and a process group that has peer memory but no back end."""
+    sms = torch.cuda.get_device_properties().multi_processor_count // size
     buffers = list(torch.zeros(size, OPS._peer_buffer_bytes(max_bytes), dtype=torch.uint8, device="cuda"))
     groups = {
         f"stream {rank} of {size}": dist.ProcessGroup(dist.HashStore(), rank, size) for rank in range(size)
     }
     for name, group in groups.items():
         torch._C._distributed_c10d._register_process_group(name, group)
-        OPS._attach_peer_memory(buffers, name, max_bytes, processors, 20.0)
+        OPS._attach_peer_memory(buffers, name, max_bytes, sms, 20.0)
     yield [Rank((name, rank, size), torch.cuda.Stream()) for rank, name in enumerate(groups)]
     for buffer in buffers:
         OPS._detach_peer_memory(buffer)

@@ -45,8 +45,8 @@ DEVICE_FN void forget_origin(uint32_t *) {}
 DEVICE_FN void *settled(void *address) { return address; }
 DEVICE_FN void prefetch_to_l2(const void *) {}
 DEVICE_FN void prefetch_span_to_l2(const void *, uint32_t) {}
-DEVICE_FN void wait_for_earlier_kernels() {}
-DEVICE_FN void let_later_kernels_start() {}
+DEVICE_FN void pdl_wait() {}
+DEVICE_FN void pdl_launch_dependents() {}
 
 #else
 
@@ -132,14 +132,14 @@ DEVICE_FN void prefetch_span_to_l2(const void *address, uint32_t bytes) {
 #endif
 }
 
-/* See gpu_launch's `starts_early`. */
-DEVICE_FN void wait_for_earlier_kernels() {
+/* See gpu_launch's `pdl`. */
+DEVICE_FN void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-DEVICE_FN void let_later_kernels_start() {
+DEVICE_FN void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common.h"
+#include "turbofan/attention.h"
 
 /* Leaves room in an int for a position plus a band's edge plus a tile. */
 #define ATTN_MAX_SEQ (1 << 29)

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "formats.h"
+#include "turbofan/attention.h"
 
 enum { ATTN_FP8_BLOCK_ROWS = 64, ATTN_FP8_LEAST_EXPONENT = -64 };
 

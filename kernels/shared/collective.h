@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common.h"
+#include "turbofan/collective.h"
 
 enum {
     PEER_PACKET = 8,  /* neighbouring elements that a thread moves at once */

@@ -1,7 +1,7 @@
 /* Arithmetic that the launchers, the CPU kernels and the GPU kernels all use. C11 and C++. */
 #pragma once
 
-#include "turbofan.h"
+#include "turbofan/core.h"
 
 /* nvcc includes its runtime's header by itself, and clang does not. */
 #ifdef __HIPCC__

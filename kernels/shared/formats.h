@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common.h"
+#include "turbofan/quantize.h"
 
 #define F32_SIGN 0x80000000u
 #define F32_INFINITY 0x7F800000u

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common.h"
+#include "turbofan/rows.h"
 
 typedef struct {
     int64_t inner;

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "common.h"
+#include "turbofan/softmax.h"
 
 /* One past the last column that the causal mask leaves to this row. */
 SHARED_FN int softmax_visible_columns(const tfan_softmax_fwd_params *p, int64_t row) {

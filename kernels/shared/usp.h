@@ -5,6 +5,7 @@
 
 #include "attention.h"
 #include "philox.h"
+#include "turbofan/usp.h"
 
 /* How many pieces the ring cuts a sequence into. */
 SHARED_FN int usp_pieces(const tfan_usp_params *p) { return p->ring_size * (p->zigzag ? 2 : 1); }

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "attention.h"
+#include "turbofan/usp.h"
 
 /* The parts, and then `earlier`. */
 enum { MERGE_TERMS = TFAN_MERGED_PARTS + 1 };

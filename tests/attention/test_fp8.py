@@ -99,7 +99,7 @@ def test_broadcast_gradient(make):
 @on_gpu
 @fp8_dims
 @pytest.mark.parametrize("words", ["plain", "causal", "window+seqlens"])
-def test_more_tiles_than_processors(make, d, words):
+def test_more_tiles_than_sms(make, d, words):
     check_fp8(make.dense(3, 1100, 1300, 16, 4, d, words=words))
 
 
@@ -203,7 +203,7 @@ def test_signal_to_noise(make, sizes, words, layout):
 
 
 def long_problem(make, d, keys, uniform):
-    """A GPU gets more tiles of queries than it has processors, so that nothing splits the keys."""
+    """A GPU gets more tiles of queries than it has SMs, so that nothing splits the keys."""
     heads = 160 if make.device == "cuda" else 1
     q, k, v = make.normal(1, 128, heads, d), make.normal(1, keys, 1, d), make.normal(1, keys, 1, d)
     return {"q": q * 0, "k": k, "v": torch.ones_like(v)} if uniform else {"q": q, "k": k, "v": v + 1}

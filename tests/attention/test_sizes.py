@@ -1,4 +1,4 @@
-"""Large problems: more tiles than processors, offsets past 2^31, and memory that stays linear."""
+"""Large problems: more tiles than SMs, offsets past 2^31, and memory that stays linear."""
 
 import pytest
 import torch
@@ -39,7 +39,7 @@ def test_blocks_that_take_many_tiles(make, words, d, dv):
     ids=["plain", "causal", "window", "frozen"],
 )
 def test_enough_heads_for_dq_to_be_zeroed_and_rounded_on_the_way(make, sq, sk, group, options, d, dv):
-    """sm_90's main kernel does that itself once each processor has several tiles of keys."""
+    """sm_90's main kernel does that itself once each SM has several tiles of keys."""
     hk = (48000 if make.device == "cuda" else 2000) // sk
     problem = make.dense(5, sq, sk, group * hk, hk, d, dv, **options)
     check(problem | {"q": stored_as(problem["q"], "sbhd")})

@@ -17,24 +17,24 @@ from tests.collective.cases import Named
 STREAMS_ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 
 
-def gpu_processors():
+def gpu_sms():
     return torch.cuda.get_device_properties().multi_processor_count
 
 
 class Team:
-    def __init__(self, size, device, max_bytes, timeout=15.0, processors=None):
+    def __init__(self, size, device, max_bytes, timeout=15.0, sms=None):
         self.size, self.device = size, device
         buffers = torch.zeros(
             size, torch.ops.turbofan._peer_buffer_bytes(max_bytes), dtype=torch.uint8, device=device
         )
         self._buffers = list(buffers.share_memory_())
-        if processors is None:  # all ranks' blocks have to be on the GPU at once
-            processors = 1 if device == "cpu" else gpu_processors() // size
+        if sms is None:  # all ranks' blocks have to be on the GPU at once
+            sms = 1 if device == "cpu" else gpu_sms() // size
         self.groups = [Named(uuid.uuid4().hex, rank, size) for rank in range(size)]
         self._process_groups = [dist.ProcessGroup(dist.HashStore(), rank, size) for rank in range(size)]
         for named, group in zip(self.groups, self._process_groups, strict=True):
             torch._C._distributed_c10d._register_process_group(named.name, group)
-            torch.ops.turbofan._attach_peer_memory(self._buffers, named.name, max_bytes, processors, timeout)
+            torch.ops.turbofan._attach_peer_memory(self._buffers, named.name, max_bytes, sms, timeout)
         self.streams = [torch.cuda.Stream() for _ in range(size)] if device == "cuda" else []
 
     def __enter__(self):

@@ -22,7 +22,7 @@ from tests.collective.cases import (
     every_option,
     misaligned,
 )
-from tests.collective.peer_team import STREAMS_ENVIRONMENT, Team, gpu_processors
+from tests.collective.peer_team import STREAMS_ENVIRONMENT, Team, gpu_sms
 from tests.support.ranks import Ranks
 
 MAX_BYTES = 1 << 21
@@ -50,8 +50,8 @@ def call_of(case, size, device, arrange=lambda t: t, seed=0, **options):
     return lambda group: case.call(group, **inputs[group.rank], **options)
 
 
-def check_cases(device, size, cases, max_bytes=MAX_BYTES, processors=None):
-    with Team(size, device, max_bytes, processors=processors) as team:
+def check_cases(device, size, cases, max_bytes=MAX_BYTES, sms=None):
+    with Team(size, device, max_bytes, sms=sms) as team:
         for first in range(0, len(cases), 8):
             batch = cases[first : first + 8]
             calls = [call_of(case, size, device, block_quant_fp8=q) for case in batch for q in (False, True)]
@@ -133,7 +133,7 @@ def count_wrong(case, whole, by_rank):
     return wrong
 
 
-def stress(device, size, count, most_bytes, processors, most_narrow_rows, sleeps=True):
+def stress(device, size, count, most_bytes, sms, most_narrow_rows, sleeps=True):
     choose, batch = random.Random(size), 50
     pools = {
         dtype: torch.randn(max(size, 2) * most_bytes // 2 + 65536, device=device).to(dtype)
@@ -146,7 +146,7 @@ def stress(device, size, count, most_bytes, processors, most_narrow_rows, sleeps
         own = {name: deal(t, case.inputs[name][0], group.rank, size) for name, t in whole.items()}
         return case.call(group, **own)
 
-    with Team(size, device, most_bytes, processors=processors) as team:
+    with Team(size, device, most_bytes, sms=sms) as team:
         if device == "cuda":  # loads every kernel
             team.run([call_of(case, size, device) for case in every_option(1)])
         for first in range(0, count, batch):
@@ -166,11 +166,11 @@ def stress(device, size, count, most_bytes, processors, most_narrow_rows, sleeps
 
 
 def stress_with_room(device, size):
-    """A busy processor may have no room for a block of another kernel or shape, and a rank that cannot start
-    keeps the others waiting. So all ranks together have fewer blocks than the GPU has processors."""
+    """A busy SM may have no room for a block of another kernel or shape, and a rank that cannot start
+    keeps the others waiting. So all ranks together have fewer blocks than the GPU has SMs."""
     if device == "cpu":
         return stress(device, size, 50, 1 << 15, 1, 32)
-    blocks = gpu_processors() * 3 // 4 // size  # rows of 2112 or more get at most 6 for each processor
+    blocks = gpu_sms() * 3 // 4 // size  # rows of 2112 or more get at most 6 for each SM
     return stress(device, size, 10_000, MAX_BYTES, max(blocks // 6, 1), blocks)
 
 

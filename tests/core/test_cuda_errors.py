@@ -47,7 +47,7 @@ int main(void) {
 """
 
 
-# Two H100s. A context is its GPU's number plus 1, or GREEN; streams and green contexts are their processors.
+# Two H100s. A context is its GPU's number plus 1, or GREEN; streams and green contexts are their SMs.
 CONTEXTS = r"""
 #include <stdint.h>
 #include <stdio.h>
@@ -102,8 +102,8 @@ static void call(uintptr_t current, int gpu, uintptr_t stream) {
     context = current;
     gpu_select(&device, &facts);
     gpu_resident_blocks(&(gpu_launch){.kernel = &context}, &device, &resident);
-    printf("context %d, %d of %d processors, clusters of %d, %d blocks\n", (int)context, facts.processors,
-           facts.all_processors, facts.max_cluster, resident);
+    printf("context %d, %d of %d SMs, clusters of %d, %d blocks\n", (int)context, facts.sms,
+           facts.all_sms, facts.max_cluster, resident);
 }
 
 int main(void) {
@@ -120,7 +120,7 @@ int main(void) {
 def lines_from(source, program):
     cuda = build_library.Cuda(build_library.find_nvcc(), ["sm_80", "sm_90a"])
     csrc = build_library.ROOT / "csrc"
-    flags = [*build_library.c_flags(cuda), f"-I{csrc}", "-w", "-ffunction-sections", "-Wl,--gc-sections"]
+    flags = [*build_library.c_flags(cuda), "-w", "-ffunction-sections", "-Wl,--gc-sections"]
     command = ["cc", *flags, "-pthread", csrc / "core" / "status.c", "-xc", "-", "-o", program]
     subprocess.run(command, input=source, text=True, check=True)
     return subprocess.check_output([program], text=True).splitlines()
@@ -131,12 +131,12 @@ def reports(tmp_path_factory):
     return lines_from(PROGRAM, tmp_path_factory.mktemp("cuda") / "program")
 
 
-def test_a_call_keeps_its_gpus_context_and_plans_for_the_streams_processors(tmp_path):
-    whole = "132 of 132 processors, clusters of 8, 1320 blocks"
+def test_a_call_keeps_its_gpus_context_and_plans_for_the_streams_sms(tmp_path):
+    whole = "132 of 132 SMs, clusters of 8, 1320 blocks"
     assert lines_from(CONTEXTS, tmp_path / "program") == [
-        "context 32, 32 of 132 processors, clusters of 2, 320 blocks",
+        "context 32, 32 of 132 SMs, clusters of 2, 320 blocks",
         f"context 1, {whole}",
-        "context 1, 16 of 132 processors, clusters of 2, 160 blocks",
+        "context 1, 16 of 132 SMs, clusters of 2, 160 blocks",
         f"context 1, {whole}",
         f"context 2, {whole}",
         f"context 2, {whole}",

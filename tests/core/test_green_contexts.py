@@ -1,4 +1,4 @@
-"""Calls keep the thread's CUDA context, and are right on the few processors of a green one.
+"""Calls keep the thread's CUDA context, and are right on the few SMs of a green one.
 
 They run in other processes, where a kernel that hangs ends in a time-out.
 """
@@ -48,23 +48,21 @@ def current_context():
 
 
 @functools.cache
-def green_context(processors, flags=0):
-    """As a CUcontext, and a stream of it. Unlike torch's, it can take processors from all over the chip."""
+def green_context(sms, flags=0):
+    """As a CUcontext, and a stream of it. Unlike torch's, it can take SMs from all over the chip."""
     torch.zeros(1, device="cuda")
     whole, share = Resource(), Resource()
     driver("cuDeviceGetDevResource", 0, whole, RESOURCE_SM)
-    driver(
-        "cuDevSmResourceSplitByCount", share, ctypes.byref(ctypes.c_uint(1)), whole, None, flags, processors
-    )
+    driver("cuDevSmResourceSplitByCount", share, ctypes.byref(ctypes.c_uint(1)), whole, None, flags, sms)
     green = made_by("cuGreenCtxCreate", made_by("cuDevResourceGenerateDesc", share, 1), 0, DEFAULT_STREAM)
     stream = made_by("cuGreenCtxStreamCreate", green, NON_BLOCKING, 0)
     return made_by("cuCtxFromGreenCtx", green), torch.cuda.ExternalStream(stream.value)
 
 
 @contextlib.contextmanager
-def current(processors):
+def current(sms):
     """Backward passes stay on this thread, since autograd's own would not have the context."""
-    context, _ = green_context(processors)
+    context, _ = green_context(sms)
     torch.cuda.synchronize()
     driver("cuCtxPushCurrent_v2", context)
     try:
@@ -77,8 +75,8 @@ def current(processors):
 
 
 @contextlib.contextmanager
-def on_its_stream(processors, flags=0):
-    _, stream = green_context(processors, flags)
+def on_its_stream(sms, flags=0):
+    _, stream = green_context(sms, flags)
     torch.cuda.synchronize()
     primary = current_context()
     with torch.cuda.stream(stream):
@@ -102,7 +100,7 @@ def every_operator(make):
 
 
 def attention_whose_blocks_wait(make):
-    """Stewards, twins and turns, with many more tiles than processors. The last call splits its keys."""
+    """Stewards, twins and turns, with many more tiles than SMs. The last call splits its keys."""
     for d, dv in TUNED_DIMS:
         attention_cases.check(make.dense(1, 130, 1100, 24, 24, d, dv))
         for backend in ("native", "portable"):
@@ -212,14 +210,14 @@ def test_a_thread_without_a_context_gets_one(process):
     process.run(call_from_a_new_thread)
 
 
-def collectives_on_few_processors(cases):
+def collectives_on_few_sms(cases):
     group = dist.group.WORLD
     with turbofan.enable_peer_memory(group, 1 << 23, timeout=120), on_its_stream(8 + 8 * group.rank()):
         return [case.run(group, group.rank(), 2, "cuda") for case in cases]
 
 
-def test_collectives_with_more_blocks_than_the_processors_hold(ranks):
+def test_collectives_with_more_blocks_than_the_sms_hold(ranks):
     cases = each_kind(1100)
-    by_rank = ranks(2, "cuda").run(collectives_on_few_processors, cases)
+    by_rank = ranks(2, "cuda").run(collectives_on_few_sms, cases)
     for case, *results in zip(cases, *by_rank, strict=True):
         case.check(results)

@@ -2,7 +2,7 @@
 
 Other arguments go to pytest, which runs the tests that take a `device` and are not marked `large`, and with
 --cases=N at most N cases of each. The package must have been built, with or without GPU code.
-TURBOFAN_EMULATOR_PROCESSORS (3) sets how many blocks run at once, and TURBOFAN_EMULATOR_SEED (0)
+TURBOFAN_EMULATOR_SMS (3) sets how many blocks run at once, and TURBOFAN_EMULATOR_SEED (0)
 the order in which warps run and copies end. A test repeats exactly under the same two.
 """
 

@@ -12,7 +12,7 @@ char *map_guarded(size_t bytes) {
     void *all = mmap(nullptr, bytes + 2 * GUARD_BYTES, PROT_NONE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (all == MAP_FAILED || mprotect((char *)all + GUARD_BYTES, bytes, PROT_READ | PROT_WRITE)) {
-        perror("the GPU emulator cannot map memory; try fewer processors");
+        perror("the GPU emulator cannot map memory; try fewer SMs");
         abort();
     }
     return (char *)all + GUARD_BYTES;

@@ -166,7 +166,7 @@ struct BlockState {
     unsigned index, copy_speed;
     uint32_t live_warps;
     int spare_registers; /* for one lane */
-    bool waited_for_earlier_kernels;
+    bool did_pdl_wait;
     NamedBarrier barriers[16];
     Block *twin; /* the other of its cluster */
     std::vector<Load> loads;
@@ -182,7 +182,7 @@ struct Machine {
     gpu_launch launch;
     int warps;               /* in a block */
     bool warpgroups_in_step; /* PTX allows wgmma to wait for the other three warps, or not to */
-    std::deque<Block> processors;
+    std::deque<Block> sms;
     std::vector<Addition> additions_to_land;
     Block *block;
     Thread *thread; /* null while the scheduler or the copy engine runs */
@@ -222,7 +222,7 @@ struct Members {
 inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 3 & 0x70); }
 
 /* scheduler.cpp */
-void run_grid(const gpu_launch &launch, int processors);
+void run_grid(const gpu_launch &launch, int sms);
 unsigned random_below(size_t limit);
 void meet(const Collective &collective, LaneSet mask, void *operands);
 void wait_until(const Condition &condition, const void *subject, int value);

@@ -31,7 +31,7 @@ def setting(name: str, default: int, least: int, most: int) -> int:
 
 
 # Each thread's stack and its guard are two mappings, of which Linux gives a process 65530.
-PROCESSORS = setting("TURBOFAN_EMULATOR_PROCESSORS", 3, 1, 48)
+SMS = setting("TURBOFAN_EMULATOR_SMS", 3, 1, 48)
 SEED = setting("TURBOFAN_EMULATOR_SEED", 0, 0, 2**32 - 1)
 
 
@@ -74,9 +74,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.fixture(autouse=True)
 def emulated_gpu(request: pytest.FixtureRequest) -> None:
-    library.emulator_configure(
-        PROCESSORS, request.config.getoption("sm"), SEED << 32 | checksum(request.node)
-    )
+    library.emulator_configure(SMS, request.config.getoption("sm"), SEED << 32 | checksum(request.node))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -93,7 +91,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     launches = library.emulator_launches()
-    title = f"{launches} emulated launches ({PROCESSORS} processors, seed {SEED})"
+    title = f"{launches} emulated launches ({SMS} SMs, seed {SEED})"
     terminalreporter.section(title if launches else "FAILED: no emulated kernel ran", red=not launches)
     lines = library.emulator_launch_table().decode().splitlines()
     terminalreporter.write_line("\n".join(sorted(lines, key=lambda line: line.split(maxsplit=1)[1])))

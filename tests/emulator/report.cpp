@@ -118,7 +118,7 @@ std::string kernel_name(const void *kernel) {
 }
 
 /* A line for each kernel that has run. */
-extern "C" TFAN_API const char *emulator_launch_table() {
+TFAN_API const char *emulator_launch_table() {
     std::vector<const void *> kernels;
     kernels.reserve(launches_by_kernel.size());
     for (const auto &[kernel, launches] : launches_by_kernel) kernels.push_back(kernel);
@@ -145,7 +145,7 @@ void fault(const char *format, ...) {
 
 void report_deadlock() {
     std::string report;
-    for (Block &block : machine.processors) {
+    for (Block &block : machine.sms) {
         if (!block.live_warps) continue;
         machine.block = &block;
         block.shared.make_current();

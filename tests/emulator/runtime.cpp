@@ -13,10 +13,10 @@ std::map<const void *, int64_t> emulator::launches_by_kernel;
 namespace {
 
 /* Launches get only a few of them, as in a green context. */
-constexpr int ALL_PROCESSORS = 132;
+constexpr int ALL_SMS = 132;
 
 std::mutex one_launch_at_a_time;
-int processors = 1, capability = 90;
+int sms = 1, capability = 90;
 int64_t faults;
 
 int most_shared_bytes() {
@@ -43,8 +43,8 @@ class BadAddressHandler {
 } // namespace
 
 tfan_status gpu_select(const tfan_device *, gpu_facts *facts) {
-    *facts = {.processors = processors,
-              .all_processors = ALL_PROCESSORS,
+    *facts = {.sms = sms,
+              .all_sms = ALL_SMS,
               .lanes = LANES,
               .capability = IS_AMD ? 0 : capability,
               .max_cluster = !IS_AMD && capability == 90 ? 2 : 1,
@@ -62,14 +62,13 @@ tfan_status gpu_run(const gpu_launch *launch, const tfan_device *) {
                 launch->shared_bytes <= most_shared_bytes(),
             TFAN_RUNTIME, "the GPU cannot launch %lld blocks of %d threads and %d shared bytes",
             (long long)launch->blocks, launch->threads, launch->shared_bytes);
-    REQUIRE(launch->cluster <= 1 ||
-                (launch->cluster == 2 && launch->blocks % 2 == 0 && processors > 1),
+    REQUIRE(launch->cluster <= 1 || (launch->cluster == 2 && launch->blocks % 2 == 0 && sms > 1),
             TFAN_RUNTIME, "the emulator cannot run %lld blocks in clusters of %d",
             (long long)launch->blocks, launch->cluster);
     const std::lock_guard lock(one_launch_at_a_time);
     const BadAddressHandler handler;
     launches_by_kernel[launch->kernel]++;
-    run_grid(*launch, processors);
+    run_grid(*launch, sms);
     faults += !machine.failure.empty();
     REQUIRE(machine.failure.empty(), TFAN_RUNTIME, "emulated GPU: %s (see stderr)",
             machine.failure.c_str());
@@ -77,7 +76,7 @@ tfan_status gpu_run(const gpu_launch *launch, const tfan_device *) {
 }
 
 tfan_status gpu_resident_blocks(const gpu_launch *, const tfan_device *, int *blocks) {
-    *blocks = processors;
+    *blocks = sms;
     return success();
 }
 
@@ -111,9 +110,9 @@ tfan_status gpu_encode_tile_map(void *map, void *data, const int64_t sizes[4],
 
 extern "C" {
 
-TFAN_API void emulator_configure(int processor_count, int gpu, uint64_t seed) {
+TFAN_API void emulator_configure(int sm_count, int gpu, uint64_t seed) {
     capability = gpu;
-    processors = processor_count;
+    sms = sm_count;
     machine.random_state = seed;
 }
 

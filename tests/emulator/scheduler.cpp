@@ -1,6 +1,6 @@
 /* Runs a grid in a seeded random order.
  *
- * Each processor holds one block. A warp runs in rounds, in which every ready lane goes on to its
+ * Each SM holds one block. A warp runs in rounds, in which every ready lane goes on to its
  * next collective, wait or yield. Warps and the copy engine have speeds that differ by orders of
  * magnitude and change now and then, so each of them is far ahead at times and far behind at
  * others.
@@ -80,7 +80,7 @@ void start_block(Block &block) {
         warp.block = &block;
         warp.index = index;
         warp.alive = warp.runnable = ALL_LANES >> (LANES - lanes);
-        /* What ptxas gives a kernel that has a processor's 64 Ki registers to itself. */
+        /* What ptxas gives a kernel that has an SM's 64 Ki registers to itself. */
         warp.registers = std::min(256, 65536 / (machine.warps * LANES) / 8 * 8);
         block.live_warps |= bit(index);
         for (const int lane : Members{warp.alive}) {
@@ -153,12 +153,12 @@ bool step(Block &block) {
     return true;
 }
 
-/* Twins start together, on processors 2n and 2n + 1. */
-bool start_blocks(size_t processor) {
+/* Twins start together, on SMs 2n and 2n + 1. */
+bool start_blocks(size_t sm) {
     if (blocks_started == machine.launch.blocks) return false;
-    if (machine.launch.cluster <= 1) return start_block(machine.processors[processor]), true;
-    if ((processor | 1) == machine.processors.size()) return false;
-    Block &first = machine.processors[processor & ~1], &second = machine.processors[processor | 1];
+    if (machine.launch.cluster <= 1) return start_block(machine.sms[sm]), true;
+    if ((sm | 1) == machine.sms.size()) return false;
+    Block &first = machine.sms[sm & ~1], &second = machine.sms[sm | 1];
     if (first.live_warps || second.live_warps) return false;
     start_block(first);
     start_block(second);
@@ -167,10 +167,10 @@ bool start_blocks(size_t processor) {
     return true;
 }
 
-/* False if the processor has nothing that it can do. */
-bool run_for_a_while(size_t processor) {
-    Block &block = machine.processors[processor];
-    if (!block.live_warps && !start_blocks(processor)) return false;
+/* False if the SM has nothing that it can do. */
+bool run_for_a_while(size_t sm) {
+    Block &block = machine.sms[sm];
+    if (!block.live_warps && !start_blocks(sm)) return false;
     machine.block = &block;
     block_index.x = block.index;
     block.shared.make_current();
@@ -186,28 +186,28 @@ bool run_for_a_while(size_t processor) {
 
 void run_blocks() {
     for (bool moved = true; moved;) {
-        const size_t count = machine.processors.size(), first = random_below(count);
+        const size_t count = machine.sms.size(), first = random_below(count);
         moved = false;
         for (size_t i = 0; i < count && !moved; i++) moved = run_for_a_while((first + i) % count);
     }
     machine.block = nullptr;
-    for (const Block &block : machine.processors)
+    for (const Block &block : machine.sms)
         if (block.live_warps) report_deadlock();
     while (!machine.additions_to_land.empty()) land_an_addition();
-    if (machine.launch.starts_early && !any_block_waited)
-        fault("the kernel starts early, but never calls wait_for_earlier_kernels");
+    if (machine.launch.pdl && !any_block_waited)
+        fault("the kernel is launched with PDL, but never calls pdl_wait");
     scheduler.switch_to(host);
 }
 
 } // namespace
 
-void run_grid(const gpu_launch &launch, int processors) {
+void run_grid(const gpu_launch &launch, int sms) {
     machine.launch = launch;
-    machine.launch.starts_early &= !IS_AMD;
+    machine.launch.pdl &= !IS_AMD;
     machine.warps = (launch.threads + LANES - 1) / LANES;
     machine.warpgroups_in_step = random_below(2);
-    while (machine.processors.size() < (size_t)processors) machine.processors.emplace_back();
-    for (Block &block : machine.processors) block.live_warps = 0;
+    while (machine.sms.size() < (size_t)sms) machine.sms.emplace_back();
+    for (Block &block : machine.sms) block.live_warps = 0;
     machine.additions_to_land.clear();
     machine.thread = nullptr;
     machine.failure.clear();
@@ -292,13 +292,11 @@ std::string position_of(Thread &waiting) {
     return position;
 }
 
-void wait_for_earlier_kernels() {
-    machine.block->waited_for_earlier_kernels = any_block_waited = true;
-}
+void pdl_wait() { machine.block->did_pdl_wait = any_block_waited = true; }
 
 void note_global_access() {
-    if (machine.launch.starts_early && !machine.block->waited_for_earlier_kernels)
-        fault("global memory is used before wait_for_earlier_kernels");
+    if (machine.launch.pdl && !machine.block->did_pdl_wait)
+        fault("global memory is used before pdl_wait");
 }
 
 } // namespace emulator

@@ -4,7 +4,7 @@
  * Before the swizzle, with `outer` counting M or N, an operand's element is at
  *
  *     start + 128 * outer + 2 * k                                       K-major
- *     start + 128 * k + 2 * (outer % 64) + leading * (outer / 64)       turned (MN-major)
+ *     start + 128 * k + 2 * (outer % 64) + leading * (outer / 64)       transposed (MN-major)
  *
  * An FP8 operand is K-major, and has 32 elements in the bytes that hold 16 of the others. */
 #include <algorithm>
@@ -30,30 +30,31 @@ union Column {
 struct Operand {
     uint32_t start, leading;
     int first, count;
-    bool turned;
+    bool transposed;
 
-    Operand(uint32_t descriptor, int first, int count, bool turned)
+    Operand(uint32_t descriptor, int first, int count, bool transposed)
         : start((descriptor & 0x3FFF) * 16), leading((descriptor >> 16 & 0x3FFF) * 16),
-          first(first), count(count), turned(turned) {}
+          first(first), count(count), transposed(transposed) {}
 
     uint32_t address(int outer, int k) const {
         outer += first;
-        return turned ? start + LINE_BYTES * k + outer % PANEL * 2 + outer / PANEL * leading
-                      : start + LINE_BYTES * outer + 2 * k;
+        return transposed ? start + LINE_BYTES * k + outer % PANEL * 2 + outer / PANEL * leading
+                          : start + LINE_BYTES * outer + 2 * k;
     }
 
     /* Visits the whole lines that it lies in. */
     template <typename Visit> void for_spans(Visit visit) const {
-        for (int outer = 0; outer < count; outer += turned ? PANEL : count)
-            visit(Span{address(outer, 0) & -LINE_BYTES, (turned ? DEPTH : count) * LINE_BYTES});
+        for (int outer = 0; outer < count; outer += transposed ? PANEL : count)
+            visit(Span{address(outer, 0) & -LINE_BYTES, (transposed ? DEPTH : count) * LINE_BYTES});
     }
 };
 
 Operand left_of(const ProductForm &form, const Warp &warp) {
-    return {form.a, warp.index % GROUP_WARPS * ROWS, form.a_in_registers ? 0 : ROWS, form.turned};
+    return {form.a, warp.index % GROUP_WARPS * ROWS, form.a_in_registers ? 0 : ROWS,
+            form.transposed};
 }
 
-Operand right_of(const ProductForm &form) { return {form.b, 0, form.width, form.turned}; }
+Operand right_of(const ProductForm &form) { return {form.b, 0, form.width, form.transposed}; }
 
 void widen_eight(const void *from, tfan_dtype dtype, float *to) {
     uint16_t bits[8];
@@ -70,23 +71,23 @@ void widen_eight(const void *from, tfan_dtype dtype, float *to) {
 #endif
 }
 
-/* Gives [outer][DEPTH], or [DEPTH][MAX_WIDTH] when turned. */
+/* Gives [outer][DEPTH], or [DEPTH][MAX_WIDTH] when transposed. */
 void read_operand(const Operand &operand, tfan_dtype dtype, float *to) {
     const uint32_t first_line = operand.start & -LINE_BYTES;
     const uint8_t *memory = machine.block->shared.at({first_line, 0}, LINE_BYTES, "wgmma");
     const auto read = [&](int outer, int k, int index) {
         widen_eight(memory + (swizzled(operand.address(outer, k)) - first_line), dtype, to + index);
     };
-    for (int outer = 0; outer < operand.count; outer += operand.turned ? 8 : 1) {
-        if (operand.turned)
+    for (int outer = 0; outer < operand.count; outer += operand.transposed ? 8 : 1) {
+        if (operand.transposed)
             for (int k = 0; k < DEPTH; k++) read(outer, k, k * MAX_WIDTH + outer);
         else
             for (int k = 0; k < DEPTH; k += 8) read(outer, k, outer * DEPTH + k);
     }
 }
 
-template <bool TURNED> float element(const float *operand, int outer, int k) {
-    return operand[TURNED ? k * MAX_WIDTH + outer : outer * DEPTH + k];
+template <bool TRANSPOSED> float element(const float *operand, int outer, int k) {
+    return operand[TRANSPOSED ? k * MAX_WIDTH + outer : outer * DEPTH + k];
 }
 
 /* Visits a lane's registers and their places: those of an accumulator, or A's widened ones. */
@@ -97,7 +98,7 @@ template <typename Visit> void for_registers(Column *columns, int width, int lan
                   columns[column + lane % 4 * 2 + i % 2].rows[lane / 4 + i / 2 * 8]);
 }
 
-template <bool TURNED> void accumulate(const Product &product, const Warp &warp, Column *d) {
+template <bool TRANSPOSED> void accumulate(const Product &product, const Warp &warp, Column *d) {
     const ProductForm &form = product.form;
     alignas(Floats) static float operand[DEPTH * MAX_WIDTH];
     Column a[DEPTH];
@@ -109,7 +110,8 @@ template <bool TURNED> void accumulate(const Product &product, const Warp &warp,
     } else {
         read_operand(left_of(form, warp), form.dtype, operand);
         for (int k = 0; k < DEPTH; k++)
-            for (int row = 0; row < ROWS; row++) a[k].rows[row] = element<TURNED>(operand, row, k);
+            for (int row = 0; row < ROWS; row++)
+                a[k].rows[row] = element<TRANSPOSED>(operand, row, k);
     }
     read_operand(right_of(form), form.dtype, operand);
     for (int column = 0; column < form.width; column += 4) {
@@ -119,7 +121,7 @@ template <bool TURNED> void accumulate(const Product &product, const Warp &warp,
         for (int k = 0; k < DEPTH; k++) {
 #pragma GCC unroll 8
             for (int i = 0; i < 8; i++)
-                sums[i] += a[k].halves[i % 2] * element<TURNED>(operand, column + i / 2, k);
+                sums[i] += a[k].halves[i % 2] * element<TRANSPOSED>(operand, column + i / 2, k);
         }
 #pragma GCC unroll 8
         for (int i = 0; i < 8; i++) d[column + i / 2].halves[i % 2] = sums[i];
@@ -180,7 +182,7 @@ void compute_groups(Warp &warp, int end) {
         if (product.form.e4m3)
             accumulate_e4m3(product, warp, d);
         else
-            (product.form.turned ? accumulate<true> : accumulate<false>)(product, warp, d);
+            (product.form.transposed ? accumulate<true> : accumulate<false>)(product, warp, d);
         product.computed = true;
     }
     scatter();
@@ -189,9 +191,9 @@ void compute_groups(Warp &warp, int end) {
 void check_operand(const Operand &operand, uint32_t descriptor) {
     if (!operand.count) return;
     const int line_elements =
-        operand.turned ? std::min(operand.first + operand.count, PANEL) : DEPTH;
+        operand.transposed ? std::min(operand.first + operand.count, PANEL) : DEPTH;
     if (descriptor & 0xC000C000 || operand.start % 1024 + 2 * line_elements > LINE_BYTES ||
-        (operand.turned && operand.count > PANEL && operand.leading % 1024))
+        (operand.transposed && operand.count > PANEL && operand.leading % 1024))
         fault("wgmma's descriptor %08x does not fit a swizzled tile that is aligned to 1024 bytes",
               descriptor);
     operand.for_spans([](Span span) { check_readable(span, "wgmma"); });
@@ -199,7 +201,7 @@ void check_operand(const Operand &operand, uint32_t descriptor) {
 
 uint64_t hash_of(const ProductForm &form) {
     uint64_t shape = form.width * 4 + form.dtype;
-    for (const bool flag : {form.a_in_registers, form.turned, form.add, form.e4m3})
+    for (const bool flag : {form.a_in_registers, form.transposed, form.add, form.e4m3})
         shape = shape * 2 + flag;
     return ((uint64_t)form.a << 32 | form.b) + shape * 0x9E3779B97F4A7C15u;
 }

@@ -1,7 +1,8 @@
 """The small runs and tensors whose files, as a release stored them, are in tests/data/.
 
-With that release installed, `python -m tests.packaging.released_files ARCHIVE.tar.xz` writes them. An archive is never
-written again. megatron-core cannot read the checkpoints of its later releases, so each archive names its own.
+With that release installed, `python -m tests.packaging.released_files ARCHIVE.tar.xz` writes them. An
+archive is never written again. megatron-core cannot read the checkpoints of its later releases, so each
+archive names its own.
 """
 
 import sys

@@ -85,7 +85,7 @@ def test_the_wheel_has_the_modules_the_library_and_the_bindings_source(source, w
     sources = {
         f"{folder}/{name}" for folder in ("include", "torch") for name in files_in(ROOT / "csrc" / folder)
     }
-    built = {f"_native/{name}" for name in (*sources, "libturbofan.so", "include/turbofan.h")}
+    built = {f"_native/{name}" for name in (*sources, "libturbofan.so")}
     assert files_in(native.parent) == files_in(source / "python" / "turbofan") | built | {"py.typed"}
     assert {path.name.partition("-")[0] for path in native.parents[1].iterdir()} == {"turbofan"}
     assert _binding.binding_name(native) == _binding.binding_name(_binding.NATIVE)

@@ -1,6 +1,6 @@
 """Reaches every GPU kernel of the norms and softmax, and every way of laying their teams out.
 
-The comments say what a shape gets on a GPU of 132 processors. Widths leave the last threads of a team
+The comments say what a shape gets on a GPU of 132 SMs. Widths leave the last threads of a team
 with fewer packets than the first, and row counts leave the last teams of a block without a row.
 """
 
@@ -27,7 +27,7 @@ SHAPES = [
     (1801, 1480),  # 24
     (2203, 2040),  # 32
     (70, 20008),  # over a cluster
-    (150, 40008),  # of more waves than a wave has lanes
+    (150, 40008),  # of more warps than a warp has lanes
 ]
 # The forwards ask L2 for rows only if x has over 20 MiB.
 PREFETCHED_ELEMENTS = 11 << 20

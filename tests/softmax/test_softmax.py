@@ -93,7 +93,7 @@ def test_bias_alone_trains(device):
     assert torch.equal(bias.grad, expected)
 
 
-# On a GPU, the wider rows have whole waves, and whole blocks of a cluster, with nothing visible.
+# On a GPU, the wider rows have whole warps, and whole blocks of a cluster, with nothing visible.
 HIDING_WIDTHS = [43, 64, 2000, 40001, 40008]
 
 

@@ -148,7 +148,7 @@ def test_deterministic(ranks, make, words):
 
 @on_gpu
 @pytest.mark.parametrize("words", ["causal", "window+deterministic", "causal+alibi+seqlens"])
-def test_more_tiles_than_processors(ranks, make, words):
+def test_more_tiles_than_sms(ranks, make, words):
     check(ranks, grids((1, 2)), make.dense(2, 2400, 2400, 16, 8, 128, words=words))
     rooms = [1600, 8, 2400]
     check(ranks, grids((1, 2), (2, 1)), make.packed(rooms, rooms, 8, 8, 64, words=words))

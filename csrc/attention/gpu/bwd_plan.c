@@ -140,7 +140,7 @@ static tfan_status finish_tiles(attn_bwd_finish_args args, int64_t tiles, finish
                                .args = &args,
                                .blocks = ceil_div(args.fragment_count, how.fragments),
                                .threads = how.threads,
-                               .starts_early = true};
+                               .pdl = true};
     return gpu_run(&launch, device);
 }
 

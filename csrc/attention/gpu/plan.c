@@ -116,11 +116,8 @@ attn_mark_args plan_marks(const tfan_attn_params *p, const attn_variant *variant
 
 tfan_status run_pass(const void *kernel, const void *args, int64_t blocks,
                      const tfan_device *device) {
-    const gpu_launch launch = {.kernel = kernel,
-                               .args = args,
-                               .blocks = blocks,
-                               .threads = PASS_THREADS,
-                               .starts_early = true};
+    const gpu_launch launch = {
+        .kernel = kernel, .args = args, .blocks = blocks, .threads = PASS_THREADS, .pdl = true};
     return gpu_run(&launch, device);
 }
 

@@ -4,10 +4,10 @@
 #include "gpu/attention/portable/kernels.h"
 #include "matrices.h"
 
-/* An estimate. Registers allow eight warps on a processor. */
+/* An estimate. Registers allow eight warps on an SM. */
 static int resident_blocks(const attn_variant *variant, const gpu_facts *facts) {
-    return facts->processors * (int)min_i64(8 * facts->lanes / variant->threads,
-                                            facts->shared_bytes / variant->shared_bytes);
+    return facts->sms * (int)min_i64(8 * facts->lanes / variant->threads,
+                                     facts->shared_bytes / variant->shared_bytes);
 }
 
 /* Of neighbours that differ only in their tiles, the first that keeps the most threads resident. A

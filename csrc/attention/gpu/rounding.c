@@ -24,6 +24,6 @@ tfan_status attn_round_fp8_gpu(const tfan_attn_params *p, const tfan_attn_tensor
                                .args = &args,
                                .blocks = blocks,
                                .threads = ROUNDING_THREADS,
-                               .starts_early = true};
+                               .pdl = true};
     return gpu_run(&launch, device);
 }

@@ -26,14 +26,14 @@ static uint32_t signature_of(const exchange_request *r, int64_t blocks) {
     return (uint32_t)(hash >> (64 - SIGNATURE_BITS));
 }
 
-/* The grid is what the agreed processors hold at once, even if this rank's stream has fewer. A
- * processor holds PEER_MAX_THREADS threads, by the kernels' launch bounds. */
+/* The grid is what the agreed SMs hold at once, even if this rank's stream has fewer. A
+ * SM holds PEER_MAX_THREADS threads, by the kernels' launch bounds. */
 static tfan_status run_exchange(const exchange_request *r, const tfan_peers *peers,
                                 const tfan_device *device, exchange_plan *plan, const void *args) {
     gpu_facts facts;
     TRY(gpu_select(device, &facts));
-    REQUIRE(peers->processors <= facts.all_processors, TFAN_INVALID,
-            "processors is %d; this GPU has %d", peers->processors, facts.all_processors);
+    REQUIRE(peers->processors <= facts.all_sms, TFAN_INVALID, "processors is %d; this GPU has %d",
+            peers->processors, facts.all_sms);
     const collective_variant *variant = r->variants;
     while (variant->kernel && (variant->dtype != r->dtype || variant->sum_dtype != r->sum_dtype))
         variant++;
@@ -56,11 +56,8 @@ static tfan_status run_exchange(const exchange_request *r, const tfan_peers *pee
         plan->first_row[rank] = (int)tfan_share_of(r->rows, rank, peers->ranks).first;
     }
     plan->first_row[peers->ranks] = (int)r->rows;
-    const gpu_launch launch = {.kernel = variant->kernel,
-                               .args = args,
-                               .blocks = blocks,
-                               .threads = threads,
-                               .starts_early = true};
+    const gpu_launch launch = {
+        .kernel = variant->kernel, .args = args, .blocks = blocks, .threads = threads, .pdl = true};
     return gpu_run(&launch, device);
 }
 

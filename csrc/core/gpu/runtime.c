@@ -18,7 +18,7 @@ tfan_status gpu_select(const tfan_device *device, gpu_facts *facts) {
     TRY(make_gpu_current(gpu));
     if (!atomic_load(&facts_are_known[gpu])) {
         TRY(read_gpu_facts(gpu, facts));
-        facts->all_processors = facts->processors;
+        facts->all_sms = facts->sms;
         pthread_mutex_lock(&cache_lock);
         if (!atomic_load(&facts_are_known[gpu])) known_facts[gpu] = *facts;
         atomic_store(&facts_are_known[gpu], true);
@@ -40,7 +40,7 @@ tfan_status gpu_resident_blocks(const gpu_launch *launch, const tfan_device *dev
     } answers[RESIDENCY_SLOTS];
     gpu_facts facts = *selected_facts(device);
     narrow_to_stream(device, &facts);
-    const uint64_t shape = (uint64_t)facts.processors << 52 | (uint64_t)launch->shared_bytes << 32 |
+    const uint64_t shape = (uint64_t)facts.sms << 52 | (uint64_t)launch->shared_bytes << 32 |
                            (uint64_t)launch->threads << 16 | (uint64_t)launch->cluster << 8 |
                            (uint64_t)device->gpu;
     const size_t slot = (((uintptr_t)launch->kernel ^ shape) * 0x9E3779B97F4A7C15u) >> 56;
@@ -48,7 +48,7 @@ tfan_status gpu_resident_blocks(const gpu_launch *launch, const tfan_device *dev
     tfan_status status = success();
     pthread_mutex_lock(&cache_lock);
     if (answers[slot].kernel != launch->kernel || answers[slot].shape != shape) {
-        status = ask_resident_blocks(launch, device, facts.processors, &answers[slot].blocks);
+        status = ask_resident_blocks(launch, device, facts.sms, &answers[slot].blocks);
         answers[slot].kernel = status.code == TFAN_OK ? launch->kernel : NULL;
         answers[slot].shape = shape;
     }

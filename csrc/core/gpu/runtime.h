@@ -5,13 +5,13 @@
 #include "core/status.h"
 
 typedef struct {
-    int processors;     /* streaming multiprocessors that the call's stream may use */
-    int all_processors; /* more, if that stream is a green context's */
-    int lanes;          /* threads in a warp or wave */
-    int capability;     /* 10 * major + minor on NVIDIA's GPUs, and 0 on AMD's */
-    int max_cluster;    /* blocks that can exchange data through shared memory; 1 for none */
-    int shared_bytes;   /* that one block can have */
-    int bytes_per_us;   /* the memory's peak rate */
+    int sms; /* streaming multiprocessors (compute units on AMD) that the call's stream may use */
+    int all_sms;      /* more, if that stream is a green context's */
+    int lanes;        /* threads in a warp (a wavefront on AMD) */
+    int capability;   /* 10 * major + minor on NVIDIA's GPUs, and 0 on AMD's */
+    int max_cluster;  /* blocks that can exchange data through shared memory; 1 for none */
+    int shared_bytes; /* that one block can have */
+    int bytes_per_us; /* the memory's peak rate */
     bool dependent_launch;
 } gpu_facts;
 
@@ -23,19 +23,19 @@ typedef struct {
     int shared_bytes;
     int cluster; /* 0 or 1 for none */
     /* The kernel may start before the one ahead of it has ended, and calls
-     * wait_for_earlier_kernels() before it touches memory. Ignored where the device cannot do that.
+     * pdl_wait() before it touches memory. Ignored where the device cannot do that.
      */
-    bool starts_early;
+    bool pdl;
 } gpu_launch;
 
 /* Makes the GPU current on this thread, unless one of its contexts is. Fails if this build has no
- * code for it. Processors may be busy with other work, so a block may wait only for blocks that are
+ * code for it. SMs may be busy with other work, so a block may wait only for blocks that are
  * known to have started. */
 tfan_status gpu_select(const tfan_device *device, gpu_facts *facts);
 
 tfan_status gpu_run(const gpu_launch *launch, const tfan_device *device);
 
-/* How many blocks of `launch` the stream's processors hold at once. */
+/* How many blocks of `launch` the stream's SMs hold at once. */
 tfan_status gpu_resident_blocks(const gpu_launch *launch, const tfan_device *device, int *blocks);
 
 tfan_status gpu_zero(void *data, size_t bytes, const tfan_device *device);

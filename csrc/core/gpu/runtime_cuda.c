@@ -11,7 +11,7 @@
 
 enum {
     DEFAULT_SHARED_LIMIT = 48 << 10,
-    /* A green context's processors may be scattered over the chip, but they come in pairs. */
+    /* A green context's SMs may be scattered over the chip, but they come in pairs. */
     GREEN_MAX_CLUSTER = 2,
 };
 
@@ -57,7 +57,7 @@ tfan_status make_gpu_current(int gpu) {
 
 tfan_status read_gpu_facts(int gpu, gpu_facts *facts) {
     int major = 0, minor = 0;
-    TRY(read_attribute(&facts->processors, cudaDevAttrMultiProcessorCount, gpu));
+    TRY(read_attribute(&facts->sms, cudaDevAttrMultiProcessorCount, gpu));
     TRY(read_attribute(&facts->lanes, cudaDevAttrWarpSize, gpu));
     TRY(read_attribute(&facts->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu));
     TRY(read_attribute(&major, cudaDevAttrComputeCapabilityMajor, gpu));
@@ -96,10 +96,9 @@ void narrow_to_stream(const tfan_device *device, gpu_facts *facts) {
         return;
     CUdevResource share = {0};
     if (driver.resource_of(green, &share, CU_DEV_RESOURCE_TYPE_SM) != CUDA_SUCCESS) return;
-    if (share.sm.smCount == 0 || share.sm.smCount >= (unsigned)facts->processors) return;
-    facts->processors = (int)share.sm.smCount;
-    facts->max_cluster =
-        (int)min_i64(facts->max_cluster, min_i64(GREEN_MAX_CLUSTER, facts->processors));
+    if (share.sm.smCount == 0 || share.sm.smCount >= (unsigned)facts->sms) return;
+    facts->sms = (int)share.sm.smCount;
+    facts->max_cluster = (int)min_i64(facts->max_cluster, min_i64(GREEN_MAX_CLUSTER, facts->sms));
 }
 
 static tfan_status configure(const gpu_launch *launch, const tfan_device *device,
@@ -122,8 +121,7 @@ static tfan_status configure(const gpu_launch *launch, const tfan_device *device
         attributes[config->numAttrs++] =
             (cudaLaunchAttribute){.id = cudaLaunchAttributeClusterDimension,
                                   .val.clusterDim = {(unsigned)launch->cluster, 1, 1}};
-    if (launch->starts_early && !device->serial_launches &&
-        selected_facts(device)->dependent_launch)
+    if (launch->pdl && !device->serial_launches && selected_facts(device)->dependent_launch)
         attributes[config->numAttrs++] =
             (cudaLaunchAttribute){.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                   .val.programmaticStreamSerializationAllowed = 1};
@@ -139,7 +137,7 @@ tfan_status gpu_run(const gpu_launch *launch, const tfan_device *device) {
     return from_cuda(cudaLaunchKernelExC(&config, launch->kernel, args), "launching a kernel");
 }
 
-tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *device, int processors,
+tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *device, int sms,
                                 int *blocks) {
     int count = 0;
     if (launch->cluster > 1) {
@@ -158,7 +156,7 @@ tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *dev
         TRY(from_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
                           &count, launch->kernel, launch->threads, (size_t)launch->shared_bytes),
                       "counting resident blocks"));
-        *blocks = count * processors;
+        *blocks = count * sms;
     }
     return success();
 }

@@ -38,7 +38,7 @@ tfan_status read_gpu_facts(int gpu, gpu_facts *facts) {
             "PYTORCH_ROCM_ARCH=%.12s pip install --force-reinstall --no-deps <turbofan's source>",
             TFAN_ARCHITECTURES, target, target);
     *facts =
-        (gpu_facts){.processors = chip.multiProcessorCount,
+        (gpu_facts){.sms = chip.multiProcessorCount,
                     .lanes = chip.warpSize,
                     .max_cluster = 1,
                     .shared_bytes = USED_SHARED_BYTES,
@@ -61,14 +61,14 @@ tfan_status gpu_run(const gpu_launch *launch, const tfan_device *device) {
                     "launching a kernel");
 }
 
-tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *device, int processors,
+tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *device, int sms,
                                 int *blocks) {
     (void)device;
     int count = 0;
     TRY(from_hip(hipOccupancyMaxActiveBlocksPerMultiprocessor(
                      &count, launch->kernel, launch->threads, (size_t)launch->shared_bytes),
                  "counting resident blocks"));
-    *blocks = count * processors;
+    *blocks = count * sms;
     return success();
 }
 

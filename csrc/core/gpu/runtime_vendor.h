@@ -18,5 +18,5 @@ tfan_status read_gpu_facts(int gpu, gpu_facts *facts);
 /* Takes from the whole GPU's facts what the device's stream may not use. */
 void narrow_to_stream(const tfan_device *device, gpu_facts *facts);
 
-tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *device, int processors,
+tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *device, int sms,
                                 int *blocks);

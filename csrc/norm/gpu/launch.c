@@ -78,10 +78,8 @@ static tfan_status run_persistent(const tfan_norm_bwd_params *p, int count, row_
         partials.sums[2 + job] = plan_partial_sum(&p[job].dbias, &p[job].norm.shape, &planned, job);
     }
     int64_t offsets[5] = {0};
-    gpu_launch add_up = {.kernel = partial_sum_kernel,
-                         .args = &partials,
-                         .threads = COLUMN_THREADS,
-                         .starts_early = true};
+    gpu_launch add_up = {
+        .kernel = partial_sum_kernel, .args = &partials, .threads = COLUMN_THREADS, .pdl = true};
     for (int i = 0; i < 4; i++) {
         offsets[i + 1] =
             offsets[i] + partials.sums[i].rows * partial_row_stride(partials.sums[i].cols);
@@ -127,7 +125,7 @@ static tfan_status run_few_rows(const tfan_norm_bwd_params *p, int count, row_la
                                 .args = &args,
                                 .blocks = (int64_t)args.column_blocks[0] + args.column_blocks[1],
                                 .threads = COLUMN_THREADS,
-                                .starts_early = true};
+                                .pdl = true};
     return gpu_run(&columns, device);
 }
 

@@ -94,7 +94,7 @@ static tfan_status write_copies(const quantize_job *job, const tfan_device *devi
                                .blocks = args.tiles,
                                .threads = QUANT_THREADS,
                                .shared_bytes = staged_bytes(p->dtype, facts->shared_bytes),
-                               .starts_early = true};
+                               .pdl = true};
     return gpu_run(&launch, device);
 }
 
@@ -124,7 +124,7 @@ tfan_status dequantize_gpu(const tfan_dequantize_params *p, const tfan_device *d
         .args = &args,
         .blocks = ceil_div(p->rows * p->cols, QUANT_THREADS * DEQUANT_PACKETS * packet),
         .threads = QUANT_THREADS,
-        .starts_early = true};
+        .pdl = true};
     return gpu_run(&launch, device);
 }
 

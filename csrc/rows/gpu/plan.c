@@ -7,8 +7,8 @@ enum {
     QUICK_ELEMENTS = 16, /* when latency counts, and a row is too wide for one small block */
     STREAMED_ELEMENTS = 8,
     LINE_THREADS = 8,   /* that cover a 128-byte line with one packet each */
-    BUSY_THREADS = 512, /* on each processor; with fewer, latency counts and not bandwidth */
-    SPREAD_BLOCKS = 2,  /* on each processor, up to which few rows are spread over clusters */
+    BUSY_THREADS = 512, /* on each SM; with fewer, latency counts and not bandwidth */
+    SPREAD_BLOCKS = 2,  /* on each SM, up to which few rows are spread over clusters */
     /* A forward asks L2 for rows this far ahead. Twice as far, L2 drops some before their use. */
     PREFETCH_BYTES = 3 << 20,
     CACHED_BYTES = 20 << 20, /* a smaller matrix is likely to be in L2 already */
@@ -58,9 +58,9 @@ static bool serves(const row_variant *variant, row_kind kind) {
 static int wanted_elements(const row_request *request, const tfan_row_shape *shape,
                            const gpu_facts *facts) {
     const int64_t for_lines = shape->cols / (request->persistent ? LINE_THREADS / 2 : LINE_THREADS);
-    /* A processor holds half as many threads of a persistent kernel. */
+    /* An SM holds half as many threads of a persistent kernel. */
     const int busy = request->persistent ? BUSY_THREADS / 2 : BUSY_THREADS;
-    int64_t for_latency = shape->rows * shape->cols / facts->processors / busy;
+    int64_t for_latency = shape->rows * shape->cols / facts->sms / busy;
     if (!request->persistent && shape->cols > (int64_t)BLOCK_THREADS * QUICK_ELEMENTS / 2)
         for_latency = max_i64(for_latency, QUICK_ELEMENTS);
     return (int)min_i64(min_i64(for_lines, for_latency), USUAL_ELEMENTS);
@@ -70,7 +70,7 @@ static int wanted_elements(const row_request *request, const tfan_row_shape *sha
 static bool can_spread(const row_request *request, const tfan_row_shape *shape, int cluster_log2,
                        const gpu_facts *facts) {
     return !request->persistent && 1 << cluster_log2 <= facts->max_cluster &&
-           shape->rows <= SPREAD_BLOCKS * facts->processors >> cluster_log2;
+           shape->rows <= SPREAD_BLOCKS * facts->sms >> cluster_log2;
 }
 
 static int team_threads_log2(int64_t cols, const row_variant *variant) {
@@ -147,7 +147,7 @@ static int rows_ahead(const row_request *request, const row_launch *planned, int
     if (!request->persistent)
         return shape->rows > CACHED_BYTES / row_bytes ? (int)(PREFETCH_BYTES / row_bytes) : 0;
 
-    /* Waves that exchange nothing drift apart, so one cannot ask for all of them. */
+    /* Warps that exchange nothing drift apart, so one cannot ask for all of them. */
     if (1 << plan->team_log2 <= facts->lanes) return 0;
     const int64_t teams = (int64_t)(plan->blocks >> plan->cluster_log2) * block_teams;
     const int64_t in_flight = 3 * teams * row_bytes * planned->launch.blocks / plan->blocks;
@@ -207,11 +207,9 @@ tfan_status plan_rows(const row_request *request, const tfan_device *device, row
     const row_variant *variant = choose_variant(request, &facts);
     REQUIRE(variant, TFAN_UNSUPPORTED, "no GPU kernel takes these dtypes");
 
-    *result = (row_launch){.launch = {.kernel = variant->kernel,
-                                      .threads = BLOCK_THREADS,
-                                      .cluster = 1,
-                                      .starts_early = true},
-                           .streaming = variant->elements == 0};
+    *result = (row_launch){
+        .launch = {.kernel = variant->kernel, .threads = BLOCK_THREADS, .cluster = 1, .pdl = true},
+        .streaming = variant->elements == 0};
     gpu_launch *launch = &result->launch;
     const int jobs = request->shapes[1] ? 2 : 1;
     for (int job = 0; job < jobs; job++) {

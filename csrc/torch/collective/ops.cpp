@@ -233,7 +233,7 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
 
     library.def("_peer_buffer_bytes(int max_bytes) -> int", TORCH_FN(peer_buffer_bytes));
     library.def("_attach_peer_memory(Tensor[] buffers, str group_name, int max_bytes, "
-                "int processors, float timeout) -> ()",
+                "int sms, float timeout) -> ()",
                 TORCH_FN(attach_peer_memory));
     library.def("_detach_peer_memory(Tensor own_buffer) -> ()", TORCH_FN(detach_peer_memory));
     library.def("_has_peer_memory(str group_name) -> bool", TORCH_FN(has_peer_memory));

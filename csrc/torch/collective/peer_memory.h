@@ -69,12 +69,12 @@ inline int64_t peer_buffer_bytes(int64_t max_bytes) {
 }
 
 inline void attach_peer_memory(at::TensorList buffers, std::string_view group_name,
-                               int64_t max_bytes, int64_t processors, double timeout) {
+                               int64_t max_bytes, int64_t sms, double timeout) {
     const ProcessGroup group = c10d::resolve_process_group(std::string(group_name));
     tfan_peers peers{.rank = group->getRank(),
                      .ranks = group->getSize(),
                      .max_bytes = max_bytes,
-                     .processors = static_cast<int>(std::clamp<int64_t>(processors, 0, INT32_MAX)),
+                     .processors = static_cast<int>(std::clamp<int64_t>(sms, 0, INT32_MAX)),
                      .timeout_seconds = timeout};
     TORCH_CHECK_VALUE(std::ssize(buffers) == peers.ranks, "there are ", buffers.size(),
                       " buffers; there must be one for each of the ", peers.ranks, " ranks");

@@ -8,7 +8,7 @@ static tfan_status run_threads(const void *kernel, const void *args, int64_t thr
                                .args = args,
                                .blocks = ceil_div(threads, USP_THREADS),
                                .threads = USP_THREADS,
-                               .starts_early = true};
+                               .pdl = true};
     return gpu_run(&launch, device);
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "shared/common.h"
+#include "turbofan/usp.h"
 
 size_t attn_fwd_cpu_workspace(const tfan_attn_params *p, const tfan_device *device);
 void attn_fwd_cpu(const tfan_attn_params *p, const tfan_device *device, void *workspace);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "shared/common.h"
+#include "turbofan/rows.h"
 
 /* `worker` is below worker_count(), and no two tasks that run at once have the same. */
 typedef void (*task_fn)(const void *job, int64_t task, int worker);

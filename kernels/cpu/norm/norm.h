@@ -2,6 +2,7 @@
 #pragma once
 
 #include "shared/common.h"
+#include "turbofan/norm.h"
 
 void norm_fwd_cpu(const tfan_norm_fwd_params *p, const tfan_device *device);
 

@@ -48,8 +48,8 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_mark(KERNEL_ARGS(att
     const int flat_head = (int)(line / query_tiles);
     const int batch = flat_head / a.head_groups, group = flat_head % a.head_groups;
     const int query = query_tile * a.query_tile, key = key_tile * a.key_tile;
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
+    pdl_wait();
+    pdl_launch_dependents();
     if (tile >= a.tiles) return;
 
     mark_word seen = {0, 0};

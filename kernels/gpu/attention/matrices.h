@@ -3,6 +3,7 @@
 #pragma once
 
 #include "shared/dropout.h"
+#include "turbofan/attention.h"
 
 enum { MATRIX_THREADS = 256 };
 

@@ -30,8 +30,8 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
     const int tile = (int)blockIdx.x, thread = (int)threadIdx.x, flat_head = tile / a.query_tiles;
     const int batch = flat_head / a.heads, head = flat_head % a.heads;
     const int column = thread % ROW_LANES * 8;
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
+    pdl_wait();
+    pdl_launch_dependents();
     const attn_span rows =
         span_from_scratch_tile(&a.queries, QUERY_TILE, batch, tile % a.query_tiles);
 
@@ -81,8 +81,8 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_dsink(KERNEL_ARGS(at
     __shared__ float warp_sums[WARPS];
     const int head = (int)blockIdx.x, thread = (int)threadIdx.x;
     const int tiles = a.batch * a.query_tiles, tiles_at_once = PASS_THREADS / a.query_tile;
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
+    pdl_wait();
+    pdl_launch_dependents();
 
     const float sink = __fmul_rn(a.sink[head], LOG2_E);
     float sum = 0;

@@ -41,8 +41,8 @@ static __global__ void __launch_bounds__(ROUNDING_THREADS)
               tile = (block - x->first_block) / x->heads;
     const int batch = tile / x->tiles;
     const int first_row = thread / ROW_THREADS, column = thread % ROW_THREADS * 8;
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
+    pdl_wait();
+    pdl_launch_dependents();
     const attn_span rows =
         span_from_scratch_tile(&x->side, ATTN_FP8_BLOCK_ROWS, batch, tile % x->tiles);
 

@@ -66,7 +66,7 @@ DEVICE_FN float sum_of_squares(const packet_values &values) {
     return sum;
 }
 
-DEVICE_FN float sum_of_wave(float value) {
+DEVICE_FN float sum_of_warp(float value) {
     UNROLL for (int mask = 1; mask < LANES; mask *= 2)
         value += shuffle_xor(value, mask);
     return value;
@@ -74,16 +74,16 @@ DEVICE_FN float sum_of_wave(float value) {
 
 /* Calls alternate between two sets of slots, by `turn`, so one barrier each is enough. */
 template <int N> DEVICE_FN void sum_over_block(float (&values)[N], uint32_t *turn) {
-    static_assert(PEER_MAX_THREADS <= LANES * LANES, "a lane takes one wave's sum");
+    static_assert(PEER_MAX_THREADS <= LANES * LANES, "a lane takes one warp's sum");
     __shared__ float slots[2][N][PEER_MAX_THREADS / LANES];
     const uint32_t lane = threadIdx.x % LANES, set = (*turn)++ % 2;
     UNROLL for (int i = 0; i < N; i++) {
-        const float sum = sum_of_wave(values[i]);
+        const float sum = sum_of_warp(values[i]);
         if (lane == 0) slots[set][i][threadIdx.x / LANES] = sum;
     }
     __syncthreads();
     UNROLL for (int i = 0; i < N; i++)
-        values[i] = sum_of_wave(lane < blockDim.x / LANES ? slots[set][i][lane] : 0);
+        values[i] = sum_of_warp(lane < blockDim.x / LANES ? slots[set][i][lane] : 0);
 }
 
 DEVICE_FN float inverse_rms(const tfan_norm &norm, float squares) {

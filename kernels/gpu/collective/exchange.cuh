@@ -26,7 +26,7 @@ DEVICE_FN unsigned &block_number() {
 /* The number of the call's first shot. Every thread calls this, once, before it touches memory. */
 DEVICE_FN uint64_t begin_exchange(const exchange_plan &plan) {
     __shared__ uint64_t first_shot;
-    wait_for_earlier_kernels();
+    pdl_wait();
     if (threadIdx.x == 0) {
         unsigned long long *clock = &plan.buffers[plan.rank]->clock;
         const unsigned long long seen = atomicAdd(clock, 1ull);
@@ -64,7 +64,7 @@ DEVICE_FN void wait_for_flag(const exchange_plan &plan, int peer, const uint64_t
 
 /* Says that this block has sent its rows of the shot, and waits until its peers have. */
 DEVICE_FN void finish_shot(const exchange_plan &plan, uint64_t shot) {
-    static_assert((int)TFAN_MAX_PEERS <= (int)LANES, "a lane of the first wave serves each peer");
+    static_assert((int)TFAN_MAX_PEERS <= (int)LANES, "a lane of the first warp serves each peer");
     const int peer = (int)threadIdx.x;
     __syncthreads();
     if (peer < plan.ranks && peer != plan.rank) {

@@ -55,7 +55,7 @@ static __global__ __launch_bounds__(PEER_MAX_THREADS) void gather_norm(
         load_gain(gains[i], is_q ? a.p.q_norm : a.p.kv_norm, column_of(i) - (is_q ? 0 : q_end));
     }
     finish_shot(plan, shot);
-    let_later_kernels_start();
+    pdl_launch_dependents();
 
     uint32_t turn = 0;
     for (int row = (int)block_number(); row < plan.rows; row += step) {

@@ -156,7 +156,7 @@ static __global__ __launch_bounds__(PEER_MAX_THREADS) void reduce_norm(
         send_shares<T>(a, shot);
     }
     finish_shot(plan, shot);
-    let_later_kernels_start();
+    pdl_launch_dependents();
 
     const int cols = (int)a.p.norm.shape.cols;
     const bool has_second_shot = plan.shots == 2;

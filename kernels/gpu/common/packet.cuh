@@ -79,11 +79,11 @@ template <int N> DEVICE_FN void pin(float (&values)[N]) {
     }
 }
 
-/* wait_for_earlier_kernels(), but only once these addresses of packets have been worked out, so
+/* pdl_wait(), but only once these addresses of packets have been worked out, so
  * that this work overlaps the kernel ahead. Left alone, ptxas puts the wait first. The condition
  * always holds, since no packet has an odd address. */
 template <typename... Pointers> DEVICE_FN void wait_with_addresses(Pointers... addresses) {
-    if (((uintptr_t)addresses & ...) != UINTPTR_MAX) wait_for_earlier_kernels();
+    if (((uintptr_t)addresses & ...) != UINTPTR_MAX) pdl_wait();
 }
 
 /* The forms for operands whose dtype is known only at run time. */

@@ -34,11 +34,11 @@ DEVICE_FN void store_partials(tfan_vector partials, const row_plan *plan, const 
     store_vector_share(vector_start({row, partials.dtype}, share), partials.dtype, share, sums);
 }
 
-/* Kernels that fit in 128 registers can have twice the threads on a processor. */
+/* Kernels that fit in 128 registers can have twice the threads on an SM. */
 #define BWD_THREADS(R, CENTRE, ELEMENTS)                                                           \
     ((ELEMENTS) <= ((CENTRE) || (R) == TFAN_F32 ? 8 : 16) ? ROW_MAX_THREADS : ROW_FEW_THREADS)
 
-/* A bound of 384 threads holds a kernel to 168 registers, so that a processor has room for three
+/* A bound of 384 threads holds a kernel to 168 registers, so that an SM has room for three
  * blocks of 128 rather than two. Of the kernels that would take more, only these do not spill. */
 template <tfan_dtype R, bool CENTRE, int ELEMENTS>
 constexpr bool SQUEEZED = R != TFAN_F32 && ELEMENTS == (CENTRE ? 16 : 24);
@@ -63,7 +63,7 @@ __launch_bounds__((SQUEEZED<R, CENTRE, ELEMENTS>) ? 384 : BWD_THREADS(R, CENTRE,
     const row_share columns = share_of_vector<N>(&team, (int)shape->cols);
     const void *weight_start = vector_start(p->norm.weight, columns);
     wait_with_addresses(s_start, dy_start, weight_start);
-    let_later_kernels_start();
+    pdl_launch_dependents();
 
     packet<R, N> stored_s[ITEMS], dsum[ITEMS];
     packet<T, N> stored_dy[ITEMS];
@@ -137,7 +137,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_bwd_streaming(
     const tfan_norm_bwd_params *p = &a.p[job];
     const tfan_row_shape *shape = &p->norm.shape;
     row_team team = join_job(a.plan, job);
-    wait_for_earlier_kernels();
+    pdl_wait();
 
     for (int64_t number = team.number; number - team.block_team < shape->rows;
          number += team.teams) {

@@ -20,7 +20,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
     norm_bwd_rows(KERNEL_ARGS(norm_bwd_few_args) a) {
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
     constexpr bool LATE_DSUM = LOADS_DSUM_LATE<CENTRE, ELEMENTS>;
-    hurry_later_kernels<ELEMENTS>();
+    pdl_launch_dependents_early<ELEMENTS>();
     const int job = job_of_block(a.plan);
     const tfan_norm_bwd_params *p = &a.p[job];
     row_team team = join_job(a.plan, job);
@@ -37,7 +37,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
     const norm_constants constants = early_constants(&p->norm);
     wait_with_addresses(s_start, dy_start, dsum_start, weight_start, dx_start, dweight_start,
                         dbias_start, stats);
-    let_later_kernels_start();
+    pdl_launch_dependents();
 
     packet<R, N> stored_s[ITEMS], dsum[ITEMS];
     packet<T, N> stored_dy[ITEMS];
@@ -89,7 +89,7 @@ static __global__ void __launch_bounds__(COLUMN_THREADS, 4)
         has_row[i] = has_packet(share, 0);
     }
     wait_with_addresses(s_start[ROWS - 1], dy_start[ROWS - 1], stats_start, total.data);
-    let_later_kernels_start();
+    pdl_launch_dependents();
 
     float s[ROWS][N], dy[ROWS][N], saved[ROWS][4], sums[RESULTS][N] = {};
     UNROLL for (int i = 0; i < ROWS; i++) {

@@ -107,7 +107,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(R, ELEMENTS
     constexpr int AFFINE_WORDS = (CENTRE ? 2 : 1) * packet<W, N>::WORDS;
     constexpr int ROOM = (ROOM_WORDS - ITEMS * packet<R, N>::WORDS) / AFFINE_WORDS;
     constexpr int EARLY = ROOM < 1 ? 1 : ROOM < ITEMS ? ROOM : ITEMS;
-    hurry_later_kernels<ELEMENTS>();
+    pdl_launch_dependents_early<ELEMENTS>();
     const int job = job_of_block(a.plan);
     const tfan_norm_fwd_params *p = &a.p[job];
     row_team team = join_job(a.plan, job);
@@ -120,7 +120,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(R, ELEMENTS
                                   CENTRE ? share_start<W>(&p->bias, share) : weight_start,
                                   CENTRE && p->bias.data};
     wait_with_addresses(x_start, residual_start, y_start, starts.weight);
-    let_later_kernels_start();
+    pdl_launch_dependents();
 
     packet<R, N> s[ITEMS];
     affine_packets<W, N> affine[ITEMS];
@@ -152,7 +152,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_fwd_streaming(
     row_team team = join_job(a.plan, job);
     const team_row row = row_numbered(&p->norm.shape, team.number);
     const int cols = row.cols;
-    wait_for_earlier_kernels();
+    pdl_wait();
 
     /* A thread reads back only the columns of the sum that it wrote. */
     const void *x = row_start(&p->x, row.index), *s = x;

@@ -52,8 +52,8 @@ DEVICE_FN float gain_at(const tfan_norm *norm, int column) {
 /* Goes first in a kernel. One block with little to do ends sooner than the next kernel can be
  * launched and set up, so it lets that begin even before its own wait. The next kernel's wait lasts
  * until this one has ended, and so covers the one before. Larger grids would crowd each other. */
-template <int ELEMENTS> DEVICE_FN void hurry_later_kernels() {
-    if (ELEMENTS == 8 && gridDim.x == 1) let_later_kernels_start();
+template <int ELEMENTS> DEVICE_FN void pdl_launch_dependents_early() {
+    if (ELEMENTS == 8 && gridDim.x == 1) pdl_launch_dependents();
 }
 
 /* Which of a launch's two jobs this block belongs to, and its team there. */

@@ -242,7 +242,7 @@ DEVICE_FN uint32_t pack_e4m3(float a, float b, float c, float d) {
                  "mov.b64 a, {%" #A ", 0x40000040}; mov.b64 b, {%" #B ", 0x40000040};" \
                  "wgmma.mma_async.sync.aligned.m64n" #n form \
                  " {" NAMES_N##n "}, a, b, add, 1, 1" turns "; }" \
-                 : ACC_N##n(use, d) : "r"(a), "r"(b), "r"((int)add), "n"(TURNED))
+                 : ACC_N##n(use, d) : "r"(a), "r"(b), "r"((int)add), "n"(TRANSPOSED))
 /* An accumulator that is overwritten must not count as read: the compiler would carry whatever it
  * last held round the loop, and ptxas would run out of registers. */
 #define WGMMA_SHARED(...) do { if (add) WGMMA_SHARED_AS("+f", __VA_ARGS__); \
@@ -253,14 +253,14 @@ DEVICE_FN uint32_t pack_e4m3(float a, float b, float c, float d) {
                  "wgmma.mma_async.sync.aligned.m64n" #n form \
                  " {" NAMES_N##n "}, {%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, b, add, 1, 1" turns "; }" \
                  : ACC_N##n("+f", d) \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"((int)add), "n"(TURNED))
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"((int)add), "n"(TRANSPOSED))
 #define BF16_FORM "k16.f32.bf16.bf16"
 #define F16_FORM "k16.f32.f16.f16"
 #define E4M3_FORM "k32.f32.e4m3.e4m3"
 
 /* d[64][N] (+)= a[64][16] . b[16][N]. An operand in shared memory is summed along its tile's
- * columns, or along its rows when TURNED. */
-template <tfan_dtype T, int N, int TURNED>
+ * columns, or along its rows when TRANSPOSED. */
+template <tfan_dtype T, int N, int TRANSPOSED>
 DEVICE_FN void wgmma_shared(float *d, uint32_t a, uint32_t b, bool add) {
     static_assert(N == 64 || N == 128, "no register list for this width");
     if constexpr (N == 64 && T == TFAN_BF16) WGMMA_SHARED(BF16_FORM, ", %35, %35", 64, 32, 33, 34);
@@ -269,7 +269,7 @@ DEVICE_FN void wgmma_shared(float *d, uint32_t a, uint32_t b, bool add) {
     if constexpr (N == 128 && T == TFAN_F16) WGMMA_SHARED(F16_FORM, ", %67, %67", 128, 64, 65, 66);
 }
 
-template <tfan_dtype T, int N, int TURNED>
+template <tfan_dtype T, int N, int TRANSPOSED>
 DEVICE_FN void wgmma_registers(float *d, const uint32_t *a, uint32_t b, bool add) {
     static_assert(N == 64 || N == 128, "no register list for this width");
     if constexpr (N == 64 && T == TFAN_BF16) WGMMA_REGISTERS(BF16_FORM, ", %38", 64, 32, 33, 34, 35, 36, 37);
@@ -281,14 +281,14 @@ DEVICE_FN void wgmma_registers(float *d, const uint32_t *a, uint32_t b, bool add
 /* The same for E4M3, 32 deep. It cannot turn an operand. */
 template <int N> DEVICE_FN void wgmma_shared_fp8(float *d, uint32_t a, uint32_t b, bool add) {
     static_assert(N == 64 || N == 128, "no register list for this width");
-    constexpr int TURNED = 0;
+    constexpr int TRANSPOSED = 0;
     if constexpr (N == 64) WGMMA_SHARED(E4M3_FORM, "", 64, 32, 33, 34);
     if constexpr (N == 128) WGMMA_SHARED(E4M3_FORM, "", 128, 64, 65, 66);
 }
 
 template <int N> DEVICE_FN void wgmma_registers_fp8(float *d, const uint32_t *a, uint32_t b, bool add) {
     static_assert(N == 64 || N == 128, "no register list for this width");
-    constexpr int TURNED = 0;
+    constexpr int TRANSPOSED = 0;
     if constexpr (N == 64) WGMMA_REGISTERS(E4M3_FORM, "", 64, 32, 33, 34, 35, 36, 37);
     if constexpr (N == 128) WGMMA_REGISTERS(E4M3_FORM, "", 128, 64, 65, 66, 67, 68, 69);
 }

@@ -9,7 +9,7 @@ template <tfan_dtype T>
 static __global__ void __launch_bounds__(QUANT_THREADS, 4) tensor_amax(
     KERNEL_ARGS(quantize_args) a) {
     const tfan_quantize_params &p = a.job.p;
-    let_later_kernels_start();
+    pdl_launch_dependents();
     if (is_delayed(&p)) {
         /* Here, so that any block of the next kernel can overwrite it with NaN. */
         if (blockIdx.x == 0 && threadIdx.x == 0)
@@ -61,7 +61,7 @@ DEVICE_FN void raise_col_maxima(const quantize_job &job, x_packet<T> by_column, 
 template <tfan_dtype T>
 static __global__ void __launch_bounds__(QUANT_THREADS, 4) line_amax(KERNEL_ARGS(quantize_args) a) {
     const corner tile = corner_of(a, a.tiles - 1 - blockIdx.x);
-    let_later_kernels_start();
+    pdl_launch_dependents();
     x_packet<T> by_column = {};
     NO_UNROLL for (int done = 0; done < THREAD_ROWS<T>; done += BATCH) {
         const int row = my_row_group<T>() * THREAD_ROWS<T> + done;

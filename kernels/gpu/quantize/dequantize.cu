@@ -42,8 +42,8 @@ static __global__ void __launch_bounds__(QUANT_THREADS) dequantize(KERNEL_ARGS(d
     const position start = {first / a.p.cols, first % a.p.cols};
     const uint8_t *data = (const uint8_t *)a.p.data + first * BITS / 8;
     void *y = element_at(a.p.y, T, first);
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
+    pdl_wait();
+    pdl_launch_dependents();
 
     if (!a.in_packets || count < SPAN<T>) {
         for (int i = (int)threadIdx.x; i < count; i += QUANT_THREADS) {

@@ -113,8 +113,8 @@ static __global__ void __launch_bounds__(QUANT_THREADS, 4) quantize_fp8(
     __shared__ uint32_t row_maxima[QUANT_TILE], col_maxima[QUANT_TILE];
     const tfan_quantize_params &p = a.job.p;
     const corner tile = corner_of(a, blockIdx.x);
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
+    pdl_wait();
+    pdl_launch_dependents();
     /* These loads are first used after the tile's, so that all are in flight together. */
     const float given = p.given_amax ? *p.given_amax : 0, measured = p.amax ? *p.amax : 0;
     const int thread = (int)(threadIdx.x % QUANT_THREADS);

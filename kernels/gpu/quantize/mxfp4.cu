@@ -103,8 +103,8 @@ static __global__ void __launch_bounds__(QUANT_THREADS, 4) quantize_mxfp4(
     __shared__ group_maxima<T> maxima;
     const tfan_quantize_params &p = a.job.p;
     const corner tile = corner_of(a, blockIdx.x);
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
+    pdl_wait();
+    pdl_launch_dependents();
     /* The last band may have tiles to spare. */
     if (tile.row >= p.plain.rows && tile.row >= p.transposed.cols) return;
     const uint64_t seed = STOCHASTIC ? *p.seed : 0;

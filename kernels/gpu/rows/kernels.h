@@ -6,6 +6,8 @@
 #pragma once
 
 #include "shared/rows.h"
+#include "turbofan/norm.h"
+#include "turbofan/softmax.h"
 
 enum {
     ROW_MAX_THREADS = 512,

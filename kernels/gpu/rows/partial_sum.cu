@@ -13,7 +13,7 @@ static __global__ void __launch_bounds__(COLUMN_THREADS, 4) sum_partials(
     const float *next = job.partials + first_row_of_thread() * stride + column;
     const tfan_vector total = total_of_thread(job.result, block, job.cols);
     wait_with_addresses(next, total.data);
-    let_later_kernels_start();
+    pdl_launch_dependents();
 
     float sums[1][COLUMN_PACKET] = {};
     NO_UNROLL for (int row = first_row_of_thread(); row < rows;) {

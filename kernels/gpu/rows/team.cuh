@@ -1,4 +1,4 @@
-/* The threads that share a row: part of a wave, several waves, or several blocks of a cluster. */
+/* The threads that share a row: part of a warp, several warps, or several blocks of a cluster. */
 #pragma once
 
 #include "gpu/common/packet.cuh"
@@ -7,7 +7,7 @@
 #include "cluster.cuh"
 #endif
 
-/* Blocks of a forward kernel that share a processor: two, unless fp32 rows leave no room. */
+/* Blocks of a forward kernel that share an SM: two, unless fp32 rows leave no room. */
 #define FWD_BLOCKS(dtype, elements) ((dtype) == TFAN_F32 && (elements) > 16 ? 1 : 2)
 
 typedef struct {
@@ -70,7 +70,7 @@ template <int OP, int N> DEVICE_FN void combine_with_lane(float (&values)[N], in
     combine<OP>(values, others);
 }
 
-/* Within each group of `lanes` lanes, a power of two, or within the wave if that is smaller. */
+/* Within each group of `lanes` lanes, a power of two, or within the warp if that is smaller. */
 template <int OP, int N> DEVICE_FN void reduce_lanes(float (&values)[N], int lanes) {
     if (lanes >= LANES) {
         UNROLL for (int mask = 1; mask < LANES; mask *= 2)
@@ -83,14 +83,14 @@ template <int OP, int N> DEVICE_FN void reduce_lanes(float (&values)[N], int lan
     }
 }
 
-DEVICE_FN uint32_t waves_of(const row_team *team) { return (uint32_t)team->size / LANES; }
+DEVICE_FN uint32_t warps_of(const row_team *team) { return (uint32_t)team->size / LANES; }
 
-/* Puts each wave's value where its whole team can read it, and returns the team's first slot.
+/* Puts each warp's value where its whole team can read it, and returns the team's first slot.
  * Every thread of the block makes the same calls, whether its team has a row or not. Exchanges
  * alternate between two sets of slots, so one barrier each is enough: nobody can be two exchanges
- * ahead of a wave that has yet to read. */
+ * ahead of a warp that has yet to read. */
 DEVICE_FN const float4 *exchange(row_team *team, float4 value) {
-    const uint32_t lane = threadIdx.x % LANES, wave = threadIdx.x / LANES;
+    const uint32_t lane = threadIdx.x % LANES, warp = threadIdx.x / LANES;
     const uint32_t set = team->exchanges % 2, slot_count = blockDim.x / LANES << team->cluster_log2;
     float4 *slots = (float4 *)(block_shared_memory() + TEAM_BARRIER_BYTES) + set * slot_count;
 #ifdef HAS_CLUSTERS
@@ -105,19 +105,19 @@ DEVICE_FN const float4 *exchange(row_team *team, float4 value) {
         return slots;
     }
 #endif
-    if (lane == 0) slots[wave] = value;
+    if (lane == 0) slots[warp] = value;
     __syncthreads();
     team->exchanges++;
-    return slots + (wave & -waves_of(team));
+    return slots + (warp & -warps_of(team));
 }
 
-/* The lanes of a wave share out the slots: each takes this one and every LANES-th after it. */
+/* The lanes of a warp share out the slots: each takes this one and every LANES-th after it. */
 DEVICE_FN const float4 *first_slot_of_lane(const row_team *team, const float4 *slots) {
-    return slots + (threadIdx.x % LANES & (waves_of(team) - 1));
+    return slots + (threadIdx.x % LANES & (warps_of(team) - 1));
 }
 
-/* Sums over the team `values` that are already the same throughout each wave. */
-template <int N> DEVICE_FN void sum_waves(row_team *team, float (&values)[N]) {
+/* Sums over the team `values` that are already the same throughout each warp. */
+template <int N> DEVICE_FN void sum_warps(row_team *team, float (&values)[N]) {
     static_assert(N <= TEAM_MAX_VALUES, "a slot is one float4");
     const float4 *slot = first_slot_of_lane(
         team, exchange(team, make_float4(values[0], values[1 % N], values[2 % N], values[3 % N])));
@@ -125,19 +125,19 @@ template <int N> DEVICE_FN void sum_waves(row_team *team, float (&values)[N]) {
     const float firsts[] = {first.x, first.y, first.z, first.w};
     UNROLL for (int i = 0; i < N; i++)
         values[i] = firsts[i];
-    UNROLL for (uint32_t wave = LANES; wave < TEAM_MAX_THREADS / LANES; wave += LANES) {
-        if (wave >= waves_of(team)) break;
-        const float4 next = slot[wave];
+    UNROLL for (uint32_t warp = LANES; warp < TEAM_MAX_THREADS / LANES; warp += LANES) {
+        if (warp >= warps_of(team)) break;
+        const float4 next = slot[warp];
         const float others[] = {next.x, next.y, next.z, next.w};
         combine<SUM>(values, others);
     }
-    reduce_lanes<SUM>(values, (int)waves_of(team));
+    reduce_lanes<SUM>(values, (int)warps_of(team));
 }
 
 /* All the team's threads get the same bits. */
 template <int N> DEVICE_FN void team_sum(row_team *team, float (&values)[N]) {
     reduce_lanes<SUM>(values, team->size);
-    if (team->size > LANES) sum_waves(team, values);
+    if (team->size > LANES) sum_warps(team, values);
 }
 
 DEVICE_FN float team_sum_one(row_team *team, float value) {
@@ -149,7 +149,7 @@ DEVICE_FN float team_sum_one(row_team *team, float value) {
 /* Whether a flag that is the same throughout each team is set in any team that has to make the same
  * calls as this one. */
 DEVICE_FN bool any_neighbour(const row_team *team, bool flag) {
-    /* The vote also shows the compiler that a wave stays together. */
+    /* The vote also shows the compiler that a warp stays together. */
     if (team->size > LANES && team->block_teams > 1) flag = __syncthreads_or(flag) != 0;
     return any_lane(flag);
 }

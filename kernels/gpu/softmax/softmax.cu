@@ -4,11 +4,11 @@
 #include "gpu/rows/resident.cuh"
 #include "shared/softmax.h"
 
-/* Each wave lowers its logits by its own maximum, so that a team needs only one exchange. Starting
+/* Each warp lowers its logits by its own maximum, so that a team needs only one exchange. Starting
  * from a finite value keeps the weight of a hidden column at 0 even if all are hidden. */
 static constexpr float NO_TOP = -FLT_MAX;
 
-DEVICE_FN float wave_top(const row_team *team, float top) {
+DEVICE_FN float warp_top(const row_team *team, float top) {
     float values[] = {top};
     reduce_lanes<MAX>(values, team->size);
     return values[0];
@@ -16,28 +16,28 @@ DEVICE_FN float wave_top(const row_team *team, float top) {
 
 DEVICE_FN float weight_of(float logit, float top) { return fast_exp2((logit - top) * LOG2_E); }
 
-/* Turns a wave's top and sum of weights into the whole row's. */
-DEVICE_FN void merge_waves(row_team *team, float (&top)[1], float (&sum)[1]) {
+/* Turns a warp's top and sum of weights into the whole row's. */
+DEVICE_FN void merge_warps(row_team *team, float (&top)[1], float (&sum)[1]) {
     const float4 *slot =
         first_slot_of_lane(team, exchange(team, make_float4(top[0], sum[0], 0, 0)));
     float lane_top = slot->x, lane_sum = slot->y;
-    NO_UNROLL for (uint32_t wave = LANES; wave < waves_of(team); wave += LANES) {
-        const float4 next = slot[wave];
+    NO_UNROLL for (uint32_t warp = LANES; warp < warps_of(team); warp += LANES) {
+        const float4 next = slot[warp];
         const float both = fmaxf(lane_top, next.x);
         lane_sum = lane_sum * weight_of(lane_top, both) + next.y * weight_of(next.x, both);
         lane_top = both;
     }
     top[0] = lane_top;
-    reduce_lanes<MAX>(top, (int)waves_of(team));
+    reduce_lanes<MAX>(top, (int)warps_of(team));
     sum[0] = __fmul_rn(lane_sum, weight_of(lane_top, top[0]));
-    reduce_lanes<SUM>(sum, (int)waves_of(team));
+    reduce_lanes<SUM>(sum, (int)warps_of(team));
 }
 
-/* What this wave's weights are multiplied by, given its top and this thread's sum of them. */
+/* What this warp's weights are multiplied by, given its top and this thread's sum of them. */
 DEVICE_FN float normaliser_of(row_team *team, float top, float sum) {
     float row_top[] = {top}, row_sum[] = {sum};
     reduce_lanes<SUM>(row_sum, team->size);
-    if (team->size > LANES) merge_waves(team, row_top, row_sum);
+    if (team->size > LANES) merge_warps(team, row_top, row_sum);
     return row_sum[0] == 0 ? 0 : weight_of(top, row_top[0]) * fast_reciprocal(row_sum[0]);
 }
 
@@ -116,7 +116,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(T, ELEMENTS
     const void *x_start = share_start<T>(&p->x, share);
     void *y_start = share_start<T>(&p->y, share);
     wait_with_addresses(x_start, y_start);
-    let_later_kernels_start();
+    pdl_launch_dependents();
 
     packet<T, N> x[ITEMS];
     mask_packet<N> mask[ITEMS] = {};
@@ -128,7 +128,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(T, ELEMENTS
     make_logits(values, p, x, mask, visible);
     UNROLL for (int i = 0; i < ELEMENTS; i++)
         top = fmaxf(top, values[i / N][i % N]);
-    top = wave_top(&team, top);
+    top = warp_top(&team, top);
     UNROLL for (int i = 0; i < ELEMENTS; i++) {
         values[i / N][i % N] = weight_of(values[i / N][i % N], top);
         sum += values[i / N][i % N];
@@ -155,12 +155,12 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS)
     row_team team = join_team(&a.plan, blockIdx.x);
     const team_row row = row_numbered(&p->shape, team.number);
     const int visible = min(row.cols, softmax_visible_columns(p, team.number));
-    wait_for_earlier_kernels();
+    pdl_wait();
 
     float top = NO_TOP, sum = 0;
     for (int column = team.rank; column < visible; column += team.size)
         top = fmaxf(top, logit_at<T>(p, row.index, column));
-    top = wave_top(&team, top);
+    top = warp_top(&team, top);
     for (int column = team.rank; column < visible; column += team.size)
         sum += weight_of(logit_at<T>(p, row.index, column), top);
     const float normaliser = normaliser_of(&team, top, sum);
@@ -202,8 +202,8 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, T == TFAN_F32 ? 1 : 2)
     const row_share share = share_of_row<N>(&team, &p->shape, (uint32_t)team.number);
     const void *y_start = share_start<T>(&p->y, share), *dy_start = share_start<T>(&p->dy, share);
     void *dx_start = share_start<T>(&p->dx, share);
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
+    pdl_wait();
+    pdl_launch_dependents();
 
     packet<T, N> y_packets[ITEMS], dy_packets[ITEMS];
     load_share(y_packets, y_start, share);
@@ -231,7 +231,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS)
     row_team team = join_team(&a.plan, blockIdx.x);
     const team_row row = row_numbered(&p->shape, team.number);
     const void *y = row_start(&p->y, row.index), *dy = row_start(&p->dy, row.index);
-    wait_for_earlier_kernels();
+    pdl_wait();
 
     float sum = 0;
     for (int column = team.rank; column < row.cols; column += team.size)

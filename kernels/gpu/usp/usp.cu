@@ -54,7 +54,7 @@ static __global__ void __launch_bounds__(USP_THREADS) attn_merge(
     const int64_t row_threads = p.dim / COLUMNS;
     const merge_row row = merge_row_at(&p, thread_number() / row_threads);
     const int column = (int)(thread_number() % row_threads) * COLUMNS;
-    wait_for_earlier_kernels();
+    pdl_wait();
     if (row.batch >= p.batch) return;
 
     stored_run<T, COLUMNS> runs[TFAN_MERGED_PARTS];
@@ -78,12 +78,12 @@ static __global__ void __launch_bounds__(USP_THREADS) attn_merge(
 
 static __global__ void __launch_bounds__(USP_THREADS) usp_describe(
     KERNEL_ARGS(usp_describe_args) a) {
-    wait_for_earlier_kernels();
+    pdl_wait();
     usp_describe_entry(&a, thread_number());
 }
 
 static __global__ void __launch_bounds__(USP_THREADS) usp_order(KERNEL_ARGS(usp_order_args) a) {
-    wait_for_earlier_kernels();
+    pdl_wait();
     if (thread_number() < a.held_rows) usp_order_row(&a, (int)thread_number());
 }
 

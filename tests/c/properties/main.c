@@ -11,12 +11,12 @@
 
 #include "harness.h"
 
-__attribute__((weak)) void emulator_configure(int processors, int capability, uint64_t seed);
+__attribute__((weak)) void emulator_configure(int sms, int capability, uint64_t seed);
 
 bool on_gpu;
 
 static struct {
-    int processors, capability;
+    int sms, capability;
     uint64_t seed;
 } emulated;
 
@@ -38,7 +38,7 @@ tfan_device draw_device(void) {
 
 static size_t run_valid(api_call call, const tfan_device *device, uint8_t fill) {
     /* The same schedule each time, since atomic additions round by their order. */
-    if (on_gpu) emulator_configure(emulated.processors, emulated.capability, emulated.seed);
+    if (on_gpu) emulator_configure(emulated.sms, emulated.capability, emulated.seed);
     size_t bytes = 0;
     tfan_status status = call.query ? call.query(call.params, device, &bytes) : (tfan_status){0};
     expect(status.code == TFAN_OK, "a valid query succeeds", status.why);
@@ -150,7 +150,7 @@ int main(int count, char **arguments) {
         printf("%s %s %ld 1\n", arguments[1], arguments[2], seed);
         (void)fflush(stdout);
         seed_draws(seed);
-        emulated.processors = (int)between(1, 8);
+        emulated.sms = (int)between(1, 8);
         emulated.capability = ONE_OF(int, 90, 90, 90, 80, 86);
         emulated.seed = seed;
         draw_cpu_path();

@@ -12,7 +12,7 @@ struct Operands {
     four_floats a, b, d;
 };
 
-__attribute__((no_sanitize("address"))) void multiply(Warp &wave, LaneSet) {
+__attribute__((no_sanitize("address"))) void multiply(Warp &warp, LaneSet) {
     using Column = float __attribute__((vector_size(64)));
     union {
         Column whole;
@@ -21,11 +21,11 @@ __attribute__((no_sanitize("address"))) void multiply(Warp &wave, LaneSet) {
     Column a[16];
     for (int lane = 0; lane < LANES; lane++)
         for (int e = 0; e < 4; e++)
-            a[4 * (lane / 16) + e][lane % 16] = ((Operands *)wave.threads[lane].operands)->a[e];
+            a[4 * (lane / 16) + e][lane % 16] = ((Operands *)warp.threads[lane].operands)->a[e];
     for (int column = 0; column < 16; column++) {
         Operands *holders[4];
         for (int quarter = 0; quarter < 4; quarter++) {
-            holders[quarter] = (Operands *)wave.threads[16 * quarter + column].operands;
+            holders[quarter] = (Operands *)warp.threads[16 * quarter + column].operands;
             d.quarters[quarter] = holders[quarter]->d;
         }
         for (int k = 0; k < 16; k++) d.whole += a[k] * holders[k / 4]->b[k % 4];

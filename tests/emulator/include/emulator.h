@@ -33,7 +33,7 @@ using Half = _Float16;
 
 /* Lets other warps and the copy engine run. */
 void yield();
-void wait_for_earlier_kernels();
+void pdl_wait();
 /* Faults if the kernel ahead might still be running. */
 void note_global_access();
 /* Ends the launch with an error, and prints where this thread is. */
@@ -98,7 +98,7 @@ struct ProductForm {
     tfan_dtype dtype;
     int width;
     uint32_t a, b;
-    bool a_in_registers, turned, add;
+    bool a_in_registers, transposed, add;
     bool e4m3; /* in place of `dtype` */
 };
 

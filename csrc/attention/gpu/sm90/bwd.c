@@ -174,8 +174,8 @@ static const attn_variant *find_variant(const tfan_attn_params *p, variant_kind 
 static bool suits_twins(const tfan_attn_bwd_params *bwd, const gpu_facts *facts) {
     const tfan_attn_params *p = &bwd->fwd;
     return !has_options(p) && !p->deterministic && bwd->dq.data && bwd->dk.data && bwd->dv.data &&
-           facts->max_cluster > 1 && facts->processors > 1 && attn_tensor_batch(p) > 0 &&
-           p->heads > 0 && p->seq_q > 0;
+           facts->max_cluster > 1 && facts->sms > 1 && attn_tensor_batch(p) > 0 && p->heads > 0 &&
+           p->seq_q > 0;
 }
 
 tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *bwd, const tfan_device *device,
@@ -185,7 +185,7 @@ tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *bwd, const tfan_device *de
     REQUIRE(variant->kernel, TFAN_UNSUPPORTED,
             "no sm_90 attention kernel takes this dtype and head dim");
     if (variant->dim == 256 && suits_twins(bwd, facts)) variant = find_variant(p, KIND_TWINS);
-    const int takers = facts->processors / blocks_for_a_unit(variant);
+    const int takers = facts->sms / blocks_for_a_unit(variant);
     bwd_plan plan;
     TRY(plan_backward(bwd, variant, takers, &plan));
     tile_schedule schedule = plan_order(p, takers, &plan);

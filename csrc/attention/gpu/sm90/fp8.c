@@ -51,7 +51,7 @@ attn_fp8_args plan_fp8_tiles(const tfan_attn_params *p, const tfan_attn_tensor *
 
 tfan_status run_fp8_quantizer(const attn_fp8_args *args, const attn_variant *variant,
                               const tfan_device *device) {
-    gpu_launch launch = {.args = args, .starts_early = true};
+    gpu_launch launch = {.args = args, .pdl = true};
     for (int i = 0; i < args->count; i++) launch.blocks += args->operands[i].tiles.zeros + 1;
     for (const attn_fp8_variant *v = attn_fp8_sm90_quantizers; !launch.kernel; v++)
         if (v->dtype == variant->dtype && v->dim >= variant->dim)

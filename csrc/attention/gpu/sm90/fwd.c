@@ -153,7 +153,7 @@ bool attn_fwd_sm90_takes_fp8(const tfan_attn_params *p) { return !has_options(p)
 
 tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
                           const gpu_facts *facts, scratch memory) {
-    const int blocks = facts->processors;
+    const int blocks = facts->sms;
     attn_partials partials;
     const attn_variant *variant = plan_partials(p, blocks, &partials);
     REQUIRE(variant, TFAN_UNSUPPORTED, "no sm_90 attention kernel takes this dtype and head dim");

@@ -58,6 +58,6 @@ tfan_status run_persistent(const attn_variant *variant, const void *args,
                                .cluster = blocks_for_a_unit(variant),
                                .threads = variant->threads,
                                .shared_bytes = variant->shared_bytes,
-                               .starts_early = true};
+                               .pdl = true};
     return gpu_run(&launch, device);
 }

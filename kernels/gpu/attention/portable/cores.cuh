@@ -2,7 +2,7 @@
  *
  * An operand is SQUARE_PAIRS words in each lane, and stands for x[outer][depth]. A product adds
  * left . transpose(right) to a square of a strip (layout.cuh). In shared memory an operand lies by
- * rows, `pitch` elements apart, which are its outer index, or its depth when TURNED. */
+ * rows, `pitch` elements apart, which are its outer index, or its depth when TRANSPOSED. */
 #pragma once
 
 #include "gpu/attention/layout.cuh"
@@ -12,9 +12,9 @@ typedef enum { LEFT, RIGHT } operand_side;
 #ifdef __HIPCC__
 
 /* On either side, lane l holds outer l % 16 at the four depths from 4 * (l / 16) on. */
-template <operand_side, bool TURNED>
+template <operand_side, bool TRANSPOSED>
 DEVICE_FN void load_operand(uint32_t *pairs, const uint16_t *corner, int pitch) {
-    if constexpr (TURNED) {
+    if constexpr (TRANSPOSED) {
         const uint16_t *first = corner + thread_column() * pitch + thread_row();
 #pragma unroll
         for (int i = 0; i < 2; i++, first += 2 * pitch)
@@ -75,13 +75,13 @@ DEVICE_FN void add_atomically(float *to, const float *values) { atomicAdd(to, *v
 #include "gpu/ptx/mma.cuh"
 
 /* A left operand's 8 x 8 matrices go along its outer index first, a right one's along its depth. */
-template <operand_side SIDE, bool TURNED>
+template <operand_side SIDE, bool TRANSPOSED>
 DEVICE_FN void load_operand(uint32_t *pairs, const uint16_t *corner, int pitch) {
     const int lane = lane_index(), sooner = lane / 8 % 2 * 8, later = lane / 16 * 8;
-    const bool rows_go_first = (SIDE == LEFT) != TURNED;
+    const bool rows_go_first = (SIDE == LEFT) != TRANSPOSED;
     const int row = lane % 8 + (rows_go_first ? sooner : later);
-    load_matrices<TURNED>(pairs,
-                          shared_address(corner + row * pitch + (rows_go_first ? later : sooner)));
+    load_matrices<TRANSPOSED>(
+        pairs, shared_address(corner + row * pitch + (rows_go_first ? later : sooner)));
 }
 
 template <tfan_dtype T>

@@ -13,7 +13,7 @@ static __global__ void __launch_bounds__(FINISH_THREADS)
     const int row = (int)(block % tile_blocks / a.panels * ROWS),
               column = (int)(block % a.panels * PANEL);
     const int flat_head = tile / a.tiles, batch = flat_head / a.heads;
-    wait_for_earlier_kernels();
+    pdl_wait();
     const attn_span rows = span_from_scratch_tile(&a.side, a.tile_rows, batch, tile % a.tiles);
     if (row >= rows.room) return;
 

@@ -101,48 +101,48 @@ template <typename Patch> DEVICE_FN int first_column(const Patch &) {
     return warp_index() / Patch::WARPS_DOWN * Patch::COLUMNS;
 }
 
-template <operand_side SIDE, bool TURNED, typename Tile>
+template <operand_side SIDE, bool TRANSPOSED, typename Tile>
 DEVICE_FN void load_square(uint32_t *pairs, const Tile *tile, int outer, int depth) {
-    load_operand<SIDE, TURNED>(pairs, TURNED ? &tile->at[depth][outer] : &tile->at[outer][depth],
-                               Tile::PITCH);
+    load_operand<SIDE, TRANSPOSED>(
+        pairs, TRANSPOSED ? &tile->at[depth][outer] : &tile->at[outer][depth], Tile::PITCH);
 }
 
 /* One step of 16 along the depth, whose left operands the caller has. */
-template <tfan_dtype T, bool TURNED, typename Patch, typename Tile>
+template <tfan_dtype T, bool TRANSPOSED, typename Patch, typename Tile>
 DEVICE_FN void add_step(Patch &sums, const uint32_t (&left)[Patch::STRIPS][SQUARE_PAIRS],
                         const Tile *right, int depth) {
 #pragma unroll
     for (int square = 0; square < Patch::SQUARES; square++) {
         uint32_t pairs[SQUARE_PAIRS];
-        load_square<RIGHT, TURNED>(pairs, right, first_column(sums) + 16 * square, depth);
+        load_square<RIGHT, TRANSPOSED>(pairs, right, first_column(sums) + 16 * square, depth);
 #pragma unroll
         for (int strip = 0; strip < Patch::STRIPS; strip++)
             multiply_add<T>(&sums.strips[strip][square * SQUARE_REGISTERS], left[strip], pairs);
     }
 }
 
-/* The warp's patch of left . transpose(right), where a TURNED tile counts as its transpose. Each
- * step along the depth calls beside(step, steps). */
-template <tfan_dtype T, bool LEFT_TURNED, bool RIGHT_TURNED, typename Patch, typename Left,
+/* The warp's patch of left . transpose(right), where a TRANSPOSED tile counts as its transpose.
+ * Each step along the depth calls beside(step, steps). */
+template <tfan_dtype T, bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED, typename Patch, typename Left,
           typename Right, typename Beside>
 DEVICE_FN void add_product(Patch &sums, const Left *left, const Right *right, Beside beside) {
-    constexpr int STEPS = (LEFT_TURNED ? Left::ROWS : Left::COLUMNS) / 16;
+    constexpr int STEPS = (LEFT_TRANSPOSED ? Left::ROWS : Left::COLUMNS) / 16;
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
         uint32_t pairs[Patch::STRIPS][SQUARE_PAIRS];
 #pragma unroll
         for (int strip = 0; strip < Patch::STRIPS; strip++)
-            load_square<LEFT, LEFT_TURNED>(pairs[strip], left, first_row(sums) + 16 * strip,
-                                           16 * step);
-        add_step<T, RIGHT_TURNED>(sums, pairs, right, 16 * step);
+            load_square<LEFT, LEFT_TRANSPOSED>(pairs[strip], left, first_row(sums) + 16 * strip,
+                                               16 * step);
+        add_step<T, RIGHT_TRANSPOSED>(sums, pairs, right, 16 * step);
         beside(step, STEPS);
     }
 }
 
-template <tfan_dtype T, bool LEFT_TURNED, bool RIGHT_TURNED, typename Patch, typename Left,
+template <tfan_dtype T, bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED, typename Patch, typename Left,
           typename Right>
 DEVICE_FN void add_product(Patch &sums, const Left *left, const Right *right) {
-    add_product<T, LEFT_TURNED, RIGHT_TURNED>(sums, left, right, [](int, int) {});
+    add_product<T, LEFT_TRANSPOSED, RIGHT_TRANSPOSED>(sums, left, right, [](int, int) {});
 }
 
 /* Rounds the patch, times `factor`, into its place in a tile. */

@@ -113,8 +113,8 @@ static __global__ void __launch_bounds__(DIM) attn_fp8_quantize(KERNEL_ARGS(attn
     while (tile > a.operands[index].tiles.zeros) tile -= a.operands[index++].tiles.zeros + 1;
     const fp8_operand *operand = &a.operands[index];
     const fp8_tiles *tiles = &operand->tiles;
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
+    pdl_wait();
+    pdl_launch_dependents();
 
     attn_span rows = {0, 0, 0};
     int batch = 0, head = 0;

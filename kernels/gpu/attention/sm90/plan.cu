@@ -10,8 +10,8 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_list(KERNEL_ARGS(att
     const batch_side *side = a.of_keys ? &a.batch.keys : &a.batch.queries;
     const int thread = (int)threadIdx.x, slots = a.schedule.tiles;
     next_slot[thread] = 0;
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
+    pdl_wait();
+    pdl_launch_dependents();
     if (thread == 0) *a.schedule.units_taken = 0;
     if (!a.schedule.slots) return;
     for (int slot = thread; slot < slots; slot += PASS_THREADS)

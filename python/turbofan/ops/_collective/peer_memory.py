@@ -62,8 +62,8 @@ def enable_peer_memory(group: Group, max_bytes: int, *, timeout: float = 600.0) 
     from torch._C._distributed_c10d import _SymmetricMemory
 
     device = torch.device("cuda", torch.cuda.current_device())
-    own_processors = torch.cuda.get_device_properties(device).multi_processor_count
-    limits, processors = _from_all_ranks([max_bytes, own_processors], found, device)
+    own_sms = torch.cuda.get_device_properties(device).multi_processor_count
+    limits, sms = _from_all_ranks([max_bytes, own_sms], found, device)
     if len(set(limits)) > 1:
         raise ValueError(f"max_bytes is {limits}, by rank; it must be the same on all")
 
@@ -73,5 +73,5 @@ def enable_peer_memory(group: Group, max_bytes: int, *, timeout: float = 600.0) 
     buffers = [mapping.get_buffer(rank, (size,), torch.uint8) for rank in range(found.size())]
     buffers[found.rank()] = own
     _from_all_ranks([0], found, device)  # no rank may write to a buffer that is yet to be zeroed
-    _attach(buffers, found.group_name, max_bytes, min(processors), timeout)
+    _attach(buffers, found.group_name, max_bytes, min(sms), timeout)
     return PeerMemory(own)

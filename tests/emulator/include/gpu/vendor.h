@@ -52,6 +52,6 @@ DEVICE_FN void forget_origin(uint32_t *) {}
 DEVICE_FN void prefetch_to_l2(const void *) {}
 DEVICE_FN void prefetch_span_to_l2(const void *, uint32_t) {}
 DEVICE_FN void *settled(void *address) { return address; }
-DEVICE_FN void wait_for_earlier_kernels() { emulator::wait_for_earlier_kernels(); }
-DEVICE_FN void let_later_kernels_start() {}
+DEVICE_FN void pdl_wait() { emulator::pdl_wait(); }
+DEVICE_FN void pdl_launch_dependents() {}
 DEVICE_FN uint8_t *block_shared_memory() { return emulator::dynamic_shared_memory(); }

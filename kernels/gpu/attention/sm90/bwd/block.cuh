@@ -91,7 +91,7 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
     static_assert(sizeof *s <= 227 * 1024, "the tiles exceed shared memory");
     if (threadIdx.x == 0) init_shared(s);
     KIND == KIND_TWINS ? meet_twin() : __syncthreads();
-    wait_for_earlier_kernels();
+    pdl_wait();
 
     const int warp = uniform((int)threadIdx.x / LANES);
     if (warp < 4) {

@@ -16,7 +16,7 @@ static __global__ void __launch_bounds__(PASS_THREADS)
     const int row = (int)(place / a.panels * FRAGMENT_ROWS),
               column = (int)(place % a.panels * PANEL);
     const int flat_head = tile / a.tiles, batch = flat_head / a.heads;
-    wait_for_earlier_kernels();
+    pdl_wait();
     if (fragment >= a.fragment_count) return;
     const attn_span rows = span_from_scratch_tile(&a.side, a.tile_rows, batch, tile % a.tiles);
     if (row >= rows.room) return;

@@ -71,7 +71,7 @@ template <tfan_dtype T, FWD_TEMPLATE> DEVICE_FN void run_block(const attn_fwd_ar
         mbarrier_init_fence();
     }
     __syncthreads();
-    wait_for_earlier_kernels();
+    pdl_wait();
 
     const int warp = uniform((int)threadIdx.x / LANES);
     if (warp < 4) {

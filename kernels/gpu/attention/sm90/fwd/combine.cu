@@ -12,7 +12,7 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_fwd_combine(
     const int64_t row = (int64_t)blockIdx.x * PASS_WARPS + threadIdx.x / LANES;
     const int flat_head = (int)(row / a.queries.rows), query = (int)(row % a.queries.rows);
     const int batch = flat_head / a.heads, head = flat_head % a.heads, column = 8 * lane_index();
-    wait_for_earlier_kernels();
+    pdl_wait();
     if (row >= rows || column >= a.dim_v) return;
 
     const bool is_real = query < side_span(&a.queries, batch).length;

@@ -26,7 +26,7 @@ inline float __builtin_amdgcn_exp2f(float x) { return flushed_exp2(x); }
 inline float __builtin_amdgcn_logf(float x) { return log2f(flushed(x)); }
 inline float __builtin_amdgcn_rcpf(float x) { return flushed(1 / flushed(x)); }
 
-/* ---- Waves. The emulator wants all 64 lanes at each of these, which is stricter than a GPU. ----
+/* ---- Warps. The emulator wants all 64 lanes at each of these, which is stricter than a GPU. ----
  */
 
 inline int __any(int flag) { return emulator::ballot(emulator::ALL_LANES, flag) != 0; }
@@ -49,7 +49,7 @@ inline void __hip_atomic_store(uint64_t *at, uint64_t value, int order, int) {
     __atomic_store_n(at, value, order);
 }
 
-/* It is polled, so it lets other waves and other ranks run. */
+/* It is polled, so it lets other warps and other ranks run. */
 inline uint64_t __hip_atomic_load(const uint64_t *at, int order, int) {
     emulator::yield();
     sched_yield();

@@ -135,14 +135,14 @@ DEVICE_FN uint32_t interleave_signs(uint32_t a, uint32_t b) {
 
 /* ---- Warpgroup products ---- */
 
-template <tfan_dtype T, int N, int TURNED>
+template <tfan_dtype T, int N, int TRANSPOSED>
 DEVICE_FN void wgmma_shared(float *d, uint32_t a, uint32_t b, bool add) {
-    emulator::wgmma({T, N, a, b, false, TURNED != 0, add}, d, nullptr);
+    emulator::wgmma({T, N, a, b, false, TRANSPOSED != 0, add}, d, nullptr);
 }
 
-template <tfan_dtype T, int N, int TURNED>
+template <tfan_dtype T, int N, int TRANSPOSED>
 DEVICE_FN void wgmma_registers(float *d, const uint32_t *a, uint32_t b, bool add) {
-    emulator::wgmma({T, N, 0, b, true, TURNED != 0, add}, d, a);
+    emulator::wgmma({T, N, 0, b, true, TRANSPOSED != 0, add}, d, a);
 }
 
 template <int N> DEVICE_FN void wgmma_shared_fp8(float *d, uint32_t a, uint32_t b, bool add) {
