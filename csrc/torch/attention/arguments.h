@@ -9,23 +9,6 @@ namespace turbofan {
 
 constexpr int64_t MAX_HEAD_DIM = 256;
 
-inline bool holds(const c10::SymBool &condition) {
-    return condition.expect_true(__FILE__, __LINE__);
-}
-
-inline void check_dimensions(const char *name, const Tensor &t, int64_t rank,
-                             const char *dimensions) {
-    TORCH_CHECK_VALUE(t.dim() == rank, name, " has shape ", t.sym_sizes(), "; it must have ", rank,
-                      " dimensions: ", dimensions);
-}
-
-inline void check_dtype(const char *name, const Tensor &t, at::ScalarType type, const Tensor &q,
-                        const char *advice = "") {
-    check_on_device(name, t, "q", q);
-    TORCH_CHECK_TYPE(t.scalar_type() == type, name, " is ", dtype_name(t.scalar_type()),
-                     "; it must be ", dtype_name(type), advice);
-}
-
 inline void check_qkv_shapes(const Operands &x) {
     const Tensor &q = x.q, &k = x.keys(), &v = x.values();
     if (!x.k) {
@@ -80,8 +63,8 @@ inline void check_qkv(const Operands &x) {
 inline void check_sequences(const Operands &x) {
     if (x.offsets_q && x.offsets_k) {
         const Tensor &offsets = *x.offsets_q;
-        check_dtype("cu_seqlens_q", offsets, at::kInt, x.q);
-        check_dtype("cu_seqlens_k", *x.offsets_k, at::kInt, x.q);
+        check_dtype("cu_seqlens_q", offsets, at::kInt, "q", x.q);
+        check_dtype("cu_seqlens_k", *x.offsets_k, at::kInt, "q", x.q);
         TORCH_CHECK_VALUE(offsets.dim() == 1 && holds(offsets.sym_size(0).sym_ge(1)),
                           "cu_seqlens_q has shape ", offsets.sym_sizes(),
                           "; it must be [sequences + 1]");
@@ -90,7 +73,7 @@ inline void check_sequences(const Operands &x) {
     for (const auto &[name, t] :
          {std::pair{"seqlens_q", &x.lengths_q}, {"seqlens_k", &x.lengths_k}})
         if (t->has_value()) {
-            check_dtype(name, **t, at::kInt, x.q);
+            check_dtype(name, **t, at::kInt, "q", x.q);
             check_shape(name, **t, {x.sequences()}, "one length for each sequence");
         }
 }
@@ -117,7 +100,7 @@ inline void check_operands(const Operands &x) {
         check_score_matrix("bias", *x.bias, x);
     }
     if (x.mask) {
-        check_dtype("mask", *x.mask, at::kBool, q,
+        check_dtype("mask", *x.mask, at::kBool, "q", q,
                     ", True where a key is seen. Pass an additive mask as bias");
         check_score_matrix("mask", *x.mask, x);
     }
@@ -128,14 +111,14 @@ inline void check_operands(const Operands &x) {
         check_shape("sink", *x.sink, {heads}, "one logit for each head of q");
     }
     if (x.slopes) {
-        check_dtype("alibi_slopes", *x.slopes, at::kFloat, q);
+        check_dtype("alibi_slopes", *x.slopes, at::kFloat, "q", q);
         check_shape("alibi_slopes", *x.slopes,
                     x.slopes->dim() < 2 ? c10::SymDimVector{heads}
                                         : c10::SymDimVector{x.sequences(), heads},
                     "as [heads] or [batch, heads]");
     }
     if (x.seed) {
-        check_dtype("dropout_seed", *x.seed, at::kLong, q);
+        check_dtype("dropout_seed", *x.seed, at::kLong, "q", q);
         check_shape("dropout_seed", *x.seed, {x.sequences(), heads}, "as [batch, heads]");
     }
 }

@@ -85,7 +85,7 @@ inline InputGradients attn_bwd_meta(const Operands &x, const Settings &s, const 
         check_shape(name, *t, out_shape, "as in the forward");
     }
     for (const auto &[name, t] : {std::pair{"lse", &lse}, {"dlse", dlse ? &*dlse : &lse}}) {
-        check_dtype(name, *t, at::kFloat, x.q);
+        check_dtype(name, *t, at::kFloat, "q", x.q);
         check_shape(name, *t, lse_shape(x), "as in the forward");
     }
     return {wanted[0] ? empty_in_order_of(x.q) : Tensor(),

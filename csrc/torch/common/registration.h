@@ -94,15 +94,7 @@ void implement_adapted(torch::Library &library, const char *name) {
     implement<adapted<Kernel>, adapted<Meta>>(library, name);
 }
 
-template <auto Kernel> void implement_autograd(torch::Library &library, const char *name) {
-    library.impl(name, torch::dispatch(c10::DispatchKey::Autograd, TORCH_FN(Kernel)));
-}
-
-// For backward operators: differentiating through one raises.
-inline void refuse_double_backward(torch::Library &library, const char *name) {
-    library.impl(name, torch::dispatch(c10::DispatchKey::Autograd,
-                                       torch::autograd::autogradNotImplementedFallback()));
-}
+// ---- Autograd
 
 // Forward-mode gradients count too, so that autograd gets to refuse them.
 inline bool needs_gradient(const Tensor &t) {
@@ -112,12 +104,87 @@ inline bool needs_gradient(const Tensor &t) {
 
 inline bool needs_gradient(const OptionalTensor &t) { return t && needs_gradient(*t); }
 
-template <typename... Tensors> bool any_needs_gradient(const Tensors &...tensors) {
-    return (needs_gradient(tensors) || ...);
+// Arguments that are not tensors need none.
+template <typename... Arguments> bool any_needs_gradient(const Arguments &...arguments) {
+    const auto needs = [](const auto &argument) {
+        if constexpr (requires { needs_gradient(argument); })
+            return needs_gradient(argument);
+        else
+            return false;
+    };
+    return (needs(arguments) || ...);
+}
+
+template <auto Record> struct RecordOrRedispatch;
+
+template <typename Result, typename... Arguments, Result (*Record)(Arguments...)>
+struct RecordOrRedispatch<Record> {
+    static inline const char *name;
+
+    static Result kernel(Arguments... arguments) {
+        if (any_needs_gradient(arguments...)) return Record(std::forward<Arguments>(arguments)...);
+        static const auto &op = dispatched<Record>(c10::str("turbofan::", name).c_str());
+        const at::AutoDispatchBelowADInplaceOrView below_autograd;
+        return op.call(std::forward<Arguments>(arguments)...);
+    }
+};
+
+// `Record` applies the operator's autograd Function. A call in which no tensor needs a gradient
+// skips it, and goes straight below autograd.
+template <auto Record> void implement_autograd(torch::Library &library, const char *name) {
+    RecordOrRedispatch<Record>::name = name;
+    library.impl(name, c10::DispatchKey::Autograd, TORCH_FN(RecordOrRedispatch<Record>::kernel));
+}
+
+// For each of a Function's first inputs, whether it was `given` and needs a gradient. Autograd
+// numbers only the tensors that were given.
+template <size_t N>
+std::array<bool, N> needs_input_grads(const AutogradContext *ctx, const bool (&given)[N]) {
+    std::array<bool, N> needs{};
+    for (size_t i = 0, edge = 0; i < N; i++) needs[i] = given[i] && ctx->needs_input_grad(edge++);
+    return needs;
 }
 
 inline OptionalTensor if_defined(const Tensor &t) {
     return t.defined() ? OptionalTensor(t) : std::nullopt;
+}
+
+// For backward operators: differentiating through one raises.
+inline void refuse_double_backward(torch::Library &library, const char *name) {
+    library.impl(name, torch::dispatch(c10::DispatchKey::Autograd,
+                                       torch::autograd::autogradNotImplementedFallback()));
+}
+
+struct Undifferentiable : torch::autograd::Function<Undifferentiable> {
+    static Tensor forward(AutogradContext *ctx, const char *name, const Tensor &gradient,
+                          at::TensorList) {
+        ctx->saved_data["name"] = name;
+        return gradient.tensor_data();
+    }
+
+    static variable_list backward(AutogradContext *ctx, const variable_list &) {
+        TORCH_CHECK(false, "derivative for ", ctx->saved_data["name"].toStringRef(),
+                    " is not implemented");
+    }
+};
+
+// refuse_double_backward() is enough for a backward operator that takes its forward's own inputs
+// or results. One that takes copies, quantised or from other ranks, has no path to those inputs,
+// so autograd.grad() would never visit it, and would leave its second derivative out.
+//
+// Such a backward ends with this. Under create_graph=True, each of `results` then depends on the
+// `incoming` gradients and, through the running node, on all inputs of the forward.
+inline void refuse_second_order(const char *name, variable_list &results,
+                                const variable_list &incoming) {
+    if (!at::GradMode::is_enabled()) return;
+    const auto node = torch::autograd::get_current_node();
+    TORCH_CHECK(node, name, " does not support create_graph=True under compiled autograd");
+    variable_list sources{at::empty({0}, incoming[0].options())};
+    torch::autograd::impl::set_gradient_edge(sources[0], {node, 0});
+    sources.insert(sources.end(), incoming.begin(), incoming.end());
+    for (Tensor &result : results)
+        if (result.defined())
+            result = Undifferentiable::apply(name, result, at::TensorList(sources));
 }
 
 } // namespace turbofan

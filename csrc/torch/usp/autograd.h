@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention/autograd.h"
-#include "common/second_order.h"
 #include "run.h"
 
 namespace turbofan {

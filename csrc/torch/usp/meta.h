@@ -123,7 +123,7 @@ usp_bwd_meta(const Operands &x, const Settings &s, const Grid &g, const Tensor &
     if (dlse) {
         c10::SymDimVector shape(out_shape.begin(), out_shape.end() - 1);
         std::swap(shape.end()[-1], shape.end()[-2]);
-        check_dtype("dlse", *dlse, at::kFloat, x.q);
+        check_dtype("dlse", *dlse, at::kFloat, "q", x.q);
         check_shape("dlse", *dlse, shape, "as in the forward");
     }
     const auto gradient = [&](int index, const Tensor &held, const c10::SymInt &shard_heads) {

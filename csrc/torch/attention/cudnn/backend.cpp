@@ -18,8 +18,7 @@ constexpr double NO_WEIGHT = -std::numeric_limits<double>::infinity();
 int64_t cudnn_version() {
     if (stand_in_gpu) return stand_in_gpu->cudnn_version;
     static const bool is_loaded = at::native::getCudnnHandle != nullptr &&
-                                  cudnnGetVersion != nullptr && cudaStreamIsCapturing != nullptr &&
-                                  cudaDeviceGetAttribute != nullptr;
+                                  cudnnGetVersion != nullptr && cudaStreamIsCapturing != nullptr;
     static const auto version = is_loaded ? static_cast<int64_t>(cudnnGetVersion()) : 0;
     return version;
 }
