@@ -1,6 +1,7 @@
 /* Stored elements: their rows, their values as floats, and dot products of packed ones. */
 #pragma once
 
+#include "gpu/ptx/convert.cuh"
 #include "gpu/vendor.h"
 #include "shared/attention.h"
 

@@ -12,6 +12,7 @@
 
 #include <math.h>
 
+#include "gpu/ptx/convert.cuh"
 #include "gpu/vendor.h"
 #include "shared/attention.h"
 

@@ -1,4 +1,5 @@
 /* Marks which tiles of a mask show some key, and which hide some. */
+#include "gpu/ptx/memory.cuh"
 #include "marks.cuh"
 #include "passes.h"
 

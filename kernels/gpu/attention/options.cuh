@@ -2,6 +2,7 @@
  * keys as its rows. */
 #pragma once
 
+#include "gpu/ptx/math.cuh"
 #include "layout.cuh"
 #include "shared/softmax.h"
 #include "variants.h"

@@ -1,5 +1,7 @@
 /* The statistics that a main backward kernel reads, and the sink's gradient; see passes.h. */
 #include "elements.cuh"
+#include "gpu/ptx/math.cuh"
+#include "gpu/ptx/memory.cuh"
 #include "layout.cuh"
 #include "passes.h"
 

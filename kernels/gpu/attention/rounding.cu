@@ -3,6 +3,7 @@
  * A block of threads holds one block of rows in registers, so memory is read once and written once.
  * DIM / 8 neighbouring threads share a row, with eight elements each. */
 #include "elements.cuh"
+#include "gpu/ptx/memory.cuh"
 #include "rounding.h"
 
 /* The largest magnitude so far, as stored bits. */

@@ -3,6 +3,7 @@
 
 #include <float.h>
 
+#include "gpu/ptx/math.cuh"
 #include "layout.cuh"
 
 /* A row's weights so far are 2^(score * scale_log2 - shift), and `sum` is this thread's share of

@@ -5,6 +5,7 @@
 #include "exchange.cuh"
 #include "gpu/common/packet.cuh"
 #include "gpu/ptx/convert.cuh"
+#include "gpu/ptx/math.cuh"
 
 enum { SCALED_COLUMNS = 128 };
 
@@ -107,7 +108,7 @@ DEVICE_FN packet<T, PEER_PACKET> normalised(const packet_values &s, float rstd,
 }
 
 DEVICE_FN uint32_t encode_e4m3(tfan_format format, const float *four) {
-    if (format == TFAN_E4M3) return encode_four<TFAN_E4M3>(four[0], four[1], four[2], four[3]);
+    if (format == TFAN_E4M3) return pack_fp8x4<TFAN_E4M3>(four[0], four[1], four[2], four[3]);
     uint32_t codes = 0;
     UNROLL for (int i = 0; i < 4; i++)
         codes |= (uint32_t)fp8_encode(TFAN_E4M3_FNUZ, four[i]) << 8 * i;

@@ -13,6 +13,7 @@
  *     receiver's blocks, and each of those had read its part of n - 2 before it raised its flag. */
 #pragma once
 
+#include "gpu/ptx/memory.cuh"
 #include "gpu/ptx/system_scope.cuh"
 #include "kernels.h"
 

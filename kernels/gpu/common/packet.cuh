@@ -2,6 +2,9 @@
  * allows. */
 #pragma once
 
+#include "gpu/ptx/compiler.cuh"
+#include "gpu/ptx/convert.cuh"
+#include "gpu/ptx/memory.cuh"
 #include "gpu/vendor.h"
 
 #define UNROLL _Pragma("unroll")
@@ -48,7 +51,7 @@ DEVICE_FN void store_packet(void *row, int column, bool wanted, packet<T, N> sto
  * in twice the registers. */
 template <tfan_dtype T, int N> DEVICE_FN packet<T, N> opaque(packet<T, N> stored) {
     UNROLL for (uint32_t &word : stored.words)
-        forget_origin(&word);
+        make_opaque(&word);
     return stored;
 }
 
@@ -74,7 +77,7 @@ DEVICE_FN void unpack_again(float (&values)[N], packet<T, N> stored) {
 template <int N> DEVICE_FN void pin(float (&values)[N]) {
     UNROLL for (float &value : values) {
         uint32_t bits = __float_as_uint(value);
-        forget_origin(&bits);
+        make_opaque(&bits);
         value = __uint_as_float(bits);
     }
 }

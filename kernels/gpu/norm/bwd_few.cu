@@ -11,7 +11,7 @@ enum { UNWANTED = 0xFF };
 /* A result's dtype, or UNWANTED. It is read here, since each read at a kernel's end stalls it. */
 DEVICE_FN uint32_t early_dtype(tfan_vector result) {
     uint32_t dtype = result.data ? (uint32_t)result.dtype : (uint32_t)UNWANTED;
-    forget_origin(&dtype);
+    make_opaque(&dtype);
     return dtype;
 }
 
@@ -29,8 +29,8 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
     const void *dsum_start = LATE_DSUM ? s_start : share_start<R>(&p->dsum, share);
     const void *weight_start = vector_start(p->norm.weight, share);
     void *dx_start = share_start<T>(&p->dx, share);
-    void *dweight_start = settled(vector_start(p->dweight, share));
-    void *dbias_start = CENTRE ? settled(vector_start(p->dbias, share)) : dweight_start;
+    void *dweight_start = opaque_address(vector_start(p->dweight, share));
+    void *dbias_start = CENTRE ? opaque_address(vector_start(p->dbias, share)) : dweight_start;
     const uint32_t dweight_dtype = early_dtype(p->dweight);
     const uint32_t dbias_dtype = CENTRE ? early_dtype(p->dbias) : (uint32_t)UNWANTED;
     saved_stats *stats = a.stats[job];

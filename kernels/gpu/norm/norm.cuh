@@ -5,6 +5,7 @@
  * moments are taken again, so rows far from zero keep their small differences. */
 #pragma once
 
+#include "gpu/ptx/math.cuh"
 #include "gpu/rows/resident.cuh"
 
 typedef struct {

@@ -21,8 +21,26 @@ DEVICE_FN void mbarrier_arrive(mbarrier *barrier) {
                  : "memory");
 }
 
+/* One lane arrives for its warp. compute-sanitizer's racecheck does not see that this orders the
+ * other lanes' accesses too, so it needs a build in which they all arrive. */
+#ifdef TFAN_EVERY_LANE_ARRIVES
+enum { WARP_ARRIVALS = LANES };
+#else
+enum { WARP_ARRIVALS = 1 };
+#endif
+
+/* Predicated, since after a branch the compiler may take the warp for divergent and move its loop
+ * state out of uniform registers. */
+DEVICE_FN void mbarrier_arrive_warp(mbarrier *barrier) {
+    if (WARP_ARRIVALS > 1) return mbarrier_arrive(barrier);
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, ~0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            shared_address(barrier))
+        : "memory");
+}
+
 /* Arrives, and holds the phase open until asynchronous copies have delivered `bytes`. */
-DEVICE_FN void mbarrier_arrive_expecting(mbarrier *barrier, int bytes) {
+DEVICE_FN void mbarrier_arrive_expect_tx(mbarrier *barrier, int bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
         "r"(bytes)

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "gpu/common/packet.cuh"
-#include "gpu/ptx/convert.cuh"
+#include "gpu/ptx/packed.cuh"
 
 #define EACH_NIBBLE(value) (0x11111111u * (value))
 #define LOW_NIBBLES 0x0F0F0F0Fu
@@ -36,7 +36,14 @@ DEVICE_FN uint32_t encode_e2m1(const float *values, float factor) {
     return saturated_codes(sizes - EACH_NIBBLE(f32_bits(rounder)), signs);
 }
 
-/* The same for four pairs of bf16, two values to an instruction. */
+/* |x| * factor + addend for a pair of bf16. `factor` is a power of two, and both it and `addend`
+ * are exact in bf16. */
+DEVICE_FN uint32_t scale_sizes_and_add(uint32_t x, float factor, float addend) {
+    const uint32_t factors = __byte_perm(f32_bits(factor), 0, 0x3232);
+    return abs_fma_bf16x2(x, factors, (f32_bits(addend) >> 16) * 0x10001u);
+}
+
+/* encode_e2m1() for four pairs of bf16, two values to an instruction. */
 DEVICE_FN uint32_t encode_e2m1_from_bf16(const uint32_t *pairs, float factor) {
     const float rounder = 32; /* its last bit is worth 1/4 */
     uint32_t codes[4];

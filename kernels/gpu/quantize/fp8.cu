@@ -11,8 +11,8 @@ DEVICE_FN uint32_t byte_mask(uint32_t flags) { return (flags >> 7 & EACH_BYTE(1)
 /* An FNUZ code is twice the value in the format F that has the same fields. From 2 on, where twice
  * could overflow F, it is found as the value's own code with one added to the exponent. */
 template <tfan_format F> DEVICE_FN uint32_t encode_four_fnuz(float a, float b, float c, float d) {
-    const uint32_t once = encode_four<F>(a, b, c, d),
-                   twice = encode_four<F>(2 * a, 2 * b, 2 * c, 2 * d);
+    const uint32_t once = pack_fp8x4<F>(a, b, c, d),
+                   twice = pack_fp8x4<F>(2 * a, 2 * b, 2 * c, 2 * d);
     const uint32_t raised = (once & EACH_BYTE(0x7F)) + EACH_BYTE(1 << fp8_mantissa_bits(F));
     const uint32_t is_large = byte_mask(once << 1), is_nan = byte_mask(raised);
     const uint32_t size = select_bits(is_large, raised, twice) & EACH_BYTE(0x7F) & ~is_nan;
@@ -24,7 +24,7 @@ template <tfan_format F, bool FNUZ> DEVICE_FN run_codes encode_run(const float (
     run_codes codes;
     UNROLL for (int i = 0; i < RUN; i += 4)
         codes.words[i / 4] = FNUZ ? encode_four_fnuz<F>(q[i], q[i + 1], q[i + 2], q[i + 3])
-                                  : encode_four<F>(q[i], q[i + 1], q[i + 2], q[i + 3]);
+                                  : pack_fp8x4<F>(q[i], q[i + 1], q[i + 2], q[i + 3]);
     return codes;
 }
 

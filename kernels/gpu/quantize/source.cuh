@@ -5,7 +5,7 @@
 #pragma once
 
 #include "gpu/common/packet.cuh"
-#include "gpu/ptx/convert.cuh"
+#include "gpu/ptx/packed.cuh"
 #include "kernels.h"
 
 enum { BATCH = 8, QUANT_WARPS = QUANT_THREADS / LANES };

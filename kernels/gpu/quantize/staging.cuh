@@ -7,6 +7,9 @@
 #pragma once
 
 #include "source.cuh"
+#ifdef HAS_LDMATRIX
+#include "gpu/ptx/mma.cuh"
+#endif
 
 enum { PACKET_BYTES = 16 };
 
@@ -66,7 +69,7 @@ template <tfan_dtype T, int N> DEVICE_FN packet<T, N> read_column_run(uint32_t c
     return stored;
 }
 
-#ifdef HAS_MATRIX_LOADS
+#ifdef HAS_LDMATRIX
 /* The same for a warp that has eight 16-bit columns of four runs. A matrix is two rows from each
  * run. */
 template <tfan_dtype T, int N> DEVICE_FN packet<T, N> read_column_runs_as_warp(uint32_t col) {
@@ -74,7 +77,7 @@ template <tfan_dtype T, int N> DEVICE_FN packet<T, N> read_column_runs_as_warp(u
     const uint8_t *first = block_shared_memory() + staged_at<T, N>(row, col / PACKET<T>);
     packet<T, N> stored;
     UNROLL for (int i = 0; i < N; i += 8)
-        load_matrix_columns(stored.words + i / 2, first + i * ROW_BYTES<T>);
+        ldmatrix<true>(stored.words + i / 2, shared_address(first + i * ROW_BYTES<T>));
     return stored;
 }
 #endif
@@ -102,7 +105,7 @@ DEVICE_FN packet<T, N> read_run(const tfan_quantize_params &p, corner tile, int 
             p, {tile.row + (TRANSPOSED ? along : across), tile.col + (TRANSPOSED ? across : along)},
             TRANSPOSED);
     }
-#ifdef HAS_MATRIX_LOADS
+#ifdef HAS_LDMATRIX
     if (TRANSPOSED && T != TFAN_F32 && N == 32) return read_column_runs_as_warp<T, N>(line);
 #endif
     return TRANSPOSED ? read_column_run<T, N>(line, run) : read_row_run<T, N>(line, run);

@@ -48,11 +48,11 @@ DEVICE_FN int64_t share_offset(const tfan_rows *rows, row_share share) {
 }
 
 template <tfan_dtype T> DEVICE_FN void *share_start(const tfan_rows *rows, row_share share) {
-    return settled(element_at(rows->data, T, share_offset(rows, share)));
+    return opaque_address(element_at(rows->data, T, share_offset(rows, share)));
 }
 
 template <tfan_dtype T> DEVICE_FN void *share_start(const tfan_vector *vector, row_share share) {
-    return settled(element_at(vector->data, T, share.column));
+    return opaque_address(element_at(vector->data, T, share.column));
 }
 
 /* `start` is a share_start. */
@@ -100,6 +100,6 @@ DEVICE_FN void prefetch_ahead(const tfan_rows *rows, const tfan_row_shape *shape
     const row_share share = share_of_row<ELEMENTS>(team, shape, number);
     if (share.left <= 0) return;
     const uint32_t count = min(team->block_teams, (uint32_t)shape->rows - number);
-    prefetch_span_to_l2(share_start<T>(rows, share),
+    prefetch_bulk_to_l2(share_start<T>(rows, share),
                         min(count * share.left, blockDim.x * ELEMENTS) * dtype_bytes(T));
 }

@@ -4,7 +4,7 @@
 #include "gpu/common/packet.cuh"
 #include "kernels.h"
 #ifdef HAS_CLUSTERS
-#include "cluster.cuh"
+#include "gpu/ptx/cluster.cuh"
 #endif
 
 /* Blocks of a forward kernel that share an SM: two, unless fp32 rows leave no room. */
@@ -98,9 +98,9 @@ DEVICE_FN const float4 *exchange(row_team *team, float4 value) {
         mbarrier *delivered = (mbarrier *)block_shared_memory() + set;
         if (team->exchanges == 0) cluster_wait();
         if (lane < 1u << team->cluster_log2)
-            send_to_block((int)lane, slots + (uint32_t)team->rank / LANES, value, delivered);
+            st_async((int)lane, slots + (uint32_t)team->rank / LANES, value, delivered);
         if (threadIdx.x == 0)
-            mbarrier_arrive_expecting(delivered, (int)(slot_count * sizeof value));
+            mbarrier_arrive_expect_tx(delivered, (int)(slot_count * sizeof value));
         mbarrier_wait(delivered, team->exchanges++ / 2 % 2);
         return slots;
     }

@@ -11,7 +11,7 @@ template <int CONSUMERS> DEVICE_FN turn turn_of(int warpgroup) {
     return {1 + warpgroup, warpgroup == CONSUMERS - 1 ? 1 : 2 + warpgroup};
 }
 
-DEVICE_FN void begin_turn(turn t) { named_barrier_wait(t.own, 2 * WARPGROUP); }
+DEVICE_FN void begin_turn(turn t) { named_barrier_sync(t.own, 2 * WARPGROUP); }
 
 /* The turn lasts until `result`, which is not negative, has been computed. Without that dependence
  * ptxas would move the arrival ahead of the arithmetic. */

@@ -7,6 +7,14 @@
 
 #include "gpu/attention/elements.cuh"
 #include "gpu/attention/layout.cuh"
+#include "gpu/attention/sm90/kernels.h"
+#include "gpu/ptx/compiler.cuh"
+#include "gpu/ptx/math.cuh"
+#include "gpu/ptx/memory.cuh"
+#include "gpu/ptx/mma.cuh"
+#include "gpu/ptx/packed.cuh"
+#include "gpu/ptx/tma.cuh"
+#include "gpu/ptx/warp.cuh"
 #include "gpu/ptx/wgmma.cuh"
 
 enum { PANEL_ROW_BYTES = 2 * PANEL };
@@ -14,7 +22,7 @@ enum { PANEL_ROW_BYTES = 2 * PANEL };
 /* uniform(), but no earlier than here, where a load that gave the value has had time to end. */
 DEVICE_FN int late_uniform(int value) {
     uint32_t held[1] = {(uint32_t)value};
-    pin(held);
+    fence_registers(held);
     return uniform((int)held[0]);
 }
 
@@ -61,7 +69,7 @@ template <int SLOTS> DEVICE_FN void ring_wait_released(ring<SLOTS> *r, ring_posi
 
 /* Each consumer warp calls this once all its lanes are done with the slot. */
 template <int SLOTS> DEVICE_FN void ring_release(ring<SLOTS> *r, ring_position at) {
-    warp_arrive(&r->empty[at.slot]);
+    mbarrier_arrive_warp(&r->empty[at.slot]);
 }
 
 /* Starts a copy of ROWS x DIM elements, which `done` counts in bytes. */
@@ -70,13 +78,13 @@ DEVICE_FN void load_tile(void *tile, const tile_map *map, tile_origin at, mbarri
                          uint64_t policy, int column = 0) {
 #pragma unroll
     for (int panel = 0; panel < DIM / PANEL; panel++)
-        load_box(shared_address(tile) + panel * ROWS * PANEL_ROW_BYTES, map, column + panel * PANEL,
-                 at.row, at.head, at.batch, done, policy);
+        tma_load_4d(shared_address(tile) + panel * ROWS * PANEL_ROW_BYTES, map,
+                    column + panel * PANEL, at.row, at.head, at.batch, done, policy);
 }
 
 /* Brings a tile into L2. */
 template <int DIM> DEVICE_FN void prefetch_tile(const tile_map *map, tile_origin at) {
 #pragma unroll
     for (int column = 0; column < DIM; column += PANEL)
-        prefetch_box(map, column, at.row, at.head, at.batch);
+        tma_prefetch_4d(map, column, at.row, at.head, at.batch);
 }

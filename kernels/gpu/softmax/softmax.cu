@@ -1,6 +1,7 @@
 /* Scaled, masked softmax and its backward. */
 #include <float.h>
 
+#include "gpu/ptx/math.cuh"
 #include "gpu/rows/resident.cuh"
 #include "shared/softmax.h"
 

@@ -1,4 +1,6 @@
 /* Merges the blocks of a ring, and makes the tables that depend on what only the device knows. */
+#include "gpu/ptx/convert.cuh"
+#include "gpu/ptx/memory.cuh"
 #include "gpu/vendor.h"
 #include "kernels.h"
 

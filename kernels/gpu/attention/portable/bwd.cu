@@ -9,6 +9,9 @@
  * dQ goes to fp32 scratch. The next Q and dO load during a whole step where there is room for two
  * BUFFERS, and otherwise during dQ. dK and dQ get their factor `scale` when they are written. */
 #include "gpu/attention/marks.cuh"
+#include "gpu/ptx/compiler.cuh"
+#include "gpu/ptx/math.cuh"
+#include "gpu/ptx/memory.cuh"
 #include "scores.cuh"
 #include "tiles.cuh"
 #include "work.cuh"
@@ -60,7 +63,7 @@ DEVICE_FN void start_queries(query_copy<Tiles> *copy, typename Tiles::Queries *t
                real_rows(&p->q, work, queries, step.tile * ROWS, step.head, p->dim));
     start_copy(&copy->dout, &to->dout,
                real_rows(&a->dout, work, queries, step.tile * ROWS, step.head, p->dim_v));
-    const unsigned stat = 4 * fresh_thread_index(), kind = stat / ROWS, place = stat % ROWS;
+    const unsigned stat = 4 * opaque_thread_index(), kind = stat / ROWS, place = stat % ROWS;
     const uint64_t row = scratch_row<Tiles>(a, work, step);
     const float *stats = a->stats + 2 * row - row % STAT_ROWS + (kind * STAT_ROWS + place);
     if (kind < 2)
@@ -184,7 +187,7 @@ DEVICE_FN void add_dq(const portable_bwd_args *a, Tiles *s, const block_work *wo
         __syncthreads();
     }
     for_scratch_places(dq, a->dq_fragments + row * Tiles::DIM, Tiles::DIM,
-                       [](const float *values, float *to) { add_atomically(to, values); });
+                       [](const float *values, float *to) { red_add(to, values); });
     if (a->dq_turns) {
         __threadfence();
         __syncthreads();

@@ -6,6 +6,8 @@
 #pragma once
 
 #include "gpu/attention/layout.cuh"
+#include "gpu/ptx/compiler.cuh"
+#include "gpu/ptx/memory.cuh"
 
 typedef enum { LEFT, RIGHT } operand_side;
 
@@ -64,11 +66,9 @@ DEVICE_FN void start_chunk(chunk_in_flight *chunk, uint16_t *, const uint16_t *f
 DEVICE_FN void land_chunk(const chunk_in_flight *chunk, uint16_t *to) {
     *(chunk_bits *)to = *chunk;
 }
-DEVICE_FN void wait_for_copied_chunks() {}
-DEVICE_FN unsigned fresh_thread_index() { return threadIdx.x; }
-
+DEVICE_FN void cp_async_wait_all() {}
 enum { ATOMIC_FLOATS = 1 };
-DEVICE_FN void add_atomically(float *to, const float *values) { atomicAdd(to, *values); }
+DEVICE_FN void red_add(float *to, const float *values) { atomicAdd(to, *values); }
 
 #else
 
@@ -80,8 +80,8 @@ DEVICE_FN void load_operand(uint32_t *pairs, const uint16_t *corner, int pitch) 
     const int lane = lane_index(), sooner = lane / 8 % 2 * 8, later = lane / 16 * 8;
     const bool rows_go_first = (SIDE == LEFT) != TRANSPOSED;
     const int row = lane % 8 + (rows_go_first ? sooner : later);
-    load_matrices<TRANSPOSED>(
-        pairs, shared_address(corner + row * pitch + (rows_go_first ? later : sooner)));
+    ldmatrix<TRANSPOSED>(pairs,
+                         shared_address(corner + row * pitch + (rows_go_first ? later : sooner)));
 }
 
 template <tfan_dtype T>
@@ -96,7 +96,7 @@ typedef struct {
 } chunk_in_flight;
 
 DEVICE_FN void start_chunk(chunk_in_flight *, uint16_t *to, const uint16_t *from, bool is_real) {
-    copy_chunk_async(shared_address(to), from, is_real ? 16 : 0);
+    cp_async_16(shared_address(to), from, is_real ? 16 : 0);
 }
 
 DEVICE_FN void land_chunk(const chunk_in_flight *, uint16_t *) {}

@@ -1,4 +1,5 @@
 /* Rounds the portable backward's fp32 sums; see attn_bwd_finish_args. */
+#include "gpu/ptx/memory.cuh"
 #include "kernels.h"
 #include "tiles.cuh"
 

@@ -5,6 +5,7 @@
 #include "cores.cuh"
 #include "gpu/attention/elements.cuh"
 #include "gpu/attention/options.cuh"
+#include "gpu/ptx/compiler.cuh"
 #include "kernels.h"
 
 /* Calls visit(i, offset) for each register whose query and key are real. */
@@ -66,7 +67,7 @@ DEVICE_FN void hide_masked(float (&scores)[COUNT], const tfan_attn_matrix *mask,
 template <typename Patch>
 DEVICE_FN void hide_outside_band(Patch &scores, attn_band band, int query, int key) {
     const auto for_strips = [&](auto hide) {
-        const int row = thread_row((int)(fresh_thread_index() % LANES));
+        const int row = thread_row((int)(opaque_thread_index() % LANES));
 #pragma unroll
         for (int strip = 0; strip < Patch::STRIPS; strip++) {
             const int upper = query + 16 * strip + row;

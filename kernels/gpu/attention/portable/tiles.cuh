@@ -3,6 +3,7 @@
 
 #include "cores.cuh"
 #include "gpu/attention/elements.cuh"
+#include "gpu/ptx/compiler.cuh"
 
 /* The padding puts the same column of eight neighbouring rows into different banks. */
 template <int R, int C> struct __align__(16) shared_tile {
@@ -24,7 +25,7 @@ template <int THREADS, typename Tile> struct tile_copy {
 template <int THREADS, typename Tile, typename Visit>
 DEVICE_FN void for_own_chunks(Tile *tile, global_rows rows, Visit visit) {
     using Copy = tile_copy<THREADS, Tile>;
-    const unsigned thread = fresh_thread_index();
+    const unsigned thread = opaque_thread_index();
     const int row = (int)(thread / Copy::ROW_CHUNKS), column = (int)(thread % Copy::ROW_CHUNKS * 8);
     const int rows_left = column < rows.columns ? rows.rows - row : 0;
     uint16_t *place = rows.first + (row * rows.stride + column);
@@ -53,7 +54,7 @@ DEVICE_FN void finish_copy(const tile_copy<THREADS, Tile> *copy, Tile *to) {
     for_own_chunks<THREADS>(to, no_rows(to), [&](int number, uint16_t *shared, uint16_t *, bool) {
         land_chunk(&copy->chunks[number], shared);
     });
-    wait_for_copied_chunks();
+    cp_async_wait_all();
 }
 
 /* All reads go first, so that they do not wait for each other behind the stores' branches. */

@@ -7,13 +7,13 @@
 #include "scores.cuh"
 
 /* The forward stages a tile of 16 rows, laid out as in pipeline.cuh. The backward stages 16 bytes
- * for each lane and each 16 queries, in the order that load_matrices wants. Neighbouring lanes read
+ * for each lane and each 16 queries, in the order that ldmatrix wants. Neighbouring lanes read
  * neighbouring bytes, or L2 would be asked twice for each sector. */
 template <bool TRANSPOSED, int COLUMNS>
 DEVICE_FN void start_staging_bias(uint8_t *staging, const tfan_attn_matrix *bias,
                                   score_block block) {
     constexpr int ROW_LANES = TRANSPOSED ? 2 : COLUMNS / 8, ROWS_AT_ONCE = LANES / ROW_LANES;
-    const unsigned lane = fresh_lane_index();
+    const unsigned lane = opaque_lane_index();
     const int row = (int)(lane / ROW_LANES);
     const int chunk = (int)(lane % ROW_LANES);
     const int query = block.query + row, key = block.key + 8 * chunk;
@@ -27,23 +27,23 @@ DEVICE_FN void start_staging_bias(uint8_t *staging, const tfan_attn_matrix *bias
                                    ? (pass * LANES + row / 8 * 16 + chunk * 8 + row % 8) * 16
                                    : (chunk / 8 * FRAGMENT_ROWS + tile_row) * PANEL_ROW_BYTES +
                                          (chunk % 8 ^ tile_row % 8) * 16;
-        copy_chunk_async(shared_address(staging) + place, from,
-                         pass * ROWS_AT_ONCE < block.seq_q - query ? bytes : 0);
+        cp_async_16(shared_address(staging) + place, from,
+                    pass * ROWS_AT_ONCE < block.seq_q - query ? bytes : 0);
     }
 }
 
 template <tfan_dtype T, bool TRANSPOSED, int COUNT>
 DEVICE_FN void add_staged_bias(float (&scores)[COUNT], const uint8_t *staging, float factor) {
-    const unsigned lane = fresh_lane_index();
+    const unsigned lane = opaque_lane_index();
     const uint32_t first =
         TRANSPOSED ? shared_address(staging) + 16 * lane : matrix_row(staging, lane);
-    wait_for_copied_chunks();
+    cp_async_wait_all();
     __syncwarp();
 #pragma unroll
     for (int step = 0; step < COUNT / 8; step++) {
         uint32_t pairs[4];
-        load_matrices<TRANSPOSED>(pairs, TRANSPOSED ? first + step * LANES * 16
-                                                    : matrix_step<FRAGMENT_ROWS>(first, step));
+        ldmatrix<TRANSPOSED>(pairs, TRANSPOSED ? first + step * LANES * 16
+                                               : matrix_step<FRAGMENT_ROWS>(first, step));
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const float bias = i % 2 ? high_of_pair<T>(pairs[i / 2]) : low_of_pair<T>(pairs[i / 2]);
@@ -60,7 +60,7 @@ DEVICE_FN void add_strided_bias(float (&scores)[COUNT], const attn_options *o, s
                                 uint8_t *staging) {
     const tfan_dtype dtype = o->bias.dtype;
     matrix_walk walk = walk_of<TRANSPOSED>(&o->bias, dtype_bytes(dtype), block);
-    float4 *own = (float4 *)staging + fresh_lane_index();
+    float4 *own = (float4 *)staging + opaque_lane_index();
 #pragma unroll
     for (int first = 0; first < COUNT; first += COUNT / 2) {
 #pragma unroll 1
@@ -110,7 +110,7 @@ DEVICE_FN void change_scores(float (&scores)[COUNT], const attn_options *o, floa
         add_strided_bias<TRANSPOSED>(scores, o, block, bias_staging);
     }
     if (!o->slopes || !block_is_real(block)) return;
-    const int lane = fresh_lane_index();
+    const int lane = opaque_lane_index();
     subtract_distances<TRANSPOSED>(scores, o, block, lane % 4 * 2 - lane / 4);
 }
 
@@ -121,7 +121,7 @@ DEVICE_FN void change_scores(float (&scores)[COUNT], const attn_options *o, floa
 template <bool WHOLE, int COUNT>
 DEVICE_FN void add_elements(const tfan_attn_matrix *dbias, float factor, const float (&ds)[COUNT],
                             score_block block) {
-    const int lane = fresh_lane_index();
+    const int lane = opaque_lane_index();
     const bool is_odd = lane % 2;
     const int key = block.key + lane / 4 + 8 * is_odd, query = block.query + lane % 4 / 2 * 4;
     const int queries = key < block.seq_k ? block.seq_q - query : 0;
@@ -133,10 +133,10 @@ DEVICE_FN void add_elements(const tfan_attn_matrix *dbias, float factor, const f
         for (int i = 0; i < 2; i++) {
             const float upper = factor * ds[first + i], lower = factor * ds[first + 2 + i];
             const float traded = shuffle_xor(is_odd ? upper : lower, 1);
-            add_if(WHOLE || 2 * first + i < queries, to + i * dbias->query_stride,
-                   is_odd ? traded : upper);
-            add_if(WHOLE || 2 * first + i + 2 < queries, to + (i + 2) * dbias->query_stride,
-                   is_odd ? lower : traded);
+            red_add_if(WHOLE || 2 * first + i < queries, to + i * dbias->query_stride,
+                       is_odd ? traded : upper);
+            red_add_if(WHOLE || 2 * first + i + 2 < queries, to + (i + 2) * dbias->query_stride,
+                       is_odd ? lower : traded);
         }
     }
 }
@@ -152,8 +152,8 @@ DEVICE_FN void add_to_dbias(const tfan_attn_matrix *dbias, float factor, const f
         for (int i = 0; i < COUNT; i++) sums[register_half(i)] += ds[i];
 #pragma unroll
         for (int half = 0; half < 2; half++)
-            add_if(thread_column() == 0 && walk_has(&walk, 2 * half),
-                   (float *)walk_element(&walk, 2 * half), factor * row_sum(sums[half]));
+            red_add_if(thread_column() == 0 && walk_has(&walk, 2 * half),
+                       (float *)walk_element(&walk, 2 * half), factor * row_sum(sums[half]));
     } else if (block.key + FRAGMENT_ROWS <= block.seq_k && block.query + 2 * COUNT <= block.seq_q) {
         add_elements<true>(dbias, factor, ds, block);
     } else {

@@ -7,7 +7,7 @@
 template <int COUNT>
 DEVICE_FN void drop_weights(uint32_t (&pairs)[COUNT], const attn_options *o, score_block block) {
     const uint64_t seed = seed_of(o, block.sequence, block.head);
-    const uint32_t lane = fresh_lane_index();
+    const uint32_t lane = opaque_lane_index();
 #pragma unroll
     for (int step = 0; step < COUNT / 4; step++) {
         const random_words draws = dropout_draws_of(seed, (uint32_t)block.query / 16,
@@ -24,7 +24,7 @@ DEVICE_FN void drop_weights(uint32_t (&pairs)[COUNT], const attn_options *o, sco
 template <int WORDS>
 DEVICE_FN void draw_transposed(uint32_t (&kept)[WORDS], const attn_options *o, uint64_t seed,
                                int query, int key) {
-    const uint32_t lane = fresh_lane_index();
+    const uint32_t lane = opaque_lane_index();
 #pragma unroll
     for (int word = 0; word < WORDS; word++) {
         uint32_t bits = 0;
@@ -40,7 +40,7 @@ DEVICE_FN void draw_transposed(uint32_t (&kept)[WORDS], const attn_options *o, u
                                      dropout_kept_pair(late.word[matrix], o->dropout.threshold)) &
                     0x01010101u << (4 * step + matrix / 2 + matrix % 2 * 2);
         }
-        kept[word] = transpose_matrix(bits);
+        kept[word] = movmatrix(bits);
     }
 }
 

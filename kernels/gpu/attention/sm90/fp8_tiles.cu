@@ -28,7 +28,7 @@ template <tfan_dtype T> DEVICE_FN uint32_t largest_magnitude(const patch *p) {
     uint32_t top = 0;
 #pragma unroll
     for (int i = 0; i < 4 * THREAD_ROWS; i++)
-        top = larger_halves(top, p->pairs[i / 4][i % 4] & 0x7FFF7FFFu);
+        top = __vmaxu2(top, p->pairs[i / 4][i % 4] & 0x7FFF7FFFu);
     return max(magnitude_bits(low_of_pair<T>(top)), magnitude_bits(high_of_pair<T>(top)));
 }
 
@@ -39,7 +39,7 @@ template <tfan_dtype T, int DIM> DEVICE_FN attn_fp8_scale agree_on_scale(const p
     const uint32_t own_top = largest_magnitude<T>(p);
 #pragma unroll
     for (int block = 0; block < 2; block++) {
-        const uint32_t top = warp_max(block == own_block ? own_top : 0);
+        const uint32_t top = __reduce_max_sync(~0u, block == own_block ? own_top : 0);
         if (lane_index() == 0) tops[block][threadIdx.x / LANES] = top;
     }
     __syncthreads();
@@ -70,7 +70,8 @@ DEVICE_FN void store_by_rows(uint8_t *tile, const patch *p, attn_fp8_scale scale
         for (int column = 0; column < 8; column++)
             x[column] = scaled_element<T>(p, row, column, scale);
         *(uint64_t *)(tile + line * PANEL_ROW_BYTES + swizzled(row, byte)) =
-            pack_e4m3(x[0], x[1], x[2], x[3]) | (uint64_t)pack_e4m3(x[4], x[5], x[6], x[7]) << 32;
+            pack_fp8x4<TFAN_E4M3>(x[0], x[1], x[2], x[3]) |
+            (uint64_t)pack_fp8x4<TFAN_E4M3>(x[4], x[5], x[6], x[7]) << 32;
     }
 }
 
@@ -83,8 +84,10 @@ DEVICE_FN void store_by_columns(uint8_t *tile, const patch *p, attn_fp8_scale sc
         for (int row = 0; row < THREAD_ROWS; row++)
             x[row] = scaled_element<T>(p, row, column, scale);
         *(uint4 *)(tile + p->column * PANEL_ROW_BYTES + swizzled(column, p->row)) =
-            make_uint4(pack_e4m3(x[0], x[1], x[8], x[9]), pack_e4m3(x[2], x[3], x[10], x[11]),
-                       pack_e4m3(x[4], x[5], x[12], x[13]), pack_e4m3(x[6], x[7], x[14], x[15]));
+            make_uint4(pack_fp8x4<TFAN_E4M3>(x[0], x[1], x[8], x[9]),
+                       pack_fp8x4<TFAN_E4M3>(x[2], x[3], x[10], x[11]),
+                       pack_fp8x4<TFAN_E4M3>(x[4], x[5], x[12], x[13]),
+                       pack_fp8x4<TFAN_E4M3>(x[6], x[7], x[14], x[15]));
     }
 }
 

@@ -3,7 +3,7 @@
 
 #include "gpu/sm90/pipeline.cuh"
 
-/* A lane's address, for load_matrices and store_matrices, in the first 16 columns of 16 rows of a
+/* A lane's address, for ldmatrix and stmatrix, in the first 16 columns of 16 rows of a
  * shared tile; and from that its address in a later 16, if the tile has TILE_ROWS. */
 DEVICE_FN uint32_t matrix_row(const void *rows, unsigned lane) {
     return shared_address(rows) + lane % 16 * PANEL_ROW_BYTES + (lane / 16 ^ lane % 8) * 16;
@@ -19,7 +19,7 @@ DEVICE_FN void stage_rows(void *rows, const uint32_t (&pairs)[COUNT], unsigned l
     const uint32_t first = matrix_row(rows, lane);
 #pragma unroll
     for (int step = 0; step < COUNT / 4; step++)
-        store_matrices(matrix_step<TILE_ROWS>(first, step), pairs + 4 * step);
+        stmatrix(matrix_step<TILE_ROWS>(first, step), pairs + 4 * step);
 }
 
 /* Rounds the warp's rows and writes them in whole 128-byte lines, by way of `staging`: 16 rows of a
@@ -27,7 +27,7 @@ DEVICE_FN void stage_rows(void *rows, const uint32_t (&pairs)[COUNT], unsigned l
  * have landed on return and the copy engine may refill the tile without a proxy fence. */
 template <tfan_dtype T, int TILE_ROWS, int COUNT>
 DEVICE_FN void store_rows(global_rows to, const float (&values)[COUNT], uint8_t *staging) {
-    const int lane = fresh_lane_index(), chunk = lane % 8;
+    const int lane = opaque_lane_index(), chunk = lane % 8;
     uint32_t pairs[COUNT / 2];
     pack<T>(pairs, values);
     stage_rows<TILE_ROWS>(staging, pairs, lane);

@@ -39,7 +39,7 @@ DEVICE_FN const uint4 *mask_chunks(const tfan_attn_matrix *mask, score_block blo
 template <int WORDS>
 DEVICE_FN void read_mask_rows(uint32_t (&shown)[WORDS], const tfan_attn_matrix *mask,
                               score_block block) {
-    const int lane = fresh_lane_index();
+    const int lane = opaque_lane_index();
     uint32_t fields[2] = {0, 0};
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -74,7 +74,7 @@ DEVICE_FN uint32_t chunk_bits(uint4 chunk) {
 template <int WORDS>
 DEVICE_FN void read_mask_columns(uint32_t (&shown)[WORDS], const tfan_attn_matrix *mask,
                                  score_block block) {
-    const int lane = fresh_lane_index();
+    const int lane = opaque_lane_index();
 #pragma unroll
     for (int word = 0; word < WORDS; word++) {
         const uint32_t own = chunk_bits(*mask_chunks(mask, block, 64 * word + lane, 0)) |

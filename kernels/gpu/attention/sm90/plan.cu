@@ -1,4 +1,5 @@
 /* Lists the tiles of a packed batch, whose lengths only the device knows. */
+#include "gpu/ptx/memory.cuh"
 #include "kernels.h"
 #include "schedule.cuh"
 

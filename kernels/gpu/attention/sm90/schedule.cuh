@@ -1,7 +1,7 @@
 /* A producer thread's way through a schedule; see schedule.h. */
 #pragma once
 
-#include "gpu/vendor.h"
+#include "gpu/ptx/compiler.cuh"
 #include "schedule.h"
 
 /* Kept in shared memory: the producer has few registers, and needs this only between tiles. */
@@ -11,9 +11,6 @@ typedef struct __attribute__((aligned(16))) {
     int unit, second_rank; /* negative before the first unit, and for no second tile */
     bool is_second;        /* of its unit */
 } schedule_cursor;
-
-/* Keeps the compiler from holding in registers what the producer has stored. */
-DEVICE_FN void forget_stores() { asm volatile("" ::: "memory"); }
 
 DEVICE_FN void schedule_begin(schedule_cursor *cursor) { cursor->unit = cursor->second_rank = -1; }
 
@@ -41,7 +38,7 @@ DEVICE_FN int place_paired(const tile_schedule *s, int unit, schedule_cursor *cu
 template <int TILE_ROWS, bool OF_KEYS, bool GENERAL, typename Take>
 DEVICE_FN bool schedule_advance(const tile_schedule *s, const attn_batch *batch,
                                 schedule_cursor *cursor, Take take) {
-    forget_stores();
+    compiler_fence();
     cursor->is_second = cursor->second_rank >= 0;
     if (cursor->is_second) {
         cursor->rank = cursor->second_rank;
@@ -55,7 +52,7 @@ DEVICE_FN bool schedule_advance(const tile_schedule *s, const attn_batch *batch,
         const int first_slot = slot->first_slot;
         cursor->sequence = slot->sequence;
         if (first_slot < 0) return false;
-        forget_stores();
+        compiler_fence();
         cursor->tiles = tiles_in_room(
             OF_KEYS ? cursor->sequence.keys.room : cursor->sequence.queries.room, TILE_ROWS);
         cursor->head = place_ranked(unit - first_slot * s->heads, s->heads, cursor->tiles,

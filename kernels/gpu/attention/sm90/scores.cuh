@@ -22,7 +22,7 @@ typedef struct {
 
 template <bool TRANSPOSED>
 DEVICE_FN matrix_walk walk_of(const tfan_attn_matrix *m, int element_bytes, score_block block) {
-    const int lane = fresh_lane_index(), row = lane / 4, column = lane % 4 * 2;
+    const int lane = opaque_lane_index(), row = lane / 4, column = lane % 4 * 2;
     const int query = block.query + (TRANSPOSED ? column : row);
     const int key = block.key + (TRANSPOSED ? row : column);
     uint8_t *first = (uint8_t *)m->data +

@@ -54,7 +54,7 @@ template <int ROWS, int COLUMNS>
 DEVICE_FN mbarrier *expect_tile(trimmer *t, uint8_t *tile, int kept_rows, mbarrier *full,
                                 int other_bytes = 0) {
     if (kept_rows < ROWS) full = queue_trim(t, {tile, full, ROWS, COLUMNS / PANEL, kept_rows});
-    mbarrier_arrive_expecting(full, 2 * ROWS * COLUMNS + other_bytes);
+    mbarrier_arrive_expect_tx(full, 2 * ROWS * COLUMNS + other_bytes);
     return full;
 }
 
@@ -74,9 +74,9 @@ DEVICE_FN void trim_tiles(trimmer *t) {
                 chunks[min(row * ROW_CHUNKS + lane_index(), job.tile_rows * ROW_CHUNKS - 1)] =
                     make_uint4(0, 0, 0, 0);
         }
-        async_proxy_fence();
+        fence_proxy_async();
         __syncwarp();
-        if (elected_lane()) mbarrier_arrive(job.full);
+        if (elect_one()) mbarrier_arrive(job.full);
         ring_release(&t->landed, at);
     }
 }

@@ -23,8 +23,8 @@ DEVICE_FN void start_row_products(float *d, const void *a, const void *b) {
     const uint32_t left = tile_descriptor<A_ROWS>(a), right = tile_descriptor<N>(b);
 #pragma unroll
     for (int step = 0; step < DIM / 16; step++)
-        wgmma_shared<T, N, 0>(d, left + column_step<A_ROWS>(step), right + column_step<N>(step),
-                              step > 0);
+        wgmma_ss<T, N, 0>(d, left + column_step<A_ROWS>(step), right + column_step<N>(step),
+                          step > 0);
 }
 
 /* d[64][DIM] += weights[64][ROWS] . b[ROWS][DIM], with the weights packed in registers. */
@@ -33,11 +33,10 @@ DEVICE_FN void start_weighted_sum(float *d, const uint32_t *weights, const void 
     const uint32_t right = tile_descriptor<ROWS>(b);
 #pragma unroll
     for (int step = 0; step < ROWS / 16; step++) {
-        wgmma_registers<T, DIM == 64 ? 64 : 128, 1>(d, weights + 4 * step, right + row_step(step),
-                                                    true);
+        wgmma_rs<T, DIM == 64 ? 64 : 128, 1>(d, weights + 4 * step, right + row_step(step), true);
         if constexpr (DIM > 128)
-            wgmma_registers<T, DIM - 128, 1>(d + 64, weights + 4 * step,
-                                             right + row_step(step) + column_step<ROWS>(8), true);
+            wgmma_rs<T, DIM - 128, 1>(d + 64, weights + 4 * step,
+                                      right + row_step(step) + column_step<ROWS>(8), true);
     }
 }
 
@@ -47,7 +46,7 @@ DEVICE_FN void start_column_products(float *d, const void *a, const void *b, boo
     const uint32_t left = tile_descriptor<ROWS>(a), right = tile_descriptor<ROWS>(b);
 #pragma unroll
     for (int step = 0; step < ROWS / 16; step++)
-        wgmma_shared<T, 64, 1>(d, left + row_step(step), right + row_step(step), add || step > 0);
+        wgmma_ss<T, 64, 1>(d, left + row_step(step), right + row_step(step), add || step > 0);
 }
 
 /* start_row_products for the half of an FP8 tile `a` that is this warpgroup's; see fp8_tiles. */
@@ -61,10 +60,10 @@ DEVICE_FN void start_fp8_row_products(float *d, const void *a, int warpgroup, co
     for (int step = 0; step < DIM / 32; step++) {
         const uint32_t offset = column_step<ROWS>(step);
         if constexpr (DIM == 64) {
-            wgmma_shared_fp8<64>(d, left + offset, right + offset, step > 0);
-            wgmma_shared_fp8<64>(d + 32, left + offset, right + offset + HALF_BYTES / 16, step > 0);
+            wgmma_ss_e4m3<64>(d, left + offset, right + offset, step > 0);
+            wgmma_ss_e4m3<64>(d + 32, left + offset, right + offset + HALF_BYTES / 16, step > 0);
         } else {
-            wgmma_shared_fp8<N>(d, left + offset, right + offset, step > 0);
+            wgmma_ss_e4m3<N>(d, left + offset, right + offset, step > 0);
         }
     }
 }
@@ -78,7 +77,7 @@ DEVICE_FN void start_fp8_weighted_sum(float *d, const uint32_t *weights, const v
     for (int step = 0; step < FP8_TILE_ROWS / 32; step++)
 #pragma unroll
         for (int column = 0; column < DIM; column += WIDTH)
-            wgmma_registers_fp8<WIDTH>(d + column / 2, weights + 4 * step,
-                                       right + column_step<DIM>(step) + row_step(column / 16),
-                                       add || step > 0);
+            wgmma_rs_e4m3<WIDTH>(d + column / 2, weights + 4 * step,
+                                 right + column_step<DIM>(step) + row_step(column / 16),
+                                 add || step > 0);
 }

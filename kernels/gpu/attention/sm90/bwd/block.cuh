@@ -57,13 +57,13 @@ DEVICE_FN void consume(const attn_bwd_args *a, BWD_SHARED *s, int warp) {
         take_tile<T>(a, s, &c, work, steps);
         if (DQ_ROUNDS(DIM) == 2 && has_steward(a, s)) {
             __syncwarp();
-            if (elected_lane()) pass_turn(&a->upkeep.summed[head_of(a, work)]);
+            if (elect_one()) semaphore_post(&a->upkeep.summed[head_of(a, work)]);
             __syncwarp();
         }
     }
     if (BWD_SHARED::TAKES_TURNS && warp < 4) begin_turn(turn_of<2>(0));
     if constexpr (KIND == KIND_TWINS)
-        meet_twin(); /* a block must outlive the copies from it and the arrivals at it */
+        cluster_sync(); /* a block must outlive the copies from it and the arrivals at it */
     else
         end_dq(a, s, warp, dq_round<DIM>(c.ds_at, 0));
 }
@@ -90,20 +90,20 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
     auto *s = (BWD_SHARED *)block_shared_memory();
     static_assert(sizeof *s <= 227 * 1024, "the tiles exceed shared memory");
     if (threadIdx.x == 0) init_shared(s);
-    KIND == KIND_TWINS ? meet_twin() : __syncthreads();
+    KIND == KIND_TWINS ? cluster_sync() : __syncthreads();
     pdl_wait();
 
     const int warp = uniform((int)threadIdx.x / LANES);
     if (warp < 4) {
-        give_up_registers<BWD_SHARED::PRODUCER_REGISTERS>();
-        if (warp == 0 && elected_lane()) produce(&a, s);
+        setmaxnreg_dec<BWD_SHARED::PRODUCER_REGISTERS>();
+        if (warp == 0 && elect_one()) produce(&a, s);
         if (warp == 1 && is_ragged(&a.batch)) trim_tiles(&s->trim);
         if (warp == 1 && has_steward(&a, s)) keep_dq<T, DIM, KIND>(&a, &s->steward);
         if (warp >= 2 && KIND != KIND_TWINS && a.dq_fragments && uses_adders<DIM>(&a) &&
-            elected_lane())
+            elect_one())
             add_dq(&a, s, warp - 2);
     } else {
-        claim_registers<(504 - BWD_SHARED::PRODUCER_REGISTERS) / 2>();
+        setmaxnreg_inc<(504 - BWD_SHARED::PRODUCER_REGISTERS) / 2>();
         consume<T>(&a, s, warp - 4);
     }
 }

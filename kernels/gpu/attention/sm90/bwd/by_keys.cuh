@@ -21,20 +21,20 @@ DEVICE_FN void compute_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consu
         claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0));
 
     wgmma_wait<!LATE_DP>();
-    pin(p);
+    fence_registers(p);
     adjust_scores<T>(p, a, s, c, work, &facts, s->staging[c->warp]);
     if (LATE_DP) {
-        pin(p);
+        fence_registers(p);
         wgmma_fence();
         start_scores<T, true>(ds, s, c);
     }
     exponentiate(p, s, c, &facts);
 
     wgmma_wait<0>();
-    pin(ds);
+    fence_registers(ds);
     differentiate<T>(ds, p_pairs, p, s, c, &facts);
     pack_ds<T>(ds_pairs, ds, a, s, c, work, s->staging[c->warp]);
-    pin(p_pairs);
+    fence_registers(p_pairs);
 }
 
 /* At head dim 192, dK leaves no registers for S and dP at once. So dS comes from the packed P, once
@@ -52,28 +52,28 @@ DEVICE_FN void compute_dv_and_ds(const attn_bwd_args *a, BWD_SHARED *s, const bw
     wgmma_fence();
     start_scores<T, false>(p, s, c);
     wgmma_wait<0>();
-    pin(p);
+    fence_registers(p);
     hide_outside_band(p, c, facts.query);
     exponentiate(p, s, c, &facts);
     pack<T>(p_pairs, p);
 
-    pin(p_pairs);
-    pin(dv);
+    fence_registers(p_pairs);
+    fence_registers(dv);
     /* Passes at once, but keeps ptxas from starting dP sooner, which would spill. */
     ring_wait_full(&s->query_ring, c->query_at);
     wgmma_fence();
     start_scores<T, true>(ds, s, c);
     if (wants_dv) start_key_gradient<T>(dv, p_pairs, dout_buffer(s, stage));
     wgmma_wait<0>();
-    pin(ds);
-    pin(p_pairs);
-    pin(dv);
+    fence_registers(ds);
+    fence_registers(p_pairs);
+    fence_registers(dv);
 #pragma unroll
     for (int i = 0; i < 2 * PAIRS; i++)
         ds[i] = (i % 2 ? high_of_pair<T>(p_pairs[i / 2]) : low_of_pair<T>(p_pairs[i / 2])) *
                 (ds[i] - stat_of_register(s->stats[stage] + BWD_QUERY_TILE(DIM), i));
     pack<T>(ds_pairs, ds);
-    pin(ds_pairs);
+    fence_registers(ds_pairs);
 }
 
 template <tfan_dtype T, BWD_TEMPLATE>
@@ -88,8 +88,8 @@ DEVICE_FN void step_by_keys(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer 
         compute_dv_and_ds<T>(a, s, c, work, dv, ds_pairs, a->dv.tensor.data);
     else
         compute_ds<T>(a, s, c, work, p_pairs, ds_pairs);
-    pin(dv);
-    pin(dk);
+    fence_registers(dv);
+    fence_registers(dk);
 
     /* Each branch ends its own products. If they met before the wait, ptxas 13.3 and later would
      * serialise the whole kernel's. */
@@ -101,10 +101,10 @@ DEVICE_FN void step_by_keys(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer 
         use_ds<T, false>(a, s, c, dk, ds_pairs);
         wgmma_wait<0>();
     }
-    if constexpr (DIM != 192) pin(p_pairs);
-    pin(ds_pairs);
-    pin(dv);
-    pin(dk);
+    if constexpr (DIM != 192) fence_registers(p_pairs);
+    fence_registers(ds_pairs);
+    fence_registers(dv);
+    fence_registers(dk);
     if (DQ_ROUNDS(DIM) == 2 && a->dq_fragments) compute_dq<T>(a, s, c->warp, this_step(c), 1);
     end_step(a, s, c);
 }

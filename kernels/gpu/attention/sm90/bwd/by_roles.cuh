@@ -23,7 +23,7 @@ DEVICE_FN void step_for_dv(const attn_bwd_args *a, BWD_SHARED *s, const bwd_cons
     read_facts(&facts, a, s, c, true); /* late, since the partner waits for this product */
     work_out_facts(&facts, a, s, c, work);
     wgmma_wait<0>();
-    pin(p);
+    fence_registers(p);
     adjust_scores<T>(p, a, s, c, work, &facts, bias_staging(s, c->warp + PARTNER_DISTANCE));
     exponentiate(p, s, c, &facts);
     store_fragments(claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0)), p);
@@ -35,13 +35,13 @@ DEVICE_FN void step_for_dv(const attn_bwd_args *a, BWD_SHARED *s, const bwd_cons
     }
     pack<T>(pairs, p);
     ring_wait_full(&s->dout_ring, dout_position(c->query_at));
-    pin(pairs);
-    pin(dv);
+    fence_registers(pairs);
+    fence_registers(dv);
     if (a->dv.tensor.data) start_key_gradient<T>(dv, pairs, dout_buffer(s, 0));
-    warp_arrive(&s->ds_ring.full[c->ds_at.slot]);
+    mbarrier_arrive_warp(&s->ds_ring.full[c->ds_at.slot]);
     wgmma_wait<0>();
-    pin(pairs);
-    pin(dv);
+    fence_registers(pairs);
+    fence_registers(dv);
     ring_release(&s->dout_ring, dout_position(c->query_at));
     ring_wait_full(&s->ds_ring, c->ds_at);
     if (a->dq_fragments) compute_dq<T>(a, s, c->warp, this_step(c), 0);
@@ -59,19 +59,19 @@ DEVICE_FN void step_for_dk(const attn_bwd_args *a, BWD_SHARED *s, const bwd_cons
     start_scores<T, true>(ds, s, c);
     work_out_facts(&facts, a, s, c, work);
     wgmma_wait<0>();
-    pin(ds);
+    fence_registers(ds);
     ring_release(&s->dout_ring, dout_position(c->query_at));
-    named_barrier_wait(partner_barrier(c), 2 * LANES);
+    named_barrier_sync(partner_barrier(c), 2 * LANES);
     load_fragments(p, s->staging[c->warp - PARTNER_DISTANCE]);
     differentiate<T>(ds, pairs, p, s, c, &facts);
     pack_ds<T>(pairs, ds, a, s, c, work, bias_staging(s, c->warp));
     exchange_ds(s, c, pairs);
 
-    pin(dk);
+    fence_registers(dk);
     use_ds<T, true>(a, s, c, dk, pairs);
     wgmma_wait<0>();
-    pin(pairs);
-    pin(dk);
+    fence_registers(pairs);
+    fence_registers(dk);
 }
 
 template <tfan_dtype T, BWD_TEMPLATE>

@@ -13,7 +13,7 @@
 
 enum { OWN_DS_BYTES = 64 * PANEL_ROW_BYTES, WARP_DS_BYTES = FRAGMENT_ROWS * PANEL_ROW_BYTES };
 
-DEVICE_FN int twin_panel(int warp) { return 2 * rank_of_twin() + warp / 4; }
+DEVICE_FN int twin_panel(int warp) { return 2 * own_rank() + warp / 4; }
 
 template <tfan_dtype T, BWD_TEMPLATE>
 DEVICE_FN void start_twin_dq(float (&dq)[32], BWD_SHARED *s, int warp, ring_position ds_at) {
@@ -36,12 +36,12 @@ DEVICE_FN void add_twin_dq(float (&dq)[32], const attn_bwd_args *a, BWD_SHARED *
     float *fragment = a->dq_fragments + 4 * lane_index() +
                       ((4 * tile + warp % 4) * PANELS + twin_panel(warp)) * FRAGMENT_FLOATS;
     wgmma_wait<PENDING>();
-    pin(dq);
+    fence_registers(dq);
     ring_release(&s->ds_ring, step.ds_at);
-    warp_arrive_at_twin(&s->ds_ring.empty[step.ds_at.slot]);
+    mbarrier_arrive_warp_cluster(peer_rank(), &s->ds_ring.empty[step.ds_at.slot]);
     if (IS_LAST) ring_release(&s->key_ring, {});
 #pragma unroll
-    for (int i = 0; i < 32; i += 4) add_atomically(fragment + i * LANES, dq + i);
+    for (int i = 0; i < 32; i += 4) red_add(fragment + i * LANES, dq + i);
 }
 
 template <tfan_dtype T, bool IS_FIRST, BWD_TEMPLATE>
@@ -59,7 +59,7 @@ DEVICE_FN void twin_step_for_dv(const attn_bwd_args *a, BWD_SHARED *s, bwd_consu
     start_scores<T, false>(p, s, c);
     if (!IS_FIRST) start_twin_dq<T>(dq, s, c->warp, last.ds_at);
     wgmma_wait<!IS_FIRST>();
-    pin(p);
+    fence_registers(p);
     hide_outside_band(p, c, late_uniform(facts.query));
     exponentiate<KIND>(p, lse, &facts);
     ring_wait_empty(&s->weights_ring, lone_at);
@@ -70,12 +70,12 @@ DEVICE_FN void twin_step_for_dv(const attn_bwd_args *a, BWD_SHARED *s, bwd_consu
     if (!IS_FIRST) add_twin_dq<0>(dq, a, s, c->warp, last);
 
     ring_wait_full(&s->dout_ring, lone_at);
-    pin(pairs);
-    pin(dv);
+    fence_registers(pairs);
+    fence_registers(dv);
     start_key_gradient<T>(dv, pairs, dout_buffer(s, 0));
     wgmma_wait<0>();
-    pin(pairs);
-    pin(dv);
+    fence_registers(pairs);
+    fence_registers(dv);
     ring_release(&s->dout_ring, lone_at);
     if (!IS_FIRST) c->ds_at = ds_after(c->ds_at);
 }
@@ -98,35 +98,35 @@ DEVICE_FN void twin_step_for_dk(const attn_bwd_args *a, BWD_SHARED *s, bwd_consu
     wgmma_fence();
     start_scores<T, true>(ds, s, c);
     wgmma_wait<0>();
-    pin(ds);
+    fence_registers(ds);
     ring_release(&s->dout_ring, lone_at);
 
     ring_wait_full(&s->query_ring, c->query_at);
-    named_barrier_wait(partner_barrier(c), 2 * LANES);
+    named_barrier_sync(partner_barrier(c), 2 * LANES);
     load_fragments(p, s->staging[c->warp - PARTNER_DISTANCE]);
     differentiate<T>(ds, pairs, p, s, c, &facts);
     pack<T>(pairs, ds);
-    pin(pairs);
+    fence_registers(pairs);
     ring_release(&s->weights_ring, lone_at);
     if (!IS_FIRST) c->ds_at = ds_after(c->ds_at);
     uint8_t *rows = claim_ds_rows(s, c);
     stage_ds(s, c, pairs);
 
-    pin(dk);
+    fence_registers(dk);
     if (!IS_FIRST) start_twin_dq<T>(dq, s, c->warp, last.ds_at);
     start_key_gradient<T>(dk, pairs, q_buffer(s, c->query_at.slot));
-    async_proxy_fence();
+    fence_proxy_async();
     __syncwarp();
-    if (elected_lane()) {
+    if (elect_one()) {
         mbarrier *full = &s->ds_ring.full[c->ds_at.slot];
-        copy_to_twin(rows + OWN_DS_BYTES, rows, WARP_DS_BYTES, full);
-        mbarrier_arrive_expecting(full, WARP_DS_BYTES);
+        tma_copy_cluster(peer_rank(), rows + OWN_DS_BYTES, rows, WARP_DS_BYTES, full);
+        mbarrier_arrive_expect_tx(full, WARP_DS_BYTES);
     }
     __syncwarp();
     if (!IS_FIRST) add_twin_dq<1>(dq, a, s, c->warp, last);
     wgmma_wait<0>();
-    pin(pairs);
-    pin(dk);
+    fence_registers(pairs);
+    fence_registers(dk);
     leave_queries(s, c);
 }
 

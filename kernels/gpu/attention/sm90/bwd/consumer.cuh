@@ -121,7 +121,7 @@ DEVICE_FN void hide_outside_band(float (&scores)[COUNT], const bwd_consumer *c, 
     const bool hides_early = query < c->begin + FRAGMENT_ROWS - 1 || c->real_keys < FRAGMENT_ROWS;
     const bool hides_late = query + 2 * COUNT > c->end;
     if (!hides_early && !hides_late) return;
-    const int upper = fresh_lane_index() / 4, lower = upper + 8;
+    const int upper = opaque_lane_index() / 4, lower = upper + 8;
     if (hides_early)
         hide_before(scores, upper < c->real_keys ? c->begin - query + upper : 2 * COUNT,
                     lower < c->real_keys ? c->begin - query + lower : 2 * COUNT);
@@ -152,7 +152,7 @@ DEVICE_FN void exponentiate(float (&scores)[COUNT], const float (&lse)[COUNT],
         scores[i] = fast_exp2(fmaf(scores[i], facts->score_factor, -lse[i]));
         if (KIND == KIND_FP8 || KIND == KIND_TWINS) scores[i] = at_most_one(scores[i]);
     }
-    pin(scores);
+    fence_registers(scores);
 }
 
 template <BWD_TEMPLATE, int COUNT>
@@ -182,13 +182,13 @@ DEVICE_FN void differentiate(float (&ds)[COUNT], uint32_t (&p_pairs)[COUNT / 2],
             p[i] = kept_p;
         }
         pack<T>(p_pairs, p);
-        pin(ds);
+        fence_registers(ds);
     } else {
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
             ds[i] = p[i] * fmaf(ds[i], facts->dp_factor, -stat_of_register(row_sums, i));
         pack<T>(p_pairs, p);
-        pin(ds);
+        fence_registers(ds);
     }
 }
 
@@ -203,7 +203,7 @@ DEVICE_FN void pack_ds(uint32_t (&pairs)[COUNT / 2], float (&ds)[COUNT], const a
     if (KIND == KIND_GENERAL && a->options.cap_out != 0)
         apply_cap_derivatives(ds, (const uint4 *)cap_derivatives);
     pack<T>(pairs, ds);
-    pin(pairs);
+    fence_registers(pairs);
 }
 
 DEVICE_FN ring_position ds_after(ring_position at) { return {at.slot ^ 1, at.lap ^ at.slot}; }
@@ -217,14 +217,14 @@ DEVICE_FN void stage_ds(BWD_SHARED *s, const bwd_consumer *c, const uint32_t (&p
 /* Goes after a proxy fence. */
 template <BWD_TEMPLATE> DEVICE_FN void publish_ds(BWD_SHARED *s, const bwd_consumer *c) {
     __syncwarp();
-    warp_arrive(&s->ds_ring.full[c->ds_at.slot]);
+    mbarrier_arrive_warp(&s->ds_ring.full[c->ds_at.slot]);
 }
 
 /* Returns when all of dS has been staged. */
 template <BWD_TEMPLATE, int PAIRS>
 DEVICE_FN void exchange_ds(BWD_SHARED *s, const bwd_consumer *c, const uint32_t (&pairs)[PAIRS]) {
     stage_ds(s, c, pairs);
-    async_proxy_fence();
+    fence_proxy_async();
     publish_ds(s, c);
     ring_wait_full(&s->ds_ring, c->ds_at);
 }
@@ -262,7 +262,7 @@ DEVICE_FN void send_dq(float (&dq)[32], const attn_bwd_args *a, BWD_SHARED *s, i
                        step_position step, int round) {
     const int tile = s->dq_targets[step.query_at.lap][step.query_at.slot].tile;
     wgmma_wait<PENDING>();
-    pin(dq);
+    fence_registers(dq);
     stage_dq(a, s, warp, dq, dq_round<DIM>(step.ds_at, round), tile);
 }
 

@@ -42,9 +42,9 @@ DEVICE_FN void start_adding(const attn_bwd_args *a, BWD_SHARED *s, int warp, int
     const int panel = dq_panel<DIM>(warp / 4, round);
     const int fragment = DIM == 64 ? warp : warp % 4 * (DIM / PANEL) + panel;
     if (DIM != 192 || panel >= 0)
-        add_floats_async(a->dq_fragments +
-                             ((int64_t)tile * TILE_FRAGMENTS + fragment) * FRAGMENT_FLOATS,
-                         s->staging[warp], FRAGMENT_FLOATS);
+        tma_reduce_add(a->dq_fragments +
+                           ((int64_t)tile * TILE_FRAGMENTS + fragment) * FRAGMENT_FLOATS,
+                       s->staging[warp], FRAGMENT_FLOATS);
 }
 
 /* The warp's staging buffer, once the copy engine has read what it held before `round`. */
@@ -54,14 +54,14 @@ DEVICE_FN float *claim_staging(const attn_bwd_args *a, BWD_SHARED *s, int warp,
     if (uses_adders<DIM>(a))
         ring_wait_released(&s->dq_ring, adder_of(s, warp, ring_previous(&s->dq_ring, round)));
     else
-        wait_for_added_floats();
+        tma_wait_group_read();
     __syncwarp();
     return s->staging[warp];
 }
 
 template <BWD_TEMPLATE> DEVICE_FN void hand_to_adder(BWD_SHARED *s, int warp, ring_position round) {
     __syncwarp();
-    warp_arrive(&s->dq_ring.full[adder_of(s, warp, round).slot]);
+    mbarrier_arrive_warp(&s->dq_ring.full[adder_of(s, warp, round).slot]);
 }
 
 /* Stages the warp's fragment and sends it off. `tile` is read only where there are no adders. */
@@ -70,11 +70,11 @@ DEVICE_FN void stage_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, const f
                         ring_position round, int tile = 0) {
     store_fragments(claim_staging(a, s, warp, round), dq);
     if (uses_adders<DIM>(a)) return hand_to_adder(s, warp, round);
-    async_proxy_fence();
+    fence_proxy_async();
     __syncwarp();
-    if (elected_lane()) {
+    if (elect_one()) {
         start_adding(a, s, warp, tile, round);
-        commit_added_floats();
+        tma_commit_group();
     }
     __syncwarp();
 }
@@ -98,16 +98,16 @@ template <BWD_TEMPLATE> DEVICE_FN void add_dq(const attn_bwd_args *a, BWD_SHARED
         const int summed_head =
             KIND == KIND_PLAIN && IN_TURNS ? s->summed_heads[step.lap][step.slot] : -1;
         int *counter = a->dq_turns + TURNS_PER_TILE * target.tile + (ALTERNATES ? 0 : adder);
-        async_proxy_fence();
-        if (a->dq_turns) wait_for_turn(counter, target.turn);
+        fence_proxy_async();
+        if (a->dq_turns) semaphore_wait(counter, target.turn);
 #pragma unroll 1
         for (int warp = 0; warp < BWD_SHARED::WARPS_PER_ADDER; warp++)
             start_adding(a, s, IN_TURNS ? 4 * adder + warp : warp, target.tile, round);
-        commit_added_floats();
-        wait_for_added_floats();
+        tma_commit_group();
+        tma_wait_group_read();
         mbarrier_arrive(&s->dq_ring.empty[adder]);
-        if (a->dq_turns) pass_turn(counter);
-        if (summed_head >= 0) pass_turn(&a->upkeep.summed[summed_head]);
+        if (a->dq_turns) semaphore_post(counter);
+        if (summed_head >= 0) semaphore_post(&a->upkeep.summed[summed_head]);
         step = ring_next(&s->query_ring, ALTERNATES ? ring_next(&s->query_ring, step) : step);
     }
 }

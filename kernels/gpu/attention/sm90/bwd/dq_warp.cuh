@@ -21,23 +21,23 @@ DEVICE_FN int head_of(const attn_bwd_args *a, const bwd_work *work) {
 
 DEVICE_FN void take_tile_to_zero(const dq_upkeep *u, steward_state *state) {
     __syncwarp();
-    if (elected_lane()) state->to_zero = u->first_zeroed + atomicAdd(u->tiles_taken, 1);
+    if (elect_one()) state->to_zero = u->first_zeroed + atomicAdd(u->tiles_taken, 1);
     __syncwarp();
 }
 
 DEVICE_FN void set_tile_to_round(steward_state *state, int tile) {
     __syncwarp();
-    if (elected_lane()) state->to_round = tile;
+    if (elect_one()) state->to_round = tile;
     __syncwarp();
 }
 
 template <int DIM> DEVICE_FN void zero_tile(const attn_bwd_args *a, int tile) {
     constexpr int FOURS = BWD_QUERY_TILE(DIM) * DIM / 4;
-    float4 *zeros = (float4 *)a->dq_fragments + (int64_t)tile * FOURS + fresh_lane_index();
+    float4 *zeros = (float4 *)a->dq_fragments + (int64_t)tile * FOURS + opaque_lane_index();
 #pragma unroll 8
     for (int i = 0; i < FOURS; i += LANES) zeros[i] = make_float4(0, 0, 0, 0);
     __syncwarp();
-    if (elected_lane()) pass_turn(&a->upkeep.zeroed[(unsigned)tile / a->upkeep.head_tiles]);
+    if (elect_one()) semaphore_post(&a->upkeep.zeroed[(unsigned)tile / a->upkeep.head_tiles]);
 }
 
 /* Each of a lane's loads gives it two columns in two rows, eight apart, so that the warp stores
@@ -53,9 +53,9 @@ DEVICE_FN char *round_fragment(const dq_upkeep *u, const float4 *from, char *to,
             const uint32_t upper = pack_pair<T>(u->factor * four.x, u->factor * four.y),
                            lower = pack_pair<T>(u->factor * four.z, u->factor * four.w);
             if (is_real) *(uint32_t *)to = upper;
-            to = (char *)settled(to + u->eight_rows_on);
+            to = (char *)opaque_address(to + u->eight_rows_on);
             if (is_real) *(uint32_t *)to = lower;
-            to = (char *)settled(to + (row < 7 ? u->seven_rows_back : u->one_row_on));
+            to = (char *)opaque_address(to + (row < 7 ? u->seven_rows_back : u->one_row_on));
         }
         if (row + IN_FLIGHT < 8) fours[row + IN_FLIGHT] = __ldcs(from + 4 * (row + IN_FLIGHT));
     }
@@ -71,27 +71,27 @@ DEVICE_FN void round_tile(const attn_bwd_args *a, const steward_state *state) {
 #pragma unroll 1
     for (unsigned done = 0; done < PANELS * STRIPS;) {
         const unsigned tile = state->to_round, flat_head = tile / a->query_tiles,
-                       panel = done / STRIPS, lane = fresh_lane_index();
+                       panel = done / STRIPS, lane = opaque_lane_index();
         const int row = (int)(tile % a->query_tiles) * QUERY_TILE,
                   column = (int)(panel * PANEL + 2 * lane);
         if (QUERY_TILE > a->batch.queries.rows - row) return;
         const float4 *from =
             (const float4 *)a->dq_fragments + (int64_t)tile * STRIPS * PANELS * FOURS;
-        if (done == 0 && elected_lane()) prefetch_span_to_l2(from, STRIPS * PANELS * FOURS * 16);
+        if (done == 0 && elect_one()) prefetch_bulk_to_l2(from, STRIPS * PANELS * FOURS * 16);
         from += panel * FOURS + lane / 4 * LANES + lane % 4;
         char *to = (char *)u->dq.data + 2 * (column + attn_offset(&u->dq, flat_head / u->heads, row,
                                                                   flat_head % u->heads));
 #pragma unroll 1
         do {
             to = round_fragment<T>(u, from, to, column < u->dim);
-            from = (const float4 *)settled((void *)(from + PANELS * FOURS));
+            from = (const float4 *)opaque_address((void *)(from + PANELS * FOURS));
         } while (++done % STRIPS != 0);
     }
 }
 
 /* The whole warp has then seen what was written before the count. */
 DEVICE_FN bool has_reached(const int *counter, int count) {
-    const bool reached = uniform(peek_at(counter)) >= count;
+    const bool reached = uniform(ld_acquire(counter)) >= count;
     __syncwarp();
     return reached;
 }
@@ -122,7 +122,7 @@ DEVICE_FN void keep_dq(const attn_bwd_args *a, steward_state *state) {
             round_tile<T, DIM>(a, state);
             set_tile_to_round(state, state->to_round + (int)gridDim.x);
         } else {
-            doze();
+            nanosleep<1000>();
         }
     }
     u->first_unrounded[blockIdx.x] = state->to_round;

@@ -36,16 +36,16 @@ DEVICE_FN void start_step(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c
     read_facts<true>(facts, a, s, c, true);
     if (!IS_FIRST) {
         wgmma_wait<1>();
-        pin(sums->p);
-        pin(sums->dv);
+        fence_registers(sums->p);
+        fence_registers(sums->dv);
     }
     read_stats<0, EARLY_STATS>(lse, s->stats[c->query_at.slot]);
     wgmma_fence();
     start_scores<T, false>(p, s, c);
     if (!IS_FIRST) {
         wgmma_wait<1>();
-        pin(sums->ds);
-        pin(sums->dk);
+        fence_registers(sums->ds);
+        fence_registers(sums->dk);
         ring_release(&s->query_ring, last);
         wgmma_fence();
     }
@@ -64,12 +64,12 @@ DEVICE_FN void next_ds(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
     start_step<T, IS_FIRST>(a, s, c, sums, &facts, lse, p, ds);
 
     wgmma_wait<1>();
-    pin(p);
+    fence_registers(p);
     hide_outside_band(p, c, late_uniform(facts.query));
     read_stats<EARLY_STATS, COUNT>(lse, s->stats[c->query_at.slot]);
     exponentiate<KIND>(p, lse, &facts);
     wgmma_wait<0>();
-    pin(ds);
+    fence_registers(ds);
     differentiate<T>(ds, sums->p, p, s, c, &facts);
     pack<T>(sums->ds, ds);
     if (!IS_FIRST) {
@@ -77,9 +77,9 @@ DEVICE_FN void next_ds(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
         c->ds_at = ds_after(c->ds_at);
     }
     stage_ds(s, c, sums->ds);
-    if (!fences_late(DIM)) async_proxy_fence();
-    pin(sums->p);
-    pin(sums->ds);
+    if (!fences_late(DIM)) fence_proxy_async();
+    fence_registers(sums->p);
+    fence_registers(sums->ds);
 }
 
 /* The first part of a turn. */
@@ -87,23 +87,23 @@ template <tfan_dtype T, BWD_TEMPLATE>
 DEVICE_FN void start_gradients(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
                                key_sums<DIM> *sums, bool is_first) {
     const uint8_t *q = q_buffer(s, c->query_at.slot), *dout = dout_buffer(s, c->query_at.slot);
-    pin(sums->dv);
-    pin(sums->dk);
+    fence_registers(sums->dv);
+    fence_registers(sums->dk);
     begin_turn(turn_of<2>(c->warp / 4));
     if (!is_first) {
         const ring_position last = {c->ds_at.slot ^ 1, 0};
         float dq[32];
         start_dq<T>(dq, s, c->warp, last, 0);
         start_key_gradient<T>(sums->dv, sums->p, dout);
-        if (fences_late(DIM)) async_proxy_fence();
+        if (fences_late(DIM)) fence_proxy_async();
         wgmma_wait<1>();
-        pin(dq);
+        fence_registers(dq);
         publish_ds(s, c);
         stage_dq(a, s, c->warp, dq, last);
         start_key_gradient<T>(sums->dk, sums->ds, q);
     } else {
         start_key_gradient<T>(sums->dv, sums->p, dout);
-        if (fences_late(DIM)) async_proxy_fence();
+        if (fences_late(DIM)) fence_proxy_async();
         publish_ds(s, c);
         start_key_gradient<T>(sums->dk, sums->ds, q);
     }
@@ -114,16 +114,16 @@ template <tfan_dtype T, BWD_TEMPLATE>
 DEVICE_FN void drain(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c, key_sums<DIM> *sums) {
     end_turn(turn_of<2>(c->warp / 4));
     wgmma_wait<0>();
-    pin(sums->p);
-    pin(sums->ds);
-    pin(sums->dv);
-    pin(sums->dk);
+    fence_registers(sums->p);
+    fence_registers(sums->ds);
+    fence_registers(sums->dv);
+    fence_registers(sums->dk);
     leave_queries(s, c);
     float dq[32];
     ring_wait_full(&s->ds_ring, c->ds_at);
     start_dq<T>(dq, s, c->warp, c->ds_at, 0);
     wgmma_wait<0>();
-    pin(dq);
+    fence_registers(dq);
     ring_release(&s->key_ring, {});
     stage_dq(a, s, c->warp, dq, c->ds_at);
     c->ds_at = ds_after(c->ds_at);

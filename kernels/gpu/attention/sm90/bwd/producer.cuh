@@ -24,7 +24,7 @@ DEVICE_FN void describe_work(const attn_bwd_args *a, BWD_SHARED *s, unsigned rep
     work->kv_head = (int)(head / a->division.splits);
     work->split = (int)(head % a->division.splits);
     const int key = cursor->rank * KEY_TILE;
-    work->key = key + (KIND == KIND_TWINS ? rank_of_twin() * BWD_KEY_TILE(DIM) : 0);
+    work->key = key + (KIND == KIND_TWINS ? own_rank() * BWD_KEY_TILE(DIM) : 0);
     work->keys = cursor->sequence.keys;
     work->band = band_of(&a->batch, &cursor->sequence);
 
@@ -100,10 +100,10 @@ DEVICE_FN void load_fp8_queries(const attn_bwd_args *a, BWD_SHARED *s, int stage
     const int tile = fp8_tile_number(&a->fp8[OPERAND_Q], work->batch, place.head, place.query) +
                      s->route.first_fp8_tile;
     const int64_t offset = (int64_t)(2 * tile + place.query / BWD_QUERY_TILE(DIM) % 2) * BYTES;
-    load_bytes(fp8_buffer(s, OPERAND_Q, stage), a->fp8[OPERAND_Q].bytes + offset, BYTES, full);
-    load_bytes(fp8_buffer(s, OPERAND_DOUT, stage), a->fp8[OPERAND_DOUT].bytes + offset, BYTES,
-               full);
-    load_bytes(&s->query_scales[stage], a->fp8[OPERAND_Q].scales + tile, sizeof(fp8_scales), full);
+    tma_load_1d(fp8_buffer(s, OPERAND_Q, stage), a->fp8[OPERAND_Q].bytes + offset, BYTES, full);
+    tma_load_1d(fp8_buffer(s, OPERAND_DOUT, stage), a->fp8[OPERAND_DOUT].bytes + offset, BYTES,
+                full);
+    tma_load_1d(&s->query_scales[stage], a->fp8[OPERAND_Q].scales + tile, sizeof(fp8_scales), full);
 }
 
 template <BWD_TEMPLATE>
@@ -113,9 +113,9 @@ DEVICE_FN void load_fp8_keys(const attn_bwd_args *a, BWD_SHARED *s, const bwd_wo
     const int64_t tile =
         fp8_tile_number(&a->fp8[OPERAND_K], work->batch, work->kv_head, work->key) +
         first_scratch_tile(&a->batch.keys, FP8_TILE_ROWS, work->sequence, work->keys.start);
-    load_bytes(fp8_buffer(s, OPERAND_K), a->fp8[OPERAND_K].bytes + tile * BYTES, BYTES, full);
-    load_bytes(fp8_buffer(s, OPERAND_V), a->fp8[OPERAND_V].bytes + tile * BYTES, BYTES, full);
-    load_bytes(&s->key_scales, a->fp8[OPERAND_K].scales + tile, sizeof(fp8_scales), full);
+    tma_load_1d(fp8_buffer(s, OPERAND_K), a->fp8[OPERAND_K].bytes + tile * BYTES, BYTES, full);
+    tma_load_1d(fp8_buffer(s, OPERAND_V), a->fp8[OPERAND_V].bytes + tile * BYTES, BYTES, full);
+    tma_load_1d(&s->key_scales, a->fp8[OPERAND_K].scales + tile, sizeof(fp8_scales), full);
 }
 
 /* Returns the place of the next step, if `steps_after` is not 0. */
@@ -148,8 +148,8 @@ DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, rin
             (BWD_SHARED::FP8_PRODUCTS ? 2 * BWD_SHARED::FP8_Q_BYTES + sizeof(fp8_scales) : 0));
     if constexpr (BWD_SHARED::FP8_PRODUCTS) load_fp8_queries(a, s, at.slot, work, place, full);
     load_tile<QUERY_TILE, DIM>(q_buffer(s, at.slot), &a->q, source.at, full, EVICT_NORMAL);
-    load_bytes(s->stats[at.slot], a->stats + (int64_t)tile * 2 * QUERY_TILE, sizeof s->stats[0],
-               full);
+    tma_load_1d(s->stats[at.slot], a->stats + (int64_t)tile * 2 * QUERY_TILE, sizeof s->stats[0],
+                full);
     if (LONE_DOUT) {
         ring_wait_empty(&s->dout_ring, dout_position(at));
         full = expect_tile<QUERY_TILE, DIM_V>(&s->trim, dout_buffer(s, 0), source.rows,
@@ -175,9 +175,9 @@ template <BWD_TEMPLATE>
 DEVICE_FN void wait_for_zeros(const attn_bwd_args *a, const bwd_work *work) {
     const dq_upkeep *u = &a->upkeep;
     const int head = head_of(a, work);
-    if (head * u->head_tiles >= u->first_zeroed) wait_for_turn(&u->zeroed[head], u->head_tiles);
+    if (head * u->head_tiles >= u->first_zeroed) semaphore_wait(&u->zeroed[head], u->head_tiles);
     if (DQ_ROUNDS(DIM) == 1 && work->steps <= 0)
-        for (int i = 0; i < REPORTS_PER_KEY_TILE<DIM, KIND>; i++) pass_turn(&u->summed[head]);
+        for (int i = 0; i < REPORTS_PER_KEY_TILE<DIM, KIND>; i++) semaphore_post(&u->summed[head]);
 }
 
 template <BWD_TEMPLATE> DEVICE_FN void announce_no_keys(BWD_SHARED *s) {
@@ -193,7 +193,7 @@ DEVICE_FN void load_twin_k(const attn_bwd_args *a, BWD_SHARED *s, const bwd_work
     mbarrier *full =
         expect_tile<ROWS, DIM / 2>(&s->trim, twin_k_buffer(s), source.rows, &s->key_ring.full[0]);
     load_tile<ROWS, DIM / 2>(twin_k_buffer(s), &a->k, source.at, full, EVICT_FIRST,
-                             rank_of_twin() * DIM / 2);
+                             own_rank() * DIM / 2);
 }
 
 template <BWD_TEMPLATE>
@@ -220,18 +220,18 @@ DEVICE_FN void produce_keys(const attn_bwd_args *a, BWD_SHARED *s, unsigned numb
 DEVICE_FN int take_unit_with_twin(const tile_schedule *schedule, unit_mailbox *box) {
     const ring_position at = {0, box->lap};
     box->lap ^= 1;
-    if (rank_of_twin() == 0) {
+    if (own_rank() == 0) {
         const int unit = atomicAdd(schedule->units_taken, 1);
         ring_wait_empty(&box->sent, at);
         box->unit[0] = unit;
-        async_proxy_fence();
-        copy_to_twin(box->unit, box->unit, sizeof box->unit, &box->sent.full[0]);
+        fence_proxy_async();
+        tma_copy_cluster(peer_rank(), box->unit, box->unit, sizeof box->unit, &box->sent.full[0]);
         return unit;
     }
-    mbarrier_arrive_expecting(&box->sent.full[0], sizeof box->unit);
+    mbarrier_arrive_expect_tx(&box->sent.full[0], sizeof box->unit);
     ring_wait_full(&box->sent, at);
     const int unit = box->unit[0];
-    if (unit < schedule->units) arrive_at_twin(&box->sent.empty[0]);
+    if (unit < schedule->units) mbarrier_arrive_cluster(peer_rank(), &box->sent.empty[0]);
     return unit;
 }
 

@@ -3,8 +3,13 @@
 
 #include "gpu/attention/sm90/schedule.cuh"
 #include "gpu/attention/sm90/trim.cuh"
+#include "gpu/sm90/semaphore.cuh"
 
 enum { CONSUMER_WARPS = 8 };
+
+/* In a 2-CTA cluster. */
+DEVICE_FN int own_rank() { return (int)blockIdx.x % 2; }
+DEVICE_FN int peer_rank() { return 1 - own_rank(); }
 
 /* A tile of Q and dO. The query is the first, counted from the sequence's start. */
 typedef struct {

@@ -27,15 +27,15 @@ DEVICE_FN void step_in_wide_turns(const attn_bwd_args *a, BWD_SHARED *s, bwd_con
         c->ds_at = ds_after(c->ds_at);
     }
     stage_ds(s, c, pairs);
-    pin(dk);
+    fence_registers(dk);
     begin_turn(turn_of<2>(c->warp / 4));
     if (!IS_FIRST) start_dq<T>(dq, s, c->warp, last.ds_at, 0);
     start_key_gradient<T>(dk, pairs, q_buffer(s, c->query_at.slot));
-    if (IS_FIRST || uses_adders<DIM>(a)) async_proxy_fence(); /* else send_dq has one */
+    if (IS_FIRST || uses_adders<DIM>(a)) fence_proxy_async(); /* else send_dq has one */
     if (!IS_FIRST) send_dq<1>(dq, a, s, c->warp, last, 0);
     wgmma_wait<0>();
-    pin(pairs);
-    pin(dk);
+    fence_registers(pairs);
+    fence_registers(dk);
     end_turn(turn_of<2>(c->warp / 4));
     leave_queries(s, c);
     if (!IS_FIRST) compute_dq<T>(a, s, c->warp, last, 1);

@@ -60,9 +60,9 @@ template <tfan_dtype T, FWD_TEMPLATE> DEVICE_FN void run_block(const attn_fwd_ar
     static_assert(sizeof *s <= 227 * 1024, "the tiles exceed shared memory");
     if (threadIdx.x == 0) {
         if (KIND != KIND_FP8) {
-            prefetch_tile_map(&a->q);
-            prefetch_tile_map(&a->k);
-            prefetch_tile_map(&a->v);
+            prefetch_tensor_map(&a->q);
+            prefetch_tensor_map(&a->k);
+            prefetch_tensor_map(&a->v);
         }
         ring_init(&s->q_ring, FWD_SHARED::WARPS * WARP_ARRIVALS);
         ring_init(&s->k_ring, FWD_SHARED::WARPS * WARP_ARRIVALS);
@@ -75,11 +75,11 @@ template <tfan_dtype T, FWD_TEMPLATE> DEVICE_FN void run_block(const attn_fwd_ar
 
     const int warp = uniform((int)threadIdx.x / LANES);
     if (warp < 4) {
-        give_up_registers<CONSUMERS == 3 ? 32 : KIND == KIND_FP8 ? 24 : 40>();
-        if (warp == 0 && elected_lane()) produce(a, s);
+        setmaxnreg_dec<CONSUMERS == 3 ? 32 : KIND == KIND_FP8 ? 24 : 40>();
+        if (warp == 0 && elect_one()) produce(a, s);
         if (warp == 1 && trims<KIND>(a)) trim_tiles(&s->trim);
     } else {
-        claim_registers<CONSUMERS == 3 ? 160 : KIND == KIND_FP8 ? 240 : 232>();
+        setmaxnreg_inc<CONSUMERS == 3 ? 160 : KIND == KIND_FP8 ? 240 : 232>();
         consume<T>(a, s, warp - 4);
     }
 }

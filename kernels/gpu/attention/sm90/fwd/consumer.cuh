@@ -65,8 +65,8 @@ DEVICE_FN bool take_work(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *c)
 
 template <tfan_dtype T, FWD_TEMPLATE> DEVICE_FN void start_output(FWD_SHARED *s, FWD_CONSUMER *c) {
     ring_wait_full(&s->v_ring, c->v_at);
-    pin(c->out);
-    pin(c->weights);
+    fence_registers(c->out);
+    fence_registers(c->weights);
     wgmma_fence();
     if constexpr (KIND == KIND_FP8)
         start_fp8_weighted_sum<DIM>(c->out, c->weights, s->v[c->v_at.slot], !c->bank.has_all);
@@ -78,8 +78,8 @@ template <tfan_dtype T, FWD_TEMPLATE> DEVICE_FN void start_output(FWD_SHARED *s,
 
 template <FWD_TEMPLATE> DEVICE_FN void await_output(FWD_SHARED *s, FWD_CONSUMER *c) {
     wgmma_wait<0>();
-    pin(c->out);
-    pin(c->weights);
+    fence_registers(c->out);
+    fence_registers(c->weights);
     ring_release(&s->v_ring, c->v_at);
     c->v_at = ring_next(&s->v_ring, c->v_at);
 }
@@ -104,7 +104,7 @@ DEVICE_FN void hide_outside_band(float (&scores)[COUNT], const attn_fwd_args *a,
                                  const FWD_CONSUMER *c, int part) {
     const int key = first_key_of(c, part);
     const auto later = [&](int half) {
-        return row_in_head<KIND>(a, fresh_lane_index() / 4 + 8 * half);
+        return row_in_head<KIND>(a, opaque_lane_index() / 4 + 8 * half);
     };
     if (min(c->end, c->seq_k) < key + COUNT)
         hide_from(part_of(scores, part), min(c->end + later(0), c->seq_k) - key,
@@ -136,7 +136,7 @@ DEVICE_FN void start_products(FWD_SHARED *s, FWD_CONSUMER *c, float *scores) {
 template <int PRODUCT, FWD_TEMPLATE, int COUNT>
 DEVICE_FN void await_scores(FWD_SHARED *s, FWD_CONSUMER *c, float (&scores)[COUNT], int next_tile) {
     wgmma_wait<PRODUCT != NO_PRODUCT>();
-    pin(scores);
+    fence_registers(scores);
     ring_release(&s->k_ring, c->k_at);
     c->k_at = ring_next(&s->k_ring, c->k_at);
     if (FWD_SHARED::Q_BUFFERS == 1 && next_tile < c->first_key_tile)

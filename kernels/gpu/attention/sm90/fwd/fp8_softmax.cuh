@@ -68,9 +68,9 @@ DEVICE_FN bool fp8_softmax_step(running_softmax *state, float (&scores)[FP8_SCOR
         scores[i] = fmaf(scores[i], factor[register_block(i)],
                          exponent[register_block(i)] - state->shift[register_half(i)]);
     if (TAKES_TURN) {
-        pin(scores);
+        fence_registers(scores);
         begin_turn(t);
-        pin(scores);
+        fence_registers(scores);
     }
     float added[2];
 #pragma unroll
@@ -92,6 +92,6 @@ DEVICE_FN void pack_fp8_weights(uint32_t (&quads)[FP8_SCORES / 4], const float (
 #pragma unroll
     for (int quad = 0; quad < FP8_SCORES / 4; quad++) {
         const int i = quad / 2 * 8 + quad % 2 * 2;
-        quads[quad] = pack_e4m3(p[i], p[i + 1], p[i + 4], p[i + 5]);
+        quads[quad] = pack_fp8x4<TFAN_E4M3>(p[i], p[i + 1], p[i + 4], p[i + 5]);
     }
 }

@@ -10,7 +10,7 @@
 template <variant_kind KIND, int COUNT>
 DEVICE_FN void store_partials(const attn_fwd_args *a, const fwd_work *work, int warp_row,
                               const float (&out)[COUNT], const float (&lse)[2]) {
-    const int lane = fresh_lane_index();
+    const int lane = opaque_lane_index();
     const int64_t first_head =
         ((int64_t)work->split * a->batch.queries.count + work->batch) * a->heads + work->head;
 #pragma unroll
@@ -32,7 +32,7 @@ template <tfan_dtype T, FWD_TEMPLATE>
 DEVICE_FN void finish_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position at, int warp_row,
                            float (&out)[VALUE_DIM(DIM) / 2], running_softmax softmax) {
     const fwd_work *work = &s->work[at.slot];
-    const int lane = fresh_lane_index();
+    const int lane = opaque_lane_index();
     float factor[2], lse[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {

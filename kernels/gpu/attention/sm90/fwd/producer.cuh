@@ -41,7 +41,7 @@ DEVICE_FN const mark_word *describe_work(const attn_fwd_args *a, const FWD_SHARE
     if (last < 0) first = last = tiles_in_room(band.seq_k, KEY_TILE), marks = NULL;
     work->first_key_tile = first;
     work->last_key_tile = last;
-    forget_stores();
+    compiler_fence();
     describe_results(a, work);
     return marks;
 }
@@ -91,8 +91,8 @@ template <int DIM>
 DEVICE_FN void load_fp8_tile(uint8_t *tile, fp8_scales *scales, const fp8_tiles *from,
                              tile_source source, mbarrier *full) {
     constexpr int BYTES = FP8_TILE_ROWS * DIM;
-    load_bytes(tile, from->bytes + (int64_t)source.at.row * BYTES, BYTES, full);
-    if (scales) load_bytes(scales, from->scales + source.at.row, sizeof *scales, full);
+    tma_load_1d(tile, from->bytes + (int64_t)source.at.row * BYTES, BYTES, full);
+    if (scales) tma_load_1d(scales, from->scales + source.at.row, sizeof *scales, full);
 }
 
 template <variant_kind KIND>
@@ -106,7 +106,7 @@ DEVICE_FN void produce_queries(const attn_fwd_args *a, FWD_SHARED *s, ring_posit
     const fwd_work *work = &s->work[at.slot];
     mbarrier *full = &s->q_ring.full[at.slot];
     if constexpr (KIND == KIND_FP8) {
-        mbarrier_arrive_expecting(full, sizeof s->q[0] + sizeof s->q_scales[0]);
+        mbarrier_arrive_expect_tx(full, sizeof s->q[0] + sizeof s->q_scales[0]);
 #pragma unroll
         for (int tile = 0; tile < FWD_SHARED::FP8_Q_TILES; tile++)
             load_fp8_tile<DIM>(
@@ -126,7 +126,7 @@ DEVICE_FN void produce_keys(const attn_fwd_args *a, FWD_SHARED *s, ring_position
                             tile_source keys) {
     mbarrier *full = &s->k_ring.full[at.slot];
     if constexpr (KIND == KIND_FP8) {
-        mbarrier_arrive_expecting(full, sizeof s->k[0] + sizeof(fp8_scales));
+        mbarrier_arrive_expect_tx(full, sizeof s->k[0] + sizeof(fp8_scales));
         load_fp8_tile<DIM>(s->k[at.slot], &s->k_scales[at.lap][at.slot], &a->fp8[OPERAND_K], keys,
                            full);
     } else {
@@ -141,7 +141,7 @@ DEVICE_FN void produce_values(const attn_fwd_args *a, FWD_SHARED *s, ring_positi
     mbarrier *full = &s->v_ring.full[at.slot];
     ring_wait_empty(&s->v_ring, at);
     if constexpr (KIND == KIND_FP8) {
-        mbarrier_arrive_expecting(full, sizeof s->v[0]);
+        mbarrier_arrive_expect_tx(full, sizeof s->v[0]);
         load_fp8_tile<DIM>(s->v[at.slot], NULL, &a->fp8[OPERAND_V], values, full);
     } else {
         produce_tile<FWD_SHARED::KEY_TILE, VALUE_DIM(DIM)>(&s->trim, s->v[at.slot], &a->v, values,

@@ -12,7 +12,7 @@ template <tfan_dtype T, int PRODUCT, int FIRST = 0, FWD_TEMPLATE, int COUNT>
 DEVICE_FN bool weigh(FWD_SHARED *s, FWD_CONSUMER *c, float (&scores)[COUNT], float factor,
                      float (&decay)[2]) {
     const bool decays = softmax_step<PRODUCT != SAME_TILE>(&c->softmax, scores, factor, decay);
-    pin(scores);
+    fence_registers(scores);
     /* ptxas moves this wait up among the exponentials, to interleave them with the packing. That is
      * about 6% faster than holding it here. */
     if (PRODUCT != NO_PRODUCT) await_output(s, c);
@@ -109,7 +109,7 @@ DEVICE_FN void step_in_fp8(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *
     float decay[2];
     const bool decays = fp8_softmax_step<PRODUCT != SAME_TILE, FWD_SHARED::TURNS_AT_EXP>(
         &c->softmax, scores, keys, decay, turn_of<CONSUMERS>(c->warpgroup));
-    pin(scores);
+    fence_registers(scores);
 
     if (PRODUCT != NO_PRODUCT) await_output(s, c);
     pack_fp8_weights(c->weights, scores);

@@ -1,10 +1,19 @@
-/* Adds to kernels/gpu/ptx/convert.cuh the one instruction that has no plain form. */
+/* Adds to kernels/gpu/ptx/convert.cuh the instructions that have no plain form there. */
 #pragma once
 
-#include_next "gpu/ptx/convert.cuh"
+#include "gpu/vendor.h"
 
-#define HAS_MATRIX_LOADS 1
-
-DEVICE_FN void load_matrix_columns(uint32_t *pairs, const void *row) {
-    emulator::load_matrices(pairs, emulator::shared_address(row), true);
+template <tfan_dtype T> DEVICE_FN uint32_t round_to_16_bits(float value) {
+    const uint32_t bits = __float_as_uint(value);
+    const uint32_t rounded = T == TFAN_BF16 ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+                                            : __builtin_bit_cast(uint16_t, (emulator::Half)value);
+    return isnan(value) ? 0x7FFF : rounded;
 }
+
+template <tfan_dtype T> DEVICE_FN uint32_t pack_pair(float low, float high) {
+    return round_to_16_bits<T>(low) | round_to_16_bits<T>(high) << 16;
+}
+
+DEVICE_FN float widen_f16(uint16_t bits) { return (float)__builtin_bit_cast(emulator::Half, bits); }
+
+#include_next "gpu/ptx/convert.cuh"

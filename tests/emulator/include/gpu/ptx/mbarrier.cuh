@@ -11,11 +11,17 @@ DEVICE_FN void mbarrier_init(mbarrier *barrier, int arrivals) {
 
 DEVICE_FN void mbarrier_init_fence() {}
 
-DEVICE_FN void mbarrier_arrive_expecting(mbarrier *barrier, int bytes) {
+DEVICE_FN void mbarrier_arrive_expect_tx(mbarrier *barrier, int bytes) {
     emulator::mbarrier_arrive(shared_address(barrier), bytes);
 }
 
-DEVICE_FN void mbarrier_arrive(mbarrier *barrier) { mbarrier_arrive_expecting(barrier, 0); }
+DEVICE_FN void mbarrier_arrive(mbarrier *barrier) { mbarrier_arrive_expect_tx(barrier, 0); }
+
+enum { WARP_ARRIVALS = 1 };
+
+DEVICE_FN void mbarrier_arrive_warp(mbarrier *barrier) {
+    emulator::mbarrier_arrive_as_warp(shared_address(barrier));
+}
 
 DEVICE_FN void mbarrier_wait(mbarrier *barrier, uint32_t parity) {
     emulator::mbarrier_wait(shared_address(barrier), parity);
