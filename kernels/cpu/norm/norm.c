@@ -1,4 +1,4 @@
-/* Divides the norms into tasks. vector/norm_rows.h has the maths. */
+/* Divides the norms into tasks. rows.h has the maths. */
 #include "norm.h"
 
 #include "cpu/common/row_chunks.h"

@@ -4,7 +4,7 @@
 #define PER_WORD 1
 
 #include "cpu/common/elements.h"
-#include "norm_rows.h"
+#include "cpu/norm/rows.h"
 #include "product.h"
 #include "weights.h"
 
