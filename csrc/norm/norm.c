@@ -1,9 +1,17 @@
 /* RMSNorm and LayerNorm: checks a call and hands it to the device's kernels. */
-#include <math.h>
+#include "shared/norm.h"
 
-#include "cpu/norm/norm.h"
+#include <float.h>
+
 #include "norm/gpu/launch.h"
 #include "rows/checks.h"
+
+tfan_status tfan_check_eps(const char *name, double eps) {
+    REQUIRE(name, TFAN_INVALID, "name must not be NULL");
+    REQUIRE(eps >= 0 && eps <= FLT_MAX, TFAN_INVALID,
+            "%s is %g; it must be finite and not negative", name, eps);
+    return success();
+}
 
 static tfan_status check_count(const void *p, int count, const tfan_device *device) {
     TRY(check_call(p, device));
@@ -15,8 +23,7 @@ static tfan_status check_norm(const tfan_norm *norm, const tfan_norm *first) {
     TRY(check_row_shape(&norm->shape));
     TRY(check_dtype("weight", norm->weight.dtype));
     REQUIRE(norm->weight.data || norm->shape.cols == 0, TFAN_INVALID, "weight must not be NULL");
-    REQUIRE(norm->eps >= 0 && isfinite(norm->eps), TFAN_INVALID,
-            "eps is %g; it must be finite and not negative", (double)norm->eps);
+    TRY(tfan_check_eps("eps", norm->eps));
     REQUIRE(norm->subtract_mean == first->subtract_mean, TFAN_INVALID,
             "one call takes two RMSNorms or two LayerNorms, not one of each");
     return success();
@@ -32,10 +39,6 @@ static tfan_status check_sum_dtype(const char *name, tfan_dtype sum, const char 
     return success();
 }
 
-static tfan_dtype sum_dtype(const tfan_norm_fwd_params *p) {
-    return p->residual.data ? p->residual.dtype : p->x.dtype;
-}
-
 static tfan_status check_fwd(const tfan_norm_fwd_params *p, const tfan_norm_fwd_params *first) {
     const tfan_row_shape *shape = &p->norm.shape;
     TRY(check_norm(&p->norm, &first->norm));
@@ -46,7 +49,7 @@ static tfan_status check_fwd(const tfan_norm_fwd_params *p, const tfan_norm_fwd_
         TRY(check_rows("residual", &p->residual, shape, "sum", p->sum.dtype));
         TRY(check_rows("sum", &p->sum, shape, "residual", p->residual.dtype));
     }
-    REQUIRE(sum_dtype(p) == sum_dtype(first), TFAN_INVALID_DTYPE,
+    REQUIRE(norm_sum_dtype(p) == norm_sum_dtype(first), TFAN_INVALID_DTYPE,
             "two norms in one call must have sums of one dtype");
     if (p->bias.data) {
         REQUIRE(p->norm.subtract_mean, TFAN_UNSUPPORTED, "RMSNorm takes no bias");

@@ -1,11 +1,10 @@
 /* Softmax: checks a call and hands it to the device's kernels. */
-#include <math.h>
+#include "shared/softmax.h"
 
-#include "cpu/softmax/softmax.h"
 #include "rows/checks.h"
 #include "softmax/gpu/launch.h"
 
-static tfan_status check_scale(float scale) {
+tfan_status tfan_check_softmax_scale(float scale) {
     REQUIRE(isfinite(scale), TFAN_INVALID, "scale is %g; it must be finite", (double)scale);
     return success();
 }
@@ -19,7 +18,7 @@ tfan_status tfan_softmax_fwd(const tfan_softmax_fwd_params *p, const tfan_device
     TRY(check_rows("x", &p->x, &p->shape, "x", dtype));
     TRY(check_rows("y", &p->y, &p->shape, "x", dtype));
     if (p->bias.data) TRY(check_dtype("bias", p->bias.dtype));
-    TRY(check_scale(p->scale));
+    TRY(tfan_check_softmax_scale(p->scale));
     if (is_empty(&p->shape)) return success();
     TRY(check_row_shape(&p->shape));
     REQUIRE(p->causal_rows >= 0 && p->causal_rows <= INT32_MAX, TFAN_INVALID,
@@ -43,7 +42,7 @@ tfan_status tfan_softmax_bwd(const tfan_softmax_bwd_params *p, const tfan_device
     TRY(check_rows("dy", &p->dy, &p->shape, "y", dtype));
     if (p->dx.data) TRY(check_rows("dx", &p->dx, &p->shape, "y", dtype));
     if (p->dlogits.data) TRY(check_dtype("dlogits", p->dlogits.dtype));
-    TRY(check_scale(p->scale));
+    TRY(tfan_check_softmax_scale(p->scale));
     if (is_empty(&p->shape)) return success();
     TRY(check_row_shape(&p->shape));
 #ifdef TFAN_CUDA

@@ -1,4 +1,4 @@
-/* Which columns of a softmax row are visible. */
+/* Which columns of a softmax row are visible, and the CPU kernels. */
 #pragma once
 
 #include <math.h>
@@ -23,3 +23,7 @@ SHARED_FN float hiding_bias(tfan_dtype dtype) {
 SHARED_FN float add_bias(float logit, float bias, tfan_dtype dtype) {
     return bias <= hiding_bias(dtype) ? -INFINITY : logit + bias;
 }
+
+/* The params have been checked. */
+void softmax_fwd_cpu(const tfan_softmax_fwd_params *p, const tfan_device *device);
+void softmax_bwd_cpu(const tfan_softmax_bwd_params *p, const tfan_device *device);

@@ -38,6 +38,10 @@ typedef struct {
     tfan_vector dbias;   /* optional, LayerNorm only */
 } tfan_norm_bwd_params;
 
+/* Every call checks its eps so: it is finite in fp32, and not negative. A failure calls it `name`.
+ */
+TFAN_API tfan_status tfan_check_eps(const char *name, double eps);
+
 /* `p` points to `count` norms, 1 or 2. Two must agree in their kind and in the dtypes of their
  * rows, and share one GPU launch. */
 TFAN_API tfan_status tfan_norm_fwd(const tfan_norm_fwd_params *p, int count,

@@ -29,6 +29,9 @@ typedef struct {
     float scale;
 } tfan_softmax_bwd_params;
 
+/* Every call checks its scale so: it is finite. */
+TFAN_API tfan_status tfan_check_softmax_scale(float scale);
+
 TFAN_API tfan_status tfan_softmax_fwd(const tfan_softmax_fwd_params *p, const tfan_device *device);
 TFAN_API tfan_status tfan_softmax_bwd(const tfan_softmax_bwd_params *p, const tfan_device *device);
 

@@ -3,8 +3,16 @@
 
 #include "cpu/common/tasks.h"
 #include "tile.h"
+#include "turbofan/norm.h"
 
-/* The headers in vector/, as one path_*.c compiles them. They say what each function does. */
+/* What norm_bwd_task works on. */
+typedef struct {
+    const tfan_norm_bwd_params *p;
+    int64_t tasks;
+    double *dweight, *dbias; /* [tasks, cols] partial sums, or NULL */
+} norm_bwd_job;
+
+/* vector/kernels.h, as one path_*.c compiles it. The headers there say what each function does. */
 typedef struct {
     void (*widen)(float *to, const void *from, tfan_dtype dtype, int64_t count);
     void (*narrow)(void *to, tfan_dtype dtype, const float *from, int64_t count);

@@ -1,5 +1,5 @@
 /* Divides the norms into tasks. rows.h has the maths. */
-#include "norm.h"
+#include "shared/norm.h"
 
 #include "cpu/common/row_chunks.h"
 #include "cpu/isa/paths.h"

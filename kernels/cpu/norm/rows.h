@@ -1,15 +1,13 @@
-/* The norms' rows. A row is read several times; after the first it is in cache.
- *
- * With h = (s - mean) * rstd and g = dy * gain:
- *     ds = rstd * (g - mean(g) - h * mean(g * h)) + dsum      (RMSNorm has neither mean)
- *     dweight = sum over rows of dy * h                       dbias = sum over rows of dy */
+/* The norms' rows, which each path compiles for its own instruction set. A row is read several
+ * times; after the first it is in cache. */
 #pragma once
 
 #include <math.h>
 #include <string.h>
 
 #include "cpu/common/row_chunks.h"
-#include "cpu/norm/norm.h"
+#include "cpu/isa/paths.h"
+#include "shared/norm.h"
 
 typedef struct {
     /* The mean is kept as two floats, so that rows far from zero keep their small differences. */
@@ -24,7 +22,7 @@ static inline float normalised(float s, row_stats stats) {
 static const float *view_gain(float *buffer, const tfan_norm *norm, chunk part) {
     const float *weight = view_chunk(buffer, norm->weight.data, norm->weight.dtype, part);
     if (!norm->zero_centered) return weight;
-    for (int i = 0; i < part.count; i++) buffer[i] = weight[i] + 1;
+    for (int i = 0; i < part.count; i++) buffer[i] = gain_of(norm, weight[i]);
     return buffer;
 }
 
@@ -129,7 +127,8 @@ static void write_input_gradients(const tfan_norm_bwd_params *p, row_index row, 
         /* A result may be in dsum's memory, so with that the values wait in a buffer. */
         float *ds = p->dsum.data ? buffers[3] : chunk_target(buffers[3], result, row, part);
         for (int i = 0; i < part.count; i++)
-            ds[i] = stats.rstd * (dy[i] * gain[i] - means.g - normalised(s[i], stats) * means.gh);
+            ds[i] = norm_gradient(dy[i] * gain[i], normalised(s[i], stats), stats.rstd, means.g,
+                                  means.gh);
         if (p->dsum.data) {
             const float *dsum = view_row_chunk(buffers[0], &p->dsum, row, part);
             for (int i = 0; i < part.count; i++) ds[i] += dsum[i];

@@ -1,7 +1,7 @@
-#include "softmax.h"
+/* Softmax on the CPU. A row is read once for each pass, in chunks. */
+#include "shared/softmax.h"
 
 #include "cpu/common/row_chunks.h"
-#include "shared/softmax.h"
 
 static void load_logits(float *logits, const tfan_softmax_fwd_params *p, int64_t number,
                         chunk part) {
@@ -32,12 +32,12 @@ static void load_weights(float *weights, const tfan_softmax_fwd_params *p, int64
 static void fwd_row(const void *job, int64_t number) {
     const tfan_softmax_fwd_params *p = job;
     const int64_t cols = p->shape.cols;
-    float values[CHUNK], top = -INFINITY;
+    float values[CHUNK], maximum = -INFINITY;
     for (chunk part = first_chunk(cols); part.count; part = next_chunk(part, cols)) {
         load_logits(values, p, number, part);
-        for (int i = 0; i < part.count; i++) top = values[i] > top ? values[i] : top;
+        for (int i = 0; i < part.count; i++) maximum = values[i] > maximum ? values[i] : maximum;
     }
-    const float shift = top == -INFINITY ? 0 : top;
+    const float shift = maximum == -INFINITY ? 0 : maximum;
     double sum = 0;
     for (chunk part = first_chunk(cols); part.count; part = next_chunk(part, cols)) {
         load_weights(values, p, number, part, shift);
