@@ -434,6 +434,8 @@ def test_dual_is_one_launch_each_way(rows, reduction):
         (lambda x, w: turbofan.rmsnorm(x, w.to("meta")), ValueError, "weight is on meta"),
         (lambda x, w: turbofan.rmsnorm(x, w, -1.0), ValueError, "eps is -1"),
         (lambda x, w: turbofan.rmsnorm(x[:0], w, math.nan), ValueError, "eps is -?nan"),
+        (lambda x, w: turbofan.rmsnorm(x, w, 1e39), ValueError, r"eps is 1e\+39"),
+        (lambda x, w: turbofan.rmsnorm(x.to("meta"), w.to("meta"), -1e-60), ValueError, "eps is -1e-60"),
         (lambda x, w: turbofan.rmsnorm(x.double(), w), TypeError, "x is torch.float64"),
         (lambda x, w: turbofan.rmsnorm(x, w.int()), TypeError, "weight is torch.int32"),
         (lambda x, w: turbofan.rmsnorm(x, w, w[0]), TypeError, "eps is a tensor"),

@@ -200,3 +200,8 @@ def test_more_than_2_to_the_31_elements(width):
 def test_bad_arguments(device, call, error, message):
     with pytest.raises(error, match=message):
         call(normal((3, 8), device))
+
+
+def test_the_scale_is_checked_without_data():
+    with pytest.raises(ValueError, match="scale is inf"):
+        scaled_softmax(torch.empty(3, 8, device="meta"), 1e39)

@@ -69,8 +69,19 @@ class RowLayout {
     }
 };
 
+// `t` is dense, or absent.
+inline tfan_vector vector_of(const Tensor &t) {
+    return t.defined() ? tfan_vector{data_of(t), dtype_of(t)} : tfan_vector{};
+}
+
 inline void check_has_rows(const char *name, const Tensor &t) {
     TORCH_CHECK_VALUE(t.dim() > 0, name, " has no dimensions; it must have at least one");
+}
+
+// The same device, dtype and shape.
+inline void check_like(const char *name, const Tensor &t, const char *x_name, const Tensor &x) {
+    check_same_dtype(name, t, x_name, x);
+    check_shape(name, t, x.sym_sizes(), "like the input");
 }
 
 } // namespace turbofan

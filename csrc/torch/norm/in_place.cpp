@@ -1,68 +1,68 @@
 // The norms that write into the caller's tensors. They have no backward.
-#include "call.h"
 #include "common/mutation.h"
 #include "common/registration.h"
+#include "common/rows.h"
+#include "norm.h"
 
-namespace turbofan {
+namespace turbofan::norm {
 namespace {
 
 void rmsnorm_out_meta(const Tensor &x, const Tensor &weight, const Tensor &out, double eps, bool,
-                      Hint) {
-    check_norm_input("x", x, "weight", weight);
+                      EnablePdl) {
+    check_input("x", x, "weight", weight);
     check_eps("eps", eps);
-    check_twin("out", out, "x", x);
+    check_like("out", out, "x", x);
 }
 
 void rmsnorm_out(const Tensor &x, const Tensor &weight, const Tensor &out, double eps,
-                 bool zero_centered, Hint pdl) {
+                 bool zero_centered, EnablePdl pdl) {
     rmsnorm_out_meta(x, weight, out, eps, zero_centered, pdl);
     claim_for_writing("out", out);
-    NormForward norm{{eps, zero_centered}, x, weight, safe_target(out, x, {&weight})};
-    run_forward(pdl, norm);
+    Forward norm{{eps, zero_centered}, x, weight, safe_target(out, x, {&weight})};
+    run(norm, pdl);
     deliver(out, norm.y);
 }
 
 void fused_add_meta(const Tensor &x, const Tensor &residual, const Tensor &weight, double eps,
-                    Hint) {
-    check_norm_input("x", x, "weight", weight);
+                    EnablePdl) {
+    check_input("x", x, "weight", weight);
     check_eps("eps", eps);
     check_residual(residual, x);
 }
 
 template <bool ZeroCentered>
 void fused_add(const Tensor &x, const Tensor &residual, const Tensor &weight, double eps,
-               Hint pdl) {
+               EnablePdl pdl) {
     fused_add_meta(x, residual, weight, eps, pdl);
     claim_for_writing("x", x);
     claim_for_writing("residual", residual);
     check_distinct("x", x, "residual", residual);
-    NormForward norm{
-        {eps, ZeroCentered},          x,        weight,
-        safe_target(x, x, {&weight}), residual, safe_target(residual, residual, {&weight})};
-    run_forward(pdl, norm);
+    const Tensor y = safe_target(x, x, {&weight}), sum = safe_target(residual, residual, {&weight});
+    Forward norm{{eps, ZeroCentered}, x, weight, y, residual, sum};
+    run(norm, pdl);
     deliver(x, norm.y);
     deliver(residual, norm.sum);
 }
 
 void dual_out_meta(const Tensor &x1, const Tensor &weight1, const Tensor &x2, const Tensor &weight2,
                    const Tensor &out1, const Tensor &out2, double eps1, std::optional<double> eps2,
-                   Hint) {
+                   EnablePdl) {
     check_dual_inputs(x1, weight1, x2, weight2, eps1, eps2);
-    check_twin("out1", out1, "x1", x1);
-    check_twin("out2", out2, "x2", x2);
+    check_like("out1", out1, "x1", x1);
+    check_like("out2", out2, "x2", x2);
 }
 
 void dual_out(const Tensor &x1, const Tensor &weight1, const Tensor &x2, const Tensor &weight2,
               const Tensor &out1, const Tensor &out2, double eps1, std::optional<double> eps2,
-              Hint pdl) {
+              EnablePdl pdl) {
     dual_out_meta(x1, weight1, x2, weight2, out1, out2, eps1, eps2, pdl);
     claim_for_writing("out1", out1);
     claim_for_writing("out2", out2);
     check_distinct("out1", out1, "out2", out2);
-    NormForward first{{eps1}, x1, weight1, safe_target(out1, x1, {&weight1, &x2, &weight2})};
-    NormForward second{
+    Forward first{{eps1}, x1, weight1, safe_target(out1, x1, {&weight1, &x2, &weight2})};
+    Forward second{
         {eps2.value_or(eps1)}, x2, weight2, safe_target(out2, x2, {&weight2, &x1, &weight1})};
-    run_forward(pdl, first, second);
+    run(first, second, pdl);
     deliver(out1, first.y);
     deliver(out2, second.y);
 }
@@ -111,4 +111,4 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
 }
 
 } // namespace
-} // namespace turbofan
+} // namespace turbofan::norm

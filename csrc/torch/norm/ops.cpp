@@ -1,9 +1,10 @@
 // The norms that return their results, and their gradients. The public operators of one norm are
 // all made of _norm_fwd and _norm_bwd.
-#include "call.h"
 #include "common/registration.h"
+#include "common/rows.h"
+#include "norm.h"
 
-namespace turbofan {
+namespace turbofan::norm {
 namespace {
 
 using Pair = std::tuple<Tensor, Tensor>;
@@ -22,8 +23,8 @@ bool subtracts_mean(std::string_view kind) {
 }
 
 Pair norm_fwd_meta(const Tensor &x, const Tensor &weight, const OptionalTensor &residual,
-                   const OptionalTensor &bias, double eps, bool, std::string_view, Hint) {
-    check_norm_input("x", x, "weight", weight);
+                   const OptionalTensor &bias, double eps, bool, std::string_view, EnablePdl) {
+    check_input("x", x, "weight", weight);
     check_eps("eps", eps);
     if (residual) check_residual(*residual, x);
     if (bias) check_vector("bias", *bias, "x", x);
@@ -32,16 +33,11 @@ Pair norm_fwd_meta(const Tensor &x, const Tensor &weight, const OptionalTensor &
 
 Pair norm_fwd(const Tensor &x, const Tensor &weight, const OptionalTensor &residual,
               const OptionalTensor &bias, double eps, bool zero_centered, std::string_view kind,
-              Hint pdl) {
+              EnablePdl pdl) {
     auto [y, sum] = norm_fwd_meta(x, weight, residual, bias, eps, zero_centered, kind, pdl);
-    NormForward norm{{eps, zero_centered, subtracts_mean(kind)},
-                     x,
-                     weight,
-                     y,
-                     residual.value_or(Tensor()),
-                     sum,
-                     bias.value_or(Tensor())};
-    run_forward(pdl, norm);
+    const Options options{eps, zero_centered, subtracts_mean(kind)};
+    Forward norm{options, x, weight, y, residual.value_or(Tensor()), sum, bias.value_or(Tensor())};
+    run(norm, pdl);
     return {y, sum};
 }
 
@@ -49,9 +45,9 @@ Pair norm_fwd(const Tensor &x, const Tensor &weight, const OptionalTensor &resid
 Four norm_bwd_meta(const Tensor &dy, const OptionalTensor &dsum, const Tensor &s,
                    const Tensor &weight, double, bool, bool, std::array<bool, 3> wanted,
                    std::optional<at::ScalarType> bias_dtype) {
-    check_norm_input("dy", dy, "weight", weight);
+    check_input("dy", dy, "weight", weight);
     check_residual(s, dy);
-    if (dsum) check_twin("dsum", *dsum, "s", s);
+    if (dsum) check_like("dsum", *dsum, "s", s);
     const Tensor dbias = bias_dtype ? empty_like_shape(weight, *bias_dtype) : Tensor();
     if (bias_dtype) check_floating("dbias", dbias, "dbias", dbias);
     return {empty_if(wanted[0], dy), empty_if(wanted[1], weight), empty_if(wanted[2], s), dbias};
@@ -62,16 +58,9 @@ Four norm_bwd(const Tensor &dy, const OptionalTensor &dsum, const Tensor &s, con
               std::optional<at::ScalarType> bias_dtype) {
     auto [dx, dweight, dresidual, dbias] =
         norm_bwd_meta(dy, dsum, s, weight, eps, zero_centered, subtract_mean, wanted, bias_dtype);
-    NormBackward norm{{eps, zero_centered, subtract_mean},
-                      dy,
-                      s,
-                      weight,
-                      dx,
-                      dweight,
-                      dsum.value_or(Tensor()),
-                      dresidual,
-                      dbias};
-    run_backward(norm);
+    const Options options{eps, zero_centered, subtract_mean};
+    Backward norm{options, dy, s, weight, dx, dweight, dsum.value_or(Tensor()), dresidual, dbias};
+    run(norm);
     return {dx, dweight, dresidual, dbias};
 }
 
@@ -81,7 +70,8 @@ constexpr Adapted<norm_bwd> norm_bwd_op{"turbofan::_norm_bwd"};
 struct Norm : torch::autograd::Function<Norm> {
     static variable_list forward(AutogradContext *ctx, const Tensor &x, const Tensor &weight,
                                  const OptionalTensor &residual, const OptionalTensor &bias,
-                                 double eps, bool zero_centered, std::string_view kind, Hint pdl) {
+                                 double eps, bool zero_centered, std::string_view kind,
+                                 EnablePdl pdl) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
         auto [y, sum] = norm_fwd_op.call(x, weight, residual, bias, eps, zero_centered, kind, pdl);
         ctx->save_for_backward({residual ? sum : x, weight});
@@ -92,46 +82,41 @@ struct Norm : torch::autograd::Function<Norm> {
     }
 
     static variable_list backward(AutogradContext *ctx, const variable_list &grads) {
-        // Autograd numbers only the tensors that were given: x, weight, residual and bias.
-        const bool has_residual = grads.size() == 2,
-                   has_bias = ctx->saved_data.count("bias_dtype") != 0;
+        const bool has_residual = grads.size() == 2;
         const Tensor &dy = grads[0], dsum = has_residual ? grads[1] : Tensor();
         if (!dy.defined()) return {dsum, {}, dsum, {}, {}, {}, {}, {}};
 
         const variable_list saved = ctx->get_saved_variables();
+        const Tensor &s = saved[0], &weight = saved[1];
         const auto [eps, zero_centered, subtract_mean] =
             ctx->saved_data["options"].to<std::tuple<double, bool, bool>>();
-        const bool wants_dresidual = has_residual && ctx->needs_input_grad(2);
-        const bool dx_serves =
-            ctx->needs_input_grad(0) && saved[0].scalar_type() == dy.scalar_type();
+        const auto [wants_dx, wants_dweight, wants_dresidual, wants_dbias] = needs_input_grads(
+            ctx, {true, true, has_residual, ctx->saved_data.count("bias_dtype") != 0});
+        const bool dx_serves = wants_dresidual && wants_dx && s.scalar_type() == dy.scalar_type();
         auto [dx, dweight, dresidual, dbias] = norm_bwd_op.call(
-            dy, if_defined(dsum), saved[0], saved[1], eps, zero_centered, subtract_mean,
-            {ctx->needs_input_grad(0), ctx->needs_input_grad(1), wants_dresidual && !dx_serves},
-            has_bias && ctx->needs_input_grad(has_residual ? 3 : 2)
-                ? std::optional(ctx->saved_data["bias_dtype"].toScalarType())
-                : std::nullopt);
-        return {dx, dweight, wants_dresidual && dx_serves ? dx : dresidual, dbias, {}, {}, {}, {}};
+            dy, if_defined(dsum), s, weight, eps, zero_centered, subtract_mean,
+            {wants_dx, wants_dweight, wants_dresidual && !dx_serves},
+            wants_dbias ? std::optional(ctx->saved_data["bias_dtype"].toScalarType())
+                        : std::nullopt);
+        return {dx, dweight, dx_serves ? dx : dresidual, dbias, {}, {}, {}, {}};
     }
 };
 
-Pair norm_fwd_autograd(const Tensor &x, const Tensor &weight, const OptionalTensor &residual,
-                       const OptionalTensor &bias, double eps, bool zero_centered,
-                       std::string_view kind, Hint pdl) {
-    if (any_needs_gradient(x, weight, residual, bias)) {
-        const variable_list results =
-            Norm::apply(x, weight, residual, bias, eps, zero_centered, kind, pdl);
-        return {results[0], residual ? results[1] : Tensor()};
-    }
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return norm_fwd_op.call(x, weight, residual, bias, eps, zero_centered, kind, pdl);
+Pair record_norm(const Tensor &x, const Tensor &weight, const OptionalTensor &residual,
+                 const OptionalTensor &bias, double eps, bool zero_centered, std::string_view kind,
+                 EnablePdl pdl) {
+    const variable_list results =
+        Norm::apply(x, weight, residual, bias, eps, zero_centered, kind, pdl);
+    return {results[0], residual ? results[1] : Tensor()};
 }
 
-Tensor rmsnorm(const Tensor &x, const Tensor &weight, double eps, bool zero_centered, Hint pdl) {
+Tensor rmsnorm(const Tensor &x, const Tensor &weight, double eps, bool zero_centered,
+               EnablePdl pdl) {
     return std::get<0>(norm_fwd_op.call(x, weight, {}, {}, eps, zero_centered, "rms", pdl));
 }
 
 Pair add_rmsnorm(const Tensor &x, const Tensor &residual, const Tensor &weight, double eps,
-                 bool zero_centered, Hint pdl) {
+                 bool zero_centered, EnablePdl pdl) {
     TORCH_CHECK_TYPE(residual.defined(), "residual is None; it must be a tensor");
     return norm_fwd_op.call(x, weight, residual, {}, eps, zero_centered, "rms", pdl);
 }
@@ -147,28 +132,28 @@ Pair add_layernorm(const Tensor &x, const Tensor &residual, const Tensor &weight
     return norm_fwd_op.call(x, weight, residual, bias, eps, zero_centered, "layer", {});
 }
 
-Tensor gemma_rmsnorm(const Tensor &x, const Tensor &weight, double eps, Hint pdl) {
+Tensor gemma_rmsnorm(const Tensor &x, const Tensor &weight, double eps, EnablePdl pdl) {
     return rmsnorm(x, weight, eps, true, pdl);
 }
 
 Pair gemma_add_rmsnorm(const Tensor &x, const Tensor &residual, const Tensor &weight, double eps,
-                       Hint pdl) {
+                       EnablePdl pdl) {
     return add_rmsnorm(x, residual, weight, eps, true, pdl);
 }
 
 // ---- Two norms in one launch
 
 Pair dual_fwd_meta(const Tensor &x1, const Tensor &weight1, const Tensor &x2, const Tensor &weight2,
-                   double eps1, std::optional<double> eps2, Hint) {
+                   double eps1, std::optional<double> eps2, EnablePdl) {
     check_dual_inputs(x1, weight1, x2, weight2, eps1, eps2);
     return {empty_like_shape(x1), empty_like_shape(x2)};
 }
 
 Pair dual_fwd(const Tensor &x1, const Tensor &weight1, const Tensor &x2, const Tensor &weight2,
-              double eps1, std::optional<double> eps2, Hint pdl) {
+              double eps1, std::optional<double> eps2, EnablePdl pdl) {
     auto [y1, y2] = dual_fwd_meta(x1, weight1, x2, weight2, eps1, eps2, pdl);
-    NormForward first{{eps1}, x1, weight1, y1}, second{{eps2.value_or(eps1)}, x2, weight2, y2};
-    run_forward(pdl, first, second);
+    Forward first{{eps1}, x1, weight1, y1}, second{{eps2.value_or(eps1)}, x2, weight2, y2};
+    run(first, second, pdl);
     return {y1, y2};
 }
 
@@ -176,8 +161,8 @@ Four dual_bwd_meta(const Tensor &dy1, const Tensor &dy2, const Tensor &x1, const
                    const Tensor &x2, const Tensor &weight2, double eps1, double eps2,
                    std::array<bool, 4> wanted) {
     check_dual_inputs(x1, weight1, x2, weight2, eps1, eps2);
-    check_twin("dy1", dy1, "x1", x1);
-    check_twin("dy2", dy2, "x2", x2);
+    check_like("dy1", dy1, "x1", x1);
+    check_like("dy2", dy2, "x2", x2);
     return {empty_if(wanted[0], x1), empty_if(wanted[1], weight1), empty_if(wanted[2], x2),
             empty_if(wanted[3], weight2)};
 }
@@ -187,20 +172,19 @@ Four dual_bwd(const Tensor &dy1, const Tensor &dy2, const Tensor &x1, const Tens
               std::array<bool, 4> wanted) {
     auto [dx1, dweight1, dx2, dweight2] =
         dual_bwd_meta(dy1, dy2, x1, weight1, x2, weight2, eps1, eps2, wanted);
-    NormBackward first{{eps1}, dy1, x1, weight1, dx1, dweight1},
+    Backward first{{eps1}, dy1, x1, weight1, dx1, dweight1},
         second{{eps2}, dy2, x2, weight2, dx2, dweight2};
-    run_backward(first, second);
+    run(first, second);
     return {dx1, dweight1, dx2, dweight2};
 }
-
-const auto &dual_fwd_op() { return dispatched<dual_fwd>("turbofan::dual_rmsnorm"); }
 
 struct DualNorm : torch::autograd::Function<DualNorm> {
     static variable_list forward(AutogradContext *ctx, const Tensor &x1, const Tensor &weight1,
                                  const Tensor &x2, const Tensor &weight2, double eps1, double eps2,
-                                 Hint pdl) {
+                                 EnablePdl pdl) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
-        auto [y1, y2] = dual_fwd_op().call(x1, weight1, x2, weight2, eps1, eps2, pdl);
+        auto [y1, y2] = dispatched<dual_fwd>("turbofan::dual_rmsnorm")
+                            .call(x1, weight1, x2, weight2, eps1, eps2, pdl);
         ctx->save_for_backward({x1, weight1, x2, weight2});
         ctx->saved_data["eps"] = std::vector{eps1, eps2};
         ctx->set_materialize_grads(false);
@@ -232,18 +216,21 @@ struct DualNorm : torch::autograd::Function<DualNorm> {
     }
 };
 
-Pair dual_fwd_autograd(const Tensor &x1, const Tensor &weight1, const Tensor &x2,
-                       const Tensor &weight2, double eps1, std::optional<double> eps2, Hint pdl) {
-    if (any_needs_gradient(x1, weight1, x2, weight2)) {
-        const variable_list results =
-            DualNorm::apply(x1, weight1, x2, weight2, eps1, eps2.value_or(eps1), pdl);
-        return {results[0], results[1]};
-    }
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return dual_fwd_op().call(x1, weight1, x2, weight2, eps1, eps2, pdl);
+Pair record_dual(const Tensor &x1, const Tensor &weight1, const Tensor &x2, const Tensor &weight2,
+                 double eps1, std::optional<double> eps2, EnablePdl pdl) {
+    const variable_list results =
+        DualNorm::apply(x1, weight1, x2, weight2, eps1, eps2.value_or(eps1), pdl);
+    return {results[0], results[1]};
+}
+
+// For modules, which keep an eps for later.
+void check_module_eps(std::string_view name, double eps) {
+    check_eps(std::string(name).c_str(), eps);
 }
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
+    library.def("_check_eps(str name, float eps) -> ()", TORCH_FN(check_module_eps));
+
     define(library, "rmsnorm(Tensor x, Tensor weight, float eps=1e-6, *, bool zero_centered=False, "
                     "bool? enable_pdl=None) -> Tensor");
     library.impl("rmsnorm", TORCH_FN(rmsnorm));
@@ -267,7 +254,7 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define(library, "_norm_fwd(Tensor x, Tensor weight, Tensor? residual, Tensor? bias, float eps, "
                     "bool zero_centered, str kind, bool? enable_pdl) -> (Tensor? y, Tensor? sum)");
     implement_adapted<norm_fwd, norm_fwd_meta>(library, "_norm_fwd");
-    implement_autograd<adapted<norm_fwd_autograd>>(library, "_norm_fwd");
+    implement_autograd<adapted<record_norm>>(library, "_norm_fwd");
     define(library, "_norm_bwd(Tensor dy, Tensor? dsum, Tensor s, Tensor weight, float eps, "
                     "bool zero_centered, bool subtract_mean, bool[3] wanted, int? bias_dtype) "
                     "-> (Tensor? dx, Tensor? dweight, Tensor? dresidual, Tensor? dbias)");
@@ -278,7 +265,7 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
            "dual_rmsnorm(Tensor x1, Tensor weight1, Tensor x2, Tensor weight2, float eps1=1e-6, "
            "float? eps2=None, *, bool? enable_pdl=None) -> (Tensor, Tensor)");
     implement<dual_fwd, dual_fwd_meta>(library, "dual_rmsnorm");
-    implement_autograd<dual_fwd_autograd>(library, "dual_rmsnorm");
+    implement_autograd<record_dual>(library, "dual_rmsnorm");
     define(library,
            "_dual_rmsnorm_bwd(Tensor dy1, Tensor dy2, Tensor x1, Tensor weight1, Tensor x2, "
            "Tensor weight2, float eps1, float eps2, bool[4] wanted) "
@@ -288,4 +275,4 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
 }
 
 } // namespace
-} // namespace turbofan
+} // namespace turbofan::norm

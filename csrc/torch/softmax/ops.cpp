@@ -1,47 +1,54 @@
-// scaled_softmax and its gradient.
+// scaled_softmax and its gradient. Each operator has a Meta kernel, which checks the arguments and
+// allocates the results, and a kernel that calls it and then has the C API fill them.
 #include <ATen/ExpandUtils.h>
 
 #include "common/registration.h"
 #include "common/rows.h"
 
-namespace turbofan {
+namespace turbofan::softmax {
 namespace {
+
+// ---- Forward
 
 void check_broadcasts(const char *name, const Tensor &t, const Tensor &x) {
     TORCH_CHECK_VALUE(at::is_expandable_to(t.sym_sizes(), x.sym_sizes()), name, " has shape ",
                       t.sym_sizes(), "; it must broadcast to x's, ", x.sym_sizes());
 }
 
-Tensor softmax_fwd_meta(const Tensor &x, double, const OptionalTensor &mask,
+Tensor softmax_fwd_meta(const Tensor &x, double scale, const OptionalTensor &mask,
                         const OptionalTensor &bias, bool causal) {
     check_floating("x", x, "x", x);
     check_has_rows("x", x);
     TORCH_CHECK_VALUE(!causal || x.dim() >= 2, "x has shape ", x.sym_sizes(),
                       "; causal needs at least two dimensions, queries and keys");
     if (mask) {
-        check_on_device("mask", *mask, "x", x);
-        TORCH_CHECK_TYPE(
-            mask->scalar_type() == at::kBool, "mask is ", dtype_name(mask->scalar_type()),
-            "; it must be torch.bool, True where a column is kept. Pass an additive mask as bias");
+        check_dtype("mask", *mask, at::kBool, "x", x,
+                    ", True where a column is kept. Pass an additive mask as bias");
         check_broadcasts("mask", *mask, x);
     }
     if (bias) {
         check_floating("bias", *bias, "x", x);
         check_broadcasts("bias", *bias, x);
     }
+    raise_unless_ok(tfan_check_softmax_scale(static_cast<float>(scale)));
     return empty_like_shape(x);
 }
 
-Tensor run_softmax(const Tensor &x, double scale, const OptionalTensor &mask,
-                   const OptionalTensor &bias, bool causal, int64_t later_rows) {
-    Tensor y = softmax_fwd_meta(x, scale, mask, bias, causal), input = x;
-    const Call call(x);
+Tensor run_softmax(Tensor x, double scale, const OptionalTensor &mask, const OptionalTensor &bias,
+                   bool causal, int64_t later_rows) {
+    Tensor y = softmax_fwd_meta(x, scale, mask, bias, causal);
     Tensor full_mask = mask ? mask->expand(x.sizes()) : Tensor();
     Tensor full_bias = bias ? bias->expand(x.sizes()) : Tensor();
-    const RowLayout layout{&input, &full_mask, &full_bias, &y};
-    const tfan_softmax_fwd_params p{
-        layout.shape,   layout.rows(input),        layout.rows(full_mask),  layout.rows(full_bias),
-        layout.rows(y), static_cast<float>(scale), causal ? x.size(-2) : 0, later_rows};
+    const RowLayout layout{&x, &full_mask, &full_bias, &y};
+    const tfan_softmax_fwd_params p{.shape = layout.shape,
+                                    .x = layout.rows(x),
+                                    .mask = layout.rows(full_mask),
+                                    .bias = layout.rows(full_bias),
+                                    .y = layout.rows(y),
+                                    .scale = static_cast<float>(scale),
+                                    .causal_rows = causal ? x.size(-2) : 0,
+                                    .later_rows = later_rows};
+    const Call call(x);
     raise_unless_ok(tfan_softmax_fwd(&p, &call.device));
     return y;
 }
@@ -60,39 +67,43 @@ Tensor causal_softmax_of_slice(const Tensor &x, c10::SymInt later_rows, double s
                   : run_softmax(x, scale, mask, bias, true, later_rows.expect_int());
 }
 
-// `wanted` is for dx and dlogits.
+// ---- Backward. `wanted` is for the results: (dx, dlogits).
+
 std::tuple<Tensor, Tensor> softmax_bwd_meta(const Tensor &dy, const Tensor &y, double,
                                             std::array<bool, 2> wanted,
                                             at::ScalarType dlogits_dtype) {
     check_floating("y", y, "y", y);
     check_has_rows("y", y);
-    check_same_dtype("dy", dy, "y", y);
-    check_shape("dy", dy, y.sym_sizes(), "like y");
+    check_like("dy", dy, "y", y);
     const Tensor dlogits = wanted[1] ? empty_like_shape(y, dlogits_dtype) : Tensor();
-    if (wanted[1]) check_floating("dlogits", dlogits, "dlogits", dlogits);
+    if (wanted[1]) check_floating("dlogits", dlogits, "y", y);
     return {wanted[0] ? empty_like_shape(y) : Tensor(), dlogits};
 }
 
-std::tuple<Tensor, Tensor> softmax_bwd(const Tensor &dy, const Tensor &y, double scale,
+std::tuple<Tensor, Tensor> softmax_bwd(const Tensor &given_dy, const Tensor &given_y, double scale,
                                        std::array<bool, 2> wanted, at::ScalarType dlogits_dtype) {
+    Tensor dy = given_dy, y = given_y;
     auto [dx, dlogits] = softmax_bwd_meta(dy, y, scale, wanted, dlogits_dtype);
+    const RowLayout layout{&y, &dy, &dx, &dlogits};
+    const tfan_softmax_bwd_params p{.shape = layout.shape,
+                                    .y = layout.rows(y),
+                                    .dy = layout.rows(dy),
+                                    .dx = layout.rows(dx),
+                                    .dlogits = layout.rows(dlogits),
+                                    .scale = static_cast<float>(scale)};
     const Call call(y);
-    Tensor result = y, gradient = dy;
-    const RowLayout layout{&result, &gradient, &dx, &dlogits};
-    const tfan_softmax_bwd_params p{layout.shape,          layout.rows(result),
-                                    layout.rows(gradient), layout.rows(dx),
-                                    layout.rows(dlogits),  static_cast<float>(scale)};
     raise_unless_ok(tfan_softmax_bwd(&p, &call.device));
     return {dx, dlogits};
 }
 
-const auto &softmax_fwd_op() { return dispatched<softmax_fwd>("turbofan::scaled_softmax"); }
+// ---- Autograd. It calls the operators through the dispatcher, so that compilers can trace them.
 
 struct Softmax : torch::autograd::Function<Softmax> {
     static Tensor forward(AutogradContext *ctx, const Tensor &x, const OptionalTensor &bias,
                           const OptionalTensor &mask, double scale, bool causal) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
-        Tensor y = softmax_fwd_op().call(x, scale, mask, bias, causal);
+        Tensor y =
+            dispatched<softmax_fwd>("turbofan::scaled_softmax").call(x, scale, mask, bias, causal);
         ctx->save_for_backward({y});
         ctx->saved_data["scale"] = scale;
         if (bias) {
@@ -104,21 +115,18 @@ struct Softmax : torch::autograd::Function<Softmax> {
     }
 
     static variable_list backward(AutogradContext *ctx, const variable_list &grads) {
-        const bool wants_dbias =
-            ctx->saved_data.count("dlogits_dtype") != 0 && ctx->needs_input_grad(1);
+        auto &saved = ctx->saved_data;
+        const auto wanted = needs_input_grads(ctx, {true, saved.count("dlogits_dtype") != 0});
         auto [dx, dlogits] = Adapted<softmax_bwd>{"turbofan::_softmax_bwd"}.call(
-            grads[0], ctx->get_saved_variables()[0], ctx->saved_data["scale"].toDouble(),
-            {ctx->needs_input_grad(0), wants_dbias},
-            wants_dbias ? ctx->saved_data["dlogits_dtype"].toScalarType() : at::kFloat);
+            grads[0], ctx->get_saved_variables()[0], saved["scale"].toDouble(), wanted,
+            wanted[1] ? saved["dlogits_dtype"].toScalarType() : at::kFloat);
         return {dx, dlogits, {}, {}, {}};
     }
 };
 
-Tensor softmax_fwd_autograd(const Tensor &x, double scale, const OptionalTensor &mask,
-                            const OptionalTensor &bias, bool causal) {
-    if (any_needs_gradient(x, bias)) return Softmax::apply(x, bias, mask, scale, causal);
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return softmax_fwd_op().call(x, scale, mask, bias, causal);
+Tensor record_softmax(const Tensor &x, double scale, const OptionalTensor &mask,
+                      const OptionalTensor &bias, bool causal) {
+    return Softmax::apply(x, bias, mask, scale, causal);
 }
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
@@ -126,7 +134,7 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
            "scaled_softmax(Tensor x, float scale=1.0, *, Tensor? mask=None, Tensor? bias=None, "
            "bool causal=False) -> Tensor");
     implement<softmax_fwd, softmax_fwd_meta>(library, "scaled_softmax");
-    implement_autograd<softmax_fwd_autograd>(library, "scaled_softmax");
+    implement_autograd<record_softmax>(library, "scaled_softmax");
 
     const char *slice = "_causal_softmax_of_slice";
     define(library, "_causal_softmax_of_slice(Tensor x, SymInt later_rows, float scale=1.0, *, "
@@ -141,4 +149,4 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
 }
 
 } // namespace
-} // namespace turbofan
+} // namespace turbofan::softmax

@@ -39,5 +39,4 @@ def check_real(name: str, value: object) -> None:
 
 def check_eps(name: str, value: float) -> None:
     check_real(name, value)
-    if not 0 <= value <= torch.finfo(torch.float32).max:
-        raise ValueError(f"{name} is {value}; it must be finite and not negative")
+    torch.ops.turbofan._check_eps(name, float(value))
