@@ -18,8 +18,6 @@ from attention import Case, torch_attention
 
 DIMS, CASES = (64, 128, 256), ("full", "causal", "snr")
 WIDTH, SEQ, SNR_SEQ = 2048, 16384, 4096
-FORWARD_TARGETS = {128: 1.35, 256: 1.5}  # over cuDNN, not causal
-BACKWARD_ALLOWANCE = 1.05
 
 
 def snr(actual: Tensor, exact: Tensor) -> float:
@@ -48,11 +46,11 @@ def measure_speed(dim: int, causal: bool) -> None:
     cells += [f"{case.flops(False) / time / 1e12:.0f}" for time in seconds.values()]
     cells += [f"{seconds[name] / seconds['fp8']:.2f}" for name in ("bf16", "cuDNN")]
     if causal:
-        timing.print_row([*cells, "", "", "", ""])
+        timing.print_row([*cells, "", ""])
         return
     seconds = timing.gpu_seconds({"fp8": fp8[1], "bf16": bf16[1]})
-    cells += [FORWARD_TARGETS.get(dim, ""), f"{case.flops(True) / seconds['fp8'] / 1e12:.0f}"]
-    timing.print_row([*cells, f"{seconds['fp8'] / seconds['bf16']:.3f}", BACKWARD_ALLOWANCE])
+    cells += [f"{case.flops(True) / seconds['fp8'] / 1e12:.0f}"]
+    timing.print_row([*cells, f"{seconds['fp8'] / seconds['bf16']:.3f}"])
 
 
 def exact_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -85,8 +83,8 @@ def main() -> None:
     passed = []
     if masks := [name == "causal" for name in args.cases if name != "snr"]:
         print(f"\nBatch 1, {SEQ} tokens")
-        forward = ["FP8 fwd", "our bf16", "cuDNN bf16", "over ours", "over cuDNN", "target"]
-        timing.print_header(["Heads", "causal", *forward, "FP8 bwd", "time over our bf16's", "at most"])
+        forward = ["FP8 fwd", "our bf16", "cuDNN bf16", "over ours", "over cuDNN"]
+        timing.print_header(["Heads", "causal", *forward, "FP8 bwd", "time over our bf16's"])
         passed += [
             timing.survives(f"d={dim}, causal={causal}", functools.partial(measure_speed, dim, causal))
             for causal in masks

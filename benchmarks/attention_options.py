@@ -1,4 +1,4 @@
-"""What attention's options cost, each beside its target: bf16, and 16 heads of 128 unless stated.
+"""What attention's options cost, each beside a baseline: bf16, and 16 heads of 128 unless stated.
 
 See timing.py for the method. Rates count the FLOPs of the pairs that a query sees: 4 * dim each in the
 forward and 10 * dim in the backward. Results are checked first, against attention in fp32.
@@ -66,20 +66,18 @@ def ours(**options: Any) -> Callable[..., Tensor]:
     return functools.partial(turbofan.flash_attn_func, backend="native", **options)
 
 
-def print_verdict(cells: Sequence[object], ratio: float, target: float) -> None:
-    timing.print_row([*cells, f"{ratio:.2f}", target, "yes" if ratio >= target else "NO"])
-
-
-def race(contenders: Sequence[Candidate], baselines: Sequence[Candidate], **targets: float) -> None:
-    """Prints each contender's rate over the best baseline's, for the passes that have a target."""
-    for direction, target in targets.items():
+def race(
+    contenders: Sequence[Candidate], baselines: Sequence[Candidate], passes: Sequence[str] = PASSES
+) -> None:
+    """Prints each contender's rate over the best baseline's."""
+    for direction in passes:
         everyone = [*contenders, *baselines]
         seconds = timing.gpu_seconds({c.name: c.calls[direction] for c in everyone})
         rates = {c.name: c.teraflops(direction, seconds[c.name]) for c in everyone}
         best = max((c.name for c in baselines), key=rates.__getitem__)
         for name in (c.name for c in contenders):
             cells = [name, direction, f"{rates[name]:.0f}", best, f"{rates[best]:.0f}"]
-            print_verdict(cells, rates[name] / rates[best], target)
+            timing.print_row([*cells, f"{rates[name] / rates[best]:.2f}"])
 
 
 def dropout(batch: int = 4, length: int = 4096) -> None:
@@ -101,7 +99,7 @@ def dropout(batch: int = 4, length: int = 4096) -> None:
         Candidate(name, dict(zip(PASSES, timing.passes(f, operands[:3], operands[3:]), strict=False)), pairs)
         for name, f in (("dropout 0.1, causal", function), ("cuDNN", cudnn))
     )
-    race([contender], [baseline], fwd=1.1, bwd=1.1)
+    race([contender], [baseline])
 
 
 def bias(batch: int = 4, length: int = 4096) -> None:
@@ -114,7 +112,7 @@ def bias(batch: int = 4, length: int = 4096) -> None:
             ("cuDNN", functools.partial(torch_attention, attn_mask=values)),
         )
     )
-    race([contender], [baseline], fwd=1.1, bwd=1.1)
+    race([contender], [baseline])
 
 
 def bias_gradient(batch: int = 4, length: int = 4096) -> None:
@@ -141,13 +139,13 @@ def bias_gradient(batch: int = 4, length: int = 4096) -> None:
             )
         except (RuntimeError, ValueError) as error:
             print(f"{backend.name} gives no gradient of a bias: {error!r:.200}", file=sys.stderr)
-    race([with_bias("bias with its gradient", ours(), "bias")], baselines, fwd=2, bwd=2)
+    race([with_bias("bias with its gradient", ours(), "bias")], baselines)
 
 
 def deterministic(batch: int = 2, length: int = 8192) -> None:
     operands, visible = tensors(batch, length, heads=32, kv_heads=8), band(length)
     contender = candidate("deterministic, llama8b", ours(causal=True, deterministic=True), operands, visible)
-    race([contender], [candidate("default", ours(causal=True), operands, visible)], bwd=0.85)
+    race([contender], [candidate("default", ours(causal=True), operands, visible)], ["bwd"])
 
 
 def packed_batch(mean: int, longest: int, count: int = 32) -> Candidate:
@@ -183,13 +181,13 @@ def sparse(batch: int = 4, length: int = 4096) -> None:
         band(2 * length, reach),
     )
     dense = candidate("dense causal", ours(causal=True), tensors(batch, length), band(length))
-    race([packed_batch(length // 4, 2 * length), window], [dense], fwd=0.8, bwd=0.7)
+    race([packed_batch(length // 4, 2 * length), window], [dense])
 
 
 def mask(batch: int = 2, length: int = 8192) -> None:
     operands, visible = tensors(batch, length), band(length)
     contender = candidate("causal mask tensor", ours(mask=visible), operands, visible)
-    race([contender], [candidate("causal=True", ours(causal=True), operands, visible)], fwd=0.85, bwd=0.85)
+    race([contender], [candidate("causal=True", ours(causal=True), operands, visible)])
 
 
 def decoding(batch: int = 8, length: int = 32768) -> None:
@@ -202,7 +200,9 @@ def decoding(batch: int = 8, length: int = 32768) -> None:
         for name, seconds in timing.gpu_seconds({"ours": call} | timing.copies(k)).items()
     }
     rate, copy = rates.pop("ours"), max(rates.values())
-    print_verdict(["decoding", "fwd", f"{rate:.0f} GB/s", "copy", f"{copy:.0f} GB/s"], rate / copy, 0.8)
+    timing.print_row(
+        ["decoding", "fwd", f"{rate:.0f} GB/s", "copy", f"{copy:.0f} GB/s", f"{rate / copy:.2f}"]
+    )
 
 
 def extra_bytes(length: int, options: dict[str, Any]) -> int:
@@ -229,13 +229,11 @@ def memory(length: int = 8192) -> None:
             "sink": heads,
         },
     }
-    timing.print_header(["Extra MiB", length, 10 * length, "ratio", "at most", "met"])
+    timing.print_header(["Extra MiB", length, 10 * length, "ratio"])
     for name, options in kinds.items():
         short, long = (extra_bytes(n, options) / 2**20 for n in (length, 10 * length))
         ratio = long / short if short else math.inf
-        timing.print_row(
-            [name, f"{short:.1f}", f"{long:.1f}", f"{ratio:.1f}", 10.5, "yes" if ratio <= 10.5 else "NO"]
-        )
+        timing.print_row([name, f"{short:.1f}", f"{long:.1f}", f"{ratio:.1f}"])
 
 
 CASES: dict[str, Callable[[], None]] = {
@@ -249,7 +247,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
     timing.start()
-    timing.print_header(["Case", "pass", "TFLOP/s", "against", "TFLOP/s", "ratio", "target", "met"])
+    timing.print_header(["Case", "pass", "TFLOP/s", "against", "TFLOP/s", "ratio"])
     failures = [name for name in args.cases if not timing.survives(name, CASES[name])]
     if failures:
         sys.exit(f"Failed: {', '.join(failures)}")

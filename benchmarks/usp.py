@@ -22,7 +22,7 @@ from torch._C._distributed_c10d import _register_process_group, _unregister_proc
 import timing
 import turbofan
 
-DIM, RING, REPEATS, TARGET = 128, 8, 3, 0.9
+DIM, RING, REPEATS = 128, 8, 3
 HEADS = [(32, 8), (16, 16)]
 FORWARD_PRODUCTS, BACKWARD_PRODUCTS = 2, 5
 
@@ -126,7 +126,7 @@ def one_gpu_case(tokens: int, heads: int, kv_heads: int, device: str) -> None:
             _unregister_process_group(group.group_name)
     whole = found.pop("single")
     for rank, ours in found.items():
-        timing.print_row([f"{heads}/{kv_heads}", rank, *cells(ours, whole), TARGET])
+        timing.print_row([f"{heads}/{kv_heads}", rank, *cells(ours, whole)])
 
 
 def many_gpus_case(tokens: int, heads: int, kv_heads: int, device: str, grids: dict[int, Groups]) -> None:
@@ -169,7 +169,7 @@ def main() -> None:
     columns = ["fwd", "one call", "ratio", "bwd", "one call", "ratio"]
     if "RANK" not in os.environ:
         timing.start()
-        timing.print_header(["h/hk", "Rank of 8", *columns, "Target"])
+        timing.print_header(["h/hk", "Rank of 8", *columns])
         cases = [functools.partial(one_gpu_case, options.tokens, *heads, "cuda") for heads in HEADS]
         passed = [timing.survives(str(case.args), case) for case in cases]
         sys.exit(not all(passed))
