@@ -6,40 +6,10 @@ import torch
 from tests.attention.cases import Maker
 from tests.support.ranks import Ranks
 
-# Their GPU cases run a second time, with the portable kernels in place of "auto".
-ON_BOTH_KERNELS = {
-    "tests.attention.test_attention",
-    "tests.attention.test_bias",
-    "tests.attention.test_determinism",
-    "tests.attention.test_dropout",
-    "tests.attention.test_layouts",
-    "tests.attention.test_lengths",
-    "tests.attention.test_mask",
-    "tests.attention.test_options",
-    "tests.attention.test_sizes",
-}
-
-
-def pytest_generate_tests(metafunc):
-    if metafunc.module.__name__ in ON_BOTH_KERNELS and "backend" not in metafunc.fixturenames:
-        metafunc.fixturenames.append("default_backend")
-        metafunc.parametrize("default_backend", ["auto", "portable"], indirect=True)
-
-
-@pytest.fixture
-def default_backend(request, monkeypatch):
-    if request.param != "auto":
-        monkeypatch.setenv("TURBOFAN_BACKEND", request.param)
-
-
-def is_portable_without_a_gpu(item):
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    backends = parameters.get("backend"), parameters.get("default_backend")
-    return "portable" in backends and not item.get_closest_marker("gpu")
+pytest_plugins = ["tests.support.tiers"]
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if not is_portable_without_a_gpu(item)]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

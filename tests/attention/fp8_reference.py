@@ -1,6 +1,6 @@
 """FP8 attention's rounding in plain PyTorch, and what its results are held to.
 
-Problems are those of attention_cases.py.
+Problems are those of attention/cases.py.
 """
 
 import math

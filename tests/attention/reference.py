@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tests.attention import dropout_reference
+from tests.softmax import reference as softmax_reference
 from tests.support import reference
 
 # They choose how a result is computed, or whether it is returned, but not its value.
@@ -124,7 +125,7 @@ def steps(
         squashed = torch.tanh(scores / softcap)
         scores, cap_slope = softcap * squashed, 1 - squashed**2
     if bias is not None:
-        visible = visible & ~reference.hides(bias)
+        visible = visible & ~softmax_reference.hides(bias)
         scores = scores + bias.where(visible, 0) * bias_scale
     if alibi_slopes is not None:
         scores = scores - alibi_slopes[..., None, None] * ahead.abs().to(
@@ -136,7 +137,7 @@ def steps(
     sink_scores = scores.new_zeros(column) if sink is None else sink[:, None, None].expand(column)
     sink_visible = visible.new_zeros(column) if sink is None else sink_scores != -math.inf
     visible = visible.expand(scores.shape)
-    weights, lse = reference.masked_softmax(
+    weights, lse = softmax_reference.masked_softmax(
         torch.cat([scores, sink_scores], -1), torch.cat([visible, sink_visible], -1)
     )
     weights, sink_weight = weights[..., :-1], weights[..., -1:]
@@ -254,7 +255,7 @@ def in_float64(name, value):
         return value
     wide = value.detach().double()
     # A dtype's minimum hides its key only in that dtype.
-    return wide.masked_fill(reference.hides(value), -math.inf) if name == "bias" else wide
+    return wide.masked_fill(softmax_reference.hides(value), -math.inf) if name == "bias" else wide
 
 
 class Expected:

@@ -1,4 +1,4 @@
-/* Uses libturbofan.so with no torch. test_c_api.py runs it. */
+/* Uses libturbofan.so with no torch. test_api.py runs it. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-/* The quantisers' C API, and a proof by exhaustion of the GPU's division. test_c_api.py runs it. */
+/* The quantisers' C API, and a proof by exhaustion of the GPU's division. test_api.py runs it. */
 #include <stdalign.h>
 #include <stdio.h>
 

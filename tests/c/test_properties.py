@@ -4,6 +4,8 @@ import pytest
 
 from tests.c import properties
 
+pytestmark = pytest.mark.sanitized
+
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):

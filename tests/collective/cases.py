@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 import turbofan
+from tests.norm import reference as norm_reference
 from tests.quantize import reference as quantize_reference
 from tests.support import reference
 
@@ -183,7 +184,7 @@ class Reduce(Case):
     def definition(self, x, weight, residual=None, add_in=None):
         total = functools.reduce(torch.add, [*x, *([] if add_in is None else [add_in])])
         residual = torch.zeros_like(total) if residual is None else residual
-        y, total = reference.add_rmsnorm(total, residual, weight, 1e-2, self.zero_centered)
+        y, total = norm_reference.add_rmsnorm(total, residual, weight, 1e-2, self.zero_centered)
         return {"y": y, "residual": total, "partial_y": y}
 
 
@@ -227,8 +228,12 @@ class Gather(Case):
 
     def definition(self, qkv, weight_q, weight_kv):
         q, kv, rest = qkv.split(self.widths, 1)
-        kv = reference.rmsnorm(kv, weight_kv, 1e-6)
-        return {"gathered": torch.cat([q, kv, rest], 1), "q": reference.rmsnorm(q, weight_q, 1e-1), "kv": kv}
+        kv = norm_reference.rmsnorm(kv, weight_kv, 1e-6)
+        return {
+            "gathered": torch.cat([q, kv, rest], 1),
+            "q": norm_reference.rmsnorm(q, weight_q, 1e-1),
+            "kv": kv,
+        }
 
 
 KINDS = ["all", "scattered_residual", "scatter"]

@@ -25,6 +25,8 @@ from tests.collective.cases import (
 from tests.collective.peer_team import STREAMS_ENVIRONMENT, Team, gpu_sms
 from tests.support.ranks import Ranks
 
+pytestmark = pytest.mark.ranks
+
 MAX_BYTES = 1 << 21
 
 

@@ -10,6 +10,7 @@ import torch
 
 import turbofan
 from tests.attention.cases import BF16, FP16, FP32, Maker, check, differing, run
+from tests.norm import reference as norm_reference
 from tests.support import reference
 
 # What each path needs besides the needs of those before it, as Linux names the features.
@@ -111,8 +112,8 @@ def test_norms_have_the_same_bits_on_every_path(path, monkeypatch, dtype, cols):
 
     def results():
         return [
-            *reference.assert_matches(turbofan.rmsnorm, reference.rmsnorm, [x, weight], [dy]),
-            *reference.assert_matches(turbofan.layernorm, reference.layernorm, [x, weight, bias], [dy]),
+            *reference.assert_matches(turbofan.rmsnorm, norm_reference.rmsnorm, [x, weight], [dy]),
+            *reference.assert_matches(turbofan.layernorm, norm_reference.layernorm, [x, weight, bias], [dy]),
             *reference.results_and_gradients(turbofan.add_rmsnorm, [x, residual, weight], [dy, dsum]),
         ]
 

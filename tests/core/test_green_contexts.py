@@ -16,16 +16,20 @@ import turbofan
 from tests.attention import cases as attention_cases
 from tests.attention.cases import BF16, TUNED_DIMS, Maker
 from tests.collective.cases import each_kind
+from tests.norm import reference as norm_reference
 from tests.norm import test_norm
 from tests.promises import test_tensors as test_promise_tensors
 from tests.promises.calls import Promise
 from tests.promises.table import TABLE
 from tests.rows import test_kernels as test_row_kernels
 from tests.softmax import test_softmax
-from tests.support import reference
 from tests.support.ranks import Ranks
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(bool(torch.version.hip), reason="needs CUDA")]
+pytestmark = [
+    pytest.mark.ranks,
+    pytest.mark.gpu,
+    pytest.mark.skipif(bool(torch.version.hip), reason="needs CUDA"),
+]
 
 # From cuda.h.
 RESOURCE_SM, IGNORE_SM_COSCHEDULING, DEFAULT_STREAM, NON_BLOCKING = 1, 1, 1, 1
@@ -140,7 +144,7 @@ def first_call():
     assert current_context() == before
     torch.cuda.synchronize()
     green.pop_context()
-    torch.testing.assert_close(y, reference.rmsnorm(x, weight))
+    torch.testing.assert_close(y, norm_reference.rmsnorm(x, weight))
 
 
 def test_the_first_call_of_a_process_keeps_torchs_green_context():
@@ -186,7 +190,7 @@ def backward_in_a_green_context():
     y.grad_fn.register_hook(pop)
     gradient = torch.autograd.grad(y, x, dy)
     assert popped == [context.value]
-    torch.testing.assert_close(gradient, torch.autograd.grad(reference.rmsnorm(x, weight), x, dy))
+    torch.testing.assert_close(gradient, torch.autograd.grad(norm_reference.rmsnorm(x, weight), x, dy))
 
 
 def test_autograds_thread_keeps_its_context(process):

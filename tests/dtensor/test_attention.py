@@ -1,4 +1,4 @@
-"""Attention on DTensors, on a 2 x 2 mesh. dtensor_checks.py explains codes such as "02"."""
+"""Attention on DTensors, on a 2 x 2 mesh. checks.py explains codes such as "02"."""
 
 import os
 from functools import partial

@@ -1,4 +1,4 @@
-"""The norms and softmax on DTensors, on a 2 x 2 mesh. dtensor_checks.py explains codes such as "01"."""
+"""The norms and softmax on DTensors, on a 2 x 2 mesh. checks.py explains codes such as "01"."""
 
 from functools import partial
 

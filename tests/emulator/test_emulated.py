@@ -11,6 +11,8 @@ from tests import ROOT
 from tests.c import properties
 from tests.emulator.build import build
 
+pytestmark = pytest.mark.emulated
+
 ATTENTION_TESTS = sorted(str(path) for path in ROOT.glob("tests/attention/test_*.py"))
 
 

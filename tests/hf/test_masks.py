@@ -19,7 +19,7 @@ from tests.hf.models import (
     logits_and_gradients,
     ours_and_eager,
 )
-from tests.support import reference
+from tests.softmax import reference as softmax_reference
 
 BATCH, HEADS, DIM = 2, 2, 8
 LABELS = torch.tensor([[0, 0, 0, 1, 1, 2, 2, 2, 2, 2, 3, 3], [0, 1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 2]])
@@ -41,7 +41,7 @@ def qkv(sq, sk, device):
 def assert_sees(visible, tensors, result, bias=0.0):
     q, k, v = (t.double() for t in tensors)
     scores = q @ k.mT / DIM**0.5 + bias
-    weights = reference.masked_softmax(scores, visible.expand_as(scores))[0]
+    weights = softmax_reference.masked_softmax(scores, visible.expand_as(scores))[0]
     torch.testing.assert_close(result[0], (weights @ v).transpose(1, 2).float())
     return weights.float()
 
@@ -176,7 +176,7 @@ def test_only_a_return_to_the_least_position_starts_a_document(device):
     result = attend(*tensors, mask, position_ids=positions)
     assert_sees((labels[:, :, None] == labels[:, None, :]).tril()[:, None], tensors, result)
     result = attend(*tensors, mask, position_ids=torch.arange(6, device=device)[None])
-    assert_sees(reference.causal_mask(6, 6, device), tensors, result)
+    assert_sees(softmax_reference.causal_mask(6, 6, device), tensors, result)
 
 
 def test_model_code_sees_eager_attentions_mask(device):
@@ -199,7 +199,7 @@ def test_model_code_sees_eager_attentions_mask(device):
 def test_an_edit_of_the_mask_counts(device):
     tensors, mask = qkv(4, 4, device), make_mask(4, 4, device=device)
     mask[:, :, 0, 3] = 0
-    visible = reference.causal_mask(4, 4, device)
+    visible = softmax_reference.causal_mask(4, 4, device)
     visible[0, 3] = True
     assert_sees(visible, tensors, attend(*tensors, mask))
 

@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 from tests.hf.models import Recorder, assert_same, batch, build, logits_and_gradients
+from tests.norm import reference as norm_reference
 from tests.support import reference
 from turbofan.hf import replace_norms
 
@@ -195,7 +196,7 @@ def test_before_the_weights_exist():
     norm.load_state_dict({"weight": torch.randn(WIDTH)}, assign=True)
     x = torch.randn(2, WIDTH)
     assert runs_our_kernel(norm, x)
-    torch.testing.assert_close(norm(x), reference.rmsnorm(x, norm.weight, zero_centered=True))
+    torch.testing.assert_close(norm(x), norm_reference.rmsnorm(x, norm.weight, zero_centered=True))
 
 
 @torch.no_grad()

@@ -345,7 +345,7 @@ def test_widening_warns_once(capfd, recwarn):
     "recipe", [TENSORWISE, FP8[2], MXFP4[1], stochastic], ids=["tensorwise", "rowwise", "fp8", "stochastic"]
 )
 def test_one_graph_serves_any_token_count_under_autocast(device, recipe):
-    """test_promise_machinery.py has the other recipes, with Inductor."""
+    """promises/test_machinery.py has the other recipes, with Inductor."""
     function = torch.autocast(device, torch.bfloat16)(lambda *inputs: recipe(*inputs))
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     for number, rows in enumerate([50, 7, 256, 0]):

@@ -19,6 +19,8 @@ import torch
 from tests import ROOT
 from tests.support.cuda_on_cpu import cuda_on_cpu
 
+pytestmark = pytest.mark.programs
+
 NEW_RUN = "== a new run =="
 SMALL = (
     "--distributed-backend gloo --num-layers 2 --hidden-size 64 --ffn-hidden-size 128 --kv-channels 16 "

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from tests.norm import reference as norm_reference
 from tests.support import reference
 from turbofan import nn
 
@@ -22,7 +23,7 @@ def trained(kind, device, width=64, eps=1e-2):
 
 def definition(module, x):
     gemma = isinstance(module, nn.GemmaRMSNorm)
-    return reference.rmsnorm(x, module.weight, module.variance_epsilon, zero_centered=gemma)
+    return norm_reference.rmsnorm(x, module.weight, module.variance_epsilon, zero_centered=gemma)
 
 
 def normal(device, width=64):

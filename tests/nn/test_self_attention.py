@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.nn.functional import layer_norm
 
 import turbofan
+from tests.softmax import reference as softmax_reference
 from tests.support import reference
 from turbofan.nn import SelfAttention
 
@@ -38,7 +39,7 @@ def definition(x, weights, causal=True, scale=DIM**-0.5, visible=None, bias=None
     qkv = x @ weights["attn_qkvw"] + weights.get("attn_qkvb", 0)
     q, k, v = (part.unflatten(-1, (HEADS, DIM)).transpose(1, 2) for part in qkv.split(HIDDEN, -1))
     bias = None if bias is None else bias.to(x.dtype)
-    context = reference.scaled_softmax(q @ k.mT, scale, visible, bias, causal) @ v
+    context = softmax_reference.scaled_softmax(q @ k.mT, scale, visible, bias, causal) @ v
     context = context.transpose(1, 2).flatten(2)
     return context @ weights["attn_ow"] + weights.get("attn_ob", 0), k, v, context, x
 

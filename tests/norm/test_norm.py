@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import turbofan
+from tests.norm import reference as norm_reference
 from tests.support import reference
 from tests.support.watcher import Watcher
 
@@ -35,7 +36,7 @@ def check(kind, inputs, grads, **options):
     rounding = {"sum_dtype": inputs[1].dtype} if kind in ADDING else {}
     results = reference.assert_matches(
         functools.partial(getattr(turbofan, kind), **options),
-        functools.partial(getattr(reference, kind), **options, **rounding),
+        functools.partial(getattr(norm_reference, kind), **options, **rounding),
         inputs,
         grads,
     )
@@ -130,7 +131,7 @@ def test_layernorm_far_from_zero(device, dtype, width):
     inputs[0] += 1000
     y = check("layernorm", inputs, grads)[0]
     # Tighter than the promise, whose yardstick loses digits here too.
-    torch.testing.assert_close(y, reference.layernorm(*(t.double() for t in inputs)).to(dtype))
+    torch.testing.assert_close(y, norm_reference.layernorm(*(t.double() for t in inputs)).to(dtype))
 
 
 @pytest.mark.parametrize("width", [64, 1024, 1536, 4096, 8192, 40000])
@@ -284,7 +285,7 @@ def test_backward_leaves_the_gradient_of_a_residual_branch_alone(device):
     kept = grad.clone()
     reference.assert_matches(
         lambda x, w: x + turbofan.rmsnorm(turbofan.rmsnorm(x, w), w),
-        lambda x, w: x + reference.rmsnorm(reference.rmsnorm(x, w), w),
+        lambda x, w: x + norm_reference.rmsnorm(norm_reference.rmsnorm(x, w), w),
         [x, weight],
         [grad],
     )
@@ -363,8 +364,8 @@ def check_dual(inputs, grads, eps1=1e-6, eps2=None):
     return reference.assert_matches(
         lambda *tensors: turbofan.dual_rmsnorm(*tensors, eps1, eps2),
         lambda x1, w1, x2, w2: (
-            reference.rmsnorm(x1, w1, eps1),
-            reference.rmsnorm(x2, w2, eps1 if eps2 is None else eps2),
+            norm_reference.rmsnorm(x1, w1, eps1),
+            norm_reference.rmsnorm(x2, w2, eps1 if eps2 is None else eps2),
         ),
         inputs,
         grads,

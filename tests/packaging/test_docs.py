@@ -58,6 +58,7 @@ def torchrun_variables():
     del store
 
 
+@pytest.mark.programs
 @pages_with("python")
 def test_examples_run_on_the_cpu(page, tmp_path, torchrun_variables):
     program = program_of(page)

@@ -20,6 +20,8 @@ pytest.importorskip("tqdm")
 
 from tests.megatron.models import megatron_running
 
+pytestmark = pytest.mark.programs
+
 EXAMPLE = ROOT / "examples" / "train_gpt.py"
 PLOT = EXAMPLE.with_name("plot_losses.py")
 

@@ -15,6 +15,8 @@ from tests.support.ranks import process_context
 from turbofan import _binding
 from turbofan._compile import BuildError, is_whole
 
+pytestmark = pytest.mark.programs
+
 # The output is the last argument. Objects are empty, and the link gives the binding that is in use.
 STAND_IN_COMPILER = """#!/bin/sh
 for output; do :; done

@@ -15,6 +15,8 @@ from tests import ROOT
 from tools.check_install import C_EXAMPLE_PRINTS, c_example_prints
 from turbofan import _binding
 
+pytestmark = pytest.mark.programs
+
 GENERATED = shutil.ignore_patterns(".*", "build", "_native", "*.egg-info", "__pycache__")
 
 

@@ -1,4 +1,4 @@
-"""What a row of operator_table.py holds, and how the tests of the promises call one."""
+"""What a row of table.py holds, and how the tests of the promises call one."""
 
 import inspect
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Turns a check of one operator into a test of every row of operator_table.py."""
+"""Turns a check of one operator into a test of every row of table.py."""
 
 import contextlib
 import importlib
@@ -35,14 +35,20 @@ def promise(kept, most_ranks=1, only=lambda op: True):
     """
     rows = [op for op in TABLE if kept not in op.exempt and op.ranks <= max(most_ranks, 2) and only(op)]
 
+    def on_ranks(op):
+        return most_ranks > 1 and op.ranks > 1
+
+    cases = [pytest.param(op, id=str(op), marks=[pytest.mark.ranks] * on_ranks(op)) for op in rows]
+
     def decorate(check):
-        @pytest.mark.parametrize("op", rows, ids=str)
-        def test(ranks, device, dtype, op):
+        @pytest.mark.parametrize("op", cases)
+        def test(request, device, dtype, op):
             make = Maker(device, dtype)
-            if most_ranks == 1 or op.ranks == 1:
+            if not on_ranks(op):
                 check(op, make)
             else:
-                ranks(op.ranks, device).run(check_as_a_rank, check.__module__, check.__name__, str(op), make)
+                group = request.getfixturevalue("ranks")(op.ranks, device)
+                group.run(check_as_a_rank, check.__module__, check.__name__, str(op), make)
 
         test.__doc__, test.check, test.kept, test.rows = check.__doc__, check, kept, rows
         return test

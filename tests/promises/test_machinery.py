@@ -312,7 +312,7 @@ def test_double_backward_and_forward_mode_raise(op, make):
         op(**given | {name: torch.autograd.forward_ad.make_dual(given[name], given[name])})
 
 
-# ---- Graphs and streams. gloo waits for the device, so test_usp_schedule.py and test_collectives.py have
+# ---- Graphs and streams. gloo waits for the device, so usp/test_schedule.py and test_collectives.py have
 # the graphs of larger groups.
 
 

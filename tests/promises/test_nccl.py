@@ -11,7 +11,7 @@ from tests.promises.calls import assert_same, run, tensors_of, with_tensors
 from tests.promises.promise import ROWS, peer_memory
 from tests.support.ranks import Ranks, collectives_of
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.ranks, pytest.mark.gpu]
 
 SIZES = 3, 203
 COMMUNICATING = [row for row, op in ROWS.items() if op.ranks > 1]

@@ -1,6 +1,6 @@
 """A compiled backward has its forward's random draws, however the compiler is told to save memory.
 
-test_promise_machinery.py holds each operator to eager's results at each memory budget.
+promises/test_machinery.py holds each operator to eager's results at each memory budget.
 """
 
 from functools import partial

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from tests.softmax import reference as softmax_reference
 from tests.support import reference
 from turbofan import scaled_softmax
 
@@ -22,7 +23,7 @@ def check(x, bias=None, dy=None, **options):
     """Returns y, dx and, with a bias, dbias."""
     return reference.assert_matches(
         lambda x, bias=None: scaled_softmax(x, bias=bias, **options),
-        lambda x, bias=None: reference.scaled_softmax(x, bias=bias, **options),
+        lambda x, bias=None: softmax_reference.scaled_softmax(x, bias=bias, **options),
         [x] if bias is None else [x, bias],
         [normal(x.shape, x.device, x.dtype) if dy is None else dy],
     )
@@ -46,7 +47,7 @@ def test_many_rows_with_every_option(dtype, width):
 @pytest.mark.parametrize(("sq", "sk"), [(1, 1), (64, 64), (511, 511), (5, 520), (130, 16)])
 def test_causal(device, sq, sk, scale):
     y = check(normal((2, sq, sk), device), scale=scale, causal=True)[0]
-    assert not y.masked_select(~reference.causal_mask(sq, sk, device)).any()
+    assert not y.masked_select(~softmax_reference.causal_mask(sq, sk, device)).any()
 
 
 @pytest.mark.parametrize(("sq", "sk"), [(64, 64), (9, 520), (130, 16), (7, 70001)])
@@ -149,7 +150,7 @@ def test_parts_of_a_row_far_apart(device, width):
 def test_hidden_columns_may_hold_anything(device, width, junk):
     x, dy = normal((5, width), device), normal((5, width), device)
     mask = torch.rand(x.shape, device=device) < 0.5
-    visible = mask & reference.causal_mask(5, width, device)
+    visible = mask & softmax_reference.causal_mask(5, width, device)
     for options in ({"mask": mask}, {"bias": torch.where(mask, 0, -math.inf)}):
         softmax = functools.partial(scaled_softmax, causal=True, **options)
         clean, dirty = (

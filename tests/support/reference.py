@@ -1,76 +1,12 @@
-"""Plain PyTorch definitions of the norms and softmax, and the accuracy promise of every operator.
+"""The accuracy that every operator promises, against its family's reference.py.
 
-Each definition works in the dtype of its inputs. In float64 it is the reference; in the operator's own
+Each definition there works in the dtype of its inputs. In float64 it is the reference; in the operator's own
 dtype it is the "unfused" result whose error sets the tolerance.
 """
 
 import math
 
 import torch
-
-HIDING_BIAS = -1e9
-
-
-def hides(bias):
-    """The comparison is in the bias's dtype, so -1e9 still hides after rounding to bf16."""
-    return (bias <= HIDING_BIAS) | (bias == torch.finfo(bias.dtype).min)
-
-
-def causal_mask(rows, columns, device):
-    return torch.ones(rows, columns, dtype=torch.bool, device=device).tril(columns - rows)
-
-
-def masked_softmax(logits, visible):
-    """Softmax and log-sum-exp over the visible columns; 0 and -inf for a row with none."""
-    has_any = visible.any(-1, keepdim=True)
-    logits = logits.masked_fill(~visible & has_any, -math.inf)
-    weights = torch.softmax(logits, -1).masked_fill(~has_any, 0)
-    return weights, torch.logsumexp(logits, -1).masked_fill(~has_any.squeeze(-1), -math.inf)
-
-
-def gain(weight, zero_centered):
-    return weight + 1 if zero_centered else weight
-
-
-def rmsnorm(x, weight, eps=1e-6, zero_centered=False):
-    """As torch's own, this keeps its statistics in at least fp32."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    normalised = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return (normalised * gain(weight.to(wide.dtype), zero_centered)).to(x.dtype)
-
-
-def rounded_sum(x, residual, sum_dtype):
-    """`sum_dtype` is the residual's real dtype, to which the sum is rounded even in float64."""
-    total = x.to(residual.dtype) + residual
-    return total if sum_dtype is None else total + (total.to(sum_dtype).to(total.dtype) - total).detach()
-
-
-def add_rmsnorm(x, residual, weight, eps=1e-6, zero_centered=False, sum_dtype=None):
-    total = rounded_sum(x, residual, sum_dtype)
-    return rmsnorm(total, weight, eps, zero_centered).to(x.dtype), total
-
-
-def layernorm(x, weight, bias=None, eps=1e-6, zero_centered=False):
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    centred = wide - wide.mean(-1, keepdim=True)
-    y = rmsnorm(centred, weight, eps, zero_centered)
-    return (y if bias is None else y + bias).to(x.dtype)
-
-
-def add_layernorm(x, residual, weight, bias=None, eps=1e-6, zero_centered=False, sum_dtype=None):
-    total = rounded_sum(x, residual, sum_dtype)
-    return layernorm(total, weight, bias, eps, zero_centered).to(x.dtype), total
-
-
-def scaled_softmax(x, scale=1.0, mask=None, bias=None, causal=False):
-    logits, visible = x * scale, torch.ones_like(x, dtype=torch.bool)
-    if mask is not None:
-        visible = visible & mask
-    if causal:
-        visible = visible & causal_mask(*x.shape[-2:], x.device)
-    if bias is not None:
-        logits, visible = logits + bias.masked_fill(hides(bias), 0).to(x.dtype), visible & ~hides(bias)
-    return masked_softmax(logits, visible)[0]
 
 
 def largest(t):

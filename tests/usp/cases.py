@@ -1,4 +1,4 @@
-"""Splits an attention problem (attention_cases.py) among ranks, and joins their results."""
+"""Splits an attention problem (attention/cases.py) among ranks, and joins their results."""
 
 import itertools
 import os

@@ -1,0 +1,36 @@
+import pytest
+
+# Their GPU cases run a second time, with the portable kernels in place of "auto".
+ON_BOTH_KERNELS = {
+    "test_attention",
+    "test_bias",
+    "test_determinism",
+    "test_dropout",
+    "test_layouts",
+    "test_lengths",
+    "test_mask",
+    "test_options",
+    "test_sizes",
+}
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.path.stem in ON_BOTH_KERNELS and "backend" not in metafunc.fixturenames:
+        metafunc.fixturenames.append("default_backend")
+        metafunc.parametrize("default_backend", ["auto", "portable"], indirect=True)
+
+
+@pytest.fixture
+def default_backend(request, monkeypatch):
+    if request.param != "auto":
+        monkeypatch.setenv("TURBOFAN_BACKEND", request.param)
+
+
+def is_portable_without_a_gpu(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    backends = parameters.get("backend"), parameters.get("default_backend")
+    return "portable" in backends and not item.get_closest_marker("gpu")
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not is_portable_without_a_gpu(item)]
