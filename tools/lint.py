@@ -2,13 +2,13 @@
 nvcc and a ROCm, which tools/assemble_rocm.sh can make.
 """
 
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from turbofan._binding import source_flags
+from turbofan._binding import deal, families, merge, source_flags
+from turbofan._compile import jobs
 
 from .build_library import INCLUDES, ROOT, Cuda, c_flags, find_nvcc
 from .rocm import Rocm, find_rocm
@@ -29,7 +29,6 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
     stand_ins.mkdir(parents=True, exist_ok=True)
     (stand_ins / "texture_fetch_functions.h").touch()
     tidy_flags = {
-        ".cpp": ["-std=c++20", "-Wall", *source_flags(ROOT / "csrc")],
         ".cu": [
             "-std=c++17",
             "-Wall",
@@ -44,14 +43,15 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
         ],
         ".c": [*c_flags(cuda), *rocm.c_flags],
     }
+    # The analyser takes the files that a source of this name includes for its own.
+    shares = deal(families(ROOT / "csrc"), jobs())
+    binding = [merge(share, stand_ins / f"UnifiedSource-{share[0].name}.cpp") for share in shares]
+    binding_flags = ["-std=c++20", "-Wall", *source_flags(ROOT / "csrc")]
     emulator = ROOT / "tests" / "emulator"
     emulator_flags = ["-std=c++20", "-Wall", f"-I{emulator / 'include'}", *INCLUDES]
 
-    def tidy(file: str, flags: list[str]) -> list[str]:
-        is_emulator = file.endswith(".cpp") and Path(file).is_relative_to(emulator)
-        if is_emulator:
-            flags = ["-D__HIPCC__", *emulator_flags] if Path(file).parent.name == "amd" else emulator_flags
-        return [tool("clang-tidy"), "--quiet", file, "--", *flags]
+    def tidy(file: str | Path, flags: list[str], *options: str) -> list[str]:
+        return [tool("clang-tidy"), "--quiet", *options, str(file), "--", *flags]
 
     # No .cpp includes the emulator's replacements for the GPU headers.
     header_flags = ["-xc++-header", "-Wno-unused-function", *emulator_flags]
@@ -59,7 +59,12 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
         [tool("ruff"), "check"],
         [tool("ruff"), "format", "--check"],
         [tool("mypy")],
-        [tool("clang-format"), "--dry-run", "--Werror", *native_files(".h", ".cuh", *tidy_flags)],
+        [tool("clang-format"), "--dry-run", "--Werror", *native_files(".h", ".cuh", ".cpp", *tidy_flags)],
+        *(tidy(file, binding_flags, "--checks=-bugprone-suspicious-include") for file in binding),
+        *(
+            tidy(file, ["-D__HIPCC__"] * (file.parent.name == "amd") + emulator_flags)
+            for file in sorted(emulator.rglob("*.cpp"))
+        ),
         *(tidy(file, flags) for suffix, flags in tidy_flags.items() for file in native_files(suffix)),
         tidy(str(emulator / "include/gpu/ptx/wgmma.cuh"), header_flags),
     ]
@@ -80,7 +85,7 @@ def main() -> None:
         sys.exit(
             "clang-tidy needs HIP's headers. Set ROCM_HOME, if need be to tools/assemble_rocm.sh's folder."
         )
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(jobs()) as pool:
         results = list(pool.map(passes, commands(Cuda(nvcc, ["sm_90a"]), Rocm(*rocm, [], []))))
     if not all(results):
         sys.exit(f"{results.count(False)} of {len(results)} lint checks failed")
