@@ -1,5 +1,5 @@
-/* N neighbouring elements in their stored form, moved by the widest accesses that their size
- * allows. */
+/* A packet: N neighbouring elements in their stored form, moved by the widest accesses that their
+ * size allows. Its address is a multiple of that size, or of 16. */
 #pragma once
 
 #include "gpu/ptx/compiler.cuh"
@@ -10,10 +10,11 @@
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
+/* The elements in 16 bytes. */
 template <tfan_dtype T> constexpr int PACKET = T == TFAN_F32 ? 4 : 8;
 
 template <tfan_dtype T, int N> struct packet {
-    enum { WORDS = T == TFAN_F32 ? N : N / 2 };
+    enum { BYTES = N * (T == TFAN_F32 ? 4 : 2), WORDS = (BYTES + 3) / 4 };
     alignas(WORDS < 4 ? 4 * WORDS : 16) uint32_t words[WORDS];
 };
 
@@ -21,7 +22,11 @@ template <tfan_dtype T, int N> struct packet {
 template <tfan_dtype T, int N>
 DEVICE_FN packet<T, N> load_packet(const void *row, int column, bool wanted) {
     packet<T, N> loaded = {};
-    if (wanted) loaded = *(const packet<T, N> *)element_at(row, T, column);
+    if constexpr (packet<T, N>::BYTES == 2) {
+        if (wanted) loaded.words[0] = ((const uint16_t *)row)[column];
+    } else {
+        if (wanted) loaded = *(const packet<T, N> *)element_at(row, T, column);
+    }
     return loaded;
 }
 
@@ -44,7 +49,11 @@ template <tfan_dtype T, int N> DEVICE_FN packet<T, N> rounded(const float (&valu
 
 template <tfan_dtype T, int N>
 DEVICE_FN void store_packet(void *row, int column, bool wanted, packet<T, N> stored) {
-    if (wanted) *(packet<T, N> *)element_at(row, T, column) = stored;
+    if constexpr (packet<T, N>::BYTES == 2) {
+        if (wanted) ((uint16_t *)row)[column] = (uint16_t)stored.words[0];
+    } else {
+        if (wanted) *(packet<T, N> *)element_at(row, T, column) = stored;
+    }
 }
 
 /* The same packet. The compiler unpacks it again, rather than keep the floats of an earlier unpack
@@ -73,8 +82,8 @@ DEVICE_FN void unpack_again(float (&values)[N], packet<T, N> stored) {
     }
 }
 
-/* Has the values worked out by this point, so that the registers of their packet are free. */
-template <int N> DEVICE_FN void pin(float (&values)[N]) {
+/* Has the values worked out by this point, which frees the registers that they came from. */
+template <int N> DEVICE_FN void compute_now(float (&values)[N]) {
     UNROLL for (float &value : values) {
         uint32_t bits = __float_as_uint(value);
         make_opaque(&bits);
@@ -82,9 +91,9 @@ template <int N> DEVICE_FN void pin(float (&values)[N]) {
     }
 }
 
-/* pdl_wait(), but only once these addresses of packets have been worked out, so
- * that this work overlaps the kernel ahead. Left alone, ptxas puts the wait first. The condition
- * always holds, since no packet has an odd address. */
+/* pdl_wait(), but only once these addresses of packets have been worked out, so that this work
+ * overlaps the kernel ahead. Left alone, ptxas puts the wait first. The condition always holds,
+ * since no packet has an odd address. */
 template <typename... Pointers> DEVICE_FN void wait_with_addresses(Pointers... addresses) {
     if (((uintptr_t)addresses & ...) != UINTPTR_MAX) pdl_wait();
 }

@@ -73,7 +73,7 @@ __launch_bounds__((SQUEEZED<R, CENTRE, ELEMENTS>) ? 384 : BWD_THREADS(R, CENTRE,
     }
     float gain[ITEMS][N], dweight[ITEMS][N] = {}, dbias[ITEMS][N] = {};
     const norm_constants constants = early_constants(&p->norm);
-    load_gain(gain, &p->norm, weight_start, columns);
+    load_gain_share(gain, &p->norm, weight_start, columns);
 
     /* The loop counts the rows of the block's first team, so that all threads agree on its end. */
     for (uint32_t first = team.group * team.block_teams; first < (uint32_t)shape->rows;
@@ -91,8 +91,8 @@ __launch_bounds__((SQUEEZED<R, CENTRE, ELEMENTS>) ? 384 : BWD_THREADS(R, CENTRE,
             unpack(c[item], stored_s[item]);
             unpack(dy[item], stored_dy[item]);
             if (!HOLDS_NEXT) continue;
-            pin(c[item]);
-            pin(dy[item]);
+            compute_now(c[item]);
+            compute_now(dy[item]);
         }
         s_start = share_start<R>(&p->s, next);
         dy_start = share_start<T>(&p->dy, next);

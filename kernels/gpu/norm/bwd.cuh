@@ -1,8 +1,4 @@
-/* RMSNorm and LayerNorm backward. With h the normalised row and g = dy * gain:
- *
- *     ds = rstd * (g - mean(g) - h * mean(g * h)) + dsum      (RMSNorm has no mean(g))
- *     dweight = sum over rows of dy * h                       dbias = sum over rows of dy
- *
+/* What the kernels of the norms' backward share. shared/norm.h has the formulas, and their g and h.
  * T is the dtype of dy and dx, and R that of s. */
 #pragma once
 
@@ -30,7 +26,7 @@ DEVICE_FN void add_to_sums(row_sums *sums, float c, float g) {
 DEVICE_FN norm_constants early_constants(const tfan_norm *norm) {
     const norm_constants constants = constants_of(norm);
     float values[] = {constants.per_column, constants.eps};
-    pin(values);
+    compute_now(values);
     return {values[0], values[1]};
 }
 
@@ -52,7 +48,7 @@ DEVICE_FN row_terms reduce_terms(row_team *team, norm_constants constants, row_s
 }
 
 template <bool CENTRE> DEVICE_FN float input_gradient(float g, float h, row_terms terms) {
-    return terms.stats.rstd * ((CENTRE ? g - terms.mean_g : g) - h * terms.mean_gh);
+    return norm_gradient(g, h, terms.stats.rstd, CENTRE ? terms.mean_g : 0, terms.mean_gh);
 }
 
 /* The same without g, which then needs no register while the team reduces. */
@@ -84,10 +80,10 @@ DEVICE_FN void load_weight_as(float (&weight)[ITEMS][N], const void *start, row_
 }
 
 template <int ITEMS, int N>
-DEVICE_FN void load_gain(float (&gain)[ITEMS][N], const tfan_norm *norm, const void *start,
-                         row_share share) {
+DEVICE_FN void load_gain_share(float (&gain)[ITEMS][N], const tfan_norm *norm, const void *start,
+                               row_share share) {
     float offset[] = {gain_offset(norm)};
-    pin(offset); /* ahead of the branches, which wait for their loads */
+    compute_now(offset); /* ahead of the branches, which wait for their loads */
     if (norm->weight.dtype == TFAN_BF16) {
         load_weight_as<TFAN_BF16>(gain, start, share);
     } else if (norm->weight.dtype == TFAN_F16) {

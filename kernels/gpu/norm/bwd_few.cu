@@ -45,7 +45,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
     load_share(stored_s, s_start, share);
     load_share(stored_dy, dy_start, share);
     if (!LATE_DSUM && p->dsum.data) load_share(dsum, dsum_start, share);
-    load_gain(gain, &p->norm, weight_start, share);
+    load_gain_share(gain, &p->norm, weight_start, share);
     UNROLL for (int item = 0; item < ITEMS; item++) {
         unpack(c[item], stored_s[item]);
         unpack(dy[item], stored_dy[item]);

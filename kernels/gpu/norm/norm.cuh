@@ -5,7 +5,7 @@
  * moments are taken again, so rows far from zero keep their small differences. */
 #pragma once
 
-#include "gpu/ptx/math.cuh"
+#include "gpu/common/rmsnorm.cuh"
 #include "gpu/rows/resident.cuh"
 
 typedef struct {
@@ -14,19 +14,11 @@ typedef struct {
     bool off_centre;
 } row_stats;
 
-typedef struct {
-    float per_column, eps;
-} norm_constants;
-
-DEVICE_FN norm_constants constants_of(const tfan_norm *norm) {
-    return {fast_reciprocal((float)(int)norm->shape.cols), norm->eps};
-}
-
 template <bool CENTRE>
 DEVICE_FN row_stats stats_of(norm_constants constants, float sum, float sum_of_squares) {
     const float mean = CENTRE ? sum * constants.per_column : 0;
     const float variance = sum_of_squares * constants.per_column - mean * mean;
-    return {mean, rsqrtf((variance < 0 ? 0 : variance) + constants.eps),
+    return {mean, rstd_of(constants, variance < 0 ? 0 : variance),
             !(mean * mean <= variance && variance < INFINITY)};
 }
 
@@ -41,10 +33,6 @@ template <tfan_dtype R> DEVICE_FN float streamed_mean(row_team *team, const void
         sum += load_element(row, R, column);
     return __fdividef(team_sum_one(team, sum), (float)cols);
 }
-
-DEVICE_FN float gain_offset(const tfan_norm *norm) { return norm->zero_centered ? 1.0f : -0.0f; }
-
-DEVICE_FN float gain_of(const tfan_norm *norm, float weight) { return weight + gain_offset(norm); }
 
 DEVICE_FN float gain_at(const tfan_norm *norm, int column) {
     return gain_of(norm, load_element(norm->weight.data, norm->weight.dtype, column));

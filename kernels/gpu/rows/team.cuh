@@ -1,7 +1,7 @@
 /* The threads that share a row: part of a warp, several warps, or several blocks of a cluster. */
 #pragma once
 
-#include "gpu/common/packet.cuh"
+#include "gpu/common/reduce.cuh"
 #include "kernels.h"
 #ifdef HAS_CLUSTERS
 #include "gpu/ptx/cluster.cuh"
@@ -54,33 +54,6 @@ typedef struct {
 
 DEVICE_FN team_row row_numbered(const tfan_row_shape *shape, int64_t number) {
     return {unfold_row(shape, number), number < shape->rows ? (int)shape->cols : 0};
-}
-
-enum { SUM, MAX };
-
-template <int OP, int N> DEVICE_FN void combine(float (&values)[N], const float *others) {
-    UNROLL for (int i = 0; i < N; i++)
-        values[i] = OP == SUM ? values[i] + others[i] : fmaxf(values[i], others[i]);
-}
-
-template <int OP, int N> DEVICE_FN void combine_with_lane(float (&values)[N], int mask) {
-    float others[N];
-    UNROLL for (int i = 0; i < N; i++)
-        others[i] = shuffle_xor(values[i], mask);
-    combine<OP>(values, others);
-}
-
-/* Within each group of `lanes` lanes, a power of two, or within the warp if that is smaller. */
-template <int OP, int N> DEVICE_FN void reduce_lanes(float (&values)[N], int lanes) {
-    if (lanes >= LANES) {
-        UNROLL for (int mask = 1; mask < LANES; mask *= 2)
-            combine_with_lane<OP>(values, mask);
-    } else {
-        UNROLL for (int mask = 1; mask < LANES / 2; mask *= 2) {
-            if (mask >= lanes) break;
-            combine_with_lane<OP>(values, mask);
-        }
-    }
 }
 
 DEVICE_FN uint32_t warps_of(const row_team *team) { return (uint32_t)team->size / LANES; }

@@ -7,39 +7,36 @@
 
 /* Each warp lowers its logits by its own maximum, so that a team needs only one exchange. Starting
  * from a finite value keeps the weight of a hidden column at 0 even if all are hidden. */
-static constexpr float NO_TOP = -FLT_MAX;
+static constexpr float LOWEST = -FLT_MAX;
 
-DEVICE_FN float warp_top(const row_team *team, float top) {
-    float values[] = {top};
-    reduce_lanes<MAX>(values, team->size);
-    return values[0];
+DEVICE_FN float weight_of(float logit, float maximum) {
+    return fast_exp2((logit - maximum) * LOG2_E);
 }
 
-DEVICE_FN float weight_of(float logit, float top) { return fast_exp2((logit - top) * LOG2_E); }
+typedef struct {
+    float maximum, sum; /* of the logits, and of their weights under that maximum */
+} softmax_stats;
 
-/* Turns a warp's top and sum of weights into the whole row's. */
-DEVICE_FN void merge_warps(row_team *team, float (&top)[1], float (&sum)[1]) {
+/* From each warp's to the whole row's. */
+DEVICE_FN softmax_stats merge_warps(row_team *team, softmax_stats own) {
     const float4 *slot =
-        first_slot_of_lane(team, exchange(team, make_float4(top[0], sum[0], 0, 0)));
-    float lane_top = slot->x, lane_sum = slot->y;
+        first_slot_of_lane(team, exchange(team, make_float4(own.maximum, own.sum, 0, 0)));
+    softmax_stats lane = {slot->x, slot->y};
     NO_UNROLL for (uint32_t warp = LANES; warp < warps_of(team); warp += LANES) {
         const float4 next = slot[warp];
-        const float both = fmaxf(lane_top, next.x);
-        lane_sum = lane_sum * weight_of(lane_top, both) + next.y * weight_of(next.x, both);
-        lane_top = both;
+        const float both = fmaxf(lane.maximum, next.x);
+        lane = {both, lane.sum * weight_of(lane.maximum, both) + next.y * weight_of(next.x, both)};
     }
-    top[0] = lane_top;
-    reduce_lanes<MAX>(top, (int)warps_of(team));
-    sum[0] = __fmul_rn(lane_sum, weight_of(lane_top, top[0]));
-    reduce_lanes<SUM>(sum, (int)warps_of(team));
+    const float maximum = lane_reduction<MAX>(lane.maximum, (int)warps_of(team));
+    const float sum = __fmul_rn(lane.sum, weight_of(lane.maximum, maximum));
+    return {maximum, lane_reduction<SUM>(sum, (int)warps_of(team))};
 }
 
-/* What this warp's weights are multiplied by, given its top and this thread's sum of them. */
-DEVICE_FN float normaliser_of(row_team *team, float top, float sum) {
-    float row_top[] = {top}, row_sum[] = {sum};
-    reduce_lanes<SUM>(row_sum, team->size);
-    if (team->size > LANES) merge_warps(team, row_top, row_sum);
-    return row_sum[0] == 0 ? 0 : weight_of(top, row_top[0]) * fast_reciprocal(row_sum[0]);
+/* What this warp's weights are multiplied by, given its maximum and this thread's sum of them. */
+DEVICE_FN float normaliser_of(row_team *team, float maximum, float sum) {
+    softmax_stats row = {maximum, lane_reduction<SUM>(sum, team->size)};
+    if (team->size > LANES) row = merge_warps(team, row);
+    return row.sum == 0 ? 0 : weight_of(maximum, row.maximum) * fast_reciprocal(row.sum);
 }
 
 DEVICE_FN const uint8_t *mask_row(const tfan_softmax_fwd_params *p, row_index row) {
@@ -125,16 +122,16 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(T, ELEMENTS
     if (!p->bias.data) load_mask(mask, &p->mask, visible);
     prefetch_ahead<T, ELEMENTS>(&p->x, &p->shape, &team, &a.plan, number);
 
-    float values[ITEMS][N], top = NO_TOP, sum = 0;
+    float values[ITEMS][N], maximum = LOWEST, sum = 0;
     make_logits(values, p, x, mask, visible);
     UNROLL for (int i = 0; i < ELEMENTS; i++)
-        top = fmaxf(top, values[i / N][i % N]);
-    top = warp_top(&team, top);
+        maximum = fmaxf(maximum, values[i / N][i % N]);
+    maximum = lane_reduction<MAX>(maximum, team.size);
     UNROLL for (int i = 0; i < ELEMENTS; i++) {
-        values[i / N][i % N] = weight_of(values[i / N][i % N], top);
+        values[i / N][i % N] = weight_of(values[i / N][i % N], maximum);
         sum += values[i / N][i % N];
     }
-    const float normaliser = normaliser_of(&team, top, sum);
+    const float normaliser = normaliser_of(&team, maximum, sum);
     UNROLL for (int i = 0; i < ELEMENTS; i++)
         values[i / N][i % N] *= normaliser;
     store_share<T>(y_start, share, values);
@@ -158,16 +155,17 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS)
     const int visible = min(row.cols, softmax_visible_columns(p, team.number));
     pdl_wait();
 
-    float top = NO_TOP, sum = 0;
+    float maximum = LOWEST, sum = 0;
     for (int column = team.rank; column < visible; column += team.size)
-        top = fmaxf(top, logit_at<T>(p, row.index, column));
-    top = warp_top(&team, top);
+        maximum = fmaxf(maximum, logit_at<T>(p, row.index, column));
+    maximum = lane_reduction<MAX>(maximum, team.size);
     for (int column = team.rank; column < visible; column += team.size)
-        sum += weight_of(logit_at<T>(p, row.index, column), top);
-    const float normaliser = normaliser_of(&team, top, sum);
+        sum += weight_of(logit_at<T>(p, row.index, column), maximum);
+    const float normaliser = normaliser_of(&team, maximum, sum);
     for (int column = team.rank; column < row.cols; column += team.size) {
         const float logit = column < visible ? logit_at<T>(p, row.index, column) : -INFINITY;
-        store_element(row_start(&p->y, row.index), T, column, weight_of(logit, top) * normaliser);
+        store_element(row_start(&p->y, row.index), T, column,
+                      weight_of(logit, maximum) * normaliser);
     }
 }
 
