@@ -12,7 +12,7 @@ from torch import Tensor
 
 import timing
 import turbofan
-from turbofan._amax_history import LOG_BYTES
+from turbofan.ops._linear.amax_history import LOG_BYTES
 
 Layer = Callable[[Tensor, Tensor], Tensor]
 

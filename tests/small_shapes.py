@@ -18,7 +18,7 @@ from tests.attention.fp8_reference import attend_fp8
 from tests.collective.cases import every_option
 from tests.support.ranks import Ranks
 from tests.usp.cases import Grid, attend, own_problem
-from turbofan._amax_history import LOG_BYTES
+from turbofan.ops._linear.amax_history import LOG_BYTES
 
 GENERAL = "mask+bias+softcap+alibi+dropout+probs+deterministic"
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.quantize import reference as formats
-from turbofan._amax_history import LOG_BYTES, AmaxHistory
+from turbofan.ops._linear.amax_history import LOG_BYTES, AmaxHistory
 
 OPS = torch.ops.turbofan
 

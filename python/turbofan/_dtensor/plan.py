@@ -49,6 +49,26 @@ class Work(NamedTuple):
 
 
 Rule = Callable[[Arguments], list[Work]]
+VECTOR: Labels = (None,)
+
+
+def rows(x: Tensor) -> Labels:
+    return (*(f"dim {dim}" for dim in range(x.dim() - 1)), None)
+
+
+def broadcast(tensor: Tensor | None, labels: Labels) -> Labels:
+    if tensor is None:
+        return ()
+    aligned = zip(tensor.shape, labels[len(labels) - tensor.dim() :], strict=True)
+    return tuple(None if size == 1 else label for size, label in aligned)
+
+
+def over_rows(arguments: Arguments, like_x: str, vectors: str = "", results: str = "") -> Work:
+    """The strings list names. Each of `results` is "x" or "vector"."""
+    names = like_x.split()
+    x = rows(arguments[names[0]])
+    inputs = dict.fromkeys(names, x) | dict.fromkeys(vectors.split(), VECTOR)
+    return Work(inputs, [x if kind == "x" else VECTOR for kind in results.split()])
 
 
 def sharded_label(placement: Placement, labels: Labels) -> str | None:

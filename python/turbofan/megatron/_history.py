@@ -7,7 +7,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 
-from .._amax_history import AmaxHistory
+from ..ops._linear.amax_history import AmaxHistory
 
 
 class ShardedAmaxHistory(AmaxHistory):

@@ -1,16 +1,22 @@
-"""Loads the native operators and calls them."""
+"""Loads the native operators, calls them, and registers what torch's tools ask about them."""
 
+import importlib
 import re
 from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 import torch._inductor.config
+from torch.utils.flop_counter import register_flop_formula
 
 from .. import _binding
 from ._checks import wrong_type
 
 Result = TypeVar("Result")
+Count = Any  # an int, or a SymInt
+Formula = TypeVar("Formula", bound=Callable[..., Count])
 
 library = _binding.load()
 
@@ -57,3 +63,28 @@ def _wrong_argument(
             allowed = f"{_SCHEMA_TYPES[optional[1]]}, or None" if optional else _SCHEMA_TYPES[types[name]]
             return wrong_type(name, value, allowed)
     return None
+
+
+def counts_flops(name: str) -> Callable[[Formula], Formula]:
+    """Gives FlopCounterMode a formula that takes the operator's arguments as attributes.
+
+    As in torch's own, only matrix products count. The compiler asks too, on fake tensors with symbolic sizes.
+    """
+    op: Any = operator(name)
+    names = [argument.name for argument in op._schema.arguments]
+
+    def register(formula: Formula) -> Formula:
+        def count(*args: Any, out_val: Any = None, **kwargs: Any) -> Count:
+            return formula(SimpleNamespace(**dict(zip(names, args, strict=False)), **kwargs))
+
+        register_flop_formula(op.overloadpacket, get_raw=True)(count)
+        return formula
+
+    return register
+
+
+def register_families() -> None:
+    """Imports each family's `flops.py` and `dtensor.py`. torch's compiler has imported DTensor already."""
+    for part in ["flops", "dtensor"] if torch.distributed.is_available() else ["flops"]:
+        for file in sorted(Path(__file__).parent.glob(f"*/{part}.py")):
+            importlib.import_module(f".{file.parent.name}.{part}", __package__)

@@ -1,5 +1,7 @@
 """`flash_attn_fp8_func`'s `fp8_config`, with the fields and defaults that Primus-Turbo gives it."""
 
+__all__ = ["Float8QuantConfig", "Format", "ScaleDtype", "ScalingGranularity", "ScalingStrategy"]
+
 from dataclasses import dataclass
 from enum import Enum, auto
 

@@ -1,5 +1,14 @@
 """Attention."""
 
+__all__ = [
+    "attention_backend",
+    "flash_attn_fp8_func",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+]
+
 from collections.abc import Callable
 from typing import Any
 

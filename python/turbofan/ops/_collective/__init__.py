@@ -6,6 +6,8 @@ norm's result is E4M3 in blocks of 1 x 128, with fp32 scales `[tokens, blocks]` 
 by column; that form raises if a gradient is needed. Results that were not asked for are None.
 """
 
+__all__ = ["allgather_dual_rmsnorm", "allreduce_residual_rmsnorm", "reducescatter_residual_rmsnorm"]
+
 from collections.abc import Callable
 
 from torch import Tensor

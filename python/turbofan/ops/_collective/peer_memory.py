@@ -1,5 +1,7 @@
 """Memory that the GPUs of a group can all write to."""
 
+__all__ = ["enable_peer_memory"]
+
 import torch
 import torch.distributed as dist
 from torch import Tensor

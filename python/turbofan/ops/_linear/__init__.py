@@ -1,5 +1,7 @@
 """Linear layers whose matrix products are in FP8 or MXFP4."""
 
+__all__ = ["fp8_linear", "mxfp4_linear"]
+
 from collections.abc import Callable
 
 from torch import Tensor

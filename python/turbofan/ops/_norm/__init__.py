@@ -5,6 +5,18 @@ fp32, bf16 or fp16. `enable_pdl=False` keeps the kernel from starting while the 
 results do not depend on it.
 """
 
+__all__ = [
+    "add_layernorm",
+    "add_rmsnorm",
+    "dual_rmsnorm",
+    "fused_add_rmsnorm",
+    "gemma_add_rmsnorm",
+    "gemma_fused_add_rmsnorm",
+    "gemma_rmsnorm",
+    "layernorm",
+    "rmsnorm",
+]
+
 from collections.abc import Callable
 
 import torch

@@ -3,6 +3,8 @@
 x may be fp32, bf16 or fp16. The CPU and a GPU give the same bits.
 """
 
+__all__ = ["dequantize_fp8", "dequantize_mxfp4", "quantize_fp8", "quantize_mxfp4"]
+
 from collections.abc import Callable
 
 import torch

@@ -1,5 +1,7 @@
 """Softmax."""
 
+__all__ = ["scaled_softmax"]
+
 from collections.abc import Callable
 
 from torch import Tensor

@@ -1,5 +1,7 @@
 """Attention over a sequence that is split among ranks: Ulysses, a ring, or both (USP)."""
 
+__all__ = ["flash_attn_fp8_usp_func", "flash_attn_usp_func", "flash_attn_varlen_usp_func"]
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,0 +1,10 @@
+"""The FLOPs of the linear layers, which are those of their matrix products."""
+
+from typing import Any
+
+from .._dispatch import Count, counts_flops
+
+
+@counts_flops("_quantized_mm")
+def product(call: Any) -> Count:
+    return 2 * call.rows * call.columns * call.depth
