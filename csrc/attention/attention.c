@@ -8,21 +8,6 @@
 #include "cpu/attention/attention.h"
 #include "rounding.h"
 
-bool tfan_attn_layout_ok(const tfan_attn_tensor *tensor, const tfan_device *device) {
-    if (!tensor || !device) return false;
-    if (device->kind == TFAN_CPU) return true;
-    /* The copy engine takes 16-byte aligned rows and byte strides below 2^40. */
-    const int64_t strides[] = {tensor->batch_stride, tensor->seq_stride, tensor->head_stride};
-    for (int i = 0; i < 3; i++)
-        if (strides[i] <= 0 || strides[i] % 8 != 0 || strides[i] >= (int64_t)1 << 39) return false;
-    return aligned_16(tensor->data);
-}
-
-int64_t tfan_attn_padded_dim(int64_t dim, const tfan_device *device) {
-    const bool pads = device && device->kind != TFAN_CPU && dim > 0 && dim <= ATTN_MAX_DIM;
-    return pads ? round_up(dim, 8) : dim;
-}
-
 #ifdef TFAN_SM90
 static bool suits_sm90(const tfan_attn_params *p, const gpu_facts *facts) {
     return facts->capability == 90 && !p->portable;

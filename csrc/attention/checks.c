@@ -4,6 +4,8 @@
 
 #include "shared/attention.h"
 
+_Static_assert(TFAN_ATTN_MAX_DIM == ATTN_MAX_DIM, "the kernels have room for every head dim");
+
 static tfan_status check_size(const char *name, int64_t size, int64_t least, int64_t most) {
     REQUIRE(size >= least && size <= most, TFAN_INVALID, "%s is %lld; it must be from %lld to %lld",
             name, (long long)size, (long long)least, (long long)most);
@@ -37,36 +39,16 @@ static tfan_status check_row_count(const tfan_attn_params *p, int64_t heads) {
     return success();
 }
 
-static tfan_status check_problem(const tfan_attn_params *p, const tfan_device *device) {
-    TRY(check_dtype("q", p->dtype));
-    TRY(check_attn_score_shape(p));
-    TRY(check_size("k's number of heads", p->kv_heads, 0, INT32_MAX));
-    TRY(check_size("q's head dim", p->dim, 1, ATTN_MAX_DIM));
-    TRY(check_size("v's head dim", p->dim_v, 1, ATTN_MAX_DIM));
-    REQUIRE(p->kv_heads > 0 ? p->heads % p->kv_heads == 0 : p->heads == 0, TFAN_INVALID,
-            "k and v have %lld heads, which must divide q's %lld", (long long)p->kv_heads,
-            (long long)p->heads);
-    TRY(check_row_count(p, max_i64(p->heads, p->kv_heads)));
-    REQUIRE(device->kind == TFAN_CPU || (p->dim % 8 == 0 && p->dim_v % 8 == 0), TFAN_UNSUPPORTED,
-            "the head dims are %lld (q, k) and %lld (v); attention on a GPU takes multiples of 8 "
-            "up to %d",
-            (long long)p->dim, (long long)p->dim_v, ATTN_MAX_DIM);
-    return success();
-}
-
-static tfan_status check_dropout(const tfan_attn_params *p) {
-    REQUIRE(p->dropout >= 0 && p->dropout <= 1, TFAN_INVALID,
-            "dropout_p is %g; it must be from 0 to 1", (double)p->dropout);
-    REQUIRE(p->dropout == 0 || p->seeds || p->batch * p->heads == 0, TFAN_INVALID,
-            "dropout_p is %g, so seeds must not be NULL", (double)p->dropout);
+static tfan_status check_dropout(double dropout) {
+    REQUIRE(dropout >= 0 && dropout <= 1, TFAN_INVALID, "dropout_p is %g; it must be from 0 to 1",
+            dropout);
     return success();
 }
 
 /* Kernels fold the factor into an exponent in base 2. */
-static tfan_status check_factor(const char *name, float factor) {
-    REQUIRE(factor >= 0 && isfinite(factor * LOG2_E), TFAN_INVALID,
-            "%s is %g; it must be finite and not negative, up to about 2.35e38", name,
-            (double)factor);
+static tfan_status check_factor(const char *name, double factor) {
+    REQUIRE(factor >= 0 && isfinite((float)factor * LOG2_E), TFAN_INVALID,
+            "%s is %g; it must be finite and not negative, up to about 2.35e38", name, factor);
     return success();
 }
 
@@ -78,9 +60,49 @@ static tfan_status check_reach(const char *side, int64_t reach) {
     return success();
 }
 
-tfan_status check_attn_reaches(const tfan_attn_params *p) {
-    TRY(check_reach("left", p->reach_left));
-    return check_reach("right", p->reach_right);
+tfan_status check_attn_reaches(int64_t left, int64_t right) {
+    TRY(check_reach("left", left));
+    return check_reach("right", right);
+}
+
+tfan_status tfan_attn_check_scalars(const tfan_attn_scalars *s) {
+    REQUIRE(s, TFAN_INVALID, "scalars must not be NULL");
+    TRY(check_size("q's head dim", s->dim, 1, TFAN_ATTN_MAX_DIM));
+    TRY(check_size("v's head dim", s->dim_v, 1, TFAN_ATTN_MAX_DIM));
+    REQUIRE(s->kv_heads > 0 ? s->heads % s->kv_heads == 0 : s->heads == 0, TFAN_INVALID,
+            "k and v have %lld heads, which must divide q's %lld", (long long)s->kv_heads,
+            (long long)s->heads);
+    TRY(check_dropout(s->dropout));
+    TRY(check_factor("softmax_scale", s->scale));
+    TRY(check_factor("softcap", s->softcap));
+    REQUIRE(s->softcap == 0 || (float)s->softcap > 0, TFAN_INVALID,
+            "softcap is %g, which is 0 in float32; it must be larger, or 0 for no cap", s->softcap);
+    return check_attn_reaches(s->reach_left, s->reach_right);
+}
+
+/* `scalars` has the options that the entry point reads. */
+static tfan_status check_problem(const tfan_attn_params *p, tfan_attn_scalars scalars,
+                                 const tfan_device *device) {
+    TRY(check_dtype("q", p->dtype));
+    TRY(check_attn_score_shape(p));
+    TRY(check_size("k's number of heads", p->kv_heads, 0, INT32_MAX));
+    scalars.heads = p->heads;
+    scalars.kv_heads = p->kv_heads;
+    scalars.dim = p->dim;
+    scalars.dim_v = p->dim_v;
+    TRY(tfan_attn_check_scalars(&scalars));
+    TRY(check_row_count(p, max_i64(p->heads, p->kv_heads)));
+    REQUIRE(device->kind == TFAN_CPU || (p->dim % 8 == 0 && p->dim_v % 8 == 0), TFAN_UNSUPPORTED,
+            "the head dims are %lld (q, k) and %lld (v); attention on a GPU takes multiples of 8 "
+            "up to %d",
+            (long long)p->dim, (long long)p->dim_v, ATTN_MAX_DIM);
+    return success();
+}
+
+static tfan_status check_seeds(const tfan_attn_params *p) {
+    REQUIRE(p->dropout == 0 || p->seeds || p->batch * p->heads == 0, TFAN_INVALID,
+            "dropout_p is %g, so seeds must not be NULL", (double)p->dropout);
+    return success();
 }
 
 static tfan_status check_not_packed(const tfan_attn_params *p, const char *name, const void *data) {
@@ -91,10 +113,7 @@ static tfan_status check_not_packed(const tfan_attn_params *p, const char *name,
     return success();
 }
 
-static tfan_status check_options(const tfan_attn_params *p) {
-    TRY(check_factor("softmax_scale", p->scale));
-    TRY(check_factor("softcap", p->softcap));
-    TRY(check_attn_reaches(p));
+static tfan_status check_optional_tensors(const tfan_attn_params *p) {
     TRY(check_not_packed(p, "mask", p->mask.data));
     TRY(check_not_packed(p, "bias", p->bias.data));
     TRY(check_not_packed(p, "return_attn_probs", p->probs));
@@ -103,7 +122,22 @@ static tfan_status check_options(const tfan_attn_params *p) {
     REQUIRE(p->slopes_batch_stride >= 0, TFAN_INVALID,
             "alibi_slopes has batch stride %lld; it must not be negative",
             (long long)p->slopes_batch_stride);
-    return check_dropout(p);
+    return check_seeds(p);
+}
+
+bool tfan_attn_layout_ok(const tfan_attn_tensor *tensor, const tfan_device *device) {
+    if (!tensor || !device) return false;
+    if (device->kind == TFAN_CPU) return true;
+    /* The copy engine takes 16-byte aligned rows and byte strides below 2^40. */
+    const int64_t strides[] = {tensor->batch_stride, tensor->seq_stride, tensor->head_stride};
+    for (int i = 0; i < 3; i++)
+        if (strides[i] <= 0 || strides[i] % 8 != 0 || strides[i] >= (int64_t)1 << 39) return false;
+    return aligned_16(tensor->data);
+}
+
+int64_t tfan_attn_padded_dim(int64_t dim, const tfan_device *device) {
+    const bool pads = device && device->kind != TFAN_CPU && dim > 0 && dim <= ATTN_MAX_DIM;
+    return pads ? round_up(dim, 8) : dim;
 }
 
 static tfan_status check_tensor(const char *name, const tfan_attn_tensor *tensor, int64_t rows,
@@ -129,8 +163,13 @@ tfan_status check_attn_fwd(const tfan_attn_params *p, const tfan_device *device)
     REQUIRE(device->kind == TFAN_CPU || p->dtype != TFAN_F32, TFAN_UNSUPPORTED,
             "q is float32; attention on a GPU takes bfloat16 or float16. Cast q, k and v, or use "
             "autocast");
-    TRY(check_problem(p, device));
-    TRY(check_options(p));
+    const tfan_attn_scalars options = {.scale = p->scale,
+                                       .softcap = p->softcap,
+                                       .dropout = p->dropout,
+                                       .reach_left = p->reach_left,
+                                       .reach_right = p->reach_right};
+    TRY(check_problem(p, options, device));
+    TRY(check_optional_tensors(p));
     TRY(check_qkv(p, device));
     TRY(check_tensor("out", &p->out, query_rows(p), device));
     REQUIRE(p->lse || query_rows(p) == 0, TFAN_INVALID, "lse must not be NULL");
@@ -184,13 +223,14 @@ tfan_status check_attn_dropout_mask(const tfan_attn_params *p, const uint8_t *ke
     TRY(check_attn_score_shape(p));
     TRY(check_row_count(p, p->heads));
     REQUIRE(keep || !has_scores(p), TFAN_INVALID, "keep must not be NULL");
-    return check_dropout(p);
+    TRY(check_dropout(p->dropout));
+    return check_seeds(p);
 }
 
 tfan_status check_attn_round_fp8(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
                                  const tfan_device *device) {
     TRY(check_call(p, device));
-    TRY(check_problem(p, device));
+    TRY(check_problem(p, (tfan_attn_scalars){0}, device));
     TRY(check_qkv(p, device));
     REQUIRE(rounded, TFAN_INVALID, "rounded must not be NULL");
     TRY(check_tensor("rounded[0]", &rounded[0], query_rows(p), device));
@@ -220,4 +260,10 @@ static tfan_status check_side(const char *side, const tfan_attn_sequences *s, in
 tfan_status check_attn_sequences(const tfan_attn_params *p) {
     TRY(check_side("q", &p->queries, (int)p->batch, (int)p->seq_q));
     return check_side("k", &p->keys, (int)p->batch, (int)p->seq_k);
+}
+
+tfan_status tfan_attn_check_sequences(const tfan_attn_params *p) {
+    REQUIRE(p, TFAN_INVALID, "params must not be NULL");
+    TRY(check_attn_score_shape(p));
+    return check_attn_sequences(p);
 }

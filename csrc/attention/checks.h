@@ -13,7 +13,7 @@ tfan_status check_attn_round_fp8(const tfan_attn_params *p, const tfan_attn_tens
 
 /* Parts of those: the shape of the scores and whether it is packed, and the window. */
 tfan_status check_attn_score_shape(const tfan_attn_params *p);
-tfan_status check_attn_reaches(const tfan_attn_params *p);
+tfan_status check_attn_reaches(int64_t left, int64_t right);
 
 /* Reads the offsets and lengths, which must be in host memory. It follows one of the above. */
 tfan_status check_attn_sequences(const tfan_attn_params *p);

@@ -33,7 +33,7 @@ static tfan_status check_sizes(const tfan_usp_params *p) {
     REQUIRE(p->ring_rank >= 0 && p->ring_rank < p->ring_size, TFAN_INVALID,
             "ring_rank is %d; it must be from 0 to %d", p->ring_rank, p->ring_size - 1);
     TRY(check_attn_score_shape(whole));
-    TRY(check_attn_reaches(whole));
+    TRY(check_attn_reaches(whole->reach_left, whole->reach_right));
     TRY(check_rows(p, "q", whole->seq_q));
     return check_rows(p, "k", whole->seq_k);
 }

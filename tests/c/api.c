@@ -82,6 +82,23 @@ static void causal_attention_of_two_queries(void) {
     EXPECT(fails_with(forward(&p), TFAN_INVALID, "left side of window_size is -2"));
 }
 
+static void attention_is_checked_without_tensors(void) {
+    tfan_attn_scalars s = {.heads = 4, .kv_heads = 2, .dim = 1, .dim_v = 256, .softcap = 2.35e38};
+    EXPECT(tfan_attn_check_scalars(&s).code == TFAN_OK);
+    s.softcap = 2.36e38;
+    EXPECT(fails_with(tfan_attn_check_scalars(&s), TFAN_INVALID, "softcap is 2.36e+38"));
+    s.dropout = 1 + 1e-12;
+    EXPECT(fails_with(tfan_attn_check_scalars(&s), TFAN_INVALID, "dropout_p is 1"));
+    EXPECT(fails_with(tfan_attn_check_scalars(NULL), TFAN_INVALID, "NULL"));
+
+    const int32_t length = 3;
+    tfan_attn_params p = {.batch = 1, .seq_k = 3, .keys.lengths = &length};
+    EXPECT(tfan_attn_check_sequences(&p).code == TFAN_OK);
+    p.seq_k = 2;
+    EXPECT(fails_with(tfan_attn_check_sequences(&p), TFAN_INVALID, "seqlens_k[0] is 3"));
+    EXPECT(fails_with(tfan_attn_check_sequences(NULL), TFAN_INVALID, "NULL"));
+}
+
 static void fp8_attention_and_its_rounding(void) {
     float v[] = {17, 27, NAN}, out[3], lse[3], copies[3][3];
     const int32_t length = 2;
@@ -226,6 +243,7 @@ static void a_ring_is_planned_and_merged(void) {
 int main(void) {
     rmsnorm_of_a_row();
     causal_attention_of_two_queries();
+    attention_is_checked_without_tensors();
     fp8_attention_and_its_rounding();
     packed_attention_with_padding_all_around();
     gradients_of_a_shared_bias_and_a_sink();

@@ -45,7 +45,7 @@ typedef struct {
     float *lse;           /* [batch, heads, seq_q], dense: log of each row's sum of exp(score) */
     int64_t batch, seq_q, seq_k, heads, kv_heads, dim, dim_v;
     tfan_dtype dtype; /* of every tfan_attn_tensor */
-    float scale;      /* finite and not negative; usually 1 / sqrt(dim) */
+    float scale;      /* from 0 to about 2.35e38; usually 1 / sqrt(dim) */
     bool causal;      /* hides keys with ahead > 0 */
     /* Asks for the same bits in dq and dbias on every run, as the other results always have. The
      * backward gives TFAN_UNSUPPORTED where that cannot be had. */
@@ -55,7 +55,7 @@ typedef struct {
     int64_t reach_left, reach_right; /* hide keys with -ahead >= reach_left, ahead >= reach_right */
     tfan_attn_matrix mask; /* bytes, whatever its dtype says: 0 hides a key. Not when packed */
 
-    float softcap; /* cap(x) = softcap * tanh(x / softcap) */
+    float softcap; /* cap(x) = softcap * tanh(x / softcap); in the range of `scale` */
     /* A bias at or below -1e9, or at its dtype's minimum, hides its key. Not when packed. */
     tfan_attn_matrix bias;
     bool bias_before_scale;      /* multiplies the bias by `scale` */
@@ -97,6 +97,23 @@ typedef struct {
     tfan_attn_matrix dbias;
     float *dsink; /* [heads]; optional result */
 } tfan_attn_bwd_params;
+
+enum { TFAN_ATTN_MAX_DIM = 256 };
+
+/* The numbers of a call that are right or wrong on every device. They are as in tfan_attn_params,
+ * but not yet rounded to float. */
+typedef struct {
+    int64_t heads, kv_heads, dim, dim_v;
+    double scale, softcap, dropout;
+    int64_t reach_left, reach_right;
+} tfan_attn_scalars;
+
+/* Both passes make this check. It is for a caller that has no tensors yet, such as a compiler. */
+TFAN_API tfan_status tfan_attn_check_scalars(const tfan_attn_scalars *scalars);
+
+/* Refuses the offsets and lengths that a GPU would clamp, as the CPU does. They must be in host
+ * memory. Only they, batch, seq_q, seq_k and heads are read. */
+TFAN_API tfan_status tfan_attn_check_sequences(const tfan_attn_params *p);
 
 /* Whether the device's kernels can address `tensor`; if not, pass a dense copy. Give dimensions of
  * size 1 any positive multiple of 8 as their stride. */
