@@ -1,16 +1,19 @@
+/* Chooses among the norms' kernels, and gives them their arguments. */
 #include "launch.h"
 
+#include "gpu/norm/kernels.h"
 #include "rows/gpu/plan.h"
 
 /* With more, the teams of the backward for few rows would not all be on the device at once. */
 enum { FEW_ELEMENTS = 1 << 20 };
 
-static bool fwd_in_packets(const tfan_norm_fwd_params *p, row_kind kind) {
-    return rows_in_packets(&p->x, kind.dtype) && rows_in_packets(&p->residual, kind.dtype) &&
-           rows_in_packets(&p->y, kind.dtype) && rows_in_packets(&p->sum, kind.dtype) &&
-           vector_in_packets(&p->norm.weight, kind.dtype) &&
-           vector_in_packets(&p->bias, kind.dtype) && p->norm.weight.dtype == kind.weight_dtype &&
-           (!p->bias.data || p->bias.dtype == kind.weight_dtype);
+/* A resident kernel is compiled for one dtype of weights and biases. */
+static bool fwd_in_packets(const tfan_norm_fwd_params *p, tfan_dtype weight_dtype) {
+    const tfan_dtype dtype = p->x.dtype;
+    return rows_in_packets(&p->x, dtype) && rows_in_packets(&p->residual, dtype) &&
+           rows_in_packets(&p->y, dtype) && rows_in_packets(&p->sum, dtype) &&
+           vector_in_packets(&p->norm.weight, dtype) && vector_in_packets(&p->bias, dtype) &&
+           p->norm.weight.dtype == weight_dtype && (!p->bias.data || p->bias.dtype == weight_dtype);
 }
 
 static const tfan_rows *fwd_prefetched(const tfan_norm_fwd_params *p) {
@@ -18,20 +21,18 @@ static const tfan_rows *fwd_prefetched(const tfan_norm_fwd_params *p) {
 }
 
 tfan_status norm_fwd_gpu(const tfan_norm_fwd_params *p, int count, const tfan_device *device) {
-    const row_kind kind = {p->x.dtype, p->residual.data ? p->residual.dtype : p->x.dtype,
-                           p->norm.subtract_mean, p->norm.weight.dtype};
-    const row_request request = {.variants = norm_fwd_variants,
-                                 .kind = kind,
-                                 .adds_residual = p->residual.data != NULL,
-                                 .prefetched = {fwd_prefetched(p), fwd_prefetched(&p[count - 1])},
-                                 .shapes = {&p[0].norm.shape, count > 1 ? &p[1].norm.shape : NULL},
-                                 .in_packets = fwd_in_packets(p, kind) &&
-                                               fwd_in_packets(&p[count - 1], kind)};
-    row_launch planned;
-    TRY(plan_rows(&request, device, &planned));
-    const norm_fwd_args args = {{p[0], p[count - 1]}, {planned.plan[0], planned.plan[1]}};
-    planned.launch.args = &args;
-    return gpu_run(&planned.launch, device);
+    const tfan_norm_fwd_params *last = &p[count - 1];
+    const tfan_dtype weight_dtype = p->norm.weight.dtype;
+    const row_request request = {
+        .variants = norm_fwd_variants,
+        .key = NORM_FWD_KEY(p->x.dtype, norm_sum_dtype(p), p->norm.subtract_mean, weight_dtype),
+        .dtype = p->x.dtype,
+        .shapes = {&p->norm.shape, count > 1 ? &last->norm.shape : NULL},
+        .in_packets = fwd_in_packets(p, weight_dtype) && fwd_in_packets(last, weight_dtype),
+        .prefers_large_blocks = p->residual.data != NULL,
+        .prefetched = {fwd_prefetched(p), fwd_prefetched(last)}};
+    norm_fwd_args args = {.p = {*p, *last}};
+    return launch_rows(&request, &args, args.plan, device);
 }
 
 static bool bwd_in_packets(const tfan_norm_bwd_params *p) {
@@ -41,62 +42,18 @@ static bool bwd_in_packets(const tfan_norm_bwd_params *p) {
            rows_in_packets(&p->dresidual, dtype) && vector_in_packets(&p->norm.weight, dtype);
 }
 
-/* All zeros where there is nothing to add up: the gradient is not wanted, or one block has all of
- * it. */
-static partial_sum plan_partial_sum(const tfan_vector *result, const tfan_row_shape *shape,
-                                    const row_launch *planned, int job) {
-    const row_plan *plan = &planned->plan[job];
-    const int64_t teams = (int64_t)plan->blocks * (planned->launch.threads >> plan->team_log2);
-    const int rows =
-        plan->pools_teams ? plan->blocks : (int)min_i64(teams >> plan->cluster_log2, shape->rows);
-    if (!result->data || (rows == 1 && !planned->streaming && aligned_16(result->data)))
-        return (partial_sum){0};
-    return (partial_sum){.result = *result,
-                         .rows = rows,
-                         .cols = (int)shape->cols,
-                         .blocks = (int)ceil_div(shape->cols, COLUMN_SPAN)};
-}
-
 static tfan_status run_persistent(const tfan_norm_bwd_params *p, int count, row_request request,
                                   const tfan_device *device, scratch memory) {
     request.variants = norm_bwd_variants;
     request.persistent = true;
-    for (int job = 0; job < count; job++)
-        request.prefetched[job] = p[job].dsum.data ? NULL : &p[job].s;
-    row_launch planned;
-    TRY(plan_rows(&request, device, &planned));
-
-    /* Sums 0 and 1 are the jobs' weight gradients, and 2 and 3 their bias gradients. */
     norm_bwd_args args = {0};
-    partial_sum_args partials = {0};
     for (int job = 0; job < count; job++) {
+        request.prefetched[job] = p[job].dsum.data ? NULL : &p[job].s;
         args.p[job] = p[job];
-        args.plan[job] = planned.plan[job];
-        args.dweight_partials[job] = p[job].dweight;
-        args.dbias_partials[job] = p[job].dbias;
-        partials.sums[job] = plan_partial_sum(&p[job].dweight, &p[job].norm.shape, &planned, job);
-        partials.sums[2 + job] = plan_partial_sum(&p[job].dbias, &p[job].norm.shape, &planned, job);
+        args.partials[DWEIGHT][job] = p[job].dweight;
+        args.partials[DBIAS][job] = p[job].dbias;
     }
-    int64_t offsets[5] = {0};
-    gpu_launch add_up = {
-        .kernel = partial_sum_kernel, .args = &partials, .threads = COLUMN_THREADS, .pdl = true};
-    for (int i = 0; i < 4; i++) {
-        offsets[i + 1] =
-            offsets[i] + partials.sums[i].rows * partial_row_stride(partials.sums[i].cols);
-        add_up.blocks += partials.sums[i].blocks;
-    }
-    CLAIM_SCRATCH(memory, sizeof(float) * offsets[4]);
-
-    for (int i = 0; i < 4; i++) {
-        if (!partials.sums[i].result.data) continue;
-        float *rows = offsets[i + 1] > offsets[i] ? (float *)memory.given.data + offsets[i] : NULL;
-        partials.sums[i].partials = rows;
-        (i < 2 ? args.dweight_partials : args.dbias_partials)[i % 2] =
-            (tfan_vector){rows, TFAN_F32};
-    }
-    planned.launch.args = &args;
-    TRY(gpu_run(&planned.launch, device));
-    return gpu_run(&add_up, device);
+    return launch_rows_and_sum(&request, &args, args.plan, args.partials, device, memory);
 }
 
 static bool needs_column_kernel(const tfan_norm_bwd_params *p) {
@@ -105,10 +62,10 @@ static bool needs_column_kernel(const tfan_norm_bwd_params *p) {
 }
 
 static tfan_status run_few_rows(const tfan_norm_bwd_params *p, int count, row_launch planned,
-                                row_kind kind, const tfan_device *device, scratch memory) {
+                                int key, const tfan_device *device, scratch memory) {
     norm_bwd_few_args args = {.p = {p[0], p[count - 1]},
                               .plan = {planned.plan[0], planned.plan[1]}};
-    int64_t saved_rows[2] = {0, 0};
+    int64_t saved_rows[ROW_JOBS] = {0, 0};
     for (int job = 0; job < count; job++) {
         if (!needs_column_kernel(&p[job])) continue;
         args.column_blocks[job] = (int)ceil_div(p[job].norm.shape.cols, COLUMN_SPAN);
@@ -121,7 +78,7 @@ static tfan_status run_few_rows(const tfan_norm_bwd_params *p, int count, row_la
 
     planned.launch.args = &args;
     TRY(gpu_run(&planned.launch, device));
-    const gpu_launch columns = {.kernel = kernel_of_kind(norm_bwd_column_variants, kind),
+    const gpu_launch columns = {.kernel = first_kernel(norm_bwd_column_variants, key),
                                 .args = &args,
                                 .blocks = (int64_t)args.column_blocks[0] + args.column_blocks[1],
                                 .threads = COLUMN_THREADS,
@@ -132,7 +89,8 @@ static tfan_status run_few_rows(const tfan_norm_bwd_params *p, int count, row_la
 tfan_status norm_bwd_gpu(const tfan_norm_bwd_params *p, int count, const tfan_device *device,
                          scratch memory) {
     const row_request request = {.variants = norm_bwd_row_variants,
-                                 .kind = {p->dy.dtype, p->s.dtype, p->norm.subtract_mean, 0},
+                                 .key = NORM_KEY(p->dy.dtype, p->s.dtype, p->norm.subtract_mean),
+                                 .dtype = p->dy.dtype,
                                  .shapes = {&p[0].norm.shape, count > 1 ? &p[1].norm.shape : NULL},
                                  .in_packets = bwd_in_packets(p) && bwd_in_packets(&p[count - 1])};
     const int64_t rows = max_i64(p[0].norm.shape.rows, p[count - 1].norm.shape.rows);
@@ -142,7 +100,7 @@ tfan_status norm_bwd_gpu(const tfan_norm_bwd_params *p, int count, const tfan_de
         const tfan_status status = plan_rows(&request, device, &planned);
         /* Rows that fit in one block get their weight gradients from it, with no second launch. */
         if (status.code == TFAN_OK && (planned.launch.blocks > 1 || rows == 1))
-            return run_few_rows(p, count, planned, request.kind, device, memory);
+            return run_few_rows(p, count, planned, request.key, device, memory);
         if (status.code != TFAN_OK && status.code != TFAN_UNSUPPORTED) return status;
     }
     return run_persistent(p, count, request, device, memory);

@@ -1,3 +1,4 @@
+/* Chooses a row kernel and lays its teams out over a grid. */
 #include "plan.h"
 
 enum {
@@ -9,16 +10,16 @@ enum {
     LINE_THREADS = 8,   /* that cover a 128-byte line with one packet each */
     BUSY_THREADS = 512, /* on each SM; with fewer, latency counts and not bandwidth */
     SPREAD_BLOCKS = 2,  /* on each SM, up to which few rows are spread over clusters */
-    /* A forward asks L2 for rows this far ahead. Twice as far, L2 drops some before their use. */
+    /* Blocks ask L2 for rows this far ahead. Twice as far, L2 drops some before their use. */
     PREFETCH_BYTES = 3 << 20,
     CACHED_BYTES = 20 << 20, /* a smaller matrix is likely to be in L2 already */
-    /* More reads in flight than the memory serves in this time slow the backward down. */
+    /* More reads in flight than the memory serves in this time slow a persistent kernel down. */
     IN_FLIGHT_NS = 1800,
 };
 
 static bool aligned_for_packets(const void *data, const int64_t *strides, int stride_count,
-                                int element_bytes, tfan_dtype activations) {
-    const int64_t access = min_i64(16, (int64_t)packet_elements(activations) * element_bytes);
+                                int element_bytes, tfan_dtype dtype) {
+    const int64_t access = min_i64(16, (int64_t)packet_elements(dtype) * element_bytes);
     uintptr_t offsets = (uintptr_t)data;
     bool short_strides = true;
     for (int i = 0; i < stride_count; i++) {
@@ -28,16 +29,16 @@ static bool aligned_for_packets(const void *data, const int64_t *strides, int st
     return !data || (short_strides && (offsets & (access - 1)) == 0);
 }
 
-bool rows_in_packets(const tfan_rows *rows, tfan_dtype activations) {
-    return aligned_for_packets(rows->data, rows->stride, 3, dtype_bytes(rows->dtype), activations);
+bool rows_in_packets(const tfan_rows *rows, tfan_dtype dtype) {
+    return aligned_for_packets(rows->data, rows->stride, 3, dtype_bytes(rows->dtype), dtype);
 }
 
-bool mask_in_packets(const tfan_rows *mask, tfan_dtype activations) {
-    return aligned_for_packets(mask->data, mask->stride, 3, 1, activations);
+bool mask_in_packets(const tfan_rows *mask, tfan_dtype dtype) {
+    return aligned_for_packets(mask->data, mask->stride, 3, 1, dtype);
 }
 
-bool vector_in_packets(const tfan_vector *vector, tfan_dtype activations) {
-    return aligned_for_packets(vector->data, NULL, 0, dtype_bytes(vector->dtype), activations);
+bool vector_in_packets(const tfan_vector *vector, tfan_dtype dtype) {
+    return aligned_for_packets(vector->data, NULL, 0, dtype_bytes(vector->dtype), dtype);
 }
 
 static int ceil_log2(int64_t value) {
@@ -46,15 +47,11 @@ static int ceil_log2(int64_t value) {
     return log2;
 }
 
-static bool serves(const row_variant *variant, row_kind kind) {
-    return variant->kind.dtype == kind.dtype && variant->kind.sum_dtype == kind.sum_dtype &&
-           variant->kind.subtract_mean == kind.subtract_mean &&
-           (variant->elements == 0 || variant->kind.weight_dtype == kind.weight_dtype);
-}
+static int job_count(const row_request *request) { return request->shapes[1] ? 2 : 1; }
 
 /* Many elements for each thread keep many bytes in flight. Fewer suit narrow rows, whose teams
  * should still cover whole lines, and small tensors, which need all the threads they can get.
- * The norms' backward gains more from more bytes in flight than it loses on half lines. */
+ * A persistent kernel gains more from more bytes in flight than it loses on half lines. */
 static int wanted_elements(const row_request *request, const tfan_row_shape *shape,
                            const gpu_facts *facts) {
     const int64_t for_lines = shape->cols / (request->persistent ? LINE_THREADS / 2 : LINE_THREADS);
@@ -77,26 +74,25 @@ static int team_threads_log2(int64_t cols, const row_variant *variant) {
     return ceil_log2(ceil_div(cols, variant->elements ? variant->elements : STREAMED_ELEMENTS));
 }
 
-/* Tables list a kind's streaming kernel and then its resident ones in rising order. This takes the
- * first resident one that has the wanted elements and fits a row in a block (few rows: in a cluster
- * of small blocks), or else the last, but passes over any that only adds idle elements to a team of
- * the same size. */
+/* The first resident kernel that has the wanted elements and fits a row in a block (few rows: in a
+ * cluster of small blocks), or else the last, or else the streaming one. This passes over any that
+ * only adds idle elements to a team of the same size. */
 static const row_variant *choose_variant(const row_request *request, const gpu_facts *facts) {
     bool in_packets = request->in_packets;
     bool spread = true;
     int wanted = 1;
     int64_t widest = 0;
-    for (int job = 0; job < 2 && request->shapes[job]; job++) {
+    for (int job = 0; job < job_count(request); job++) {
         const tfan_row_shape *shape = request->shapes[job];
         in_packets &=
-            shape->cols % packet_elements(request->kind.dtype) == 0 && shape->rows <= INT32_MAX;
+            shape->cols % packet_elements(request->dtype) == 0 && shape->rows <= INT32_MAX;
         wanted = (int)max_i64(wanted, wanted_elements(request, shape, facts));
         spread &= can_spread(request, shape, 1, facts);
         widest = max_i64(widest, shape->cols);
     }
     const row_variant *chosen = NULL;
     for (const row_variant *v = request->variants; v->kernel; v++) {
-        if (!serves(v, request->kind)) continue;
+        if (v->key != request->key) continue;
         if (v->elements == 0) {
             chosen = v;
         } else if (in_packets &&
@@ -119,12 +115,11 @@ static row_plan plan_team(const row_request *request, const tfan_row_shape *shap
     if (variant->elements == 0) return (row_plan){.team_log2 = (int)min_i64(threads, most)};
 
     const int small = ceil_log2(CLUSTER_BLOCK_THREADS);
-    const bool large_blocks =
-        request->persistent || (request->adds_residual && !can_spread(request, shape, 1, facts));
+    const bool large_blocks = request->persistent || (request->prefers_large_blocks &&
+                                                      !can_spread(request, shape, 1, facts));
     if (threads <= (large_blocks ? most : small)) return (row_plan){.team_log2 = threads};
 
-    /* A block waits for its team with no loads in flight. Small blocks let others fill those gaps.
-     */
+    /* A block waits for its team with no loads in flight. Small ones fill each other's gaps. */
     int cluster = (int)min_i64(threads - small, ceil_log2(facts->max_cluster));
     while (1 << (threads - cluster) > BLOCK_THREADS &&
            can_spread(request, shape, cluster + 1, facts))
@@ -132,8 +127,8 @@ static row_plan plan_team(const row_request *request, const tfan_row_shape *shap
     return (row_plan){.team_log2 = threads - cluster, .cluster_log2 = cluster};
 }
 
-/* A forward asks L2 for the rows of teams that are about to start. The backward holds its next rows
- * of s and dy, and asks for the s after that where the memory can serve so much. */
+/* A block asks L2 for the rows of teams that are about to start. A persistent team holds its next
+ * rows of both operands, and asks for one row after those where the memory can serve so much. */
 static int rows_ahead(const row_request *request, const row_launch *planned, int job,
                       const gpu_facts *facts) {
     const tfan_rows *rows = request->prefetched[job];
@@ -171,10 +166,11 @@ static int shared_bytes(const row_variant *variant, const row_launch *planned, i
 
 /* Gives each job enough blocks for a team on every row, but in a persistent grid no more than its
  * share of those that the device holds at once. */
-static tfan_status count_blocks(const row_request *request, const tfan_device *device, int jobs,
+static tfan_status count_blocks(const row_request *request, const tfan_device *device,
                                 row_launch *planned) {
     gpu_launch *launch = &planned->launch;
-    int64_t blocks[2] = {0, 0};
+    const int jobs = job_count(request);
+    int64_t blocks[ROW_JOBS] = {0, 0};
     for (int job = 0; job < jobs; job++) {
         const tfan_row_shape *shape = request->shapes[job];
         const row_plan *plan = &planned->plan[job];
@@ -196,8 +192,8 @@ static tfan_status count_blocks(const row_request *request, const tfan_device *d
     return success();
 }
 
-const void *kernel_of_kind(const row_variant *variants, row_kind kind) {
-    while (variants->kernel && !serves(variants, kind)) variants++;
+const void *first_kernel(const row_variant *variants, int key) {
+    while (variants->kernel && variants->key != key) variants++;
     return variants->kernel;
 }
 
@@ -211,7 +207,7 @@ tfan_status plan_rows(const row_request *request, const tfan_device *device, row
         .launch = {.kernel = variant->kernel, .threads = BLOCK_THREADS, .cluster = 1, .pdl = true},
         .streaming = variant->elements == 0};
     gpu_launch *launch = &result->launch;
-    const int jobs = request->shapes[1] ? 2 : 1;
+    const int jobs = job_count(request);
     for (int job = 0; job < jobs; job++) {
         result->plan[job] = plan_team(request, request->shapes[job], variant, &facts);
         launch->threads = (int)max_i64(launch->threads, 1 << result->plan[job].team_log2);
@@ -226,7 +222,7 @@ tfan_status plan_rows(const row_request *request, const tfan_device *device, row
     for (int job = 0; job < jobs; job++)
         result->plan[job].pools_teams = pools_teams(request, result, job);
     launch->shared_bytes = shared_bytes(variant, result, facts.lanes);
-    TRY(count_blocks(request, device, jobs, result));
+    TRY(count_blocks(request, device, result));
     for (int job = 0; job < jobs; job++)
         result->plan[job].rows_ahead = rows_ahead(request, result, job, &facts);
     return success();

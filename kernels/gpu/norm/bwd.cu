@@ -1,38 +1,7 @@
 /* The backward of the norms for any number of rows. The grid is persistent: a team takes every n-th
- * row and sums its share of the weight gradients, and partial_sum.cu adds the shares up. */
+ * row and sums its share of the weight gradients, and a second kernel adds those up. */
 #include "bwd.cuh"
-
-/* Adds up the sums of the block's teams, and writes them to `row`. */
-template <int ITEMS, int N>
-DEVICE_FN void pool_teams(void *row, tfan_dtype dtype, const row_team *team, int cols,
-                          const float (&sums)[ITEMS][N]) {
-    float *table = (float *)(block_shared_memory() + TEAM_BARRIER_BYTES);
-    const row_share share = share_of_vector<N>(team, cols);
-    __syncthreads();
-    store_share<TFAN_F32>(table + team->block_team * cols + share.column, share, sums);
-    __syncthreads();
-    NO_UNROLL for (int column = (int)threadIdx.x; column < cols; column += (int)blockDim.x) {
-        float sum = 0;
-        /* There is an even number of teams. */
-        const float *pair = table + column;
-        NO_UNROLL for (uint32_t left = team->block_teams; left > 0; left -= 2, pair += 2 * cols) {
-            sum += pair[0] + pair[cols];
-        }
-        store_element(row, dtype, column, sum);
-    }
-}
-
-template <int ITEMS, int N>
-DEVICE_FN void store_partials(tfan_vector partials, const row_plan *plan, const row_team *team,
-                              const tfan_row_shape *shape, const float (&sums)[ITEMS][N]) {
-    const uint32_t cols = (uint32_t)shape->cols, number = (uint32_t)team->number;
-    void *row = element_at(partials.data, partials.dtype,
-                           (int64_t)((uint64_t)(plan->pools_teams ? team->group : number) * cols));
-    if (plan->pools_teams) return pool_teams(row, partials.dtype, team, (int)cols, sums);
-    const row_share share =
-        share_of_vector<N>(team, number < (uint32_t)shape->rows ? (int)cols : 0);
-    store_vector_share(vector_start({row, partials.dtype}, share), partials.dtype, share, sums);
-}
+#include "gpu/rows/column_sum.cuh"
 
 /* Kernels that fit in 128 registers can have twice the threads on an SM. */
 #define BWD_THREADS(R, CENTRE, ELEMENTS)                                                           \
@@ -119,15 +88,10 @@ __launch_bounds__((SQUEEZED<R, CENTRE, ELEMENTS>) ? 384 : BWD_THREADS(R, CENTRE,
         share = next;
     }
 
-    if (a.dweight_partials[job].data)
-        store_partials(a.dweight_partials[job], plan, &team, shape, dweight);
-    if (CENTRE && a.dbias_partials[job].data)
-        store_partials(a.dbias_partials[job], plan, &team, shape, dbias);
-}
-
-DEVICE_FN void accumulate(tfan_vector partials, int64_t index, float value, bool first) {
-    float *sums = (float *)partials.data;
-    if (sums) sums[index] = first ? value : sums[index] + value;
+    if (a.partials[DWEIGHT][job].data)
+        store_partials(a.partials[DWEIGHT][job], plan, &team, shape, dweight);
+    if (CENTRE && a.partials[DBIAS][job].data)
+        store_partials(a.partials[DBIAS][job], plan, &team, shape, dbias);
 }
 
 template <tfan_dtype T, tfan_dtype R, bool CENTRE>
@@ -159,18 +123,18 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_bwd_streaming(
             if (p->dresidual.data)
                 store_element(row_start(&p->dresidual, row.index), R, column, ds);
             const int64_t share = team.number * partial_row_stride(row.cols) + column;
-            accumulate(a.dweight_partials[job], share, gradient * h, number == team.number);
-            accumulate(a.dbias_partials[job], share, gradient, number == team.number);
+            add_to_partials(a.partials[DWEIGHT][job], share, gradient * h, number == team.number);
+            add_to_partials(a.partials[DBIAS][job], share, gradient, number == team.number);
         }
     }
 }
 
 // clang-format off
 #define RESIDENT(T, R, CENTRE, ELEMENTS) \
-    {{T, R, CENTRE}, ELEMENTS, BWD_THREADS(R, CENTRE, ELEMENTS), \
+    {NORM_KEY(T, R, CENTRE), ELEMENTS, BWD_THREADS(R, CENTRE, ELEMENTS), \
      (const void *)norm_bwd_resident<T, R, CENTRE, ELEMENTS>},
 #define VARIANTS(...) \
-    {{__VA_ARGS__}, 0, ROW_MAX_THREADS, (const void *)norm_bwd_streaming<__VA_ARGS__>}, \
+    {NORM_KEY(__VA_ARGS__), 0, ROW_MAX_THREADS, (const void *)norm_bwd_streaming<__VA_ARGS__>}, \
     RESIDENT(__VA_ARGS__, 8) RESIDENT(__VA_ARGS__, 16) RESIDENT(__VA_ARGS__, 24) RESIDENT(__VA_ARGS__, 32)
 // clang-format on
 

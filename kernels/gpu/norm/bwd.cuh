@@ -68,11 +68,6 @@ DEVICE_FN row_terms resident_terms(row_team *team, norm_constants constants,
     return reduce_terms<CENTRE>(team, constants, sums);
 }
 
-/* The share_start of a vector whose dtype is known only at run time. */
-DEVICE_FN void *vector_start(tfan_vector vector, row_share share) {
-    return element_at(vector.data, vector.dtype, share.column);
-}
-
 template <tfan_dtype W, int ITEMS, int N>
 DEVICE_FN void load_weight_as(float (&weight)[ITEMS][N], const void *start, row_share share) {
     UNROLL for (int item = 0; item < ITEMS; item++)
@@ -142,13 +137,4 @@ DEVICE_FN void store_input_gradients(const tfan_norm_bwd_params *p, void *dx_sta
     }
     if (p->dx.data) store_share<T>(dx_start, share, ds);
     if (p->dresidual.data) store_share<R>(share_start<R>(&p->dresidual, share), share, ds);
-}
-
-/* `start` is a vector_start. */
-template <int ITEMS, int N>
-DEVICE_FN void store_vector_share(void *start, tfan_dtype dtype, row_share share,
-                                  const float (&values)[ITEMS][N]) {
-    if (dtype == TFAN_BF16) return store_share<TFAN_BF16>(start, share, values);
-    if (dtype == TFAN_F32) return store_share<TFAN_F32>(start, share, values);
-    store_share<TFAN_F16>(start, share, values);
 }

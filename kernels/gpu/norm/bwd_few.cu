@@ -110,10 +110,11 @@ static __global__ void __launch_bounds__(COLUMN_THREADS, 4)
 
 // clang-format off
 #define ROWS(T, R, CENTRE, ELEMENTS) \
-    {{T, R, CENTRE}, ELEMENTS, ROW_MAX_THREADS, (const void *)norm_bwd_rows<T, R, CENTRE, ELEMENTS>},
+    {NORM_KEY(T, R, CENTRE), ELEMENTS, ROW_MAX_THREADS, \
+     (const void *)norm_bwd_rows<T, R, CENTRE, ELEMENTS>},
 #define ROW_VARIANTS(...) ROWS(__VA_ARGS__, 8) ROWS(__VA_ARGS__, 16)
 #define COLUMN_VARIANT(...) \
-    {{__VA_ARGS__}, 0, COLUMN_THREADS, (const void *)norm_bwd_columns<__VA_ARGS__>},
+    {NORM_KEY(__VA_ARGS__), 0, COLUMN_THREADS, (const void *)norm_bwd_columns<__VA_ARGS__>},
 // clang-format on
 
 const row_variant norm_bwd_row_variants[] = {FOR_EACH_NORM_KIND(ROW_VARIANTS){}};

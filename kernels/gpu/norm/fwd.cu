@@ -99,7 +99,7 @@ DEVICE_FN void store_result(void *y_start, row_share share, const tfan_norm *nor
 }
 
 template <tfan_dtype T, tfan_dtype R, bool CENTRE, tfan_dtype W, int ELEMENTS>
-static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(R, ELEMENTS))
+static __global__ void __launch_bounds__(ROW_MAX_THREADS, RESIDENT_BLOCKS(R, ELEMENTS))
     norm_fwd_resident(KERNEL_ARGS(norm_fwd_args) a) {
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
     /* The row stays packed, so that as many weights as fit can load before the reduction. Those of
@@ -183,13 +183,16 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_fwd_streaming(
 }
 
 // clang-format off
+#define STREAMING(T, R, CENTRE, W) \
+    {NORM_FWD_KEY(T, R, CENTRE, W), 0, ROW_MAX_THREADS, (const void *)norm_fwd_streaming<T, R, CENTRE>},
 #define RESIDENT(T, R, CENTRE, W, ELEMENTS) \
-    {{T, R, CENTRE, W}, ELEMENTS, ROW_MAX_THREADS, \
+    {NORM_FWD_KEY(T, R, CENTRE, W), ELEMENTS, ROW_MAX_THREADS, \
      (const void *)norm_fwd_resident<T, R, CENTRE, W, ELEMENTS>},
 #define SIZES(...) \
     RESIDENT(__VA_ARGS__, 8) RESIDENT(__VA_ARGS__, 16) RESIDENT(__VA_ARGS__, 24) RESIDENT(__VA_ARGS__, 32)
+/* One streaming kernel takes weights of any dtype. */
 #define VARIANTS(T, R, CENTRE) \
-    {{T, R, CENTRE}, 0, ROW_MAX_THREADS, (const void *)norm_fwd_streaming<T, R, CENTRE>}, \
+    STREAMING(T, R, CENTRE, TFAN_F32) STREAMING(T, R, CENTRE, TFAN_BF16) STREAMING(T, R, CENTRE, TFAN_F16) \
     SIZES(T, R, CENTRE, TFAN_F32) SIZES(T, R, CENTRE, (T) == TFAN_F16 ? TFAN_F16 : TFAN_BF16)
 // clang-format on
 

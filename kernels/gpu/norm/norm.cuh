@@ -7,6 +7,7 @@
 
 #include "gpu/common/rmsnorm.cuh"
 #include "gpu/rows/resident.cuh"
+#include "kernels.h"
 
 typedef struct {
     float mean; /* of c for LayerNorm, else 0 */
@@ -15,9 +16,9 @@ typedef struct {
 } row_stats;
 
 template <bool CENTRE>
-DEVICE_FN row_stats stats_of(norm_constants constants, float sum, float sum_of_squares) {
+DEVICE_FN row_stats stats_of(norm_constants constants, float sum, float squares) {
     const float mean = CENTRE ? sum * constants.per_column : 0;
-    const float variance = sum_of_squares * constants.per_column - mean * mean;
+    const float variance = squares * constants.per_column - mean * mean;
     return {mean, rstd_of(constants, variance < 0 ? 0 : variance),
             !(mean * mean <= variance && variance < INFINITY)};
 }
@@ -36,20 +37,6 @@ template <tfan_dtype R> DEVICE_FN float streamed_mean(row_team *team, const void
 
 DEVICE_FN float gain_at(const tfan_norm *norm, int column) {
     return gain_of(norm, load_element(norm->weight.data, norm->weight.dtype, column));
-}
-
-/* Goes first in a kernel. One block with little to do ends sooner than the next kernel can be
- * launched and set up, so it lets that begin even before its own wait. The next kernel's wait lasts
- * until this one has ended, and so covers the one before. Larger grids would crowd each other. */
-template <int ELEMENTS> DEVICE_FN void pdl_launch_dependents_early() {
-    if (ELEMENTS == 8 && gridDim.x == 1) pdl_launch_dependents();
-}
-
-/* Which of a launch's two jobs this block belongs to, and its team there. */
-DEVICE_FN int job_of_block(const row_plan plan[2]) { return (int)blockIdx.x >= plan[0].blocks; }
-
-DEVICE_FN row_team join_job(const row_plan plan[2], int job) {
-    return join_team(&plan[job], blockIdx.x - job * plan[0].blocks);
 }
 
 /* Calls ROWS(dtype, the sum's dtype, subtract_mean) for each kind of norm. */

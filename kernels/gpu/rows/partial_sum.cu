@@ -1,4 +1,4 @@
-/* Adds up the partial sums of weight and bias gradients that norm_bwd.cu leaves. */
+/* Adds up the partial sums that a persistent kernel leaves. */
 #include "column_sum.cuh"
 
 enum { ROWS_IN_FLIGHT = 8 };

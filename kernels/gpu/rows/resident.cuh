@@ -6,15 +6,24 @@
 
 #include "team.cuh"
 
-/* A thread's share of a row. Its packet number `item` starts `item * step` columns after its first.
- */
+/* Blocks on an SM, for a kernel that holds one operand: two, unless fp32 rows leave no room. */
+#define RESIDENT_BLOCKS(dtype, elements) ((dtype) == TFAN_F32 && (elements) > 16 ? 1 : 2)
+
+/* Goes first in a kernel. One block with little to do ends sooner than the next kernel can be
+ * launched and set up, so it lets that begin even before its own wait. The next kernel's wait lasts
+ * until this one has ended, and so covers the one before. Larger grids would crowd each other. */
+template <int ELEMENTS> DEVICE_FN void pdl_launch_dependents_early() {
+    if (ELEMENTS == 8 && gridDim.x == 1) pdl_launch_dependents();
+}
+
+/* A thread's share of a row. Its packet number `item` is `item * step` columns after its first. */
 typedef struct {
     uint32_t inner, middle, outer; /* as in row_index */
     uint32_t column, step;
     int left; /* columns from `column` to the row's end; not positive past the last row */
 } row_share;
 
-/* Of a vector, such as the weight. */
+/* Of a vector, which has one element for each column. */
 template <int N> DEVICE_FN row_share share_of_vector(const row_team *team, int cols) {
     return {0, 0, 0, (uint32_t)team->rank * N, (uint32_t)team->size * N, cols - team->rank * N};
 }
@@ -55,6 +64,11 @@ template <tfan_dtype T> DEVICE_FN void *share_start(const tfan_vector *vector, r
     return opaque_address(element_at(vector->data, T, share.column));
 }
 
+/* The share_start of a vector whose dtype is known only at run time. */
+DEVICE_FN void *vector_start(tfan_vector vector, row_share share) {
+    return element_at(vector.data, vector.dtype, share.column);
+}
+
 /* `start` is a share_start. */
 DEVICE_FN void *packet_at(const void *start, tfan_dtype dtype, row_share share, int item) {
     return (char *)start + (uint64_t)share.step * (uint32_t)(item * dtype_bytes(dtype));
@@ -80,6 +94,15 @@ template <tfan_dtype T, int ITEMS, int N>
 DEVICE_FN void store_share(void *start, row_share share, const float (&values)[ITEMS][N]) {
     UNROLL for (int item = 0; item < ITEMS; item++)
         store_item(start, share, item, rounded<T>(values[item]));
+}
+
+/* `start` is a vector_start. */
+template <int ITEMS, int N>
+DEVICE_FN void store_vector_share(void *start, tfan_dtype dtype, row_share share,
+                                  const float (&values)[ITEMS][N]) {
+    if (dtype == TFAN_BF16) return store_share<TFAN_BF16>(start, share, values);
+    if (dtype == TFAN_F32) return store_share<TFAN_F32>(start, share, values);
+    store_share<TFAN_F16>(start, share, values);
 }
 
 template <tfan_dtype T, int ITEMS>

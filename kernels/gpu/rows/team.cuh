@@ -1,4 +1,5 @@
-/* The threads that share a row: part of a warp, several warps, or several blocks of a cluster. */
+/* A team, the threads that share a row: part of a warp, several warps, or several blocks of a
+ * cluster. */
 #pragma once
 
 #include "gpu/common/reduce.cuh"
@@ -6,9 +7,6 @@
 #ifdef HAS_CLUSTERS
 #include "gpu/ptx/cluster.cuh"
 #endif
-
-/* Blocks of a forward kernel that share an SM: two, unless fp32 rows leave no room. */
-#define FWD_BLOCKS(dtype, elements) ((dtype) == TFAN_F32 && (elements) > 16 ? 1 : 2)
 
 typedef struct {
     int team_log2, cluster_log2;
@@ -44,6 +42,13 @@ DEVICE_FN row_team join_team(const row_plan *plan, uint32_t block) {
     }
 #endif
     return team;
+}
+
+/* Which of a launch's two jobs this block belongs to, and its team there. */
+DEVICE_FN int job_of_block(const row_plan *plan) { return (int)blockIdx.x >= plan[0].blocks; }
+
+DEVICE_FN row_team join_job(const row_plan *plan, int job) {
+    return join_team(&plan[job], blockIdx.x - job * plan[0].blocks);
 }
 
 /* The row that a team of a streaming kernel is working on. */

@@ -3,7 +3,7 @@
 
 #include "gpu/ptx/math.cuh"
 #include "gpu/rows/resident.cuh"
-#include "shared/softmax.h"
+#include "kernels.h"
 
 /* Each warp lowers its logits by its own maximum, so that a team needs only one exchange. Starting
  * from a finite value keeps the weight of a hidden column at 0 even if all are hidden. */
@@ -102,7 +102,7 @@ DEVICE_FN void make_logits(float (&logits)[ITEMS][N], const tfan_softmax_fwd_par
 }
 
 template <tfan_dtype T, int ELEMENTS>
-static __global__ void __launch_bounds__(ROW_MAX_THREADS, FWD_BLOCKS(T, ELEMENTS))
+static __global__ void __launch_bounds__(ROW_MAX_THREADS, RESIDENT_BLOCKS(T, ELEMENTS))
     softmax_fwd_resident(KERNEL_ARGS(softmax_fwd_args) a) {
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
     const tfan_softmax_fwd_params *p = &a.p;
@@ -246,9 +246,9 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS)
 
 // clang-format off
 #define RESIDENT(pass, T, ELEMENTS) \
-    {{T, T}, ELEMENTS, ROW_MAX_THREADS, (const void *)pass##_resident<T, ELEMENTS>},
+    {T, ELEMENTS, ROW_MAX_THREADS, (const void *)pass##_resident<T, ELEMENTS>},
 #define VARIANTS(pass, T) \
-    {{T, T}, 0, ROW_MAX_THREADS, (const void *)pass##_streaming<T>}, \
+    {T, 0, ROW_MAX_THREADS, (const void *)pass##_streaming<T>}, \
     RESIDENT(pass, T, 8) RESIDENT(pass, T, 16) RESIDENT(pass, T, 24) RESIDENT(pass, T, 32)
 #define TABLE(pass) {VARIANTS(pass, TFAN_F32) VARIANTS(pass, TFAN_BF16) VARIANTS(pass, TFAN_F16) {}}
 // clang-format on
