@@ -1,4 +1,4 @@
-"""What the library makes of failures, and of contexts, without a GPU. Stand-ins answer for CUDA."""
+"""What the library makes of failures, contexts and tensor maps, without a GPU. Stand-ins answer for CUDA."""
 
 import subprocess
 
@@ -117,6 +117,34 @@ int main(void) {
 """
 
 
+# A driver that prints what it is asked to encode: an FP8 matrix, 16-bit matrices and an fp32 vector.
+TENSOR_MAPS = r"""
+#include <stdio.h>
+#include "core/gpu/runtime_cuda.c"
+
+static CUresult encode(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *data,
+                       const cuuint64_t *sizes, const cuuint64_t *strides, const cuuint32_t *box,
+                       const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                       CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+    printf("type %d, swizzle %d at %p: %lu in boxes of %u", type, swizzle, data, sizes[0], box[0]);
+    for (int i = 1; i < rank; i++)
+        printf("; %lu in boxes of %u, %lu apart", sizes[i], box[i], strides[i - 1]);
+    printf("\n");
+    return CUDA_SUCCESS;
+}
+
+int main(void) {
+    const tensor_map_spec specs[] = {
+        {(void *)0x1000, 1, 2, .sizes = {7168, 300}, {7184}, {128, 256}, .swizzle_bytes = 128},
+        {(void *)0x2000, 2, 3, .sizes = {40, 9, 2}, {48, 1LL << 33}, {32, 8, 1}, .swizzle_bytes = 64},
+        {(void *)0x3000, 4, 1, .sizes = {100}, .box = {64}},
+    };
+    driver.encode_tensor_map = encode;
+    for (int i = 0; i < 3; i++) gpu_encode_tensor_map(&(tensor_map){0}, &specs[i]);
+}
+"""
+
+
 def lines_from(source, program):
     cuda = build_library.Cuda(build_library.find_nvcc(), ["sm_80", "sm_90a"])
     csrc = build_library.ROOT / "csrc"
@@ -155,4 +183,14 @@ def test_a_launch_that_fails_is_an_error(reports):
         "runtime: CUDA failed while launching a kernel: its reason",
         "runtime: CUDA failed while reserving shared memory: its reason",
         "unsupported: the call needs 4294967297 blocks; a launch can have 2^31 - 1",
+    ]
+
+
+def test_a_tensor_map_describes_any_tensor(tmp_path):
+    """The driver counts strides in bytes. Its types 0, 1 and 2 have 1, 2 and 4; swizzle n spans 16 << n."""
+    assert lines_from(TENSOR_MAPS, tmp_path / "program") == [
+        "type 0, swizzle 3 at 0x1000: 7168 in boxes of 128; 300 in boxes of 256, 7184 apart",
+        "type 1, swizzle 2 at 0x2000: 40 in boxes of 32; 9 in boxes of 8, 96 apart; 2 in boxes of 1, "
+        "17179869184 apart",
+        "type 2, swizzle 0 at 0x3000: 100 in boxes of 64",
     ]

@@ -104,7 +104,7 @@ def every_operator(make):
 
 
 def attention_whose_blocks_wait(make):
-    """Stewards, twins and turns, with many more tiles than SMs. The last call splits its keys."""
+    """The dQ warp, clusters and ordered dq, with many more tiles than SMs. The last call splits its keys."""
     for d, dv in TUNED_DIMS:
         attention_cases.check(make.dense(1, 130, 1100, 24, 24, d, dv))
         for backend in ("native", "portable"):

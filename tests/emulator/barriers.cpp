@@ -83,7 +83,7 @@ void update(uint32_t address, int arrivals, int64_t expected_bytes) {
 }
 
 constexpr Collective ARRIVE_AS_WARP = {
-    "warp_arrive", [](Warp &warp, LaneSet) { update(warp.operands<uint32_t>(0), 1, 0); }};
+    "mbarrier_arrive_warp", [](Warp &warp, LaneSet) { update(warp.operands<uint32_t>(0), 1, 0); }};
 
 constexpr Condition PHASE_ENDED = {
     [](const void *barrier, int parity) { return ((const Mbarrier *)barrier)->parity != parity; },
@@ -100,16 +100,16 @@ constexpr Condition PHASE_ENDED = {
 bool all_have_met(const Block &block, int meetings) {
     for (const int warp : Members{block.live_warps})
         for (const int lane : Members{block.warps[warp].alive})
-            if (block.warps[warp].threads[lane].meetings_with_twin < meetings) return false;
+            if (block.warps[warp].threads[lane].cluster_syncs < meetings) return false;
     return true;
 }
 
-constexpr Condition TWINS_MET = {
+constexpr Condition CLUSTER_SYNCED = {
     [](const void *subject, int meetings) {
         const auto *block = (const Block *)subject;
-        return all_have_met(*block, meetings) && all_have_met(*block->twin, meetings);
+        return all_have_met(*block, meetings) && all_have_met(*block->peer, meetings);
     },
-    [](const void *, int meetings) { return text("meeting %d with its twin", meetings); }};
+    [](const void *, int meetings) { return text("barrier.cluster number %d", meetings); }};
 
 } // namespace
 
@@ -149,19 +149,19 @@ void mbarrier_arrive(uint32_t barrier, int bytes) {
     yield();
 }
 
-void mbarrier_arrive_as_warp(uint32_t barrier) { meet(ARRIVE_AS_WARP, ALL_LANES, &barrier); }
+void mbarrier_arrive_warp(uint32_t barrier) { meet(ARRIVE_AS_WARP, ALL_LANES, &barrier); }
 
-void arrive_at_twin(uint32_t barrier) {
+void mbarrier_arrive_cluster(int rank, uint32_t barrier) {
     {
-        const InTwin in_twin;
+        const InPeer in_peer(rank);
         update(barrier, 1, 0);
     }
     yield();
 }
 
-void meet_twin() {
-    if (!machine.block->twin) fault("the block has no twin to meet");
-    wait_until(TWINS_MET, machine.block, ++machine.thread->meetings_with_twin);
+void cluster_sync() {
+    if (!machine.block->peer) fault("cluster_sync in a block that is in no cluster");
+    wait_until(CLUSTER_SYNCED, machine.block, ++machine.thread->cluster_syncs);
 }
 
 void deliver_bytes(uint32_t barrier, uint32_t bytes) { update(barrier, 0, -(int64_t)bytes); }

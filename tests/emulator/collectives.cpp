@@ -102,24 +102,24 @@ bool elect() {
     return machine.thread->lane == 0;
 }
 
-void store_matrices(uint32_t row, const uint32_t *pairs) {
+void stmatrix(uint32_t row, const uint32_t *pairs) {
     Matrices operands = {{pairs[0], pairs[1], pairs[2], pairs[3]}, row};
     meet(STORE_ROWS, ALL_LANES, &operands);
 }
 
-void load_matrices(uint32_t *pairs, uint32_t row, bool transposed) {
+void ldmatrix(uint32_t *pairs, uint32_t row, bool transposed) {
     Matrices operands = {{}, row};
     meet(transposed ? LOAD_COLUMNS : LOAD_ROWS, ALL_LANES, &operands);
     memcpy(pairs, operands.pairs, sizeof operands.pairs);
 }
 
-uint32_t transpose_matrix(uint32_t pair) {
+uint32_t movmatrix(uint32_t pair) {
     Matrices operands = {{pair}, 0};
     meet(TRANSPOSE, ALL_LANES, &operands);
     return operands.pairs[0];
 }
 
-void set_registers(int count, bool more) {
+void setmaxnreg(int count, bool more) {
     Warp &warp = *machine.thread->warp;
     if (machine.thread->lane == 0) {
         const int added = count - warp.registers;

@@ -8,7 +8,7 @@ namespace emulator {
 namespace {
 
 constexpr uint32_t CHUNK_BYTES = 16;
-constexpr int BOX_COLUMNS = 64, CHUNK_COLUMNS = 8;
+constexpr int MAX_ROW_BYTES = 4 * MAX_BOX_SIDE;
 
 template <typename T> T take(std::vector<T> &items, size_t index) {
     std::swap(items[index], items.back());
@@ -32,9 +32,9 @@ void claim(Span span, uint32_t alignment, const char *writer) {
         if (load.to.overlaps(span))
             fault("%s writes byte %u of shared memory, which an earlier load has yet to fill",
                   writer, span.start - SHARED_START);
-    for (const Addition &addition : block.unread_additions)
-        if (addition.from.overlaps(span))
-            fault("%s writes byte %u of shared memory, which an addition has yet to read", writer,
+    for (const Reduction &reduction : block.unread_reductions)
+        if (reduction.from.overlaps(span))
+            fault("%s writes byte %u of shared memory, which a reduction has yet to read", writer,
                   span.start - SHARED_START);
 }
 
@@ -45,56 +45,66 @@ void start(const Load &load, uint32_t alignment, const char *name) {
     machine.block->loads.push_back(load);
 }
 
-/* One line of a box. Elements outside the tensor are 0. */
-void read_line(const Load &load, int line, uint16_t *elements) {
-    const TileMap &map = *load.map;
-    const int64_t place[] = {(int64_t)load.row + line % map.box_rows,
-                             (int64_t)load.head + line / map.box_rows, load.batch};
-    std::fill_n(elements, BOX_COLUMNS, 0);
-    int64_t offset = load.column;
-    for (int i = 0; i < 3; i++) {
-        if (place[i] < 0 || place[i] >= map.sizes[i + 1]) return;
-        offset += place[i] * map.strides[i];
+/* A row of a box, whose rows are numbered as they lie in shared memory. Bytes outside the tensor
+ * are 0. */
+void read_row(const Load &load, int row, uint8_t *bytes) {
+    const TensorMap &map = *load.map;
+    std::fill_n(bytes, map.row_bytes(), 0);
+    int64_t offset = load.corner[0];
+    for (int i = 1; i < map.rank; row /= map.box[i++]) {
+        const int64_t place = (int64_t)load.corner[i] + row % map.box[i];
+        if (place < 0 || place >= map.sizes[i]) return;
+        offset += place * map.strides[i - 1];
     }
-    const int64_t first = std::max<int64_t>(0, -(int64_t)load.column);
-    const int64_t end = std::min<int64_t>(BOX_COLUMNS, map.sizes[0] - load.column);
-    if (first < end) std::copy_n(map.data + offset + first, end - first, elements + first);
+    const int64_t first = std::max<int64_t>(0, -(int64_t)load.corner[0]), size = map.element_bytes;
+    const int64_t end = std::min<int64_t>(map.box[0], map.sizes[0] - load.corner[0]);
+    if (first < end)
+        std::copy_n((const uint8_t *)map.data + (offset + first) * size, (end - first) * size,
+                    bytes + first * size);
+}
+
+void write_box(const Load &load, uint8_t *to) {
+    const uint32_t row_bytes = load.map->row_bytes(), box = load.to.start;
+    for (uint32_t start = 0; start < load.to.bytes; start += row_bytes) {
+        uint8_t row[MAX_ROW_BYTES];
+        read_row(load, (int)(start / row_bytes), row);
+        for (uint32_t byte = 0; byte < row_bytes; byte += CHUNK_BYTES)
+            memcpy(to + (swizzled(box + start + byte, load.map->swizzle_bytes) - box), row + byte,
+                   CHUNK_BYTES);
+    }
 }
 
 void finish(const Load &load) {
     uint8_t *to = machine.block->shared.at(load.to, CHUNK_BYTES, "a load");
-    if (load.is_from_twin && !machine.block->twin->live_warps)
-        fault("the twin has exited before a copy from it has ended");
-    if (!load.map) memcpy(to, load.from, load.to.bytes);
-    for (uint32_t start = 0; load.map && start < load.to.bytes; start += LINE_BYTES) {
-        uint16_t elements[BOX_COLUMNS];
-        read_line(load, (int)(start / LINE_BYTES), elements);
-        for (uint32_t byte = 0; byte < LINE_BYTES; byte += CHUNK_BYTES)
-            memcpy(to + (swizzled(load.to.start + start + byte) - load.to.start),
-                   elements + byte / 2, CHUNK_BYTES);
-    }
+    if (load.is_from_peer && !machine.block->peer->live_warps)
+        fault("the peer has exited before a copy from it has ended");
+    if (load.map)
+        write_box(load, to);
+    else
+        memcpy(to, load.from, load.to.bytes);
     deliver_bytes(load.barrier, load.to.bytes);
 }
 
-void read_shared(Addition addition) {
-    const auto *from = (const float *)machine.block->shared.at(addition.from, CHUNK_BYTES, "a sum");
-    addition.values.assign(from, from + addition.from.bytes / 4);
-    machine.additions_to_land.push_back(std::move(addition));
+void read_shared(Reduction reduction) {
+    const auto *from =
+        (const float *)machine.block->shared.at(reduction.from, CHUNK_BYTES, "a sum");
+    reduction.values.assign(from, from + reduction.from.bytes / 4);
+    machine.reductions_to_land.push_back(std::move(reduction));
 }
 
-void land(Addition addition) {
-    for (size_t i = 0; i < addition.values.size(); i++) addition.to[i] += addition.values[i];
+void land(Reduction reduction) {
+    for (size_t i = 0; i < reduction.values.size(); i++) reduction.to[i] += reduction.values[i];
 }
 
-void for_own(std::vector<Addition> &additions, void (*advance)(Addition)) {
-    for (size_t i = additions.size(); i-- > 0;)
-        if (additions[i].owner == machine.thread) advance(take(additions, i));
+void for_own(std::vector<Reduction> &reductions, void (*advance)(Reduction)) {
+    for (size_t i = reductions.size(); i-- > 0;)
+        if (reductions[i].owner == machine.thread) advance(take(reductions, i));
 }
 
 constexpr Condition COUNTER_REACHED = {
     [](const void *counter, int value) { return *(const int *)counter >= value; },
     [](const void *counter, int value) {
-        return text("turn %d of the counter at %p, which is %d", value, counter,
+        return text("value %d of the semaphore at %p, which is %d", value, counter,
                     *(const int *)counter);
     }};
 
@@ -102,15 +112,15 @@ constexpr Condition COUNTER_REACHED = {
 
 void advance_copies(Block &block) {
     const size_t loads = block.loads.size();
-    const size_t index = random_below(loads + block.unread_additions.size());
+    const size_t index = random_below(loads + block.unread_reductions.size());
     if (index < loads)
         finish(take(block.loads, index));
     else
-        read_shared(take(block.unread_additions, index - loads));
+        read_shared(take(block.unread_reductions, index - loads));
 }
 
-void land_an_addition() {
-    land(take(machine.additions_to_land, random_below(machine.additions_to_land.size())));
+void land_a_reduction() {
+    land(take(machine.reductions_to_land, random_below(machine.reductions_to_land.size())));
 }
 
 void check_readable(Span span, const char *reader) {
@@ -126,60 +136,64 @@ void check_readable(Span span, const char *reader) {
             reader, span.start - SHARED_START);
 }
 
-void check_box(const void *map, int column) {
-    if ((uintptr_t)map % 64 || ((const TileMap *)map)->tag != TileMap::TAG)
-        fault("the tile map at %p is not encoded, or not aligned to 64 bytes", map);
-    if (column % CHUNK_COLUMNS)
-        fault("a box starts at column %d, which is no multiple of 8", column);
+void check_box(const void *map, std::initializer_list<int> corner) {
+    const auto *tensor = (const TensorMap *)map;
+    if ((uintptr_t)map % 64 || tensor->tag != TensorMap::TAG)
+        fault("the tensor map at %p is not encoded, or not aligned to 64 bytes", map);
+    if ((int)corner.size() != tensor->rank)
+        fault("a box has %zu coordinates in a tensor of rank %d", corner.size(), tensor->rank);
+    if ((int64_t)*corner.begin() * tensor->element_bytes % CHUNK_BYTES)
+        fault("a box starts at column %d, which is not aligned to 16 bytes", *corner.begin());
 }
 
-void load_box(uint32_t to, const void *map, int column, int row, int head, int batch,
-              uint32_t barrier) {
+void tma_load_box(uint32_t to, const void *map, std::initializer_list<int> corner,
+                  uint32_t barrier) {
     note_global_access();
-    check_box(map, column);
-    const auto *tiles = (const TileMap *)map;
-    const Span span = {to, tiles->box_rows * tiles->box_heads * LINE_BYTES};
-    start({span, barrier, nullptr, tiles, column, row, head, batch}, LINE_BYTES, "load_box");
+    check_box(map, corner);
+    const auto *tensor = (const TensorMap *)map;
+    Load load = {.to = {to, (uint32_t)tensor->box_bytes()}, .barrier = barrier, .map = tensor};
+    std::copy(corner.begin(), corner.end(), load.corner);
+    start(load, LINE_BYTES, "a TMA load");
     yield();
 }
 
-void load_bytes(uint32_t to, const void *from, int bytes, uint32_t barrier) {
-    check_global(from, bytes, "load_bytes");
+void tma_load_1d(uint32_t to, const void *from, int bytes, uint32_t barrier) {
+    check_global(from, bytes, "tma_load_1d");
     start({.to = {to, (uint32_t)bytes}, .barrier = barrier, .from = from}, CHUNK_BYTES,
-          "load_bytes");
+          "tma_load_1d");
     yield();
 }
 
-void copy_to_twin(uint32_t to, uint32_t from, int bytes, uint32_t barrier) {
+void tma_copy_cluster(int rank, uint32_t to, uint32_t from, int bytes, uint32_t barrier) {
     const Span source = {from, (uint32_t)bytes};
-    check_readable(source, "copy_to_twin");
-    const uint8_t *data = machine.block->shared.at(source, CHUNK_BYTES, "copy_to_twin");
+    check_readable(source, "tma_copy_cluster");
+    const uint8_t *data = machine.block->shared.at(source, CHUNK_BYTES, "tma_copy_cluster");
     {
-        const InTwin in_twin;
-        start({.to = {to, source.bytes}, .barrier = barrier, .from = data, .is_from_twin = true},
-              CHUNK_BYTES, "copy_to_twin");
+        const InPeer in_peer(rank);
+        start({.to = {to, source.bytes}, .barrier = barrier, .from = data, .is_from_peer = true},
+              CHUNK_BYTES, "tma_copy_cluster");
     }
     yield();
 }
 
-void add_floats(float *to, uint32_t from, int count) {
+void tma_reduce_add(float *to, uint32_t from, int count) {
     const Span span = {from, 4 * (uint32_t)count};
-    check_global(to, 4 * count, "add_floats_async");
-    check_readable(span, "add_floats_async");
-    machine.thread->has_unawaited_additions = machine.thread->has_uncommitted_additions = true;
-    machine.block->unread_additions.push_back({machine.thread, to, span, {}});
+    check_global(to, 4 * count, "tma_reduce_add");
+    check_readable(span, "tma_reduce_add");
+    machine.thread->has_unawaited_reductions = machine.thread->has_uncommitted_reductions = true;
+    machine.block->unread_reductions.push_back({machine.thread, to, span, {}});
     yield();
 }
 
-void commit_additions() { machine.thread->has_uncommitted_additions = false; }
+void tma_commit_group() { machine.thread->has_uncommitted_reductions = false; }
 
-void wait_for_additions(bool landed) {
-    if (machine.thread->has_uncommitted_additions)
-        fault("a wait misses additions that are not committed");
+void tma_wait_group(bool landed) {
+    if (machine.thread->has_uncommitted_reductions)
+        fault("a wait misses reductions that are not committed");
     yield();
-    for_own(machine.block->unread_additions, read_shared);
-    if (landed) for_own(machine.additions_to_land, land);
-    machine.thread->has_unawaited_additions = false;
+    for_own(machine.block->unread_reductions, read_shared);
+    if (landed) for_own(machine.reductions_to_land, land);
+    machine.thread->has_unawaited_reductions = false;
 }
 
 void wait_for_counter(const int *counter, int value) {
@@ -187,14 +201,14 @@ void wait_for_counter(const int *counter, int value) {
     wait_until(COUNTER_REACHED, counter, value);
 }
 
-void copy_chunk(uint32_t to, const void *from, int bytes) {
+void cp_async_16(uint32_t to, const void *from, int bytes) {
     check_global(from, CHUNK_BYTES, "cp.async");
     if (bytes < 0 || bytes > (int)CHUNK_BYTES) fault("cp.async cannot read %d of 16 bytes", bytes);
     claim({to, CHUNK_BYTES}, CHUNK_BYTES, "cp.async");
     machine.thread->chunks.push_back({to, from, bytes});
 }
 
-void wait_for_chunks() {
+void cp_async_wait_all() {
     yield();
     SharedMemory &shared = machine.block->shared;
     for (const Chunk &chunk : machine.thread->chunks) {

@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <map>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -16,7 +17,7 @@ extern "C" {
 namespace emulator {
 
 constexpr bool IS_AMD = LANES == 64;
-constexpr int MAX_WARPS = 1024 / LANES, GROUP_WARPS = 4;
+constexpr int MAX_WARPS = 1024 / LANES, GROUP_WARPS = 4, MAX_BOX_SIDE = 256;
 /* The driver keeps the first KiB of shared memory. */
 constexpr uint32_t SHARED_START = 1024, MAX_SHARED_BYTES = 227 << 10, LINE_BYTES = 128;
 
@@ -65,8 +66,8 @@ struct Thread {
     int value;
 
     int products_started;
-    int meetings_with_twin;
-    bool has_unawaited_additions, has_uncommitted_additions;
+    int cluster_syncs;
+    bool has_unawaited_reductions, has_uncommitted_reductions;
     std::vector<Chunk> chunks; /* of cp.async, on their way */
 };
 
@@ -105,27 +106,29 @@ struct NamedBarrier {
     int generation, flags, last_flags;
 };
 
-/* What gpu_encode_tile_map puts in place of a CUtensorMap. */
-struct TileMap {
+/* What gpu_encode_tensor_map puts in place of a CUtensorMap. */
+struct TensorMap : tensor_map_spec {
     static constexpr uint64_t TAG = 0x70616D20656C6974;
     uint64_t tag;
-    const uint16_t *data;
-    int64_t sizes[4], strides[3];
-    int box_rows, box_heads;
+
+    uint32_t row_bytes() const { return box[0] * element_bytes; }
+    uint64_t box_bytes() const {
+        return std::accumulate(box, box + rank, (uint64_t)element_bytes, std::multiplies{});
+    }
 };
 
-/* A bulk copy to shared memory: of a box if `map` is set, else of bytes, which may be a twin's. */
+/* A TMA copy to shared memory: of a box if `map` is set, else of bytes, which may be the peer's. */
 struct Load {
     Span to;
     uint32_t barrier;
     const void *from;
-    const TileMap *map;
-    int column, row, head, batch;
-    bool is_from_twin;
+    const TensorMap *map;
+    int corner[TENSOR_MAP_MAX_RANK]; /* of the box */
+    bool is_from_peer;
 };
 
-/* A bulk reduction, which first reads shared memory and some time later lands. */
-struct Addition {
+/* A TMA reduction, which first reads shared memory and some time later lands. */
+struct Reduction {
     Thread *owner; /* null once its block has exited */
     float *to;
     Span from;
@@ -148,7 +151,7 @@ class SharedMemory {
     uint8_t *at(Span span, uint32_t alignment, const char *user) const;
     void poison(Span span, uint32_t alignment, const char *user) const;
 
-    /* wgmma and the copy engine see a thread's write only after a proxy fence. */
+    /* wgmma and TMA see a thread's write only after a proxy fence. */
     void mark_fenced(Span span, bool fenced);
     bool is_fenced(Span span) const;
     void fence() { fences++; }
@@ -168,9 +171,9 @@ struct BlockState {
     int spare_registers; /* for one lane */
     bool did_pdl_wait;
     NamedBarrier barriers[16];
-    Block *twin; /* the other of its cluster */
+    Block *peer; /* the other of its cluster */
     std::vector<Load> loads;
-    std::vector<Addition> unread_additions;
+    std::vector<Reduction> unread_reductions;
 };
 
 struct Block : BlockState {
@@ -183,9 +186,9 @@ struct Machine {
     int warps;               /* in a block */
     bool warpgroups_in_step; /* PTX allows wgmma to wait for the other three warps, or not to */
     std::deque<Block> sms;
-    std::vector<Addition> additions_to_land;
+    std::vector<Reduction> reductions_to_land;
     Block *block;
-    Thread *thread; /* null while the scheduler or the copy engine runs */
+    Thread *thread; /* null while the scheduler or TMA runs */
     uint64_t random_state;
     std::string failure;
 };
@@ -195,16 +198,18 @@ extern std::map<const void *, int64_t> launches_by_kernel;
 
 inline LaneSet bit(int index) { return LaneSet{1} << index; }
 
-/* While it lives, the current block's twin is the current one. */
-class InTwin {
+/* While it lives, the current block's peer is the current one. */
+class InPeer {
     Block *own = machine.block;
 
   public:
-    InTwin() {
-        if (!own->twin || !own->twin->live_warps) fault("the block has no living twin");
-        machine.block = own->twin;
+    explicit InPeer(int rank) {
+        if (!own->peer || !own->peer->live_warps) fault("the block has no living peer");
+        if (rank != (int)(own->peer->index % 2))
+            fault("the block's peer does not have rank %d", rank);
+        machine.block = own->peer;
     }
-    ~InTwin() { machine.block = own; }
+    ~InPeer() { machine.block = own; }
 };
 
 /* The indices of a word's set bits, for a range loop. */
@@ -218,8 +223,10 @@ struct Members {
     bool operator!=(Members other) const { return set != other.set; }
 };
 
-/* The 128-byte swizzle. */
-inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 3 & 0x70); }
+/* The swizzle that spans `bytes`: 0 for none, or 32, 64 or 128. */
+inline uint32_t swizzled(uint32_t address, uint32_t bytes = LINE_BYTES) {
+    return bytes ? address ^ (address >> 3 & (bytes - 16)) : address;
+}
 
 /* scheduler.cpp */
 void run_grid(const gpu_launch &launch, int sms);
@@ -241,7 +248,7 @@ void deliver_bytes(uint32_t barrier, uint32_t bytes);
 
 /* copies.cpp */
 void advance_copies(Block &block);
-void land_an_addition();
+void land_a_reduction();
 void check_readable(Span span, const char *reader);
 
 /* e4m3.cpp */

@@ -86,25 +86,35 @@ tfan_status gpu_zero(void *data, size_t bytes, const tfan_device *) {
 }
 
 /* With the limits of cuTensorMapEncodeTiled. */
-tfan_status gpu_encode_tile_map(void *map, void *data, const int64_t sizes[4],
-                                const int64_t strides[3], int box_rows, int box_heads) {
-    REQUIRE((uintptr_t)map % 64 == 0, TFAN_RUNTIME, "a tile map must be aligned to 64 bytes");
-    REQUIRE(data && aligned_16(data), TFAN_RUNTIME, "a tile map cannot start at %p", data);
-    for (int i = 0; i < 4; i++)
-        REQUIRE(sizes[i] > 0 && sizes[i] <= 1ll << 32, TFAN_RUNTIME,
-                "size %d of a tile map is %lld; it must be from 1 to 2^32", i, (long long)sizes[i]);
-    for (int i = 0; i < 3; i++)
-        REQUIRE(strides[i] >= 0 && strides[i] < 1ll << 39 && strides[i] % 8 == 0, TFAN_RUNTIME,
-                "stride %d of a tile map is %lld; it must be a multiple of 8 below 2^39", i,
-                (long long)strides[i]);
-    REQUIRE(std::min(box_rows, box_heads) > 0 && std::max(box_rows, box_heads) <= 256 &&
-                box_rows * box_heads * LINE_BYTES <= MAX_SHARED_BYTES,
-            TFAN_RUNTIME, "a box cannot have %d rows of %d heads", box_rows, box_heads);
-    static_assert(sizeof(TileMap) <= 128);
-    TileMap &tiles = *(TileMap *)map;
-    tiles = {TileMap::TAG, (const uint16_t *)data, {}, {}, box_rows, box_heads};
-    std::copy_n(sizes, 4, tiles.sizes);
-    std::copy_n(strides, 3, tiles.strides);
+tfan_status gpu_encode_tensor_map(tensor_map *map, const tensor_map_spec *spec) {
+    const TensorMap tensor = {*spec, TensorMap::TAG};
+    const int size = spec->element_bytes, swizzle = spec->swizzle_bytes;
+    REQUIRE((uintptr_t)map % 64 == 0, TFAN_RUNTIME, "a tensor map must be aligned to 64 bytes");
+    REQUIRE(spec->data && aligned_16(spec->data), TFAN_RUNTIME, "a tensor map cannot start at %p",
+            spec->data);
+    REQUIRE((size == 1 || size == 2 || size == 4) && spec->rank > 0 &&
+                spec->rank <= TENSOR_MAP_MAX_RANK,
+            TFAN_RUNTIME, "a tensor map cannot have rank %d and elements of %d bytes", spec->rank,
+            size);
+    for (int i = 0; i < spec->rank; i++) {
+        const long long extent = spec->sizes[i], stride = i > 0 ? spec->strides[i - 1] : 0;
+        REQUIRE(extent > 0 && extent <= 1ll << 32, TFAN_RUNTIME,
+                "size %d of a tensor map is %lld; it must be from 1 to 2^32", i, extent);
+        REQUIRE(
+            stride >= 0 && stride < (1ll << 40) / size && stride * size % 16 == 0, TFAN_RUNTIME,
+            "stride %d of a tensor map is %lld; in bytes it must be a multiple of 16 below 2^40", i,
+            stride);
+        REQUIRE(spec->box[i] > 0 && spec->box[i] <= MAX_BOX_SIDE, TFAN_RUNTIME,
+                "side %d of a box is %d; it must be from 1 to 256", i, spec->box[i]);
+    }
+    const int row = (int)tensor.row_bytes();
+    const bool suits_swizzle =
+        swizzle == 0 || (row == swizzle && (row == 32 || row == 64 || row == 128));
+    REQUIRE(row % 16 == 0 && suits_swizzle && tensor.box_bytes() <= MAX_SHARED_BYTES, TFAN_RUNTIME,
+            "a box cannot have %llu bytes in rows of %d, with a swizzle of %d",
+            (unsigned long long)tensor.box_bytes(), row, swizzle);
+    static_assert(sizeof tensor <= sizeof *map);
+    memcpy(map, &tensor, sizeof tensor);
     return success();
 }
 

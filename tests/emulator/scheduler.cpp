@@ -1,7 +1,7 @@
 /* Runs a grid in a seeded random order.
  *
  * Each SM holds one block. A warp runs in rounds, in which every ready lane goes on to its
- * next collective, wait or yield. Warps and the copy engine have speeds that differ by orders of
+ * next collective, wait or yield. Warps and TMA have speeds that differ by orders of
  * magnitude and change now and then, so each of them is far ahead at times and far behind at
  * others.
  */
@@ -87,8 +87,8 @@ void start_block(Block &block) {
             Thread &thread = warp.threads[lane];
             thread.warp = &warp;
             thread.lane = lane;
-            thread.products_started = thread.meetings_with_twin = 0;
-            thread.has_unawaited_additions = thread.has_uncommitted_additions = false;
+            thread.products_started = thread.cluster_syncs = 0;
+            thread.has_unawaited_reductions = thread.has_uncommitted_reductions = false;
             thread.chunks.clear();
             thread.fiber.restart(run_thread);
         }
@@ -106,11 +106,11 @@ void end_block(Block &block) {
         if (warp.product_history != leader.product_history || warp.registers != leader.registers)
             fault("warps %d and %d differ in their wgmma or setmaxnreg", leader.index, index);
         for (int lane = 0; lane < LANES && index * LANES + lane < machine.launch.threads; lane++)
-            if (warp.threads[lane].has_unawaited_additions)
-                fault("the block exits, but warp %d has not waited for its additions", index);
+            if (warp.threads[lane].has_unawaited_reductions)
+                fault("the block exits, but warp %d has not waited for its reductions", index);
     }
-    for (Addition &addition : machine.additions_to_land)
-        if (addition.owner && addition.owner->warp->block == &block) addition.owner = nullptr;
+    for (Reduction &reduction : machine.reductions_to_land)
+        if (reduction.owner && reduction.owner->warp->block == &block) reduction.owner = nullptr;
     block.shared.check_end();
 }
 
@@ -127,7 +127,7 @@ LaneSet ready_lanes(const Warp &warp) {
 
 /* Runs one round of one warp, or ends one copy. False if the block can do neither. */
 bool step(Block &block) {
-    const bool has_copies = !block.loads.empty() || !block.unread_additions.empty();
+    const bool has_copies = !block.loads.empty() || !block.unread_reductions.empty();
     LaneSet ready[MAX_WARPS], ready_warps = 0;
     unsigned total_speed = has_copies ? block.copy_speed : 0;
     for (const int index : Members{block.live_warps}) {
@@ -153,7 +153,7 @@ bool step(Block &block) {
     return true;
 }
 
-/* Twins start together, on SMs 2n and 2n + 1. */
+/* The blocks of a cluster start together, on SMs 2n and 2n + 1. */
 bool start_blocks(size_t sm) {
     if (blocks_started == machine.launch.blocks) return false;
     if (machine.launch.cluster <= 1) return start_block(machine.sms[sm]), true;
@@ -162,8 +162,8 @@ bool start_blocks(size_t sm) {
     if (first.live_warps || second.live_warps) return false;
     start_block(first);
     start_block(second);
-    first.twin = &second;
-    second.twin = &first;
+    first.peer = &second;
+    second.peer = &first;
     return true;
 }
 
@@ -178,7 +178,7 @@ bool run_for_a_while(size_t sm) {
     unsigned steps = 0;
     for (; steps < most_steps && block.live_warps && step(block); steps++) {
         if (random_below(512) == 0) draw_speeds(block);
-        if (machine.additions_to_land.size() > random_below(4096)) land_an_addition();
+        if (machine.reductions_to_land.size() > random_below(4096)) land_a_reduction();
     }
     if (!block.live_warps) end_block(block);
     return steps > 0;
@@ -193,7 +193,7 @@ void run_blocks() {
     machine.block = nullptr;
     for (const Block &block : machine.sms)
         if (block.live_warps) report_deadlock();
-    while (!machine.additions_to_land.empty()) land_an_addition();
+    while (!machine.reductions_to_land.empty()) land_a_reduction();
     if (machine.launch.pdl && !any_block_waited)
         fault("the kernel is launched with PDL, but never calls pdl_wait");
     scheduler.switch_to(host);
@@ -208,7 +208,7 @@ void run_grid(const gpu_launch &launch, int sms) {
     machine.warpgroups_in_step = random_below(2);
     while (machine.sms.size() < (size_t)sms) machine.sms.emplace_back();
     for (Block &block : machine.sms) block.live_warps = 0;
-    machine.additions_to_land.clear();
+    machine.reductions_to_land.clear();
     machine.thread = nullptr;
     machine.failure.clear();
     grid_size = {(unsigned)launch.blocks, 1, 1};

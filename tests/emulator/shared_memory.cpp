@@ -125,6 +125,6 @@ bool SharedMemory::is_fenced(Span span) const {
 
 uint8_t *dynamic_shared_memory() { return machine.block->shared.dynamic; }
 uint32_t shared_address(const void *pointer) { return machine.block->shared.address_of(pointer); }
-void proxy_fence() { machine.block->shared.fence(); }
+void fence_proxy_async() { machine.block->shared.fence(); }
 
 } // namespace emulator

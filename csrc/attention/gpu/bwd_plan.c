@@ -54,7 +54,7 @@ tfan_status plan_backward(const tfan_attn_bwd_params *bwd, const attn_variant *v
     *plan =
         (bwd_plan){.main = variant,
                    .batch = batch_of(p),
-                   .takes_turns = p->deterministic && bwd->dq.data && p->seq_k > variant->key_tile,
+                   .orders_dq = p->deterministic && bwd->dq.data && p->seq_k > variant->key_tile,
                    .dk = {.tensor = bwd->dk, .dim = (int)p->dim, .factor = p->scale},
                    .dv = {.tensor = bwd->dv, .dim = (int)p->dim_v, .factor = 1}};
     TRY(divide_heads(bwd, blocks, plan));
@@ -94,7 +94,7 @@ bool needs_main_kernel(const tfan_attn_bwd_params *bwd) {
     return (bwd->dq.data || bwd->dk.data || bwd->dv.data || bwd->dbias.data) && bwd->fwd.seq_k > 0;
 }
 
-tfan_status run_prepare(const tfan_attn_bwd_params *bwd, const bwd_plan *plan, int *dq_turns,
+tfan_status run_prepare(const tfan_attn_bwd_params *bwd, const bwd_plan *plan, int *dq_semaphores,
                         int *counters, int counter_count, const tfan_device *device) {
     const tfan_attn_params *p = &bwd->fwd;
     const attn_prepare_variant *variant = attn_prepare_variants;
@@ -108,7 +108,7 @@ tfan_status run_prepare(const tfan_attn_bwd_params *bwd, const bwd_plan *plan, i
                                         .stats = plan->stats,
                                         .dq_fragments = plan->dq_fragments,
                                         .zeroed_tiles = plan->zeroed_tiles,
-                                        .dq_turns = dq_turns,
+                                        .dq_semaphores = dq_semaphores,
                                         .counters = counters,
                                         .counter_count = counter_count,
                                         .queries = plan->batch.queries,
@@ -167,7 +167,7 @@ tfan_status run_finish(const tfan_attn_bwd_params *bwd, const bwd_plan *plan, fi
                                      .splits = 1 + plan->sums_twice,
                                      .first_split_tile = plan->first_twice_summed,
                                      .first_unrounded = plan->first_unrounded,
-                                     .stewards = plan->stewards,
+                                     .dq_warps = plan->dq_warps,
                                      .heads = (int)bwd->fwd.heads,
                                      .tiles = plan->query_tiles,
                                      .tile_rows = BWD_QUERY_TILE(dim),

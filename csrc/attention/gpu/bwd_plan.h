@@ -10,13 +10,13 @@ typedef struct {
     head_division division;
     int query_tiles, key_tiles; /* in one head of scratch */
     int64_t all_query_tiles, all_key_tiles;
-    bool takes_turns; /* key tiles add to dq in a fixed order */
+    bool orders_dq; /* key tiles add to dq in a fixed order */
     /* dq has a second sum, which a head's query tiles use from `first_twice_summed` on. */
     bool sums_twice;
     int first_twice_summed;
 
     /* What the main kernel leaves to prepare and to finish; see their arguments. */
-    int zeroed_tiles, stewards;
+    int zeroed_tiles, dq_warps;
 
     float *stats, *dq_fragments;
     const int *first_unrounded;
@@ -31,8 +31,8 @@ void take_backward_scratch(const tfan_attn_bwd_params *bwd, bwd_plan *plan,
 
 bool needs_main_kernel(const tfan_attn_bwd_params *bwd);
 
-/* Also writes dsink and zeroes dbias. `dq_turns` and the counters are optional. */
-tfan_status run_prepare(const tfan_attn_bwd_params *bwd, const bwd_plan *plan, int *dq_turns,
+/* Also writes dsink and zeroes dbias. `dq_semaphores` and the counters are optional. */
+tfan_status run_prepare(const tfan_attn_bwd_params *bwd, const bwd_plan *plan, int *dq_semaphores,
                         int *counters, int counter_count, const tfan_device *device);
 
 /* A kernel for attn_bwd_finish_args. */

@@ -3,12 +3,6 @@
 #include <float.h>
 #include <math.h>
 
-void *take_scratch(scratch_divider *divider, int64_t bytes) {
-    char *part = divider->memory && bytes > 0 ? divider->memory + divider->used : NULL;
-    divider->used += round_up(bytes, 16);
-    return part;
-}
-
 static bool changes_scores(const tfan_attn_params *p) {
     return p->softcap > 0 || p->bias.data || p->slopes;
 }

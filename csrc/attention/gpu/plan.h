@@ -2,15 +2,8 @@
 #pragma once
 
 #include "core/gpu/runtime.h"
+#include "core/scratch.h"
 #include "gpu/attention/passes.h"
-
-/* Hands out parts of a workspace. A plan is made twice: first over no memory, to learn its size. */
-typedef struct {
-    char *memory;
-    size_t used;
-} scratch_divider;
-
-void *take_scratch(scratch_divider *divider, int64_t bytes);
 
 /* Whether the call needs a general variant. */
 bool has_options(const tfan_attn_params *p);

@@ -80,10 +80,10 @@ tfan_status attn_fwd_portable(const tfan_attn_params *p, const tfan_device *devi
     return p->probs ? attn_probs_gpu(p, device) : success();
 }
 
-/* The count of started blocks, and then dq's turns. */
+/* The count of started blocks, and then dq's semaphores. */
 static int64_t counter_bytes(const bwd_plan *plan) {
     const int steps = BWD_QUERY_TILE(plan->main->dim) / plan->main->query_tile;
-    return plan->takes_turns ? 4 * (1 + plan->all_query_tiles * steps) : 0;
+    return plan->orders_dq ? 4 * (1 + plan->all_query_tiles * steps) : 0;
 }
 
 /* Returns how many bytes it takes. */
@@ -118,7 +118,7 @@ tfan_status attn_bwd_portable(const tfan_attn_bwd_params *bwd, const tfan_device
                               .stats = plan.stats,
                               .dq_fragments = plan.dq_fragments,
                               .blocks_started = counters,
-                              .dq_turns = counters ? counters + 1 : NULL,
+                              .dq_semaphores = counters ? counters + 1 : NULL,
                               .dk = plan.dk,
                               .dv = plan.dv,
                               .division = division,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/status.h"
+#include "gpu/sm90/hardware.h"
 
 typedef struct {
     int sms; /* streaming multiprocessors (compute units on AMD) that the call's stream may use */
@@ -22,9 +23,8 @@ typedef struct {
     int threads;
     int shared_bytes;
     int cluster; /* 0 or 1 for none */
-    /* The kernel may start before the one ahead of it has ended, and calls
-     * pdl_wait() before it touches memory. Ignored where the device cannot do that.
-     */
+    /* Programmatic dependent launch: the kernel may start before the one ahead of it has ended, and
+     * calls pdl_wait() before it touches memory. Ignored where the device cannot do that. */
     bool pdl;
 } gpu_launch;
 
@@ -40,8 +40,19 @@ tfan_status gpu_resident_blocks(const gpu_launch *launch, const tfan_device *dev
 
 tfan_status gpu_zero(void *data, size_t bytes, const tfan_device *device);
 
-/* Fills a CUtensorMap for 16-bit elements with the 128-byte swizzle. Its dimensions are columns,
- * which are dense, rows, heads and batch. A box has 64 columns of `box_rows` rows, for each of
- * `box_heads` heads. */
-tfan_status gpu_encode_tile_map(void *map, void *data, const int64_t sizes[4],
-                                const int64_t strides[3], int box_rows, int box_heads);
+enum { TENSOR_MAP_MAX_RANK = 5 };
+
+/* A tensor as TMA sees it, and the box that one copy moves. Dimensions go from the innermost, which
+ * is dense, outwards, and are counted in elements. Reads outside the tensor give zeros. */
+typedef struct {
+    void *data;        /* aligned to 16 bytes, as the strides are */
+    int element_bytes; /* 1, 2 or 4 */
+    int rank;
+    int64_t sizes[TENSOR_MAP_MAX_RANK];
+    int64_t strides[TENSOR_MAP_MAX_RANK - 1]; /* of dimension 1 and later */
+    int box[TENSOR_MAP_MAX_RANK];
+    int swizzle_bytes; /* in shared memory: 0 for none, or 32, 64 or 128, which a box's row fills */
+} tensor_map_spec;
+
+/* From sm_90 on. */
+tfan_status gpu_encode_tensor_map(tensor_map *map, const tensor_map_spec *spec);

@@ -18,7 +18,7 @@ enum {
 /* What the runtime has no call for. Each is NULL if the driver lacks it, or there is no driver. */
 static struct {
     __typeof__(cuCtxGetCurrent) *current_context;
-    __typeof__(cuTensorMapEncodeTiled) *encode_tile_map;
+    __typeof__(cuTensorMapEncodeTiled) *encode_tensor_map;
     __typeof__(cuStreamGetGreenCtx) *green_context_of;
     __typeof__(cuGreenCtxGetDevResource) *resource_of;
 } driver;
@@ -28,7 +28,7 @@ static void look_up_driver(void) {
     void *library = dlopen("libcuda.so.1", RTLD_LAZY);
     if (!library) return;
     driver.current_context = dlsym(library, "cuCtxGetCurrent");
-    driver.encode_tile_map = dlsym(library, "cuTensorMapEncodeTiled");
+    driver.encode_tensor_map = dlsym(library, "cuTensorMapEncodeTiled");
     driver.green_context_of = dlsym(library, "cuStreamGetGreenCtx");
     driver.resource_of = dlsym(library, "cuGreenCtxGetDevResource");
 }
@@ -165,17 +165,26 @@ tfan_status gpu_zero(void *data, size_t bytes, const tfan_device *device) {
     return from_cuda(cudaMemsetAsync(data, 0, bytes, device->stream), "zeroing memory");
 }
 
-tfan_status gpu_encode_tile_map(void *map, void *data, const int64_t sizes[4],
-                                const int64_t strides[3], int box_rows, int box_heads) {
-    REQUIRE(driver.encode_tile_map, TFAN_RUNTIME,
+tfan_status gpu_encode_tensor_map(tensor_map *map, const tensor_map_spec *spec) {
+    REQUIRE(driver.encode_tensor_map, TFAN_RUNTIME,
             "the NVIDIA driver lacks cuTensorMapEncodeTiled; update it");
-    const cuuint64_t extents[] = {sizes[0], sizes[1], sizes[2], sizes[3]};
-    const cuuint64_t stride_bytes[] = {2 * strides[0], 2 * strides[1], 2 * strides[2]};
-    const cuuint32_t box[] = {64, box_rows, box_heads, 1}, element_steps[] = {1, 1, 1, 1};
-    const CUresult result = driver.encode_tile_map(
-        map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, extents, stride_bytes, box, element_steps,
-        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    cuuint64_t sizes[TENSOR_MAP_MAX_RANK], stride_bytes[TENSOR_MAP_MAX_RANK - 1];
+    cuuint32_t box[TENSOR_MAP_MAX_RANK], steps[TENSOR_MAP_MAX_RANK];
+    for (int i = 0; i < TENSOR_MAP_MAX_RANK; i++) {
+        sizes[i] = spec->sizes[i], box[i] = spec->box[i], steps[i] = 1;
+        if (i > 0) stride_bytes[i - 1] = spec->strides[i - 1] * spec->element_bytes;
+    }
+    const CUtensorMapDataType type = spec->element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                     : spec->element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                                : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    const CUtensorMapSwizzle swizzle = spec->swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                       : spec->swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                       : spec->swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                                                   : CU_TENSOR_MAP_SWIZZLE_NONE;
+    const CUresult result = driver.encode_tensor_map(
+        (CUtensorMap *)map, type, spec->rank, spec->data, sizes, stride_bytes, box, steps,
+        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     REQUIRE(result == CUDA_SUCCESS, TFAN_RUNTIME, "cuTensorMapEncodeTiled failed with error %d",
             (int)result);
     return success();

@@ -29,7 +29,7 @@ typedef struct {
 /* The rows of a scratch tile of queries. */
 #define BWD_QUERY_TILE(dim) ((dim) == 64 ? 128 : 64)
 
-enum { TURNS_PER_TILE = 2 }; /* counters in dq_turns */
+enum { SEMAPHORES_PER_TILE = 2 }; /* counters in dq_semaphores */
 
 /* A block takes a key tile for `heads_per_split` query heads. It goes through that tile in
  * `serial_sequences` and `serial_heads`, each 1 or all, so that one thread adds to an element of a
@@ -49,7 +49,7 @@ typedef struct {
     float *stats;
     float *dq_fragments; /* optional */
     int zeroed_tiles;    /* of dq; the main kernel zeroes the later ones */
-    int *dq_turns;       /* optional */
+    int *dq_semaphores;  /* optional */
     int *counters, counter_count;
     batch_side queries;
     int heads, query_tiles, dim_v;
@@ -79,9 +79,9 @@ typedef struct {
     batch_side side;
     int splits, heads, tiles, tile_rows, dim, panels;
     int first_split_tile; /* a head's earlier tiles are in the first set alone */
-    /* Optional: a whole tile t has been written if it is below first_unrounded[t % stewards]. */
+    /* Optional: a whole tile t has been written if it is below first_unrounded[t % dq_warps]. */
     const int *first_unrounded;
-    int stewards;
+    int dq_warps;
     float factor;
 } attn_bwd_finish_args;
 

@@ -20,7 +20,8 @@ template <int DIM> DEVICE_FN void clear_dq(const attn_bwd_prepare_args *a, int t
     float4 *zeros = (float4 *)(a->dq_fragments + (int64_t)tile * FLOATS);
 #pragma unroll
     for (int i = 0; i < FLOATS / 4; i += PASS_THREADS) zeros[i + thread] = make_float4(0, 0, 0, 0);
-    if (a->dq_turns && thread < TURNS_PER_TILE) a->dq_turns[tile * TURNS_PER_TILE + thread] = 0;
+    if (a->dq_semaphores && thread < SEMAPHORES_PER_TILE)
+        a->dq_semaphores[tile * SEMAPHORES_PER_TILE + thread] = 0;
 }
 
 /* A block takes one scratch tile of queries; DIM_V / 8 neighbouring lanes share a row. */

@@ -53,3 +53,10 @@ DEVICE_FN void compiler_fence() {}
 template <typename Register, int COUNT> DEVICE_FN void fence_registers(Register (&)[COUNT]) {}
 
 #endif
+
+/* uniform(), but no earlier than here, where a load that gave the value has had time to end. */
+DEVICE_FN int late_uniform(int value) {
+    uint32_t held[1] = {(uint32_t)value};
+    fence_registers(held);
+    return uniform((int)held[0]);
+}

@@ -1,20 +1,23 @@
-/* Consumer warpgroups take turns, in a circle, at one part of each step. */
+/* Ping-pong scheduling: consumer warpgroups take turns, in a circle, at one part of each step, so
+ * that one's wgmma runs beside another's arithmetic. It takes the named barriers from 1 on. */
 #pragma once
 
-#include "pipeline.cuh"
+#include "gpu/ptx/warp.cuh"
+#include "hardware.h"
 
 typedef struct {
     int own, next; /* named barriers */
-} turn;
+} pingpong;
 
-template <int CONSUMERS> DEVICE_FN turn turn_of(int warpgroup) {
+template <int CONSUMERS> DEVICE_FN pingpong pingpong_of(int warpgroup) {
     return {1 + warpgroup, warpgroup == CONSUMERS - 1 ? 1 : 2 + warpgroup};
 }
 
-DEVICE_FN void begin_turn(turn t) { named_barrier_sync(t.own, 2 * WARPGROUP); }
+/* Begins the warpgroup's turn. The last warpgroup passes once before anyone waits. */
+DEVICE_FN void pingpong_wait(pingpong p) { named_barrier_sync(p.own, 2 * WARPGROUP); }
 
-/* The turn lasts until `result`, which is not negative, has been computed. Without that dependence
+/* Ends the turn once `result`, which is not negative, has been computed. Without that dependence
  * ptxas would move the arrival ahead of the arithmetic. */
-DEVICE_FN void end_turn(turn t, float result = 0) {
-    named_barrier_arrive(t.next + (int)(__float_as_uint(result) >> 31), 2 * WARPGROUP);
+DEVICE_FN void pingpong_pass(pingpong p, float result = 0) {
+    named_barrier_arrive(p.next + (int)(__float_as_uint(result) >> 31), 2 * WARPGROUP);
 }

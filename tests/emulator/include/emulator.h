@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "turbofan.h"
 
@@ -31,7 +32,7 @@ using Half = _Float16;
 
 /* ---- scheduler.cpp and report.cpp ---- */
 
-/* Lets other warps and the copy engine run. */
+/* Lets other warps and TMA run. */
 void yield();
 void pdl_wait();
 /* Faults if the kernel ahead might still be running. */
@@ -45,10 +46,10 @@ void sync_warp(LaneSet mask);
 uint64_t shuffle(LaneSet mask, uint64_t value, int source_lane);
 LaneSet ballot(LaneSet mask, bool flag);
 bool elect();
-void store_matrices(uint32_t row, const uint32_t *pairs);
-void load_matrices(uint32_t *pairs, uint32_t row, bool transposed);
-uint32_t transpose_matrix(uint32_t pair);
-void set_registers(int count, bool more);
+void stmatrix(uint32_t row, const uint32_t *pairs);
+void ldmatrix(uint32_t *pairs, uint32_t row, bool transposed);
+uint32_t movmatrix(uint32_t pair);
+void setmaxnreg(int count, bool more);
 
 /* ---- barriers.cpp ---- */
 
@@ -57,30 +58,30 @@ int sync_block(bool flag);
 void named_barrier(int id, int threads, bool waits);
 void mbarrier_init(uint32_t barrier, int arrivals);
 void mbarrier_arrive(uint32_t barrier, int bytes);
-void mbarrier_arrive_as_warp(uint32_t barrier);
+void mbarrier_arrive_warp(uint32_t barrier);
 void mbarrier_wait(uint32_t barrier, uint32_t parity);
-void meet_twin();
-void arrive_at_twin(uint32_t barrier);
+void cluster_sync();
+void mbarrier_arrive_cluster(int rank, uint32_t barrier);
 
 /* ---- shared_memory.cpp ---- */
 
 uint8_t *dynamic_shared_memory();
 uint32_t shared_address(const void *pointer);
-void proxy_fence();
+void fence_proxy_async();
 
 /* ---- copies.cpp ---- */
 
-void check_box(const void *map, int column);
-void load_box(uint32_t to, const void *map, int column, int row, int head, int batch,
-              uint32_t barrier);
-void load_bytes(uint32_t to, const void *from, int bytes, uint32_t barrier);
-void copy_to_twin(uint32_t to, uint32_t from, int bytes, uint32_t barrier);
-void add_floats(float *to, uint32_t from, int count);
-void commit_additions();
-void wait_for_additions(bool landed);
+void check_box(const void *map, std::initializer_list<int> corner);
+void tma_load_box(uint32_t to, const void *map, std::initializer_list<int> corner,
+                  uint32_t barrier);
+void tma_load_1d(uint32_t to, const void *from, int bytes, uint32_t barrier);
+void tma_copy_cluster(int rank, uint32_t to, uint32_t from, int bytes, uint32_t barrier);
+void tma_reduce_add(float *to, uint32_t from, int count);
+void tma_commit_group();
+void tma_wait_group(bool landed);
 void wait_for_counter(const int *counter, int value);
-void copy_chunk(uint32_t to, const void *from, int bytes);
-void wait_for_chunks();
+void cp_async_16(uint32_t to, const void *from, int bytes);
+void cp_async_wait_all();
 
 /* ---- e4m3.cpp ---- */
 

@@ -4,30 +4,30 @@
 #include "launch.h"
 
 /* A RANKED head's tiles should start about two steps apart, which both keeps their queries in L2
- * and is the time that a turn takes. Where a tile has several heads, sections that small would
- * leave uneven work unbalanced, so it is PAIRED even at the price of a second sum. */
+ * and is the time that an ordered addition takes. Where a tile has several heads, sections that
+ * small would leave uneven work unbalanced, so it is PAIRED even at the price of a second sum. */
 static tile_schedule plan_order(const tfan_attn_params *p, int blocks, bwd_plan *plan) {
     const head_division *division = &plan->division;
     const bool uneven = tiles_are_uneven(p, plan->key_tiles);
     const bool long_tiles = division->heads_per_split > 1;
     /* Without queries there is no prepare kernel to zero a counter, and no use for one. */
-    const tile_order order = attn_is_packed(p)                              ? ORDER_PACKED
-                             : plan->all_query_tiles == 0                   ? ORDER_EVEN
-                             : uneven && (long_tiles || !plan->takes_turns) ? ORDER_PAIRED
-                             : plan->takes_turns                            ? ORDER_RANKED
-                                                                            : ORDER_EVEN;
+    const tile_order order = attn_is_packed(p)                            ? ORDER_PACKED
+                             : plan->all_query_tiles == 0                 ? ORDER_EVEN
+                             : uneven && (long_tiles || !plan->orders_dq) ? ORDER_PAIRED
+                             : plan->orders_dq                            ? ORDER_RANKED
+                                                                          : ORDER_EVEN;
     const int batch = (int)attn_tensor_batch(p) / division->serial_sequences;
     tile_schedule schedule = plan_schedule(
         order, batch, sequences_abreast(p, batch),
         division->kv_heads * division->splits / division->serial_heads, plan->key_tiles, blocks);
     /* Striding blocks drift apart, and sequences that go abreast would no longer meet in L2. */
     schedule.in_order |= (p->overlapped || schedule.abreast > 1) && plan->all_query_tiles > 0;
-    schedule.in_order |= plan->main->kind == KIND_TWINS;
+    schedule.in_order |= plan->main->kind == KIND_CLUSTER;
     if (order >= ORDER_RANKED)
         schedule.section_tiles =
             (int)ceil_div(p->causal ? 2 * blocks : blocks,
                           max_i64(division->heads_per_split, 1) * schedule.abreast);
-    if (order != ORDER_PAIRED || !plan->takes_turns) return schedule;
+    if (order != ORDER_PAIRED || !plan->orders_dq) return schedule;
 
     schedule.in_order = true;
     plan->sums_twice = schedule.leading_heads > 0;
@@ -39,27 +39,27 @@ static tile_schedule plan_order(const tfan_attn_params *p, int blocks, bwd_plan 
     return schedule;
 }
 
-/* A steward needs later units to work beside. It has blocks take their units from a counter, which
+/* A dQ warp needs later units to work beside. It has blocks take their units from a counter, which
  * in short sequences costs more than it saves. */
-static bool suits_stewards(const tfan_attn_bwd_params *bwd, const tile_schedule *schedule,
-                           const bwd_plan *plan) {
+static bool suits_dq_warp(const tfan_attn_bwd_params *bwd, const tile_schedule *schedule,
+                          const bwd_plan *plan) {
     const variant_kind kind = plan->main->kind;
-    const int fewest_waves = 2, fewest_key_tiles = bwd->fwd.causal      ? 16
-                                                   : kind == KIND_TWINS ? 8
-                                                                        : 2;
-    return (kind == KIND_PLAIN || kind == KIND_TWINS) && bwd->dq.data && !plan->takes_turns &&
+    const int fewest_waves = 2, fewest_key_tiles = bwd->fwd.causal        ? 16
+                                                   : kind == KIND_CLUSTER ? 8
+                                                                          : 2;
+    return (kind == KIND_PLAIN || kind == KIND_CLUSTER) && bwd->dq.data && !plan->orders_dq &&
            !is_ragged(&plan->batch) && plan->all_query_tiles > 0 &&
            plan->key_tiles >= fewest_key_tiles &&
            schedule->units >= fewest_waves * schedule->blocks;
 }
 
-/* All blocks may take a unit at the same moment, and a steward may be rounding a tile when another
+/* All blocks may take a unit at the same moment, and a dQ warp may be rounding a tile when another
  * is due for zeros. So heads are zeroed a wave of units ahead, and the time of some steps more. */
-static dq_upkeep plan_upkeep(const tfan_attn_bwd_params *bwd, tile_schedule *schedule,
-                             bwd_plan *plan) {
+static dq_warp_args plan_dq_warp(const tfan_attn_bwd_params *bwd, tile_schedule *schedule,
+                                 bwd_plan *plan) {
     const int spare_steps = 5;
     const tfan_attn_params *p = &bwd->fwd;
-    if (!suits_stewards(bwd, schedule, plan)) return (dq_upkeep){0};
+    if (!suits_dq_warp(bwd, schedule, plan)) return (dq_warp_args){0};
     const int64_t unit_steps =
         plan->division.heads_per_split *
         ceil_div(rows_in_reach(p, p->seq_q, plan->main->key_tile), plan->main->query_tile);
@@ -70,18 +70,18 @@ static dq_upkeep plan_upkeep(const tfan_attn_bwd_params *bwd, tile_schedule *sch
     const int head_tiles = plan->division.heads_per_split * plan->query_tiles;
     schedule->in_order = true;
     plan->zeroed_tiles = (first_head <= schedule->leading_heads ? first_head : heads) * head_tiles;
-    plan->stewards = schedule->blocks * blocks_for_a_unit(plan->main);
-    return (dq_upkeep){.tiles = heads * head_tiles,
-                       .head_tiles = head_tiles,
-                       .first_zeroed = plan->zeroed_tiles,
-                       .lead = lead,
-                       .dq = bwd->dq,
-                       .one_row_on = 2 * bwd->dq.seq_stride,
-                       .eight_rows_on = 16 * bwd->dq.seq_stride,
-                       .seven_rows_back = -14 * bwd->dq.seq_stride,
-                       .heads = (int)p->heads,
-                       .dim = (int)p->dim,
-                       .factor = p->scale};
+    plan->dq_warps = schedule->blocks * blocks_for_a_unit(plan->main);
+    return (dq_warp_args){.tiles = heads * head_tiles,
+                          .head_tiles = head_tiles,
+                          .first_zeroed = plan->zeroed_tiles,
+                          .lead = lead,
+                          .dq = bwd->dq,
+                          .one_row_on = 2 * bwd->dq.seq_stride,
+                          .eight_rows_on = 16 * bwd->dq.seq_stride,
+                          .seven_rows_back = -14 * bwd->dq.seq_stride,
+                          .heads = (int)p->heads,
+                          .dim = (int)p->dim,
+                          .factor = p->scale};
 }
 
 /* The arguments of the kernels that only sm_90 has. */
@@ -94,21 +94,21 @@ typedef struct {
 
 static void take_counters(kernel_args *all, bwd_plan *plan, scratch_divider *divider) {
     tile_schedule *schedule = &all->main.schedule;
-    dq_upkeep *upkeep = &all->main.upkeep;
-    if (upkeep->tiles == 0) {
+    dq_warp_args *dq_warp = &all->main.dq_warp;
+    if (dq_warp->tiles == 0) {
         take_schedule_scratch(schedule, divider);
         all->counter_count = schedule_needs_counter(schedule);
         return;
     }
-    const int heads = upkeep->tiles / upkeep->head_tiles;
+    const int heads = dq_warp->tiles / dq_warp->head_tiles;
     all->counter_count = 2 + 2 * heads;
-    int *counters = take_scratch(divider, 4 * ((int64_t)all->counter_count + plan->stewards));
+    int *counters = take_scratch(divider, 4 * ((int64_t)all->counter_count + plan->dq_warps));
     if (!counters) return;
     schedule->units_taken = counters;
-    upkeep->tiles_taken = counters + 1;
-    upkeep->zeroed = counters + 2;
-    upkeep->summed = upkeep->zeroed + heads;
-    plan->first_unrounded = upkeep->first_unrounded = upkeep->summed + heads;
+    dq_warp->tiles_taken = counters + 1;
+    dq_warp->zeroed = counters + 2;
+    dq_warp->summed = dq_warp->zeroed + heads;
+    plan->first_unrounded = dq_warp->first_unrounded = dq_warp->summed + heads;
 }
 
 /* Returns how many bytes it takes. */
@@ -124,12 +124,12 @@ static size_t divide_scratch(const tfan_attn_bwd_params *bwd, void *memory, bwd_
     args->dq_fragments = plan->dq_fragments;
     args->dk = plan->dk;
     args->dv = plan->dv;
-    if (plan->takes_turns)
-        args->dq_turns = take_scratch(&divider, 4 * plan->all_query_tiles * (1 + plan->sums_twice) *
-                                                    TURNS_PER_TILE);
+    if (plan->orders_dq)
+        args->dq_semaphores = take_scratch(
+            &divider, 4 * plan->all_query_tiles * (1 + plan->sums_twice) * SEMAPHORES_PER_TILE);
     take_counters(all, plan, &divider);
     all->marking = plan_marks(&bwd->fwd, plan->main, plan->division.heads_per_split,
-                              plan->takes_turns, true, &divider);
+                              plan->orders_dq, true, &divider);
     args->marks = all->marking.by_key;
     args->marks_by_query = all->marking.by_query;
     return divider.used;
@@ -170,8 +170,8 @@ static const attn_variant *find_variant(const tfan_attn_params *p, variant_kind 
     return variant;
 }
 
-/* Twins compute all three gradients, and take no turns. */
-static bool suits_twins(const tfan_attn_bwd_params *bwd, const gpu_facts *facts) {
+/* A cluster computes all three gradients, and adds to dq in no fixed order. */
+static bool suits_clusters(const tfan_attn_bwd_params *bwd, const gpu_facts *facts) {
     const tfan_attn_params *p = &bwd->fwd;
     return !has_options(p) && !p->deterministic && bwd->dq.data && bwd->dk.data && bwd->dv.data &&
            facts->max_cluster > 1 && facts->sms > 1 && attn_tensor_batch(p) > 0 && p->heads > 0 &&
@@ -184,14 +184,14 @@ tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *bwd, const tfan_device *de
     const attn_variant *variant = find_variant(p, kind_of(p));
     REQUIRE(variant->kernel, TFAN_UNSUPPORTED,
             "no sm_90 attention kernel takes this dtype and head dim");
-    if (variant->dim == 256 && suits_twins(bwd, facts)) variant = find_variant(p, KIND_TWINS);
+    if (variant->dim == 256 && suits_clusters(bwd, facts)) variant = find_variant(p, KIND_CLUSTER);
     const int takers = facts->sms / blocks_for_a_unit(variant);
     bwd_plan plan;
     TRY(plan_backward(bwd, variant, takers, &plan));
     tile_schedule schedule = plan_order(p, takers, &plan);
-    const dq_upkeep upkeep = plan_upkeep(bwd, &schedule, &plan);
+    const dq_warp_args dq_warp = plan_dq_warp(bwd, &schedule, &plan);
     kernel_args args = {.main = {.second_set = plan.sums_twice ? (int)plan.all_query_tiles : 0,
-                                 .upkeep = upkeep,
+                                 .dq_warp = dq_warp,
                                  .batch = plan.batch,
                                  .schedule = schedule,
                                  .division = plan.division,
@@ -206,7 +206,7 @@ tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *bwd, const tfan_device *de
 
     tfan_attn_bwd_params call = *bwd;
     if (p->fp8) TRY(quantize(&call, &args.quantizing, variant, device));
-    TRY(run_prepare(&call, &plan, args.main.dq_turns, args.main.schedule.units_taken,
+    TRY(run_prepare(&call, &plan, args.main.dq_semaphores, args.main.schedule.units_taken,
                     args.counter_count, device));
     TRY(run_main(&call, variant, &args, facts, device));
     const void *finish =

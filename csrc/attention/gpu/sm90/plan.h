@@ -1,4 +1,4 @@
-/* The schedules and tile maps of attention's forward and backward on sm_90. */
+/* The schedules and tensor maps of attention's forward and backward on sm_90. */
 #pragma once
 
 #include "attention/gpu/plan.h"
@@ -10,9 +10,9 @@ int sequences_abreast(const tfan_attn_params *p, int batch);
 /* Gives the schedule its counter and slots. */
 void take_schedule_scratch(tile_schedule *schedule, scratch_divider *divider);
 
-tfan_status encode_queries(tile_map *map, const tfan_attn_params *p, const tfan_attn_tensor *t,
+tfan_status encode_queries(tensor_map *map, const tfan_attn_params *p, const tfan_attn_tensor *t,
                            int64_t dim, int box_rows, int box_heads);
-tfan_status encode_keys(tile_map *k, tile_map *v, const tfan_attn_params *p, int box_rows);
+tfan_status encode_keys(tensor_map *k, tensor_map *v, const tfan_attn_params *p, int box_rows);
 
 tfan_status run_listing(const attn_list_args *args, const tfan_device *device);
 

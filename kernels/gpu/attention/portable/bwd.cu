@@ -179,19 +179,19 @@ DEVICE_FN void add_dq(const portable_bwd_args *a, Tiles *s, const block_work *wo
     add_product<T, false, true>(dq, &s->ds, &s->k);
     const int64_t row = scratch_row<Tiles>(a, work, step);
     const int64_t tile = row / Tiles::QUERY_TILE;
-    if (a->dq_turns) {
+    if (a->dq_semaphores) {
         const int turn = work->tile - band_key_begin(work->band, step.tile * Tiles::QUERY_TILE) /
                                           Tiles::KEY_TILE;
-        while (threadIdx.x == 0 && atomicAdd(&a->dq_turns[tile], 0) < turn) continue;
+        while (threadIdx.x == 0 && atomicAdd(&a->dq_semaphores[tile], 0) < turn) continue;
         __threadfence();
         __syncthreads();
     }
     for_scratch_places(dq, a->dq_fragments + row * Tiles::DIM, Tiles::DIM,
                        [](const float *values, float *to) { red_add(to, values); });
-    if (a->dq_turns) {
+    if (a->dq_semaphores) {
         __threadfence();
         __syncthreads();
-        if (threadIdx.x == 0) atomicAdd(&a->dq_turns[tile], 1);
+        if (threadIdx.x == 0) atomicAdd(&a->dq_semaphores[tile], 1);
     }
 }
 
@@ -232,8 +232,8 @@ DEVICE_FN void take_key_tile(const portable_bwd_args *a, Tiles *s, const block_w
     const attn_span &keys = work->sequence.keys;
     const mark_word *marks =
         Tiles::GENERAL ? mark_line(&p->marks, work->sequence.index, work->head, work->tile) : NULL;
-    /* Turns count on every tile in the band, so then none is skipped. */
-    const mark_word *skips = a->dq_turns ? NULL : marks;
+    /* Semaphores count every tile in the band, so then none is skipped. */
+    const mark_word *skips = a->dq_semaphores ? NULL : marks;
     const tile_range range = query_tiles_in_band(work->band, key, KEY_TILE, QUERY_TILE);
     query_step step = {a->division.heads_per_split ? last_shown_tile(skips, range.first, range.last)
                                                    : -1,
@@ -273,7 +273,7 @@ DEVICE_FN void take_key_tile(const portable_bwd_args *a, Tiles *s, const block_w
         compute_ds<T>(a, s, queries, work, step, tile_is_holed(marks, step.tile));
         if (HAS_SPARE && is_second) start_next(buffer ^ 1);
         __syncthreads();
-        const bool dq_first = HAS_SPARE && !a->dq_turns && is_second;
+        const bool dq_first = HAS_SPARE && !a->dq_semaphores && is_second;
         if (dq_first && a->dq_fragments) add_dq<T>(a, s, work, step);
         if (a->dv.tensor.data) add_product<T, true, true>(dv, &s->p, &queries->dout);
         if (a->dk.tensor.data) add_product<T, true, true>(dk, &s->ds, &queries->q);
@@ -295,7 +295,7 @@ static __global__ void __launch_bounds__(WARPS *LANES) portable_bwd(
         (bwd_tiles<DIM, QUERY_TILE, KEY_TILE, WARPS, BUFFERS, GENERAL> *)block_shared_memory();
     const head_division *division = &a.division;
     unsigned block = blockIdx.x;
-    if (a.dq_turns) {
+    if (a.dq_semaphores) {
         int *number = (int *)&s->ds;
         if (threadIdx.x == 0) *number = atomicAdd(a.blocks_started, 1);
         __syncthreads();

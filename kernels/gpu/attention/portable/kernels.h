@@ -30,8 +30,9 @@ typedef struct {
     const float *stats;
     float *dq_fragments; /* optional */
     /* Optional, and zeros at first. The blocks number themselves as they start, and count in
-     * `dq_turns` how many key tiles have added to each query tile, which they then do in order. */
-    int *blocks_started, *dq_turns;
+     * `dq_semaphores` how many key tiles have added to each query tile, which they then do in
+     * order. */
+    int *blocks_started, *dq_semaphores;
     attn_key_gradient dk, dv;
     head_division division;
     int query_tiles;        /* in one head of scratch */

@@ -6,9 +6,9 @@
 
 #include "scores.cuh"
 
-/* The forward stages a tile of 16 rows, laid out as in pipeline.cuh. The backward stages 16 bytes
- * for each lane and each 16 queries, in the order that ldmatrix wants. Neighbouring lanes read
- * neighbouring bytes, or L2 would be asked twice for each sector. */
+/* The forward stages a tile of 16 rows, laid out as in descriptors.cuh. The backward stages 16
+ * bytes for each lane and each 16 queries, in the order that ldmatrix wants. Neighbouring lanes
+ * read neighbouring bytes, or L2 would be asked twice for each sector. */
 template <bool TRANSPOSED, int COLUMNS>
 DEVICE_FN void start_staging_bias(uint8_t *staging, const tfan_attn_matrix *bias,
                                   score_block block) {

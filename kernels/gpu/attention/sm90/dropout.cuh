@@ -1,6 +1,7 @@
 /* Dropout on a warp's block of weights; kernels/shared/dropout.h defines the draws. */
 #pragma once
 
+#include "gpu/ptx/packed.cuh"
 #include "scores.cuh"
 
 /* The forward: a counter's four words are the four pairs of 16 keys. */

@@ -1,6 +1,10 @@
 /* Quantises attention's operands into the tiles that FP8 variants load; fp8_tiles in kernels.h has
  * their layout. A block takes one tile, and a thread 16 of its rows by 8 columns. */
-#include "gpu/sm90/pipeline.cuh"
+#include "gpu/attention/elements.cuh"
+#include "gpu/attention/layout.cuh"
+#include "gpu/ptx/memory.cuh"
+#include "gpu/sm90/descriptors.cuh"
+#include "kernels.h"
 #include "shared/attention_fp8.h"
 
 enum { THREAD_ROWS = 16, ROW_GROUPS = FP8_TILE_ROWS / THREAD_ROWS };
@@ -53,10 +57,6 @@ template <tfan_dtype T>
 DEVICE_FN float scaled_element(const patch *p, int row, int column, attn_fp8_scale scale) {
     const uint32_t pair = p->pairs[row][column / 2];
     return attn_fp8_scaled(column % 2 ? high_of_pair<T>(pair) : low_of_pair<T>(pair), scale);
-}
-
-DEVICE_FN int swizzled(int line, int byte) {
-    return line * PANEL_ROW_BYTES + (byte ^ line % 8 * 16);
 }
 
 template <tfan_dtype T, int DIM>

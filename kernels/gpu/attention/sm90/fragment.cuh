@@ -1,30 +1,16 @@
 /* Writing out one warp's strip of an accumulator (layout.cuh). */
 #pragma once
 
-#include "gpu/sm90/pipeline.cuh"
-
-/* A lane's address, for ldmatrix and stmatrix, in the first 16 columns of 16 rows of a
- * shared tile; and from that its address in a later 16, if the tile has TILE_ROWS. */
-DEVICE_FN uint32_t matrix_row(const void *rows, unsigned lane) {
-    return shared_address(rows) + lane % 16 * PANEL_ROW_BYTES + (lane / 16 ^ lane % 8) * 16;
-}
-
-template <int TILE_ROWS> DEVICE_FN uint32_t matrix_step(uint32_t first, int step) {
-    return (first ^ step % 4 * 32) + step / 4 * TILE_ROWS * PANEL_ROW_BYTES;
-}
-
-/* Writes 16 packed rows into a shared tile of TILE_ROWS, from `rows` on. */
-template <int TILE_ROWS, int COUNT>
-DEVICE_FN void stage_rows(void *rows, const uint32_t (&pairs)[COUNT], unsigned lane) {
-    const uint32_t first = matrix_row(rows, lane);
-#pragma unroll
-    for (int step = 0; step < COUNT / 4; step++)
-        stmatrix(matrix_step<TILE_ROWS>(first, step), pairs + 4 * step);
-}
+#include "gpu/attention/elements.cuh"
+#include "gpu/attention/layout.cuh"
+#include "gpu/ptx/compiler.cuh"
+#include "gpu/ptx/memory.cuh"
+#include "gpu/sm90/descriptors.cuh"
+#include "kernels.h"
 
 /* Rounds the warp's rows and writes them in whole 128-byte lines, by way of `staging`: 16 rows of a
  * shared tile of TILE_ROWS that no other warp uses. Every staged byte is read back, so the writes
- * have landed on return and the copy engine may refill the tile without a proxy fence. */
+ * have landed on return and TMA may refill the tile without a proxy fence. */
 template <tfan_dtype T, int TILE_ROWS, int COUNT>
 DEVICE_FN void store_rows(global_rows to, const float (&values)[COUNT], uint8_t *staging) {
     const int lane = opaque_lane_index(), chunk = lane % 8;

@@ -2,23 +2,19 @@
 #pragma once
 
 #include "gpu/attention/passes.h"
+#include "gpu/sm90/hardware.h"
 #include "schedule.h"
 
-enum { WARPGROUP = 128, PASS_WARPS = PASS_THREADS / 32 };
+enum { PASS_WARPS = PASS_THREADS / 32 };
 
 #define BWD_KEY_TILE(dim) ((dim) == 256 ? 64 : 128)
 /* In a round, each of the backward's eight consumer warps computes one fragment of dq. */
 #define DQ_ROUNDS(dim) ((dim) > 128 ? 2 : 1)
 
-/* A CUtensorMap over (dim, position, head, batch). Reads outside the tensor give zeros. */
-typedef struct __attribute__((aligned(64))) {
-    uint64_t opaque[16];
-} tile_map;
-
 /* ---- Before a main kernel ---- */
 
 /* Zeroes the schedule's counter, and lists a packed batch in its slots. Unlike a memset, it lets
- * the main kernel start early. */
+ * the main kernel use PDL. */
 typedef struct {
     attn_batch batch;
     tile_schedule schedule;
@@ -38,7 +34,7 @@ typedef struct __attribute__((aligned(16))) {
 } fp8_scales;
 
 /* An operand in E4M3, as scratch tiles (batch.h) that are copied to shared memory as they are:
- * lines of 128 bytes, swizzled as in pipeline.cuh. Rows past a sequence's end are zeros.
+ * lines of 128 bytes, swizzled as in descriptors.cuh. Rows past a sequence's end are zeros.
  *
  * By rows, a line has 128 columns of a row, or at head dim 64 both row r and row r + 64.
  * The forward's v goes by columns: a line is one, with each 16 keys in the order
@@ -84,7 +80,7 @@ typedef struct {
 } attn_partials;
 
 typedef struct {
-    tile_map q, k, v;
+    tensor_map q, k, v; /* over (dim, position, head, batch) */
     tfan_attn_tensor out;
     float *lse;
     const float *sink;
@@ -110,10 +106,11 @@ typedef struct {
 
 /* ---- Backward ---- */
 
-/* What the main kernel takes over from prepare and finish, for a dense batch (bwd_steward.cuh).
- * Heads are the schedule's, and each has `head_tiles` neighbouring tiles of dq's scratch. */
+/* What the main kernel's dQ warp takes over from prepare and finish, for a dense batch
+ * (bwd/dq_warp.cuh). Heads are the schedule's, and each has `head_tiles` neighbouring tiles of dq's
+ * scratch. */
 typedef struct {
-    int tiles; /* of all heads; 0 for no upkeep */
+    int tiles; /* of all heads; 0 for no dQ warp */
     int head_tiles;
     int first_zeroed; /* prepare zeroes the heads before this tile */
     int lead;         /* a head is zeroed from this many units before its first */
@@ -125,19 +122,19 @@ typedef struct {
     int64_t one_row_on, eight_rows_on, seven_rows_back; /* in bytes */
     int heads, dim;                                     /* dq's */
     float factor;
-} dq_upkeep;
+} dq_warp_args;
 
-/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): it is the tile maps' alignment. */
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): it is the tensor maps' alignment. */
 typedef struct {
-    tile_map q, k, v, dout;
+    tensor_map q, k, v, dout;
     float *stats;
     float *dq_fragments; /* optional */
     /* Optional: for each adder's part of each scratch tile of dq, how many key tiles have added to
      * it. They then add in the order of their units. A unit's second tile would have to wait for
      * the first tiles of later units, so second tiles add to a second set of scratch tiles. */
-    int *dq_turns;
+    int *dq_semaphores;
     int second_set; /* the number of its first tile; 0 for none */
-    dq_upkeep upkeep;
+    dq_warp_args dq_warp;
     attn_key_gradient dk, dv;
     attn_batch batch;
     tile_schedule schedule; /* heads: kv_heads * splits / serial_heads; tiles: of keys */
@@ -146,7 +143,7 @@ typedef struct {
     float scale_log2;
 
     attn_options options;
-    tile_marks marks, marks_by_query; /* by key; the second only with dq_turns */
+    tile_marks marks, marks_by_query; /* by key; the second only with dq_semaphores */
     tfan_attn_matrix dbias;           /* optional; starts as zeros */
     float dbias_factor;
     fp8_tiles fp8[OPERANDS];

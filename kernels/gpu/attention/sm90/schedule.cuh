@@ -59,10 +59,10 @@ DEVICE_FN bool schedule_advance(const tile_schedule *s, const attn_batch *batch,
                                     s->section_tiles, &cursor->rank);
         return true;
     }
-    const unsigned abreast = GENERAL ? s->abreast : 1, turn = unit / abreast;
-    const unsigned head = s->order == ORDER_RANKED ? place_ranked(turn, s->leading_heads, s->tiles,
+    const unsigned abreast = GENERAL ? s->abreast : 1, place = unit / abreast;
+    const unsigned head = s->order == ORDER_RANKED ? place_ranked(place, s->leading_heads, s->tiles,
                                                                   s->section_tiles, &cursor->rank)
-                                                   : place_paired(s, (int)turn, cursor);
+                                                   : place_paired(s, (int)place, cursor);
     cursor->tiles = s->tiles;
     cursor->head = (int)(head % s->heads);
     cursor->sequence = sequence_of(batch, (int)(head / s->heads * abreast + unit % abreast));

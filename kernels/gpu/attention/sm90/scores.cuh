@@ -2,16 +2,10 @@
  * queries by many keys; the backward's is TRANSPOSED, with 16 keys by many queries. */
 #pragma once
 
-#include <float.h>
 #include <math.h>
 
 #include "fragment.cuh"
 #include "gpu/attention/options.cuh"
-
-/* For a product of FP8 tiles. It is never 0, which would turn hidden scores into NaN. */
-DEVICE_FN float fp8_score_factor(float query_factor, float key_scale) {
-    return fmaf(query_factor, key_scale, FLT_MIN);
-}
 
 /* A thread's way through its elements of a matrix, four registers (eight columns) at a time. */
 typedef struct {

@@ -1,8 +1,8 @@
 /* Attention backward on sm_90: the main kernel, between prepare and finish (passes.h).
  *
- * A persistent block holds one tile of K and V and streams past it the Q and dO tiles of every
- * query head that uses them. Each of two consumer warpgroups owns 64 keys and works on transposed
- * scores, so P and dS go into the next products straight from registers:
+ * A persistent, warp-specialised block holds one tile of K and V and streams past it the Q and dO
+ * tiles of every query head that uses them. Each of two consumer warpgroups owns 64 keys and works
+ * on transposed scores, so P and dS go into the next products straight from registers:
  *
  *     S^T = K Q^T      P = 2^(S * scale_log2 - lse)      dV += P^T dO
  *     dP^T = V dO^T    dS = P * (dP - row sum)           dK += dS^T Q      dQ += dS K
@@ -11,12 +11,12 @@
  * adds that to fp32 scratch. dK and dQ get their factor `scale` when they are written.
  *
  * FP8 variants work on rounded copies. That of head dim 128 computes S and dP in FP8. Its other
- * products stay in 16 bits: P and dS would need scales, and dK and dV have no registers for a bank
- * (fp8_bank.cuh).
+ * products stay in 16 bits: P and dS would need scales, and dK and dV have no registers for a
+ * promoted accumulator (fwd/fp8_promotion.cuh).
  *
- * The consumers go through these products together (bwd_by_keys.cuh) or in turns
- * (bwd_in_turns.cuh, and bwd_wide_turns.cuh at head dim 192). At head dim 256 they divide the
- * products instead of the keys (bwd_by_roles.cuh), and two blocks can share dQ (bwd_as_twins.cuh).
+ * The consumers go through these products together (by_keys.cuh) or in ping-pong
+ * (pingpong.cuh, and wide_pingpong.cuh at head dim 192). At head dim 256 they divide the
+ * products instead of the keys (by_roles.cuh), and a 2-CTA cluster can share dQ (cluster.cuh).
  */
 #pragma once
 
@@ -31,12 +31,12 @@ template <tfan_dtype T, BWD_TEMPLATE>
 DEVICE_FN void take_tile(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
                          const bwd_work *work, int steps) {
     const bool wants_all = a->dq_fragments && a->dk.tensor.data && a->dv.tensor.data;
-    if constexpr (BWD_SHARED::IN_TURNS)
-        if (wants_all) return take_tile_in_turns<T>(a, s, c, work, steps);
+    if constexpr (BWD_SHARED::FULL_PINGPONG)
+        if (wants_all) return take_tile_in_pingpong<T>(a, s, c, work, steps);
     if constexpr (DIM == 192)
-        if (wants_all && steps > 0) return take_tile_in_wide_turns<T>(a, s, c, work, steps);
-    if constexpr (KIND == KIND_TWINS)
-        take_tile_as_twins<T>(a, s, c, work, steps);
+        if (wants_all && steps > 0) return take_tile_in_wide_pingpong<T>(a, s, c, work, steps);
+    if constexpr (KIND == KIND_CLUSTER)
+        take_tile_in_cluster<T>(a, s, c, work, steps);
     else if constexpr (DIM == 256)
         take_tile_by_roles<T>(a, s, c, work, steps);
     else
@@ -48,21 +48,21 @@ DEVICE_FN void consume(const attn_bwd_args *a, BWD_SHARED *s, int warp) {
     bwd_consumer c = {};
     c.warp = warp;
     c.warp_row = (DIM == 256 ? warp % PARTNER_DISTANCE : warp) * FRAGMENT_ROWS;
-    if (BWD_SHARED::TAKES_TURNS && warp >= 4) end_turn(turn_of<2>(1));
+    if (BWD_SHARED::PINGPONG && warp >= 4) pingpong_pass(pingpong_of<2>(1));
     for (unsigned number = 0;; number++) {
-        ring_wait_full(&s->key_ring, {0, number % 2});
+        pipeline_wait_full(&s->key_pipeline, {0, number % 2});
         const bwd_work *work = &s->work[number % 4];
         const int steps = uniform(work->steps);
         if (steps < 0) break;
         take_tile<T>(a, s, &c, work, steps);
-        if (DQ_ROUNDS(DIM) == 2 && has_steward(a, s)) {
+        if (DQ_ROUNDS(DIM) == 2 && has_dq_warp(a, s)) {
             __syncwarp();
-            if (elect_one()) semaphore_post(&a->upkeep.summed[head_of(a, work)]);
+            if (elect_one()) semaphore_post(&a->dq_warp.summed[head_of(a, work)]);
             __syncwarp();
         }
     }
-    if (BWD_SHARED::TAKES_TURNS && warp < 4) begin_turn(turn_of<2>(0));
-    if constexpr (KIND == KIND_TWINS)
+    if (BWD_SHARED::PINGPONG && warp < 4) pingpong_wait(pingpong_of<2>(0));
+    if constexpr (KIND == KIND_CLUSTER)
         cluster_sync(); /* a block must outlive the copies from it and the arrivals at it */
     else
         end_dq(a, s, warp, dq_round<DIM>(c.ds_at, 0));
@@ -70,17 +70,17 @@ DEVICE_FN void consume(const attn_bwd_args *a, BWD_SHARED *s, int warp) {
 
 template <BWD_TEMPLATE> DEVICE_FN void init_shared(BWD_SHARED *s) {
     constexpr int ALL = CONSUMER_WARPS * WARP_ARRIVALS, BLOCKS = BWD_SHARED::BLOCKS;
-    ring_init(&s->key_ring, ALL, BLOCKS);
-    ring_init(&s->query_ring, ALL);
-    ring_init(&s->dout_ring, ALL);
-    ring_init(&s->dq_ring, 1, BWD_SHARED::WARPS_PER_ADDER * WARP_ARRIVALS);
-    ring_init(&s->ds_ring, BLOCKS * ALL, KIND == KIND_TWINS ? CONSUMER_WARPS / 2 : ALL);
+    pipeline_init(&s->key_pipeline, ALL, BLOCKS);
+    pipeline_init(&s->query_pipeline, ALL);
+    pipeline_init(&s->dout_pipeline, ALL);
+    pipeline_init(&s->dq_pipeline, 1, BWD_SHARED::WARPS_PER_ADDER * WARP_ARRIVALS);
+    pipeline_init(&s->ds_pipeline, BLOCKS * ALL, KIND == KIND_CLUSTER ? CONSUMER_WARPS / 2 : ALL);
     trimmer_init(&s->trim);
-    s->steward.is_ending = false;
-    if (KIND == KIND_TWINS) {
-        ring_init(&s->weights_ring, ALL / 2);
-        ring_init(&s->mailbox.sent, 1);
-        s->mailbox.lap = 0;
+    s->dq_warp.is_ending = false;
+    if (KIND == KIND_CLUSTER) {
+        pipeline_init(&s->weights_pipeline, ALL / 2);
+        pipeline_init(&s->mailbox.sent, 1);
+        s->mailbox.phase = 0;
     }
     mbarrier_init_fence();
 }
@@ -88,9 +88,9 @@ template <BWD_TEMPLATE> DEVICE_FN void init_shared(BWD_SHARED *s) {
 template <tfan_dtype T, BWD_TEMPLATE>
 static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(attn_bwd_args) a) {
     auto *s = (BWD_SHARED *)block_shared_memory();
-    static_assert(sizeof *s <= 227 * 1024, "the tiles exceed shared memory");
+    static_assert(sizeof *s <= SM90_SHARED_BYTES, "the tiles exceed shared memory");
     if (threadIdx.x == 0) init_shared(s);
-    KIND == KIND_TWINS ? cluster_sync() : __syncthreads();
+    KIND == KIND_CLUSTER ? cluster_sync() : __syncthreads();
     pdl_wait();
 
     const int warp = uniform((int)threadIdx.x / LANES);
@@ -98,8 +98,8 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
         setmaxnreg_dec<BWD_SHARED::PRODUCER_REGISTERS>();
         if (warp == 0 && elect_one()) produce(&a, s);
         if (warp == 1 && is_ragged(&a.batch)) trim_tiles(&s->trim);
-        if (warp == 1 && has_steward(&a, s)) keep_dq<T, DIM, KIND>(&a, &s->steward);
-        if (warp >= 2 && KIND != KIND_TWINS && a.dq_fragments && uses_adders<DIM>(&a) &&
+        if (warp == 1 && has_dq_warp(&a, s)) run_dq_warp<T, DIM, KIND>(&a, &s->dq_warp);
+        if (warp >= 2 && KIND != KIND_CLUSTER && a.dq_fragments && uses_adders<DIM>(&a) &&
             elect_one())
             add_dq(&a, s, warp - 2);
     } else {

@@ -44,7 +44,7 @@ DEVICE_FN void compute_dv_and_ds(const attn_bwd_args *a, BWD_SHARED *s, const bw
                                  const bwd_work *work, float (&dv)[VALUE_DIM(DIM) / 2],
                                  uint32_t (&ds_pairs)[PAIRS], bool wants_dv) {
     static_assert(KIND != KIND_GENERAL, "it takes no options");
-    const int stage = c->query_at.slot;
+    const int stage = c->query_at.stage;
     float p[2 * PAIRS], ds[2 * PAIRS];
     uint32_t p_pairs[PAIRS];
     step_facts<2 * PAIRS> facts;
@@ -60,7 +60,7 @@ DEVICE_FN void compute_dv_and_ds(const attn_bwd_args *a, BWD_SHARED *s, const bw
     fence_registers(p_pairs);
     fence_registers(dv);
     /* Passes at once, but keeps ptxas from starting dP sooner, which would spill. */
-    ring_wait_full(&s->query_ring, c->query_at);
+    pipeline_wait_full(&s->query_pipeline, c->query_at);
     wgmma_fence();
     start_scores<T, true>(ds, s, c);
     if (wants_dv) start_key_gradient<T>(dv, p_pairs, dout_buffer(s, stage));
@@ -81,9 +81,9 @@ DEVICE_FN void step_by_keys(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer 
                             const bwd_work *work, float (&dk)[DIM / 2],
                             float (&dv)[VALUE_DIM(DIM) / 2]) {
     constexpr int PAIRS = BWD_QUERY_TILE(DIM) / 4;
-    const int stage = c->query_at.slot;
+    const int stage = c->query_at.stage;
     uint32_t p_pairs[PAIRS], ds_pairs[PAIRS];
-    ring_wait_full(&s->query_ring, c->query_at);
+    pipeline_wait_full(&s->query_pipeline, c->query_at);
     if constexpr (DIM == 192)
         compute_dv_and_ds<T>(a, s, c, work, dv, ds_pairs, a->dv.tensor.data);
     else
@@ -118,7 +118,7 @@ DEVICE_FN void take_tile_by_keys(const attn_bwd_args *a, BWD_SHARED *s, bwd_cons
     clear(dv);
 #pragma unroll 1
     for (; steps > 0; steps--) step_by_keys<T>(a, s, c, work, dk, dv);
-    ring_release(&s->key_ring, {});
+    pipeline_release(&s->key_pipeline, {});
     store_key_gradient<T>(a, s, c, work, &a->dk, dk);
     store_key_gradient<T>(a, s, c, work, &a->dv, dv);
 }

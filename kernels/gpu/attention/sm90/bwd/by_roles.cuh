@@ -34,16 +34,16 @@ DEVICE_FN void step_for_dv(const attn_bwd_args *a, BWD_SHARED *s, const bwd_cons
         for (int i = 0; i < 32; i++) p[i] = if_kept(facts.kept, i, p[i]);
     }
     pack<T>(pairs, p);
-    ring_wait_full(&s->dout_ring, dout_position(c->query_at));
+    pipeline_wait_full(&s->dout_pipeline, dout_position(c->query_at));
     fence_registers(pairs);
     fence_registers(dv);
     if (a->dv.tensor.data) start_key_gradient<T>(dv, pairs, dout_buffer(s, 0));
-    mbarrier_arrive_warp(&s->ds_ring.full[c->ds_at.slot]);
+    mbarrier_arrive_warp(&s->ds_pipeline.full[c->ds_at.stage]);
     wgmma_wait<0>();
     fence_registers(pairs);
     fence_registers(dv);
-    ring_release(&s->dout_ring, dout_position(c->query_at));
-    ring_wait_full(&s->ds_ring, c->ds_at);
+    pipeline_release(&s->dout_pipeline, dout_position(c->query_at));
+    pipeline_wait_full(&s->ds_pipeline, c->ds_at);
     if (a->dq_fragments) compute_dq<T>(a, s, c->warp, this_step(c), 0);
 }
 
@@ -54,13 +54,13 @@ DEVICE_FN void step_for_dk(const attn_bwd_args *a, BWD_SHARED *s, const bwd_cons
     uint32_t pairs[16];
     step_facts<32> facts;
     read_facts(&facts, a, s, c, false);
-    ring_wait_full(&s->dout_ring, dout_position(c->query_at));
+    pipeline_wait_full(&s->dout_pipeline, dout_position(c->query_at));
     wgmma_fence();
     start_scores<T, true>(ds, s, c);
     work_out_facts(&facts, a, s, c, work);
     wgmma_wait<0>();
     fence_registers(ds);
-    ring_release(&s->dout_ring, dout_position(c->query_at));
+    pipeline_release(&s->dout_pipeline, dout_position(c->query_at));
     named_barrier_sync(partner_barrier(c), 2 * LANES);
     load_fragments(p, s->staging[c->warp - PARTNER_DISTANCE]);
     differentiate<T>(ds, pairs, p, s, c, &facts);
@@ -83,7 +83,7 @@ DEVICE_FN void take_tile_by_roles(const attn_bwd_args *a, BWD_SHARED *s, bwd_con
     clear(sums);
 #pragma unroll 1
     for (; steps > 0; steps--) {
-        ring_wait_full(&s->query_ring, c->query_at);
+        pipeline_wait_full(&s->query_pipeline, c->query_at);
         if (sums_dv)
             step_for_dv<T>(a, s, c, work, sums);
         else
@@ -91,6 +91,6 @@ DEVICE_FN void take_tile_by_roles(const attn_bwd_args *a, BWD_SHARED *s, bwd_con
         if (a->dq_fragments) compute_dq<T>(a, s, c->warp, this_step(c), 1);
         end_step(a, s, c);
     }
-    ring_release(&s->key_ring, {});
+    pipeline_release(&s->key_pipeline, {});
     store_key_gradient<T>(a, s, c, work, sums_dv ? &a->dv : &a->dk, sums);
 }

@@ -1,15 +1,15 @@
-/* The parts of a consumer's step that all head dims of the backward share. See bwd_block.cuh. */
+/* The parts of a consumer's step that all head dims of the backward share. See block.cuh. */
 #pragma once
 
 #include "dq.cuh"
 #include "gpu/attention/sm90/bias.cuh"
 #include "gpu/attention/sm90/dropout.cuh"
+#include "gpu/attention/sm90/fp8_products.cuh"
 #include "gpu/attention/sm90/mask.cuh"
-#include "gpu/attention/sm90/wgmma.cuh"
 
 /* A consumer thread's state, apart from its sums. */
 typedef struct {
-    ring_position query_at, ds_at;
+    pipeline_state query_at, ds_at;
     int warp;
     int warp_row; /* of the warp's first key within the key tile */
     /* The warp's first key is seen from query `begin` up to `end`, and each further one a query
@@ -41,14 +41,13 @@ DEVICE_FN void begin_key_tile(const attn_bwd_args *a, BWD_SHARED *s, bwd_consume
 /* Starts S^T for the warpgroup's keys, or dP^T if OF_VALUES. */
 template <tfan_dtype T, bool OF_VALUES, BWD_TEMPLATE>
 DEVICE_FN void start_scores(float *scores, BWD_SHARED *s, const bwd_consumer *c) {
-    const int stage = c->query_at.slot, half = c->warp_row / 64;
+    const int stage = c->query_at.stage, half = c->warp_row / 64;
     if constexpr (BWD_SHARED::FP8_PRODUCTS)
-        start_fp8_row_products<BWD_QUERY_TILE(DIM), DIM>(
+        wgmma_fp8_tiles_nt<BWD_QUERY_TILE(DIM), DIM>(
             scores, fp8_buffer(s, OF_VALUES ? OPERAND_V : OPERAND_K), half,
             fp8_buffer(s, OF_VALUES ? OPERAND_DOUT : OPERAND_Q, stage));
     else
-        start_row_products<T, BWD_QUERY_TILE(DIM), OF_VALUES ? VALUE_DIM(DIM) : DIM,
-                           BWD_KEY_TILE(DIM)>(
+        wgmma_tiles_nt<T, BWD_QUERY_TILE(DIM), OF_VALUES ? VALUE_DIM(DIM) : DIM, BWD_KEY_TILE(DIM)>(
             scores, (OF_VALUES ? v_buffer(s) : s->k_and_v) + half * 64 * PANEL_ROW_BYTES,
             OF_VALUES ? dout_buffer(s, stage) : q_buffer(s, stage));
     wgmma_commit();
@@ -58,7 +57,7 @@ template <tfan_dtype T, int COUNT, int PAIRS>
 DEVICE_FN void start_key_gradient(float (&sums)[COUNT], const uint32_t (&weights)[PAIRS],
                                   const uint8_t *queries) {
     wgmma_fence();
-    start_weighted_sum<T, 4 * PAIRS, 2 * COUNT>(sums, weights, queries);
+    wgmma_tiles_rs<T, 4 * PAIRS, 2 * COUNT>(sums, weights, queries);
     wgmma_commit();
 }
 
@@ -88,7 +87,7 @@ DEVICE_FN void read_stats(float (&to)[COUNT], const float *stats) {
 template <bool IS_USED_LATE = false, BWD_TEMPLATE, int COUNT>
 DEVICE_FN void read_facts(step_facts<COUNT> *facts, const attn_bwd_args *a, BWD_SHARED *s,
                           const bwd_consumer *c, bool computes_p) {
-    const bwd_step *step = &s->step[c->query_at.slot];
+    const bwd_step *step = &s->step[c->query_at.stage];
     facts->query = IS_USED_LATE ? step->place.query : uniform(step->place.query);
     facts->reads_mask = KIND == KIND_GENERAL && computes_p && uniform(step->reads_mask);
     facts->drops = KIND == KIND_GENERAL && a->options.seeds;
@@ -96,7 +95,7 @@ DEVICE_FN void read_facts(step_facts<COUNT> *facts, const attn_bwd_args *a, BWD_
     facts->score_factor = KIND == KIND_GENERAL && a->options.changes_scores ? 1 : a->scale_log2;
     facts->dp_factor = 1;
     if constexpr (BWD_SHARED::FP8_PRODUCTS) {
-        const fp8_scales *keys = &s->key_scales, *queries = &s->query_scales[c->query_at.slot];
+        const fp8_scales *keys = &s->key_scales, *queries = &s->query_scales[c->query_at.stage];
         const int key_block = c->warp_row / 64,
                   query_block = (int)((unsigned)facts->query / 64 % 2);
         facts->score_factor =
@@ -111,7 +110,7 @@ DEVICE_FN void work_out_facts(step_facts<COUNT> *facts, const attn_bwd_args *a, 
                               const bwd_consumer *c, const bwd_work *work) {
     if (facts->reads_mask)
         read_mask<true>(facts->shown, &a->options,
-                        block_of(work, c, s->step[c->query_at.slot].place));
+                        block_of(work, c, s->step[c->query_at.stage].place));
     if (facts->drops) draw_transposed(facts->kept, &a->options, facts->seed, facts->query, c->key);
 }
 
@@ -133,7 +132,7 @@ template <tfan_dtype T, BWD_TEMPLATE, int COUNT>
 DEVICE_FN void adjust_scores(float (&scores)[COUNT], const attn_bwd_args *a, BWD_SHARED *s,
                              const bwd_consumer *c, const bwd_work *work,
                              const step_facts<COUNT> *facts, void *cap_derivatives) {
-    const bwd_step *step = &s->step[c->query_at.slot];
+    const bwd_step *step = &s->step[c->query_at.stage];
     if (KIND == KIND_GENERAL && a->options.changes_scores)
         change_scores<T, true>(scores, &a->options, a->scale_log2, block_of(work, c, step->place),
                                block_of(work, c, step->next), bias_staging(s, c->warp),
@@ -143,14 +142,14 @@ DEVICE_FN void adjust_scores(float (&scores)[COUNT], const attn_bwd_args *a, BWD
 }
 
 /* FP8 and 16-bit products disagree by about 2^-13 of a score. Where the passes use different ones,
- * a huge score could exceed its lse by enough to overflow P. Twins serve such calls too. */
+ * a huge score could exceed its lse by enough to overflow P. Clusters serve such calls too. */
 template <variant_kind KIND, int COUNT>
 DEVICE_FN void exponentiate(float (&scores)[COUNT], const float (&lse)[COUNT],
                             const step_facts<COUNT> *facts) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
         scores[i] = fast_exp2(fmaf(scores[i], facts->score_factor, -lse[i]));
-        if (KIND == KIND_FP8 || KIND == KIND_TWINS) scores[i] = at_most_one(scores[i]);
+        if (KIND == KIND_FP8 || KIND == KIND_CLUSTER) scores[i] = at_most_one(scores[i]);
     }
     fence_registers(scores);
 }
@@ -159,7 +158,7 @@ template <BWD_TEMPLATE, int COUNT>
 DEVICE_FN void exponentiate(float (&scores)[COUNT], BWD_SHARED *s, const bwd_consumer *c,
                             const step_facts<COUNT> *facts) {
     float lse[COUNT];
-    read_stats<0, COUNT>(lse, s->stats[c->query_at.slot]);
+    read_stats<0, COUNT>(lse, s->stats[c->query_at.stage]);
     exponentiate<KIND>(scores, lse, facts);
 }
 
@@ -169,7 +168,7 @@ DEVICE_FN void exponentiate(float (&scores)[COUNT], BWD_SHARED *s, const bwd_con
 template <tfan_dtype T, BWD_TEMPLATE, int COUNT>
 DEVICE_FN void differentiate(float (&ds)[COUNT], uint32_t (&p_pairs)[COUNT / 2], float (&p)[COUNT],
                              BWD_SHARED *s, const bwd_consumer *c, const step_facts<COUNT> *facts) {
-    const float *row_sums = s->stats[c->query_at.slot] + BWD_QUERY_TILE(DIM);
+    const float *row_sums = s->stats[c->query_at.stage] + BWD_QUERY_TILE(DIM);
     if (facts->drops) {
 #pragma unroll
         for (int n = 0; n < COUNT; n++) {
@@ -199,25 +198,25 @@ DEVICE_FN void pack_ds(uint32_t (&pairs)[COUNT / 2], float (&ds)[COUNT], const a
                        const void *cap_derivatives) {
     if (KIND == KIND_GENERAL && a->dbias.data)
         add_to_dbias(&a->dbias, a->dbias_factor, ds,
-                     block_of(work, c, s->step[c->query_at.slot].place));
+                     block_of(work, c, s->step[c->query_at.stage].place));
     if (KIND == KIND_GENERAL && a->options.cap_out != 0)
         apply_cap_derivatives(ds, (const uint4 *)cap_derivatives);
     pack<T>(pairs, ds);
     fence_registers(pairs);
 }
 
-DEVICE_FN ring_position ds_after(ring_position at) { return {at.slot ^ 1, at.lap ^ at.slot}; }
+DEVICE_FN pipeline_state ds_after(pipeline_state at) { return {at.stage ^ 1, at.phase ^ at.stage}; }
 
 template <BWD_TEMPLATE, int PAIRS>
 DEVICE_FN void stage_ds(BWD_SHARED *s, const bwd_consumer *c, const uint32_t (&pairs)[PAIRS]) {
-    stage_rows<BWD_KEY_TILE(DIM)>(s->ds[c->ds_at.slot] + c->warp_row * PANEL_ROW_BYTES, pairs,
+    stage_rows<BWD_KEY_TILE(DIM)>(s->ds[c->ds_at.stage] + c->warp_row * PANEL_ROW_BYTES, pairs,
                                   lane_index());
 }
 
 /* Goes after a proxy fence. */
 template <BWD_TEMPLATE> DEVICE_FN void publish_ds(BWD_SHARED *s, const bwd_consumer *c) {
     __syncwarp();
-    mbarrier_arrive_warp(&s->ds_ring.full[c->ds_at.slot]);
+    mbarrier_arrive_warp(&s->ds_pipeline.full[c->ds_at.stage]);
 }
 
 /* Returns when all of dS has been staged. */
@@ -226,41 +225,41 @@ DEVICE_FN void exchange_ds(BWD_SHARED *s, const bwd_consumer *c, const uint32_t 
     stage_ds(s, c, pairs);
     fence_proxy_async();
     publish_ds(s, c);
-    ring_wait_full(&s->ds_ring, c->ds_at);
+    pipeline_wait_full(&s->ds_pipeline, c->ds_at);
 }
 
 template <tfan_dtype T, BWD_TEMPLATE>
-DEVICE_FN void start_dq(float (&dq)[32], BWD_SHARED *s, int warp, ring_position ds_at, int round) {
+DEVICE_FN void start_dq(float (&dq)[32], BWD_SHARED *s, int warp, pipeline_state ds_at, int round) {
     const int offset =
         dq_panel<DIM>(warp / 4, dq_round<DIM>(ds_at, round)) * BWD_KEY_TILE(DIM) * PANEL_ROW_BYTES;
     wgmma_fence();
-    start_column_products<T, BWD_KEY_TILE(DIM)>(dq, s->ds[ds_at.slot] + (DIM == 64 ? offset : 0),
-                                                s->k_and_v + (DIM == 64 ? 0 : offset));
+    wgmma_tiles_tn<T, BWD_KEY_TILE(DIM)>(dq, s->ds[ds_at.stage] + (DIM == 64 ? offset : 0),
+                                         s->k_and_v + (DIM == 64 ? 0 : offset));
     wgmma_commit();
 }
 
 template <BWD_TEMPLATE> DEVICE_FN void leave_queries(BWD_SHARED *s, bwd_consumer *c) {
-    ring_release(&s->query_ring, c->query_at);
-    c->query_at = ring_next(&s->query_ring, c->query_at);
+    pipeline_release(&s->query_pipeline, c->query_at);
+    c->query_at = pipeline_next(&s->query_pipeline, c->query_at);
 }
 
 /* Names a step, whose dQ may be sent during a later one. */
 typedef struct {
-    ring_position query_at, ds_at;
+    pipeline_state query_at, ds_at;
 } step_position;
 
 DEVICE_FN step_position this_step(const bwd_consumer *c) { return {c->query_at, c->ds_at}; }
 
 /* For a consumer that has left a step's queries, but not its dS. */
 template <BWD_TEMPLATE> DEVICE_FN step_position step_left(BWD_SHARED *s, const bwd_consumer *c) {
-    return {ring_previous(&s->query_ring, c->query_at), c->ds_at};
+    return {pipeline_previous(&s->query_pipeline, c->query_at), c->ds_at};
 }
 
 /* Sends off a round of dQ, since whose product PENDING others have been started. */
 template <int PENDING, BWD_TEMPLATE>
 DEVICE_FN void send_dq(float (&dq)[32], const attn_bwd_args *a, BWD_SHARED *s, int warp,
                        step_position step, int round) {
-    const int tile = s->dq_targets[step.query_at.lap][step.query_at.slot].tile;
+    const int tile = s->dq_targets[step.query_at.phase][step.query_at.stage].tile;
     wgmma_wait<PENDING>();
     fence_registers(dq);
     stage_dq(a, s, warp, dq, dq_round<DIM>(step.ds_at, round), tile);
@@ -269,7 +268,7 @@ DEVICE_FN void send_dq(float (&dq)[32], const attn_bwd_args *a, BWD_SHARED *s, i
 template <tfan_dtype T, BWD_TEMPLATE>
 DEVICE_FN void compute_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, step_position step,
                           int round) {
-    const ring_position at = dq_round<DIM>(step.ds_at, round);
+    const pipeline_state at = dq_round<DIM>(step.ds_at, round);
     if (DIM == 192 && dq_panel<DIM>(warp / 4, at) < 0) {
         if (!uses_adders<DIM>(a)) return;
         claim_staging(a, s, warp, at);
@@ -286,7 +285,7 @@ DEVICE_FN void compute_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, step_
 template <tfan_dtype T, bool IS_STAGED, BWD_TEMPLATE, int PAIRS>
 DEVICE_FN void use_ds(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
                       float (&dk)[DIM / 2], const uint32_t (&ds_pairs)[PAIRS]) {
-    const uint8_t *q = q_buffer(s, c->query_at.slot);
+    const uint8_t *q = q_buffer(s, c->query_at.stage);
     if (a->dq_fragments && a->dk.tensor.data) {
         float dq[32];
         if (!IS_STAGED) exchange_ds(s, c, ds_pairs);
@@ -308,7 +307,7 @@ DEVICE_FN void end_step(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c) 
     if (a->dq_fragments || DIM == 256) c->ds_at = ds_after(c->ds_at);
 }
 
-/* Twins say where to stage it. */
+/* A cluster says where to stage it. */
 template <tfan_dtype T, BWD_TEMPLATE, int COUNT>
 DEVICE_FN void store_key_gradient(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
                                   const bwd_work *work, const attn_key_gradient *to,
@@ -328,7 +327,7 @@ DEVICE_FN void store_key_gradient(const attn_bwd_args *a, BWD_SHARED *s, const b
     const global_rows rows =
         rows_at(&to->tensor, {work->keys.start + key, work->kv_head, work->batch},
                 work->keys.room - key, to->dim);
-    if (KIND != KIND_TWINS)
+    if (KIND != KIND_CLUSTER)
         staging = (uint8_t *)claim_staging(a, s, c->warp, dq_round<DIM>(c->ds_at, 0));
     scale_rows(values, to->factor, to->factor);
     if (COLUMNS > 2 * PANEL)

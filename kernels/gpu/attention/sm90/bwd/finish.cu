@@ -21,7 +21,7 @@ static __global__ void __launch_bounds__(PASS_THREADS)
     const attn_span rows = span_from_scratch_tile(&a.side, a.tile_rows, batch, tile % a.tiles);
     if (row >= rows.room) return;
     if (a.first_unrounded && rows.room >= a.tile_rows &&
-        tile < a.first_unrounded[tile % a.stewards])
+        tile < a.first_unrounded[tile % a.dq_warps])
         return;
 
     float values[32] = {};

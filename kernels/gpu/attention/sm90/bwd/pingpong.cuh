@@ -1,5 +1,5 @@
 /* The backward's consumers at head dims 64 and 128, without options and when all three gradients
- * are wanted. Each owns 64 keys, as in bwd_by_keys.cuh, but they take turns at the tensor cores. A
+ * are wanted. Each owns 64 keys, as in by_keys.cuh, but they ping-pong at the tensor cores. A
  * turn starts
  *
  *     dQ of the step before;  dV;  dK;  S and dP of the next step
@@ -30,27 +30,27 @@ template <tfan_dtype T, bool IS_FIRST, BWD_TEMPLATE, int COUNT>
 DEVICE_FN void start_step(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
                           key_sums<DIM> *sums, step_facts<COUNT> *facts, float (&lse)[COUNT],
                           float (&p)[COUNT], float (&ds)[COUNT]) {
-    const ring_position last = c->query_at;
-    if (!IS_FIRST) c->query_at = ring_next(&s->query_ring, last);
-    ring_wait_full(&s->query_ring, c->query_at);
+    const pipeline_state last = c->query_at;
+    if (!IS_FIRST) c->query_at = pipeline_next(&s->query_pipeline, last);
+    pipeline_wait_full(&s->query_pipeline, c->query_at);
     read_facts<true>(facts, a, s, c, true);
     if (!IS_FIRST) {
         wgmma_wait<1>();
         fence_registers(sums->p);
         fence_registers(sums->dv);
     }
-    read_stats<0, EARLY_STATS>(lse, s->stats[c->query_at.slot]);
+    read_stats<0, EARLY_STATS>(lse, s->stats[c->query_at.stage]);
     wgmma_fence();
     start_scores<T, false>(p, s, c);
     if (!IS_FIRST) {
         wgmma_wait<1>();
         fence_registers(sums->ds);
         fence_registers(sums->dk);
-        ring_release(&s->query_ring, last);
+        pipeline_release(&s->query_pipeline, last);
         wgmma_fence();
     }
     start_scores<T, true>(ds, s, c);
-    if (!IS_FIRST) end_turn(turn_of<2>(c->warp / 4));
+    if (!IS_FIRST) pingpong_pass(pingpong_of<2>(c->warp / 4));
 }
 
 /* Computes the next step's P and dS, and stages dS. Its buffer is free once the other consumer has
@@ -66,14 +66,14 @@ DEVICE_FN void next_ds(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
     wgmma_wait<1>();
     fence_registers(p);
     hide_outside_band(p, c, late_uniform(facts.query));
-    read_stats<EARLY_STATS, COUNT>(lse, s->stats[c->query_at.slot]);
+    read_stats<EARLY_STATS, COUNT>(lse, s->stats[c->query_at.stage]);
     exponentiate<KIND>(p, lse, &facts);
     wgmma_wait<0>();
     fence_registers(ds);
     differentiate<T>(ds, sums->p, p, s, c, &facts);
     pack<T>(sums->ds, ds);
     if (!IS_FIRST) {
-        ring_wait_full(&s->ds_ring, c->ds_at);
+        pipeline_wait_full(&s->ds_pipeline, c->ds_at);
         c->ds_at = ds_after(c->ds_at);
     }
     stage_ds(s, c, sums->ds);
@@ -86,12 +86,12 @@ DEVICE_FN void next_ds(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
 template <tfan_dtype T, BWD_TEMPLATE>
 DEVICE_FN void start_gradients(const attn_bwd_args *a, BWD_SHARED *s, const bwd_consumer *c,
                                key_sums<DIM> *sums, bool is_first) {
-    const uint8_t *q = q_buffer(s, c->query_at.slot), *dout = dout_buffer(s, c->query_at.slot);
+    const uint8_t *q = q_buffer(s, c->query_at.stage), *dout = dout_buffer(s, c->query_at.stage);
     fence_registers(sums->dv);
     fence_registers(sums->dk);
-    begin_turn(turn_of<2>(c->warp / 4));
+    pingpong_wait(pingpong_of<2>(c->warp / 4));
     if (!is_first) {
-        const ring_position last = {c->ds_at.slot ^ 1, 0};
+        const pipeline_state last = {c->ds_at.stage ^ 1, 0};
         float dq[32];
         start_dq<T>(dq, s, c->warp, last, 0);
         start_key_gradient<T>(sums->dv, sums->p, dout);
@@ -112,7 +112,7 @@ DEVICE_FN void start_gradients(const attn_bwd_args *a, BWD_SHARED *s, const bwd_
 /* Ends the last turn, releases the keys and sends the last step's dQ. */
 template <tfan_dtype T, BWD_TEMPLATE>
 DEVICE_FN void drain(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c, key_sums<DIM> *sums) {
-    end_turn(turn_of<2>(c->warp / 4));
+    pingpong_pass(pingpong_of<2>(c->warp / 4));
     wgmma_wait<0>();
     fence_registers(sums->p);
     fence_registers(sums->ds);
@@ -120,18 +120,18 @@ DEVICE_FN void drain(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c, key
     fence_registers(sums->dk);
     leave_queries(s, c);
     float dq[32];
-    ring_wait_full(&s->ds_ring, c->ds_at);
+    pipeline_wait_full(&s->ds_pipeline, c->ds_at);
     start_dq<T>(dq, s, c->warp, c->ds_at, 0);
     wgmma_wait<0>();
     fence_registers(dq);
-    ring_release(&s->key_ring, {});
+    pipeline_release(&s->key_pipeline, {});
     stage_dq(a, s, c->warp, dq, c->ds_at);
     c->ds_at = ds_after(c->ds_at);
 }
 
 template <tfan_dtype T, BWD_TEMPLATE>
-DEVICE_FN void take_tile_in_turns(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
-                                  const bwd_work *work, int steps) {
+DEVICE_FN void take_tile_in_pingpong(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
+                                     const bwd_work *work, int steps) {
     key_sums<DIM> sums;
     begin_key_tile(a, s, c, work, true);
     clear(sums.dk);
@@ -146,7 +146,7 @@ DEVICE_FN void take_tile_in_turns(const attn_bwd_args *a, BWD_SHARED *s, bwd_con
         }
         drain<T>(a, s, c, &sums);
     } else {
-        ring_release(&s->key_ring, {});
+        pipeline_release(&s->key_pipeline, {});
     }
     store_key_gradient<T>(a, s, c, work, &a->dk, sums.dk);
     store_key_gradient<T>(a, s, c, work, &a->dv, sums.dv);

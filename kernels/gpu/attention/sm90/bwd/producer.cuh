@@ -24,7 +24,7 @@ DEVICE_FN void describe_work(const attn_bwd_args *a, BWD_SHARED *s, unsigned rep
     work->kv_head = (int)(head / a->division.splits);
     work->split = (int)(head % a->division.splits);
     const int key = cursor->rank * KEY_TILE;
-    work->key = key + (KIND == KIND_TWINS ? own_rank() * BWD_KEY_TILE(DIM) : 0);
+    work->key = key + (KIND == KIND_CLUSTER ? own_rank() * BWD_KEY_TILE(DIM) : 0);
     work->keys = cursor->sequence.keys;
     work->band = band_of(&a->batch, &cursor->sequence);
 
@@ -67,7 +67,7 @@ DEVICE_FN query_place place_after(const attn_bwd_args *a, const BWD_SHARED *s, q
 /* The key tiles that add to the same sum before this one are those of lower units that have a step
  * for the query tile: the lower ranks, or for a unit's second tile the higher. */
 template <BWD_TEMPLATE>
-DEVICE_FN dq_target target_in_turn(const attn_bwd_args *a, const BWD_SHARED *s,
+DEVICE_FN dq_target ordered_target(const attn_bwd_args *a, const BWD_SHARED *s,
                                    const bwd_work *work, int query, int tile) {
     constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM);
     const mark_word *marks =
@@ -120,7 +120,7 @@ DEVICE_FN void load_fp8_keys(const attn_bwd_args *a, BWD_SHARED *s, const bwd_wo
 
 /* Returns the place of the next step, if `steps_after` is not 0. */
 template <BWD_TEMPLATE>
-DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, ring_position at,
+DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, pipeline_state at,
                                       const bwd_work *work, query_place place, int steps_after) {
     constexpr int QUERY_TILE = BWD_QUERY_TILE(DIM), DIM_V = VALUE_DIM(DIM);
     constexpr bool LONE_DOUT = BWD_SHARED::LONE_DOUT;
@@ -128,14 +128,14 @@ DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, rin
     const int heads = a->division.kv_heads * a->division.splits * a->division.heads_per_split;
     const int tile = (work->batch * heads + place.head) * a->query_tiles +
                      s->route.first_scratch_tile + place.query / QUERY_TILE;
-    bwd_step *step = &s->step[at.slot];
-    ring_wait_empty(&s->query_ring, at);
+    bwd_step *step = &s->step[at.stage];
+    pipeline_wait_empty(&s->query_pipeline, at);
     step->place = place;
-    s->dq_targets[at.lap][at.slot] =
-        a->dq_turns ? target_in_turn(a, s, work, place.query, tile) : dq_target{tile, 0};
+    s->dq_targets[at.phase][at.stage] =
+        a->dq_semaphores ? ordered_target(a, s, work, place.query, tile) : dq_target{tile, 0};
     if (KIND == KIND_PLAIN && DQ_ROUNDS(DIM) == 1)
-        s->summed_heads[at.lap][at.slot] =
-            has_steward(a, s) && steps_after == 0 ? head_of(a, work) : -1;
+        s->summed_heads[at.phase][at.stage] =
+            has_dq_warp(a, s) && steps_after == 0 ? head_of(a, work) : -1;
     step->next = next;
     if (KIND == KIND_GENERAL) {
         step->reads_mask = tile_is_holed(s->route.marks, place.query / QUERY_TILE);
@@ -143,19 +143,19 @@ DEVICE_FN query_place produce_queries(const attn_bwd_args *a, BWD_SHARED *s, rin
     }
     const tile_source source = query_source(a, s, work, place);
     mbarrier *full = expect_tile<QUERY_TILE, DIM + (LONE_DOUT ? 0 : DIM_V)>(
-        &s->trim, q_buffer(s, at.slot), source.rows, &s->query_ring.full[at.slot],
+        &s->trim, q_buffer(s, at.stage), source.rows, &s->query_pipeline.full[at.stage],
         sizeof s->stats[0] +
             (BWD_SHARED::FP8_PRODUCTS ? 2 * BWD_SHARED::FP8_Q_BYTES + sizeof(fp8_scales) : 0));
-    if constexpr (BWD_SHARED::FP8_PRODUCTS) load_fp8_queries(a, s, at.slot, work, place, full);
-    load_tile<QUERY_TILE, DIM>(q_buffer(s, at.slot), &a->q, source.at, full, EVICT_NORMAL);
-    tma_load_1d(s->stats[at.slot], a->stats + (int64_t)tile * 2 * QUERY_TILE, sizeof s->stats[0],
+    if constexpr (BWD_SHARED::FP8_PRODUCTS) load_fp8_queries(a, s, at.stage, work, place, full);
+    load_tile<QUERY_TILE, DIM>(q_buffer(s, at.stage), &a->q, source.at, full, EVICT_NORMAL);
+    tma_load_1d(s->stats[at.stage], a->stats + (int64_t)tile * 2 * QUERY_TILE, sizeof s->stats[0],
                 full);
     if (LONE_DOUT) {
-        ring_wait_empty(&s->dout_ring, dout_position(at));
+        pipeline_wait_empty(&s->dout_pipeline, dout_position(at));
         full = expect_tile<QUERY_TILE, DIM_V>(&s->trim, dout_buffer(s, 0), source.rows,
-                                              &s->dout_ring.full[0]);
+                                              &s->dout_pipeline.full[0]);
     }
-    load_tile<QUERY_TILE, DIM_V>(dout_buffer(s, at.slot), &a->dout, source.at, full, EVICT_NORMAL);
+    load_tile<QUERY_TILE, DIM_V>(dout_buffer(s, at.stage), &a->dout, source.at, full, EVICT_NORMAL);
     return step->next;
 }
 
@@ -173,26 +173,26 @@ template <BWD_TEMPLATE> DEVICE_FN void prefetch_keys(const attn_bwd_args *a, con
 /* No addition starts before the keys have come. The adders never hear of a tile without steps. */
 template <BWD_TEMPLATE>
 DEVICE_FN void wait_for_zeros(const attn_bwd_args *a, const bwd_work *work) {
-    const dq_upkeep *u = &a->upkeep;
+    const dq_warp_args *w = &a->dq_warp;
     const int head = head_of(a, work);
-    if (head * u->head_tiles >= u->first_zeroed) semaphore_wait(&u->zeroed[head], u->head_tiles);
+    if (head * w->head_tiles >= w->first_zeroed) semaphore_wait(&w->zeroed[head], w->head_tiles);
     if (DQ_ROUNDS(DIM) == 1 && work->steps <= 0)
-        for (int i = 0; i < REPORTS_PER_KEY_TILE<DIM, KIND>; i++) semaphore_post(&u->summed[head]);
+        for (int i = 0; i < REPORTS_PER_KEY_TILE<DIM, KIND>; i++) semaphore_post(&w->summed[head]);
 }
 
 template <BWD_TEMPLATE> DEVICE_FN void announce_no_keys(BWD_SHARED *s) {
-    for (int i = 0; i < BWD_SHARED::BLOCKS; i++) mbarrier_arrive(&s->key_ring.full[0]);
+    for (int i = 0; i < BWD_SHARED::BLOCKS; i++) mbarrier_arrive(&s->key_pipeline.full[0]);
 }
 
-/* The columns of the twin's K that this block's half of dQ needs. */
+/* The columns of the peer's K that this block's half of dQ needs. */
 template <BWD_TEMPLATE>
-DEVICE_FN void load_twin_k(const attn_bwd_args *a, BWD_SHARED *s, const bwd_work *work) {
+DEVICE_FN void load_peer_k(const attn_bwd_args *a, BWD_SHARED *s, const bwd_work *work) {
     constexpr int ROWS = BWD_KEY_TILE(DIM);
     const tile_source source =
         source_of(work->keys, a->batch.keys.rows, work->key ^ ROWS, work->kv_head, work->batch);
-    mbarrier *full =
-        expect_tile<ROWS, DIM / 2>(&s->trim, twin_k_buffer(s), source.rows, &s->key_ring.full[0]);
-    load_tile<ROWS, DIM / 2>(twin_k_buffer(s), &a->k, source.at, full, EVICT_FIRST,
+    mbarrier *full = expect_tile<ROWS, DIM / 2>(&s->trim, peer_k_buffer(s), source.rows,
+                                                &s->key_pipeline.full[0]);
+    load_tile<ROWS, DIM / 2>(peer_k_buffer(s), &a->k, source.at, full, EVICT_FIRST,
                              own_rank() * DIM / 2);
 }
 
@@ -202,46 +202,46 @@ DEVICE_FN void produce_keys(const attn_bwd_args *a, BWD_SHARED *s, unsigned numb
     const bwd_work *work = &s->work[number % 4];
     constexpr bool FP8 = BWD_SHARED::FP8_PRODUCTS;
     if (work->steps > 0) prefetch_keys<DIM, KIND>(a, work);
-    if (has_steward(a, s)) wait_for_zeros<DIM, KIND>(a, work);
-    ring_wait_empty(&s->key_ring, {0, number % 2});
+    if (has_dq_warp(a, s)) wait_for_zeros<DIM, KIND>(a, work);
+    pipeline_wait_empty(&s->key_pipeline, {0, number % 2});
     if (work->steps <= 0) return announce_no_keys(s);
     const tile_source source = key_source(a, work);
     mbarrier *full = expect_tile<KEY_TILE, DIM + (FP8 ? 0 : DIM_V)>(
-        &s->trim, s->k_and_v, source.rows, &s->key_ring.full[0],
+        &s->trim, s->k_and_v, source.rows, &s->key_pipeline.full[0],
         FP8 ? 2 * KEY_TILE * DIM + sizeof(fp8_scales) : 0);
     load_tile<KEY_TILE, DIM>(s->k_and_v, &a->k, source.at, full, EVICT_FIRST);
     if constexpr (FP8)
         load_fp8_keys(a, s, work, full);
     else
         load_tile<KEY_TILE, DIM_V>(v_buffer(s), &a->v, source.at, full, EVICT_FIRST);
-    if constexpr (KIND == KIND_TWINS) load_twin_k(a, s, work);
+    if constexpr (KIND == KIND_CLUSTER) load_peer_k(a, s, work);
 }
 
-DEVICE_FN int take_unit_with_twin(const tile_schedule *schedule, unit_mailbox *box) {
-    const ring_position at = {0, box->lap};
-    box->lap ^= 1;
+DEVICE_FN int take_unit_for_cluster(const tile_schedule *schedule, unit_mailbox *box) {
+    const pipeline_state at = {0, box->phase};
+    box->phase ^= 1;
     if (own_rank() == 0) {
         const int unit = atomicAdd(schedule->units_taken, 1);
-        ring_wait_empty(&box->sent, at);
+        pipeline_wait_empty(&box->sent, at);
         box->unit[0] = unit;
         fence_proxy_async();
         tma_copy_cluster(peer_rank(), box->unit, box->unit, sizeof box->unit, &box->sent.full[0]);
         return unit;
     }
     mbarrier_arrive_expect_tx(&box->sent.full[0], sizeof box->unit);
-    ring_wait_full(&box->sent, at);
+    pipeline_wait_full(&box->sent, at);
     const int unit = box->unit[0];
     if (unit < schedule->units) mbarrier_arrive_cluster(peer_rank(), &box->sent.empty[0]);
     return unit;
 }
 
 template <BWD_TEMPLATE> DEVICE_FN void produce(const attn_bwd_args *a, BWD_SHARED *s) {
-    ring_position query_at = {};
+    pipeline_state query_at = {};
     s->tile_number = 0;
     schedule_begin(&s->cursor);
     const auto take = [s](const tile_schedule *schedule, int last_unit) {
-        return KIND == KIND_TWINS ? take_unit_with_twin(schedule, &s->mailbox)
-                                  : take_unit(schedule, last_unit);
+        return KIND == KIND_CLUSTER ? take_unit_for_cluster(schedule, &s->mailbox)
+                                    : take_unit(schedule, last_unit);
     };
     while (schedule_advance<BWD_SHARED::ALL_KEYS, true, KIND == KIND_GENERAL>(
         &a->schedule, &a->batch, &s->cursor, take)) {
@@ -257,7 +257,7 @@ template <BWD_TEMPLATE> DEVICE_FN void produce(const attn_bwd_args *a, BWD_SHARE
             do {
                 if (steps > 0) {
                     place = produce_queries(a, s, query_at, work, place, steps - 1);
-                    query_at = ring_next(&s->query_ring, query_at);
+                    query_at = pipeline_next(&s->query_pipeline, query_at);
                 }
                 /* The first queries can load while the consumers still use the old keys. */
                 if (steps == work->steps) produce_keys(a, s, s->tile_number);
@@ -265,10 +265,10 @@ template <BWD_TEMPLATE> DEVICE_FN void produce(const attn_bwd_args *a, BWD_SHARE
         }
     }
     s->work[s->tile_number % 4].steps = -1;
-    s->steward.is_ending = true;
-    ring_wait_empty(&s->key_ring, {0, s->tile_number % 2});
-    for (int adder = 0; adder < 2; adder++, query_at = ring_next(&s->query_ring, query_at))
-        s->dq_targets[query_at.lap][query_at.slot].tile = -1;
+    s->dq_warp.is_ending = true;
+    pipeline_wait_empty(&s->key_pipeline, {0, s->tile_number % 2});
+    for (int adder = 0; adder < 2; adder++, query_at = pipeline_next(&s->query_pipeline, query_at))
+        s->dq_targets[query_at.phase][query_at.stage].tile = -1;
     announce_no_keys(s);
     if (is_ragged(&a->batch)) dismiss_trimmer(&s->trim);
 }

@@ -1,9 +1,8 @@
 /* The backward's shared memory: what its warps hand to each other. */
 #pragma once
 
+#include "gpu/attention/sm90/loads.cuh"
 #include "gpu/attention/sm90/schedule.cuh"
-#include "gpu/attention/sm90/trim.cuh"
-#include "gpu/sm90/semaphore.cuh"
 
 enum { CONSUMER_WARPS = 8 };
 
@@ -28,7 +27,7 @@ typedef struct {
 
 /* dq's scratch tile among those of all heads, and how many key tiles add to it before this one. */
 typedef struct {
-    int tile, turn;
+    int tile, earlier;
 } dq_target;
 
 /* Published with Q. */
@@ -47,31 +46,34 @@ typedef struct {
     int tile_step; /* 1 or -1 */
 } bwd_route;
 
-/* The first of two twins takes their units, and sends each to the second. */
+/* The first block of a cluster takes its units, and sends each to its peer. */
 typedef struct {
     alignas(16) int unit[4]; /* the least that can be copied */
-    ring<1> sent;
-    uint32_t lap;
+    pipeline<1> sent;
+    uint32_t phase;
 } unit_mailbox;
 
-/* The steward has no registers for its next tiles either. */
+/* The dQ warp has no registers for its next tiles either. */
 typedef struct {
     volatile int to_zero, to_round;
     volatile int is_ending; /* the producer has found no more work */
-} steward_state;
+} dq_warp_state;
 
 template <int DIM, variant_kind KIND> struct bwd_shared {
     static constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM),
                          DIM_V = VALUE_DIM(DIM), STAGES = DIM == 128 && KIND == KIND_PLAIN ? 3 : 2;
     static constexpr bool FP8_PRODUCTS = KIND == KIND_FP8 && DIM == FP8_BWD_DIM;
-    static constexpr bool IN_TURNS = KIND != KIND_GENERAL && DIM <= 128 && !FP8_PRODUCTS;
-    /* Twins each hold KEY_TILE of a tile's keys, and half of the columns of the other's K. */
-    static constexpr int BLOCKS = KIND == KIND_TWINS ? 2 : 1, ALL_KEYS = BLOCKS * KEY_TILE;
-    static constexpr int TWIN_K_BYTES = KIND == KIND_TWINS ? KEY_TILE * DIM : 0;
-    static constexpr bool TAKES_TURNS = IN_TURNS || DIM == 192;
-    static constexpr int WARPS_PER_ADDER = IN_TURNS ? CONSUMER_WARPS / 2 : CONSUMER_WARPS;
-    static constexpr int PRODUCER_REGISTERS = FP8_PRODUCTS || KIND == KIND_TWINS ? 40 : 24;
-    /* dO follows Q in each stage, unless there is room for only one. That has a ring of its own. */
+    /* Whether the consumers may work as in pingpong.cuh, and below, also as in wide_pingpong.cuh.
+     */
+    static constexpr bool FULL_PINGPONG = KIND != KIND_GENERAL && DIM <= 128 && !FP8_PRODUCTS;
+    /* In a cluster a block holds KEY_TILE of a tile's keys, and half the columns of its peer's K.
+     */
+    static constexpr int BLOCKS = KIND == KIND_CLUSTER ? 2 : 1, ALL_KEYS = BLOCKS * KEY_TILE;
+    static constexpr int PEER_K_BYTES = KIND == KIND_CLUSTER ? KEY_TILE * DIM : 0;
+    static constexpr bool PINGPONG = FULL_PINGPONG || DIM == 192;
+    static constexpr int WARPS_PER_ADDER = FULL_PINGPONG ? CONSUMER_WARPS / 2 : CONSUMER_WARPS;
+    static constexpr int PRODUCER_REGISTERS = FP8_PRODUCTS || KIND == KIND_CLUSTER ? 40 : 24;
+    /* dO follows Q in each stage, unless there is room for only one. That has its own pipeline. */
     static constexpr bool LONE_DOUT = DIM == 256;
     static constexpr int Q_BYTES = QUERY_TILE * DIM * 2, DOUT_BYTES = QUERY_TILE * DIM_V * 2;
     /* For FP8 products, Q and dO follow once more in FP8, and V's room holds K and V in FP8. */
@@ -79,13 +81,13 @@ template <int DIM, variant_kind KIND> struct bwd_shared {
     static constexpr int STAGE_BYTES = Q_BYTES + (LONE_DOUT ? 0 : DOUT_BYTES) + 2 * FP8_Q_BYTES;
     static constexpr int BIAS_BYTES = KIND == KIND_GENERAL ? FRAGMENT_ROWS * QUERY_TILE * 2 : 0;
 
-    alignas(1024) uint8_t k_and_v[KEY_TILE * (DIM + DIM_V) * 2 + TWIN_K_BYTES];
+    alignas(1024) uint8_t k_and_v[KEY_TILE * (DIM + DIM_V) * 2 + PEER_K_BYTES];
     uint8_t queries[STAGES * STAGE_BYTES + (LONE_DOUT ? DOUT_BYTES : 0)];
     /* dS^T. A buffer is free again two steps later: by then the other consumer has published the
      * step between, which it did after finishing its dQ from this buffer. */
     uint8_t ds[2][ALL_KEYS * QUERY_TILE * 2];
-    /* For dQ; before that for a cap's derivatives, and at a tile's end for dK and dV. Twins
-     * have it for P and dV. */
+    /* For dQ; before that for a cap's derivatives, and at a tile's end for dK and dV. A cluster
+     * has it for P and dV. */
     float staging[CONSUMER_WARPS / BLOCKS][FRAGMENT_FLOATS];
     uint8_t bias[CONSUMER_WARPS * BIAS_BYTES + 16];
     float stats[STAGES][2 * QUERY_TILE];
@@ -93,18 +95,18 @@ template <int DIM, variant_kind KIND> struct bwd_shared {
     bwd_step step[STAGES];
     /* By number: one is written while the last is in use and the one before writes dK and dV. */
     bwd_work work[4];
-    ring<1> key_ring, dout_ring;
-    ring<STAGES> query_ring;
-    ring<2> ds_ring;                 /* only twins release its buffers */
-    ring<2> dq_ring;                 /* from the consumers to the adders; see bwd_dq.cuh */
-    dq_target dq_targets[2][STAGES]; /* by the query ring's lap too, since the adders lag */
+    pipeline<1> key_pipeline, dout_pipeline;
+    pipeline<STAGES> query_pipeline;
+    pipeline<2> ds_pipeline;         /* only a cluster releases its buffers */
+    pipeline<2> dq_pipeline;         /* from the consumers to the adders; see dq.cuh */
+    dq_target dq_targets[2][STAGES]; /* by the queries' phase too, since the adders lag */
     int summed_heads[2][STAGES]; /* likewise: the head to report on after that step, or negative */
     trimmer trim;
     schedule_cursor cursor;
     bwd_route route;
     unsigned tile_number; /* of the producer's key tile */
-    steward_state steward;
-    ring<1> weights_ring; /* twins release P's buffer by it */
+    dq_warp_state dq_warp;
+    pipeline<1> weights_pipeline; /* a cluster releases P's buffer by it */
     unit_mailbox mailbox;
 };
 
@@ -116,8 +118,8 @@ template <BWD_TEMPLATE> DEVICE_FN uint8_t *v_buffer(BWD_SHARED *s) {
     return s->k_and_v + BWD_KEY_TILE(DIM) * DIM * 2;
 }
 
-template <BWD_TEMPLATE> DEVICE_FN uint8_t *twin_k_buffer(BWD_SHARED *s) {
-    return s->k_and_v + sizeof s->k_and_v - BWD_SHARED::TWIN_K_BYTES;
+template <BWD_TEMPLATE> DEVICE_FN uint8_t *peer_k_buffer(BWD_SHARED *s) {
+    return s->k_and_v + sizeof s->k_and_v - BWD_SHARED::PEER_K_BYTES;
 }
 
 template <BWD_TEMPLATE> DEVICE_FN uint8_t *q_buffer(BWD_SHARED *s, int stage) {
@@ -135,7 +137,7 @@ template <BWD_TEMPLATE> DEVICE_FN uint8_t *fp8_buffer(BWD_SHARED *s, int operand
     return q_buffer(s, stage + 1) - (operand == OPERAND_Q ? 2 : 1) * BWD_SHARED::FP8_Q_BYTES;
 }
 
-/* A lone dO's ring goes round once for each of Q's two stages. */
-DEVICE_FN ring_position dout_position(ring_position query_at) {
-    return {0, (uint32_t)query_at.slot};
+/* A lone dO's pipeline has one phase for each of Q's two stages. */
+DEVICE_FN pipeline_state dout_position(pipeline_state query_at) {
+    return {0, (uint32_t)query_at.stage};
 }

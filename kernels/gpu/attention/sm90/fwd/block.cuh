@@ -1,13 +1,13 @@
 /* Attention forward on sm_90.
  *
- * A persistent block has a producer thread (fwd_producer.cuh) and CONSUMERS warpgroups that own 64
- * queries each. A consumer's step is
+ * A persistent, warp-specialised block has a producer thread (producer.cuh) and CONSUMERS
+ * warpgroups that own 64 queries each. A consumer's step is
  *
  *     start S = Q K(j)^T;  start O += P V(j-1);  softmax of S;  P = S
  *
  * and steps run on across query tiles: the first S of a tile starts together with the last P V of
- * the tile before. Consumers take turns (turns.cuh), so that one's softmax runs beside another's
- * products. */
+ * the tile before. Consumers ping-pong (sm90/pingpong.cuh), so that one's softmax runs beside
+ * another's products. */
 #pragma once
 
 #include "producer.cuh"
@@ -35,38 +35,38 @@ DEVICE_FN void consume(const attn_fwd_args *a, FWD_SHARED *s, int warp) {
     c.warpgroup = warp / 4;
     c.warp_row = warp * FRAGMENT_ROWS;
     if (!take_work(a, s, &c)) return;
-    if (c.warpgroup == CONSUMERS - 1) end_turn(turn_of<CONSUMERS>(CONSUMERS - 1));
+    if (c.warpgroup == CONSUMERS - 1) pingpong_pass(pingpong_of<CONSUMERS>(CONSUMERS - 1));
 
     step<T, NO_PRODUCT>(a, s, &c);
-    ring_position tile;
+    pipeline_state tile;
     for (;;) {
         take_later_steps<T>(a, s, &c);
         tile = c.q_at;
-        c.q_at = ring_next(&s->q_ring, tile);
+        c.q_at = pipeline_next(&s->q_pipeline, tile);
         if (!take_work(a, s, &c)) break;
         step<T, EARLIER_TILE>(a, s, &c, tile);
     }
     /* One more turn, so that every arrival at a barrier meets its wait. */
     const int warpgroup = uniform((int)threadIdx.x / WARPGROUP - 1);
-    begin_turn(turn_of<CONSUMERS>(warpgroup));
+    pingpong_wait(pingpong_of<CONSUMERS>(warpgroup));
     start_output<T>(s, &c);
-    if (warpgroup < CONSUMERS - 1) end_turn(turn_of<CONSUMERS>(warpgroup));
+    if (warpgroup < CONSUMERS - 1) pingpong_pass(pingpong_of<CONSUMERS>(warpgroup));
     await_output(s, &c);
     end_tile<T>(a, s, &c, tile, c.softmax);
 }
 
 template <tfan_dtype T, FWD_TEMPLATE> DEVICE_FN void run_block(const attn_fwd_args *a) {
     auto *s = (FWD_SHARED *)block_shared_memory();
-    static_assert(sizeof *s <= 227 * 1024, "the tiles exceed shared memory");
+    static_assert(sizeof *s <= SM90_SHARED_BYTES, "the tiles exceed shared memory");
     if (threadIdx.x == 0) {
         if (KIND != KIND_FP8) {
             prefetch_tensor_map(&a->q);
             prefetch_tensor_map(&a->k);
             prefetch_tensor_map(&a->v);
         }
-        ring_init(&s->q_ring, FWD_SHARED::WARPS * WARP_ARRIVALS);
-        ring_init(&s->k_ring, FWD_SHARED::WARPS * WARP_ARRIVALS);
-        ring_init(&s->v_ring, FWD_SHARED::WARPS * WARP_ARRIVALS);
+        pipeline_init(&s->q_pipeline, FWD_SHARED::WARPS * WARP_ARRIVALS);
+        pipeline_init(&s->k_pipeline, FWD_SHARED::WARPS * WARP_ARRIVALS);
+        pipeline_init(&s->v_pipeline, FWD_SHARED::WARPS * WARP_ARRIVALS);
         trimmer_init(&s->trim);
         mbarrier_init_fence();
     }

@@ -1,9 +1,9 @@
-/* The parts of a consumer's step that all kinds of the forward share. See fwd_block.cuh. */
+/* The parts of a consumer's step that all kinds of the forward share. See block.cuh. */
 #pragma once
 
 #include "fp8_promotion.cuh"
 #include "gpu/attention/sm90/bias.cuh"
-#include "gpu/attention/sm90/wgmma.cuh"
+#include "gpu/attention/sm90/fp8_products.cuh"
 #include "gpu/sm90/pingpong.cuh"
 #include "output.cuh"
 
@@ -15,9 +15,9 @@ template <FWD_TEMPLATE> struct fwd_consumer {
     /* P of the latest step, whose product with V is yet to start. */
     uint32_t weights[FWD_SHARED::KEY_TILE * FWD_SHARED::BYTES / 8];
     running_softmax softmax;
-    output_bank<DIM> bank; /* FP8 only */
-    unsigned query_block;  /* FP8 only: the warpgroup's 64 queries, among those in the Q buffer */
-    ring_position q_at, k_at, v_at;
+    promoted_accumulator<DIM> promoted; /* FP8 only */
+    unsigned query_block; /* FP8 only: the warpgroup's 64 queries, among those in the Q buffer */
+    pipeline_state q_at, k_at, v_at;
     int warpgroup;
     int warp_row; /* of the warp's first query within the query tile */
     int key_tile; /* of the next step */
@@ -42,8 +42,8 @@ DEVICE_FN score_block block_of(const fwd_work *work, const FWD_CONSUMER *c, int 
 template <FWD_TEMPLATE>
 DEVICE_FN bool take_work(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *c) {
     constexpr int KEY_TILE = FWD_SHARED::KEY_TILE;
-    ring_wait_full(&s->q_ring, c->q_at);
-    const fwd_work *work = &s->work[c->q_at.slot];
+    pipeline_wait_full(&s->q_pipeline, c->q_at);
+    const fwd_work *work = &s->work[c->q_at.stage];
     c->key_tile = uniform(work->last_key_tile);
     if (c->key_tile < 0) return false;
     const attn_band band = work->band;
@@ -64,15 +64,15 @@ DEVICE_FN bool take_work(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *c)
 }
 
 template <tfan_dtype T, FWD_TEMPLATE> DEVICE_FN void start_output(FWD_SHARED *s, FWD_CONSUMER *c) {
-    ring_wait_full(&s->v_ring, c->v_at);
+    pipeline_wait_full(&s->v_pipeline, c->v_at);
     fence_registers(c->out);
     fence_registers(c->weights);
     wgmma_fence();
     if constexpr (KIND == KIND_FP8)
-        start_fp8_weighted_sum<DIM>(c->out, c->weights, s->v[c->v_at.slot], !c->bank.has_all);
+        wgmma_fp8_tiles_rs<DIM>(c->out, c->weights, s->v[c->v_at.stage], !c->promoted.has_all);
     else
-        start_weighted_sum<T, FWD_SHARED::KEY_TILE, VALUE_DIM(DIM)>(c->out, c->weights,
-                                                                    s->v[c->v_at.slot]);
+        wgmma_tiles_rs<T, FWD_SHARED::KEY_TILE, VALUE_DIM(DIM)>(c->out, c->weights,
+                                                                s->v[c->v_at.stage]);
     wgmma_commit();
 }
 
@@ -80,8 +80,8 @@ template <FWD_TEMPLATE> DEVICE_FN void await_output(FWD_SHARED *s, FWD_CONSUMER 
     wgmma_wait<0>();
     fence_registers(c->out);
     fence_registers(c->weights);
-    ring_release(&s->v_ring, c->v_at);
-    c->v_at = ring_next(&s->v_ring, c->v_at);
+    pipeline_release(&s->v_pipeline, c->v_at);
+    c->v_at = pipeline_next(&s->v_pipeline, c->v_at);
 }
 
 template <FWD_TEMPLATE> DEVICE_FN bool is_at_edge(const FWD_CONSUMER *c) {
@@ -118,36 +118,36 @@ enum { NO_PRODUCT, SAME_TILE, EARLIER_TILE };
 
 template <tfan_dtype T, int PRODUCT, FWD_TEMPLATE>
 DEVICE_FN void start_products(FWD_SHARED *s, FWD_CONSUMER *c, float *scores) {
-    const uint8_t *q = q_buffer(s, c->q_at), *k = s->k[c->k_at.slot];
-    ring_wait_full(&s->k_ring, c->k_at);
-    if (!FWD_SHARED::TURNS_AT_EXP) begin_turn(turn_of<CONSUMERS>(c->warpgroup));
+    const uint8_t *q = q_buffer(s, c->q_at), *k = s->k[c->k_at.stage];
+    pipeline_wait_full(&s->k_pipeline, c->k_at);
+    if (!FWD_SHARED::PINGPONG_AT_EXP) pingpong_wait(pingpong_of<CONSUMERS>(c->warpgroup));
     wgmma_fence();
     if constexpr (KIND == KIND_FP8)
-        start_fp8_row_products<FP8_TILE_ROWS, DIM>(
-            scores, q + c->query_block / 2 * FP8_TILE_ROWS * DIM, c->query_block % 2, k);
+        wgmma_fp8_tiles_nt<FP8_TILE_ROWS, DIM>(scores, q + c->query_block / 2 * FP8_TILE_ROWS * DIM,
+                                               c->query_block % 2, k);
     else
-        start_row_products<T, FWD_SHARED::KEY_TILE, DIM, 64 * CONSUMERS>(
+        wgmma_tiles_nt<T, FWD_SHARED::KEY_TILE, DIM, 64 * CONSUMERS>(
             scores, q + c->warpgroup * 64 * PANEL_ROW_BYTES, k);
     wgmma_commit();
     if (PRODUCT != NO_PRODUCT) start_output<T>(s, c);
-    if (!FWD_SHARED::TURNS_AT_EXP) end_turn(turn_of<CONSUMERS>(c->warpgroup));
+    if (!FWD_SHARED::PINGPONG_AT_EXP) pingpong_pass(pingpong_of<CONSUMERS>(c->warpgroup));
 }
 
 template <int PRODUCT, FWD_TEMPLATE, int COUNT>
 DEVICE_FN void await_scores(FWD_SHARED *s, FWD_CONSUMER *c, float (&scores)[COUNT], int next_tile) {
     wgmma_wait<PRODUCT != NO_PRODUCT>();
     fence_registers(scores);
-    ring_release(&s->k_ring, c->k_at);
-    c->k_at = ring_next(&s->k_ring, c->k_at);
+    pipeline_release(&s->k_pipeline, c->k_at);
+    c->k_at = pipeline_next(&s->k_pipeline, c->k_at);
     if (FWD_SHARED::Q_BUFFERS == 1 && next_tile < c->first_key_tile)
-        ring_release(&s->q_ring, c->q_at);
+        pipeline_release(&s->q_pipeline, c->q_at);
 }
 
 /* Writes the results of the query tile at `at`, once its last product has ended. */
 template <tfan_dtype T, FWD_TEMPLATE>
-DEVICE_FN void end_tile(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *c, ring_position at,
+DEVICE_FN void end_tile(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *c, pipeline_state at,
                         running_softmax softmax) {
     if constexpr (KIND == KIND_FP8)
-        close_bank(&c->bank, out_staging(s, c->warp_row / FRAGMENT_ROWS), c->out);
+        end_promotion(&c->promoted, out_staging(s, c->warp_row / FRAGMENT_ROWS), c->out);
     finish_tile<T>(a, s, at, c->warp_row, c->out, softmax);
 }

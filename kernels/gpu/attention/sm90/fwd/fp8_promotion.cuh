@@ -1,40 +1,42 @@
-/* Keeps the FP8 forward's output accumulator small.
+/* Promotion to fp32, which keeps the FP8 forward's wgmma accumulator small.
  *
  * An FP8 product adds with 13 bits after the accumulator's leading one, and truncates. Terms of one
  * sign thus lose a share that grows with their number: 1% at 512, and all from about 16000 on. So
- * every few key tiles, the accumulator's contents move to a bank that fp32 instructions add to.
+ * every few key tiles, the accumulator's contents move to a promoted one, which fp32 instructions
+ * add to.
  *
- * At head dim 128 the bank is in registers. Otherwise it is in shared memory, which at 256 has room
+ * At head dim 128 that is in registers. Otherwise it is in shared memory, which at 256 has room
  * only for bf16, and what that rounds off stays in the accumulator. */
 #pragma once
 
 #include "gpu/attention/sm90/fragment.cuh"
 
-enum { KEY_TILES_PER_DEPOSIT = 4 };
+enum { KEY_TILES_PER_PROMOTION = 4 };
 
-template <int DIM> struct output_bank {
+template <int DIM> struct promoted_accumulator {
     float sums[DIM == 128 ? DIM / 2 : 1];
-    float decay[2]; /* of each row, since the last deposit */
+    float decay[2]; /* of each row, since the last promotion */
     bool has_all;   /* the next product overwrites the accumulator, which spares clearing it */
 };
 
 /* `memory` is the warp's own. */
-DEVICE_FN uint4 *banked_chunk(uint8_t *memory, int first_register) {
+DEVICE_FN uint4 *promoted_chunk(uint8_t *memory, int first_register) {
     return (uint4 *)memory + first_register / 8 * LANES + lane_index();
 }
 
-template <int DIM> DEVICE_FN void open_bank(output_bank<DIM> *bank, uint8_t *memory) {
-    bank->decay[0] = bank->decay[1] = 1;
-    bank->has_all = true;
-    clear(bank->sums);
+template <int DIM>
+DEVICE_FN void begin_promotion(promoted_accumulator<DIM> *promoted, uint8_t *memory) {
+    promoted->decay[0] = promoted->decay[1] = 1;
+    promoted->has_all = true;
+    clear(promoted->sums);
     if constexpr (DIM != 128) {
 #pragma unroll
         for (int first = 0; first < DIM / 2; first += 8)
-            *banked_chunk(memory, first) = make_uint4(0, 0, 0, 0);
+            *promoted_chunk(memory, first) = make_uint4(0, 0, 0, 0);
     }
 }
 
-DEVICE_FN void add_banked_chunk(float *out, uint4 chunk, const float (&decay)[2]) {
+DEVICE_FN void add_promoted_chunk(float *out, uint4 chunk, const float (&decay)[2]) {
     const uint32_t pairs[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
     for (int pair = 0; pair < 4; pair++, out += 2) {
@@ -45,31 +47,33 @@ DEVICE_FN void add_banked_chunk(float *out, uint4 chunk, const float (&decay)[2]
 
 /* Leaves the whole sum in `out`. */
 template <int DIM>
-DEVICE_FN void close_bank(const output_bank<DIM> *bank, uint8_t *memory, float (&out)[DIM / 2]) {
+DEVICE_FN void end_promotion(const promoted_accumulator<DIM> *promoted, uint8_t *memory,
+                             float (&out)[DIM / 2]) {
     if constexpr (DIM == 128) {
 #pragma unroll
         for (int i = 0; i < DIM / 2; i++)
-            out[i] = fmaf(bank->sums[i], bank->decay[register_half(i)], out[i]);
+            out[i] = fmaf(promoted->sums[i], promoted->decay[register_half(i)], out[i]);
     } else {
 #pragma unroll
         for (int first = 0; first < DIM / 2; first += 8)
-            add_banked_chunk(out + first, *banked_chunk(memory, first), bank->decay);
+            add_promoted_chunk(out + first, *promoted_chunk(memory, first), promoted->decay);
         __syncwarp();
     }
 }
 
 template <int DIM>
-DEVICE_FN void deposit(output_bank<DIM> *bank, uint8_t *memory, float (&out)[DIM / 2]) {
+DEVICE_FN void promote(promoted_accumulator<DIM> *promoted, uint8_t *memory,
+                       float (&out)[DIM / 2]) {
     if constexpr (DIM == 128) {
 #pragma unroll
         for (int i = 0; i < DIM / 2; i++)
-            bank->sums[i] = fmaf(bank->sums[i], bank->decay[register_half(i)], out[i]);
-        bank->has_all = true;
+            promoted->sums[i] = fmaf(promoted->sums[i], promoted->decay[register_half(i)], out[i]);
+        promoted->has_all = true;
     } else {
 #pragma unroll
         for (int first = 0; first < DIM / 2; first += 8) {
             uint32_t pairs[4];
-            add_banked_chunk(out + first, *banked_chunk(memory, first), bank->decay);
+            add_promoted_chunk(out + first, *promoted_chunk(memory, first), promoted->decay);
 #pragma unroll
             for (int pair = 0; pair < 4; pair++) {
                 float *two = out + first + 2 * pair;
@@ -77,8 +81,8 @@ DEVICE_FN void deposit(output_bank<DIM> *bank, uint8_t *memory, float (&out)[DIM
                 two[0] -= low_of_pair<TFAN_BF16>(pairs[pair]);
                 two[1] -= high_of_pair<TFAN_BF16>(pairs[pair]);
             }
-            *banked_chunk(memory, first) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+            *promoted_chunk(memory, first) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
         }
     }
-    bank->decay[0] = bank->decay[1] = 1;
+    promoted->decay[0] = promoted->decay[1] = 1;
 }

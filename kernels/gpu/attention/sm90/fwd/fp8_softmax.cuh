@@ -26,9 +26,9 @@ DEVICE_FN bool has_coarse_shift(const running_softmax *state) {
 
 /* Replaces scores by weights. `keys` has the factors as its scales. Returns whether the warp's
  * earlier output must be multiplied by `decay`, which is set only then. */
-template <bool IS_FIRST, bool TAKES_TURN>
+template <bool IS_FIRST, bool PINGPONG>
 DEVICE_FN bool fp8_softmax_step(running_softmax *state, float (&scores)[FP8_SCORES],
-                                fp8_scales keys, float (&decay)[2], turn t) {
+                                fp8_scales keys, float (&decay)[2], pingpong turns) {
     float *factor = keys.scale, *exponent = keys.value_exponent;
     float top[2][2], peak[2];
 #pragma unroll
@@ -67,9 +67,9 @@ DEVICE_FN bool fp8_softmax_step(running_softmax *state, float (&scores)[FP8_SCOR
     for (int i = 0; i < FP8_SCORES; i++)
         scores[i] = fmaf(scores[i], factor[register_block(i)],
                          exponent[register_block(i)] - state->shift[register_half(i)]);
-    if (TAKES_TURN) {
+    if (PINGPONG) {
         fence_registers(scores);
-        begin_turn(t);
+        pingpong_wait(turns);
         fence_registers(scores);
     }
     float added[2];
@@ -80,8 +80,8 @@ DEVICE_FN bool fp8_softmax_step(running_softmax *state, float (&scores)[FP8_SCOR
         added[half] = place == 2 * half ? scores[i] : added[half] + scores[i];
         if (place == FP8_SCORES / 2 - 3 + 2 * half)
             state->sum[half] = fmaf(added[half], keys.value_inverse[block], state->sum[half]);
-        if (TAKES_TURN && i == TURN_ENDS_AFTER)
-            end_turn(t, (state->sum[0] + state->sum[1]) + (added[0] + added[1]));
+        if (PINGPONG && i == TURN_ENDS_AFTER)
+            pingpong_pass(turns, (state->sum[0] + state->sum[1]) + (added[0] + added[1]));
     }
     return some_row_moves;
 }

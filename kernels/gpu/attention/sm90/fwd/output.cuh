@@ -29,9 +29,9 @@ DEVICE_FN void store_partials(const attn_fwd_args *a, const fwd_work *work, int 
 
 /* Writes out and lse for the query tile at `at`. */
 template <tfan_dtype T, FWD_TEMPLATE>
-DEVICE_FN void finish_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position at, int warp_row,
+DEVICE_FN void finish_tile(const attn_fwd_args *a, FWD_SHARED *s, pipeline_state at, int warp_row,
                            float (&out)[VALUE_DIM(DIM) / 2], running_softmax softmax) {
-    const fwd_work *work = &s->work[at.slot];
+    const fwd_work *work = &s->work[at.stage];
     const int lane = opaque_lane_index();
     float factor[2], lse[2];
 #pragma unroll
@@ -61,5 +61,5 @@ DEVICE_FN void finish_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position 
                                                   q_buffer(s, at) + warp_row * PANEL_ROW_BYTES);
     }
     __syncwarp();
-    if (FWD_SHARED::Q_BUFFERS > 1) ring_release(&s->q_ring, at);
+    if (FWD_SHARED::Q_BUFFERS > 1) pipeline_release(&s->q_pipeline, at);
 }

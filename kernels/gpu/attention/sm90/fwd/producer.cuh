@@ -1,4 +1,5 @@
-/* The forward's producer thread: it picks query tiles, and streams Q, K and V into the rings. */
+/* The forward's producer thread: it picks query tiles, and streams Q, K and V into their pipelines
+ * by TMA. */
 #pragma once
 
 #include "gpu/attention/marks.cuh"
@@ -47,7 +48,7 @@ DEVICE_FN const mark_word *describe_work(const attn_fwd_args *a, const FWD_SHARE
 }
 
 template <int ROWS, int DIM>
-DEVICE_FN void produce_tile(trimmer *t, uint8_t *tile, const tile_map *map, tile_source source,
+DEVICE_FN void produce_tile(trimmer *t, uint8_t *tile, const tensor_map *map, tile_source source,
                             mbarrier *full, uint64_t policy) {
     load_tile<ROWS, DIM>(tile, map, source.at, expect_tile<ROWS, DIM>(t, tile, source.rows, full),
                          policy);
@@ -102,15 +103,15 @@ DEVICE_FN tile_source query_source(const attn_fwd_args *a, const fwd_work *work,
 }
 
 template <FWD_TEMPLATE>
-DEVICE_FN void produce_queries(const attn_fwd_args *a, FWD_SHARED *s, ring_position at) {
-    const fwd_work *work = &s->work[at.slot];
-    mbarrier *full = &s->q_ring.full[at.slot];
+DEVICE_FN void produce_queries(const attn_fwd_args *a, FWD_SHARED *s, pipeline_state at) {
+    const fwd_work *work = &s->work[at.stage];
+    mbarrier *full = &s->q_pipeline.full[at.stage];
     if constexpr (KIND == KIND_FP8) {
         mbarrier_arrive_expect_tx(full, sizeof s->q[0] + sizeof s->q_scales[0]);
 #pragma unroll
         for (int tile = 0; tile < FWD_SHARED::FP8_Q_TILES; tile++)
             load_fp8_tile<DIM>(
-                q_buffer(s, at) + tile * FP8_TILE_ROWS * DIM, &s->q_scales[at.slot][tile],
+                q_buffer(s, at) + tile * FP8_TILE_ROWS * DIM, &s->q_scales[at.stage][tile],
                 &a->fp8[OPERAND_Q],
                 query_source<KIND>(a, work, (work->query / FP8_TILE_ROWS + tile) * FP8_TILE_ROWS),
                 full);
@@ -122,42 +123,42 @@ DEVICE_FN void produce_queries(const attn_fwd_args *a, FWD_SHARED *s, ring_posit
 }
 
 template <FWD_TEMPLATE>
-DEVICE_FN void produce_keys(const attn_fwd_args *a, FWD_SHARED *s, ring_position at,
+DEVICE_FN void produce_keys(const attn_fwd_args *a, FWD_SHARED *s, pipeline_state at,
                             tile_source keys) {
-    mbarrier *full = &s->k_ring.full[at.slot];
+    mbarrier *full = &s->k_pipeline.full[at.stage];
     if constexpr (KIND == KIND_FP8) {
         mbarrier_arrive_expect_tx(full, sizeof s->k[0] + sizeof(fp8_scales));
-        load_fp8_tile<DIM>(s->k[at.slot], &s->k_scales[at.lap][at.slot], &a->fp8[OPERAND_K], keys,
-                           full);
+        load_fp8_tile<DIM>(s->k[at.stage], &s->k_scales[at.phase][at.stage], &a->fp8[OPERAND_K],
+                           keys, full);
     } else {
-        produce_tile<FWD_SHARED::KEY_TILE, DIM>(&s->trim, s->k[at.slot], &a->k, keys, full,
+        produce_tile<FWD_SHARED::KEY_TILE, DIM>(&s->trim, s->k[at.stage], &a->k, keys, full,
                                                 EVICT_NORMAL);
     }
 }
 
 template <FWD_TEMPLATE>
-DEVICE_FN void produce_values(const attn_fwd_args *a, FWD_SHARED *s, ring_position at,
+DEVICE_FN void produce_values(const attn_fwd_args *a, FWD_SHARED *s, pipeline_state at,
                               tile_source values) {
-    mbarrier *full = &s->v_ring.full[at.slot];
-    ring_wait_empty(&s->v_ring, at);
+    mbarrier *full = &s->v_pipeline.full[at.stage];
+    pipeline_wait_empty(&s->v_pipeline, at);
     if constexpr (KIND == KIND_FP8) {
         mbarrier_arrive_expect_tx(full, sizeof s->v[0]);
-        load_fp8_tile<DIM>(s->v[at.slot], NULL, &a->fp8[OPERAND_V], values, full);
+        load_fp8_tile<DIM>(s->v[at.stage], NULL, &a->fp8[OPERAND_V], values, full);
     } else {
-        produce_tile<FWD_SHARED::KEY_TILE, VALUE_DIM(DIM)>(&s->trim, s->v[at.slot], &a->v, values,
+        produce_tile<FWD_SHARED::KEY_TILE, VALUE_DIM(DIM)>(&s->trim, s->v[at.stage], &a->v, values,
                                                            full, EVICT_NORMAL);
     }
 }
 
 /* Describes the next tile at `at`, and starts on its queries. False when none is left. */
 template <FWD_TEMPLATE>
-DEVICE_FN bool take_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position at,
+DEVICE_FN bool take_tile(const attn_fwd_args *a, FWD_SHARED *s, pipeline_state at,
                          const mark_word **marks) {
     if (!schedule_advance<FWD_SHARED::QUERY_TILE, false, KIND == KIND_GENERAL>(
             &a->schedule, &a->batch, &s->cursor, take_unit))
         return false;
-    fwd_work *work = &s->work[at.slot];
-    if (FWD_SHARED::Q_BUFFERS > 1) ring_wait_empty(&s->q_ring, at);
+    fwd_work *work = &s->work[at.stage];
+    if (FWD_SHARED::Q_BUFFERS > 1) pipeline_wait_empty(&s->q_pipeline, at);
     *marks = describe_work(a, s, work);
     if (FWD_SHARED::Q_BUFFERS > 1)
         produce_queries(a, s, at);
@@ -167,12 +168,12 @@ DEVICE_FN bool take_tile(const attn_fwd_args *a, FWD_SHARED *s, ring_position at
 }
 
 template <FWD_TEMPLATE> DEVICE_FN void produce(const attn_fwd_args *a, FWD_SHARED *s) {
-    ring_position q_at = {}, k_at = {};
+    pipeline_state q_at = {}, k_at = {};
     tile_source values = {{-1, 0, 0}, 0}; /* V follows K by one step, as the consumers need it */
     const mark_word *marks = NULL;
     schedule_begin(&s->cursor);
     while (take_tile(a, s, q_at, &marks)) {
-        const fwd_work *work = &s->work[q_at.slot];
+        const fwd_work *work = &s->work[q_at.stage];
         const head_rows all_keys = rows_of_head<KIND>(a, OPERAND_K, work, s->cursor.sequence.keys,
                                                       (int)((unsigned)work->head / a->group));
         const int first = work->first_key_tile, last = work->last_key_tile;
@@ -182,23 +183,24 @@ template <FWD_TEMPLATE> DEVICE_FN void produce(const attn_fwd_args *a, FWD_SHARE
             const fwd_step step = {next, tile_is_holed(marks, tile)};
             const tile_source keys =
                 source_in<KIND>(a, OPERAND_K, all_keys, tile * FWD_SHARED::KEY_TILE);
-            ring_wait_empty(&s->k_ring, k_at);
-            if (KIND == KIND_GENERAL) s->step[k_at.slot] = step;
+            pipeline_wait_empty(&s->k_pipeline, k_at);
+            if (KIND == KIND_GENERAL) s->step[k_at.stage] = step;
             produce_keys(a, s, k_at, keys);
-            if (values.at.row >= 0) produce_values(a, s, ring_previous(&s->k_ring, k_at), values);
+            if (values.at.row >= 0)
+                produce_values(a, s, pipeline_previous(&s->k_pipeline, k_at), values);
             values = keys;
-            k_at = ring_next(&s->k_ring, k_at);
+            k_at = pipeline_next(&s->k_pipeline, k_at);
             if (FWD_SHARED::Q_BUFFERS == 1 && tile == last) {
-                ring_wait_released(&s->q_ring, ring_previous(&s->q_ring, q_at));
+                pipeline_wait_released(&s->q_pipeline, pipeline_previous(&s->q_pipeline, q_at));
                 produce_queries(a, s, q_at);
             }
         }
-        q_at = ring_next(&s->q_ring, q_at);
+        q_at = pipeline_next(&s->q_pipeline, q_at);
     }
 
-    if (values.at.row >= 0) produce_values(a, s, ring_previous(&s->k_ring, k_at), values);
-    ring_wait_empty(&s->q_ring, q_at);
-    s->work[q_at.slot].last_key_tile = -1;
-    mbarrier_arrive(&s->q_ring.full[q_at.slot]);
+    if (values.at.row >= 0) produce_values(a, s, pipeline_previous(&s->k_pipeline, k_at), values);
+    pipeline_wait_empty(&s->q_pipeline, q_at);
+    s->work[q_at.stage].last_key_tile = -1;
+    mbarrier_arrive(&s->q_pipeline.full[q_at.stage]);
     if (trims<KIND>(a)) dismiss_trimmer(&s->trim);
 }

@@ -1,8 +1,8 @@
 /* The forward's shared memory: what its producer hands to its consumers. */
 #pragma once
 
+#include "gpu/attention/sm90/loads.cuh"
 #include "gpu/attention/sm90/schedule.cuh"
-#include "gpu/attention/sm90/trim.cuh"
 
 /* Published with each Q tile. Consumers know nothing else about it. */
 typedef struct {
@@ -28,19 +28,19 @@ typedef struct {
 
 template <FWD_TEMPLATE> struct fwd_shared {
     static constexpr bool GENERAL = KIND == KIND_GENERAL, FP8 = KIND == KIND_FP8;
-    /* Consumers take turns to start their products, unless the exponentials take as long as those
-     * and only two consumers share them. They would then bunch up, so the turns go there. */
-    static constexpr bool TURNS_AT_EXP = FP8 && DIM == 128;
+    /* Consumers ping-pong at starting their products, unless the exponentials take as long as those
+     * and only two consumers share them. They would then bunch up, so they ping-pong at those. */
+    static constexpr bool PINGPONG_AT_EXP = FP8 && DIM == 128;
     static constexpr bool HAS_PARTIALS = KIND != KIND_PLAIN && CONSUMERS == 2;
     static constexpr int QUERY_TILE = 64 * CONSUMERS, KEY_TILE = DIM == 256 && !FP8 ? 64 : 128,
                          DIM_V = VALUE_DIM(DIM), WARPS = 4 * CONSUMERS, BYTES = FP8 ? 1 : 2,
                          STAGES = DIM == 64 || (FP8 && DIM == 128) ? 4 : 2;
     /* With several buffers, a Q tile is released after its output is written. A lone one is
-     * released after its last scores, while its work is still needed, so the ring is longer. */
+     * released after its last scores, while its work is still needed, so it has more stages. */
     static constexpr int Q_BUFFERS = DIM > 128 ? 1 : DIM == 128 && GENERAL ? 2 : 3;
-    static constexpr int Q_SLOTS = Q_BUFFERS == 1 ? 4 : Q_BUFFERS;
+    static constexpr int Q_STAGES = Q_BUFFERS == 1 ? 4 : Q_BUFFERS;
     /* A warp stages its output in its rows of Q, else a panel at a time in room of its own. That is
-     * also its bank, where it has one in memory (fp8_bank.cuh). */
+     * also its promoted accumulator, where that is in memory (fp8_promotion.cuh). */
     static constexpr int OUT_BYTES =
         Q_BUFFERS > 1 && !FP8 ? 0 : FRAGMENT_ROWS * (FP8 && DIM == 256 ? 2 * DIM : PANEL_ROW_BYTES);
     static constexpr int BIAS_BYTES = GENERAL ? FRAGMENT_ROWS * KEY_TILE * 2 : 0;
@@ -52,19 +52,20 @@ template <FWD_TEMPLATE> struct fwd_shared {
         1024) uint8_t q[Q_BUFFERS][FP8 ? FP8_Q_TILES * FP8_TILE_ROWS * DIM : QUERY_TILE * DIM * 2];
     uint8_t k[STAGES][KEY_TILE * DIM * BYTES], v[STAGES][KEY_TILE * DIM_V * BYTES];
     uint8_t staging[WARPS * (OUT_BYTES + BIAS_BYTES) + 16]; /* each warp's output, then its bias */
-    fp8_scales q_scales[Q_SLOTS][FP8_Q_TILES];
-    /* For each lap: consumers release a stage while their reads of its scales may be under way. */
+    fp8_scales q_scales[Q_STAGES][FP8_Q_TILES];
+    /* For each phase: consumers release a stage while their reads of its scales may be under way.
+     */
     fp8_scales k_scales[2][STAGES];
-    fwd_work work[Q_SLOTS];
+    fwd_work work[Q_STAGES];
     fwd_step step[STAGES];
-    ring<Q_SLOTS> q_ring;
-    ring<STAGES> k_ring, v_ring;
+    pipeline<Q_STAGES> q_pipeline;
+    pipeline<STAGES> k_pipeline, v_pipeline;
     trimmer trim;
     schedule_cursor cursor;
 };
 
-template <FWD_TEMPLATE> DEVICE_FN uint8_t *q_buffer(FWD_SHARED *s, ring_position at) {
-    return s->q[FWD_SHARED::Q_BUFFERS == 1 ? 0 : at.slot];
+template <FWD_TEMPLATE> DEVICE_FN uint8_t *q_buffer(FWD_SHARED *s, pipeline_state at) {
+    return s->q[FWD_SHARED::Q_BUFFERS == 1 ? 0 : at.stage];
 }
 
 template <FWD_TEMPLATE> DEVICE_FN uint8_t *out_staging(FWD_SHARED *s, int warp) {

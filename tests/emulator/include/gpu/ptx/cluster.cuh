@@ -3,10 +3,10 @@
 
 #include "gpu/ptx/mbarrier.cuh"
 
-DEVICE_FN void cluster_sync() { emulator::meet_twin(); }
+DEVICE_FN void cluster_sync() { emulator::cluster_sync(); }
 
 DEVICE_FN void mbarrier_arrive_cluster(int block, mbarrier *barrier) {
-    emulator::arrive_at_twin(shared_address(barrier));
+    emulator::mbarrier_arrive_cluster(block, shared_address(barrier));
 }
 
 DEVICE_FN void mbarrier_arrive_warp_cluster(int block, mbarrier *barrier) {
@@ -14,5 +14,6 @@ DEVICE_FN void mbarrier_arrive_warp_cluster(int block, mbarrier *barrier) {
 }
 
 DEVICE_FN void tma_copy_cluster(int block, void *to, const void *from, int bytes, mbarrier *done) {
-    emulator::copy_to_twin(shared_address(to), shared_address(from), bytes, shared_address(done));
+    emulator::tma_copy_cluster(block, shared_address(to), shared_address(from), bytes,
+                               shared_address(done));
 }

@@ -17,3 +17,9 @@ template <tfan_dtype T> DEVICE_FN uint32_t pack_pair(float low, float high) {
 DEVICE_FN float widen_f16(uint16_t bits) { return (float)__builtin_bit_cast(emulator::Half, bits); }
 
 #include_next "gpu/ptx/convert.cuh"
+
+/* The emulator's own rounding, which shares no code with the product's. */
+template <> inline uint32_t pack_fp8x4<TFAN_E4M3>(float a, float b, float c, float d) {
+    const auto byte = [](float value) { return (uint32_t)emulator::round_to_e4m3(value); };
+    return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}

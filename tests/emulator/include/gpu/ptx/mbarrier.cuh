@@ -20,7 +20,7 @@ DEVICE_FN void mbarrier_arrive(mbarrier *barrier) { mbarrier_arrive_expect_tx(ba
 enum { WARP_ARRIVALS = 1 };
 
 DEVICE_FN void mbarrier_arrive_warp(mbarrier *barrier) {
-    emulator::mbarrier_arrive_as_warp(shared_address(barrier));
+    emulator::mbarrier_arrive_warp(shared_address(barrier));
 }
 
 DEVICE_FN void mbarrier_wait(mbarrier *barrier, uint32_t parity) {

@@ -10,10 +10,10 @@ DEVICE_FN void pdl_wait() { emulator::pdl_wait(); }
 DEVICE_FN void pdl_launch_dependents() {}
 
 DEVICE_FN void cp_async_16(uint32_t to, const void *from, int bytes) {
-    emulator::copy_chunk(to, from, bytes);
+    emulator::cp_async_16(to, from, bytes);
 }
 
-DEVICE_FN void cp_async_wait_all() { emulator::wait_for_chunks(); }
+DEVICE_FN void cp_async_wait_all() { emulator::cp_async_wait_all(); }
 
 DEVICE_FN void store_if(bool wanted, void *to, uint4 value) {
     if (!wanted) return;

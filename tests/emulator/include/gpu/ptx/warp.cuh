@@ -10,13 +10,9 @@ DEVICE_FN unsigned bits_of_result(float x) { return isnan(x) ? 0x7FFFFFFF : __fl
 
 DEVICE_FN bool elect_one() { return emulator::elect(); }
 
-template <int REGISTERS> DEVICE_FN void setmaxnreg_dec() {
-    emulator::set_registers(REGISTERS, false);
-}
+template <int REGISTERS> DEVICE_FN void setmaxnreg_dec() { emulator::setmaxnreg(REGISTERS, false); }
 
-template <int REGISTERS> DEVICE_FN void setmaxnreg_inc() {
-    emulator::set_registers(REGISTERS, true);
-}
+template <int REGISTERS> DEVICE_FN void setmaxnreg_inc() { emulator::setmaxnreg(REGISTERS, true); }
 
 DEVICE_FN void named_barrier_sync(int id, int threads) {
     emulator::named_barrier(id, threads, true);

@@ -1,13 +1,33 @@
-/* Tiles that run past the end of their sequence.
+/* TMA loads of the tiles of q, k, v and dout, which may run past the end of their sequence.
  *
- * The copy engine gives zeros only past the end of the tensor. Before that it loads padding or the
- * next sequence, and a NaN there would survive a weight of 0. So such a tile reports to a spare
- * warp, the trimmer, which zeroes those rows and then tells the consumers that it has arrived. */
+ * TMA gives zeros only past the end of the tensor. Before that it loads padding or the next
+ * sequence, and a NaN there would survive a weight of 0. So such a tile reports to a spare warp,
+ * the trimmer, which zeroes those rows and then tells the consumers that it has arrived. */
 #pragma once
 
 #include <limits.h>
 
+#include "gpu/attention/elements.cuh"
+#include "gpu/attention/layout.cuh"
 #include "gpu/sm90/pipeline.cuh"
+#include "kernels.h"
+
+/* Starts a copy of ROWS x DIM elements, which `done` counts in bytes. */
+template <int ROWS, int DIM>
+DEVICE_FN void load_tile(void *tile, const tensor_map *map, tile_origin at, mbarrier *done,
+                         uint64_t policy, int column = 0) {
+#pragma unroll
+    for (int panel = 0; panel < DIM / PANEL; panel++)
+        tma_load_4d(shared_address(tile) + panel * ROWS * PANEL_ROW_BYTES, map,
+                    column + panel * PANEL, at.row, at.head, at.batch, done, policy);
+}
+
+/* Brings a tile into L2. */
+template <int DIM> DEVICE_FN void prefetch_tile(const tensor_map *map, tile_origin at) {
+#pragma unroll
+    for (int column = 0; column < DIM; column += PANEL)
+        tma_prefetch_4d(map, column, at.row, at.head, at.batch);
+}
 
 typedef struct {
     tile_origin at;
@@ -31,21 +51,21 @@ typedef struct {
 
 struct trimmer {
     trim_job jobs[2];
-    ring<2> landed;
-    ring_position next; /* the producer's */
+    pipeline<2> landed;
+    pipeline_state next; /* the producer's */
 };
 
 DEVICE_FN void trimmer_init(trimmer *t) {
-    ring_init(&t->landed, WARP_ARRIVALS);
+    pipeline_init(&t->landed, WARP_ARRIVALS);
     t->next = {0, 0};
 }
 
 DEVICE_FN mbarrier *queue_trim(trimmer *t, trim_job job) {
-    const ring_position at = t->next;
-    t->next = ring_next(&t->landed, at);
-    ring_wait_empty(&t->landed, at);
-    t->jobs[at.slot] = job;
-    return &t->landed.full[at.slot];
+    const pipeline_state at = t->next;
+    t->next = pipeline_next(&t->landed, at);
+    pipeline_wait_empty(&t->landed, at);
+    t->jobs[at.stage] = job;
+    return &t->landed.full[at.stage];
 }
 
 /* The producer's arrival at `full` for COLUMNS of a tile and `other_bytes`. Returns the barrier
@@ -62,9 +82,9 @@ DEVICE_FN void dismiss_trimmer(trimmer *t) { mbarrier_arrive(queue_trim(t, {}));
 
 DEVICE_FN void trim_tiles(trimmer *t) {
     constexpr int ROW_CHUNKS = PANEL_ROW_BYTES / 16;
-    for (ring_position at = {};; at = ring_next(&t->landed, at)) {
-        ring_wait_full(&t->landed, at);
-        const trim_job job = t->jobs[at.slot];
+    for (pipeline_state at = {};; at = pipeline_next(&t->landed, at)) {
+        pipeline_wait_full(&t->landed, at);
+        const trim_job job = t->jobs[at.stage];
         if (!job.full) return;
 #pragma unroll 1
         for (int panel = 0; panel < job.panels; panel++) {
@@ -77,6 +97,6 @@ DEVICE_FN void trim_tiles(trimmer *t) {
         fence_proxy_async();
         __syncwarp();
         if (elect_one()) mbarrier_arrive(job.full);
-        ring_release(&t->landed, at);
+        pipeline_release(&t->landed, at);
     }
 }
