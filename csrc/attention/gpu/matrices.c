@@ -1,6 +1,6 @@
 #include "matrices.h"
 
-#include "gpu/attention/matrices.h"
+#include "gpu/attention/passes.h"
 #include "shared/attention.h"
 
 static tfan_status run_rows(const void *kernel, attn_matrix_args args, const tfan_device *device) {

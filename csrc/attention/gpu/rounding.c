@@ -1,6 +1,6 @@
 #include "rounding.h"
 
-#include "gpu/attention/rounding.h"
+#include "gpu/attention/passes.h"
 
 tfan_status attn_round_fp8_gpu(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
                                const tfan_device *device) {

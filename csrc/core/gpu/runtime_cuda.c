@@ -5,7 +5,6 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-#include "gpu/common/probe.h"
 #include "runtime_vendor.h"
 #include "shared/common.h"
 
@@ -14,6 +13,8 @@ enum {
     /* A green context's SMs may be scattered over the chip, but they come in pairs. */
     GREEN_MAX_CLUSTER = 2,
 };
+
+extern const void *const probe_kernel; /* kernels/gpu/common/probe.cu */
 
 /* What the runtime has no call for. Each is NULL if the driver lacks it, or there is no driver. */
 static struct {

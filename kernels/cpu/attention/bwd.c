@@ -13,7 +13,6 @@
 #include <string.h>
 
 #include "attention.h"
-#include "dropout.h"
 #include "scores.h"
 
 typedef struct {

@@ -1,7 +1,7 @@
-#include "dropout.h"
-
+/* Dropout's decisions for a tile of weights, and its whole mask. */
 #include <string.h>
 
+#include "scores.h"
 #include "attention.h"
 #include "shared/dropout.h"
 

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "attention.h"
-#include "dropout.h"
 #include "scores.h"
 
 /* One tile of queries. */

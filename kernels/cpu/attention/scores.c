@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "dropout.h"
 #include "shared/softmax.h"
 
 /* The keys that the band leaves to one query, counted from the pair's first key. */

@@ -1,4 +1,4 @@
-/* Which tiles of queries and keys meet, and their scores when they do. */
+/* Which tiles of queries and keys meet, and their scores and dropout when they do. */
 #pragma once
 
 #include "operands.h"
@@ -25,6 +25,12 @@ bool next_keys(key_walk *walk);
  * transposed queries. A softcap also leaves its derivatives in w->cap_slopes. */
 score_tile score_pair(const tile_worker *w, const tile_pair *pair, left_operand keys,
                       const float *queries);
+
+/* kept[key][query], a tile, gets all ones where the query keeps the key, else 0. */
+void draw_kept(uint32_t *kept, const tile_pair *pair);
+
+/* The gain of a kept weight: 1 without dropout. */
+float dropout_gain(const tfan_attn_params *p);
 
 /* One float for each real query of the tile, and zeros up to TILE. */
 void load_statistics(float to[TILE], const float *from, const tfan_attn_params *p,

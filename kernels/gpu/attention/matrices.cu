@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "elements.cuh"
-#include "matrices.h"
+#include "passes.h"
 #include "shared/attention.h"
 #include "shared/softmax.h"
 

@@ -1,6 +1,7 @@
 /* The kernels before and after a main one, and the scratch that they share with it. */
 #pragma once
 
+#include "shared/attention_fp8.h"
 #include "variants.h"
 
 enum {
@@ -23,6 +24,45 @@ typedef struct {
     int seq_q, seq_k, query_tile, key_tile, tile_heads, head_groups;
     bool reads_chunks; /* the rows are dense and 16-byte aligned */
 } attn_mark_args;
+
+/* ---- Rounding q, k and v to block-scaled E4M3, all in one launch ---- */
+
+enum { ROUNDING_THREADS = 256 };
+
+/* Its blocks are numbered as [tensor batch][tiles][heads], from `first_block` on. */
+typedef struct {
+    tfan_attn_tensor from, to;
+    batch_side side;
+    int heads, dim, tiles, first_block;
+} attn_rounding_part;
+
+typedef struct {
+    attn_rounding_part parts[3];
+} attn_rounding_args;
+
+typedef struct {
+    tfan_dtype dtype;
+    int dim; /* the largest head dim that it takes */
+    const void *kernel;
+} attn_rounding_variant;
+
+/* The narrowest of each dtype comes first. */
+EXTERN_C const attn_rounding_variant attn_rounding_variants[];
+
+/* ---- Writing a whole [batch, heads, seq_q, seq_k] matrix, a query to a block ---- */
+
+enum { MATRIX_THREADS = 256 };
+
+typedef struct {
+    tfan_attn_params p;
+    dropout_rule dropout;
+    uint8_t *keep;
+    int64_t rows; /* of all heads */
+} attn_matrix_args;
+
+EXTERN_C const void *const attn_probs_bf16_kernel;
+EXTERN_C const void *const attn_probs_f16_kernel;
+EXTERN_C const void *const attn_dropout_mask_kernel;
 
 /* ---- Backward ---- */
 

@@ -1,8 +1,7 @@
 /* The statistics that a main backward kernel reads, and the sink's gradient; see passes.h. */
 #include "elements.cuh"
 #include "gpu/ptx/math.cuh"
-#include "gpu/ptx/memory.cuh"
-#include "layout.cuh"
+#include "gpu/common/reduce.cuh"
 #include "passes.h"
 
 /* lse in base 2, for P = 2^(score - lse). Rows without keys get +inf, so that P is 0. From 2^22 on,
@@ -68,9 +67,7 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
         const int row = pass * PASS_ROWS + thread / ROW_LANES;
-        float sum = dot_of_eights<T>(out[pass], dout[pass], 0);
-#pragma unroll
-        for (int mask = 1; mask < ROW_LANES; mask *= 2) sum += shuffle_xor(sum, mask);
+        float sum = lane_reduction<SUM>(dot_of_eights<T>(out[pass], dout[pass], 0), ROW_LANES);
         /* A row without keys ignores its dlse, which a loss on an lse of -inf can make NaN. */
         const bool has_dlse = a.dlse && row < rows.length && a.lse[first_stat + row] != -INFINITY;
         if (has_dlse) sum -= a.dlse[first_stat + row];
@@ -80,8 +77,6 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
 
 /* dsink = -sum over a head's rows of exp(sink - lse) * row sum. A block takes one head. */
 static __global__ void __launch_bounds__(PASS_THREADS) attn_dsink(KERNEL_ARGS(attn_dsink_args) a) {
-    constexpr int WARPS = PASS_THREADS / LANES;
-    __shared__ float warp_sums[WARPS];
     const int head = (int)blockIdx.x, thread = (int)threadIdx.x;
     const int tiles = a.batch * a.query_tiles, tiles_at_once = PASS_THREADS / a.query_tile;
     pdl_wait();
@@ -96,13 +91,8 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_dsink(KERNEL_ARGS(at
         const float *lse = a.stats + tile * 2 * a.query_tile + thread % a.query_tile;
         sum = fmaf(fast_exp2(sink - *lse), -lse[a.query_tile], sum);
     }
-#pragma unroll
-    for (int mask = 1; mask < LANES; mask *= 2) sum += shuffle_xor(sum, mask);
-    if (lane_index() == 0) warp_sums[thread / LANES] = sum;
-    __syncthreads();
-    if (thread != 0) return;
-    for (int warp = 1; warp < WARPS; warp++) sum += warp_sums[warp];
-    a.dsink[head] = sum;
+    sum = block_reduction<SUM, PASS_THREADS>(sum);
+    if (thread == 0) a.dsink[head] = sum;
 }
 
 const void *const attn_dsink_kernel = (const void *)attn_dsink;

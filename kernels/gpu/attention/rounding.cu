@@ -2,39 +2,21 @@
  *
  * A block of threads holds one block of rows in registers, so memory is read once and written once.
  * DIM / 8 neighbouring threads share a row, with eight elements each. */
-#include "elements.cuh"
-#include "gpu/ptx/memory.cuh"
-#include "rounding.h"
+#include "gpu/common/reduce.cuh"
+#include "passes.h"
 
-/* The largest magnitude so far, as stored bits. */
-template <tfan_dtype T> DEVICE_FN uint32_t larger_magnitude(uint32_t largest, uint32_t word) {
-    if (T == TFAN_F32) return max(largest, word & 0x7FFFFFFFu);
-    return max(largest, max(word & 0x7FFFu, word >> 16 & 0x7FFFu));
-}
-
-DEVICE_FN uint32_t largest_in_block(uint32_t value) {
-    __shared__ uint32_t of_warps[ROUNDING_THREADS / LANES];
-#pragma unroll
-    for (int mask = 1; mask < LANES; mask *= 2)
-        value = max(value, __float_as_uint(shuffle_xor(__uint_as_float(value), mask)));
-    if (threadIdx.x % LANES == 0) of_warps[threadIdx.x / LANES] = value;
-    __syncthreads();
-#pragma unroll
-    for (int warp = 0; warp < ROUNDING_THREADS / LANES; warp++) value = max(value, of_warps[warp]);
-    return value;
-}
-
-template <tfan_dtype T> DEVICE_FN uint32_t rounded_word(uint32_t word, attn_fp8_scale scale) {
-    if (T == TFAN_F32) return __float_as_uint(attn_fp8_rounded(__uint_as_float(word), scale));
-    return pack_pair<T>(attn_fp8_rounded(low_of_pair<T>(word), scale),
-                        attn_fp8_rounded(high_of_pair<T>(word), scale));
+template <tfan_dtype T> DEVICE_FN packet<T, 8> rounded_to_fp8(packet<T, 8> stored, attn_fp8_scale scale) {
+    float values[8];
+    unpack(values, stored);
+    UNROLL for (float &value : values) value = attn_fp8_rounded(value, scale);
+    return rounded<T>(values);
 }
 
 template <tfan_dtype T, int DIM>
 static __global__ void __launch_bounds__(ROUNDING_THREADS)
     attn_round_fp8(KERNEL_ARGS(attn_rounding_args) a) {
     constexpr int ROW_THREADS = DIM / 8, PASS_ROWS = ROUNDING_THREADS / ROW_THREADS;
-    constexpr int PASSES = ATTN_FP8_BLOCK_ROWS / PASS_ROWS, PACKETS = T == TFAN_F32 ? 2 : 1;
+    constexpr int PASSES = ATTN_FP8_BLOCK_ROWS / PASS_ROWS;
     const int block = (int)blockIdx.x, thread = (int)threadIdx.x;
     const attn_rounding_part *x =
         &a.parts[(block >= a.parts[1].first_block) + (block >= a.parts[2].first_block)];
@@ -47,36 +29,27 @@ static __global__ void __launch_bounds__(ROUNDING_THREADS)
     const attn_span rows =
         span_from_scratch_tile(&x->side, ATTN_FP8_BLOCK_ROWS, batch, tile % x->tiles);
 
-    uint4 packets[PASSES * PACKETS] = {};
-    const uint4 *from = (const uint4 *)element_at(
+    packet<T, 8> packets[PASSES];
+    const auto *from = (const packet<T, 8> *)element_at(
         x->from.data, T, attn_offset(&x->from, batch, rows.start + first_row, head) + column);
-    const int64_t from_step = x->from.seq_stride / 8 * PACKETS * PASS_ROWS;
-#pragma unroll
-    for (int i = 0; i < PASSES * PACKETS; i++)
-        if (first_row + i / PACKETS * PASS_ROWS < rows.length && column < x->dim)
-            packets[i] = from[i / PACKETS * from_step + i % PACKETS];
+    const int64_t from_step = x->from.seq_stride / 8 * PASS_ROWS;
+    UNROLL for (int i = 0; i < PASSES; i++)
+        packets[i] = load_packet<T, 8>(from + i * from_step, 0,
+                                       first_row + i * PASS_ROWS < rows.length && column < x->dim);
 
     uint32_t largest = 0;
-#pragma unroll
-    for (int i = 0; i < PASSES * PACKETS; i++) {
-        largest = larger_magnitude<T>(larger_magnitude<T>(largest, packets[i].x), packets[i].y);
-        largest = larger_magnitude<T>(larger_magnitude<T>(largest, packets[i].z), packets[i].w);
-    }
+    UNROLL for (const packet<T, 8> &stored : packets) largest = larger_stored<T>(largest, largest_stored(stored));
     const attn_fp8_scale scale =
-        attn_fp8_scale_of(__float_as_uint(widen(largest_in_block(largest), T)), T);
+        attn_fp8_scale_of(block_reduction<MAX, ROUNDING_THREADS>(widened_maximum<T>(largest)), T);
 
-    uint4 *to = (uint4 *)element_at(
+    auto *to = (packet<T, 8> *)element_at(
         x->to.data, T, attn_offset(&x->to, batch, rows.start + first_row, head) + column);
-    const int64_t to_step = x->to.seq_stride / 8 * PACKETS * PASS_ROWS;
-#pragma unroll
-    for (int i = 0; i < PASSES * PACKETS; i++) {
-        const int row = first_row + i / PACKETS * PASS_ROWS;
-        uint4 packet = packets[i];
+    const int64_t to_step = x->to.seq_stride / 8 * PASS_ROWS;
+    UNROLL for (int i = 0; i < PASSES; i++) {
+        const int row = first_row + i * PASS_ROWS;
         /* Padding stays 0 beside a block of NaN. */
-        if (row < rows.length)
-            packet = make_uint4(rounded_word<T>(packet.x, scale), rounded_word<T>(packet.y, scale),
-                                rounded_word<T>(packet.z, scale), rounded_word<T>(packet.w, scale));
-        if (row < rows.room && column < x->dim) to[i / PACKETS * to_step + i % PACKETS] = packet;
+        if (row < rows.length) packets[i] = rounded_to_fp8(packets[i], scale);
+        store_packet(to + i * to_step, 0, row < rows.room && column < x->dim, packets[i]);
     }
 }
 

@@ -1,52 +1,21 @@
 /* Merges the blocks of a ring, and makes the tables that depend on what only the device knows. */
-#include "gpu/ptx/convert.cuh"
-#include "gpu/ptx/memory.cuh"
-#include "gpu/vendor.h"
+#include "gpu/common/packet.cuh"
 #include "kernels.h"
 
 DEVICE_FN int64_t thread_number() { return (int64_t)blockIdx.x * USP_THREADS + threadIdx.x; }
 
-/* Elements in their stored form. A run of 16 bytes or more is aligned to 16. */
-template <tfan_dtype T, int COLUMNS> struct stored_run {
-    enum { BYTES = COLUMNS * (T == TFAN_F32 ? 4 : 2), WORDS = (BYTES + 3) / 4 };
-    alignas(BYTES < 16 ? 4 : 16) uint32_t words[WORDS];
-};
-
 /* Zeros for a part that does not cover the row. */
 template <tfan_dtype T, int COLUMNS>
-DEVICE_FN stored_run<T, COLUMNS> load_run(const tfan_attn_part *part, merge_row row, int column) {
-    stored_run<T, COLUMNS> run = {};
-    if (!part_covers(part, row)) return run;
-    const void *from = element_at(part_row(part, T, row), T, column);
-    if (stored_run<T, COLUMNS>::BYTES > 2) return *(const stored_run<T, COLUMNS> *)from;
-    run.words[0] = *(const uint16_t *)from;
-    return run;
+DEVICE_FN packet<T, COLUMNS> load_part(const tfan_attn_part *part, merge_row row, int column) {
+    if (!part_covers(part, row)) return {};
+    return load_packet<T, COLUMNS>(part_row(part, T, row), column, true);
 }
 
 template <tfan_dtype T, int COLUMNS>
-DEVICE_FN void add_run(float (&sum)[COLUMNS], float weight, stored_run<T, COLUMNS> run) {
-#pragma unroll
-    for (int i = 0; i < COLUMNS; i++) {
-        const uint32_t word = run.words[T == TFAN_F32 ? i : i / 2];
-        const float value = T == TFAN_F32 ? __uint_as_float(word)
-                            : i % 2       ? high_of_pair<T>(word)
-                                          : low_of_pair<T>(word);
-        sum[i] = fmaf(weight, value, sum[i]);
-    }
-}
-
-template <tfan_dtype T, int COLUMNS>
-DEVICE_FN void store_run(void *to, const float (&sum)[COLUMNS]) {
-    stored_run<T, COLUMNS> run;
-#pragma unroll
-    for (int i = 0; i < stored_run<T, COLUMNS>::WORDS; i++)
-        run.words[i] = T == TFAN_F32
-                           ? __float_as_uint(sum[i])
-                           : pack_pair<T>(sum[2 * i % COLUMNS], sum[(2 * i + 1) % COLUMNS]);
-    if (stored_run<T, COLUMNS>::BYTES > 2)
-        *(stored_run<T, COLUMNS> *)to = run;
-    else
-        *(uint16_t *)to = (uint16_t)run.words[0];
+DEVICE_FN void add_part(float (&sum)[COLUMNS], float weight, packet<T, COLUMNS> stored) {
+    float values[COLUMNS];
+    unpack(values, stored);
+    UNROLL for (int i = 0; i < COLUMNS; i++) sum[i] = fmaf(weight, values[i], sum[i]);
 }
 
 /* All of a thread's values are on their way before it waits for any lse. */
@@ -59,23 +28,21 @@ static __global__ void __launch_bounds__(USP_THREADS) attn_merge(
     pdl_wait();
     if (row.batch >= p.batch) return;
 
-    stored_run<T, COLUMNS> runs[TFAN_MERGED_PARTS];
-#pragma unroll
-    for (int i = 0; i < TFAN_MERGED_PARTS; i++)
-        runs[i] = load_run<T, COLUMNS>(&p.parts[i], row, column);
-    const stored_run<TFAN_F32, COLUMNS> earlier =
-        load_run<TFAN_F32, COLUMNS>(&p.earlier, row, column);
+    packet<T, COLUMNS> parts[TFAN_MERGED_PARTS];
+    UNROLL for (int i = 0; i < TFAN_MERGED_PARTS; i++)
+        parts[i] = load_part<T, COLUMNS>(&p.parts[i], row, column);
+    const packet<TFAN_F32, COLUMNS> earlier =
+        load_part<TFAN_F32, COLUMNS>(&p.earlier, row, column);
     float weights[MERGE_TERMS], sum[COLUMNS] = {};
     merge_weights(weights, &p, row, column == 0);
-#pragma unroll
-    for (int i = 0; i < TFAN_MERGED_PARTS; i++) add_run(sum, weights[i], runs[i]);
-    add_run(sum, weights[TFAN_MERGED_PARTS], earlier);
+    UNROLL for (int i = 0; i < TFAN_MERGED_PARTS; i++) add_part(sum, weights[i], parts[i]);
+    add_part(sum, weights[TFAN_MERGED_PARTS], earlier);
 
     const int64_t offset = attn_offset(&p.out, row.batch, row.position, row.head) + column;
     if (p.out_dtype == TFAN_F32)
-        store_run<TFAN_F32>(element_at(p.out.data, TFAN_F32, offset), sum);
+        store_packet(element_at(p.out.data, TFAN_F32, offset), 0, true, rounded<TFAN_F32>(sum));
     else
-        store_run<T>(element_at(p.out.data, T, offset), sum);
+        store_packet(element_at(p.out.data, T, offset), 0, true, rounded<T>(sum));
 }
 
 static __global__ void __launch_bounds__(USP_THREADS) usp_describe(

@@ -1,4 +1,5 @@
-#include "fp8.h"
+/* Plans and launches the pass that turns attention's operands into the tiles of an FP8 variant. */
+#include "plan.h"
 
 static fp8_operand plan_operand(const tfan_attn_params *p, int index, tfan_attn_tensor tensor) {
     const bool of_keys = index == OPERAND_K || index == OPERAND_V;

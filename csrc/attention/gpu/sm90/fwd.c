@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "attention/gpu/matrices.h"
-#include "fp8.h"
+#include "plan.h"
 #include "launch.h"
 
 /* As a head_shift: all of a tile's rows are one head's. */

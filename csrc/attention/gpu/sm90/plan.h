@@ -1,4 +1,4 @@
-/* The schedules and tensor maps of attention's forward and backward on sm_90. */
+/* The schedules, tensor maps and FP8 tiles of attention's forward and backward on sm_90. */
 #pragma once
 
 #include "attention/gpu/plan.h"
@@ -21,3 +21,13 @@ int blocks_for_a_unit(const attn_variant *variant);
 
 tfan_status run_persistent(const attn_variant *variant, const void *args,
                            const tile_schedule *schedule, const tfan_device *device);
+
+/* ---- fp8.c: the pass that turns the operands into the tiles of an FP8 variant ---- */
+
+/* Fills in `tiles` too. The backward passes `dout`, and gets rounded copies of what it multiplies
+ * in 16 bits. */
+attn_fp8_args plan_fp8_tiles(const tfan_attn_params *p, const tfan_attn_tensor *dout, int dim,
+                             fp8_tiles tiles[OPERANDS], scratch_divider *divider);
+
+tfan_status run_fp8_quantizer(const attn_fp8_args *args, const attn_variant *variant,
+                              const tfan_device *device);
