@@ -1,8 +1,8 @@
 /* Dropout's decisions for a tile of weights, and its whole mask. */
 #include <string.h>
 
-#include "scores.h"
 #include "attention.h"
+#include "scores.h"
 #include "shared/dropout.h"
 
 /* Philox's counters are laid over squares of DROPOUT_BLOCK queries and keys. */

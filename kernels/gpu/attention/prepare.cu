@@ -1,7 +1,7 @@
 /* The statistics that a main backward kernel reads, and the sink's gradient; see passes.h. */
 #include "elements.cuh"
-#include "gpu/ptx/math.cuh"
 #include "gpu/common/reduce.cuh"
+#include "gpu/ptx/math.cuh"
 #include "passes.h"
 
 /* lse in base 2, for P = 2^(score - lse). Rows without keys get +inf, so that P is 0. From 2^22 on,

@@ -5,10 +5,12 @@
 #include "gpu/common/reduce.cuh"
 #include "passes.h"
 
-template <tfan_dtype T> DEVICE_FN packet<T, 8> rounded_to_fp8(packet<T, 8> stored, attn_fp8_scale scale) {
+template <tfan_dtype T>
+DEVICE_FN packet<T, 8> rounded_to_fp8(packet<T, 8> stored, attn_fp8_scale scale) {
     float values[8];
     unpack(values, stored);
-    UNROLL for (float &value : values) value = attn_fp8_rounded(value, scale);
+    UNROLL for (float &value : values)
+        value = attn_fp8_rounded(value, scale);
     return rounded<T>(values);
 }
 
@@ -38,7 +40,8 @@ static __global__ void __launch_bounds__(ROUNDING_THREADS)
                                        first_row + i * PASS_ROWS < rows.length && column < x->dim);
 
     uint32_t largest = 0;
-    UNROLL for (const packet<T, 8> &stored : packets) largest = larger_stored<T>(largest, largest_stored(stored));
+    UNROLL for (const packet<T, 8> &stored : packets)
+        largest = larger_stored<T>(largest, largest_stored(stored));
     const attn_fp8_scale scale =
         attn_fp8_scale_of(block_reduction<MAX, ROUNDING_THREADS>(widened_maximum<T>(largest)), T);
 

@@ -61,19 +61,18 @@ DEVICE_FN uint32_t truncate_to_f16_pair(float low, float high) {
 #endif
 }
 
+#define CVT_FP8X4(type)                                                                            \
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite." type ".f32 low, %2, %1;"                        \
+        "cvt.rn.satfinite." type ".f32 high, %4, %3; mov.b32 %0, {low, high}; }"                   \
+        : "=r"(codes)                                                                              \
+        : "f"(a), "f"(b), "f"(c), "f"(d))
+
 /* fp8_encode() of four values, the first in the lowest byte. F is TFAN_E4M3 or TFAN_E5M2. */
 template <tfan_format F> DEVICE_FN uint32_t pack_fp8x4(float a, float b, float c, float d) {
 #if PTX_ARCH >= 890
-    uint16_t low, high;
-    if (F == TFAN_E4M3) {
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(b), "f"(a));
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(d), "f"(c));
-    } else {
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(low) : "f"(b), "f"(a));
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(high) : "f"(d), "f"(c));
-    }
     uint32_t codes;
-    asm("mov.b32 %0, {%1, %2};" : "=r"(codes) : "h"(low), "h"(high));
+    if (F == TFAN_E4M3) CVT_FP8X4("e4m3x2");
+    if (F != TFAN_E4M3) CVT_FP8X4("e5m2x2");
     return codes;
 #else
     return fp8_encode(F, a) | fp8_encode(F, b) << 8 | fp8_encode(F, c) << 16 |

@@ -15,7 +15,8 @@ template <tfan_dtype T, int COLUMNS>
 DEVICE_FN void add_part(float (&sum)[COLUMNS], float weight, packet<T, COLUMNS> stored) {
     float values[COLUMNS];
     unpack(values, stored);
-    UNROLL for (int i = 0; i < COLUMNS; i++) sum[i] = fmaf(weight, values[i], sum[i]);
+    UNROLL for (int i = 0; i < COLUMNS; i++)
+        sum[i] = fmaf(weight, values[i], sum[i]);
 }
 
 /* All of a thread's values are on their way before it waits for any lse. */
@@ -31,11 +32,11 @@ static __global__ void __launch_bounds__(USP_THREADS) attn_merge(
     packet<T, COLUMNS> parts[TFAN_MERGED_PARTS];
     UNROLL for (int i = 0; i < TFAN_MERGED_PARTS; i++)
         parts[i] = load_part<T, COLUMNS>(&p.parts[i], row, column);
-    const packet<TFAN_F32, COLUMNS> earlier =
-        load_part<TFAN_F32, COLUMNS>(&p.earlier, row, column);
+    const packet<TFAN_F32, COLUMNS> earlier = load_part<TFAN_F32, COLUMNS>(&p.earlier, row, column);
     float weights[MERGE_TERMS], sum[COLUMNS] = {};
     merge_weights(weights, &p, row, column == 0);
-    UNROLL for (int i = 0; i < TFAN_MERGED_PARTS; i++) add_part(sum, weights[i], parts[i]);
+    UNROLL for (int i = 0; i < TFAN_MERGED_PARTS; i++)
+        add_part(sum, weights[i], parts[i]);
     add_part(sum, weights[TFAN_MERGED_PARTS], earlier);
 
     const int64_t offset = attn_offset(&p.out, row.batch, row.position, row.head) + column;

@@ -1,7 +1,7 @@
 /* Plans and launches attention's backward on sm_90. */
 #include "attention/gpu/bwd_plan.h"
-#include "plan.h"
 #include "launch.h"
+#include "plan.h"
 
 /* A RANKED head's tiles should start about two steps apart, which both keeps their queries in L2
  * and is the time that an ordered addition takes. Where a tile has several heads, sections that

@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "attention/gpu/matrices.h"
-#include "plan.h"
 #include "launch.h"
+#include "plan.h"
 
 /* As a head_shift: all of a tile's rows are one head's. */
 enum { UNFOLDED = 30 };
