@@ -14,39 +14,37 @@ from torch import Tensor
 import timing
 import turbofan
 
-E4M3, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
-RECIPES = ["tensorwise", "rowwise", "blockwise", "blockwise_2d"]
-OPS = torch.ops.turbofan
+E4M3, FNUZ, E2M1 = 0, 2, 4  # tfan_format
+RECIPES = ["tensorwise", "rowwise", "blockwise", "blockwise_2d"]  # by tfan_scaling
 
 # The name, the tensors that the last pass reads, and the call.
 Case = tuple[str, list[Tensor], timing.Call]
 
 
+def quantizer(
+    x: Tensor, format: int, recipe: str, both: bool, hadamard: bool = False, **rounding: Tensor
+) -> timing.Call:
+    """The private quantiser, as the linear layers call it. Only the last copy is rotated."""
+    n = 32 if format == E2M1 else 16
+    copies = [n, n, 0, n, n, int(hadamard)] if both else [n, n, int(hadamard), 0, 0, 0]
+    layout = [format, RECIPES.index(recipe), *copies, int(both and format != E2M1), 0]
+    return functools.partial(torch.ops.turbofan._quantize, x, layout, **rounding)
+
+
 def cases(x: Tensor) -> Iterator[Case]:
-    """The helper operators are called as the linear layers call them."""
     partial = functools.partial
     amax, seed = x.abs().amax().float(), torch.tensor(1, device=x.device)
     for suffix, both in (("", False), (" and transpose", True)):
-        fp8_copies, mx_copies = ([[n, n], [n, n] if both else []] for n in (16, 32))
         for recipe in RECIPES:
-            yield f"{recipe}{suffix}", [x], partial(OPS._quantize_fp8, x, recipe, E4M3, *fp8_copies, both)
-        yield (
-            f"delayed{suffix}",
-            [x],
-            partial(OPS._quantize_fp8, x, RECIPES[0], E4M3, *fp8_copies, both, amax),
-        )
-        yield (
-            f"FNUZ blockwise{suffix}",
-            [x],
-            partial(OPS._quantize_fp8, x, "blockwise", FNUZ, *fp8_copies, both),
-        )
-        mxfp4 = partial(OPS._quantize_mxfp4, x, *mx_copies, False)
-        last_copy = (not both, both)
-        yield f"MXFP4{suffix}", [x], partial(mxfp4, False, "even", False, False)
-        yield f"MXFP4 tiles{suffix}", [x], partial(mxfp4, True, "even", False, False)
-        yield f"MXFP4{suffix}, Hadamard", [x], partial(mxfp4, False, "even", *last_copy)
-        yield f"MXFP4{suffix}, stochastic", [x], partial(mxfp4, False, "even", False, False, seed)
-        yield f"MXFP4{suffix}, Hadamard, stochastic", [x], partial(mxfp4, False, "even", *last_copy, seed)
+            yield f"{recipe}{suffix}", [x], quantizer(x, E4M3, recipe, both)
+        yield f"delayed{suffix}", [x], quantizer(x, E4M3, "tensorwise", both, amax=amax)
+        yield f"FNUZ blockwise{suffix}", [x], quantizer(x, FNUZ, "blockwise", both)
+        mxfp4 = partial(quantizer, x, E2M1, "blockwise", both)
+        yield f"MXFP4{suffix}", [x], mxfp4()
+        yield f"MXFP4 tiles{suffix}", [x], quantizer(x, E2M1, "blockwise_2d", both)
+        yield f"MXFP4{suffix}, Hadamard", [x], mxfp4(True)
+        yield f"MXFP4{suffix}, stochastic", [x], mxfp4(seed=seed)
+        yield f"MXFP4{suffix}, Hadamard, stochastic", [x], mxfp4(True, seed=seed)
     for recipe in RECIPES:
         stored = list(turbofan.quantize_fp8(x, recipe))
         yield f"dequantise {recipe}", stored, partial(turbofan.dequantize_fp8, *stored, recipe, dtype=x.dtype)

@@ -1,8 +1,6 @@
 /* Norms fused with collectives: checks a call and hands it to the kernels over peer memory. */
 #include "shared/collective.h"
 
-#include <math.h>
-
 #include "collective/gpu/launch.h"
 #include "rows/checks.h"
 
@@ -44,6 +42,14 @@ tfan_status tfan_check_peers(const tfan_peers *peers) {
     return success();
 }
 
+tfan_status tfan_check_reduction(int64_t reduction, bool has_add_in, bool has_own_y) {
+    REQUIRE(reduction >= TFAN_ALL_REDUCE && reduction <= TFAN_REDUCE_SCATTER, TFAN_INVALID,
+            "reduction is %lld; it must be a tfan_reduction", (long long)reduction);
+    REQUIRE(reduction == TFAN_REDUCE_SCATTER ? !has_own_y : !has_add_in, TFAN_INVALID,
+            "add_in is only for TFAN_REDUCE_SCATTER, and own_y only for the other reductions");
+    return success();
+}
+
 static bool fits(int64_t rows, int64_t cols, tfan_dtype dtype, const tfan_peers *peers) {
     return peers && cols > 0 && cols <= PEER_MAX_COLS && cols % PEER_PACKET == 0 && rows >= 0 &&
            peers->max_bytes >= 0 && rows <= peers->max_bytes / (cols * dtype_bytes(dtype));
@@ -69,14 +75,13 @@ static tfan_status check_route(bool call_fits, long long rows, long long cols,
     return success();
 }
 
-static tfan_status check_rms_norm(const char *weight_name, const tfan_norm *norm) {
+static tfan_status check_rms_norm(const char *weight_name, const char *eps_name,
+                                  const tfan_norm *norm) {
     TRY(check_dtype(weight_name, norm->weight.dtype));
     REQUIRE(norm->shape.cols == 0 || (norm->weight.data && aligned_16(norm->weight.data)),
             TFAN_INVALID, "%s is at %p; it must be aligned to 16 bytes and not NULL", weight_name,
             norm->weight.data);
-    REQUIRE(norm->eps >= 0 && isfinite(norm->eps), TFAN_INVALID,
-            "the eps beside %s is %g; it must be finite and not negative", weight_name,
-            (double)norm->eps);
+    TRY(tfan_check_eps(eps_name, norm->eps));
     REQUIRE(!norm->subtract_mean && !norm->shape.fold[0], TFAN_UNSUPPORTED,
             "collectives take neither LayerNorm nor folded rows");
     return success();
@@ -110,17 +115,14 @@ tfan_status tfan_reduce_norm(const tfan_reduce_norm_params *p, const tfan_peers 
     TRY(check_dtype("x", p->x.dtype));
     const int64_t rows = p->norm.shape.rows;
     TRY(check_route(tfan_reduce_norm_fits(p, peers), rows, p->norm.shape.cols, peers, device));
-    REQUIRE((unsigned)p->reduction <= TFAN_REDUCE_SCATTER, TFAN_INVALID,
-            "reduction is %d; it must be a tfan_reduction", (int)p->reduction);
+    TRY(tfan_check_reduction(p->reduction, p->add_in.data != NULL, p->own_y.data != NULL));
     const bool scatters = p->reduction == TFAN_REDUCE_SCATTER;
-    REQUIRE(scatters ? !p->own_y.data : !p->add_in.data, TFAN_INVALID,
-            "add_in is only for TFAN_REDUCE_SCATTER, and own_y only for the other reductions");
     const tfan_dtype dtype = p->x.dtype, sum_dtype = p->sum.dtype;
     REQUIRE(sum_dtype == dtype || sum_dtype == TFAN_F32, TFAN_INVALID_DTYPE,
             "sum must be float32 or have x's dtype, %s", dtype_name(dtype));
 
     const int64_t own = tfan_share_of(rows, peers->rank, peers->ranks).count;
-    TRY(check_rms_norm("weight", &p->norm));
+    TRY(check_rms_norm("weight", "eps", &p->norm));
     TRY(check_operand("x", &p->x, rows, "x", dtype));
     TRY(check_operand("add_in", &p->add_in, 0, "x", dtype));
     TRY(check_operand("residual", &p->residual, 0, "sum", sum_dtype));
@@ -147,8 +149,8 @@ tfan_status tfan_gather_norm(const tfan_gather_norm_params *p, const tfan_peers 
 
     const tfan_dtype dtype = p->x.dtype;
     const int64_t own = tfan_share_of(p->rows, peers->rank, peers->ranks).count;
-    TRY(check_rms_norm("q's weight", &p->q_norm));
-    TRY(check_rms_norm("kv's weight", &p->kv_norm));
+    TRY(check_rms_norm("q's weight", "q's eps", &p->q_norm));
+    TRY(check_rms_norm("kv's weight", "kv's eps", &p->kv_norm));
     TRY(check_operand("x", &p->x, own, "x", dtype));
     TRY(check_operand("gathered", &p->gathered, p->rows, "x", dtype));
     TRY(check_operand("q", &p->q, 0, "x", dtype));

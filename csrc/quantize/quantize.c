@@ -9,14 +9,35 @@ static tfan_status check_size(const char *name, long long rows, long long cols) 
     return success();
 }
 
-static tfan_status check_recipe(tfan_format format, tfan_scaling scaling) {
-    REQUIRE((unsigned)format <= TFAN_E2M1, TFAN_INVALID_DTYPE,
-            "format is %d; it must be a tfan_format", (int)format);
-    REQUIRE((unsigned)scaling <= TFAN_PER_TILE, TFAN_INVALID,
-            "scaling is %d; it must be a tfan_scaling", (int)scaling);
-    REQUIRE(format != TFAN_E2M1 || scaling >= TFAN_PER_BLOCK, TFAN_INVALID,
-            "scaling is %d; for MXFP4 it must be TFAN_PER_BLOCK or TFAN_PER_TILE", (int)scaling);
+static tfan_status check_copy(const char *name, const tfan_quantized_tensor *t,
+                              const tfan_quantized *copy) {
+    const long long rows = copy->rows, cols = copy->cols;
+    const bool is_mx = t->format == TFAN_E2M1;
+    REQUIRE(!copy->hadamard || (is_mx && t->scaling == TFAN_PER_BLOCK), TFAN_INVALID,
+            "%s asks for the Hadamard transform with tiles or FP8; only MXFP4 has one, and in it "
+            "only 1 x 32 blocks",
+            name);
+    TRY(check_size(name, rows, cols));
+    if (t->scaling == TFAN_PER_ROW) TRY(check_size(name, rows, 1));
+    REQUIRE(!is_mx || cols % MX_BLOCK == 0, TFAN_INVALID,
+            "%s's cols is %lld; for MXFP4 it must be a multiple of 32", name, cols);
+    REQUIRE(!is_mx || !t->gemm_scales || (rows % QUANT_TILE == 0 && cols % QUANT_TILE == 0),
+            TFAN_INVALID,
+            "%s has %lld rows of %lld; with gemm_scales both must be multiples of 128", name, rows,
+            cols);
     return success();
+}
+
+tfan_status tfan_check_quantized(const tfan_quantized_tensor *t) {
+    REQUIRE(t, TFAN_INVALID, "the quantised tensor must not be NULL");
+    REQUIRE((unsigned)t->format <= TFAN_E2M1, TFAN_INVALID_DTYPE,
+            "format is %d; it must be a tfan_format", (int)t->format);
+    REQUIRE((unsigned)t->scaling <= TFAN_PER_TILE, TFAN_INVALID,
+            "scaling is %d; it must be a tfan_scaling", (int)t->scaling);
+    REQUIRE(t->format != TFAN_E2M1 || t->scaling >= TFAN_PER_BLOCK, TFAN_INVALID,
+            "scaling is %d; for MXFP4 it must be TFAN_PER_BLOCK or TFAN_PER_TILE", (int)t->scaling);
+    TRY(check_copy("the plain copy", t, &t->plain));
+    return check_copy("the transposed copy", t, &t->transposed);
 }
 
 static tfan_status check_result(const char *name, const void *data, bool is_empty) {
@@ -25,27 +46,16 @@ static tfan_status check_result(const char *name, const void *data, bool is_empt
     return success();
 }
 
-static tfan_status check_copy(const char *name, const tfan_quantize_params *p,
-                              const tfan_quantized *copy, long long least_rows,
-                              long long least_cols) {
-    const long long rows = copy->rows, cols = copy->cols;
-    const bool is_mx = p->format == TFAN_E2M1, is_empty = rows == 0 || cols == 0;
-    REQUIRE(!copy->hadamard || (is_mx && p->scaling == TFAN_PER_BLOCK), TFAN_INVALID,
-            "%s asks for the Hadamard transform; only MXFP4 in blocks of 1 x 32 has one", name);
+/* Whether the copy, unless it is left out, has room for a source of these sizes. */
+static tfan_status check_room(const char *name, const tfan_quantized *copy, long long rows,
+                              long long cols) {
+    const bool is_empty = copy->rows == 0 || copy->cols == 0;
     REQUIRE(copy->scales || !copy->data || is_empty, TFAN_INVALID,
             "%s has data and no scales; it must have both or neither", name);
     if (!copy->scales) return success();
-    TRY(check_size(name, rows, cols));
-    if (p->scaling == TFAN_PER_ROW) TRY(check_size(name, rows, 1));
-    REQUIRE(rows >= least_rows && cols >= least_cols, TFAN_INVALID,
-            "%s has %lld rows of %lld; it must have at least %lld of %lld", name, rows, cols,
-            least_rows, least_cols);
-    REQUIRE(!is_mx || cols % MX_BLOCK == 0, TFAN_INVALID,
-            "%s has %lld columns; for MXFP4 it must have a multiple of 32", name, cols);
-    REQUIRE(!is_mx || !p->gemm_scales || (rows % QUANT_TILE == 0 && cols % QUANT_TILE == 0),
-            TFAN_INVALID,
-            "%s has %lld rows of %lld; with gemm_scales both must be multiples of 128", name, rows,
-            cols);
+    REQUIRE(copy->rows >= rows && copy->cols >= cols, TFAN_INVALID,
+            "%s has %lld rows of %lld; it must have at least %lld of %lld", name,
+            (long long)copy->rows, (long long)copy->cols, rows, cols);
     return check_result(name, copy->data, is_empty);
 }
 
@@ -53,16 +63,19 @@ static tfan_status check_quantize(const tfan_quantize_params *p) {
     TRY(check_dtype("x", p->dtype));
     TRY(check_size("x", p->rows, p->cols));
     REQUIRE(p->x || p->rows == 0 || p->cols == 0, TFAN_INVALID, "x must not be NULL");
-    TRY(check_recipe(p->format, p->scaling));
-    TRY(check_copy("the plain copy", p, &p->plain, p->rows, p->cols));
-    TRY(check_copy("the transposed copy", p, &p->transposed, p->cols, p->rows));
-    REQUIRE(p->scaling != TFAN_PER_TENSOR || p->amax, TFAN_INVALID,
+    tfan_quantized_tensor y = p->y; /* with no sizes for a copy that is left out */
+    if (!y.plain.scales) y.plain.rows = y.plain.cols = 0;
+    if (!y.transposed.scales) y.transposed.rows = y.transposed.cols = 0;
+    TRY(tfan_check_quantized(&y));
+    TRY(check_room("the plain copy", &p->y.plain, p->rows, p->cols));
+    TRY(check_room("the transposed copy", &p->y.transposed, p->cols, p->rows));
+    REQUIRE(y.scaling != TFAN_PER_TENSOR || y.amax, TFAN_INVALID,
             "amax is NULL; TFAN_PER_TENSOR needs it");
-    REQUIRE(p->scaling == TFAN_PER_TENSOR || (!p->amax && !p->given_amax), TFAN_INVALID,
+    REQUIRE(y.scaling == TFAN_PER_TENSOR || (!y.amax && !p->given_amax), TFAN_INVALID,
             "amax or given_amax is set; only TFAN_PER_TENSOR has them");
     REQUIRE((unsigned)p->scale_rule <= TFAN_SCALE_CEIL, TFAN_INVALID,
             "scale_rule is %d; it must be a tfan_scale_rule", (int)p->scale_rule);
-    REQUIRE(p->format == TFAN_E2M1 || (!p->seed && p->scale_rule == TFAN_SCALE_EVEN), TFAN_INVALID,
+    REQUIRE(y.format == TFAN_E2M1 || (!p->seed && p->scale_rule == TFAN_SCALE_EVEN), TFAN_INVALID,
             "seed or scale_rule is set; only MXFP4 has them");
     return success();
 }
@@ -131,10 +144,11 @@ tfan_status tfan_quantize(const tfan_quantize_params *p, const tfan_device *devi
 tfan_status tfan_dequantize(const tfan_dequantize_params *p, const tfan_device *device) {
     TRY(check_call(p, device));
     TRY(check_dtype("y", p->dtype));
-    TRY(check_size("data", p->rows, p->cols));
-    TRY(check_recipe(p->format, p->scaling));
-    REQUIRE(p->format != TFAN_E2M1 || p->cols % MX_BLOCK == 0, TFAN_INVALID,
-            "cols is %lld; for MXFP4 it must be a multiple of 32", (long long)p->cols);
+    const tfan_quantized_tensor x = {
+        .format = p->format,
+        .scaling = p->scaling,
+        .plain = {(void *)p->data, (void *)p->scales, p->rows, p->cols, false}};
+    TRY(tfan_check_quantized(&x));
     if (p->rows == 0 || p->cols == 0) return success();
     REQUIRE(p->data && p->scales, TFAN_INVALID, "data and scales must not be NULL");
     TRY(check_result("y", p->y, false));

@@ -15,6 +15,7 @@ from tests.support.watcher import Watcher
 
 ATEN = torch.ops.aten
 SCALED_GEMMS = (ATEN._scaled_mm.default, ATEN._scaled_mm_v2.default)
+ARCHITECTURES = ["none", "sm_89", "sm_90", "sm_100", "gfx942", "gfx950"]  # as the binding numbers them
 
 
 class AsIfOn(TorchDispatchMode):
@@ -23,7 +24,7 @@ class AsIfOn(TorchDispatchMode):
 
     def __init__(self, architecture):
         super().__init__()
-        self.architecture, self.scaled_gemms = architecture, 0
+        self.architecture, self.scaled_gemms = ARCHITECTURES.index(architecture), 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}

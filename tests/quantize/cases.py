@@ -1,6 +1,8 @@
-"""Inputs for the quantisers' tests."""
+"""Inputs for the quantisers' tests, and calls of the private quantiser."""
 
 import torch
+
+from tests.quantize.reference import FP8_DTYPES, RECIPES
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 INPUT_DTYPES = [BF16, FP16, FP32]
@@ -37,3 +39,24 @@ def with_neighbours(values):
     """fp32 values, the two on either side of each, and all their negatives."""
     near = (values.float().view(torch.int32)[..., None] + torch.arange(-2, 3, dtype=torch.int32)).view(FP32)
     return torch.cat([near, -near], -1).flatten(-2)
+
+
+# FP8_DTYPES, RECIPES and these are in the order of C's enums.
+RULES, E2M1 = ["even", "floor", "ceil"], 4
+
+
+def layout(format, recipe, plain, transposed, gemm_scales, hadamard=False, hadamard_t=False):
+    """A packed QuantizedLayout. Each copy is its two multiples of padding, or empty."""
+    copies = [*(plain or [0, 0]), int(hadamard), *(transposed or [0, 0]), int(hadamard_t)]
+    return [format, RECIPES.index(recipe), *copies, int(gemm_scales), 0]
+
+
+def fp8_copies(x, recipe, dtype, plain, transposed, gemm_scales, amax=None):
+    wanted = layout(FP8_DTYPES.index(dtype), recipe, plain, transposed, gemm_scales)
+    return torch.ops.turbofan._quantize(x, wanted, amax=amax)
+
+
+def mxfp4_copies(x, plain, transposed, gemm_scales, tiles, rule, hadamard, hadamard_t, seed=None):
+    recipe = "blockwise_2d" if tiles else "blockwise"
+    wanted = layout(E2M1, recipe, plain, transposed, gemm_scales, hadamard, hadamard_t)
+    return torch.ops.turbofan._quantize(x, wanted, RULES.index(rule), seed=seed)[:4]

@@ -4,10 +4,8 @@ import pytest
 import torch
 
 import turbofan
-from tests.quantize.cases import BF16, varied
-from tests.quantize.reference import E4M3, E5M2, RECIPES, assert_same_bits
-
-OPS = torch.ops.turbofan
+from tests.quantize.cases import BF16, E2M1, fp8_copies, layout, mxfp4_copies, varied
+from tests.quantize.reference import E4M3, E5M2, FP8_DTYPES, RECIPES, assert_same_bits
 
 
 def every_quantizer(x, amax, seed):
@@ -15,14 +13,12 @@ def every_quantizer(x, amax, seed):
     for recipe in RECIPES:
         copies = turbofan.quantize_fp8(x, recipe, with_transpose=True)
         results += [*copies, turbofan.dequantize_fp8(*copies[:2], recipe, dtype=BF16)]
-        results += OPS._quantize_fp8(x, recipe, E5M2, [16, 16], [4, 128], True)[:4]
-    results += OPS._quantize_fp8(x, "tensorwise", E4M3, [], [16, 16], True, amax)[2:]
+        results += fp8_copies(x, recipe, E5M2, [16, 16], [4, 128], True)[:4]
+    results += fp8_copies(x, "tensorwise", E4M3, [], [16, 16], True, amax)[2:]
     results += turbofan.quantize_fp8(x.expand(3, -1, -1), "blockwise")
     copies = turbofan.quantize_mxfp4(x, with_transpose=True, hadamard_transpose=True)
     results += [*copies, turbofan.dequantize_mxfp4(*copies[2:])]
-    return results + list(
-        OPS._quantize_mxfp4(x, [128, 128], [128, 128], True, True, "ceil", False, False, seed)
-    )
+    return results + list(mxfp4_copies(x, [128, 128], [128, 128], True, True, "ceil", False, False, seed))
 
 
 def inputs(device, shape=(150, 200)):
@@ -33,12 +29,13 @@ def inputs(device, shape=(150, 200)):
 def test_opcheck_of_the_helpers(device):
     x, amax, seed = inputs(device)
     calls = [
-        (OPS._quantize_fp8, (x, "tensorwise", E5M2, [], [16, 16], True, amax)),
-        (OPS._quantize_fp8, (x.T, "blockwise", E4M3, [4, 16], [4, 16], True)),
-        (OPS._quantize_mxfp4, (x, [1, 32], [1, 128], False, False, "even", False, True, seed)),
+        (x, layout(FP8_DTYPES.index(E5M2), "tensorwise", [], [16, 16], True), 0, amax),
+        (x.T, layout(FP8_DTYPES.index(E4M3), "blockwise", [4, 16], [4, 16], True)),
+        (x, layout(E2M1, "blockwise", [1, 32], [1, 128], False, hadamard_t=True), 0, None, seed),
     ]
-    for op, arguments in calls:
-        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+    for arguments in calls:
+        results = torch.library.opcheck(torch.ops.turbofan._quantize.default, arguments)
+        assert set(results.values()) == {"SUCCESS"}
 
 
 @pytest.mark.usefixtures("fresh_compiler")

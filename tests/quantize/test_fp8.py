@@ -16,6 +16,7 @@ from tests.quantize.cases import (
     LAYOUTS,
     SHAPES,
     every_finite,
+    fp8_copies,
     varied,
     with_neighbours,
 )
@@ -24,7 +25,6 @@ from turbofan import dequantize_fp8, quantize_fp8
 
 pytestmark = pytest.mark.usefixtures("nan_filled_memory")
 
-quantize_copies = torch.ops.turbofan._quantize_fp8
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 every_format = pytest.mark.parametrize("fp8", FP8_DTYPES, ids=str)
 every_dtype = pytest.mark.parametrize("dtype", INPUT_DTYPES, ids=str)
@@ -183,7 +183,7 @@ def test_random_copies_with_padding_and_gemm_scales(device, case):
     x = varied(shape, device, choose(INPUT_DTYPES))
     x = LAYOUTS["column-major"](x) if choose([False, False, True]) else x
     wanted = [choose([[], [1, 1], [1, 16], [16, 16], [4, 128], [256, 256], [3, 7]]) for _ in range(2)]
-    *results, amax = quantize_copies(x, recipe, fp8, *wanted, gemm_scales)
+    *results, amax = fp8_copies(x, recipe, fp8, *wanted, gemm_scales)
     for source, multiples, (data, scale) in zip((x, x.T), wanted, (results[:2], results[2:]), strict=True):
         if not multiples:
             assert data is scale is None
@@ -209,18 +209,16 @@ def test_delayed_scaling_saturates_and_reports(device, fp8, dtype, given, outlie
     data = reference.encode_fp8(x.cpu().float() / scale.expand(x.shape).contiguous(), fp8)
     scale = scale if math.isfinite(outlier) else scale * math.nan
     amax = reference.tensor_amax(x)
-    results = quantize_copies(x, "tensorwise", fp8, [1, 1], [1, 1], False, given.to(device))
+    results = fp8_copies(x, "tensorwise", fp8, [1, 1], [1, 1], False, given.to(device))
     assert_same_bits(results, [data, scale, data.T, scale, amax])
-    results = quantize_copies(
-        x[:199, :271].contiguous(), "tensorwise", fp8, [1, 1], [], False, given.to(device)
-    )
+    results = fp8_copies(x[:199, :271].contiguous(), "tensorwise", fp8, [1, 1], [], False, given.to(device))
     assert_same_bits([*results[:2], results[4]], [data[:199, :271], scale, amax])
 
 
 @pytest.mark.parametrize("given", [0, -1, math.nan, math.inf])
 def test_delayed_scaling_with_no_history_measures_x(device, given):
     x, given = varied((200, 272), device), torch.full((1,), given, dtype=FP32, device=device)
-    results = quantize_copies(x, "tensorwise", E5M2, [1, 1], [1, 1], False, given)
+    results = fp8_copies(x, "tensorwise", E5M2, [1, 1], [1, 1], False, given)
     assert_same_bits(results, [*check(x, "tensorwise", E5M2), reference.tensor_amax(x)])
 
 
@@ -228,9 +226,7 @@ def test_delayed_scaling_with_no_history_measures_x(device, given):
 @pytest.mark.parametrize("copy", [[], [16, 16]], ids=str)
 def test_delayed_scaling_reports_with_nothing_to_write(device, shape, copy):
     x = varied(shape, device)
-    _, scale, _, _, amax = quantize_copies(
-        x, "tensorwise", E4M3, copy, [], False, x.new_full((), 896, dtype=FP32)
-    )
+    _, scale, _, _, amax = fp8_copies(x, "tensorwise", E4M3, copy, [], False, x.new_full((), 896, dtype=FP32))
     assert_same_bits([amax], [reference.tensor_amax(x)])
     assert scale.item() == 2 if copy else scale is None
 
@@ -258,7 +254,7 @@ def test_more_than_2_to_the_31_elements(recipe):
 
 
 def copies(x, recipe="tensorwise", plain=(1, 1), amax=None):
-    return quantize_copies(x, recipe, E4M3, plain, [], False, amax)
+    return fp8_copies(x, recipe, E4M3, plain, [], False, amax)
 
 
 @pytest.mark.parametrize(
@@ -279,7 +275,7 @@ def copies(x, recipe="tensorwise", plain=(1, 1), amax=None):
         (lambda x: dequantize_fp8(*quantize_fp8(x), "blockwise"), ValueError, r"it must have \[4, 2\]"),
         (lambda x: dequantize_fp8(*quantize_fp8(x), dtype=E4M3), TypeError, "dtype is torch.float8_e4m3fn"),
         (lambda x: copies(x, plain=[0, 16]), ValueError, r"plain is \[0, 16\]"),
-        (lambda x: copies(x, "rowwise", amax=x[0, 0]), ValueError, "only 'tensorwise'"),
+        (lambda x: copies(x, "rowwise", amax=x[0, 0]), ValueError, "only TFAN_PER_TENSOR"),
         (lambda x: copies(x, amax=x[0]), ValueError, "amax has shape"),
         (lambda x: copies(x, amax=x[0, 0].half()), TypeError, "amax is torch.float16"),
     ],

@@ -14,8 +14,10 @@ from tests.quantize.cases import (
     FP32,
     INPUT_DTYPES,
     LAYOUTS,
+    RULES,
     SHAPES,
     every_finite,
+    mxfp4_copies,
     varied,
     with_neighbours,
 )
@@ -24,8 +26,7 @@ from turbofan import dequantize_mxfp4, quantize_mxfp4
 
 pytestmark = pytest.mark.usefixtures("nan_filled_memory")
 
-quantize_copies = torch.ops.turbofan._quantize_mxfp4
-RULES, SEED = ["even", "floor", "ceil"], -0x123456789ABCDEF
+SEED = -0x123456789ABCDEF
 every_rule = pytest.mark.parametrize("rule", RULES)
 every_dtype = pytest.mark.parametrize("dtype", INPUT_DTYPES, ids=str)
 either_block = pytest.mark.parametrize("tiles", [False, True], ids=["blocks", "tiles"])
@@ -44,8 +45,8 @@ def check(x, tiles=False, rule="even", rotate=(False, False), seed=None):
         alone = quantize_mxfp4(x, **options)
     else:
         seed = torch.tensor(seed, device=x.device)
-        both = quantize_copies(x, [1, 32], [1, 32], False, tiles, rule, *rotate, seed)
-        alone = quantize_copies(x, [1, 32], [], False, tiles, rule, rotate[0], False, seed)[:2]
+        both = mxfp4_copies(x, [1, 32], [1, 32], False, tiles, rule, *rotate, seed)
+        alone = mxfp4_copies(x, [1, 32], [], False, tiles, rule, rotate[0], False, seed)[:2]
     assert all(t.is_contiguous() and t.device == x.device for t in both)
     assert_same_bits([*both, *alone], expected + expected[:2])
     assert_same_bits(
@@ -210,7 +211,7 @@ def test_random_copies_with_padding_and_gemm_scales(device, case):
     wanted = [choose(paddings) for _ in range(2)]
     rotate = [bool(multiples) and not tiles and choose([False, True]) for multiples in wanted]
     seed_tensor = seed and torch.tensor([seed], device=device)
-    results = quantize_copies(x, *wanted, gemm_scales, tiles, rule, *rotate, seed_tensor)
+    results = mxfp4_copies(x, *wanted, gemm_scales, tiles, rule, *rotate, seed_tensor)
     for side, source in enumerate((x, x.T)):
         actual = results[2 * side : 2 * side + 2]
         if not wanted[side]:
@@ -242,7 +243,7 @@ def test_more_than_2_to_the_32_elements():
 
 
 def copies(x, plain=(1, 32), gemm_scales=False, hadamard_t=False, seed=None):
-    return quantize_copies(x, plain, [], gemm_scales, False, "even", False, hadamard_t, seed)
+    return mxfp4_copies(x, plain, [], gemm_scales, False, "even", False, hadamard_t, seed)
 
 
 @pytest.mark.parametrize(
@@ -260,8 +261,8 @@ def copies(x, plain=(1, 32), gemm_scales=False, hadamard_t=False, seed=None):
         (lambda x: dequantize_mxfp4(x.byte(), x.byte()), ValueError, r"it must have \[4, 4\]"),
         (lambda x: dequantize_mxfp4(x.byte()[:, :20], x.byte()), ValueError, "multiple of 16 bytes"),
         (lambda x: dequantize_mxfp4(*quantize_mxfp4(x), dtype=torch.int8), TypeError, "dtype is torch.int8"),
-        (lambda x: copies(x, plain=[1, 16]), ValueError, "columns in 32s"),
-        (lambda x: copies(x, gemm_scales=True), ValueError, "both in 128s"),
+        (lambda x: copies(x, plain=[1, 16]), ValueError, "cols is 16; for MXFP4 it must be a multiple of 32"),
+        (lambda x: copies(x, gemm_scales=True), ValueError, "both must be multiples of 128"),
         (lambda x: copies(x, hadamard_t=True), ValueError, "copy that is left out"),
         (lambda x: copies(x, seed=x[0, 0]), TypeError, "seed is torch.float32"),
     ],

@@ -73,6 +73,9 @@ TFAN_API tfan_range tfan_share_of(int64_t rows, int rank, int ranks);
 TFAN_API tfan_status tfan_peer_buffer_bytes(int64_t max_bytes, size_t *bytes);
 TFAN_API tfan_status tfan_check_peers(const tfan_peers *peers);
 
+/* Whether `reduction` is a tfan_reduction that takes these optional operands. */
+TFAN_API tfan_status tfan_check_reduction(int64_t reduction, bool has_add_in, bool has_own_y);
+
 /* Whether a call is within max_bytes, with widths that are multiples of 8 and rows of at most 16384
  * elements. Only sizes and x's dtype are read, so all ranks get the same answer. Any other call is
  * TFAN_UNSUPPORTED: run a library's collective, and then tfan_norm_fwd. */

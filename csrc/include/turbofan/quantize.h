@@ -1,4 +1,4 @@
-/* Quantisers. */
+/* Quantised tensors, the quantisers, and delayed scaling. */
 #ifndef TURBOFAN_QUANTIZE_H
 #define TURBOFAN_QUANTIZE_H
 
@@ -25,7 +25,7 @@ typedef enum {
     TFAN_SCALE_CEIL,  /* above 1.5, so that nothing saturates */
 } tfan_scale_rule;
 
-/* One result of a quantiser: its source, padded with zeros to [rows, cols] and quantised. */
+/* One copy of a matrix: its source, padded with zeros to [rows, cols] and quantised. */
 typedef struct {
     void *data;         /* dense, aligned to 16 bytes */
     void *scales;       /* NULL leaves this copy out */
@@ -35,6 +35,21 @@ typedef struct {
     bool hadamard;
 } tfan_quantized;
 
+/* A quantised matrix. Scales run along a copy's rows, so a product that sums over the other
+ * dimension needs the transposed copy, which is quantised from the source with scales of its own.
+ */
+typedef struct {
+    tfan_format format;
+    tfan_scaling scaling;
+    tfan_quantized plain, transposed;
+    /* Lays scales out as cuBLASLt's GEMMs read them. FP8 blocks: column by column. FP8 tiles: rows
+     * padded with zeros to a multiple of 4. MXFP4, whose copies must then be multiples of 128 both
+     * ways: 512 bytes for each 128 x 128 elements, row r and block b of which are at
+     * r % 32 * 16 + r / 32 * 4 + b. */
+    bool gemm_scales;
+    float *amax; /* TFAN_PER_TENSOR only: the source's own, or NaN if that is not finite */
+} tfan_quantized_tensor;
+
 /* In fp32, with amax the largest magnitude among the elements that share a scale:
  *     scale = max(amax, 1e-10) / the format's largest value, or for MXFP4 by `scale_rule`
  *     data  = x / scale, clamped to the format's range and rounded to nearest, ties to even
@@ -43,20 +58,21 @@ typedef struct {
     const void *x; /* [rows, cols] */
     tfan_dtype dtype;
     int64_t rows, cols, row_stride, col_stride;
-    tfan_format format;
-    tfan_scaling scaling;
-    tfan_quantized plain;      /* of x */
-    tfan_quantized transposed; /* of x's transpose, with scales of its own */
-    /* Lays scales out as cuBLASLt's GEMMs read them. FP8 blocks: column by column. FP8 tiles: rows
-     * padded with zeros to a multiple of 4. MXFP4, whose copies must then be multiples of 128 both
-     * ways: 512 bytes for each 128 x 128 elements, row r and block b of which are at
-     * r % 32 * 16 + r / 32 * 4 + b. */
-    bool gemm_scales;
+    /* The result, whole or field by field. TFAN_PER_TENSOR needs its amax. */
+    __extension__ union {
+        tfan_quantized_tensor y;
+        struct {
+            tfan_format format;
+            tfan_scaling scaling;
+            tfan_quantized plain, transposed;
+            bool gemm_scales;
+            float *amax;
+        };
+    };
 
-    /* TFAN_PER_TENSOR only. Both are on the call's device. */
-    float *amax; /* required result: x's own, or NaN if that is not finite */
-    /* Delayed scaling, optional. If it is positive and finite it replaces amax in the scale, and x
-     * is read only once. A NaN or an infinity in x then changes no other element's data. */
+    /* Delayed scaling, optional with TFAN_PER_TENSOR, on the call's device. If it is positive and
+     * finite it replaces amax in the scale, and x is read only once. A NaN or an infinity in x then
+     * changes no other element's data. */
     const float *given_amax;
 
     /* MXFP4 only. */
@@ -73,6 +89,9 @@ typedef struct {
     void *y; /* result [rows, cols], aligned to 16 bytes */
     tfan_dtype dtype;
 } tfan_dequantize_params;
+
+/* Whether the format, the scaling and the copies' sizes go together. It reads no pointer. */
+TFAN_API tfan_status tfan_check_quantized(const tfan_quantized_tensor *t);
 
 TFAN_API tfan_status tfan_quantize_workspace(const tfan_quantize_params *p,
                                              const tfan_device *device, size_t *bytes);

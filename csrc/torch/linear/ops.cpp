@@ -1,66 +1,18 @@
-// fp8_linear and mxfp4_linear: quantisers and _quantized_mm, under autograd and autocast.
+// fp8_linear and mxfp4_linear: a layer's passes under autograd and autocast.
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_unsafe_view.h>
 
-#include "common/second_order.h"
-#include "history.h"
-#include "recipes.h"
+#include "common/registration.h"
+#include "linear.h"
+#include "quantize/quantize.h"
 
-namespace turbofan {
+namespace turbofan::linear {
 namespace {
-
-struct Settings {
-    const Recipe *forward, *backward;
-    bool e5m2_gradients = false;
-    bool quantized_wgrad = true;
-    OptionalTensor seed;      // rounds dy stochastically
-    OptionalTensor main_grad; // takes the weight's gradient, by addition
-    History history{};
-};
-
-using SavedOptions = std::tuple<std::string, bool, bool, bool, int64_t>;
-
-// main_grad and the history are not saved tensors: other passes write to them in the meantime, and
-// hooks must not swap them for copies. Compiled autograd takes no tensor inside a tuple.
-void save_settings(AutogradContext *ctx, const Settings &s) {
-    ctx->saved_data["options"] = SavedOptions(s.backward->name, s.e5m2_gradients, s.quantized_wgrad,
-                                              s.history.most_recent, s.history.margin);
-    if (s.main_grad) ctx->saved_data["main_grad"] = *s.main_grad;
-    if (s.history.state.defined()) ctx->saved_data["history"] = s.history.state;
-    if (s.history.log) ctx->saved_data["log"] = *s.history.log;
-}
-
-Settings saved_settings(AutogradContext *ctx, const Tensor &seed) {
-    const auto tensor = [&](const char *name) {
-        const auto found = ctx->saved_data.find(name);
-        return found == ctx->saved_data.end() ? Tensor() : found->second.toTensor();
-    };
-    const auto [recipe, e5m2, quantized_wgrad, most_recent, margin] =
-        ctx->saved_data["options"].to<SavedOptions>();
-    return {nullptr,
-            find_recipe(recipe),
-            e5m2,
-            quantized_wgrad,
-            if_defined(seed),
-            if_defined(tensor("main_grad")),
-            {tensor("history"), if_defined(tensor("log")), most_recent, margin}};
-}
 
 Tensor with_leading_sizes_of(const Tensor &like, const Tensor &matrix) {
     c10::SymDimVector shape(like.sym_sizes());
     shape.back() = matrix.sym_size(1);
     return at::_unsafe_view_symint(matrix, shape);
-}
-
-// The plain copy for the forward, and the transposed one if the backward will want it.
-Factors quantize_for_both(const Tensor &t, const Settings &s, Role role, bool for_backward,
-                          const Tensor &in_force) {
-    Rounding rounding;
-    if (in_force.defined()) rounding.amax = in_force[role == Role::WEIGHT ? 1 : 0];
-    const bool one_pass = s.forward == s.backward;
-    Factors q = quantize(t, *s.forward, role, {true, for_backward && one_pass}, rounding);
-    if (!one_pass) q.transposed = quantize(t, *s.backward, role, {false, for_backward}).transposed;
-    return q;
 }
 
 struct Linear : torch::autograd::Function<Linear> {
@@ -69,77 +21,37 @@ struct Linear : torch::autograd::Function<Linear> {
                           bool wants_dweight) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
         const Tensor rows = as_matrix(x);
-        const Tensor in_force = amaxes_for_forward(rows, weight, s.history);
-        const Factors qx =
-            quantize_for_both(rows, s, Role::INPUT, wants_dweight && s.quantized_wgrad, in_force);
-        const Factors qw = quantize_for_both(weight, s, Role::WEIGHT, wants_dx, in_force);
-        const Tensor y = multiply(qx.plain, qw.plain, bias, rows.sym_size(0), weight.sym_size(0),
-                                  weight.sym_size(1), x.scalar_type());
-
-        const auto if_delayed = [&](const Tensor &t) { return in_force.defined() ? t : Tensor(); };
-        ctx->save_for_backward({wants_dweight && !s.quantized_wgrad ? x : qx.transposed.data,
-                                qx.transposed.scale, qw.transposed.data, qw.transposed.scale,
-                                s.seed.value_or(Tensor()), in_force, if_delayed(qx.amax),
-                                if_delayed(qw.amax)});
-        save_settings(ctx, s);
-        ctx->saved_data["features"] = x.sym_size(-1);
+        Pass pass{s, wants_dx, wants_dweight, amaxes_for_forward(rows, weight, s.history)};
+        Operand input = quantize_operand(pass, Role::INPUT, rows);
+        // x is saved as it came, so that autograd sees any later edit.
+        if (!s.quantized_wgrad) input.original = x;
+        const Tensor y = linear::forward(pass, input, weight, bias);
+        ctx->save_for_backward(save(ctx, pass));
         ctx->saved_data["has_bias"] = bias.has_value();
         return with_leading_sizes_of(x, y);
     }
 
     static variable_list backward(AutogradContext *ctx, const variable_list &grads) {
-        variable_list results = products(ctx, grads[0]);
+        const auto [wants_dx, wants_dweight, wants_dbias] =
+            needs_input_grads(ctx, {true, true, ctx->saved_data["has_bias"].toBool()});
+        const Pass pass = restore(ctx, ctx->get_saved_variables(), wants_dx, wants_dweight);
+        variable_list results = products(pass, grads[0]);
         refuse_second_order("turbofan::_quantized_mm", results, grads);
         results.resize(6);
-        if (ctx->saved_data["has_bias"].toBool() && ctx->needs_input_grad(2))
-            results[2] = as_matrix(grads[0]).sum(0, false, grads[0].scalar_type());
+        if (wants_dbias) results[2] = as_matrix(grads[0]).sum(0, false, grads[0].scalar_type());
         return results;
     }
 
-    // dx and dweight.
-    static variable_list products(AutogradContext *ctx, const Tensor &gradient) {
-        const variable_list saved = ctx->get_saved_variables();
-        const Settings s = saved_settings(ctx, saved[4]);
+    static variable_list products(const Pass &pass, const Tensor &dy) {
         const at::NoGradGuard no_grad;
-        const Tensor &in_force = saved[5];
-        const bool wants_dx = ctx->needs_input_grad(0), wants_dweight = ctx->needs_input_grad(1);
-        const Tensor dy = as_matrix(gradient);
-        const c10::SymInt m = dy.sym_size(0), n = dy.sym_size(1),
-                          k = ctx->saved_data["features"].toSymInt();
-
-        const Copies copies{wants_dx, wants_dweight && s.quantized_wgrad};
-        const bool e5m2 = s.e5m2_gradients;
-        Factors qdy;
-        if (in_force.defined())
-            qdy = quantize_delayed_gradient(dy, copies, e5m2, s.history, in_force, saved[6],
-                                            saved[7]);
-        else
-            qdy = quantize(dy, *s.backward, Role::GRADIENT, copies, {.e5m2 = e5m2, .seed = s.seed});
-        Factor x_t{saved[0], saved[1], s.backward->activations};
-        const Factor weight_t{saved[2], saved[3], s.backward->weights};
-        if (wants_dweight && !s.quantized_wgrad) {
-            qdy.transposed = {dy.t(), {}, "none"};
-            x_t = {as_matrix(saved[0]).t(), {}, "none"};
-        }
-
-        Tensor dx, dweight;
-        if (wants_dx)
-            dx = with_leading_sizes_of(
-                gradient, multiply(qdy.plain, weight_t, {}, m, k, n, dy.scalar_type()));
-        if (wants_dweight && s.main_grad) {
-            s.main_grad->add_(
-                multiply(qdy.transposed, x_t, {}, n, k, m, s.main_grad->scalar_type()));
-            // The hooks that start Megatron's gradient reductions insist on a tensor.
-            dweight = at::zeros_symint({n, k}, dy.options());
-        } else if (wants_dweight) {
-            dweight = multiply(qdy.transposed, x_t, {}, n, k, m, dy.scalar_type());
-        }
-        return {dx, dweight};
+        const auto [dx, dweight] =
+            linear::backward(pass, quantize_operand(pass, Role::GRADIENT, as_matrix(dy)));
+        return {dx.defined() ? with_leading_sizes_of(dy, dx) : dx, dweight};
     }
 };
 
-Tensor linear(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
-              const Settings &s) {
+Tensor apply_layer(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
+                   const Settings &s) {
     check_floating("x", x, "x", x);
     check_same_dtype("weight", weight, "x", x);
     TORCH_CHECK_VALUE(x.dim() >= 1, "x is a scalar; it must be [..., in_features]");
@@ -163,42 +75,42 @@ Tensor fp8_layer(const Tensor &x, const Tensor &weight, const OptionalTensor &bi
                  std::string_view recipe_name, std::string_view format, bool quantized_wgrad,
                  const OptionalTensor &main_grad, const OptionalTensor &history,
                  const OptionalTensor &log, bool most_recent, int64_t margin) {
-    const Recipe *recipe = find_recipe(recipe_name);
-    TORCH_CHECK_VALUE(recipe != nullptr && recipe_name != "mxfp4", "recipe is '", recipe_name,
-                      "'; it must be 'tensorwise', 'rowwise' or 'blockwise'");
-    TORCH_CHECK_VALUE(format == "e4m3" || format == "hybrid", "format is '", format,
-                      "'; it must be 'e4m3' or 'hybrid'");
-    TORCH_CHECK_VALUE(!history || recipe_name == "tensorwise",
+    // All but "blockwise_2d", which is how "blockwise" scales the weight.
+    const Recipe recipe{TFAN_E4M3,
+                        parse_choice("recipe", recipe_name, c10::ArrayRef(FP8_RECIPES, 3))};
+    const bool is_hybrid =
+        parse_choice<bool>("format", format, {{"e4m3", false}, {"hybrid", true}});
+    TORCH_CHECK_VALUE(!history || recipe.scaling == TFAN_PER_TENSOR,
                       "a history needs recipe='tensorwise'");
-    return linear(x, weight, bias,
-                  {.forward = recipe,
-                   .backward = recipe,
-                   .e5m2_gradients = format == "hybrid",
-                   .quantized_wgrad = quantized_wgrad,
-                   .main_grad = main_grad,
-                   .history = {history.value_or(Tensor()), log, most_recent, margin}});
+    return apply_layer(x, weight, bias,
+                       {.forward = recipe,
+                        .backward = recipe,
+                        .e5m2_gradients = is_hybrid,
+                        .quantized_wgrad = quantized_wgrad,
+                        .main_grad = main_grad,
+                        .history = {history.value_or(Tensor()), log, most_recent, margin}});
 }
 
 Tensor mxfp4_layer(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
                    std::string_view backward_precision, bool stochastic_rounding,
                    bool quantized_wgrad, const OptionalTensor &main_grad) {
-    const bool fp8_backward = backward_precision == "fp8";
-    TORCH_CHECK_VALUE(fp8_backward || backward_precision == "mxfp4", "backward_precision is '",
-                      backward_precision, "'; it must be 'mxfp4' or 'fp8'");
+    constexpr Recipe MXFP4{TFAN_E2M1, TFAN_PER_BLOCK}, TENSORWISE{TFAN_E4M3, TFAN_PER_TENSOR};
+    const bool fp8_backward = parse_choice<bool>("backward_precision", backward_precision,
+                                                 {{"mxfp4", false}, {"fp8", true}});
     TORCH_CHECK_VALUE(!(fp8_backward && stochastic_rounding),
                       "stochastic_rounding is True; it needs backward_precision='mxfp4'");
     check_floating("x", x, "x", x);
     // Drawn even with no backward to come: reentrant checkpointing runs the forward both ways, and
     // the generator has to move alike.
     OptionalTensor seed;
-    if (stochastic_rounding) seed = draw_rounding_seed(x);
-    return linear(x, weight, bias,
-                  {.forward = find_recipe("mxfp4"),
-                   .backward = find_recipe(fp8_backward ? "tensorwise" : "mxfp4"),
-                   .e5m2_gradients = fp8_backward,
-                   .quantized_wgrad = quantized_wgrad,
-                   .seed = seed,
-                   .main_grad = main_grad});
+    if (stochastic_rounding) seed = quantize::draw_rounding_seed(x);
+    return apply_layer(x, weight, bias,
+                       {.forward = MXFP4,
+                        .backward = fp8_backward ? TENSORWISE : MXFP4,
+                        .e5m2_gradients = fp8_backward,
+                        .quantized_wgrad = quantized_wgrad,
+                        .seed = seed,
+                        .main_grad = main_grad});
 }
 
 Tensor fp8_linear(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
@@ -243,9 +155,6 @@ void define_linear(torch::Library &library, const char *name, const char *option
 }
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
-    define_quantize_operand(library);
-    define_quantized_mm(library);
-    define_history_operators(library);
     define_linear<fp8_linear>(library, "fp8_linear", "str recipe='tensorwise', str format='e4m3'");
     define_linear<mxfp4_linear>(library, "mxfp4_linear",
                                 "str backward_precision='mxfp4', bool stochastic_rounding=False");
@@ -258,4 +167,4 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
 }
 
 } // namespace
-} // namespace turbofan
+} // namespace turbofan::linear

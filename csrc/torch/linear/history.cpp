@@ -1,47 +1,37 @@
-// Delayed scaling's two operators. turbofan.h has the history's layout and rules.
+// Delayed scaling's two operators.
 //
 // Their schemas leave out the writes to the history and its log, as native_batch_norm's does for
 // its running statistics. A compiler that knew of them would refuse a checkpointed forward, and the
 // backward of a second microbatch in flight.
-#pragma once
-
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "recipes.h"
+#include "common/registration.h"
+#include "linear.h"
+#include "quantize/quantize.h"
 
-namespace turbofan {
+namespace turbofan::linear {
+namespace {
 
-struct History {
-    Tensor state; // undefined without delayed scaling
-    OptionalTensor log;
-    bool most_recent; // else the largest of the history counts
-    int64_t margin;   // in powers of two
-};
-
-inline void check_history(const Tensor &state, const OptionalTensor &log, const char *first_name,
-                          const Tensor &first) {
-    check_on_device("history", state, first_name, first);
-    TORCH_CHECK_TYPE(state.scalar_type() == at::kFloat, "history is ",
-                     dtype_name(state.scalar_type()), "; it must be torch.float32");
+void check_history(const Tensor &state, const OptionalTensor &log, const char *first_name,
+                   const Tensor &first) {
+    check_dtype("history", state, at::kFloat, first_name, first);
     TORCH_CHECK_VALUE(state.dim() == 2 && state.sym_size(0) == 3 && state.is_contiguous(),
                       "history has shape ", state.sym_sizes(), " and strides ", state.sym_strides(),
                       "; it must be a contiguous [3, 1 + length]");
     if (!log) return;
-    check_on_device("log", *log, first_name, first);
-    TORCH_CHECK_TYPE(log->scalar_type() == at::kByte, "log is ", dtype_name(log->scalar_type()),
-                     "; it must be torch.uint8");
+    check_dtype("log", *log, at::kByte, first_name, first);
     check_shape("log", *log, {int64_t{TFAN_AMAX_LOG_BYTES}}, "its size in bytes");
     TORCH_CHECK_VALUE(log->is_contiguous(), "log has strides ", log->sym_strides(),
                       "; it must be contiguous");
 }
 
-inline float *floats_of(const Tensor &t) { return static_cast<float *>(data_of(t)); }
+float *floats_of(const Tensor &t) { return static_cast<float *>(data_of(t)); }
 
-inline tfan_amax_history history_of(const Tensor &state, const OptionalTensor &log) {
+tfan_amax_history history_of(const Tensor &state, const OptionalTensor &log) {
     return {floats_of(state), state.size(1) - 1, log ? data_of(*log) : nullptr};
 }
 
-inline tfan_amax_operand operand_of(const Tensor &t) {
+tfan_amax_operand operand_of(const Tensor &t) {
     return {data_of(t), t.size(0), t.size(1), t.stride(0), t.stride(1)};
 }
 
@@ -70,74 +60,51 @@ Tensor amaxes_in_force(const Tensor &x, const Tensor &weight, const Tensor &stat
     return in_force;
 }
 
-// Undefined without delayed scaling.
-inline Tensor amaxes_for_forward(const Tensor &x, const Tensor &weight, const History &history) {
-    if (!history.state.defined()) return {};
-    return dispatched<amaxes_in_force<false>>("turbofan::_amaxes_in_force")
-        .call(x, weight, history.state, history.log, history.most_recent, history.margin);
-}
-
-inline void check_amaxes(const char *name, const Tensor &t, int64_t count, const Tensor &state) {
+void check_amaxes(const char *name, const Tensor &t, int64_t count, const Tensor &state) {
     check_same_dtype(name, t, "history", state);
     TORCH_CHECK_VALUE(t.sym_numel() == count, name, " has shape ", t.sym_sizes(), "; it must hold ",
                       count, " amaxes");
 }
 
-// Quantises dy by its history, and records this pass. Being one operator that needs dy keeps
-// compilers from moving the reads into the forward.
+// Quantises dy by its history, and records this pass.
 template <bool IsMeta>
-OperandResults quantize_and_record(const Tensor &dy, bool plain, bool transposed, bool e5m2,
-                                   const Tensor &state, const OptionalTensor &log, bool most_recent,
-                                   int64_t margin, const Tensor &used, const Tensor &x_amax,
-                                   const Tensor &weight_amax) {
+QuantizedResults quantize_and_record(const Tensor &dy, bool plain, bool transposed, bool e5m2,
+                                     const Tensor &state, const OptionalTensor &log,
+                                     bool most_recent, int64_t margin, const Tensor &used,
+                                     const Tensor &x_amax, const Tensor &weight_amax) {
     check_history(state, log, "dy", dy);
     check_amaxes("used", used, 3, state);
     check_amaxes("x_amax", x_amax, 1, state);
     check_amaxes("weight_amax", weight_amax, 1, state);
-    const Tensor predicted = at::empty({}, state.options());
-    const auto quantized = [&] {
-        OperandResults results =
-            quantize_operand(dy, "tensorwise", static_cast<int64_t>(Role::GRADIENT), plain,
-                             transposed, e5m2, predicted, std::nullopt);
-        // A copy that is left out comes back empty: Inductor's C++ wrapper takes no undefined
-        // result.
-        std::apply(
-            [&](auto &...t) { ((t = t.defined() ? t : at::empty({0}, state.options())), ...); },
-            results);
-        return results;
-    };
-    if (IsMeta) return quantized();
+    const Rounding rounding{.amax = at::empty({}, state.options())};
+    const Quantized q = quantize::empty_for(
+        dy, layout_of({TFAN_E4M3, TFAN_PER_TENSOR}, Role::GRADIENT, plain, transposed, e5m2),
+        rounding);
+    // A copy that is left out comes back empty: Inductor's C++ wrapper takes no undefined result.
+    QuantizedResults results = q.results();
+    std::apply([&](auto &...t) { ((t = t.defined() ? t : at::empty({0}, state.options())), ...); },
+               results);
+    if (IsMeta) return results;
 
     const Call call(dy);
     const tfan_amax_predict_params prediction{.history = history_of(state, log),
                                               .most_recent = most_recent,
                                               .margin = margin,
-                                              .gradient_amax = floats_of(predicted)};
+                                              .gradient_amax = floats_of(*rounding.amax)};
     raise_unless_ok(tfan_amax_predict(&prediction, &call.device));
-    OperandResults results = quantized();
+    quantize::write(q.params(), dy, rounding);
     const Tensor in_force = used.contiguous();
     const tfan_amax_record_params record{
         history_of(state, log),
         floats_of(in_force),
-        {floats_of(x_amax), floats_of(weight_amax), floats_of(std::get<4>(results))},
+        {floats_of(x_amax), floats_of(weight_amax), floats_of(q.amax)},
         most_recent,
         margin};
     raise_unless_ok(tfan_amax_record(&record, &call.device));
     return results;
 }
 
-inline Factors quantize_delayed_gradient(const Tensor &dy, Copies wanted, bool e5m2,
-                                         const History &history, const Tensor &used,
-                                         const Tensor &x_amax, const Tensor &weight_amax) {
-    if (!wanted.plain && !wanted.transposed) return {};
-    return as_factors(dispatched<quantize_and_record<false>>("turbofan::_quantize_and_record")
-                          .call(dy, wanted.plain, wanted.transposed, e5m2, history.state,
-                                history.log, history.most_recent, history.margin, used, x_amax,
-                                weight_amax),
-                      "tensorwise", e5m2);
-}
-
-inline void define_history_operators(torch::Library &library) {
+TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define(library, "_amaxes_in_force(Tensor x, Tensor weight, Tensor state, Tensor? log, "
                     "bool most_recent, int margin) -> Tensor");
     implement<amaxes_in_force<false>, amaxes_in_force<true>>(library, "_amaxes_in_force");
@@ -152,4 +119,23 @@ inline void define_history_operators(torch::Library &library) {
     refuse_double_backward(library, name);
 }
 
-} // namespace turbofan
+} // namespace
+
+Tensor amaxes_for_forward(const Tensor &x, const Tensor &weight, const History &history) {
+    if (!history.state.defined()) return {};
+    return dispatched<amaxes_in_force<false>>("turbofan::_amaxes_in_force")
+        .call(x, weight, history.state, history.log, history.most_recent, history.margin);
+}
+
+Quantized quantize_delayed_gradient(const Tensor &dy, const QuantizedLayout &layout,
+                                    const Pass &pass) {
+    const History &history = pass.settings.history;
+    return Quantized::from_results(
+        layout,
+        dispatched<quantize_and_record<false>>("turbofan::_quantize_and_record")
+            .call(dy, layout.plain.is_wanted(), layout.transposed.is_wanted(),
+                  layout.format == TFAN_E5M2, history.state, history.log, history.most_recent,
+                  history.margin, pass.in_force, pass.x_amax, pass.weight_amax));
+}
+
+} // namespace turbofan::linear
