@@ -225,13 +225,13 @@ DEVICE_FN int take_unit_for_cluster(const tile_schedule *schedule, unit_mailbox 
         pipeline_wait_empty(&box->sent, at);
         box->unit[0] = unit;
         fence_proxy_async();
-        tma_copy_cluster(peer_rank(), box->unit, box->unit, sizeof box->unit, &box->sent.full[0]);
+        tma_copy_cluster(1, box->unit, box->unit, sizeof box->unit, &box->sent.full[0]);
         return unit;
     }
     mbarrier_arrive_expect_tx(&box->sent.full[0], sizeof box->unit);
     pipeline_wait_full(&box->sent, at);
     const int unit = box->unit[0];
-    if (unit < schedule->units) mbarrier_arrive_cluster(peer_rank(), &box->sent.empty[0]);
+    if (unit < schedule->units) mbarrier_arrive_cluster(0, &box->sent.empty[0]);
     return unit;
 }
 
