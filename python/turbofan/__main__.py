@@ -9,6 +9,8 @@ import torch
 import turbofan
 
 from . import _binding, _self_test
+from ._compat import binding  # noqa: F401
+from ._compat.torch import TORCH
 from .ops._dispatch import library
 
 
@@ -52,6 +54,9 @@ def main() -> None:
     print(f"turbofan {turbofan.__version__}, torch {torch.__version__}")
     print(f"GPU code: {gpu_architectures() or 'none'}")
     print(f"binding: {_binding.find_or_build()}")
+    for row in TORCH.rows:
+        if row.missing:
+            print(row)
     print(f"cpu ({torch.get_num_threads()} threads)", *describe_operators("cpu"), sep="\n")
     for index in range(torch.cuda.device_count()):
         print(

@@ -9,6 +9,7 @@ from torch.nn import Module, Parameter
 from torch.nn.functional import linear
 
 from . import ops
+from ._compat.torch import LOAD_STATE
 from .ops._checks import check_eps, check_size, wrong_type
 from .ops._group import group_arguments
 
@@ -101,6 +102,7 @@ class SelfAttention(Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        LOAD_STATE.require()
         _, self._rank, self._ranks = group_arguments("group", group)
         check_size("hidden_size", hidden_size)
         check_size("heads", heads)
@@ -257,9 +259,10 @@ class SelfAttention(Module):
             )
         return options
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    @LOAD_STATE.override
+    def _load(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """torch would turn int8 codes into floats without a word. `state_dict` is its own copy."""
-        for name in self._parameters:
+        for name, _ in self.named_parameters(recurse=False, remove_duplicate=False):
             loaded = state_dict.get(prefix + name)
             if not isinstance(loaded, Tensor):
                 continue
@@ -269,7 +272,7 @@ class SelfAttention(Module):
                 if loaded.ndim > dim and loaded.shape[dim] == runs * self.hidden_size:
                     own = self._own_heads(torch.unflatten(loaded, dim, (runs, self.hidden_size)), dim + 1)
                     state_dict[prefix + name] = own.flatten(dim, dim + 1)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        LOAD_STATE.of(super())(state_dict, prefix, *args)
 
 
 def _after_past(layer_past: tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

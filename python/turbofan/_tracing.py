@@ -1,9 +1,20 @@
-"""Whether Python may look at a tensor's values."""
+"""What torch is doing around a call: whether it traces, captures or runs a backward."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.module_tracker import ModuleTracker
+
+from ._compat.torch import IS_FAKE, PROXY_MODE
+
+is_fake: Callable[[Tensor], bool] = IS_FAKE.get(lambda t: type(t) not in (Tensor, torch.nn.Parameter))
+_proxy_mode = PROXY_MODE.get(lambda: "unknown")
+_tracker = ModuleTracker()
+
+
+def in_backward() -> bool:
+    return bool(_tracker.is_bw)
 
 
 def traces_any_size() -> bool:
@@ -13,6 +24,6 @@ def traces_any_size() -> bool:
 
 def can_wait_for(tensor: Tensor) -> bool:
     """Whether the host may read the tensor's values and branch on them. A trace would keep one branch."""
-    if traces_any_size() or get_proxy_mode() is not None or tensor.is_meta or is_fake(tensor):
+    if traces_any_size() or _proxy_mode() is not None or tensor.is_meta or is_fake(tensor):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from . import ops
+from ._compat.torch import CONVERT, LOAD_STATE
 from ._self_attention import SelfAttention
 from .ops._checks import check_eps, check_size, optional_dtype, wrong_type
-from .ops._dispatch import operator
+from .ops._dispatch import operator, overload
 from .ops._group import Group, name_group
 
 __all__ = ["FusedRMSNorm", "GemmaRMSNorm", "LayerNorm", "RMSNorm", "SelfAttention"]
@@ -21,7 +22,8 @@ __all__ = ["FusedRMSNorm", "GemmaRMSNorm", "LayerNorm", "RMSNorm", "SelfAttentio
 Device = torch.device | str | int | None
 
 
-_refuse_custom_function = torch.fx.node.has_side_effect(operator("_refuse_custom_function"))
+torch.fx.node.has_side_effect(overload("_refuse_custom_function"))
+_refuse_custom_function = operator("_refuse_custom_function")
 _in_custom_function = operator("_in_custom_function")
 
 
@@ -193,13 +195,15 @@ class GemmaRMSNorm(_ResidualNorm):
         if name == "weight":
             self._attach_loader()
 
-    def _apply(self, *args: Any, **kwargs: Any) -> "GemmaRMSNorm":
-        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+    @CONVERT.override
+    def _convert(self, *args: Any, **kwargs: Any) -> "GemmaRMSNorm":
+        CONVERT.of(super())(*args, **kwargs)
         self._attach_loader()
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
+    @LOAD_STATE.override
+    def _load(self, *args: Any, **kwargs: Any) -> None:
+        LOAD_STATE.of(super())(*args, **kwargs)
         self._attach_loader()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

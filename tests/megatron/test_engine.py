@@ -42,8 +42,8 @@ from tests.megatron.models import (
     stock_spec,
 )
 from tests.support.cuda_on_cpu import cuda_on_cpu
+from turbofan._compat.megatron import MEGATRON
 from turbofan.megatron import TurboFloat8LocalSpecProvider, TurboMXFP4LocalSpecProvider, gpt_spec
-from turbofan.megatron._patching import RELEASE
 
 on_cpu = megatron_models.on_cpu
 
@@ -55,7 +55,7 @@ EXPERTS = {
     "num_moe_experts": 4,
     "moe_router_topk": 2,
     "moe_ffn_hidden_size": 16,
-    "moe_grouped_gemm": RELEASE >= (0, 19),
+    "moe_grouped_gemm": MEGATRON.release >= (0, 19),
     "moe_token_dispatcher_type": "allgather",
     "qk_layernorm": True,
 }
@@ -79,7 +79,7 @@ def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")
     with tarfile.open(ROOT / "tests" / "data" / "transformer-engine.tar.xz") as archive:
         archive.extractall(folder, filter="data")
-    if RELEASE < (0, 19):  # which looks there for what is not sharded
+    if MEGATRON.release < (0, 19):  # which looks there for what is not sharded
         for checkpoint in folder.iterdir():
             torch.save({}, checkpoint / "common.pt")
     return folder
@@ -106,7 +106,7 @@ def load(model, folder, **options):
 @pytest.mark.parametrize("strict", ["assume_ok_unexpected", "log_unexpected", "raise_all"])
 @pytest.mark.parametrize("name", SAVED)
 def test_its_distributed_checkpoint_gives_its_logits(on_cpu, saved, name, strict):
-    if strict == "raise_all" and RELEASE < (0, 19):
+    if strict == "raise_all" and MEGATRON.release < (0, 19):
         pytest.skip("this release does not know the key common_state")
     assert_gives_its_logits(load(build(name), saved / name, strict=strict), saved / name)
 

@@ -36,8 +36,8 @@ from tests.megatron.models import (
     zigzag,
 )
 from tests.support.cuda_on_cpu import cuda_on_cpu
+from turbofan._compat.megatron import MEGATRON
 from turbofan.megatron import _context_parallel, gpt_spec
-from turbofan.megatron._patching import RELEASE
 
 LENGTH, MICROBATCHES = 48, 2
 LLAMA = RMS | SWIGLU | {"num_query_groups": 2, "qk_layernorm": True, "softmax_type": "learnable"}
@@ -175,7 +175,9 @@ def check(ranks, size, *arguments, device="cpu", **options):
             TP | WHOLE_EXPERTS,
             SP,
             id="sequence, MoE, biases",
-            marks=pytest.mark.skipif(RELEASE < (0, 19), reason="this release never sums these replicas"),
+            marks=pytest.mark.skipif(
+                MEGATRON.release < (0, 19), reason="this release never sums these replicas"
+            ),
         ),
         pytest.param(LLAMA | {"num_layers": 4}, PP, {}, id="pipeline"),
         pytest.param(

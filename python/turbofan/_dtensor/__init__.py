@@ -13,6 +13,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
+from .._compat.torch import DTENSOR_KEY
+from .._tracing import is_fake
+from ..ops._dispatch import by_name
 from .plan import Arguments, Layout, Placements, Plan, Rule, as_list, make_plan
 
 # Calls an operator on one rank. It is given the operator, the shards, the whole arguments and the plan.
@@ -101,9 +104,9 @@ def shards(
     """
 
     def run_on_shards(op: Any, args: Any, kwargs: Any) -> Any:
-        arguments = (
-            dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-        )
+        arguments = by_name(op, args, kwargs)
+        if DTENSOR_KEY.missing and any(is_fake(t) for t in arguments.values() if isinstance(t, DTensor)):
+            DTENSOR_KEY.refuse()
         mesh = shared_mesh(arguments, may_be_plain)
         plan = plan_for(op, rule, arguments, mesh)
         with torch.no_grad():
@@ -131,17 +134,15 @@ def composites(*names: str) -> None:
         handles(name, decompose)
 
 
-def keep_ranks_cached_graphs_apart() -> None:
-    """A graph holds its rank's cut of the mask and the seed, but torch 2.16 tells ranks apart only by their
-    device's name. Ranks on the CPU, or that each see one GPU, would load one another's graph."""
-    torchs_key = getattr(DTensor, "_stable_hash_for_caching", None)
-    if torchs_key is not None:
+def with_rank(torchs_key: Callable[[DTensor], str]) -> Callable[[DTensor], str]:
+    """A graph holds its rank's cut of the mask and the seed, but torch tells ranks apart only by their
+    device's name. That is one name for ranks on the CPU, or that each see one GPU."""
 
-        def key(tensor: DTensor) -> str:
-            rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-            return f"{torchs_key(tensor)}-rank{rank}"
+    def key(tensor: DTensor) -> str:
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        return f"{torchs_key(tensor)}-rank{rank}"
 
-        setattr(DTensor, "_stable_hash_for_caching", key)  # noqa: B010
+    return key
 
 
-keep_ranks_cached_graphs_apart()
+DTENSOR_KEY.wrap(with_rank)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
-from torch.utils._python_dispatch import _disable_current_modes
+
+from .._compat.torch import NO_MODES, schema_arguments
 
 Arguments = dict[str, Any]  # by their names in the schema
 Placements = tuple[Placement, ...]
@@ -50,6 +51,7 @@ class Work(NamedTuple):
 
 Rule = Callable[[Arguments], list[Work]]
 VECTOR: Labels = (None,)
+_without_modes = NO_MODES.get()
 
 
 def rows(x: Tensor) -> Labels:
@@ -112,12 +114,12 @@ def on_meta(value: Any) -> Any:
 def make_plan(op: Any, rule: Rule, mesh: DeviceMesh, described: tuple[tuple[str, Any], ...]) -> Plan:
     """`described` has the named arguments, with a Layout in place of each tensor."""
     # Bad arguments raise here: with their whole shapes, alike on all ranks, and before any traffic.
-    with _disable_current_modes():
+    with _without_modes():
         arguments = {name: on_meta(value) for name, value in described}
         wholes = as_list(op(**arguments))
 
     given = {name: t.placements for name, t in described if isinstance(t, Layout) and t.placements}
-    targets = [argument.name for argument in op._schema.arguments if argument.is_write]
+    targets = [argument.name for argument in schema_arguments(op) if argument.is_write]
     inputs: dict[str, Placements] = {}
     placed: list[Placements] = []
     for work in rule(arguments):

@@ -9,11 +9,12 @@ from types import CodeType, FrameType, ModuleType
 from weakref import WeakKeyDictionary
 
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import TracingContext
 from torch.nn import Module
 from transformers import PreTrainedModel
-from transformers.utils.output_capturing import _active_collector
+
+from .._compat.torch import TRACED_CODE, may_have_forward_hook, traced_arguments
+from .._compat.transformers import CAPTURING_HOOK, COLLECTOR
+from .._tracing import in_backward
 
 # Their eager attention applies the sink to the output, and returns the weights from before that.
 _WEIGHTS_WITHOUT_SINK = ("granite_swa", "granitemoe_swa")
@@ -21,6 +22,8 @@ _WEIGHTS_WITHOUT_SINK = ("granite_swa", "granitemoe_swa")
 _MEDIA = re.compile("pixel_values|patches|input_features|input_values|audio")
 _DOT = "_DOT_"  # in an attribute that stands for a Python module
 
+_collector = None if COLLECTOR.missing else COLLECTOR.get()
+_HOOK = None if CAPTURING_HOOK.missing else CAPTURING_HOOK.names[0]
 _last_answers: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()
 
 
@@ -29,16 +32,15 @@ def is_recorded(layer: Module) -> bool:
 
     It does when its config asks too, and some models keep `output_attentions` from the attention function.
     """
-    is_compiling = torch.compiler.is_dynamo_compiling()
+    if _collector is None:
+        return may_have_forward_hook(layer, _HOOK) or _is_asked_by_a_caller(layer)
     # Dynamo cannot read a collector that was set outside its graph. Where there is a hook, that breaks the
     # graph in any case.
-    if is_compiling and not _active_collector.compiling:
-        # Read as an attribute, an empty table gets no guard, and the graph would outlive that.
-        count = len(super(Module, layer).__getattribute__("_forward_hooks"))
-        names = [getattr(hook, "__name__", None) for hook in layer._forward_hooks.values()] if count else []
-        if "output_capturing_hook" not in names:
-            return _is_asked_by_a_caller(layer)
-    collected = _active_collector.get()
+    if torch.compiler.is_dynamo_compiling() and not (
+        _collector.compiling or may_have_forward_hook(layer, _HOOK)
+    ):
+        return _is_asked_by_a_caller(layer)
+    collected = _collector.get()
     if collected is None:
         return _is_asked_by_a_caller(layer)
     return any(name.endswith("attentions") for name in collected)
@@ -49,9 +51,9 @@ def _is_asked_by_a_caller(layer: Module) -> bool:
     source = type(layer).forward.__module__
     if not torch.compiler.is_dynamo_compiling():
         return _a_frame_asks(source)
-    return _may_ask(source) and (
-        _an_inlined_frame_asks(source) or getattr(_outside, source.replace(".", _DOT))
-    )
+    if not _may_ask(source):
+        return False
+    return bool(_an_inlined_frame_asks(source) or getattr(_outside, source.replace(".", _DOT)))
 
 
 def _a_frame_asks(source: str) -> bool:
@@ -85,14 +87,7 @@ def _may_ask(source: str) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _an_inlined_frame_asks(source: str) -> bool:
-    """Reading a traced variable makes Dynamo guard on it."""
-    frame = InstructionTranslator.current_tx().output.current_tx
-    while frame is not None:
-        asked = frame.symbolic_locals.get("output_attentions")
-        if asked is not None and frame.f_globals.get("__name__") == source and asked.as_python_constant():
-            return True
-        frame = frame.parent
-    return False
+    return any(traced_arguments(source, "output_attentions"))
 
 
 def _callers() -> Iterator[FrameType]:
@@ -118,17 +113,17 @@ def is_cross_attention(layer: Module, is_causal: bool) -> bool:
 def may_own_markers(layer: Module, is_cross: bool) -> bool:
     """For a layer that `attends_to_text` does not vouch for: False if its callers handed down the text's."""
     if torch.compiler.is_dynamo_compiling():
-        return _callers_allow_markers(is_cross)  # type: ignore[no-any-return]
+        return _callers_allow_markers(is_cross, True)  # type: ignore[no-any-return]
     # A checkpoint's second forward has other callers.
-    if torch._C._current_graph_task_id() == -1 or layer not in _last_answers:
-        _last_answers[layer] = _callers_allow_markers(is_cross)
+    if not in_backward() or layer not in _last_answers:
+        _last_answers[layer] = _callers_allow_markers(is_cross, False)
     return _last_answers[layer]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _callers_allow_markers(is_cross: bool) -> bool:
+def _callers_allow_markers(is_cross: bool, is_traced: bool) -> bool:
     """By the parameters of the models' methods, from the innermost one. Dynamo's inlined ones come first."""
-    inlined: list[CodeType] = TracingContext.get_traced_code() or []
+    inlined: list[CodeType] = (is_traced and TRACED_CODE.get()()) or []
     methods = [*reversed(inlined), *(frame.f_code for frame in _callers())]
     names = (
         " ".join(m.co_varnames[: m.co_argcount]) for m in methods if "/transformers/models/" in m.co_filename

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from .._compat.torch import TREE_MAP_ONLY
 from .._tracing import can_wait_for
 from . import _packing
 from ._pattern import Pattern, read_pattern
 
 Options = dict[str, Any]
+
+_tree_map_only = TREE_MAP_ONLY.get()
 
 
 class Found(NamedTuple):
@@ -82,7 +84,7 @@ class Mask:
     def __torch_function__(
         cls, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(Mask, Mask.tensor, (args, kwargs or {}))
+        args, kwargs = _tree_map_only(Mask, Mask.tensor, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

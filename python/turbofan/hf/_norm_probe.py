@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .. import ops
+from .._compat.torch import PARAMETERS
 
 # A row's size, from where a clamp would show down to where each usual eps does.
 _ROW_SCALES = (1e4, 1.0, 1e-2, 1e-3, 1e-4, 1e-6, 1e-8)
@@ -75,10 +76,12 @@ def _observe(module: Module) -> tuple[Module, list[tuple[Tensor, Tensor]]]:
 
     The real parameters could be on any device or none, and their initial ones and zeros would hide a lot.
     """
+    if PARAMETERS.missing:
+        raise Unrecognised(str(PARAMETERS))
     twin = copy.copy(module)
-    twin._parameters = {
+    vars(twin)[PARAMETERS.names[0]] = {
         name: None if old is None else torch.nn.Parameter(torch.randn(old.shape, dtype=torch.float32))
-        for name, old in module._parameters.items()
+        for name, old in PARAMETERS.of(module).items()
     }
     width = next(twin.parameters()).shape[0]
     scales = torch.tensor(_ROW_SCALES, dtype=torch.float32)[:, None]

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from .._compat.torch import CLASS_NAME
+from .._compat.transformers import DEVICE_MAP_HOOK
 from ._norm_probe import Formula, Unrecognised, recognise
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -52,7 +54,8 @@ class _Fused(Module):
             result: Tensor = self._original.forward(self, x.new_ones(1, 1, x.shape[-1]))
         return result.dtype
 
-    def _get_name(self) -> str:
+    @CLASS_NAME.override
+    def _printed_name(self) -> str:
         return f"Turbofan{self._original.__name__}"
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -73,16 +76,15 @@ def _blank(original: type) -> _Fused:
 def _fuse(module: Module) -> None:
     state = vars(module)
     # accelerate's hooks take over `forward`, and call the one that they found there.
-    hooked = (
-        "_hf_hook" in state and getattr(state.get("_old_forward"), "__func__", None) is type(module).forward
-    )
+    hook, found_forward = DEVICE_MAP_HOOK.names
+    hooked = hook in state and getattr(state.get(found_forward), "__func__", None) is type(module).forward
     if "forward" in state and not hooked:
         raise Unrecognised("something else has replaced its forward")
     state.update(_formula=recognise(module), _result_dtypes={})
     original: type = type(module)
     module.__class__ = _fused_class(original)
     if hooked:
-        state["_old_forward"] = _Fused.forward.__get__(module)
+        state[found_forward] = _Fused.forward.__get__(module)
 
 
 def _is_called_a_norm(module: Module) -> bool:

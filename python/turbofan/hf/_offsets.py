@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._compat.torch import ASSERT_ASYNC
 from .._tracing import can_wait_for
 from ._mask import Options
 from ._packing import Packing
+
+_assert_on_device = ASSERT_ASYNC.get()
 
 
 def check_shapes(offsets_q: Tensor | None, offsets_k: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -121,7 +124,7 @@ def from_offsets(
     if must_fit:
         is_valid = is_valid & (fit | _one_to_a_row(lengths[0, 1:], batch, options, positions))
     if not ((may_wait or is_valid.is_cpu) and can_wait_for(is_valid)):
-        torch._assert_async(is_valid, "cu_seq_lens_q and cu_seq_lens_k do not describe the layer's tokens")
+        _assert_on_device(is_valid, "cu_seq_lens_q and cu_seq_lens_k do not describe the layer's tokens")
     elif not is_valid:
         raise ValueError(
             f"cu_seq_lens_q and cu_seq_lens_k count {int(offsets_q[-1])} queries and {int(offsets_k[-1])} "

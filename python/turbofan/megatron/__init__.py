@@ -1,10 +1,10 @@
 """Turbofan's operators as Megatron Core modules: `GPTModel(config, gpt_spec(config), ...)`."""
 
-from . import _core  # noqa: F401
+from .._compat import megatron as _rows  # noqa: F401
 
 # isort: split
 
-from . import _checkpoints, _engine, _mask, _multi_token, _repairs
+from . import _checkpoints, _engine, _mask, _repairs, _spec
 from ._attention import TurboLocalAttention
 from ._cpu import allow_cpu
 from ._linear import (
@@ -21,7 +21,7 @@ _repairs.repair_megatron()
 _checkpoints.read_engines_checkpoints()
 _engine.keep_engine_out()
 _mask.watch_forward_passes()
-_multi_token.serve_multi_token_prediction()
+_spec.serve_multi_token_prediction()
 
 __all__ = [
     "Float8ColumnParallelLinear",

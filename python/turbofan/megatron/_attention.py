@@ -14,6 +14,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import is_layer_window_attention, make_sharded_tensors_for_checkpoint
 
 from .. import ops
+from .._compat.megatron import EXCHANGES
 from ..ops._attention import _flash_attn_varlen_fp8_func
 from ..ops._usp import _flash_attn_varlen_fp8_usp_func
 from ._checkpoints import DropsEnginesState
@@ -30,6 +31,14 @@ _SUPPORTED_SETTINGS = {
     "fp8_multi_head_attention": False,
     "batch_invariant_mode": False,
 }
+_COMPILES_ACROSS_RANKS = not EXCHANGES.missing
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _refuse_ranks(*sizes: int) -> None:
+    """Raised in traced code, the error would only break the graph."""
+    if max(sizes) > 1:
+        EXCHANGES.refuse()
 
 
 class TurboLocalAttention(DropsEnginesState):
@@ -144,6 +153,14 @@ class TurboLocalAttention(DropsEnginesState):
 
         With `packed_seq_params`, none of them has b.
         """
+        if not _COMPILES_ACROSS_RANKS and torch.compiler.is_compiling():
+            config = self.config
+            _refuse_ranks(
+                config.tensor_model_parallel_size,
+                config.context_parallel_size,
+                config.expert_model_parallel_size,
+                config.expert_tensor_parallel_size,
+            )
         rank, layout = (4, "sequence, batch") if packed_seq_params is None else (3, "tokens")
         if not query.dim() == key.dim() == value.dim() == rank:
             raise ValueError(

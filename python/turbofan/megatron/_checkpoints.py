@@ -13,12 +13,11 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing import serialization, validation
-from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedObject
-from megatron.core.transformer.transformer_layer import TransformerLayer
 
-from ._patching import Function, wrap_everywhere
+from .._compat import Function
+from .._compat import megatron as rows
+from .._compat.torch import LOAD_STATE
 
 # A norm on its own, and inside a linear layer. Each is followed by "weight" or "bias".
 _NORMS = [
@@ -70,9 +69,11 @@ def _check_order(load: Function, folder: str, wanted: list[ShardedBase], stored:
 
 
 def _also_by_other_keys(load: Function) -> Function:
+    load_metadata, nested_values, map_values = rows.CHECKPOINT_TOOLS.get_all()
+
     @functools.wraps(load)
     def wrapper(sharded_state_dict: Any, checkpoint_dir: str, *args: Any, **kwargs: Any) -> Any:
-        stored = list(serialization.load_sharded_metadata(str(checkpoint_dir)).values())
+        stored = list(load_metadata(str(checkpoint_dir)).values())
         wanted = [shard for shard in nested_values(sharded_state_dict) if isinstance(shard, ShardedBase)]
         _check_order(load, checkpoint_dir, wanted, stored)
         keys = {shard.key for shard in stored}
@@ -83,7 +84,7 @@ def _also_by_other_keys(load: Function) -> Function:
                 shard.key = key
             return shard
 
-        return load(dict_list_map_outplace(as_stored, sharded_state_dict), checkpoint_dir, *args, **kwargs)
+        return load(map_values(as_stored, sharded_state_dict), checkpoint_dir, *args, **kwargs)
 
     return wrapper
 
@@ -119,15 +120,14 @@ def _also_by_other_names(load: Function) -> Function:
 class DropsEnginesState(torch.nn.Module):
     """For a module that saves no `_extra_state`, where Transformer Engine's does."""
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
+    @LOAD_STATE.override
+    def _load(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         state_dict.pop(f"{prefix}_extra_state", None)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        LOAD_STATE.of(super())(state_dict, prefix, *args, **kwargs)
 
 
 def read_engines_checkpoints() -> None:
-    wrap_everywhere(serialization.load, _also_by_other_keys)
-    compare = validation._determine_missing_and_unexpected_keys
-    validation._determine_missing_and_unexpected_keys = _not_missing_spare_states(compare)
-    TransformerLayer._load_from_state_dict = _also_by_other_names(TransformerLayer._load_from_state_dict)
+    rows.LOAD_CHECKPOINT.wrap(_also_by_other_keys)
+    rows.UNCHECKED_RESUME.replace(rows.LOAD_CHECKPOINT.refuse)
+    rows.SPARE_STATES.wrap(_not_missing_spare_states)
+    rows.LOAD_LAYER.wrap(_also_by_other_names)

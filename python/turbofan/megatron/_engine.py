@@ -10,14 +10,12 @@ import functools
 from typing import Any
 
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock
-from megatron.core.transformer.transformer_block import TransformerBlock
-from megatron.core.transformer.transformer_layer import TransformerLayer
 
+from .._compat import Function
+from .._compat.megatron import ENGINE_SWITCHES
 from ._linear import _QuantizedLinear
-from ._patching import Function, classes_in
 from ._provider import _AttentionBesideQuantizedLinears
-from ._spec import _LayerOfRun
+from ._spec import _LayerOfRun, classes_in
 
 _OURS = (_QuantizedLinear, _AttentionBesideQuantizedLinears, _LayerOfRun)
 
@@ -58,12 +56,11 @@ def _quantizes_without_engine(spec: object) -> bool:
     return not has_engines and any(issubclass(kind, _OURS) for kind in classes)
 
 
-def _hiding_the_switches(init: Function, spec_name: str) -> Function:
+def _hiding_the_switches(init: Function) -> Function:
     @functools.wraps(init)
     def wrapper(self: Any, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
-        if (config.fp8 or config.fp4) and _quantizes_without_engine(
-            args[0] if args else kwargs.get(spec_name)
-        ):
+        spec = args[0] if args else kwargs.get("spec", kwargs.get("submodules"))  # a block's, or a layer's
+        if (config.fp8 or config.fp4) and _quantizes_without_engine(spec):
             config = _without_switches(config)
         init(self, config, *args, **kwargs)
 
@@ -71,6 +68,4 @@ def _hiding_the_switches(init: Function, spec_name: str) -> Function:
 
 
 def keep_engine_out() -> None:
-    builders = {TransformerBlock: "spec", MultiTokenPredictionBlock: "spec", TransformerLayer: "submodules"}
-    for kind, spec_name in builders.items():
-        kind.__init__ = _hiding_the_switches(kind.__init__, spec_name)
+    ENGINE_SWITCHES.wrap(_hiding_the_switches)

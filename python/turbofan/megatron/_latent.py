@@ -12,6 +12,8 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor
 
+from .._compat.megatron import AVERAGED_GRADIENT
+
 
 class SplitLatentAttention(MLASelfAttention):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -19,8 +21,9 @@ class SplitLatentAttention(MLASelfAttention):  # type: ignore[misc]
         # A hook, because Megatron checks the projection's class by identity.
         self.linear_kv_down_proj.register_forward_hook(_as_if_whole)
         if not self.config.sequence_parallel and self.config.q_lora_rank is not None:
+            AVERAGED_GRADIENT.require()
             for weight in self.q_layernorm.parameters():
-                weight.average_gradients_across_tp_domain = True
+                setattr(weight, AVERAGED_GRADIENT.names[0], True)
 
 
 def _as_if_whole(projection: Any, _: object, outputs: tuple[Tensor, object]) -> tuple[Tensor, object]:

@@ -19,6 +19,8 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 from torch.nn import Module
 
+from .._compat.megatron import LAYER_HALVES
+from .._compat.torch import GLOBAL_HOOKS, may_be_hooked
 from ._norm import TurboNorm
 
 Branch = tuple[Tensor, Tensor | None]  # a sublayer's output, and the bias that it has not added
@@ -32,7 +34,7 @@ _SPLITTING_SETTINGS = (
 )
 
 # The sum passes from one to the other.
-_HALVES = {name: getattr(TransformerLayer, name) for name in ("_forward_attention", "_forward_mlp")}
+_HALVES = dict(zip(LAYER_HALVES.names, LAYER_HALVES.get_all(), strict=True))
 # The modules that Megatron calls with the sum, and the classes that do nothing else with it.
 _READERS_OF_THE_SUM = {
     "pre_cross_attn_layernorm": IdentityOp,
@@ -43,6 +45,7 @@ _READERS_OF_THE_SUM = {
 
 # With overlap_param_gather, its hook on each module waits for that module's weights.
 _WEIGHT_GATHERER = DistributedDataParallel.__module__
+_has_global_hooks = GLOBAL_HOOKS.get(lambda: True)
 
 
 def fuses_residual_add(config: TransformerConfig) -> bool:
@@ -73,22 +76,20 @@ class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
 
     def _keeps_the_sum_to_itself(self) -> bool:
         has_stock_halves = all(
-            getattr(type(self), name) is half and name not in vars(self) for name, half in _HALVES.items()
+            getattr(type(self), name, None) is half and name not in vars(self)
+            for name, half in _HALVES.items()
         )
         return (
             has_stock_halves
             and all(_is_plain(getattr(self, slot), kind) for slot, kind in _READERS_OF_THE_SUM.items())
-            and not torch.nn.modules.module._has_any_global_hook()  # type: ignore[no-untyped-call]
+            and not _has_global_hooks()
         )
 
 
 def _is_plain(module: Module, kind: type[Module]) -> bool:
     """Whether calling `module` runs `kind`'s forward, and no hook sees its tensors. FSDP has such hooks."""
     return (
-        type(module) is kind
-        and "forward" not in vars(module)
-        and not (module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
-        and all(hook.__module__ == _WEIGHT_GATHERER for hook in module._forward_pre_hooks.values())
+        type(module) is kind and "forward" not in vars(module) and not may_be_hooked(module, _WEIGHT_GATHERER)
     )
 
 

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from .._compat.megatron import PRODUCT, may_be_sharded
 from ..ops._dispatch import operator
-from ._history import ShardedAmaxHistory
+from ..ops._linear.amax_history import AmaxHistory
 from ._precision import check_settings, fp8_choices, mxfp4_choices
 from ._settings import refuse
 
@@ -25,6 +27,7 @@ class _QuantizedLinear(torch.nn.Module):
     def __init__(
         self, *args: Any, config: TransformerConfig, _placed_by_gpt_spec: bool = False, **kwargs: Any
     ) -> None:
+        PRODUCT.require()
         name = type(self).__name__
         if getattr(config, "first_last_layers_bf16", False) and not _placed_by_gpt_spec:
             remedy = (
@@ -42,7 +45,8 @@ class _QuantizedLinear(torch.nn.Module):
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None) -> Tensor:
         raise NotImplementedError
 
-    def _forward_impl(
+    @PRODUCT.override
+    def _product(
         self,
         input: Tensor,
         weight: Tensor,
@@ -79,7 +83,7 @@ def _claim_main_grad(weight: Tensor) -> Tensor | None:
     A compiled backward would refuse a buffer that other passes have written since its forward, and
     Megatron's FSDP allocates it only in the backward.
     """
-    if hasattr(weight, "__fsdp_param__"):
+    if may_be_sharded(weight):
         return None
     if torch.compiler.is_compiling():
         # This makes the hook add even after an eager pass of the same step, which hands it zeros.
@@ -91,7 +95,39 @@ def _claim_main_grad(weight: Tensor) -> Tensor | None:
     return main_grad
 
 
-class _Float8Linear(ShardedAmaxHistory, _QuantizedLinear):
+class _ShardedAmaxHistory(AmaxHistory):
+    """The delayed recipe's amaxes. Megatron's linear layers ignore `_extra_state`, and save it as None."""
+
+    is_expert: bool
+    tp_group: ProcessGroup | None
+
+    def _start_from_config(self, config: TransformerConfig, is_delayed: bool) -> None:
+        self.most_recent: bool = getattr(config, "fp8_amax_compute_algo", "most_recent") == "most_recent"
+        self.margin: int = getattr(config, "fp8_margin", 0)
+        if is_delayed:
+            device = torch.cuda.current_device() if self.weight is None else self.weight.device
+            self._start_history(getattr(config, "fp8_amax_history_len", 1), device)
+
+    def sharded_state_dict(
+        self,
+        prefix: str = "",
+        sharded_offsets: tuple[tuple[int, int, int], ...] = (),
+        metadata: dict[str, Any] | None = None,
+    ) -> Any:
+        """The format keeps one rank's extra state, so the ranks first agree on their largest amaxes."""
+        if self.amax_history is not None and not self.amax_history.is_meta:
+            replicas = (
+                parallel_state.get_expert_data_parallel_group(check_initialized=False)
+                if self.is_expert
+                else (metadata or {}).get("dp_cp_group")
+            )
+            for group in (self.tp_group, replicas):
+                if group is not None and group.size() > 1:
+                    dist.all_reduce(self.amax_history, dist.ReduceOp.MAX, group)
+        return super().sharded_state_dict(prefix, sharded_offsets, metadata)  # type: ignore[misc]
+
+
+class _Float8Linear(_ShardedAmaxHistory, _QuantizedLinear):
     def __init__(
         self,
         *args: Any,

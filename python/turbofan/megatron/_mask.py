@@ -12,14 +12,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.enums import AttnMaskType
-from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock
-from megatron.core.transformer.transformer_block import TransformerBlock
 
-from .._tracing import can_wait_for
+from .._compat import Function
+from .._compat.megatron import FORWARD_PASSES, HYBRID_PASSES, MAMBA_PASSES
+from .._compat.torch import VERSION
+from .._tracing import can_wait_for, in_backward
 from ._context_parallel import ContextGroup
-from ._patching import RELEASE, Function
 
 # For cross attention, Transformer Engine takes the queries' padding and the keys' as a pair.
 Mask = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
@@ -59,13 +58,8 @@ def _as_one_pass(forward: Function) -> Function:
 
 
 def watch_forward_passes() -> None:
-    if RELEASE < (0, 19):
-        from megatron.core.ssm.mamba_block import MambaStack as HybridStack
-    else:
-        from megatron.core.models.hybrid.hybrid_block import HybridStack
-
-    for kind in (GPTModel, TransformerBlock, HybridStack, MultiTokenPredictionBlock):
-        kind.forward = _as_one_pass(kind.forward)
+    for row in (FORWARD_PASSES, MAMBA_PASSES, HYBRID_PASSES):
+        row.wrap(_as_one_pass)
 
 
 def is_causal(mask_type: AttnMaskType) -> bool:
@@ -131,11 +125,14 @@ def read_mask(
     storage, view = mask.untyped_storage(), (mask.storage_offset(), mask.shape, mask.stride(), *spans, sk)
     routes, call = _for_recompute.setdefault(storage, {}), (id(reader), view)
     if (this_pass := _of_this_pass.get()) is not None:
-        known, content = this_pass.setdefault(storage, {}), (view, mask._version)
+        known, content = (
+            this_pass.setdefault(storage, {}),
+            (view, object() if VERSION.missing else VERSION.of(mask)),
+        )
         if content not in known:
             known[content] = _judge(mask, spans, sk, ranks)
         verdict = known[content]
-    elif torch._C._current_graph_task_id() != -1 and call in routes:  # within a backward pass
+    elif in_backward() and call in routes:
         causal = routes[call]
         return Verdict(False, ~mask) if causal is None else Verdict(causal, None)
     elif is_needed or ranks is not None:  # a sync costs less than gathering all keys

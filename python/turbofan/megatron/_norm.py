@@ -6,6 +6,7 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from .._compat.megatron import may_be_sharded
 from ..ops import add_layernorm, add_rmsnorm, layernorm, rmsnorm
 from ._checkpoints import DropsEnginesState
 from ._settings import refuse, require_settings
@@ -66,7 +67,7 @@ class TurboNorm(DropsEnginesState):
         # A sharded or offloaded parameter may be whole only while its own module runs.
         are_whole = all(
             type(vector) is torch.nn.Parameter
-            and not hasattr(vector, "__fsdp_param__")
+            and not may_be_sharded(vector)
             and (vector.shape[0], vector.device) == (x.shape[-1], x.device)
             for vector in ([self.weight] if self.bias is None else [self.weight, self.bias])
         )

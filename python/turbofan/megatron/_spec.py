@@ -1,6 +1,7 @@
 """Builds a GPT decoder spec from a provider, which Megatron's own GPT builders do not accept."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import is_dataclass, replace
 from functools import cache, partial, wraps
 from typing import Any
 
@@ -17,9 +18,11 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
+from .._compat import Function
+from .._compat import megatron as rows
 from ._latent import SplitLatentAttention
 from ._layer import FusedResidualLayer, fuses_residual_add
-from ._patching import RELEASE
+from ._norm import TurboNorm
 from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider, TurboMXFP4LocalSpecProvider
 from ._settings import refuse, require_quantizing_provider, require_settings, setting_of, stays_in_bf16
 
@@ -57,6 +60,8 @@ def gpt_spec(
     if provider.fuse_layernorm_and_linear():
         remedy = "pass one whose norms are separate from its linear layers, such as TurboLocalSpecProvider()"
         refuse("gpt_spec", "provider", type(provider).__name__, remedy)
+    if config.num_moe_experts and config.add_bias_linear and config.sequence_parallel:
+        rows.EXPERTS_BIAS.require()
 
     # Megatron decides which layers this stage holds, and which of them have experts.
     stock = get_gpt_decoder_block_spec(
@@ -90,29 +95,10 @@ def layer_spec(config: Any, vp_stage: int | None = None) -> TransformerBlockSubm
     `config` is the launcher's `GPTModelConfig`, or a `TransformerConfig`.
     """
     if hasattr(config, "transformer"):
-        _give_the_launcher_our_last_layer()
         config = config.transformer
+        if config.mtp_num_layers:
+            _give_the_launcher_our_last_layer()
     return gpt_spec(config, _provider_of_run(config), vp_stage)
-
-
-@cache
-def _give_the_launcher_our_last_layer() -> None:
-    """For multi-token prediction it takes a stock layer in 0.19, and later in a stage of its own."""
-    from megatron.training.models import gpt as launcher
-
-    build = launcher.mtp_block_spec
-
-    @wraps(build)
-    def wrapper(run: Any, spec: Any, *args: Any, **kwargs: Any) -> Any:
-        config = run.transformer
-        is_ours = run.transformer_layer_spec is layer_spec and getattr(run, "mtp_layer_spec", None) is None
-        if not (is_ours and config.mtp_num_layers):
-            return build(run, spec, *args, **kwargs)
-        stock = get_gpt_decoder_layer_specs(config, False, qk_l2_norm=config.qk_l2_norm)[-1]
-        last = _layer_of(stock, config, _provider_of(config.num_layers - 1, config, _provider_of_run(config)))
-        return gpt_layer_specs.get_gpt_mtp_block_spec(config, last, False, *args, **kwargs)
-
-    launcher.mtp_block_spec = wrapper
 
 
 class _LayerOfRun(FusedResidualLayer):
@@ -127,8 +113,7 @@ class _LayerOfRun(FusedResidualLayer):
         super().__init__(config, submodules, layer_number, vp_stage=vp_stage, **options)
 
 
-# Older launchers do not call what `--spec` names: they hand it to GPTModel as it is.
-if RELEASE < (0, 19):
+if rows.SPEC_IS_NOT_CALLED.applies:
     layer_spec = ModuleSpec(module=_LayerOfRun)
 
 
@@ -167,7 +152,7 @@ def _attention_spec(
         # The down projections stay stock: Megatron checks their class by identity.
         linears = ["linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj"]
         norms = ["q_layernorm", "kv_layernorm"]
-        if config.qk_layernorm and config.q_lora_rank is None and RELEASE >= (0, 19):
+        if config.qk_layernorm and config.q_lora_rank is None and rows.MLA_NEEDS_Q_RANK.applies:
             remedy = (
                 "Megatron builds that only with Transformer Engine, so set q_lora_rank or qk_layernorm=False"
             )
@@ -185,3 +170,75 @@ def _attention_spec(
         slots |= dict.fromkeys(norms, norm)
     slots |= {"core_attention": provider.core_attention(), "linear_proj": provider.row_parallel_linear()}
     return replace(stock, submodules=replace(stock.submodules, **slots))
+
+
+def classes_in(spec: object) -> Iterator[type]:
+    """Every class that a spec names, at any depth."""
+    parts: list[object] = []
+    if isinstance(spec, type):
+        yield spec
+    elif isinstance(spec, partial):
+        parts = [spec.func, *spec.keywords.values()]
+    elif isinstance(spec, list):
+        parts = spec
+    elif is_dataclass(spec):
+        parts = list(vars(spec).values())
+    for part in parts:
+        yield from classes_in(part)
+
+
+# ---- Multi-token prediction behind Turbofan's layers
+
+
+def _with_our_provider(build: Function) -> Function:
+    """Megatron builds it around a layer's spec, but takes its three norms from a provider of its own."""
+
+    @wraps(build)
+    def wrapper(
+        config: TransformerConfig, spec: Any, use_transformer_engine: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        if TurboNorm not in classes_in(spec):
+            return build(config, spec, use_transformer_engine, *args, **kwargs)
+        provider = TurboLocalSpecProvider()
+        return gpt_layer_specs.get_gpt_mtp_block_spec_for_backend(config, spec, provider, *args, **kwargs)
+
+    return wrapper
+
+
+def _taking_our_layer(build: Function) -> Function:
+    """Megatron takes a layer's spec only if that names its own class, but any block's last layer."""
+
+    @wraps(build)
+    def wrapper(config: TransformerConfig, spec: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(spec, ModuleSpec) and spec.module is FusedResidualLayer:
+            spec = TransformerBlockSubmodules(layer_specs=[spec])
+        return build(config, spec, *args, **kwargs)
+
+    return wrapper
+
+
+def serve_multi_token_prediction() -> None:
+    rows.MTP_SPEC.wrap(_with_our_provider)
+    rows.MTP_SPEC_FOR_PROVIDER.wrap(_taking_our_layer)
+
+
+def _with_our_last_layer(build: Function) -> Function:
+    """The launcher takes a stock layer in 0.19, and later in a stage of its own."""
+
+    @wraps(build)
+    def wrapper(run: Any, spec: Any, *args: Any, **kwargs: Any) -> Any:
+        config = run.transformer
+        is_ours = run.transformer_layer_spec is layer_spec and getattr(run, "mtp_layer_spec", None) is None
+        if not (is_ours and config.mtp_num_layers):
+            return build(run, spec, *args, **kwargs)
+        stock = get_gpt_decoder_layer_specs(config, False, qk_l2_norm=config.qk_l2_norm)[-1]
+        last = _layer_of(stock, config, _provider_of(config.num_layers - 1, config, _provider_of_run(config)))
+        return gpt_layer_specs.get_gpt_mtp_block_spec(config, last, False, *args, **kwargs)
+
+    return wrapper
+
+
+@cache
+def _give_the_launcher_our_last_layer() -> None:
+    rows.LAUNCHERS_MTP_SPEC.require()
+    rows.LAUNCHERS_MTP_SPEC.wrap(_with_our_last_layer)

@@ -2,16 +2,16 @@
 
 import importlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
-import torch._inductor.config
 from torch.utils.flop_counter import register_flop_formula
 
 from .. import _binding
+from .._compat.torch import CACHE_KEY, SCHEMA, eager_unless_sound, refused_argument, schema_arguments
 from ._checks import wrong_type
 
 Result = TypeVar("Result")
@@ -22,9 +22,7 @@ library = _binding.load()
 
 # A cached graph holds the private operators and the backward, but its key names only the public ones.
 # torch adds these values to every key, so no graph outlives the binding that it was traced with.
-torch._inductor.config.unsafe_marked_cacheable_functions |= {
-    "turbofan": _binding.binding_name(_binding.NATIVE)
-}
+CACHE_KEY.wrap(lambda values: values | {"turbofan": _binding.binding_name(_binding.NATIVE)})
 
 _SCHEMA_TYPES = {
     "Tensor": "a tensor",
@@ -36,9 +34,21 @@ _SCHEMA_TYPES = {
 }
 
 
+def overload(name: str) -> Any:
+    """The operator as graphs and torch's tables hold it."""
+    return getattr(torch.ops.turbofan, name).default
+
+
 def operator(name: str) -> Callable[..., Any]:
-    overload: Callable[..., Any] = getattr(torch.ops.turbofan, name).default
-    return overload
+    """The operator, to be called."""
+    return eager_unless_sound(overload(name))
+
+
+def by_name(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
+    """A call's arguments, by their names in the schema."""
+    return {argument.name: value for argument, value in zip(schema_arguments(op), args, strict=False)} | {
+        **kwargs
+    }
 
 
 def call(op: Callable[..., Result], *args: object, **kwargs: object) -> Result:
@@ -46,7 +56,7 @@ def call(op: Callable[..., Result], *args: object, **kwargs: object) -> Result:
     try:
         return op(*args, **kwargs)
     except RuntimeError as error:
-        if explained := _wrong_argument(op, args, kwargs, str(error)):
+        if not SCHEMA.missing and (explained := _wrong_argument(op, args, kwargs, str(error))):
             raise explained from None
         raise
 
@@ -55,10 +65,10 @@ def _wrong_argument(
     op: Any, args: tuple[object, ...], kwargs: dict[str, object], reason: str
 ) -> TypeError | None:
     """The one that torch refused, or a None that it let through for a tensor and autograd tripped over."""
-    types = {argument.name: str(argument.type) for argument in op._schema.arguments}
-    refused = re.match(r"turbofan::.* Expected a value of type .* for argument '(\w+)'", reason)
-    for name, value in (dict(zip(types, args, strict=False)) | kwargs).items():
-        if (refused and refused[1] == name) or (value is None and types.get(name) == "Tensor"):
+    types = {argument.name: str(argument.type) for argument in schema_arguments(op)}
+    refused = refused_argument("turbofan", reason)
+    for name, value in by_name(op, args, kwargs).items():
+        if name == refused or (value is None and types.get(name) == "Tensor"):
             optional = re.fullmatch(r"Optional\[(.*)\]", types[name])
             allowed = f"{_SCHEMA_TYPES[optional[1]]}, or None" if optional else _SCHEMA_TYPES[types[name]]
             return wrong_type(name, value, allowed)
@@ -70,12 +80,11 @@ def counts_flops(name: str) -> Callable[[Formula], Formula]:
 
     As in torch's own, only matrix products count. The compiler asks too, on fake tensors with symbolic sizes.
     """
-    op: Any = operator(name)
-    names = [argument.name for argument in op._schema.arguments]
+    op = overload(name)
 
     def register(formula: Formula) -> Formula:
         def count(*args: Any, out_val: Any = None, **kwargs: Any) -> Count:
-            return formula(SimpleNamespace(**dict(zip(names, args, strict=False)), **kwargs))
+            return formula(SimpleNamespace(**by_name(op, args, kwargs)))
 
         register_flop_formula(op.overloadpacket, get_raw=True)(count)
         return formula

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from .._compat.torch import GROUP_RANKS
 from ._dispatch import operator
 from ._ordering import keep_order_if_compiling
 
@@ -33,7 +34,8 @@ def _group_of(ranks: Sequence[int], on_gpu: bool) -> ProcessGroup | None:
     own_rank = dist.get_rank() if dist.is_initialized() else 0
     if list(ranks) == [own_rank]:
         return None
-    members = dist.distributed_c10d._world.pg_group_ranks
+    GROUP_RANKS.require()
+    members = GROUP_RANKS.get()
     found = [
         group
         for group, places in members.items()

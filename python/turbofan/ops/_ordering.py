@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ._dispatch import operator
+from .._compat.torch import LOWERINGS
+from ._dispatch import operator, overload
 from ._recomputation import run_once
 
 _yet_to_order: list[Any] = []
@@ -19,16 +20,17 @@ def _keep_in_order() -> None:
     It orders other operators by their sizes, which differ between ranks. Its lowerings are slow to import,
     so this waits until a call is traced.
     """
-    from torch._inductor import ir, lowering
+    LOWERINGS.require()
+    collective, boxed, make_fallback, as_traced, lowerings = LOWERINGS.get_all()
 
     def lower(op: Any, *args: Any, **kwargs: Any) -> Any:
-        results: Any = ir._CollectiveKernel.create(op, *args, **kwargs)
-        return [None if result is None else ir.TensorBox.create(result) for result in results]
+        results = collective(op, *args, **kwargs)
+        return [None if result is None else boxed(result) for result in results]
 
     while _yet_to_order:
         op = _yet_to_order.pop()
-        lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False)  # type: ignore[no-untyped-call]
-        lowering.lowerings[op] = functools.partial(lower, op)
+        make_fallback(op, as_traced, warn=False)
+        lowerings[op] = functools.partial(lower, op)
 
 
 def keep_order_if_compiling() -> None:
@@ -41,8 +43,9 @@ def communicating_operator(name: str) -> Callable[..., Any]:
 
     Nor may they repeat it to save memory, since each rank decides that alone.
     """
-    op = operator(name)
-    run_once(op, unless_checkpointed=True)
+    op = overload(name)
+    torch.fx.node.has_side_effect(op)
+    run_once(name, unless_checkpointed=True)
     if name.startswith("_"):  # the public ones are taken apart into these
         _yet_to_order.append(op)
-    return torch.fx.node.has_side_effect(op)
+    return operator(name)

@@ -13,18 +13,18 @@ from itertools import chain
 from typing import Any
 
 from torch import Tag, Tensor
-from torch._functorch import partitioners
-from torch._functorch._aot_autograd.utils import _is_tangent
-from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto_functionalized_v2
 from torch.fx import GraphModule, Node
 
-_IN_PLACE = auto_functionalized, auto_functionalized_v2
+from .._compat.torch import JOINT_GRAPH, PARTITIONER, keep_in_forward, schema_arguments
+from ._dispatch import by_name, overload
+
+_is_tangent, _is_tagged_backward, _is_checkpointed, *_IN_PLACE = JOINT_GRAPH.get_all()
 _unless_checkpointed: dict[object, bool] = {}
 
 
-def run_once(op: Callable[..., Any], *, unless_checkpointed: bool) -> None:
+def run_once(name: str, *, unless_checkpointed: bool) -> None:
     """Has the results of a forward's calls saved, or those of the calls outside `torch.utils.checkpoint`."""
-    _unless_checkpointed[op] = unless_checkpointed
+    _unless_checkpointed[overload(name)] = unless_checkpointed
 
 
 def _is_ours(op: object) -> bool:
@@ -36,9 +36,8 @@ def _operator_of(node: Node) -> object:
 
 
 def _arguments_of(node: Node) -> dict[str, Any]:
-    op: Any = node.target
-    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
+    defaults = {argument.name: argument.default_value for argument in schema_arguments(node.target)}
+    return defaults | by_name(node.target, node.args, node.kwargs)
 
 
 def _seed_of(node: Node) -> Any:
@@ -80,28 +79,28 @@ def _pin_to_forward(joint: GraphModule) -> Iterator[Node]:
     backward: set[Node] = set()
     for node in joint.graph.nodes:
         # All of a nested region's inputs have the backward's tag.
-        is_tagged = node.op == "call_function" and partitioners._has_tag_is_backward(node)
+        is_tagged = node.op == "call_function" and _is_tagged_backward(node)
         if is_tagged or _is_tangent(node) or not backward.isdisjoint(node.all_input_nodes):
             backward.add(node)
-        elif _runs_once(node, joint, partitioners.must_recompute(node)):
+        elif _runs_once(node, joint, _is_checkpointed(node)):
             if node.is_impure(impure_random=False):  # the backward would keep it even if unused
-                node.meta["partitioner_tag"] = "must_be_in_forward"
+                keep_in_forward(node)
             yield from _results_of(node)
         if (seed := _seed_of(node)) is not None and seed not in backward:
             yield seed
 
 
-_cut_in_two = partitioners._extract_fwd_bwd_modules
+def _saving_first(cut_in_two: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(cut_in_two)
+    def wrapper(joint_module: GraphModule, saved_values: list[Node], *args: Any, **kwargs: Any) -> Any:
+        graphs = [module.graph for module in joint_module.modules() if isinstance(module, GraphModule)]
+        if any(_is_ours(_operator_of(node)) for graph in graphs for node in graph.nodes):
+            # Under a budget, selective checkpointing can choose a whole tuple, which cannot be saved.
+            chosen = (_results_of(node) if _is_ours(node.target) else [node] for node in saved_values)
+            saved_values[:] = dict.fromkeys(chain(*chosen, _pin_to_forward(joint_module)))
+        return cut_in_two(joint_module, saved_values, *args, **kwargs)
+
+    return wrapper
 
 
-@functools.wraps(_cut_in_two)
-def _save_and_cut(joint_module: GraphModule, saved_values: list[Node], *args: Any, **kwargs: Any) -> Any:
-    graphs = [module.graph for module in joint_module.modules() if isinstance(module, GraphModule)]
-    if any(_is_ours(_operator_of(node)) for graph in graphs for node in graph.nodes):
-        # Under a budget, selective checkpointing can choose a whole tuple, which cannot be saved.
-        chosen = (_results_of(node) if _is_ours(node.target) else [node] for node in saved_values)
-        saved_values[:] = dict.fromkeys(chain(*chosen, _pin_to_forward(joint_module)))
-    return _cut_in_two(joint_module, saved_values, *args, **kwargs)
-
-
-partitioners._extract_fwd_bwd_modules = _save_and_cut
+PARTITIONER.wrap(_saving_first)

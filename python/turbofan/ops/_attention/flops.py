@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
+from ..._tracing import is_fake
 from .._dispatch import Count, counts_flops
 
 

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ..._compat.torch import SYMMETRIC_MEMORY
 from .._checks import check_real, number
 from .._dispatch import call, operator
 from .._group import Group, find_gpu_group, has_peer_memory
@@ -58,10 +59,9 @@ def enable_peer_memory(group: Group, max_bytes: int, *, timeout: float = 600.0) 
         raise RuntimeError("peer memory needs GPUs; without it the process group's own collectives run")
     if found is None or found.size() == 1:
         return PeerMemory(None)
+    SYMMETRIC_MEMORY.require()
     if has_peer_memory(found.group_name):
         raise ValueError("group has peer memory already; close that first")
-
-    from torch._C._distributed_c10d import _SymmetricMemory
 
     device = torch.device("cuda", torch.cuda.current_device())
     own_sms = torch.cuda.get_device_properties(device).multi_processor_count
@@ -70,8 +70,9 @@ def enable_peer_memory(group: Group, max_bytes: int, *, timeout: float = 600.0) 
         raise ValueError(f"max_bytes is {limits}, by rank; it must be the same on all")
 
     # Not from torch's pool of symmetric memory, which would keep the buffer after `close`.
-    own = _SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device).zero_()
-    mapping = _SymmetricMemory.rendezvous(own, found.group_name)
+    allocate, rendezvous = SYMMETRIC_MEMORY.get_all()
+    own = allocate((size,), (1,), torch.uint8, device).zero_()
+    mapping = rendezvous(own, found.group_name)
     buffers = [mapping.get_buffer(rank, (size,), torch.uint8) for rank in range(found.size())]
     buffers[found.rank()] = own
     _from_all_ranks([0], found, device)  # no rank may write to a buffer that is yet to be zeroed

@@ -11,7 +11,7 @@ from .._recomputation import run_once
 
 _fp8_linear: Callable[..., Tensor] = operator("fp8_linear")
 _mxfp4_linear: Callable[..., Tensor] = operator("mxfp4_linear")
-run_once(operator("_amaxes_in_force"), unless_checkpointed=False)  # its history moves on before the backward
+run_once("_amaxes_in_force", unless_checkpointed=False)  # its history moves on before the backward
 
 
 def fp8_linear(

@@ -13,17 +13,21 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ..._compat.torch import CONVERT, FOREACH_ZERO
+from ..._tracing import in_backward
+
 LOG_BYTES = 8248  # TFAN_AMAX_LOG_BYTES
 
 _layers: "weakref.WeakSet[AmaxHistory]" = weakref.WeakSet()
 # A CUDA graph that has captured an optimiser's step writes to these in every replay.
 _captured: list[Tensor] = []
+_zero_all = FOREACH_ZERO.get(lambda tensors: [t.zero_() for t in tensors])
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _end_steps(*_: object) -> None:
     """Of every layer, since an optimiser may hold copies of the weights, or leave some out."""
-    if torch._C._current_graph_task_id() != -1:  # an optimiser for each parameter, run inside the backward
+    if in_backward():  # an optimiser for each parameter, run inside the backward
         return
     marks = defaultdict(list)
     with torch.inference_mode():
@@ -33,7 +37,7 @@ def _end_steps(*_: object) -> None:
                 # Through .data, or a compiled backward that is still to come would refuse the history.
                 marks[history.device].append(history.data[2, 0])
         for device, on_device in marks.items():
-            torch._foreach_zero_(on_device)
+            _zero_all(on_device)
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 _captured.extend(on_device)
 
@@ -67,6 +71,7 @@ class AmaxHistory(torch.nn.Module):
         self._watch_steps()
 
     def _watch_steps(self) -> None:
+        CONVERT.require()
         _watch_optimizers()
         _layers.add(self)
 
@@ -92,10 +97,11 @@ class AmaxHistory(torch.nn.Module):
             if t is not None and t.device != device:
                 setattr(self, name, torch.zeros_like(t, device=device) if t.is_meta else t.to(device))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "AmaxHistory":
+    @CONVERT.override
+    def _convert(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "AmaxHistory":
         """The history follows the layer to a device, but not to a dtype or to uninitialised memory."""
         before = self.amax_history
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        CONVERT.of(super())(fn, recurse)
         if self.amax_history is not None:
             device, self.amax_history = self.amax_history.device, before
             self._move_history(device)

@@ -9,9 +9,9 @@ from torch.distributed.tensor import Shard
 
 from ..._dtensor import shards
 from ..._dtensor.plan import Arguments, Placements, Plan, Work, broadcast, over_rows, rows
-from .._dispatch import operator
+from .._dispatch import overload
 
-_of_slice = operator("_causal_softmax_of_slice")
+_of_slice = overload("_causal_softmax_of_slice")
 
 
 def softmax(arguments: Arguments) -> list[Work]:
