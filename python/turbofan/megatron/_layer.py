@@ -56,7 +56,7 @@ def fuses_residual_add(config: TransformerConfig) -> bool:
 class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
     _is_called_whole = False  # from the start of `forward` until the add
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, chain: "Chain | None" = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # This slot hid the method below, and still does if the spec has been given an add of its own.
         if fuses_residual_add(self.config) and vars(self).get("self_attn_bda") is get_bias_dropout_add:
@@ -107,3 +107,15 @@ def _add_and_norm(
         x = x.to(residual.dtype)
         x = torch.nn.functional.dropout(x if bias is None else x + bias, dropout, training)
     return norm._add(x, residual)
+
+
+# ---- Named by the specs that 0.1.0 pickled, which also give each layer a `chain`
+
+
+class Chain:
+    """Is ignored."""
+
+
+class FinalNorm:
+    def __new__(cls, *, chain: Chain, build: Callable[..., Any], **options: Any) -> Any:
+        return build(**options)
