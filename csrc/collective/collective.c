@@ -1,7 +1,6 @@
 /* Norms fused with collectives: checks a call and hands it to the kernels over peer memory. */
-#include "shared/collective.h"
-
 #include "collective/gpu/launch.h"
+#include "gpu/collective/kernels.h"
 #include "rows/checks.h"
 
 tfan_range tfan_share_of(int64_t rows, int rank, int ranks) {

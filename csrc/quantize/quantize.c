@@ -89,12 +89,12 @@ static tfan_quantized to_be_written(tfan_quantized copy, tfan_scaling scaling) {
 }
 
 static quantize_job job_for(const tfan_quantize_params *p) {
-    const tfan_quantized plain = to_be_written(p->plain, p->scaling);
-    const tfan_quantized transposed = to_be_written(p->transposed, p->scaling);
+    const tfan_quantized plain = to_be_written(p->y.plain, p->y.scaling);
+    const tfan_quantized transposed = to_be_written(p->y.transposed, p->y.scaling);
     quantize_job job = {.p = *p};
     job.exchanged = p->row_stride == 1 && p->col_stride != 1 && p->cols > 1;
-    job.p.plain = job.exchanged ? transposed : plain;
-    job.p.transposed = job.exchanged ? plain : transposed;
+    job.p.y.plain = job.exchanged ? transposed : plain;
+    job.p.y.transposed = job.exchanged ? plain : transposed;
     if (job.exchanged) {
         job.p.rows = p->cols;
         job.p.cols = p->rows;
@@ -104,7 +104,7 @@ static quantize_job job_for(const tfan_quantize_params *p) {
     if (p->rows == 0 || p->cols == 0) job.p.rows = job.p.cols = 0;
     if (job.p.cols == 1) job.p.col_stride = 1;
     /* With no copy to make, delayed scaling has no pass in which to measure x. */
-    if (!plain.scales && !transposed.scales) job.p.given_amax = NULL;
+    if (!has_copies(&job.p.y)) job.p.given_amax = NULL;
     return job;
 }
 
@@ -113,15 +113,15 @@ static tfan_status quantize(const tfan_quantize_params *p, const tfan_device *de
     TRY(check_call(p, device));
     TRY(check_quantize(p));
     quantize_job job = job_for(p);
-    const int64_t rows = p->scaling == TFAN_PER_ROW && job.p.plain.scales ? job.p.rows : 0;
-    const int64_t cols = p->scaling == TFAN_PER_ROW && job.p.transposed.scales ? job.p.cols : 0;
+    const int64_t rows = p->y.scaling == TFAN_PER_ROW && job.p.y.plain.scales ? job.p.rows : 0;
+    const int64_t cols = p->y.scaling == TFAN_PER_ROW && job.p.y.transposed.scales ? job.p.cols : 0;
     const size_t maxima_bytes = (size_t)(rows + cols) * sizeof(uint32_t);
     CLAIM_SCRATCH(memory, maxima_bytes);
     if (rows > 0) job.row_maxima = memory.given.data;
     if (cols > 0) job.col_maxima = (uint32_t *)memory.given.data + rows;
 
-    const tfan_workspace maxima = p->scaling == TFAN_PER_TENSOR
-                                      ? (tfan_workspace){p->amax, sizeof(float)}
+    const tfan_workspace maxima = p->y.scaling == TFAN_PER_TENSOR
+                                      ? (tfan_workspace){p->y.amax, sizeof(float)}
                                       : (tfan_workspace){memory.given.data, maxima_bytes};
 #ifdef TFAN_CUDA
     if (device->kind == TFAN_GPU) return quantize_gpu(&job, maxima, device);
@@ -144,17 +144,17 @@ tfan_status tfan_quantize(const tfan_quantize_params *p, const tfan_device *devi
 tfan_status tfan_dequantize(const tfan_dequantize_params *p, const tfan_device *device) {
     TRY(check_call(p, device));
     TRY(check_dtype("y", p->dtype));
-    const tfan_quantized_tensor x = {
-        .format = p->format,
-        .scaling = p->scaling,
-        .plain = {(void *)p->data, (void *)p->scales, p->rows, p->cols, false}};
-    TRY(tfan_check_quantized(&x));
+    const tfan_quantized codes = {(void *)p->data, (void *)p->scales, p->rows, p->cols, false};
+    const dequantize_job job = {.x = {.format = p->format, .scaling = p->scaling, .plain = codes},
+                                .y = p->y,
+                                .dtype = p->dtype};
+    TRY(tfan_check_quantized(&job.x));
     if (p->rows == 0 || p->cols == 0) return success();
     REQUIRE(p->data && p->scales, TFAN_INVALID, "data and scales must not be NULL");
     TRY(check_result("y", p->y, false));
 #ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return dequantize_gpu(p, device);
+    if (device->kind == TFAN_GPU) return dequantize_gpu(&job, device);
 #endif
-    dequantize_cpu(p, device);
+    dequantize_cpu(&job, device);
     return success();
 }

@@ -39,6 +39,8 @@ SHARED_FN bool is_finite_f32(float value) { return magnitude_bits(value) < F32_I
  * The FNUZ forms have a bias that is one greater, no infinity and no -0, whose code is their NaN.
  */
 
+enum { FP8_BLOCK = 128 }; /* the elements of a row that share a scale, in blocks and tiles */
+
 SHARED_FN bool fp8_is_fnuz(tfan_format format) {
     return format == TFAN_E4M3_FNUZ || format == TFAN_E5M2_FNUZ;
 }
@@ -84,6 +86,9 @@ SHARED_FN float fp8_decode(tfan_format format, uint8_t code) {
 }
 
 #define SMALLEST_AMAX 1e-10f
+
+/* Any other stands for an unknown one. */
+SHARED_FN bool is_usable_amax(float amax) { return amax > 0 && is_finite_f32(amax); }
 
 SHARED_FN float fp8_scale(tfan_format format, float amax) {
     const float scale = (amax > SMALLEST_AMAX ? amax : SMALLEST_AMAX) / fp8_largest(format);

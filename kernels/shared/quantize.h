@@ -30,15 +30,17 @@ SHARED_FN tile_grid tiles_of_source(const tfan_quantize_params *p) {
 }
 
 /* Never empty, since a copy with no columns can still have scales. */
-SHARED_FN tile_grid tiles_of_copies(const tfan_quantize_params *p) {
-    const int64_t rows = max_i64(p->plain.rows, p->transposed.cols);
-    const int64_t cols = max_i64(p->plain.cols, p->transposed.rows);
+SHARED_FN tile_grid tiles_of_copies(const tfan_quantized_tensor *y) {
+    const int64_t rows = max_i64(y->plain.rows, y->transposed.cols);
+    const int64_t cols = max_i64(y->plain.cols, y->transposed.rows);
     const tile_grid grid = {ceil_div(max_i64(rows, 1), QUANT_TILE),
                             ceil_div(max_i64(cols, 1), QUANT_TILE)};
     return grid;
 }
 
-SHARED_FN bool is_usable_amax(float amax) { return amax > 0 && is_finite_f32(amax); }
+SHARED_FN bool has_copies(const tfan_quantized_tensor *y) {
+    return y->plain.scales || y->transposed.scales;
+}
 
 SHARED_FN bool is_delayed(const tfan_quantize_params *p) {
     return p->given_amax && is_usable_amax(*p->given_amax);
@@ -63,13 +65,18 @@ SHARED_FN int within_tile(int64_t remaining) {
 }
 
 /* For the tile that starts at (x_row, x_col) of x. */
-SHARED_FN copy_tile part_of(const tfan_quantize_params *p, bool transposed, int64_t x_row,
+SHARED_FN copy_tile part_of(const tfan_quantized_tensor *y, bool transposed, int64_t x_row,
                             int64_t x_col) {
-    const tfan_quantized *copy = transposed ? &p->transposed : &p->plain;
+    const tfan_quantized *copy = transposed ? &y->transposed : &y->plain;
     const int64_t row = transposed ? x_col : x_row, col = transposed ? x_row : x_col;
     const copy_tile part = {
         copy, transposed, row, col, within_tile(copy->rows - row), within_tile(copy->cols - col)};
     return part;
+}
+
+SHARED_FN void store_tensor_scale(const tfan_quantized_tensor *y, float scale) {
+    if (y->plain.scales) *(float *)y->plain.scales = scale;
+    if (y->transposed.scales) *(float *)y->transposed.scales = scale;
 }
 
 /* Where the FP8 scales of a tile's lines go. */
@@ -79,13 +86,13 @@ typedef struct {
 } line_scales;
 
 /* `first` is NULL unless the recipe has a scale for each line, and this tile is to write them. */
-SHARED_FN line_scales line_scales_of(const tfan_quantize_params *p, copy_tile part) {
+SHARED_FN line_scales line_scales_of(const tfan_quantized_tensor *y, copy_tile part) {
     const tfan_quantized *copy = part.copy;
     const int64_t block = (int64_t)((uint64_t)part.col / QUANT_TILE);
     const int64_t blocks = (int64_t)((uint64_t)(copy->cols + QUANT_TILE - 1) / QUANT_TILE);
-    const bool by_columns = p->scaling == TFAN_PER_ROW || p->gemm_scales;
+    const bool by_columns = y->scaling == TFAN_PER_ROW || y->gemm_scales;
     const bool has_any =
-        p->scaling == TFAN_PER_ROW ? part.col == 0 : p->scaling == TFAN_PER_BLOCK && part.cols > 0;
+        y->scaling == TFAN_PER_ROW ? part.col == 0 : y->scaling == TFAN_PER_BLOCK && part.cols > 0;
     const int64_t first = by_columns ? block * copy->rows + part.row : part.row * blocks + block;
     const line_scales scales = {has_any ? (float *)copy->scales + first : NULL,
                                 by_columns ? 1 : blocks};
@@ -93,20 +100,20 @@ SHARED_FN line_scales line_scales_of(const tfan_quantize_params *p, copy_tile pa
 }
 
 /* For TFAN_PER_TILE. A row's first tile also writes the row's padding. */
-SHARED_FN void store_tile_scale(const tfan_quantize_params *p, copy_tile part, float scale) {
+SHARED_FN void store_tile_scale(const tfan_quantized_tensor *y, copy_tile part, float scale) {
     if (part.rows == 0 || part.cols == 0) return;
     const int64_t blocks = ceil_div(part.copy->cols, QUANT_TILE);
-    const int64_t stride = p->gemm_scales ? round_up(blocks, 4) : blocks;
+    const int64_t stride = y->gemm_scales ? round_up(blocks, 4) : blocks;
     float *scales = (float *)part.copy->scales + part.row / QUANT_TILE * stride;
     scales[part.col / QUANT_TILE] = scale;
     for (int64_t i = blocks; part.col == 0 && i < stride; i++) scales[i] = 0;
 }
 
 /* Where the scale of element (row, col) of an MXFP4 copy lies. */
-SHARED_FN uint64_t mx_scale_index(const tfan_quantize_params *p, const tfan_quantized *copy,
+SHARED_FN uint64_t mx_scale_index(const tfan_quantized_tensor *y, const tfan_quantized *copy,
                                   uint64_t row, uint64_t col) {
     const uint64_t cols = (uint64_t)copy->cols;
-    if (!p->gemm_scales) return (row * cols + col) / MX_BLOCK;
+    if (!y->gemm_scales) return (row * cols + col) / MX_BLOCK;
     const uint64_t tile = row / QUANT_TILE * (cols / QUANT_TILE) + col / QUANT_TILE;
     return tile * 512 + row % 32 * 16 + row % QUANT_TILE / 32 * 4 + col % QUANT_TILE / MX_BLOCK;
 }
@@ -127,20 +134,27 @@ SHARED_FN block_draws rounding_draws(uint64_t seed, bool transposed, uint64_t in
     return draws;
 }
 
+/* A dequantiser's job: x's plain copy, widened into y. */
+typedef struct {
+    tfan_quantized_tensor x;
+    void *y;
+    tfan_dtype dtype;
+} dequantize_job;
+
 /* Element (row, col) of FP8 data has scale (row >> row_shift) * row_stride + (col >> col_shift). */
 typedef struct {
     int row_shift, col_shift;
     int64_t row_stride;
 } scale_map;
 
-SHARED_FN scale_map scale_map_of(const tfan_dequantize_params *p) {
+SHARED_FN scale_map scale_map_of(const tfan_quantized_tensor *x) {
     enum { ALL = 63, TILE_LOG2 = 7 };
-    const bool in_blocks = p->scaling >= TFAN_PER_BLOCK;
-    const scale_map map = {p->scaling == TFAN_PER_TENSOR ? ALL
-                           : p->scaling == TFAN_PER_TILE ? TILE_LOG2
+    const bool in_blocks = x->scaling >= TFAN_PER_BLOCK;
+    const scale_map map = {x->scaling == TFAN_PER_TENSOR ? ALL
+                           : x->scaling == TFAN_PER_TILE ? TILE_LOG2
                                                          : 0,
                            in_blocks ? TILE_LOG2 : ALL,
-                           in_blocks ? ceil_div(p->cols, QUANT_TILE) : 1};
+                           in_blocks ? ceil_div(x->plain.cols, QUANT_TILE) : 1};
     return map;
 }
 

@@ -144,11 +144,9 @@ SHARED_FN bool can_share(const log_entry *entry, const log_position *now) {
            (!entry->is_wrong || now->forward - entry->forward <= FORWARDS_ON_A_WRONG_ENTRY);
 }
 
-SHARED_FN bool is_known(float amax) { return amax > 0 && is_finite_f32(amax); }
-
 /* Whether an operand that reaches `amax` shows the prediction to be too small. */
 SHARED_FN bool saturates(float prediction, float amax, float tolerance, int64_t margin) {
-    return is_known(prediction) &&
+    return is_usable_amax(prediction) &&
            amax * fminf(power_of_two((int)margin), 1) > prediction * tolerance;
 }
 

@@ -56,6 +56,34 @@ static void rowwise_there_and_back(void) {
     EXPECT_REFUSAL(p, transposed.data, data_t + 1, "aligned to 16 bytes");
 }
 
+/* Each field of the result has two names, which must be for the same bytes. */
+#define EXPECT_ONE_FIELD(field)                                                                    \
+    EXPECT(offsetof(tfan_quantize_params, field) == offsetof(tfan_quantize_params, y.field))
+
+static void a_result_given_whole(void) {
+    EXPECT_ONE_FIELD(format);
+    EXPECT_ONE_FIELD(scaling);
+    EXPECT_ONE_FIELD(plain);
+    EXPECT_ONE_FIELD(transposed);
+    EXPECT_ONE_FIELD(gemm_scales);
+    EXPECT_ONE_FIELD(amax);
+
+    const float x[2] = {114688, -2};
+    alignas(16) uint8_t data[2];
+    float scale = 0, amax = 0;
+    tfan_quantized_tensor y = {.format = TFAN_E5M2, .plain = {data, &scale, 1, 2}, .amax = &amax};
+    const tfan_quantize_params p = {.x = x, .rows = 1, .cols = 2, .col_stride = 1, .y = y};
+    EXPECT(tfan_check_quantized(&y).code == TFAN_OK);
+    EXPECT(tfan_quantize(&p, &cpu, (tfan_workspace){0}).code == TFAN_OK);
+    EXPECT(!memcmp(data, "\x7B\xBC", 2) && scale == 2 && amax == 114688);
+
+    y = (tfan_quantized_tensor){TFAN_E2M1, TFAN_PER_BLOCK, .transposed = {.rows = 1, .cols = 32}};
+    EXPECT(tfan_check_quantized(&y).code == TFAN_OK);
+    y.gemm_scales = true;
+    EXPECT(strstr(tfan_check_quantized(&y).why, "the transposed copy has 1 rows of 32"));
+    EXPECT(tfan_check_quantized(NULL).code == TFAN_INVALID);
+}
+
 #define ONE 0x3F800000u
 enum { SIGNIFICANDS = 1 << 23 };
 
@@ -110,6 +138,7 @@ static void quotients_over_the_whole_range_give_the_same_codes(void) {
 
 int main(void) {
     rowwise_there_and_back();
+    a_result_given_whole();
     quotients_of_every_16_bit_significand_by_every_scale();
     quotients_of_fp32_beside_every_tie_by_every_scale();
     quotients_over_the_whole_range_give_the_same_codes();

@@ -87,13 +87,13 @@ class Case:
         named_gradients = {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
         return {name: results[name].detach() for name in self.results} | named_gradients
 
-    def check_quantized(self, results, quantized):
+    def check_quantized(self, results, quantized, fp8=torch.float8_e4m3fn):
         """Bit for bit the reference quantiser's codes of the plain result, and nothing else changes."""
         assert {name for name, result in results.items() if result is not None} == set(self.results)
         data, scale = quantized[self.normalised], quantized["scale"]
         expected = quantize_reference.quantize_fp8(results[self.normalised], "blockwise", data.dtype)
         quantize_reference.assert_same_bits([data, scale], expected)
-        assert data.dtype == torch.float8_e4m3fn
+        assert data.dtype == fp8
         assert data.is_contiguous()
         assert scale.stride() == (1, len(scale) + -len(scale) % 4)
         assert all(

@@ -23,6 +23,7 @@ from tests.collective.cases import (
     misaligned,
 )
 from tests.collective.peer_team import STREAMS_ENVIRONMENT, Team, gpu_sms
+from tests.support.gpus import GPUS, as_if_on
 from tests.support.ranks import Ranks
 
 pytestmark = pytest.mark.ranks
@@ -52,7 +53,7 @@ def call_of(case, size, device, arrange=lambda t: t, seed=0, **options):
     return lambda group: case.call(group, **inputs[group.rank], **options)
 
 
-def check_cases(device, size, cases, max_bytes=MAX_BYTES, sms=None):
+def check_cases(device, size, cases, max_bytes=MAX_BYTES, sms=None, fp8=torch.float8_e4m3fn):
     with Team(size, device, max_bytes, sms=sms) as team:
         for first in range(0, len(cases), 8):
             batch = cases[first : first + 8]
@@ -61,12 +62,21 @@ def check_cases(device, size, cases, max_bytes=MAX_BYTES, sms=None):
             for case, plain, quantized in zip(batch, results[::2], results[1::2], strict=True):
                 case.check(plain, with_gradients=False)
                 for pair in zip(plain, quantized, strict=True):
-                    case.check_quantized(*pair)
+                    case.check_quantized(*pair, fp8)
 
 
 @pytest.mark.parametrize(("size", "tokens"), [(2, 19), (3, 2), pytest.param(8, 75, marks=pytest.mark.large)])
 def test_every_option(on_device, size, tokens):
     on_device(check_cases, size, every_option(tokens))
+
+
+def check_fnuz(device):
+    with as_if_on(GPUS["MI300"]):
+        check_cases(device, 2, each_kind(5), fp8=torch.float8_e4m3fnuz)
+
+
+def test_the_fp8_of_gfx942(on_device):
+    on_device(check_fnuz)
 
 
 def test_more_blocks_than_the_emulator_runs_at_once(on_device):

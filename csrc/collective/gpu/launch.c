@@ -26,7 +26,7 @@ static uint32_t signature_of(const exchange_request *r, int64_t blocks) {
     return (uint32_t)(hash >> (64 - SIGNATURE_BITS));
 }
 
-/* The grid is what the agreed SMs hold at once, even if this rank's stream has fewer. A
+/* The grid is what the agreed SMs hold at once, even if this rank's stream has fewer. An
  * SM holds PEER_MAX_THREADS threads, by the kernels' launch bounds. */
 static tfan_status run_exchange(const exchange_request *r, const tfan_peers *peers,
                                 const tfan_device *device, exchange_plan *plan, const void *args) {
@@ -61,6 +61,15 @@ static tfan_status run_exchange(const exchange_request *r, const tfan_peers *pee
     return gpu_run(&launch, device);
 }
 
+/* A column of scales is as long as the padded copy, whose padding the kernels leave alone. */
+static tfan_quantized_tensor as_tensor(const tfan_block_fp8 *result, int64_t cols) {
+    return (tfan_quantized_tensor){
+        .format = result->format,
+        .scaling = TFAN_PER_BLOCK,
+        .plain = {result->data, result->scales, result->scale_stride, cols, false},
+        .gemm_scales = true};
+}
+
 /* Whether an all-reduce is better off sending every row to every rank, and has the room. */
 static bool takes_one_shot(const tfan_reduce_norm_params *p, const tfan_peers *peers) {
     const int64_t elements = p->norm.shape.rows * p->norm.shape.cols, ranks = peers->ranks;
@@ -76,7 +85,9 @@ static bool takes_one_shot(const tfan_reduce_norm_params *p, const tfan_peers *p
 tfan_status reduce_norm_gpu(const tfan_reduce_norm_params *p, const tfan_peers *peers,
                             const tfan_device *device) {
     const bool all_reduces = p->reduction != TFAN_REDUCE_SCATTER;
-    reduce_norm_args args = {.p = *p, .sends_all_rows = all_reduces && takes_one_shot(p, peers)};
+    reduce_norm_args args = {.p = *p,
+                             .sends_all_rows = all_reduces && takes_one_shot(p, peers),
+                             .quantized = as_tensor(&p->quantized_y, p->norm.shape.cols)};
     const exchange_request request = {.variants = reduce_norm_variants,
                                       .dtype = p->x.dtype,
                                       .sum_dtype = p->sum.dtype,
@@ -89,7 +100,8 @@ tfan_status reduce_norm_gpu(const tfan_reduce_norm_params *p, const tfan_peers *
 
 tfan_status gather_norm_gpu(const tfan_gather_norm_params *p, const tfan_peers *peers,
                             const tfan_device *device) {
-    gather_norm_args args = {.p = *p};
+    gather_norm_args args = {.p = *p,
+                             .quantized = as_tensor(&p->quantized_q, p->q_norm.shape.cols)};
     const exchange_request request = {.variants = gather_norm_variants,
                                       .dtype = p->x.dtype,
                                       .sum_dtype = p->x.dtype,

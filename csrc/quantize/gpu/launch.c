@@ -6,12 +6,13 @@
 /* Whether the job means the same on rows of any length that holds whole blocks. */
 static bool can_be_recut(const tfan_quantize_params *p) {
     const bool is_dense = p->col_stride == 1 && (p->row_stride == p->cols || p->rows == 1);
-    const bool is_padded = p->plain.scales && (p->plain.rows > p->rows || p->plain.cols > p->cols);
-    if (!is_dense || is_padded || p->transposed.scales || p->rows * p->cols < QUANT_TILE)
+    const bool is_padded =
+        p->y.plain.scales && (p->y.plain.rows > p->rows || p->y.plain.cols > p->cols);
+    if (!is_dense || is_padded || p->y.transposed.scales || p->rows * p->cols < QUANT_TILE)
         return false;
-    if (p->scaling == TFAN_PER_TENSOR) return true;
-    const int64_t in_tiles = p->format == TFAN_E2M1 ? p->rows * p->cols : p->cols;
-    return p->scaling == TFAN_PER_BLOCK && !p->gemm_scales && in_tiles % QUANT_TILE == 0;
+    if (p->y.scaling == TFAN_PER_TENSOR) return true;
+    const int64_t in_tiles = p->y.format == TFAN_E2M1 ? p->rows * p->cols : p->cols;
+    return p->y.scaling == TFAN_PER_BLOCK && !p->y.gemm_scales && in_tiles % QUANT_TILE == 0;
 }
 
 static quantize_job recut(const quantize_job *job, int64_t first, int64_t rows, int64_t cols) {
@@ -20,10 +21,10 @@ static quantize_job recut(const quantize_job *job, int64_t first, int64_t rows, 
     p->x = element_at(p->x, p->dtype, first);
     p->rows = rows;
     p->cols = p->row_stride = cols;
-    if (p->plain.scales) {
-        p->plain.data = (uint8_t *)p->plain.data + first;
-        p->plain.rows = rows;
-        p->plain.cols = cols;
+    if (p->y.plain.scales) {
+        p->y.plain.data = (uint8_t *)p->y.plain.data + first;
+        p->y.plain.rows = rows;
+        p->y.plain.cols = cols;
     }
     return piece;
 }
@@ -44,7 +45,8 @@ static int split(const quantize_job *job, quantize_job pieces[2]) {
  * scales to each row. Bands make the tiles that complete them run at the same time. */
 static int band_log2_for(const tfan_quantize_params *p, tile_grid grid) {
     enum { BAND_LOG2 = 4 };
-    const bool has_bands = p->format == TFAN_E2M1 && p->transposed.scales && grid.down >> BAND_LOG2;
+    const bool has_bands =
+        p->y.format == TFAN_E2M1 && p->y.transposed.scales && grid.down >> BAND_LOG2;
     return has_bands ? BAND_LOG2 : 0;
 }
 
@@ -72,7 +74,7 @@ static tfan_status measure(const quantize_job *job, const tfan_device *device) {
                          .args = &args,
                          .blocks = args.tiles,
                          .threads = QUANT_THREADS};
-    if (job->p.scaling == TFAN_PER_TENSOR) {
+    if (job->p.y.scaling == TFAN_PER_TENSOR) {
         int resident = 0;
         launch.kernel = tensor_amax_kernels[job->p.dtype];
         TRY(gpu_resident_blocks(&launch, device, &resident));
@@ -84,10 +86,10 @@ static tfan_status measure(const quantize_job *job, const tfan_device *device) {
 static tfan_status write_copies(const quantize_job *job, const tfan_device *device,
                                 const gpu_facts *facts) {
     const tfan_quantize_params *p = &job->p;
-    if (!p->plain.scales && !p->transposed.scales) return success();
+    if (!has_copies(&p->y)) return success();
     quantize_args args;
-    TRY(args_for(job, tiles_of_copies(p), &args));
-    const gpu_launch launch = {.kernel = p->format == TFAN_E2M1
+    TRY(args_for(job, tiles_of_copies(&p->y), &args));
+    const gpu_launch launch = {.kernel = p->y.format == TFAN_E2M1
                                              ? quantize_mxfp4_kernels[p->dtype][p->seed != NULL]
                                              : quantize_fp8_kernels[p->dtype],
                                .args = &args,
@@ -112,17 +114,19 @@ tfan_status quantize_gpu(const quantize_job *job, tfan_workspace maxima,
     return success();
 }
 
-tfan_status dequantize_gpu(const tfan_dequantize_params *p, const tfan_device *device) {
+tfan_status dequantize_gpu(const dequantize_job *job, const tfan_device *device) {
     gpu_facts facts;
     TRY(gpu_select(device, &facts));
-    const int packet = 16 / dtype_bytes(p->dtype);
-    const bool shares_scale = p->scaling == TFAN_PER_TENSOR || p->cols % packet == 0;
-    const dequantize_args args = {
-        .p = *p, .map = scale_map_of(p), .in_packets = shares_scale && (uintptr_t)p->data % 8 == 0};
+    const tfan_quantized *x = &job->x.plain;
+    const int packet = 16 / dtype_bytes(job->dtype);
+    const bool shares_scale = job->x.scaling == TFAN_PER_TENSOR || x->cols % packet == 0;
+    const dequantize_args args = {.job = *job,
+                                  .map = scale_map_of(&job->x),
+                                  .in_packets = shares_scale && (uintptr_t)x->data % 8 == 0};
     const gpu_launch launch = {
-        .kernel = dequantize_kernels[p->dtype][p->format],
+        .kernel = dequantize_kernels[job->dtype][job->x.format],
         .args = &args,
-        .blocks = ceil_div(p->rows * p->cols, QUANT_THREADS * DEQUANT_PACKETS * packet),
+        .blocks = ceil_div(x->rows * x->cols, QUANT_THREADS * DEQUANT_PACKETS * packet),
         .threads = QUANT_THREADS,
         .pdl = true};
     return gpu_run(&launch, device);

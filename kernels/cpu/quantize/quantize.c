@@ -64,7 +64,7 @@ static void raise_to(void *maximum, uint32_t bits) {
 }
 
 static void report_amax(const tfan_quantize_params *p, const source_tile *tile) {
-    raise_to(p->amax, reported_amax(largest_in_square(tile, 0, 0, QUANT_TILE)));
+    raise_to(p->y.amax, reported_amax(largest_in_square(tile, 0, 0, QUANT_TILE)));
 }
 
 static void measure_tile(const void *argument, int64_t number, int worker) {
@@ -72,7 +72,7 @@ static void measure_tile(const void *argument, int64_t number, int worker) {
     const quantize_job *job = argument;
     source_tile tile;
     load_tile(&tile, &job->p, tiles_of_source(&job->p), number);
-    if (job->p.amax) report_amax(&job->p, &tile);
+    if (job->p.y.amax) report_amax(&job->p, &tile);
     for (int i = 0; job->row_maxima && i < tile.rows; i++)
         raise_to(&job->row_maxima[tile.row + i], largest_of(tile.values[i], tile.cols, 0));
     for (int j = 0; job->col_maxima && j < tile.cols; j++) {
@@ -83,26 +83,26 @@ static void measure_tile(const void *argument, int64_t number, int worker) {
 }
 
 static float tensor_amax(const tfan_quantize_params *p) {
-    return is_delayed(p) ? *p->given_amax : *p->amax;
+    return is_delayed(p) ? *p->given_amax : *p->y.amax;
 }
 
 static void write_fp8(const quantize_job *job, const source_tile *tile, copy_tile part) {
     const tfan_quantize_params *p = &job->p;
-    const tfan_format format = p->format;
+    const tfan_format format = p->y.format;
     const uint32_t *maxima = part.transposed ? job->col_maxima : job->row_maxima;
     const int real_rows = part.transposed ? tile->cols : tile->rows;
-    uint32_t amax = p->scaling == TFAN_PER_TENSOR ? f32_bits(tensor_amax(p))
-                    : p->scaling == TFAN_PER_TILE ? largest_in_square(tile, 0, 0, QUANT_TILE)
-                                                  : 0;
-    if (p->scaling == TFAN_PER_TILE)
-        store_tile_scale(p, part, fp8_scale(format, f32_from_bits(amax)));
-    const line_scales scales = line_scales_of(p, part);
+    uint32_t amax = p->y.scaling == TFAN_PER_TENSOR ? f32_bits(tensor_amax(p))
+                    : p->y.scaling == TFAN_PER_TILE ? largest_in_square(tile, 0, 0, QUANT_TILE)
+                                                    : 0;
+    if (p->y.scaling == TFAN_PER_TILE)
+        store_tile_scale(&p->y, part, fp8_scale(format, f32_from_bits(amax)));
+    const line_scales scales = line_scales_of(&p->y, part);
     for (int i = 0; i < part.rows; i++) {
         const int64_t row = part.row + i;
         float line[QUANT_TILE];
         read_line(line, tile, part.transposed, i);
-        if (p->scaling == TFAN_PER_ROW) amax = i < real_rows ? maxima[row] : 0;
-        if (p->scaling == TFAN_PER_BLOCK) amax = largest_of(line, QUANT_TILE, 0);
+        if (p->y.scaling == TFAN_PER_ROW) amax = i < real_rows ? maxima[row] : 0;
+        if (p->y.scaling == TFAN_PER_BLOCK) amax = largest_of(line, QUANT_TILE, 0);
         const float scale = fp8_scale(format, f32_from_bits(amax));
         if (scales.first) scales.first[i * scales.step] = scale;
         if (part.cols == 0) continue;
@@ -142,7 +142,7 @@ static void write_mxfp4(const quantize_job *job, const source_tile *tile, copy_t
         }
         for (int block = 0; block < part.cols / MX_BLOCK; block++) {
             const int j = block * MX_BLOCK;
-            if (p->scaling == TFAN_PER_BLOCK) {
+            if (p->y.scaling == TFAN_PER_BLOCK) {
                 amax[block] = largest_of(line + j, MX_BLOCK, 0);
             } else if (i % MX_BLOCK == 0) {
                 amax[block] = part.transposed ? largest_in_square(tile, j, i, MX_BLOCK)
@@ -150,7 +150,7 @@ static void write_mxfp4(const quantize_job *job, const source_tile *tile, copy_t
             }
             const int64_t row = part.row + i, col = part.col + j;
             const uint8_t scale = e8m0_scale(p->scale_rule, f32_from_bits(amax[block]));
-            ((uint8_t *)part.copy->scales)[mx_scale_index(p, part.copy, row, col)] = scale;
+            ((uint8_t *)part.copy->scales)[mx_scale_index(&p->y, part.copy, row, col)] = scale;
             encode_mx_block(job, part, row * part.copy->cols + col, line + j, scale);
         }
     }
@@ -160,25 +160,26 @@ static void quantize_tile(const void *argument, int64_t number, int worker) {
     (void)worker;
     const quantize_job *job = argument;
     source_tile tile;
-    load_tile(&tile, &job->p, tiles_of_copies(&job->p), number);
+    load_tile(&tile, &job->p, tiles_of_copies(&job->p.y), number);
     if (is_delayed(&job->p)) report_amax(&job->p, &tile);
     for (int transposed = 0; transposed < 2; transposed++) {
-        const copy_tile part = part_of(&job->p, transposed, tile.row, tile.col);
-        if (part.rows > 0) (job->p.format == TFAN_E2M1 ? write_mxfp4 : write_fp8)(job, &tile, part);
+        const copy_tile part = part_of(&job->p.y, transposed, tile.row, tile.col);
+        if (part.rows > 0)
+            (job->p.y.format == TFAN_E2M1 ? write_mxfp4 : write_fp8)(job, &tile, part);
     }
 }
 
 void quantize_cpu(const quantize_job *job, tfan_workspace maxima, const tfan_device *device) {
     const tfan_quantize_params *p = &job->p;
-    const tile_grid source = tiles_of_source(p), copies = tiles_of_copies(p);
+    const tile_grid source = tiles_of_source(p), copies = tiles_of_copies(&p->y);
     if (maxima.bytes > 0) {
         memset(maxima.data, 0, maxima.bytes);
         if (!is_delayed(p)) run_tasks(device, source.down * source.across, measure_tile, job);
     }
-    if (!p->plain.scales && !p->transposed.scales) return;
+    if (!has_copies(&p->y)) return;
     run_tasks(device, copies.down * copies.across, quantize_tile, job);
-    if (p->scaling != TFAN_PER_TENSOR) return;
-    const float scale = fp8_scale(p->format, is_finite_f32(*p->amax) ? tensor_amax(p) : *p->amax);
-    if (p->plain.scales) *(float *)p->plain.scales = scale;
-    if (p->transposed.scales) *(float *)p->transposed.scales = scale;
+    if (p->y.scaling != TFAN_PER_TENSOR) return;
+    const float scale =
+        fp8_scale(p->y.format, is_finite_f32(*p->y.amax) ? tensor_amax(p) : *p->y.amax);
+    store_tensor_scale(&p->y, scale);
 }

@@ -4,4 +4,4 @@
 
 /* `maxima` is the memory in which the job gathers its maxima, if it has any. */
 void quantize_cpu(const quantize_job *job, tfan_workspace maxima, const tfan_device *device);
-void dequantize_cpu(const tfan_dequantize_params *p, const tfan_device *device);
+void dequantize_cpu(const dequantize_job *job, const tfan_device *device);

@@ -1,13 +1,11 @@
-/* A row that a block holds in registers: moving it, normalising it and quantising it. The order of
- * every sum depends on the width alone, so a row gets the same bits on every rank. */
+/* A row that a block holds in registers: moving it and quantising it. Which thread has a column
+ * depends on the width alone, so a row's sums get the same bits on every rank. */
 #pragma once
 
 #include "exchange.cuh"
-#include "gpu/common/packet.cuh"
-#include "gpu/ptx/convert.cuh"
-#include "gpu/ptx/math.cuh"
-
-enum { SCALED_COLUMNS = 128 };
+#include "gpu/common/reduce.cuh"
+#include "gpu/common/rmsnorm.cuh"
+#include "gpu/common/store_fp8.cuh"
 
 /* This thread's part. Columns past the row's end are zeros. */
 template <tfan_dtype T> struct block_row {
@@ -60,82 +58,24 @@ DEVICE_FN void send_to_all(const exchange_plan &plan, uint64_t shot, int64_t off
         store_row(inbox_of(plan, rank_after(plan, step), shot) + offset, cols, row);
 }
 
-DEVICE_FN float sum_of_squares(const packet_values &values) {
-    float sum = 0;
-    UNROLL for (const float value : values)
-        sum = fmaf(value, value, sum);
-    return sum;
-}
-
-DEVICE_FN float sum_of_warp(float value) {
-    UNROLL for (int mask = 1; mask < LANES; mask *= 2)
-        value += shuffle_xor(value, mask);
-    return value;
-}
-
-/* Calls alternate between two sets of slots, by `turn`, so one barrier each is enough. */
-template <int N> DEVICE_FN void sum_over_block(float (&values)[N], uint32_t *turn) {
-    static_assert(PEER_MAX_THREADS <= LANES * LANES, "a lane takes one warp's sum");
-    __shared__ float slots[2][N][PEER_MAX_THREADS / LANES];
-    const uint32_t lane = threadIdx.x % LANES, set = (*turn)++ % 2;
-    UNROLL for (int i = 0; i < N; i++) {
-        const float sum = sum_of_warp(values[i]);
-        if (lane == 0) slots[set][i][threadIdx.x / LANES] = sum;
-    }
-    __syncthreads();
-    UNROLL for (int i = 0; i < N; i++)
-        values[i] = sum_of_warp(lane < blockDim.x / LANES ? slots[set][i][lane] : 0);
-}
-
-DEVICE_FN float inverse_rms(const tfan_norm &norm, float squares) {
-    return rsqrtf(fmaf(squares, fast_reciprocal((float)(int)norm.shape.cols), norm.eps));
-}
-
-/* `column` counts from the norm's first. */
-DEVICE_FN void load_gain(packet_values &gain, const tfan_norm &norm, int column) {
-    load_values(gain, norm.weight.data, norm.weight.dtype, column, column < (int)norm.shape.cols);
-    UNROLL for (float &value : gain)
-        value += norm.zero_centered ? 1.0f : -0.0f;
-}
-
+/* The row's first `cols` columns, as a form of E4M3 in blocks, with gemm_scales. */
 template <tfan_dtype T>
-DEVICE_FN packet<T, PEER_PACKET> normalised(const packet_values &s, float rstd,
-                                            const packet_values &gain) {
-    packet_values y;
-    UNROLL for (int i = 0; i < PEER_PACKET; i++)
-        y[i] = s[i] * rstd * gain[i];
-    return rounded<T>(y);
-}
-
-DEVICE_FN uint32_t encode_e4m3(tfan_format format, const float *four) {
-    if (format == TFAN_E4M3) return pack_fp8x4<TFAN_E4M3>(four[0], four[1], four[2], four[3]);
-    uint32_t codes = 0;
-    UNROLL for (int i = 0; i < 4; i++)
-        codes |= (uint32_t)fp8_encode(TFAN_E4M3_FNUZ, four[i]) << 8 * i;
-    return codes;
-}
-
-/* Of the row's first `cols` columns. */
-template <tfan_dtype T>
-DEVICE_FN void store_quantized(const tfan_block_fp8 &to, int row, int cols, const block_row<T> &y) {
-    if (!to.data) return;
+DEVICE_FN void store_quantized(const tfan_quantized_tensor &to, int row, int cols,
+                               const block_row<T> &y) {
+    const tfan_quantized &copy = to.plain;
+    if (!copy.data) return;
+    const tfan_format format = to.format == TFAN_E4M3 ? TFAN_E4M3 : TFAN_E4M3_FNUZ;
     UNROLL for (int i = 0; i < PEER_PACKETS; i++) {
         const int column = column_of(i);
-        packet_values values;
-        unpack(values, y.packets[i]);
-        uint32_t largest = 0;
-        UNROLL for (const float value : values)
-            largest = max(largest, column < cols ? magnitude_bits(value) : 0u);
-        UNROLL for (int mask = 1; mask < SCALED_COLUMNS / PEER_PACKET; mask *= 2)
-            largest = max(largest, f32_bits(shuffle_xor(f32_from_bits(largest), mask)));
-        if (column >= cols) continue;
-
-        const float scale = fp8_scale(to.format, f32_from_bits(largest)), reciprocal = 1 / scale;
-        UNROLL for (float &value : values)
-            value = quotient(value, scale, reciprocal);
-        *(uint2 *)((uint8_t *)to.data + (int64_t)row * cols + column) =
-            make_uint2(encode_e4m3(to.format, values), encode_e4m3(to.format, values + 4));
-        if (column % SCALED_COLUMNS == 0)
-            to.scales[row + column / SCALED_COLUMNS * to.scale_stride] = scale;
+        const uint32_t largest = lane_reduction<MAX>(column < cols ? largest_in(y.packets[i]) : 0u,
+                                                     FP8_BLOCK / PEER_PACKET);
+        const fp8_destination place = {.data = (uint8_t *)copy.data,
+                                       .index = (int64_t)row * cols + column,
+                                       .wanted = column < cols,
+                                       .count = PEER_PACKET,
+                                       .is_aligned = true,
+                                       .scales = column % FP8_BLOCK ? NULL : (float *)copy.scales,
+                                       .scale_index = row + column / FP8_BLOCK * copy.rows};
+        store_fp8(place, format, {.by_row = true, .largest = largest}, y.packets[i]);
     }
 }

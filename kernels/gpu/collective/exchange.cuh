@@ -1,4 +1,4 @@
-/* The protocol between ranks. collective.h has the layout.
+/* The protocol between ranks. kernels.h has the layout.
  *
  * Data are visible when their flag is: the senders' stores, the block's barrier, a release at
  * system scope, the receiver's acquire and its block's barrier form one chain of causality.

@@ -110,7 +110,7 @@ DEVICE_FN block_row<R> load_residual(const reduce_norm_args &a, uint64_t shot, i
 /* Adds the residual, stores that sum if this rank holds it, and returns its norm. */
 template <tfan_dtype T, tfan_dtype R>
 DEVICE_FN block_row<T> add_and_normalise(const reduce_norm_args &a, int row, block_row<T> reduced,
-                                         const block_row<R> &residual, uint32_t *turn) {
+                                         const block_row<R> &residual, uint32_t *sums_made) {
     const tfan_reduce_norm_params &p = a.p;
     const int cols = (int)p.norm.shape.cols;
     const row_span held = held_rows(a);
@@ -124,13 +124,13 @@ DEVICE_FN block_row<T> add_and_normalise(const reduce_norm_args &a, int row, blo
         unpack(s[i], sum.packets[i]);
         squares[0] += sum_of_squares(s[i]);
     }
-    sum_over_block(squares, turn);
-    const float rstd = inverse_rms(p.norm, squares[0]);
+    sum_block<PEER_MAX_THREADS>(squares, sums_made);
+    const float rstd = inverse_rms(&p.norm, squares[0]);
     block_row<T> y;
     UNROLL for (int i = 0; i < PEER_PACKETS; i++) {
         packet_values gain;
-        load_gain(gain, p.norm, column_of(i));
-        y.packets[i] = normalised<T>(s[i], rstd, gain);
+        load_gain(gain, &p.norm, column_of(i));
+        y.packets[i] = rms_normalised<T>(s[i], rstd, gain);
     }
     return y;
 }
@@ -142,7 +142,7 @@ DEVICE_FN void store_norm(const reduce_norm_args &a, int row, const block_row<T>
     const int place = a.p.reduction == TFAN_REDUCE_SCATTER ? row - own.begin : row;
     store_row(a.p.y, place, cols, y);
     if (holds(own, row)) store_row(a.p.own_y, row - own.begin, cols, y);
-    store_quantized(a.p.quantized_y, place, cols, y);
+    store_quantized(a.quantized, place, cols, y);
 }
 
 template <tfan_dtype T, tfan_dtype R>
@@ -161,7 +161,7 @@ static __global__ __launch_bounds__(PEER_MAX_THREADS) void reduce_norm(
     const int cols = (int)a.p.norm.shape.cols;
     const bool has_second_shot = plan.shots == 2;
     const bool passes_norms = has_second_shot && a.p.reduction == TFAN_SCATTERED_RESIDUAL;
-    uint32_t turn = 0;
+    uint32_t sums_made = 0;
     /* Step 0 takes the rows that this rank adds up, and each later one those of another rank. */
     for (int step = 0; step < (has_second_shot ? plan.ranks : 1); step++) {
         if (step == 1) finish_shot(plan, shot + 1);
@@ -176,7 +176,7 @@ static __global__ __launch_bounds__(PEER_MAX_THREADS) void reduce_norm(
                 step == 0 ? sum_over_ranks<T>(a, shot, row)
                           : load_row<T>(inbox_of(plan, plan.rank, shot + 1) + offset, cols);
             if (sends && !passes_norms) send_to_all(plan, shot + 1, offset, cols, values);
-            if (normalises) values = add_and_normalise(a, row, values, residual, &turn);
+            if (normalises) values = add_and_normalise(a, row, values, residual, &sums_made);
             if (sends && passes_norms) send_to_all(plan, shot + 1, offset, cols, values);
             store_norm(a, row, values);
         }

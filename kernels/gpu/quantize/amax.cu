@@ -13,7 +13,7 @@ static __global__ void __launch_bounds__(QUANT_THREADS, 4) tensor_amax(
     if (is_delayed(&p)) {
         /* Here, so that any block of the next kernel can overwrite it with NaN. */
         if (blockIdx.x == 0 && threadIdx.x == 0)
-            store_tensor_scale(p, fp8_scale(p.format, *p.given_amax));
+            store_tensor_scale(&p.y, fp8_scale(p.y.format, *p.given_amax));
         return;
     }
     uint32_t stored = 0;
@@ -26,8 +26,8 @@ static __global__ void __launch_bounds__(QUANT_THREADS, 4) tensor_amax(
                 stored = larger_stored<T>(stored, largest_stored(loaded));
         }
     }
-    const uint32_t largest = largest_of_block(widened_maximum<T>(stored));
-    if (threadIdx.x == 0) atomicMax((uint32_t *)p.amax, reported_amax(largest));
+    const uint32_t largest = block_reduction<MAX, QUANT_THREADS>(widened_maximum<T>(stored));
+    if (threadIdx.x == 0) atomicMax((uint32_t *)p.y.amax, reported_amax(largest));
 }
 
 /* Lane i of those that share the rows sends row i's, so that one request carries the batch. */
@@ -37,7 +37,7 @@ DEVICE_FN void raise_row_maxima(const quantize_job &job, const x_packet<T> (&bat
     const int lane = my_packet<T>();
     uint32_t mine = 0;
     UNROLL for (int i = 0; i < BATCH; i++) {
-        const uint32_t largest = largest_of_lanes<ROW_PACKETS<T>>(largest_in(batch[i]));
+        const uint32_t largest = lane_reduction<MAX>(largest_in(batch[i]), ROW_PACKETS<T>);
         if (lane == i) mine = largest;
     }
     if (lane < BATCH && first_row + lane < job.p.rows)

@@ -19,9 +19,10 @@ template <tfan_dtype T> DEVICE_FN position after(position start, int offset, int
 template <tfan_dtype T, tfan_format F>
 DEVICE_FN float scale_of(const dequantize_args &a, int64_t first, position start, int offset) {
     if (F == TFAN_E2M1)
-        return e8m0_decode(((const uint8_t *)a.p.scales)[(uint64_t)(first + offset) / MX_BLOCK]);
-    const position at = after<T>(start, offset, a.p.cols);
-    return scale_at(a.p.scales, a.map, at.row, at.col);
+        return e8m0_decode(
+            ((const uint8_t *)a.job.x.plain.scales)[(uint64_t)(first + offset) / MX_BLOCK]);
+    const position at = after<T>(start, offset, a.job.x.plain.cols);
+    return scale_at(a.job.x.plain.scales, a.map, at.row, at.col);
 }
 
 /* Of the code in the lowest bits. */
@@ -38,10 +39,10 @@ template <tfan_dtype T, tfan_format F>
 static __global__ void __launch_bounds__(QUANT_THREADS) dequantize(KERNEL_ARGS(dequantize_args) a) {
     constexpr int N = PACKET<T>, BITS = F == TFAN_E2M1 ? 4 : 8;
     const int64_t first = (int64_t)blockIdx.x * SPAN<T>;
-    const int count = (int)min_i64(SPAN<T>, a.p.rows * a.p.cols - first);
-    const position start = {first / a.p.cols, first % a.p.cols};
-    const uint8_t *data = (const uint8_t *)a.p.data + first * BITS / 8;
-    void *y = element_at(a.p.y, T, first);
+    const int count = (int)min_i64(SPAN<T>, a.job.x.plain.rows * a.job.x.plain.cols - first);
+    const position start = {first / a.job.x.plain.cols, first % a.job.x.plain.cols};
+    const uint8_t *data = (const uint8_t *)a.job.x.plain.data + first * BITS / 8;
+    void *y = element_at(a.job.y, T, first);
     pdl_wait();
     pdl_launch_dependents();
 

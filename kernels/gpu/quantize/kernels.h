@@ -20,7 +20,7 @@ typedef struct {
 } quantize_args;
 
 typedef struct {
-    tfan_dequantize_params p;
+    dequantize_job job;
     scale_map map;
     bool in_packets; /* a packet's codes are aligned, and share a scale */
 } dequantize_args;

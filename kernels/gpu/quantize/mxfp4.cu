@@ -4,6 +4,10 @@
 
 enum { LINE_RUNS = QUANT_TILE / MX_BLOCK };
 
+struct alignas(PACKET_BYTES) run_codes {
+    uint32_t words[4];
+};
+
 /* Applies the Hadamard transform, and returns the maximum of the result. */
 template <tfan_dtype T> DEVICE_FN uint32_t rotate(float (&values)[MX_BLOCK]) {
     constexpr int HALF = HADAMARD_SIZE / 2;
@@ -57,7 +61,7 @@ template <tfan_dtype T, bool TRANSPOSED, bool STOCHASTIC>
 DEVICE_FN void write_copy(const quantize_job &job, corner tile, uint64_t seed,
                           const group_maxima<T> &maxima) {
     const tfan_quantize_params &p = job.p;
-    const tfan_quantized &copy = TRANSPOSED ? p.transposed : p.plain;
+    const tfan_quantized &copy = TRANSPOSED ? p.y.transposed : p.y.plain;
     const int run = (int)(threadIdx.x % LINE_RUNS);
     const int64_t first_row = TRANSPOSED ? tile.col : tile.row;
     const int64_t col = (TRANSPOSED ? tile.row : tile.col) + run * MX_BLOCK;
@@ -76,7 +80,7 @@ DEVICE_FN void write_copy(const quantize_job &job, corner tile, uint64_t seed,
             scale = e8m0_scale(p.scale_rule, f32_from_bits(rotate<T>(values)));
             codes = encode_run<STOCHASTIC>(values, e8m0_reciprocal(scale), source);
         } else {
-            const uint32_t largest = p.scaling == TFAN_PER_BLOCK ? largest_in(stored)
+            const uint32_t largest = p.y.scaling == TFAN_PER_BLOCK ? largest_in(stored)
                                      : TRANSPOSED
                                          ? largest_in_square<T>(maxima, run, line / MX_BLOCK)
                                          : largest_in_square<T>(maxima, line / MX_BLOCK, run);
@@ -93,7 +97,7 @@ DEVICE_FN void write_copy(const quantize_job &job, corner tile, uint64_t seed,
 
         if (row >= copy.rows || col >= copy.cols) continue;
         *(run_codes *)((uint8_t *)copy.data + source.index / 2) = codes;
-        ((uint8_t *)copy.scales)[mx_scale_index(&p, &copy, row, col)] = scale;
+        ((uint8_t *)copy.scales)[mx_scale_index(&p.y, &copy, row, col)] = scale;
     }
 }
 
@@ -106,18 +110,18 @@ static __global__ void __launch_bounds__(QUANT_THREADS, 4) quantize_mxfp4(
     pdl_wait();
     pdl_launch_dependents();
     /* The last band may have tiles to spare. */
-    if (tile.row >= p.plain.rows && tile.row >= p.transposed.cols) return;
+    if (tile.row >= p.y.plain.rows && tile.row >= p.y.transposed.cols) return;
     const uint64_t seed = STOCHASTIC ? *p.seed : 0;
-    const uint32_t mine = stage_tile<T, MX_BLOCK>(a, tile, p.scaling == TFAN_PER_TILE);
-    if (p.scaling == TFAN_PER_TILE) {
+    const uint32_t mine = stage_tile<T, MX_BLOCK>(a, tile, p.y.scaling == TFAN_PER_TILE);
+    if (p.y.scaling == TFAN_PER_TILE) {
         constexpr int BLOCK_PACKETS = MX_BLOCK / PACKET<T>;
-        const uint32_t largest = largest_of_lanes<BLOCK_PACKETS>(mine);
+        const uint32_t largest = lane_reduction<MAX>(mine, BLOCK_PACKETS);
         if (my_packet<T>() % BLOCK_PACKETS == 0)
             maxima[my_row_group<T>()][my_packet<T>() / BLOCK_PACKETS] = largest;
     }
     __syncthreads();
-    if (p.plain.scales) write_copy<T, false, STOCHASTIC>(a.job, tile, seed, maxima);
-    if (p.transposed.scales) write_copy<T, true, STOCHASTIC>(a.job, tile, seed, maxima);
+    if (p.y.plain.scales) write_copy<T, false, STOCHASTIC>(a.job, tile, seed, maxima);
+    if (p.y.transposed.scales) write_copy<T, true, STOCHASTIC>(a.job, tile, seed, maxima);
 }
 
 #define BY_ROUNDING(T)                                                                             \

@@ -1,14 +1,13 @@
-/* A block reads a tile of x, and finds maxima in it.
+/* A block reads a tile of x.
  *
  * Neighbouring threads take the neighbouring 16-byte packets of a row, and each thread takes that
  * packet of several rows in a row, a batch at a time. Maxima are magnitude_bits(). */
 #pragma once
 
-#include "gpu/common/packet.cuh"
-#include "gpu/ptx/packed.cuh"
+#include "gpu/common/reduce.cuh"
 #include "kernels.h"
 
-enum { BATCH = 8, QUANT_WARPS = QUANT_THREADS / LANES };
+enum { BATCH = 8 };
 
 template <tfan_dtype T> constexpr int ROW_PACKETS = QUANT_TILE / PACKET<T>;
 template <tfan_dtype T> constexpr int ROW_GROUPS = QUANT_THREADS / ROW_PACKETS<T>;
@@ -59,57 +58,10 @@ DEVICE_FN void load_batch(x_packet<T> (&batch)[BATCH], const quantize_args &a, c
     const int64_t rows = p.rows - tile.row - row, cols = p.cols - tile.col - col;
     if (a.in_packets && rows >= BATCH && cols >= PACKET<T>) {
         UNROLL for (int i = 0; i < BATCH; i++)
-            batch[i] = *(const x_packet<T> *)element_at(first, T, i * p.row_stride);
+            batch[i] = load_packet<T, PACKET<T>>(element_at(first, T, i * p.row_stride), 0, true);
     } else {
         UNROLL for (int i = 0; i < BATCH; i++)
             batch[i] = gather_packet<T>(element_at(first, T, i * p.row_stride), p.col_stride,
                                         i < rows ? within_tile(cols) : 0);
     }
-}
-
-/* Maxima in x's dtype: a word holds one, or in 16 bits two, whose signs mean nothing. */
-template <tfan_dtype T> DEVICE_FN uint32_t larger_stored(uint32_t maximum, uint32_t word) {
-    return T == TFAN_F32 ? max(maximum, word & ~F32_SIGN) : larger_of_pairs<T>(maximum, word);
-}
-
-template <tfan_dtype T, int N> DEVICE_FN uint32_t largest_stored(const packet<T, N> &stored) {
-    uint32_t even = T == TFAN_F32 ? stored.words[0] & ~F32_SIGN : stored.words[0];
-    uint32_t odd = T == TFAN_F32 ? stored.words[1] & ~F32_SIGN : stored.words[1];
-    UNROLL for (int i = 2; i < packet<T, N>::WORDS; i += 2) {
-        even = larger_stored<T>(even, stored.words[i]);
-        odd = larger_stored<T>(odd, stored.words[i + 1]);
-    }
-    return larger_stored<T>(even, odd);
-}
-
-template <tfan_dtype T> DEVICE_FN uint32_t widened_maximum(uint32_t stored) {
-    if (T == TFAN_F32) return stored;
-    return magnitude_bits(low_of_pair<T>(larger_of_pairs<T>(stored, stored >> 16)));
-}
-
-template <tfan_dtype T, int N> DEVICE_FN uint32_t largest_in(const packet<T, N> &stored) {
-    return widened_maximum<T>(largest_stored(stored));
-}
-
-/* Over each WIDTH neighbouring lanes. */
-template <int WIDTH> DEVICE_FN uint32_t largest_of_lanes(uint32_t maximum) {
-    UNROLL for (int distance = 1; distance < WIDTH; distance *= 2)
-        maximum = max(maximum, f32_bits(shuffle_xor(f32_from_bits(maximum), distance)));
-    return maximum;
-}
-
-/* Has a barrier. A kernel calls it once. */
-DEVICE_FN uint32_t largest_of_block(uint32_t maximum) {
-    __shared__ uint32_t by_warp[QUANT_WARPS];
-    maximum = largest_of_lanes<LANES>(maximum);
-    if (threadIdx.x % LANES == 0) by_warp[threadIdx.x / LANES] = maximum;
-    __syncthreads();
-    UNROLL for (const uint32_t other : by_warp)
-        maximum = max(maximum, other);
-    return maximum;
-}
-
-DEVICE_FN void store_tensor_scale(const tfan_quantize_params &p, float scale) {
-    if (p.plain.scales) *(float *)p.plain.scales = scale;
-    if (p.transposed.scales) *(float *)p.transposed.scales = scale;
 }

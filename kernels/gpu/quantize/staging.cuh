@@ -110,7 +110,3 @@ DEVICE_FN packet<T, N> read_run(const tfan_quantize_params &p, corner tile, int 
 #endif
     return TRANSPOSED ? read_column_run<T, N>(line, run) : read_row_run<T, N>(line, run);
 }
-
-struct alignas(PACKET_BYTES) run_codes {
-    uint32_t words[4];
-};

@@ -30,6 +30,12 @@ void collective_trial(void) {
     bad[5].buffers[between(0, peers.ranks - 1)] = one_in(2) ? NULL : misaligned;
     for (int i = 0; i < COUNT_OF(bad); i++) EXPECT(tfan_check_peers(&bad[i]).code == TFAN_INVALID);
 
+    EXPECT(tfan_check_reduction(TFAN_REDUCE_SCATTER, one_in(2), false).code == TFAN_OK);
+    EXPECT(tfan_check_reduction(TFAN_REDUCE_SCATTER, one_in(2), true).code == TFAN_INVALID);
+    EXPECT(tfan_check_reduction(between(0, 1), false, one_in(2)).code == TFAN_OK);
+    EXPECT(tfan_check_reduction(between(0, 1), true, one_in(2)).code == TFAN_INVALID);
+    EXPECT(tfan_check_reduction(OUTSIDE(0, 2), false, false).code == TFAN_INVALID);
+
     tfan_reduce_norm_params reduce = {.x.dtype = draw_dtype()};
     tfan_gather_norm_params gather = {.rows = draw_size(99), .cols = 8 * draw_size(2100)};
     SCRAMBLE(&gather.rows, &gather.cols, &gather.q_norm.shape.cols, &peers.max_bytes);
