@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "shared/common.h"
+#include "turbofan.h"
 
 /* The kernels are the GPU's, on the emulator. */
 extern bool on_gpu;
