@@ -1,7 +1,8 @@
 /* What differs between CUDA and HIP. Kernels that serve both include this and name neither.
  *
  * All inline assembly is in ptx/, an instruction to a function, where a `uint32_t` address is one
- * in shared memory. Its compiler, convert, math, memory, packed and system_scope serve HIP too. */
+ * in shared memory. Of those headers, HIP can include compiler, convert, math, memory, packed and
+ * system_scope. */
 #pragma once
 
 #include "shared/common.h"

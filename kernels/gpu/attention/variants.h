@@ -8,8 +8,7 @@
 #define VALUE_DIM(dim) ((dim) == 192 ? 128 : (dim))
 
 /* Every kind of variant takes bands, lengths, packing and sinks. A general one takes attn_options
- * too. An FP8 one reads fp8_tiles. A cluster is two blocks that share a plain backward's key tile.
- */
+ * too. An FP8 one reads fp8_tiles. A 2-CTA cluster shares a plain backward's key tile. */
 typedef enum { KIND_PLAIN, KIND_GENERAL, KIND_FP8, KIND_CLUSTER } variant_kind;
 
 /* A variant serves head dims up to its own, padded with zeros. */

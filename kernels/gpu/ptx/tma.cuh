@@ -42,7 +42,7 @@ DEVICE_FN void tma_load_1d(void *to, const void *from, int bytes, mbarrier *done
                  : "memory");
 }
 
-/* Starts an atomic addition of floats from shared to global memory. */
+/* Starts a reduction: an atomic addition of floats from shared to global memory. */
 DEVICE_FN void tma_reduce_add(float *to, const void *from, int count) {
     asm volatile(
         "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
@@ -50,10 +50,10 @@ DEVICE_FN void tma_reduce_add(float *to, const void *from, int count) {
         : "memory");
 }
 
-/* Goes between additions and a wait for them. Each is a flush of the TMA's queue. */
+/* Goes between reductions and a wait for them. Each is a flush of TMA's queue. */
 DEVICE_FN void tma_commit_group() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-/* Waits until this thread's additions have read their shared memory. */
+/* Waits until this thread's reductions have read their shared memory. */
 DEVICE_FN void tma_wait_group_read() {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }

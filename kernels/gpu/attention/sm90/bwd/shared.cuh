@@ -63,11 +63,9 @@ template <int DIM, variant_kind KIND> struct bwd_shared {
     static constexpr int KEY_TILE = BWD_KEY_TILE(DIM), QUERY_TILE = BWD_QUERY_TILE(DIM),
                          DIM_V = VALUE_DIM(DIM), STAGES = DIM == 128 && KIND == KIND_PLAIN ? 3 : 2;
     static constexpr bool FP8_PRODUCTS = KIND == KIND_FP8 && DIM == FP8_BWD_DIM;
-    /* Whether the consumers may work as in pingpong.cuh, and below, also as in wide_pingpong.cuh.
-     */
+    /* As in pingpong.cuh. PINGPONG covers wide_pingpong.cuh too. */
     static constexpr bool FULL_PINGPONG = KIND != KIND_GENERAL && DIM <= 128 && !FP8_PRODUCTS;
-    /* In a cluster a block holds KEY_TILE of a tile's keys, and half the columns of its peer's K.
-     */
+    /* A cluster's block holds KEY_TILE of the keys, and half the columns of its peer's K. */
     static constexpr int BLOCKS = KIND == KIND_CLUSTER ? 2 : 1, ALL_KEYS = BLOCKS * KEY_TILE;
     static constexpr int PEER_K_BYTES = KIND == KIND_CLUSTER ? KEY_TILE * DIM : 0;
     static constexpr bool PINGPONG = FULL_PINGPONG || DIM == 192;

@@ -53,8 +53,7 @@ template <FWD_TEMPLATE> struct fwd_shared {
     uint8_t k[STAGES][KEY_TILE * DIM * BYTES], v[STAGES][KEY_TILE * DIM_V * BYTES];
     uint8_t staging[WARPS * (OUT_BYTES + BIAS_BYTES) + 16]; /* each warp's output, then its bias */
     fp8_scales q_scales[Q_STAGES][FP8_Q_TILES];
-    /* For each phase: consumers release a stage while their reads of its scales may be under way.
-     */
+    /* For each phase: consumers may still be reading a stage's scales when they release it. */
     fp8_scales k_scales[2][STAGES];
     fwd_work work[Q_STAGES];
     fwd_step step[STAGES];
