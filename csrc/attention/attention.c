@@ -1,41 +1,20 @@
 /* Attention: checks a call and hands it to the device's kernels. */
 #include "shared/attention.h"
 
-#include "attention/gpu/matrices.h"
-#include "attention/gpu/portable.h"
-#include "attention/gpu/sm90/launch.h"
+#include "attention/gpu/launch.h"
 #include "checks.h"
+#include "core/scratch.h"
 #include "cpu/attention/attention.h"
-#include "rounding.h"
+#include "shared/attention_fp8.h"
 
-#ifdef TFAN_SM90
-static bool suits_sm90(const tfan_attn_params *p, const gpu_facts *facts) {
-    return facts->capability == 90 && !p->portable;
-}
-#endif
-
-#ifdef TFAN_CUDA
-/* Chooses the GPU's kernels for the backward if `bwd` is given, else for the forward. */
-static tfan_status attn_gpu(const tfan_attn_params *fwd, const tfan_attn_bwd_params *bwd,
-                            const tfan_device *device, scratch memory) {
-    gpu_facts facts = {0};
-    TRY(gpu_select(device, &facts));
-#ifdef TFAN_SM90
-    if (suits_sm90(fwd, &facts))
-        return bwd ? attn_bwd_sm90(bwd, device, &facts, memory)
-                   : attn_fwd_sm90(fwd, device, &facts, memory);
-#endif
-    return bwd ? attn_bwd_portable(bwd, device, &facts, memory)
-               : attn_fwd_portable(fwd, device, &facts, memory);
-}
-#endif
+/* No GPU kernel takes fp32. The checks refuse it for a real GPU, and an emulated one leaves it to
+ * the CPU. */
+#define attends_on_gpu(p, device) (runs_on_gpu(device) && (p)->dtype != TFAN_F32)
 
 /* Here and below, the pass is the backward if `bwd` is given, and then `fwd` is its own. */
 static tfan_status attn_kernels(const tfan_attn_params *fwd, const tfan_attn_bwd_params *bwd,
                                 const tfan_device *device, scratch memory) {
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return attn_gpu(fwd, bwd, device, memory);
-#endif
+    if (attends_on_gpu(fwd, device)) return attn_gpu(fwd, bwd, device, memory);
     CLAIM_SCRATCH(memory,
                   bwd ? attn_bwd_cpu_workspace(bwd, device) : attn_fwd_cpu_workspace(fwd, device));
     TRY(check_attn_sequences(fwd));
@@ -43,6 +22,33 @@ static tfan_status attn_kernels(const tfan_attn_params *fwd, const tfan_attn_bwd
         attn_bwd_cpu(bwd, device, memory.given.data);
     else
         attn_fwd_cpu(fwd, device, memory.given.data);
+    return success();
+}
+
+/* Keeps what follows a copy as well aligned to cache lines as the workspace is. */
+enum { COPY_ALIGNMENT = 256 };
+
+/* Lays rounded copies of q, k and v out in `memory`, which may be NULL, and returns how many bytes
+ * they take. Each is [batch, heads, seq, dim], so that a tile is one run of memory. */
+static size_t place_rounded(const tfan_attn_params *p, void *memory, tfan_attn_tensor rounded[3]) {
+    size_t used = 0;
+    for (int i = 0; i < 3; i++) {
+        rounded[i] = (tfan_attn_tensor){.data = memory ? (char *)memory + used : NULL};
+        const attn_fp8_operand x = attn_fp8_operand_of(p, rounded, i);
+        const int64_t batch = attn_tensor_batch(p), head_size = (int64_t)x.rows * x.dim;
+        rounded[i].seq_stride = x.dim;
+        rounded[i].head_stride = head_size;
+        rounded[i].batch_stride = batch > 0 ? x.heads * head_size : 0;
+        used += round_up(batch * rounded[i].batch_stride * dtype_bytes(p->dtype), COPY_ALIGNMENT);
+    }
+    return used;
+}
+
+static tfan_status attn_round_fp8(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
+                                  const tfan_device *device) {
+    if (runs_on_gpu(device)) return attn_round_fp8_gpu(p, rounded, device);
+    TRY(check_attn_sequences(p));
+    attn_round_fp8_cpu(p, rounded, device);
     return success();
 }
 
@@ -54,12 +60,12 @@ static tfan_status attn_on_rounded_copies(const tfan_attn_params *fwd,
     const tfan_attn_bwd_params *ordinary_bwd = bwd ? &ordinary : NULL;
     ordinary.fwd.fp8 = false;
     tfan_attn_tensor rounded[3];
-    const size_t copies = attn_place_rounded(fwd, NULL, rounded);
+    const size_t copies = place_rounded(fwd, NULL, rounded);
     size_t rest = 0;
     TRY(attn_kernels(&ordinary.fwd, ordinary_bwd, device, (scratch){.size_query = &rest}));
     CLAIM_SCRATCH(memory, copies + rest);
 
-    attn_place_rounded(fwd, memory.given.data, rounded);
+    place_rounded(fwd, memory.given.data, rounded);
     TRY(attn_round_fp8(fwd, rounded, device));
     ordinary.fwd.q = rounded[0];
     ordinary.fwd.k = rounded[1];
@@ -70,17 +76,12 @@ static tfan_status attn_on_rounded_copies(const tfan_attn_params *fwd,
 
 static tfan_status attn_pass(const tfan_attn_params *fwd, const tfan_attn_bwd_params *bwd,
                              const tfan_device *device, scratch memory) {
-    REQUIRE(!fwd->portable || device->kind == TFAN_GPU, TFAN_UNSUPPORTED,
+    REQUIRE(!fwd->portable || attends_on_gpu(fwd, device), TFAN_UNSUPPORTED,
             "the portable back end is for GPUs; the CPU has the native one");
-    if (!fwd->fp8) return attn_kernels(fwd, bwd, device, memory);
-#ifdef TFAN_SM90
-    if (device->kind == TFAN_GPU &&
-        (bwd ? attn_bwd_sm90_takes_fp8 : attn_fwd_sm90_takes_fp8)(fwd)) {
-        gpu_facts facts = {0};
-        TRY(gpu_select(device, &facts));
-        if (suits_sm90(fwd, &facts)) return attn_kernels(fwd, bwd, device, memory);
-    }
-#endif
+    bool takes_fp8 = false;
+    if (attends_on_gpu(fwd, device) && fwd->fp8)
+        TRY(attn_gpu_takes_fp8(fwd, bwd, device, &takes_fp8));
+    if (!fwd->fp8 || takes_fp8) return attn_kernels(fwd, bwd, device, memory);
     return attn_on_rounded_copies(fwd, bwd, device, memory);
 }
 
@@ -95,16 +96,16 @@ static tfan_status attn_bwd(const tfan_attn_bwd_params *p, const tfan_device *de
     return attn_pass(&p->fwd, p, device, memory);
 }
 
+tfan_status tfan_attn_round_fp8(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
+                                const tfan_device *device) {
+    TRY(check_attn_round_fp8(p, rounded, device));
+    return attn_round_fp8(p, rounded, device);
+}
+
 tfan_status tfan_attn_dropout_mask(const tfan_attn_params *p, uint8_t *keep,
                                    const tfan_device *device) {
     TRY(check_attn_dropout_mask(p, keep, device));
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) {
-        gpu_facts facts = {0};
-        TRY(gpu_select(device, &facts));
-        return attn_dropout_mask_gpu(p, keep, device);
-    }
-#endif
+    if (runs_on_gpu(device)) return attn_dropout_mask_gpu(p, keep, device);
     TRY(check_attn_sequences(p));
     attn_dropout_mask_cpu(p, keep, device);
     return success();

@@ -92,7 +92,7 @@ static tfan_status check_problem(const tfan_attn_params *p, tfan_attn_scalars sc
     scalars.dim_v = p->dim_v;
     TRY(tfan_attn_check_scalars(&scalars));
     TRY(check_row_count(p, max_i64(p->heads, p->kv_heads)));
-    REQUIRE(device->kind == TFAN_CPU || (p->dim % 8 == 0 && p->dim_v % 8 == 0), TFAN_UNSUPPORTED,
+    REQUIRE(!is_gpu(device) || (p->dim % 8 == 0 && p->dim_v % 8 == 0), TFAN_UNSUPPORTED,
             "the head dims are %lld (q, k) and %lld (v); attention on a GPU takes multiples of 8 "
             "up to %d",
             (long long)p->dim, (long long)p->dim_v, ATTN_MAX_DIM);
@@ -127,8 +127,8 @@ static tfan_status check_optional_tensors(const tfan_attn_params *p) {
 
 bool tfan_attn_layout_ok(const tfan_attn_tensor *tensor, const tfan_device *device) {
     if (!tensor || !device) return false;
-    if (device->kind == TFAN_CPU) return true;
-    /* The copy engine takes 16-byte aligned rows and byte strides below 2^40. */
+    if (!is_gpu(device)) return true;
+    /* TMA takes 16-byte aligned rows and byte strides below 2^40. */
     const int64_t strides[] = {tensor->batch_stride, tensor->seq_stride, tensor->head_stride};
     for (int i = 0; i < 3; i++)
         if (strides[i] <= 0 || strides[i] % 8 != 0 || strides[i] >= (int64_t)1 << 39) return false;
@@ -136,7 +136,7 @@ bool tfan_attn_layout_ok(const tfan_attn_tensor *tensor, const tfan_device *devi
 }
 
 int64_t tfan_attn_padded_dim(int64_t dim, const tfan_device *device) {
-    const bool pads = device && device->kind != TFAN_CPU && dim > 0 && dim <= ATTN_MAX_DIM;
+    const bool pads = device && is_gpu(device) && dim > 0 && dim <= ATTN_MAX_DIM;
     return pads ? round_up(dim, 8) : dim;
 }
 

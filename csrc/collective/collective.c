@@ -66,7 +66,7 @@ bool tfan_gather_norm_fits(const tfan_gather_norm_params *p, const tfan_peers *p
 static tfan_status check_route(bool call_fits, long long rows, long long cols,
                                const tfan_peers *peers, const tfan_device *device) {
     TRY(tfan_check_peers(peers));
-    REQUIRE(device->kind == TFAN_GPU, TFAN_UNSUPPORTED, "only GPUs have kernels over peer memory");
+    REQUIRE(is_gpu(device), TFAN_UNSUPPORTED, "only GPUs have kernels over peer memory");
     REQUIRE(call_fits, TFAN_UNSUPPORTED,
             "the call has %lld rows of %lld; peer memory takes %lld bytes, in rows of at most %d "
             "whose parts are multiples of %d",
@@ -130,9 +130,7 @@ tfan_status tfan_reduce_norm(const tfan_reduce_norm_params *p, const tfan_peers 
     TRY(check_operand("y", &p->y, 0, "x", dtype));
     TRY(check_operand("own_y", &p->own_y, 0, "x", dtype));
     TRY(check_quantized("quantized_y", &p->quantized_y, scatters ? own : rows));
-#ifdef TFAN_CUDA
-    if (rows > 0) return reduce_norm_gpu(p, peers, device);
-#endif
+    if (runs_on_gpu(device) && rows > 0) return reduce_norm_gpu(p, peers, device);
     return success();
 }
 
@@ -155,8 +153,6 @@ tfan_status tfan_gather_norm(const tfan_gather_norm_params *p, const tfan_peers 
     TRY(check_operand("q", &p->q, 0, "x", dtype));
     TRY(check_operand("raw_kv", &p->raw_kv, 0, "x", dtype));
     TRY(check_quantized("quantized_q", &p->quantized_q, p->rows));
-#ifdef TFAN_CUDA
-    if (p->rows > 0) return gather_norm_gpu(p, peers, device);
-#endif
+    if (runs_on_gpu(device) && p->rows > 0) return gather_norm_gpu(p, peers, device);
     return success();
 }

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "cpu/isa/paths.h"
+#include "scratch.h"
 
 tfan_status explained(const char *format, ...) {
     tfan_status status = {.code = TFAN_RUNTIME};
@@ -36,12 +37,10 @@ tfan_status check_call(const void *params, const tfan_device *device) {
     REQUIRE(params && device, TFAN_INVALID, "params and device must not be NULL");
     REQUIRE(device->kind == TFAN_CPU || device->kind == TFAN_GPU, TFAN_INVALID,
             "device kind is %d; it must be TFAN_CPU or TFAN_GPU", (int)device->kind);
-#ifndef TFAN_CUDA
-    REQUIRE(device->kind == TFAN_CPU, TFAN_UNSUPPORTED,
+    REQUIRE(device->kind == TFAN_CPU || runs_on_gpu(device), TFAN_UNSUPPORTED,
             "this build of turbofan has no GPU code. Put nvcc or hipcc on PATH, leave "
             "TURBOFAN_CPU_ONLY unset and reinstall: pip install --force-reinstall --no-deps "
             "<turbofan's source>");
-#endif
     return device->kind == TFAN_CPU ? check_cpu_path() : success();
 }
 

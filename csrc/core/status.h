@@ -14,18 +14,18 @@
         if (!(condition)) return with_code(failure_code, explained(__VA_ARGS__));                  \
     } while (0)
 
-/* An operator and its workspace query are one function, so the two cannot disagree. It plans the
- * call and then claims its scratch memory, which is where a query returns. */
-typedef struct {
-    tfan_workspace given;
-    size_t *size_query;
-} scratch;
+/* The emulator defines this as true: its GPU works in the CPU's memory. */
+#ifndef is_gpu
+#define is_gpu(device) ((device)->kind != TFAN_CPU)
+#endif
 
-#define CLAIM_SCRATCH(memory, needed)                                                              \
-    do {                                                                                           \
-        if ((memory).size_query) return *(memory).size_query = (needed), success();                \
-        TRY(check_workspace((memory).given, needed));                                              \
-    } while (0)
+/* Goes first in the condition for each call of a launcher. A build without GPU code has none of
+ * those, and the constant keeps even an unoptimised one from linking them. */
+#ifdef TFAN_CUDA
+#define runs_on_gpu(device) is_gpu(device)
+#else
+#define runs_on_gpu(device) false
+#endif
 
 static inline tfan_status success(void) {
     tfan_status status;
@@ -46,6 +46,5 @@ const char *dtype_name(tfan_dtype dtype);
 
 tfan_status check_call(const void *params, const tfan_device *device);
 tfan_status check_dtype(const char *name, tfan_dtype dtype);
-tfan_status check_workspace(tfan_workspace workspace, size_t needed);
 
 static inline bool aligned_16(const void *pointer) { return (uintptr_t)pointer % 16 == 0; }

@@ -1,5 +1,6 @@
 /* RMSNorm and LayerNorm: checks a call and hands it to the device's kernels. */
 #include "shared/norm.h"
+#include "core/scratch.h"
 
 #include <float.h>
 
@@ -76,9 +77,7 @@ static tfan_status check_bwd(const tfan_norm_bwd_params *p, const tfan_norm_bwd_
 tfan_status tfan_norm_fwd(const tfan_norm_fwd_params *p, int count, const tfan_device *device) {
     TRY(check_count(p, count, device));
     for (int i = 0; i < count; i++) TRY(check_fwd(&p[i], p));
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return norm_fwd_gpu(p, count, device);
-#endif
+    if (runs_on_gpu(device)) return norm_fwd_gpu(p, count, device);
     for (int i = 0; i < count; i++) norm_fwd_cpu(&p[i], device);
     return success();
 }
@@ -87,9 +86,7 @@ static tfan_status norm_bwd(const tfan_norm_bwd_params *p, int count, const tfan
                             scratch memory) {
     TRY(check_count(p, count, device));
     for (int i = 0; i < count; i++) TRY(check_bwd(&p[i], p));
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return norm_bwd_gpu(p, count, device, memory);
-#endif
+    if (runs_on_gpu(device)) return norm_bwd_gpu(p, count, device, memory);
     const size_t first = norm_bwd_cpu_workspace(p), last = norm_bwd_cpu_workspace(&p[count - 1]);
     CLAIM_SCRATCH(memory, first > last ? first : last);
     for (int i = 0; i < count; i++) norm_bwd_cpu(&p[i], device, memory.given.data);

@@ -30,9 +30,7 @@ tfan_status tfan_amax_predict(const tfan_amax_predict_params *p, const tfan_devi
                 (long long)t->cols);
         REQUIRE(t->data || !has_samples(p, row), TFAN_INVALID, "%s must not be NULL", name);
     }
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return amax_predict_gpu(p, device);
-#endif
+    if (runs_on_gpu(device)) return amax_predict_gpu(p, device);
     history_summary whole = summary_of_amaxes(p, 0, 1);
     for (int row = 0; row < GRADIENT_ROW; row++)
         for (int sample = 0; has_samples(p, row) && sample < KEY_SAMPLES; sample++) {
@@ -51,9 +49,7 @@ tfan_status tfan_amax_record(const tfan_amax_record_params *p, const tfan_device
     TRY(check_history(&p->history, p->margin));
     REQUIRE(p->in_force && p->seen[0] && p->seen[1] && p->seen[2], TFAN_INVALID,
             "in_force and each of seen must not be NULL");
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return amax_record_gpu(p, device);
-#endif
+    if (runs_on_gpu(device)) return amax_record_gpu(p, device);
     const record_plan plan = plan_record(p);
     for (int64_t index = HISTORY_ROWS * (1 + p->history.length) - 1; index >= 0; index--)
         p->history.state[index] = recorded_entry(p, &plan, index);

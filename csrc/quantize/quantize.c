@@ -1,5 +1,6 @@
 /* The quantisers: checks a call and hands it to the device's kernels. */
 #include "cpu/quantize/quantize.h"
+#include "core/scratch.h"
 #include "quantize/gpu/launch.h"
 
 static tfan_status check_size(const char *name, long long rows, long long cols) {
@@ -123,9 +124,7 @@ static tfan_status quantize(const tfan_quantize_params *p, const tfan_device *de
     const tfan_workspace maxima = p->y.scaling == TFAN_PER_TENSOR
                                       ? (tfan_workspace){p->y.amax, sizeof(float)}
                                       : (tfan_workspace){memory.given.data, maxima_bytes};
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return quantize_gpu(&job, maxima, device);
-#endif
+    if (runs_on_gpu(device)) return quantize_gpu(&job, maxima, device);
     quantize_cpu(&job, maxima, device);
     return success();
 }
@@ -152,9 +151,7 @@ tfan_status tfan_dequantize(const tfan_dequantize_params *p, const tfan_device *
     if (p->rows == 0 || p->cols == 0) return success();
     REQUIRE(p->data && p->scales, TFAN_INVALID, "data and scales must not be NULL");
     TRY(check_result("y", p->y, false));
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return dequantize_gpu(&job, device);
-#endif
+    if (runs_on_gpu(device)) return dequantize_gpu(&job, device);
     dequantize_cpu(&job, device);
     return success();
 }

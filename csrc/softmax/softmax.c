@@ -28,9 +28,7 @@ tfan_status tfan_softmax_fwd(const tfan_softmax_fwd_params *p, const tfan_device
             "later_rows is %lld; it must be from 0 to 2^31 - 1", (long long)p->later_rows);
     REQUIRE(p->later_rows == 0 || p->causal_rows > 0, TFAN_INVALID,
             "later_rows is set; it needs causal_rows");
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return softmax_fwd_gpu(p, device);
-#endif
+    if (runs_on_gpu(device)) return softmax_fwd_gpu(p, device);
     softmax_fwd_cpu(p, device);
     return success();
 }
@@ -45,9 +43,7 @@ tfan_status tfan_softmax_bwd(const tfan_softmax_bwd_params *p, const tfan_device
     TRY(tfan_check_softmax_scale(p->scale));
     if (is_empty(&p->shape)) return success();
     TRY(check_row_shape(&p->shape));
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return softmax_bwd_gpu(p, device);
-#endif
+    if (runs_on_gpu(device)) return softmax_bwd_gpu(p, device);
     softmax_bwd_cpu(p, device);
     return success();
 }

@@ -2,7 +2,7 @@
 #include "shared/usp.h"
 
 #include "attention/checks.h"
-#include "cpu/attention/attention.h"
+#include "cpu/usp/merge.h"
 #include "ring.h"
 #include "usp/gpu/launch.h"
 
@@ -94,9 +94,7 @@ tfan_status tfan_usp_describe(const tfan_usp_params *p, const tfan_usp_block *bl
     REQUIRE(attn_is_packed(&p->whole) || !(tables->offsets_q || tables->offsets_k), TFAN_INVALID,
             "the tables have offsets, but the whole call is not packed");
     const usp_describe_args args = {*p, *block, *tables};
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return usp_describe_gpu(&args, device);
-#endif
+    if (runs_on_gpu(device)) return usp_describe_gpu(&args, device);
     for (int64_t i = 0; i < usp_table_entries(&args); i++) usp_describe_entry(&args, i);
     return success();
 }
@@ -111,9 +109,7 @@ tfan_status tfan_usp_order(const tfan_usp_params *p, bool of_keys, int32_t *orde
     REQUIRE(order, TFAN_INVALID, "order must not be NULL");
     const usp_order_args args = {side,         (int)p->whole.batch,      p->ulysses_size,
                                  p->ring_size, side.rows / p->ring_size, order};
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return usp_order_gpu(&args, device);
-#endif
+    if (runs_on_gpu(device)) return usp_order_gpu(&args, device);
     for (int row = 0; row < args.held_rows; row++) usp_order_row(&args, row);
     return success();
 }
@@ -145,9 +141,7 @@ tfan_status tfan_attn_merge(const tfan_attn_merge_params *p, const tfan_device *
     if (p->batch == 0 || p->seq == 0 || p->heads == 0) return success();
     REQUIRE(p->out.data, TFAN_INVALID, "out must not be NULL");
     for (int i = 0; i < MERGE_TERMS; i++) TRY(check_part(p, merge_term(p, i)));
-#ifdef TFAN_CUDA
-    if (device->kind == TFAN_GPU) return attn_merge_gpu(p, device);
-#endif
+    if (runs_on_gpu(device)) return attn_merge_gpu(p, device);
     attn_merge_cpu(p, device);
     return success();
 }

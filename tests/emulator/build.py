@@ -1,10 +1,9 @@
-"""Builds a libturbofan.so whose attention, quantisers and collectives are the GPU's, on the emulator."""
+"""Builds a libturbofan.so whose operators are the GPU's, on the emulator."""
 
 from __future__ import annotations
 
 import os
 import platform
-import re
 import shlex
 from pathlib import Path
 
@@ -13,7 +12,9 @@ from turbofan._compile import Unit, compile_stale, find_compiler, link, run
 
 HERE = ROOT / "tests" / "emulator"
 CPU_OBJECTS = ROOT / "build" / "emulator-cpu"
-FAMILIES = ["attention", "usp", "quantize", "collective"]
+# Their kernels for NVIDIA need larger clusters than the emulator has, so there they stay the CPU's.
+ONLY_FOR_AMD = {"norm", "softmax"}
+EVERY_DEVICE_IS_A_GPU = "-Dis_gpu(device)=((void)(device), true)"
 GPU_BUILD = ["-DTFAN_CUDA", "-DTFAN_SM90", "-UTFAN_ARCHITECTURES", '-DTFAN_ARCHITECTURES="sm_90a"']
 AMD_BUILD = ["-DTFAN_CUDA", "-UTFAN_ARCHITECTURES", '-DTFAN_ARCHITECTURES="gfx942"']
 CXX_FLAGS = [
@@ -70,23 +71,20 @@ def build(sanitize: bool, amd: bool) -> Path:
     cxx = [*cxx_compiler(), *CXX_FLAGS, *(HIP_FLAGS if amd else CUDA_FLAGS)]
     cc = [*find_compiler("CC", "cc"), *c_flags(None), "-O1", *(sanitizer if sanitize else [])]
     kernel_cxx = [*cxx, *sanitizer, *KERNEL_FLAGS, *(HIP_KERNEL_FLAGS if amd else CUDA_KERNEL_FLAGS)]
+    gpu_cc = [*cc, *sanitizer, *([*AMD_BUILD, "-Og", *UBSAN] if amd else GPU_BUILD), EVERY_DEVICE_IS_A_GPU]
 
-    def own_files(pattern: str) -> list[Path]:
-        return sorted([*HERE.glob(pattern), *(HERE.glob(f"amd/{pattern}") if amd else [])])
-
-    def product_files(pattern: str) -> list[Path]:
-        families = [*FAMILIES, "rows", "norm", "softmax"] if amd else FAMILIES
-        sources = [source for name in families for source in sorted(ROOT.glob(pattern.format(name)))]
+    def product_files(root: str, pattern: str) -> list[Path]:
+        """Of every family. The emulator itself is the runtime."""
+        left_out = {"core"} if amd else {"core", *ONLY_FOR_AMD}
+        folders = [folder for folder in sorted((ROOT / root).iterdir()) if folder.name not in left_out]
+        sources = [source for folder in folders for source in sorted(folder.glob(f"**/{pattern}"))]
         return [source for source in sources if not (amd and is_sm90(source))]
 
-    entry_points = own_files("*entry_points.c")
-    wrapped = sorted(set(re.findall(r"\bproduct_(\w+)\(", "".join(map(Path.read_text, entry_points)))))
-    gpu_cc = [*cc, *sanitizer, *([*AMD_BUILD, "-Og", *UBSAN] if amd else GPU_BUILD)]
-    gpu_cc += [f"-Dtfan_{name}=product_{name}" for name in wrapped]
-    commands = dict.fromkeys(product_files("kernels/gpu/{}/**/*.cu"), kernel_cxx)
-    commands |= {source: [*cxx, *sanitizer, *UNCHECKED * amd, "-std=c++20"] for source in own_files("*.cpp")}
-    commands |= dict.fromkeys([*c_sources(None), *entry_points], cc)
-    commands |= dict.fromkeys([*product_files("csrc/{}/**/*.c"), ROOT / "csrc/core/status.c"], gpu_cc)
+    own_files = sorted([*HERE.glob("*.cpp"), *(HERE.glob("amd/*.cpp") if amd else [])])
+    commands = dict.fromkeys(product_files("kernels/gpu", "*.cu"), kernel_cxx)
+    commands |= {source: [*cxx, *sanitizer, *UNCHECKED * amd, "-std=c++20"] for source in own_files}
+    commands |= dict.fromkeys(c_sources(None), cc)
+    commands |= dict.fromkeys([*product_files("csrc", "*.c"), ROOT / "csrc/core/status.c"], gpu_cc)
     # The two vendors' builds share the objects of the CPU's kernels.
     units = [
         Unit(source, object_path(source, CPU_OBJECTS if command is cc and not sanitize else folder), command)
@@ -96,5 +94,5 @@ def build(sanitize: bool, amd: bool) -> Path:
         print(unit.log.read_text(), end="", flush=True)
     library = folder / "libturbofan.so"
     linker = [*cxx_compiler(), *sanitizer, *(UBSAN if amd else [])]
-    link(linker, units, ["-Wl,-soname,libturbofan.so", "-ldl"], library)
+    link(linker, units, ["-Wl,-soname,libturbofan.so", "-Wl,--wrap=check_workspace", "-ldl"], library)
     return library

@@ -120,6 +120,16 @@ tfan_status gpu_encode_tensor_map(tensor_map *map, const tensor_map_spec *spec) 
 
 extern "C" {
 
+/* The linker sends every claim of scratch through here. It gets NaNs, so that what is read before
+ * it is written shows. */
+decltype(check_workspace) __real_check_workspace;
+
+tfan_status __wrap_check_workspace(tfan_workspace workspace, size_t needed) {
+    TRY(__real_check_workspace(workspace, needed));
+    if (workspace.data) memset(workspace.data, 0xFF, workspace.bytes);
+    return success();
+}
+
 TFAN_API void emulator_configure(int sm_count, int gpu, uint64_t seed) {
     capability = gpu;
     sms = sm_count;

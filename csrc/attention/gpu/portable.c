@@ -1,8 +1,7 @@
-#include "portable.h"
-
+/* Plans and launches attention on any GPU with tensor cores. */
 #include "bwd_plan.h"
 #include "gpu/attention/portable/kernels.h"
-#include "matrices.h"
+#include "launch.h"
 
 /* An estimate. Registers allow eight warps on an SM. */
 static int resident_blocks(const attn_variant *variant, const gpu_facts *facts) {

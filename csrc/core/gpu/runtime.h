@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "core/status.h"
+#include "core/scratch.h"
 #include "gpu/sm90/hardware.h"
 
 typedef struct {
@@ -15,6 +15,13 @@ typedef struct {
     int bytes_per_us; /* the memory's peak rate */
     bool dependent_launch;
 } gpu_facts;
+
+/* As runs_on_gpu, for the launchers in folders named sm90. */
+#ifdef TFAN_SM90
+#define runs_on_sm90(facts) ((facts)->capability == 90)
+#else
+#define runs_on_sm90(facts) false
+#endif
 
 typedef struct {
     const void *kernel;

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "shared/common.h"
-#include "turbofan/usp.h"
+#include "turbofan/attention.h"
 
 size_t attn_fwd_cpu_workspace(const tfan_attn_params *p, const tfan_device *device);
 void attn_fwd_cpu(const tfan_attn_params *p, const tfan_device *device, void *workspace);
@@ -16,5 +16,3 @@ void attn_dropout_mask_cpu(const tfan_attn_params *p, uint8_t *keep, const tfan_
 
 void attn_round_fp8_cpu(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
                         const tfan_device *device);
-
-void attn_merge_cpu(const tfan_attn_merge_params *p, const tfan_device *device);

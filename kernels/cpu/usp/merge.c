@@ -1,9 +1,9 @@
 /* Merges the blocks of a ring, a row at a time. */
-#include "shared/usp_merge.h"
+#include "merge.h"
 
-#include "cpu/attention/attention.h"
 #include "cpu/common/elements.h"
 #include "cpu/common/tasks.h"
+#include "shared/usp_merge.h"
 
 static void merge_one_row(const void *argument, int64_t number) {
     const tfan_attn_merge_params *p = argument;

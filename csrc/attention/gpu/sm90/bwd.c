@@ -1,6 +1,6 @@
 /* Plans and launches attention's backward on sm_90. */
 #include "attention/gpu/bwd_plan.h"
-#include "launch.h"
+#include "attention/gpu/launch.h"
 #include "plan.h"
 
 /* A RANKED head's tiles should start about two steps apart, which both keeps their queries in L2

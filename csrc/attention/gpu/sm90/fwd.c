@@ -1,8 +1,7 @@
 /* Plans and launches attention's forward on sm_90. */
 #include <math.h>
 
-#include "attention/gpu/matrices.h"
-#include "launch.h"
+#include "attention/gpu/launch.h"
 #include "plan.h"
 
 /* As a head_shift: all of a tile's rows are one head's. */
