@@ -1,7 +1,6 @@
 /* The scratch memory that a caller gives an operator. */
 #pragma once
 
-#include "shared/common.h"
 #include "status.h"
 
 /* An operator and its workspace query are one function, so the two cannot disagree. It plans the
@@ -28,6 +27,6 @@ typedef struct {
 /* Aligned to 16 bytes. NULL for 0 bytes, and over no memory. */
 static inline void *take_scratch(scratch_divider *divider, int64_t bytes) {
     char *part = divider->memory && bytes > 0 ? divider->memory + divider->used : NULL;
-    divider->used += round_up(bytes, 16);
+    divider->used += (bytes + 15) / 16 * 16;
     return part;
 }

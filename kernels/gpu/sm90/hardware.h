@@ -1,7 +1,7 @@
 /* What kernels for sm_90 and their launchers both know of the hardware. C11 and C++. */
 #pragma once
 
-#include "shared/common.h"
+#include <stdint.h>
 
 enum {
     WARPGROUP = 128,       /* threads */
