@@ -37,11 +37,12 @@ tfan_status check_call(const void *params, const tfan_device *device) {
     REQUIRE(params && device, TFAN_INVALID, "params and device must not be NULL");
     REQUIRE(device->kind == TFAN_CPU || device->kind == TFAN_GPU, TFAN_INVALID,
             "device kind is %d; it must be TFAN_CPU or TFAN_GPU", (int)device->kind);
-    REQUIRE(device->kind == TFAN_CPU || runs_on_gpu(device), TFAN_UNSUPPORTED,
+    if (device->kind == TFAN_CPU) return check_cpu_path();
+    REQUIRE(runs_on_gpu(device), TFAN_UNSUPPORTED,
             "this build of turbofan has no GPU code. Put nvcc or hipcc on PATH, leave "
             "TURBOFAN_CPU_ONLY unset and reinstall: pip install --force-reinstall --no-deps "
             "<turbofan's source>");
-    return device->kind == TFAN_CPU ? check_cpu_path() : success();
+    return success();
 }
 
 tfan_status check_dtype(const char *name, tfan_dtype dtype) {
