@@ -18,7 +18,7 @@ static const tfan_device cpu = {0};
 static void rowwise_there_and_back(void) {
     const float x[2][2] = {{896, -2}, {0, 224}};
     alignas(16) uint8_t data[4], data_t[4];
-    alignas(16) float scales[2], scales_t[2], y[4], maxima[4];
+    alignas(16) float scales[2] = {0}, scales_t[2] = {0}, y[4], maxima[4];
     const tfan_quantize_params p = {
         .x = x,
         .rows = 2,
@@ -71,7 +71,8 @@ static void a_result_given_whole(void) {
     const float x[2] = {114688, -2};
     alignas(16) uint8_t data[2];
     float scale = 0, amax = 0;
-    tfan_quantized_tensor y = {.format = TFAN_E5M2, .plain = {data, &scale, 1, 2}, .amax = &amax};
+    tfan_quantized_tensor y = {
+        .format = TFAN_E5M2, .plain = {data, &scale, 1, 2, false}, .amax = &amax};
     const tfan_quantize_params p = {.x = x, .rows = 1, .cols = 2, .col_stride = 1, .y = y};
     EXPECT(tfan_check_quantized(&y).code == TFAN_OK);
     EXPECT(tfan_quantize(&p, &cpu, (tfan_workspace){0}).code == TFAN_OK);

@@ -188,13 +188,13 @@ struct GatherNorm : torch::autograd::Function<GatherNorm> {
 };
 
 FourTensors gather_fwd_autograd(const Tensor &qkv, const Tensor &weight_q, const Tensor &weight_kv,
-                                c10::SymInt tokens, std::string_view group_name, int64_t rank,
+                                c10::SymInt token_count, std::string_view group_name, int64_t rank,
                                 int64_t world_size, double eps_q, double eps_kv, bool keeps_raw_kv,
                                 OptionalDtype fp8) {
     refuse_quantized_gradient(fp8);
-    const variable_list results =
-        GatherNorm::apply(qkv, weight_q, weight_kv, std::move(tokens),
-                          NamedGroup(group_name, rank, world_size), eps_q, eps_kv);
+    const c10::SymInt tokens = std::move(token_count);
+    const variable_list results = GatherNorm::apply(
+        qkv, weight_q, weight_kv, tokens, NamedGroup(group_name, rank, world_size), eps_q, eps_kv);
     return {results[0], results[1], Tensor(), keeps_raw_kv ? results[2] : Tensor()};
 }
 

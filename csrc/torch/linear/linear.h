@@ -10,10 +10,7 @@
 #pragma once
 
 #include "common/quantized.h"
-
-namespace torch::autograd {
-struct AutogradContext;
-}
+#include "common/registration.h"
 
 namespace turbofan::linear {
 
@@ -86,9 +83,8 @@ Tensor forward(Pass &pass, const Operand &x, const Tensor &weight, const Optiona
 std::pair<Tensor, Tensor> backward(const Pass &pass, const Operand &dy);
 
 // The caller saves the tensors that save() returns, followed by any of its own.
-std::vector<Tensor> save(torch::autograd::AutogradContext *ctx, const Pass &pass);
-Pass restore(torch::autograd::AutogradContext *ctx, at::TensorList saved, bool wants_dx,
-             bool wants_dweight);
+std::vector<Tensor> save(AutogradContext *ctx, const Pass &pass);
+Pass restore(AutogradContext *ctx, at::TensorList saved, bool wants_dx, bool wants_dweight);
 
 // ---- history.cpp
 
