@@ -4,9 +4,12 @@ import math
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, is_concrete_int
 
 import turbofan
 from tests.attention.cases import attend, in_fp32_on_cpu, inputs_of
+from tests.support.watcher import Watcher
 
 B, SQ, SK, H = 2, 4, 6, 4
 
@@ -62,6 +65,8 @@ ANY_FORM = [
     ("dropout_p", math.nan, ValueError),
     ("dropout_p", -0.1, ValueError),
     ("dropout_p", 1.5, ValueError),
+    ("dropout_p", 1 + 1e-12, ValueError),
+    ("dropout_p", -1e-50, ValueError),
     ("dropout_seed", zeros(B, H), TypeError),
     ("dropout_seed", zeros(H, B, dtype=torch.int64), ValueError),
     ("dropout_seed", elsewhere(zeros(B, H, dtype=torch.int64)), ValueError),
@@ -132,6 +137,64 @@ def test_dense(make, backend, name, value, error, message):
 def test_packed(make, backend, name, value, error, message):
     given = inputs_of(make.packed([SQ] * B, [SK] * B, H, 2, 64, dropout_p=0.5, backend=backend))
     assert_refused(attend, given, name, value, error, message)
+
+
+@pytest.mark.parametrize("name", ["softmax_scale", "softcap"])
+@pytest.mark.parametrize("backend", ["auto", "native", "portable", "cudnn", "unfused"])
+def test_a_factor_has_one_limit_on_every_back_end_and_on_meta_tensors(make, backend, name):
+    """Kernels multiply it by log2(e) in fp32."""
+    x = make.normal(1, 4, 1, 64)
+    for q in (x, x.to("meta")):
+        with pytest.raises(ValueError, match=rf"{name} is 2.36e\+38; .* up to about 2.35e38"):
+            turbofan.flash_attn_func(q, q, q, backend=backend, **{name: 2.36e38})
+    assert turbofan.flash_attn_func(q, q, q, backend=backend, **{name: 2.35e38}).is_meta
+
+
+def symbolic(*shapes):
+    mode = FakeTensorMode(shape_env=ShapeEnv(duck_shape=False))
+    return [mode.from_tensor(torch.empty(shape), static_shapes=False) for shape in shapes]
+
+
+def test_checks_leave_symbolic_sizes_symbolic():
+    q, k, v = symbolic((2, 5, 6, 32), (2, 7, 3, 32), (2, 7, 3, 16))
+    out = turbofan.flash_attn_func(q, k, v, softcap=30.0)
+    assert not any(is_concrete_int(size) for t in (q, k, v, out) for size in t.shape)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "d", "dv", "message"),
+    [
+        (4, 8, 8, "4 heads, which must divide q's 6"),
+        (3, 257, 8, "q's head dim is 257"),
+        (3, 8, 300, "is 300"),
+    ],
+)
+def test_symbolic_sizes_are_checked(kv_heads, d, dv, message):
+    with pytest.raises(ValueError, match=message):
+        turbofan.flash_attn_func(*symbolic((2, 5, 6, d), (2, 7, kv_heads, d), (2, 7, kv_heads, dv)))
+
+
+@pytest.mark.parametrize("flag", ["causal", "bias_before_scale", "deterministic"])
+def test_each_option_reaches_its_own_argument_in_both_passes(make, flag):
+    given = inputs_of(make.dense(B, SQ, SK, H, 2, 64, words="mask+alibi+sink+seqlens+dropout"))
+    given |= {"dropout_p": 0.25, "softmax_scale": 0.5, "softcap": 2.0, "window_size": (3, 4)}
+    given |= {"causal": False, "bias_before_scale": False, "deterministic": False, flag: True}
+    given["q"].requires_grad_()
+    with Watcher() as watcher:
+        turbofan.flash_attn_func(**given | {"return_lse": False}).sum().backward()
+    renamed = {"dropout_p": "dropout", "softmax_scale": "scale", "alibi_slopes": "slopes"}
+    renamed |= {"dropout_seed": "seed", "seqlens_q": "lengths_q", "seqlens_k": "lengths_k"}
+    expected = {renamed.get(name, name): value for name, value in given.items() if name != "return_lse"}
+    expected["window_left"], expected["window_right"] = expected.pop("window_size")
+    assert [op.name() for op, _, _ in watcher.turbofan_calls] == [
+        "turbofan::_attn_fwd",
+        "turbofan::_attn_bwd",
+    ]
+    for op, args, _ in watcher.turbofan_calls:
+        passed = {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=True)}
+        torch.testing.assert_close(
+            {name: passed[name] for name in expected}, expected, rtol=0, atol=0, equal_nan=True
+        )
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 2, 64), (2, 4, 4, 2, 64), (2, 4, 1, 2, 64)], ids=str)

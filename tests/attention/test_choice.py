@@ -68,6 +68,7 @@ def test_only_gpus_after_hopper_get_cudnn():
         {"b": 65535, "h": 65535},
         {"seqlens_k": CPU.ints([3, 256]), "return_lse": True},
         {"causal": True, "window_size": (-1, 5), "bias_before_scale": True},
+        {"dropout_seed": torch.zeros(2, 4, dtype=torch.int64)},
     ],
     ids=str,
 )
@@ -151,7 +152,7 @@ def test_deterministic_algorithms_run_natively():
         ("Rubin", {"cudnn": 92401}, "9.25 or later on sm_107"),
         ("H100", {"b": 65536}, "up to 65535 batch entries"),
         ("H100", {"h": 65536}, "as many heads"),
-        ("H100", {"softmax_scale": 3e38}, "softmax_scale of 3e"),
+        ("H100", {"softmax_scale": 1e-50}, "softmax_scale of 0"),
         ("H100", {"d": 256, "dv": 128}, "head dims of 256 and 128"),
         ("H100", {"d": 121, "dv": 192}, "head dims of 121 and 192"),
         ("H100", {"d": 160, "dv": 96, "cudnn": 91200}, "head dims of 160 and 96"),

@@ -1,8 +1,7 @@
 // The native and portable back ends: an attention call as the C library's params.
-#include "call.h"
-#include "staging.h"
+#include "backend.h"
 
-namespace turbofan {
+namespace turbofan::attention {
 namespace {
 
 // Aligned to the right of [batch, heads, seq_q, seq_k].
@@ -24,21 +23,20 @@ class Params {
 
     // All but q, k, v and the results.
     tfan_attn_params options() {
-        const Operands &x = problem_.given;
-        const Settings &s = problem_.settings;
-        tfan_attn_params p = sizes_and_dropout(s.dropout);
+        const Arguments &x = problem_.given;
+        tfan_attn_params p = sizes_and_dropout(x.dropout);
         p.kv_heads = problem_.k.size(2);
         p.dim = staging.padded_dim(problem_.q);
         p.dim_v = staging.padded_dim(problem_.v);
         p.dtype = dtype_of(problem_.q);
         p.scale = problem_.scale();
-        p.causal = s.causal;
-        p.deterministic = s.deterministic;
-        p.fp8 = s.fp8;
-        p.reach_left = reach_of(s.window_left);
-        p.reach_right = reach_of(s.window_right);
-        p.softcap = static_cast<float>(s.softcap);
-        p.bias_before_scale = s.bias_before_scale;
+        p.causal = x.causal;
+        p.deterministic = x.deterministic;
+        p.fp8 = x.fp8;
+        p.reach_left = reach_of(x.window_left);
+        p.reach_right = reach_of(x.window_right);
+        p.softcap = static_cast<float>(x.softcap);
+        p.bias_before_scale = x.bias_before_scale;
         if (x.mask) p.mask = matrix_of(*x.mask);
         if (x.bias) p.bias = matrix_of(*x.bias);
         p.sink = dense<float>(x.sink);
@@ -50,7 +48,7 @@ class Params {
     }
 
     tfan_attn_params sizes_and_dropout(double dropout) {
-        const Operands &x = problem_.given;
+        const Arguments &x = problem_.given;
         tfan_attn_params p{};
         p.batch = x.sequences().expect_int();
         p.seq_q = problem_.q.size(1);
@@ -95,7 +93,7 @@ template <bool PORTABLE> void native_check(const Problem &problem) {
     p.portable = PORTABLE;
     p.q = p.k = p.v = p.out = {stand_in, 8, 8, 8};
     p.lse = reinterpret_cast<float *>(stand_in);
-    if (problem.probs.defined()) p.probs = p.lse;
+    if (problem.given.wants_probs) p.probs = p.lse;
     if (p.dropout > 0) p.seeds = stand_in;
     size_t bytes = 0;
     raise_unless_ok(tfan_attn_fwd_workspace(&p, &params.call.device, &bytes));
@@ -134,7 +132,7 @@ template <bool PORTABLE> void native_backward(const Problem &problem, const Grad
     if (status.code == TFAN_UNSUPPORTED && p.fwd.deterministic) {
         p.fwd.deterministic = false;
         raise_unless_ok(tfan_attn_bwd_workspace(&p, &call.device, &bytes));
-        report_nondeterminism(problem.settings, status.why);
+        report_nondeterminism(problem, status.why);
     } else {
         raise_unless_ok(status);
     }
@@ -142,12 +140,56 @@ template <bool PORTABLE> void native_backward(const Problem &problem, const Grad
     params.staging.deliver_results();
 }
 
+template <bool PORTABLE> constexpr Backend library_backend(const char *name) {
+    return {.name = name,
+            .options =
+                options_named({"bias", "sink", "mask", "alibi_slopes", "dropout_seed",
+                               "cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k",
+                               "dropout_p", "softmax_scale", "causal", "window_size", "softcap",
+                               "bias_before_scale", "deterministic", "fp8", "return_attn_probs"}),
+            .runs_blocks = true,
+            .rounds_to_fp8 = true,
+            .check = native_check<PORTABLE>,
+            .forward = native_forward<PORTABLE>,
+            .backward = native_backward<PORTABLE>};
+}
+
 } // namespace
 
-const Backend native_backend{"native", native_check<false>, native_forward<false>,
-                             native_backward<false>};
-const Backend portable_backend{"portable", native_check<true>, native_forward<true>,
-                               native_backward<true>};
+constexpr Backend native_backend = library_backend<false>("native");
+constexpr Backend portable_backend = library_backend<true>("portable");
+
+int64_t Staging::padded_dim(const Tensor &t) const {
+    return tfan_attn_padded_dim(t.size(3), &device_);
+}
+
+Tensor Staging::input(const Tensor &t) {
+    if (is_addressable(t)) return t;
+    const Tensor &copy = inputs_.emplace_back(padded_like(t));
+    copy.narrow(3, 0, t.size(3)).copy_(t);
+    copy.slice(3, t.size(3)).zero_();
+    return copy;
+}
+
+Tensor Staging::result(const Tensor &t) {
+    if (!t.defined() || is_addressable(t)) return t;
+    return results_.emplace_back(t, padded_like(t)).second;
+}
+
+void Staging::deliver_results() const {
+    for (const auto &[target, stand_in] : results_)
+        target.copy_(stand_in.narrow(3, 0, target.size(3)));
+}
+
+Tensor Staging::padded_like(const Tensor &t) const {
+    return at::empty({t.size(0), t.size(1), t.size(2), padded_dim(t)}, t.options());
+}
+
+bool Staging::is_addressable(const Tensor &t) const {
+    const tfan_attn_tensor view = view_of(t);
+    return padded_dim(t) == t.size(3) && (t.stride(3) == 1 || t.size(3) == 1) &&
+           tfan_attn_layout_ok(&view, &device_);
+}
 
 void round_to_fp8(Problem &problem) {
     Params params(problem);
@@ -172,4 +214,4 @@ Tensor kept_pairs(const Problem &problem, double dropout) {
     return keep;
 }
 
-} // namespace turbofan
+} // namespace turbofan::attention

@@ -1,57 +1,51 @@
-// The public attention operators. They differ only in how q, k and v arrive, and on how many ranks.
+// The public attention operators. They differ only in how q, k and v arrive, and in FP8.
+#include <ATen/autocast_mode.h>
+#include <ATen/core/functional.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/zeros.h>
 
-#include "usp/autograd.h"
+#include "backend.h"
 
-namespace turbofan {
+namespace turbofan::attention {
 namespace {
 
-// What follows q, k and v in every schema.
-constexpr const char *OPTIONS =
-    "float dropout_p=0.0, float? softmax_scale=None, bool causal=False, "
-    "int[] window_size=[-1, -1], Tensor? bias=None, Tensor? alibi_slopes=None, "
-    "bool deterministic=False, bool return_lse=False, bool return_attn_probs=False, "
-    "Tensor? sink=None, *, float softcap=0.0, Tensor? mask=None, bool bias_before_scale=False, "
-    "Tensor? seqlens_q=None, Tensor? seqlens_k=None, str backend='auto', Tensor? dropout_seed=None";
+// ---- Options
 
-struct Request {
-    Operands operands;
-    Settings settings;
-    bool wants_lse, wants_probs;
-    std::optional<Grid> grid;
-};
+using Setter = std::function<void(Request &, c10::IValue &&)>;
 
-// A kernel that takes `Function`'s arguments after the first, and then OPTIONS.
-template <auto Function> struct WithOptions;
+Setter setter_of(const c10::Argument &option) {
+    if (option.name() == "return_lse")
+        return [](Request &x, c10::IValue &&value) { x.wants_lse = value.toBool(); };
+    if (option.name() == "window_size")
+        return [](Request &x, c10::IValue &&value) {
+            const c10::DimVector window = value.toDimVector();
+            TORCH_CHECK_VALUE(window.size() == 2, "window_size is ", at::IntArrayRef(window),
+                              "; it must be (left, right)");
+            x.window_left = window[0];
+            x.window_right = window[1];
+        };
+    const auto *field = std::ranges::find(FIELDS, option.name(), &Field<Arguments>::public_name);
+    TORCH_INTERNAL_ASSERT(field != std::end(FIELDS), "no field takes the option ", option.name());
+    return [field](Request &x, c10::IValue &&value) { field->set(x, std::move(value)); };
+}
 
-template <typename Result, typename... Inputs, Result (*Function)(Request &, Inputs...)>
-struct WithOptions<Function> {
-    using Optional = const OptionalTensor &;
+Request pop_options(Stack &stack) {
+    static const std::vector<Setter> setters = c10::fmap(
+        torch::schema(c10::str("options(", PUBLIC_OPTIONS, ") -> ()").c_str()).arguments(),
+        setter_of);
+    Request x;
+    auto value = stack.end() - std::ssize(setters);
+    for (const Setter &set : setters) set(x, std::move(*value++));
+    torch::jit::drop(stack, setters.size());
+    check_backend_name("backend", x.backend);
+    if (x.backend == "auto" && !cudnn_is_switched_on()) x.backend = AUTO_WITHOUT_CUDNN;
+    return x;
+}
 
-    static Result kernel(Inputs... inputs, double dropout, std::optional<double> scale, bool causal,
-                         at::IntArrayRef window, Optional bias, Optional slopes, bool deterministic,
-                         bool wants_lse, bool wants_probs, Optional sink, double softcap,
-                         Optional mask, bool bias_before_scale, Optional lengths_q,
-                         Optional lengths_k, std::string_view backend, Optional seed) {
-        TORCH_CHECK_VALUE(window.size() == 2, "window_size is ", window,
-                          "; it must be (left, right)");
-        check_backend_name("backend", backend);
-        if (backend == "auto" && !cudnn_is_switched_on()) backend = AUTO_WITHOUT_CUDNN;
-        Request request{{.bias = bias,
-                         .sink = sink,
-                         .mask = mask,
-                         .slopes = slopes,
-                         .seed = seed,
-                         .lengths_q = lengths_q,
-                         .lengths_k = lengths_k},
-                        {dropout, scale, causal, window[0], window[1], softcap, bias_before_scale,
-                         deterministic, std::string(backend), /*fp8=*/false},
-                        wants_lse,
-                        wants_probs};
-        return Function(request, std::forward<Inputs>(inputs)...);
-    }
-};
+// Only the gradients of q and the bias can differ from run to run.
+void drop_idle_determinism(Arguments &x) { x.deterministic &= any_needs_gradient(x.q, x.bias); }
+
+// ---- Inputs
 
 // Below here, None in place of k or v would mean that they are packed.
 Tensor required(const char *name, const Tensor &t, const Tensor &q) {
@@ -59,104 +53,49 @@ Tensor required(const char *name, const Tensor &t, const Tensor &q) {
     return t;
 }
 
-void set_qkv(Operands &x, const Tensor &q, const Tensor &k, const Tensor &v) {
+void pop_dense(Stack &stack, Arguments &x) {
+    Tensor q, k, v;
+    torch::jit::pop(stack, q, k, v);
     x.q = required("q", q, q);
     x.k = required("k", k, q);
     x.v = required("v", v, q);
 }
 
-// Only the gradients of q and the bias can differ from run to run.
-void drop_idle_determinism(Request &request) {
-    request.settings.deterministic &= any_needs_gradient(request.operands.q, request.operands.bias);
+void pop_qkvpacked(Stack &stack, Arguments &x) {
+    const Tensor qkv = torch::jit::pop(stack).toTensor();
+    x.q = required("qkv", qkv, qkv);
 }
 
-std::vector<Tensor> attend(Request &request) {
-    Operands &x = request.operands;
-    drop_idle_determinism(request);
-    if (request.settings.dropout > 0 && !x.seed) {
-        check_attention(x, request.settings, request.wants_probs);
-        const c10::SymDimVector shape{x.sequences(), x.q.sym_size(-2)};
-        const at::TensorOptions longs = x.q.options().dtype(at::kLong);
-        // An ATen operator above autograd, so that compilers, graphs and checkpoints see the draw.
-        x.seed = TORCH_GUARD_OR_FALSE(x.q.sym_numel().sym_eq(0))
-                     ? at::zeros({}, longs).expand_symint(shape)
-                     : at::randint_symint(std::numeric_limits<int64_t>::max(), shape, longs);
-    }
-    auto [out, lse, probs] =
-        request.grid ? attend_over_ranks(x, request.settings, *request.grid, request.wants_lse)
-                     : dispatch_attn_fwd(x, request.settings, request.wants_probs);
-    std::vector<Tensor> results{out};
-    if (request.wants_lse) results.push_back(lse);
-    if (request.wants_probs) results.push_back(probs);
-    return results;
-}
-
-std::vector<Tensor> flash_attn_func(Request &request, const Tensor &q, const Tensor &k,
-                                    const Tensor &v) {
-    set_qkv(request.operands, q, k, v);
-    return attend(request);
-}
-
-std::vector<Tensor> flash_attn_qkvpacked_func(Request &request, const Tensor &qkv) {
-    request.operands.q = required("qkv", qkv, qkv);
-    return attend(request);
-}
-
-std::vector<Tensor> flash_attn_kvpacked_func(Request &request, const Tensor &q, const Tensor &kv) {
-    request.operands.q = required("q", q, q);
-    request.operands.k = required("kv", kv, q);
-    return attend(request);
+void pop_kvpacked(Stack &stack, Arguments &x) {
+    Tensor q, kv;
+    torch::jit::pop(stack, q, kv);
+    x.q = required("q", q, q);
+    x.k = required("kv", kv, q);
 }
 
 // The kernels find their work from the offsets, so the longest lengths go no further.
-std::vector<Tensor> flash_attn_varlen_func(Request &request, const Tensor &q, const Tensor &k,
-                                           const Tensor &v, const Tensor &offsets_q,
-                                           const Tensor &offsets_k, c10::SymInt longest_q,
-                                           c10::SymInt longest_k) {
-    set_qkv(request.operands, q, k, v);
-    request.operands.offsets_q = required("cu_seqlens_q", offsets_q, q);
-    request.operands.offsets_k = required("cu_seqlens_k", offsets_k, q);
+void pop_varlen(Stack &stack, Arguments &x) {
+    Tensor offsets_q, offsets_k;
+    c10::SymInt longest_q, longest_k;
+    torch::jit::pop(stack, offsets_q, offsets_k, longest_q, longest_k);
+    pop_dense(stack, x);
+    x.offsets_q = required("cu_seqlens_q", offsets_q, x.q);
+    x.offsets_k = required("cu_seqlens_k", offsets_k, x.q);
     for (const auto &[name, longest] :
-         {std::pair{"max_seqlen_q", std::move(longest_q)}, {"max_seqlen_k", std::move(longest_k)}})
+         {std::pair{"max_seqlen_q", longest_q}, {"max_seqlen_k", longest_k}})
         TORCH_CHECK_VALUE(!TORCH_GUARD_OR_FALSE(longest.sym_lt(0)), name, " is ", longest,
                           "; it must not be negative");
-    return attend(request);
 }
 
-template <auto Function> struct InFp8;
+// ---- Operators
 
-template <typename... Inputs, std::vector<Tensor> (*Function)(Request &, Inputs...)>
-struct InFp8<Function> {
-    static std::vector<Tensor> call(Request &request, Inputs... inputs) {
-        request.settings.fp8 = true;
-        return Function(request, std::forward<Inputs>(inputs)...);
-    }
-};
-
-// What OverRanks puts after an operator's inputs.
-constexpr const char *GROUPS = "str ulysses_group, int ulysses_rank, int ulysses_size, "
-                               "str ring_group, int ring_rank, int ring_size, str layout";
-
-template <auto Function> struct OverRanks;
-
-template <typename... Inputs, std::vector<Tensor> (*Function)(Request &, Inputs...)>
-struct OverRanks<Function> {
-    static std::vector<Tensor> call(Request &request, Inputs... inputs,
-                                    std::string_view ulysses_group, int64_t ulysses_rank,
-                                    int64_t ulysses_size, std::string_view ring_group,
-                                    int64_t ring_rank, int64_t ring_size, std::string_view layout) {
-        TORCH_CHECK_VALUE(layout == "contiguous" || layout == "zigzag", "layout is '", layout,
-                          "'; it must be 'contiguous' or 'zigzag'");
-        TORCH_CHECK_VALUE(!request.wants_probs,
-                          "return_attn_probs is True; under USP it must be False");
-        const Grid grid{{ulysses_group, ulysses_rank, ulysses_size},
-                        {ring_group, ring_rank, ring_size},
-                        layout == "zigzag"};
-        check_grid(request.operands, grid);
-        if (grid.ulysses.size > 1 || grid.ring.size > 1) request.grid = grid;
-        return Function(request, std::forward<Inputs>(inputs)...);
-    }
-};
+void define_attention(torch::Library &library, const char *name, Form form, bool fp8 = false) {
+    define_public(library, name, form.schema, "Tensor[]", [=](Request &x, Stack &stack) {
+        x.fp8 = fp8;
+        form.pop(stack, x);
+        return attend(x, dispatch_forward);
+    });
+}
 
 // A tensor with the shape and dtype that autocast would give `t`, and no contents.
 Tensor as_autocast_would(const Tensor &t) {
@@ -168,54 +107,64 @@ Tensor as_autocast_would(const Tensor &t) {
         .expand(t.sizes());
 }
 
-std::string attention_backend(Request &request, const Tensor &q, const Tensor &k, const Tensor &v,
-                              const OptionalTensor &offsets_q, const OptionalTensor &offsets_k) {
-    Operands &x = request.operands;
-    set_qkv(x, q, k, v);
-    x.offsets_q = offsets_q;
-    x.offsets_k = offsets_k;
-    drop_idle_determinism(request);
-    return attn_backend_name(with_qkv_cast(x, as_autocast_would), request.settings,
-                             request.wants_probs);
-}
-
-template <auto Function>
-void define_public(torch::Library &library, const char *name, const char *inputs,
-                   const char *result = "Tensor[]") {
-    define(library, c10::str(name, "(", inputs, ", ", OPTIONS, ") -> ", result).c_str());
-    library.impl(name, TORCH_FN(WithOptions<Function>::kernel));
-}
-
-template <auto Function>
-void define_usp(torch::Library &library, const char *name, const char *inputs) {
-    define_public<OverRanks<Function>::call>(library, name, c10::str(inputs, ", ", GROUPS).c_str());
+std::string attention_backend(Request &x, Stack &stack) {
+    torch::jit::pop(stack, x.offsets_q, x.offsets_k);
+    pop_dense(stack, x);
+    drop_idle_determinism(x);
+    x.q = as_autocast_would(x.q);
+    x.k = as_autocast_would(x.keys());
+    x.v = as_autocast_would(x.values());
+    check_arguments(x);
+    const Problem problem = problem_of(x);
+    const Backend &backend = backend_for(problem);
+    if (!x.q.is_meta()) check_call(backend, problem);
+    return backend.name;
 }
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
-    define_attention_helpers(library);
-    define_usp_helpers(library);
-    const char *dense_inputs = "Tensor q, Tensor k, Tensor v";
-    define_public<flash_attn_func>(library, "flash_attn_func", dense_inputs);
-    define_public<flash_attn_qkvpacked_func>(library, "flash_attn_qkvpacked_func", "Tensor qkv");
-    define_public<flash_attn_kvpacked_func>(library, "flash_attn_kvpacked_func",
-                                            "Tensor q, Tensor kv");
-    const char *varlen_inputs =
-        "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
-        "SymInt max_seqlen_q, SymInt max_seqlen_k";
-    define_public<flash_attn_varlen_func>(library, "flash_attn_varlen_func", varlen_inputs);
-    define_public<InFp8<flash_attn_func>::call>(library, "flash_attn_fp8_func", dense_inputs);
-    define_public<InFp8<flash_attn_varlen_func>::call>(library, "_flash_attn_varlen_fp8_func",
-                                                       varlen_inputs);
-    define_usp<flash_attn_func>(library, "flash_attn_usp_func", dense_inputs);
-    define_usp<flash_attn_varlen_func>(library, "flash_attn_varlen_usp_func", varlen_inputs);
-    define_usp<InFp8<flash_attn_func>::call>(library, "flash_attn_fp8_usp_func", dense_inputs);
-    define_usp<InFp8<flash_attn_varlen_func>::call>(library, "_flash_attn_varlen_fp8_usp_func",
-                                                    varlen_inputs);
-    define_public<attention_backend>(
-        library, "attention_backend",
-        "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None",
-        "str");
+    define_attention(library, "flash_attn_func", DENSE);
+    define_attention(library, "flash_attn_qkvpacked_func", {"Tensor qkv", pop_qkvpacked});
+    define_attention(library, "flash_attn_kvpacked_func", {"Tensor q, Tensor kv", pop_kvpacked});
+    define_attention(library, "flash_attn_varlen_func", VARLEN);
+    define_attention(library, "flash_attn_fp8_func", DENSE, /*fp8=*/true);
+    define_attention(library, "_flash_attn_varlen_fp8_func", VARLEN, /*fp8=*/true);
+    define_public(library, "attention_backend",
+                  c10::str(DENSE.schema, ", Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None"),
+                  "str", attention_backend);
 }
 
 } // namespace
-} // namespace turbofan
+
+constexpr Form DENSE{"Tensor q, Tensor k, Tensor v", pop_dense};
+constexpr Form VARLEN{"Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
+                      "SymInt max_seqlen_q, SymInt max_seqlen_k",
+                      pop_varlen};
+
+void define_public(torch::Library &library, const char *name, const std::string &inputs,
+                   const char *result, std::function<c10::IValue(Request &, Stack &)> kernel) {
+    define(library, c10::str(name, "(", inputs, ", ", PUBLIC_OPTIONS, ") -> ", result).c_str());
+    library.impl(name, boxed([run = std::move(kernel)](const c10::OperatorHandle &, Stack &stack) {
+                     Request x = pop_options(stack);
+                     stack.push_back(run(x, stack));
+                 }));
+}
+
+variable_list attend(Request &x, c10::function_ref<variable_list(const Arguments &)> dispatch) {
+    drop_idle_determinism(x);
+    if (x.dropout > 0 && !x.seed) {
+        check_arguments(x);
+        const c10::SymDimVector shape{x.sequences(), x.q.sym_size(-2)};
+        const at::TensorOptions longs = x.q.options().dtype(at::kLong);
+        // An ATen operator above autograd, so that compilers, graphs and checkpoints see the draw.
+        x.seed = TORCH_GUARD_OR_FALSE(x.q.sym_numel().sym_eq(0))
+                     ? at::zeros({}, longs).expand_symint(shape)
+                     : at::randint_symint(std::numeric_limits<int64_t>::max(), shape, longs);
+    }
+    const variable_list all = dispatch(x);
+    variable_list results{all[0]};
+    if (x.wants_lse) results.push_back(all[1]);
+    if (x.wants_probs) results.push_back(all[2]);
+    return results;
+}
+
+} // namespace turbofan::attention

@@ -1,15 +1,14 @@
 // The unfused back end: matmul, scaled_softmax, matmul, all in fp32. The backward computes the
 // weights again, so that it saves what the other back ends do. A varlen call is one long sequence
 // with a block-diagonal mask.
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/searchsorted.h>
 
-#include "call.h"
+#include "backend.h"
 
-namespace turbofan {
+namespace turbofan::attention {
 namespace {
 
 constexpr double HIDDEN = -std::numeric_limits<double>::infinity();
@@ -53,21 +52,18 @@ double highest_hiding_bias(at::ScalarType type) {
     return type == at::kBFloat16 ? static_cast<float>(at::BFloat16(-1e9F)) : -1e9;
 }
 
-template <typename Signature> auto operator_named(const char *name) {
-    return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
-}
-
 Tensor softmax(const Tensor &scores, const Tensor &visible) {
-    static const auto op =
-        operator_named<Tensor(const Tensor &, double, const OptionalTensor &,
-                              const OptionalTensor &, bool)>("turbofan::scaled_softmax");
+    static const auto op = handle_of("turbofan::scaled_softmax")
+                               .typed<Tensor(const Tensor &, double, const OptionalTensor &,
+                                             const OptionalTensor &, bool)>();
     return op.call(scores, 1, visible, {}, false);
 }
 
 Tensor softmax_gradient(const Tensor &dweights, const Tensor &weights) {
-    static const auto op = operator_named<std::tuple<OptionalTensor, OptionalTensor>(
-        const Tensor &, const Tensor &, double, std::array<bool, 2>, int64_t)>(
-        "turbofan::_softmax_bwd");
+    static const auto op =
+        handle_of("turbofan::_softmax_bwd")
+            .typed<std::tuple<OptionalTensor, OptionalTensor>(
+                const Tensor &, const Tensor &, double, std::array<bool, 2>, int64_t)>();
     return std::get<0>(op.call(dweights, weights, 1, {true, false}, 0)).value_or(Tensor());
 }
 
@@ -75,8 +71,7 @@ Tensor softmax_gradient(const Tensor &dweights, const Tensor &weights) {
 class Weights {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
     const Problem &problem_;
-    const Operands &x_ = problem_.given;
-    const Settings &s_ = problem_.settings;
+    const Arguments &x_ = problem_.given;
     Tensor dropped_;
 
   public:
@@ -90,7 +85,7 @@ class Weights {
     Tensor scores, visible, weights; // with one more column if there is a sink
 
     explicit Weights(const Problem &problem) : problem_(problem) {
-        if (s_.dropout > 0) dropped_ = kept_pairs(problem, s_.dropout).logical_not_();
+        if (x_.dropout > 0) dropped_ = kept_pairs(problem, x_.dropout).logical_not_();
         const Tensor ahead = by_key(keys.from_end).sub(by_query(shifted(queries.from_end)));
         scores = scores_of_all_pairs(ahead).masked_fill_(hidden_pairs(ahead), HIDDEN);
         if (x_.sink) {
@@ -108,7 +103,7 @@ class Weights {
     [[nodiscard]] Tensor drop(const Tensor &t) const {
         Tensor of_keys = t.narrow(3, 0, seq_k);
         if (!dropped_.defined()) return of_keys;
-        const auto chance = static_cast<float>(s_.dropout);
+        const auto chance = static_cast<float>(x_.dropout);
         return of_keys.mul(chance < 1 ? 1 / (1 - chance) : 0).masked_fill_(dropped_, 0);
     }
 
@@ -130,11 +125,11 @@ class Weights {
 
     Tensor scores_of_all_pairs(const Tensor &ahead) {
         Tensor result = q.matmul(k.mT()).mul_(problem_.scale());
-        if (s_.softcap > 0) {
-            tanh = result.div_(s_.softcap).tanh_();
-            result = tanh.mul(s_.softcap);
+        if (x_.softcap > 0) {
+            tanh = result.div_(x_.softcap).tanh_();
+            result = tanh.mul(x_.softcap);
         }
-        if (x_.bias) result.add_(*x_.bias, s_.bias_before_scale ? problem_.scale() : 1);
+        if (x_.bias) result.add_(*x_.bias, x_.bias_before_scale ? problem_.scale() : 1);
         if (x_.slopes) result.addcmul_(slope_by_query(*x_.slopes), ahead.abs().to(at::kFloat), -1);
         return result;
     }
@@ -149,8 +144,8 @@ class Weights {
     [[nodiscard]] Tensor hidden_pairs(const Tensor &ahead) const {
         Tensor hidden = kept_pairs(problem_, 0).logical_not_();
         const auto hide = [&](const Tensor &more) { hidden.logical_or_(more); };
-        const int64_t left = std::min<int64_t>(s_.window_left, INT32_MAX);
-        const int64_t right = s_.causal ? 0 : std::min<int64_t>(s_.window_right, INT32_MAX);
+        const int64_t left = std::min<int64_t>(x_.window_left, INT32_MAX);
+        const int64_t right = x_.causal ? 0 : std::min<int64_t>(x_.window_right, INT32_MAX);
         if (left >= 0) hide(ahead.lt(-left));
         if (right >= 0) hide(ahead.gt(right));
         if (x_.mask) hide(x_.mask->logical_not());
@@ -174,13 +169,13 @@ void unfused_backward(const Problem &problem, const Gradients &g) {
     Weights w(problem);
     if (problem.is_block)
         w.weights = w.scores.sub(problem.lse.unsqueeze(3)).exp_().where(w.visible, 0);
-    const Settings &s = problem.settings;
+    const Arguments &x = problem.given;
     const Tensor dout = w.queries.heads_first(g.dout);
     if (g.dv.defined()) g.dv.copy_(w.summed_over_groups(w.drop(w.weights).mT().matmul(dout)));
     if (!(g.dq.defined() || g.dk.defined() || g.dbias.defined() || g.dsink.defined())) return;
 
     Tensor dweights = w.drop(dout.matmul(w.v.mT()));
-    if (problem.given.sink) dweights = at::constant_pad_nd(dweights, {0, 1});
+    if (x.sink) dweights = at::constant_pad_nd(dweights, {0, 1});
     Tensor dscores = problem.is_block
                          ? dweights.sub(dout.mul(w.queries.heads_first(problem.out)).sum(3, true))
                                .mul_(w.weights)
@@ -192,9 +187,9 @@ void unfused_backward(const Problem &problem, const Gradients &g) {
     dscores = dscores.narrow(3, 0, w.seq_k);
     if (g.dbias.defined()) {
         g.dbias.copy_(dscores.sum_to_size(g.dbias.sizes()));
-        if (s.bias_before_scale) g.dbias.mul_(problem.scale());
+        if (x.bias_before_scale) g.dbias.mul_(problem.scale());
     }
-    if (s.softcap > 0) dscores.mul_(w.tanh.square().neg_().add_(1));
+    if (x.softcap > 0) dscores.mul_(w.tanh.square().neg_().add_(1));
     dscores.mul_(problem.scale());
     if (g.dq.defined()) g.dq.copy_(dscores.matmul(w.k).transpose(1, 2));
     if (g.dk.defined()) g.dk.copy_(w.summed_over_groups(dscores.mT().matmul(w.q)));
@@ -202,6 +197,15 @@ void unfused_backward(const Problem &problem, const Gradients &g) {
 
 } // namespace
 
-const Backend unfused_backend{"unfused", unfused_check, unfused_forward, unfused_backward};
+constexpr Backend unfused_backend{
+    .name = "unfused",
+    .options = options_named({"bias", "sink", "mask", "alibi_slopes", "dropout_seed",
+                              "cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "dropout_p",
+                              "softmax_scale", "causal", "window_size", "softcap",
+                              "bias_before_scale", "deterministic", "fp8", "return_attn_probs"}),
+    .runs_blocks = true,
+    .check = unfused_check,
+    .forward = unfused_forward,
+    .backward = unfused_backward};
 
-} // namespace turbofan
+} // namespace turbofan::attention

@@ -4,40 +4,31 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
-#include "attention/call.h"
-#include "attention/staging.h"
-#include "plans.h"
-#include "support.h"
+#include "cudnn.h"
 
-namespace turbofan {
+namespace turbofan::attention {
+namespace cudnn {
 namespace {
 
-constexpr double NO_WEIGHT = -std::numeric_limits<double>::infinity();
+// The last two do nothing without options that it lacks.
+constexpr OptionSet OPTIONS = options_named({"softmax_scale", "causal", "seqlens_q", "seqlens_k",
+                                             "fp8", "bias_before_scale", "dropout_seed"});
 
-// Of the cuDNN that torch has loaded, or 0.
-int64_t cudnn_version() {
-    if (stand_in_gpu) return stand_in_gpu->cudnn_version;
-    static const bool is_loaded = at::native::getCudnnHandle != nullptr &&
-                                  cudnnGetVersion != nullptr && cudaStreamIsCapturing != nullptr;
-    static const auto version = is_loaded ? static_cast<int64_t>(cudnnGetVersion()) : 0;
-    return version;
-}
-
-void cudnn_check(const Problem &problem) {
-    const std::string why = cudnn::objection(gpu_of(problem.q), cudnn_version(), problem);
+void check(const Problem &problem) {
+    const std::string why = limit_broken(gpu_of(problem.q), loaded_version(), problem);
     TORCH_CHECK_NOT_IMPLEMENTED(why.empty(), "backend 'cudnn' ", why);
 }
+
+constexpr double NO_WEIGHT = -std::numeric_limits<double>::infinity();
 
 // ---- One launch
 
 // The tensors of a launch, by slot and shaped as in Problem. There is a key for every query.
-using Launch = std::array<Tensor, cudnn::SLOTS>;
+using Launch = std::array<Tensor, SLOTS>;
 
-cudnn::Layout layout_of(const Tensor &t) {
-    using cudnn::Dtype;
-    if (t.dim() == 1) return cudnn::Layout::dense(Dtype::INT32, {t.size(0), 1, 1, 1});
-    if (t.dim() == 3)
-        return cudnn::Layout::dense(Dtype::FP32, {t.size(0), t.size(1), t.size(2), 1});
+Layout layout_of(const Tensor &t) {
+    if (t.dim() == 1) return Layout::dense(Dtype::INT32, {t.size(0), 1, 1, 1});
+    if (t.dim() == 3) return Layout::dense(Dtype::FP32, {t.size(0), t.size(1), t.size(2), 1});
     const at::ScalarType type = t.scalar_type();
     // The stride of a dimension of size 1 may be anything in torch, but not in cuDNN.
     const auto stride = [&](int dim) {
@@ -55,9 +46,9 @@ Tensor full_lengths(const Tensor &t) {
     return at::full({t.size(0)}, t.size(1), t.options().dtype(at::kInt));
 }
 
-// Here and below, false means that `plans` has none for the call, and the results are not written.
-bool run(cudnn::Plans &plans, const Problem &problem, Launch t) {
-    using namespace cudnn;
+// Here and below, false means that `run_plan` has none for the call, and the results are not
+// written.
+bool run(RunPlan &run_plan, const Problem &problem, Launch t) {
     Call call(problem.q);
     Staging staging(call.device);
     const bool is_backward = t[DOUT].defined();
@@ -80,16 +71,16 @@ bool run(cudnn::Plans &plans, const Problem &problem, Launch t) {
     }
 
     // A single query sees every key.
-    const Diagonal causal = !problem.settings.causal || seq_q == 1 ? Diagonal::NONE
-                            : is_square                            ? Diagonal::TOP_LEFT
-                                                                   : Diagonal::BOTTOM_RIGHT;
+    const Diagonal causal = !problem.given.causal || seq_q == 1 ? Diagonal::NONE
+                            : is_square                         ? Diagonal::TOP_LEFT
+                                                                : Diagonal::BOTTOM_RIGHT;
     AttentionSpec spec{problem.q.get_device(), problem.scale(), causal};
     std::array<void *, SLOTS> pointers{};
     for (size_t slot = 0; slot < SLOTS; slot++) {
         if (t[slot].defined()) spec.layouts[slot] = layout_of(t[slot]);
         pointers[slot] = data_of(t[slot]);
     }
-    if (!plans.run(spec, call, pointers)) return false;
+    if (!run_plan(spec, call, pointers)) return false;
     staging.deliver_results();
     return true;
 }
@@ -132,7 +123,7 @@ struct ActiveRows {
 bool has_idle_rows(const Problem &problem) {
     const int64_t seq_q = problem.q.size(1), seq_k = problem.k.size(1);
     return problem.given.lengths_q || problem.given.lengths_k || seq_k == 1 ||
-           problem.lse.numel() == 1 || (problem.settings.causal && seq_q > seq_k);
+           problem.lse.numel() == 1 || (problem.given.causal && seq_q > seq_k);
 }
 
 // Of the queries and of the keys.
@@ -143,37 +134,36 @@ std::pair<ActiveRows, ActiveRows> active_rows(const Problem &problem) {
     const Tensor queries = lengths(problem.given.lengths_q, problem.q);
     const Tensor keys = lengths(problem.given.lengths_k, problem.k);
     const Tensor seeing =
-        problem.settings.causal ? queries.minimum(keys) : queries.masked_fill(keys.eq(0), 0);
+        problem.given.causal ? queries.minimum(keys) : queries.masked_fill(keys.eq(0), 0);
     return {{queries.sub(seeing), seeing},
             {at::zeros(keys.sizes(), keys.options()), keys.masked_fill(queries.eq(0), 0)}};
 }
 
 Launch active_inputs(const Problem &problem, const ActiveRows &queries, const ActiveRows &keys) {
     Launch t;
-    t[cudnn::Q] = queries.take(problem.q);
-    t[cudnn::K] = keys.take(problem.k);
-    t[cudnn::V] = keys.take(problem.v);
-    t[cudnn::LENGTHS_Q] = queries.lengths();
-    t[cudnn::LENGTHS_K] = keys.lengths();
+    t[Q] = queries.take(problem.q);
+    t[K] = keys.take(problem.k);
+    t[V] = keys.take(problem.v);
+    t[LENGTHS_Q] = queries.lengths();
+    t[LENGTHS_K] = keys.lengths();
     return t;
 }
 
 // ---- The passes
 
-bool forward_with(cudnn::Plans &plans, const Problem &problem) {
-    using namespace cudnn;
+bool forward_with(RunPlan &run_plan, const Problem &problem) {
     if (problem.k.numel() == 0) {
         problem.out.zero_();
         problem.lse.fill_(NO_WEIGHT);
     } else if (!has_idle_rows(problem)) {
-        return run(plans, problem, {problem.q, problem.k, problem.v, problem.out, problem.lse});
+        return run(run_plan, problem, {problem.q, problem.k, problem.v, problem.out, problem.lse});
     } else {
         const auto [queries, keys] = active_rows(problem);
         Launch t = active_inputs(problem, queries, keys);
         const Tensor &q = t[Q];
         t[OUT] = at::empty({q.size(0), q.size(1), q.size(2), problem.v.size(3)}, q.options());
         t[LSE] = at::empty({q.size(0), q.size(2), q.size(1)}, problem.lse.options());
-        if (!run(plans, problem, t)) return false;
+        if (!run(run_plan, problem, t)) return false;
         queries.give(problem.out, t[OUT]);
         queries.give(problem.lse.mT(), t[LSE].mT(), NO_WEIGHT);
     }
@@ -181,11 +171,10 @@ bool forward_with(cudnn::Plans &plans, const Problem &problem) {
 }
 
 // Fills DQ, DK and DV, with scratch for those that are absent: cuDNN always writes all three.
-bool launch_backward(cudnn::Plans &plans, const Problem &problem, Launch &t, const Tensor &dlse) {
-    using namespace cudnn;
+bool launch_backward(RunPlan &run_plan, const Problem &problem, Launch &t, const Tensor &dlse) {
     for (const auto &[gradient, input] : {std::pair{DQ, Q}, {DK, K}, {DV, V}})
         if (!t[gradient].defined()) t[gradient] = empty_like_shape(t[input]);
-    if (!run(plans, problem, t)) return false;
+    if (!run(run_plan, problem, t)) return false;
     if (!dlse.defined()) return true;
 
     // cuDNN takes no dlse. Its dscores = weights * (dout.v - dout.out) is weights * dlse in a
@@ -196,19 +185,18 @@ bool launch_backward(cudnn::Plans &plans, const Problem &problem, Launch &t, con
     second[DOUT].select(3, 0).copy_(dlse.mT());
     second[OUT].select(3, 0).fill_(-1);
     for (const Slot slot : {DQ, DK, DV}) second[slot] = empty_like_shape(t[slot]);
-    if (!run(plans, problem, second)) return false;
+    if (!run(run_plan, problem, second)) return false;
     for (const Slot slot : {DQ, DK}) t[slot].add_(second[slot]);
     return true;
 }
 
-bool backward_with(cudnn::Plans &plans, const Problem &problem, const Gradients &g) {
-    using namespace cudnn;
+bool backward_with(RunPlan &run_plan, const Problem &problem, const Gradients &g) {
     if (problem.k.numel() == 0) {
         if (g.dq.defined()) g.dq.zero_();
     } else if (!has_idle_rows(problem)) {
         Launch t{problem.q, problem.k, problem.v, problem.out, problem.lse, {},
                  {},        g.dout,    g.dq,      g.dk,        g.dv};
-        return launch_backward(plans, problem, t, g.dlse);
+        return launch_backward(run_plan, problem, t, g.dlse);
     } else {
         const auto [queries, keys] = active_rows(problem);
         Launch t = active_inputs(problem, queries, keys);
@@ -216,7 +204,7 @@ bool backward_with(cudnn::Plans &plans, const Problem &problem, const Gradients 
         t[DOUT] = queries.take(g.dout);
         t[LSE] = queries.take(problem.lse.mT()).mT().contiguous();
         const Tensor dlse = g.dlse.defined() ? queries.take(g.dlse.mT()).mT() : Tensor();
-        if (!launch_backward(plans, problem, t, dlse)) return false;
+        if (!launch_backward(run_plan, problem, t, dlse)) return false;
         queries.give(g.dq, t[DQ]);
         keys.give(g.dk, t[DK]);
         keys.give(g.dv, t[DV]);
@@ -224,51 +212,66 @@ bool backward_with(cudnn::Plans &plans, const Problem &problem, const Gradients 
     return true;
 }
 
-// Never destroyed: at exit, CUDA may have gone first.
-template <typename Kind> Kind &kept() {
-    static auto &plans = *new Kind;
-    return plans;
-}
-
 // ---- backend="cudnn"
 
 void cudnn_forward(const Problem &problem) {
-    cudnn_check(problem);
-    forward_with(kept<cudnn::RecentPlans>(), problem);
+    check(problem);
+    forward_with(run_recent_plan, problem);
 }
 
 void cudnn_backward(const Problem &problem, const Gradients &g) {
-    cudnn_check(problem);
-    if (g.dq.defined()) report_nondeterminism(problem.settings, "cuDNN sums dq in no fixed order");
-    backward_with(kept<cudnn::RecentPlans>(), problem, g);
+    check(problem);
+    if (g.dq.defined()) report_nondeterminism(problem, "cuDNN sums dq in no fixed order");
+    backward_with(run_recent_plan, problem, g);
 }
 
 // ---- backend="auto"
 
 Problem rounded_if_fp8(Problem problem) {
-    if (problem.settings.fp8) round_to_fp8(problem);
+    if (problem.given.fp8) round_to_fp8(problem);
     return problem;
 }
 
 void cudnn_or_native_forward(const Problem &problem) {
-    if (!forward_with(kept<cudnn::FirstPlans>(), rounded_if_fp8(problem)))
-        native_backend.forward(problem);
+    if (!forward_with(run_first_plan, rounded_if_fp8(problem))) native_backend.forward(problem);
 }
 
 void cudnn_or_native_backward(const Problem &problem, const Gradients &g) {
-    if (!backward_with(kept<cudnn::FirstPlans>(), rounded_if_fp8(problem), g))
+    if (!backward_with(run_first_plan, rounded_if_fp8(problem), g))
         native_backend.backward(problem, g);
 }
 
+// A pass for which cuDNN has no plan runs natively. Both keep the same out and lse, so either's
+// backward can follow either's forward.
+constexpr Backend OR_NATIVE{.name = "cudnn",
+                            .options = OPTIONS,
+                            .rounds_to_fp8 = true,
+                            .check = check,
+                            .forward = cudnn_or_native_forward,
+                            .backward = cudnn_or_native_backward};
+
 } // namespace
+} // namespace cudnn
 
-const Backend cudnn_backend{"cudnn", cudnn_check, cudnn_forward, cudnn_backward};
-const Backend cudnn_or_native_backend{"cudnn", cudnn_check, cudnn_or_native_forward,
-                                      cudnn_or_native_backward};
+constexpr Backend cudnn_backend{.name = "cudnn",
+                                .options = cudnn::OPTIONS,
+                                .check = cudnn::check,
+                                .forward = cudnn::cudnn_forward,
+                                .backward = cudnn::cudnn_backward};
 
-bool cudnn_is_preferred(const Problem &problem) {
-    const int64_t version = cudnn_version();
-    return version > 0 && cudnn::is_preferred(gpu_of(problem.q), version, problem);
+bool cudnn_is_switched_on() {
+    return at::globalContext().userEnabledCuDNNSDP() && at::globalContext().userEnabledCuDNN();
 }
 
-} // namespace turbofan
+const Backend *cudnn_if_preferred(const Problem &problem) {
+    if (problem.given.backend == AUTO_WITHOUT_CUDNN || !cudnn_is_switched_on() ||
+        at::globalContext().deterministicAlgorithms())
+        return nullptr;
+    const int64_t version = cudnn::loaded_version();
+    const bool is_preferred = version > 0 &&
+                              cudnn::is_preferred(gpu_of(problem.q), version, problem) &&
+                              cudnn::OR_NATIVE.objection(problem).empty();
+    return is_preferred ? &cudnn::OR_NATIVE : nullptr;
+}
+
+} // namespace turbofan::attention

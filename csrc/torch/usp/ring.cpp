@@ -1,20 +1,79 @@
 // Runs the ring that tfan_usp_plan lays out. Queries stay where they are. Keys come straight from
 // the rank that holds them, a step ahead of their use, and their gradients go straight back during
 // the next step.
-#pragma once
-
 #include <span>
 
-#include "attention/run.h"
-#include "exchange.h"
-#include "merge.h"
-#include "plan.h"
+#include "usp.h"
 
-namespace turbofan {
+namespace turbofan::usp {
+namespace {
 
-inline Tensor rows_of(const Tensor &t, tfan_range rows) {
-    return t.narrow(1, rows.first, rows.count);
-}
+// Collects what the blocks give for one result, in its own dtype, and merges it in fp32. Parts wait
+// until there are four, which moves a third of the bytes that adding each to an fp32 sum would, and
+// needs no such sum in a small ring.
+class Merger {
+  public:
+    // [batch, seq, heads, dim], and optionally a contiguous [batch, heads, seq]. Without `out`
+    // nothing is merged.
+    explicit Merger(Tensor out, Tensor lse = {}) : out_(std::move(out)), lse_(std::move(lse)) {}
+
+    // Room for a part with these rows, outermost, as they travel.
+    [[nodiscard]] Tensor room(tfan_range rows) const {
+        if (!out_.defined()) return {};
+        return at::empty({rows.count, out_.size(0), out_.size(2), out_.size(3)}, out_.options())
+            .transpose(0, 1);
+    }
+
+    // Whatever fills the part has been launched.
+    void add(tfan_range rows, const Tensor &values, const Tensor &lse = {}) {
+        if (!values.defined() || rows.count == 0) return;
+        if (parts_.size() == TFAN_MERGED_PARTS) {
+            const Part sum{{0, out_.size(1)},
+                           earlier_.values.defined() ? earlier_.values
+                                                     : empty_like_shape(out_, at::kFloat),
+                           lse_.defined() ? empty_like_shape(lse_) : Tensor()};
+            merge_into(sum.values, sum.lse);
+            earlier_ = sum;
+        }
+        parts_.push_back({rows, values, lse});
+    }
+
+    void finish() {
+        if (out_.defined()) merge_into(out_, lse_);
+    }
+
+  private:
+    struct Part {
+        tfan_range rows;
+        Tensor values, lse;
+
+        [[nodiscard]] tfan_attn_part params() const {
+            return {attention::view_of(values), static_cast<float *>(data_of(lse)), rows};
+        }
+    };
+
+    Tensor out_, lse_;
+    std::vector<Part> parts_;
+    Part earlier_{};
+
+    void merge_into(const Tensor &out, const Tensor &lse) {
+        tfan_attn_merge_params p{.earlier = earlier_.params(),
+                                 .out = attention::view_of(out),
+                                 .lse = static_cast<float *>(data_of(lse)),
+                                 .batch = out.size(0),
+                                 .seq = out.size(1),
+                                 .heads = out.size(2),
+                                 .dim = out.size(3),
+                                 .dtype = dtype_of(out_),
+                                 .out_dtype = dtype_of(out)};
+        for (size_t i = 0; i < parts_.size(); i++) p.parts[i] = parts_[i].params();
+        const Call call(out);
+        raise_unless_ok(tfan_attn_merge(&p, &call.device));
+        parts_.clear();
+    }
+};
+
+Tensor rows_of(const Tensor &t, tfan_range rows) { return t.narrow(1, rows.first, rows.count); }
 
 // Keys and values, or their gradients. Either may be absent.
 using KeyPair = std::array<Tensor, 2>;
@@ -33,15 +92,15 @@ class Ring {
                 const Tensor out = merger.room(block.queries);
                 const Tensor lse =
                     at::empty({out.size(0), out.size(2), out.size(1)}, held_.lse.options());
-                with_problem(step, block, keys, out, lse,
-                             [&](const Problem &problem) { run_forward(backend_, problem); });
+                with_problem(step, block, keys, out, lse, [&](const Problem &problem) {
+                    attention::run_forward(backend_, problem);
+                });
                 merger.add(block.queries, out, lse);
             }
         });
         merger.finish();
     }
 
-    // It adds to dsink.
     void backward(const Gradients &g) {
         Merger dq(g.dq);
         std::array own{Merger(g.dk), Merger(g.dv)};
@@ -125,13 +184,12 @@ class Ring {
     template <typename Run>
     void with_problem(const tfan_usp_step &step, const tfan_usp_block &block, const KeyPair &keys,
                       const Tensor &out, const Tensor &lse, const Run &run) const {
-        Operands x = held_.given;
-        Settings s = held_.settings;
+        Arguments x = held_.given;
         if (!block.has_sink) x.sink.reset();
-        if (!block.is_banded) s.causal = false, s.window_left = s.window_right = -1;
+        if (!block.is_banded) x.causal = false, x.window_left = x.window_right = -1;
         const OptionalTensor shifts = plan_.describe(block, x);
         const tfan_range rows = among_received(step, block);
-        run(Problem{x, s, rows_of(held_.q, block.queries), rows_of(keys[0], rows),
+        run(Problem{x, rows_of(held_.q, block.queries), rows_of(keys[0], rows),
                     rows_of(keys[1], rows), out, lse, /*probs=*/{}, /*is_block=*/true, shifts});
     }
 
@@ -148,8 +206,9 @@ class Ring {
             .dk = key_gradients[0],
             .dv = key_gradients[1],
             .dsink = g.dsink.defined() && block.has_sink ? empty_like_shape(g.dsink) : Tensor()};
-        with_problem(step, block, keys, rows_of(held_.out, block.queries), statistics(held_.lse),
-                     [&](const Problem &problem) { run_backward(backend_, problem, part); });
+        with_problem(
+            step, block, keys, rows_of(held_.out, block.queries), statistics(held_.lse),
+            [&](const Problem &problem) { attention::run_backward(backend_, problem, part); });
         dq.add(block.queries, part.dq);
         if (part.dsink.defined()) g.dsink.add_(part.dsink);
     }
@@ -168,4 +227,16 @@ class Ring {
     }
 };
 
-} // namespace turbofan
+} // namespace
+
+void ring_forward(const ProcessGroup &ring, const Plan &plan, const Backend &backend,
+                  const Problem &held) {
+    Ring(ring, plan, backend, held).forward();
+}
+
+void ring_backward(const ProcessGroup &ring, const Plan &plan, const Backend &backend,
+                   const Problem &held, const Gradients &g) {
+    Ring(ring, plan, backend, held).backward(g);
+}
+
+} // namespace turbofan::usp

@@ -2,28 +2,10 @@
 //
 // cuDNN finds its fused kernels by matching a pattern, so the operations, their order of operands
 // and their dtypes are not free: they are those that NVIDIA's own front end emits.
-#pragma once
+#include "cudnn.h"
 
-#include "graph.h"
-
-namespace turbofan::cudnn {
-
-// Operands are [batch, heads, seq, dim], and the lengths [batch, 1, 1, 1]. ROW_SUMS and DQ_SUMS are
-// fp32 scratch.
-enum Slot { Q, K, V, OUT, LSE, LENGTHS_Q, LENGTHS_K, DOUT, DQ, DK, DV, ROW_SUMS, DQ_SUMS, SLOTS };
-
-enum class Diagonal { NONE, TOP_LEFT, BOTTOM_RIGHT };
-
-// All that a plan depends on. Slots that are not used have no sizes; DOUT makes it a backward.
-struct AttentionSpec {
-    int64_t gpu;
-    float scale;
-    Diagonal causal;
-    std::array<Layout, SLOTS> layouts;
-
-    [[nodiscard]] bool has(Slot slot) const { return !layouts[slot].sizes.empty(); }
-    bool operator==(const AttentionSpec &) const = default;
-};
+namespace turbofan::attention::cudnn {
+namespace {
 
 class AttentionGraph {
   public:
@@ -138,4 +120,11 @@ class AttentionGraph {
     }
 };
 
-} // namespace turbofan::cudnn
+} // namespace
+
+void describe(Graph &graph, const AttentionSpec &spec) {
+    AttentionGraph attention(graph, spec);
+    spec.has(DOUT) ? attention.backward() : attention.forward();
+}
+
+} // namespace turbofan::attention::cudnn
