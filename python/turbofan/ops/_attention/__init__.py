@@ -26,13 +26,14 @@ _kvpacked = operator("flash_attn_kvpacked_func")
 _fp8 = operator("flash_attn_fp8_func")
 _varlen_fp8 = operator("_flash_attn_varlen_fp8_func")
 _backend: Callable[..., str] = operator("attention_backend")
-_KEYWORDS = ("softcap", "mask", "bias_before_scale", "seqlens_q", "seqlens_k", "backend", "dropout_seed")
 _OPTIONS = {argument.name for argument in torch.ops.turbofan.attention_backend.default._schema.arguments}
 
 
 def _check_numbers(dropout_p: float, softmax_scale: float | None, softcap: float, bias: object) -> None:
     """Refuses what torch would convert silently, or explain badly."""
     for name, value in (("dropout_p", dropout_p), ("softmax_scale", softmax_scale), ("softcap", softcap)):
+        if value is None or isinstance(value, float):
+            continue
         if isinstance(value, bool):
             raise TypeError(f"{name} is {value}; it must be a number. Pass causal by keyword.")
         number(name, value)
@@ -51,21 +52,46 @@ def as_returned(results: list[Tensor]) -> Any:
 def attend(
     op: Callable[..., list[Tensor]],
     inputs: tuple[object, ...],
-    scores: tuple[Any, ...],
-    flags_and_sink: tuple[object, ...],
-    keywords: tuple[Any, ...],
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: tuple[int, int],
+    bias: Tensor | None,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    return_lse: bool,
+    return_attn_probs: bool,
+    sink: Tensor | None,
+    *,
+    softcap: float,
+    mask: Tensor | None = None,
+    bias_before_scale: bool = False,
+    seqlens_q: Tensor | None,
+    seqlens_k: Tensor | None,
+    backend: str,
+    dropout_seed: Tensor | None,
 ) -> Any:
-    """Calls `op`. The four groups of arguments are in the order of the signatures below."""
-    dropout_p, softmax_scale, _, _, bias, _ = scores
-    softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed = keywords
+    """Calls `op`, whose options these are. Only those that USP lacks can be left out."""
     _check_numbers(dropout_p, softmax_scale, softcap, bias)
     # torch takes microseconds to parse keywords, and a plain call needs none.
     named: dict[str, object] = {}
     if not (mask is None and seqlens_q is None and seqlens_k is None and dropout_seed is None) or not (
         softcap == 0 and bias_before_scale is False and backend == "auto"
     ):
-        named = dict(zip(_KEYWORDS, keywords, strict=True))
-    return as_returned(call(op, *inputs, *scores, *flags_and_sink, **named))
+        named = {
+            "softcap": softcap,
+            "mask": mask,
+            "bias_before_scale": bias_before_scale,
+            "seqlens_q": seqlens_q,
+            "seqlens_k": seqlens_k,
+            "backend": backend,
+            "dropout_seed": dropout_seed,
+        }
+    results = call(
+        op, *inputs, dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes, deterministic,
+        return_lse, return_attn_probs, sink, **named,
+    )  # fmt: skip
+    return as_returned(results)
 
 
 def flash_attn_func(
@@ -131,12 +157,12 @@ def flash_attn_func(
         of -inf; with a sink, that query's lse is the sink.
     """
     return attend(
-        _dense,
-        (q, k, v),
-        (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
-        (deterministic, return_lse, return_attn_probs, sink),
-        (softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed),
-    )
+        _dense, (q, k, v),
+        dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes, deterministic, return_lse,
+        return_attn_probs, sink,
+        softcap=softcap, mask=mask, bias_before_scale=bias_before_scale, seqlens_q=seqlens_q,
+        seqlens_k=seqlens_k, backend=backend, dropout_seed=dropout_seed,
+    )  # fmt: skip
 
 
 def flash_attn_varlen_func(
@@ -181,12 +207,12 @@ def flash_attn_varlen_func(
     """
     longest = number("max_seqlen_q", max_seqlen_q), number("max_seqlen_k", max_seqlen_k)
     return attend(
-        _varlen,
-        (q, k, v, cu_seqlens_q, cu_seqlens_k, *longest),
-        (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
-        (deterministic, return_lse, return_attn_probs, sink),
-        (softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed),
-    )
+        _varlen, (q, k, v, cu_seqlens_q, cu_seqlens_k, *longest),
+        dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes, deterministic, return_lse,
+        return_attn_probs, sink,
+        softcap=softcap, mask=mask, bias_before_scale=bias_before_scale, seqlens_q=seqlens_q,
+        seqlens_k=seqlens_k, backend=backend, dropout_seed=dropout_seed,
+    )  # fmt: skip
 
 
 def flash_attn_qkvpacked_func(
@@ -212,12 +238,12 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`flash_attn_func` on `qkv` of `[batch, s, 3, heads, d]`, whose gradient is written in one piece."""
     return attend(
-        _qkvpacked,
-        (qkv,),
-        (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
-        (deterministic, return_lse, return_attn_probs, sink),
-        (softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed),
-    )
+        _qkvpacked, (qkv,),
+        dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes, deterministic, return_lse,
+        return_attn_probs, sink,
+        softcap=softcap, mask=mask, bias_before_scale=bias_before_scale, seqlens_q=seqlens_q,
+        seqlens_k=seqlens_k, backend=backend, dropout_seed=dropout_seed,
+    )  # fmt: skip
 
 
 def flash_attn_kvpacked_func(
@@ -244,12 +270,12 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """`flash_attn_func` on `kv` of `[batch, sk, 2, kv_heads, d]`, whose gradient is written in one piece."""
     return attend(
-        _kvpacked,
-        (q, kv),
-        (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
-        (deterministic, return_lse, return_attn_probs, sink),
-        (softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed),
-    )
+        _kvpacked, (q, kv),
+        dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes, deterministic, return_lse,
+        return_attn_probs, sink,
+        softcap=softcap, mask=mask, bias_before_scale=bias_before_scale, seqlens_q=seqlens_q,
+        seqlens_k=seqlens_k, backend=backend, dropout_seed=dropout_seed,
+    )  # fmt: skip
 
 
 def flash_attn_fp8_func(
@@ -291,12 +317,12 @@ def flash_attn_fp8_func(
     """
     check_attention_config(fp8_config)
     return attend(
-        _fp8,
-        (q, k, v),
-        (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
-        (deterministic, return_lse, return_attn_probs, sink),
-        (softcap, mask, bias_before_scale, seqlens_q, seqlens_k, backend, dropout_seed),
-    )
+        _fp8, (q, k, v),
+        dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes, deterministic, return_lse,
+        return_attn_probs, sink,
+        softcap=softcap, mask=mask, bias_before_scale=bias_before_scale, seqlens_q=seqlens_q,
+        seqlens_k=seqlens_k, backend=backend, dropout_seed=dropout_seed,
+    )  # fmt: skip
 
 
 def _flash_attn_varlen_fp8_func(q: Tensor, k: Tensor, v: Tensor, *packing: Any, **options: Any) -> Any:

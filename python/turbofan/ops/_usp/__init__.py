@@ -89,12 +89,11 @@ def flash_attn_usp_func(
         error = ValueError if isinstance(qkv_format, str) else TypeError
         raise error(f"qkv_format is {qkv_format!r}; it must be None, 'bshd', 'sbhd' or 'bhsd'")
     return attend(
-        _dense,
-        (q, k, v, *_ranks(ulysses_group, ring_group, layout)),
-        (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
-        (deterministic, return_lse, return_attn_probs, sink),
-        (softcap, None, False, seqlens_q, seqlens_k, backend, dropout_seed),
-    )
+        _dense, (q, k, v, *_ranks(ulysses_group, ring_group, layout)),
+        dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes, deterministic, return_lse,
+        return_attn_probs, sink,
+        softcap=softcap, seqlens_q=seqlens_q, seqlens_k=seqlens_k, backend=backend, dropout_seed=dropout_seed,
+    )  # fmt: skip
 
 
 def flash_attn_fp8_usp_func(
@@ -125,12 +124,11 @@ def flash_attn_fp8_usp_func(
     """`flash_attn_usp_func` with `flash_attn_fp8_func`'s quantisation, which comes after the exchanges."""
     check_attention_config(fp8_config)
     return attend(
-        _fp8,
-        (q, k, v, *_ranks(ulysses_group, ring_group, layout)),
-        (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
-        (deterministic, return_lse, return_attn_probs, sink),
-        (softcap, None, False, seqlens_q, seqlens_k, backend, dropout_seed),
-    )
+        _fp8, (q, k, v, *_ranks(ulysses_group, ring_group, layout)),
+        dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes, deterministic, return_lse,
+        return_attn_probs, sink,
+        softcap=softcap, seqlens_q=seqlens_q, seqlens_k=seqlens_k, backend=backend, dropout_seed=dropout_seed,
+    )  # fmt: skip
 
 
 def flash_attn_varlen_usp_func(
@@ -173,12 +171,11 @@ def flash_attn_varlen_usp_func(
     """
     longest = number("max_seqlen_q", max_seqlen_q), number("max_seqlen_k", max_seqlen_k)
     return attend(
-        _varlen,
-        (q, k, v, cu_seqlens_q, cu_seqlens_k, *longest, *_ranks(ulysses_group, ring_group, layout)),
-        (dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes),
-        (deterministic, return_lse, return_attn_probs, sink),
-        (softcap, None, False, seqlens_q, seqlens_k, backend, dropout_seed),
-    )
+        _varlen, (q, k, v, cu_seqlens_q, cu_seqlens_k, *longest, *_ranks(ulysses_group, ring_group, layout)),
+        dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes, deterministic, return_lse,
+        return_attn_probs, sink,
+        softcap=softcap, seqlens_q=seqlens_q, seqlens_k=seqlens_k, backend=backend, dropout_seed=dropout_seed,
+    )  # fmt: skip
 
 
 def _flash_attn_varlen_fp8_usp_func(
