@@ -53,7 +53,8 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
     def tidy(file: str | Path, flags: list[str], *options: str) -> list[str]:
         return [tool("clang-tidy"), "--quiet", *options, str(file), "--", *flags]
 
-    # No .cpp includes the emulator's replacements for the GPU headers.
+    # No .cpp includes the emulator's replacements for the GPU headers. Those that wrap one cannot stand alone.
+    stand_in_headers = sorted(emulator.glob("include/gpu/ptx/*.cuh"))
     header_flags = ["-xc++-header", "-Wno-unused-function", *emulator_flags]
     return [
         [tool("ruff"), "check"],
@@ -66,7 +67,7 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
             for file in sorted(emulator.rglob("*.cpp"))
         ),
         *(tidy(file, flags) for suffix, flags in tidy_flags.items() for file in native_files(suffix)),
-        tidy(str(emulator / "include/gpu/ptx/wgmma.cuh"), header_flags),
+        *(tidy(file, header_flags) for file in stand_in_headers if "#include_next" not in file.read_text()),
     ]
 
 

@@ -4,8 +4,6 @@
 
 #include "shared/attention.h"
 
-_Static_assert(TFAN_ATTN_MAX_DIM == ATTN_MAX_DIM, "the kernels have room for every head dim");
-
 static tfan_status check_size(const char *name, int64_t size, int64_t least, int64_t most) {
     REQUIRE(size >= least && size <= most, TFAN_INVALID, "%s is %lld; it must be from %lld to %lld",
             name, (long long)size, (long long)least, (long long)most);
@@ -95,7 +93,7 @@ static tfan_status check_problem(const tfan_attn_params *p, tfan_attn_scalars sc
     REQUIRE(!is_gpu(device) || (p->dim % 8 == 0 && p->dim_v % 8 == 0), TFAN_UNSUPPORTED,
             "the head dims are %lld (q, k) and %lld (v); attention on a GPU takes multiples of 8 "
             "up to %d",
-            (long long)p->dim, (long long)p->dim_v, ATTN_MAX_DIM);
+            (long long)p->dim, (long long)p->dim_v, TFAN_ATTN_MAX_DIM);
     return success();
 }
 
@@ -136,7 +134,7 @@ bool tfan_attn_layout_ok(const tfan_attn_tensor *tensor, const tfan_device *devi
 }
 
 int64_t tfan_attn_padded_dim(int64_t dim, const tfan_device *device) {
-    const bool pads = device && is_gpu(device) && dim > 0 && dim <= ATTN_MAX_DIM;
+    const bool pads = device && is_gpu(device) && dim > 0 && dim <= TFAN_ATTN_MAX_DIM;
     return pads ? round_up(dim, 8) : dim;
 }
 

@@ -131,13 +131,13 @@ tfan_status tfan_attn_merge(const tfan_attn_merge_params *p, const tfan_device *
             "out has dtype code %d; it must be %s, like the parts, or float32", (int)p->out_dtype,
             dtype_name(p->dtype));
     REQUIRE(p->batch >= 0 && p->seq >= 0 && p->heads >= 0 && p->dim >= 1 &&
-                p->dim <= ATTN_MAX_DIM &&
+                p->dim <= TFAN_ATTN_MAX_DIM &&
                 (double)p->batch * (double)p->seq * (double)p->heads < 0x1p48,
             TFAN_INVALID,
             "out has shape [%lld, %lld, %lld, %lld]; it must have fewer than 2^48 rows, of 1 to %d "
             "elements",
             (long long)p->batch, (long long)p->seq, (long long)p->heads, (long long)p->dim,
-            ATTN_MAX_DIM);
+            TFAN_ATTN_MAX_DIM);
     if (p->batch == 0 || p->seq == 0 || p->heads == 0) return success();
     REQUIRE(p->out.data, TFAN_INVALID, "out must not be NULL");
     for (int i = 0; i < MERGE_TERMS; i++) TRY(check_part(p, merge_term(p, i)));

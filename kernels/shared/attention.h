@@ -7,7 +7,6 @@
 /* Leaves room in an int for a position plus a band's edge plus a tile. */
 #define ATTN_MAX_SEQ (1 << 29)
 #define ATTN_MAX_SHIFT (1 << 28)
-#define ATTN_MAX_DIM 256
 
 SHARED_FN int clamp_int(int value, int least, int most) {
     return value < least ? least : value > most ? most : value;

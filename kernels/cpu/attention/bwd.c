@@ -70,7 +70,7 @@ static void row_sum_span(const void *argument, int worker, const sequence *s, ro
     const vector_kernels *vectors = job->pool.path.vectors;
     for (int i = 0; i < queries.count; i++) {
         const int64_t index = stat_index(p, queries) + i;
-        float out[ATTN_MAX_DIM], dout[ATTN_MAX_DIM];
+        float out[TFAN_ATTN_MAX_DIM], dout[TFAN_ATTN_MAX_DIM];
         vectors->widen(out, row_of(&p->out, p->dtype, queries, i), p->dtype, p->dim_v);
         vectors->widen(dout, row_of(&job->bwd->dout, p->dtype, queries, i), p->dtype, p->dim_v);
         job->row_sums[index] =

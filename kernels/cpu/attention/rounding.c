@@ -26,7 +26,7 @@ static head_rows rows_of(const tfan_attn_tensor *t, tfan_dtype dtype, int batch,
 
 static void round_block(head_rows to, head_rows from, int first, int end, int dim,
                         tfan_dtype dtype) {
-    float values[ATTN_MAX_DIM];
+    float values[TFAN_ATTN_MAX_DIM];
     uint32_t amax_bits = 0;
     for (int row = first; row < end; row++) {
         widen(values, from.data + row * from.row_bytes, dtype, dim);

@@ -8,7 +8,7 @@
 static void merge_one_row(const void *argument, int64_t number) {
     const tfan_attn_merge_params *p = argument;
     const merge_row row = merge_row_at(p, number);
-    float weights[MERGE_TERMS], values[ATTN_MAX_DIM], sum[ATTN_MAX_DIM] = {0};
+    float weights[MERGE_TERMS], values[TFAN_ATTN_MAX_DIM], sum[TFAN_ATTN_MAX_DIM] = {0};
     merge_weights(weights, p, row, true);
     for (int term = 0; term < MERGE_TERMS; term++) {
         const tfan_attn_part *part = merge_term(p, term);

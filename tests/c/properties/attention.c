@@ -78,7 +78,8 @@ static tfan_attn_matrix draw_dbias(const tfan_attn_params *p) {
 }
 
 static int64_t draw_dim(void) {
-    const int64_t dim = one_in(8) ? between(1, ATTN_MAX_DIM) : between(1, one_in(3) ? 128 : 40);
+    const int64_t dim =
+        one_in(8) ? between(1, TFAN_ATTN_MAX_DIM) : between(1, one_in(3) ? 128 : 40);
     return on_gpu ? round_up(dim, 8) : dim;
 }
 

@@ -72,9 +72,8 @@ static void refuse_what_any_call_must(api_call call, tfan_device device, size_t 
         for (int i = 0; i < COUNT_OF(bad); i++)
             check_refusal(call.run(call.params, &device, bad[i]), "a bad workspace");
     }
-    /* The emulator's entry points choose the device themselves. */
     device.kind = NOT_AN_ENUM;
-    if (!on_gpu) check_refusal(call.run(call.params, &device, room), "a bad kind of device");
+    check_refusal(call.run(call.params, &device, room), "a bad kind of device");
     EXPECT(outputs_are_untouched());
 }
 
