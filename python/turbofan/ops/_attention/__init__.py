@@ -9,10 +9,10 @@ __all__ = [
     "flash_attn_varlen_func",
 ]
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._checks import check_size, number
@@ -26,7 +26,6 @@ _kvpacked = operator("flash_attn_kvpacked_func")
 _fp8 = operator("flash_attn_fp8_func")
 _varlen_fp8 = operator("_flash_attn_varlen_fp8_func")
 _backend: Callable[..., str] = operator("attention_backend")
-_OPTIONS = {argument.name for argument in torch.ops.turbofan.attention_backend.default._schema.arguments}
 
 
 def _check_numbers(dropout_p: float, softmax_scale: float | None, softcap: float, bias: object) -> None:
@@ -328,6 +327,9 @@ def flash_attn_fp8_func(
 def _flash_attn_varlen_fp8_func(q: Tensor, k: Tensor, v: Tensor, *packing: Any, **options: Any) -> Any:
     """`flash_attn_varlen_func` with `flash_attn_fp8_func`'s quantisation, for Megatron's packed sequences."""
     return as_returned(call(_varlen_fp8, q, k, v, *packing, **options))
+
+
+_OPTIONS = frozenset(inspect.signature(flash_attn_varlen_func).parameters)
 
 
 def attention_backend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
