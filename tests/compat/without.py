@@ -61,16 +61,20 @@ def sharded(*shape):
 # ---- torch
 
 
+def assert_outside_graphs(function, x):
+    graphs = []
+    found = torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert torch.equal(found, function(x))
+    assert not any("turbofan" in graph.code for graph in graphs)
+
+
 def runs_eagerly(row):
-    graphs, x, weight = [], torch.randn(3, 8), torch.ones(8)
+    x, weight = torch.randn(3, 8), torch.ones(8)
 
     def norm(x):
         return turbofan.rmsnorm(x + 1, weight)
 
-    assert torch.equal(
-        torch.compile(norm, backend=lambda graph, _: graphs.append(graph) or graph)(x), norm(x)
-    )
-    assert not any("turbofan" in graph.code for graph in graphs)
+    assert_outside_graphs(norm, x)
     torch.compiler.reset()
     with refused(row):
         compiled(norm, fullgraph=True)(x)
@@ -223,10 +227,8 @@ def no_modes(row):
 
 @on_megatron
 def dtensor_key(row):
-    x = sharded(2, 4)
-    turbofan.scaled_softmax(x)
-    with refused(row), torch.compiler.set_stance("default"):
-        compiled(turbofan.scaled_softmax)(x)
+    with torch.compiler.set_stance("default"):
+        assert_outside_graphs(turbofan.scaled_softmax, sharded(2, 4))
 
 
 # ---- transformers
@@ -295,7 +297,8 @@ def bert_engine_version(row):
 def recomputed_fp8_state(row):
     from megatron.core.tensor_parallel import CheckpointWithoutOutput
 
-    with pytest.raises(NameError, match="FP8GlobalStateManager"):
+    no_gpu = mock.patch("megatron.core.tensor_parallel.random._get_cuda_rng_state")
+    with no_gpu, pytest.raises(NameError, match="FP8GlobalStateManager"):
         CheckpointWithoutOutput(fp8=False).checkpoint(torch.sin, torch.ones(1, requires_grad=True))
 
 

@@ -14,8 +14,8 @@ _NO_BUILD = "The binding does not build, and the compiler names what is missing.
 class Declared(Row):
     def finds(self, target: str) -> bool:
         header, _, name = target.partition(":")
-        path = Path(torch.__file__).parent / "include" / header
-        return path.is_file() and re.search(rf"\b{name}\b", path.read_text(errors="replace")) is not None
+        paths = (Path(torch.__file__).parent / "include").glob(header)
+        return any(re.search(rf"\b{name}\b", path.read_text(errors="replace")) for path in paths)
 
 
 CUDNN_HANDLE = Declared(
@@ -63,7 +63,7 @@ VERSION_BUMP = Declared(
 GRAPH_EDGES = Declared(
     TORCH,
     "torch/csrc/autograd/variable.h:set_gradient_edge",
-    "torch/csrc/autograd/function.h:get_current_node",
+    "torch/csrc/autograd/*.h:get_current_node",  # it has moved between them
     symptom="A second derivative through our backward is zero, and not refused.",
     if_gone=_NO_BUILD,
 )

@@ -253,7 +253,7 @@ DTENSOR_KEY = Patch(
     since=(2, 12),
     when=lambda: TORCH.release >= (2, 16) or look_up(_DTENSOR_KEY),  # it came at some time in between
     symptom="Ranks whose devices have one name load one another's compiled graph, with its cut of the mask.",
-    if_gone="Compiling our operators on DTensors raises.",
+    if_gone="On DTensors, our operators break a compiled graph, and run eagerly.",
 )
 
 

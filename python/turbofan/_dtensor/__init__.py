@@ -120,7 +120,8 @@ def shards(
             )
         return results if len(results) > 1 else next(iter(results), None)
 
-    handles(name, run_on_shards)
+    # Dynamo takes that refusal for a graph break, and would then compile the pieces of this function.
+    handles(name, torch.compiler.disable(run_on_shards) if DTENSOR_KEY.missing else run_on_shards)  # type: ignore[no-untyped-call]
 
 
 def composites(*names: str) -> None:
