@@ -11,6 +11,7 @@ enum { X_ROW, WEIGHT_ROW, GRADIENT_ROW, HISTORY_ROWS };
 enum { AFTER_ONE_BACKWARD = -1, AFTER_MORE_BACKWARDS = -2 };
 enum {
     KEY_SAMPLES = 256,
+    EDGE_ROWS = 16,
     LOG_SLOTS = 256,
     NO_SLOT = -1,
     /* A forward whose backward never comes looks like one in flight. These bound how many forwards
@@ -41,7 +42,7 @@ typedef struct {
 typedef struct {
     uint32_t forwards, steps, next_slot;
     uint32_t forwards_since_backward, backwards_in_entry;
-    uint32_t caller_ends_steps;
+    uint32_t caller_ends_steps, has_recomputed;
     /* Counts the forwards that found every slot in flight. They take their own amaxes, as a
      * recompute does that finds no entry. */
     log_entry overflow;
@@ -95,10 +96,14 @@ SHARED_FN uint64_t mixed(uint64_t value, int sample) {
     return (uint64_t)x.word[0] << 32 | x.word[1];
 }
 
-/* Scattered, so that no padding or period hides them all. They do not depend on the strides. */
+/* Scattered, so that no period hides them all, and some in the first and last rows, where a short
+ * sequence lies in its padding. They do not depend on the strides. */
 SHARED_FN const void *sample_of(const tfan_amax_predict_params *p, int row, int sample) {
     const tfan_amax_operand *t = &p->operands[row];
-    const int64_t i = (int64_t)(mixed(0, sample) % (uint64_t)t->rows);
+    const int64_t near_edge = sample % EDGE_ROWS % t->rows;
+    const int64_t i = sample < EDGE_ROWS       ? near_edge
+                      : sample < 2 * EDGE_ROWS ? t->rows - 1 - near_edge
+                                               : (int64_t)(mixed(0, sample) % (uint64_t)t->rows);
     const int64_t j = (int64_t)(mixed(1, sample) % (uint64_t)t->cols);
     return element_at(t->data, p->dtype, i * t->row_stride + j * t->col_stride);
 }
@@ -138,10 +143,12 @@ SHARED_FN bool is_in_flight(const log_entry *entry, const log_position *now) {
 }
 
 /* A recompute cannot tell apart two forwards of the same operands, so those in flight together
- * share an entry. */
-SHARED_FN bool can_share(const log_entry *entry, const log_position *now) {
-    return is_in_flight(entry, now) &&
-           (!entry->is_wrong || now->forward - entry->forward <= FORWARDS_ON_A_WRONG_ENTRY);
+ * share an entry. Only a wrong one may be taken from them, and not in a layer that recomputes if
+ * the step's end will drop it. */
+SHARED_FN bool can_share(const amax_log *log, const log_entry *entry, const log_position *now) {
+    const bool waits_for_end = log->has_recomputed && (now->follows_end || log->caller_ends_steps);
+    const bool is_young = now->forward - entry->forward <= FORWARDS_ON_A_WRONG_ENTRY;
+    return is_in_flight(entry, now) && (!entry->is_wrong || waits_for_end || is_young);
 }
 
 /* Whether an operand that reaches `amax` shows the prediction to be too small. */
@@ -180,7 +187,7 @@ SHARED_FN int log_forward(const tfan_amax_predict_params *p, const history_summa
 
     const bool has_ended = step_has_ended(&p->history);
     const log_position now = {++log->forwards, log->steps + has_ended, has_ended};
-    if (slot == NO_SLOT || !can_share(&log->entries[slot], &now)) {
+    if (slot == NO_SLOT || !can_share(log, &log->entries[slot], &now)) {
         if (slot != NO_SLOT) log->entries[slot].key = log->entries[slot].in_flight = 0;
         slot = take_free_slot(log, &now);
         if (slot != NO_SLOT) {
@@ -199,6 +206,7 @@ SHARED_FN void write_prediction(const tfan_amax_predict_params *p, const history
                                 int slot) {
     if (p->gradient_amax) *p->gradient_amax = predicted_amax(p, whole, GRADIENT_ROW);
     if (!p->in_force) return;
+    if (uses_log(p) && p->is_recompute) ((amax_log *)p->history.log)->has_recomputed = true;
     if (uses_log(p) && !p->is_recompute) slot = log_forward(p, whole, slot);
     for (int row = 0; row < GRADIENT_ROW; row++)
         p->in_force[row] = !uses_log(p) ? predicted_amax(p, whole, row)

@@ -164,6 +164,26 @@ def test_one_x_may_fill_a_pipeline_with_no_optimizer(device, depth):
         in_flight.append(layer.forward(x))
 
 
+def test_one_x_keeps_a_wrong_prediction_through_a_step_that_recomputes(device):
+    layer, x = Layer(device, [[0.0]] * 3), torch.rand(4, 8, device=device)
+    layer.forward(x)
+    layer.backward(layer.recompute(x), 1.0)
+    layer.end_step()
+    for used in [layer.forward(5 * x) for _ in range(40)]:
+        assert used[0] == 1
+        assert torch.equal(layer.recompute(5 * x), used)
+        layer.backward(used, 5.0)
+    layer.end_step()
+    assert layer.forward(5 * x)[0] == 5
+
+
+@pytest.mark.parametrize("row", [0, 5, -1])
+def test_microbatches_that_are_nearly_all_padding_share_no_entry(device, row):
+    layer, xs = Layer(device), torch.zeros(6, 4096, 8, device=device)
+    xs[:, row] = torch.rand(6, 8)
+    assert len({layer.forward(x)[2].item() for x in xs}) == 6
+
+
 def test_an_edited_weight_shares_no_entry(device):
     layer, x = Layer(device), torch.rand(4, 8, device=device)
     assert all(layer.forward(x)[1] == 1 for _ in range(5))

@@ -115,7 +115,7 @@ TFAN_API tfan_status tfan_dequantize(const tfan_dequantize_params *p, const tfan
  * entries all in flight takes unknown amaxes, as its recompute then does.
  */
 
-enum { TFAN_AMAX_LOG_BYTES = 8248 };
+enum { TFAN_AMAX_LOG_BYTES = 8256 };
 
 /* state[0] = x's floor,                      then x's amax in each step, newest first
  * state[1] = the weight's floor,             then the same for the weight

@@ -28,7 +28,7 @@ static void refuse_history(api_call call, tfan_amax_history *history, int64_t *m
 /* What is logged is read as well as written, so two such calls need not give the same bits. */
 static void predict_trial(void) {
     const bool has_log = !one_in(4), is_recompute = one_in(3), is_forward = !one_in(4);
-    const bool logs = has_log && is_forward && !is_recompute;
+    const bool logs = has_log && is_forward;
     tfan_amax_predict_params p = {.history = draw_history(logs ? OUTPUT : INPUT, has_log),
                                   .most_recent = one_in(2),
                                   .margin = ONE_OF(int64_t, 0, 1, -126, 127),
