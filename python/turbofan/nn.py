@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from . import ops
-from ._compat.torch import CONVERT, LOAD_STATE
+from ._compat.torch import CONVERT, LOAD_STATE, keep_if_unused
 from ._self_attention import SelfAttention
 from .ops._checks import check_eps, check_size, optional_dtype, wrong_type
 from .ops._dispatch import operator, overload
@@ -22,7 +22,7 @@ __all__ = ["FusedRMSNorm", "GemmaRMSNorm", "LayerNorm", "RMSNorm", "SelfAttentio
 Device = torch.device | str | int | None
 
 
-torch.fx.node.has_side_effect(overload("_refuse_custom_function"))
+keep_if_unused(overload("_refuse_custom_function"))
 _refuse_custom_function = operator("_refuse_custom_function")
 _in_custom_function = operator("_in_custom_function")
 

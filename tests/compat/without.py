@@ -80,7 +80,7 @@ def runs_eagerly(row):
         compiled(norm, fullgraph=True)(x)
 
 
-cache_key = forward_tag = joint_graph = partitioner = runs_eagerly
+cache_key = side_effect = forward_tag = joint_graph = partitioner = runs_eagerly
 
 
 def schema(row):

@@ -154,9 +154,18 @@ CACHE_KEY = Patch(
     symptom="A cached graph outlives the binding whose private operators it holds.",
     if_gone=_RUN_EAGERLY,
 )
+SIDE_EFFECT = Name(
+    TORCH,
+    "torch.fx.node:has_side_effect",
+    "torch.fx.node:Node.is_impure",
+    symptom="A compiler drops a collective or a check whose results are unused, and the other ranks hang.",
+    if_gone=_RUN_EAGERLY,
+)
+keep_if_unused, is_impure = SIDE_EFFECT.get(lambda op: op), SIDE_EFFECT.get_all()[1]
 FORWARD_TAG = Name(
     TORCH,
     "torch._functorch.partitioners:_has_tag_must_be_in_forward",
+    needs=SIDE_EFFECT,
     symptom="A compiled backward repeats a collective whose results it does not even use.",
     if_gone=_RUN_EAGERLY,
 )

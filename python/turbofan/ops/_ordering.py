@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._compat.torch import LOWERINGS
+from .._compat.torch import LOWERINGS, keep_if_unused
 from ._dispatch import operator, overload
 from ._recomputation import run_once
 
@@ -44,7 +44,7 @@ def communicating_operator(name: str) -> Callable[..., Any]:
     Nor may they repeat it to save memory, since each rank decides that alone.
     """
     op = overload(name)
-    torch.fx.node.has_side_effect(op)
+    keep_if_unused(op)
     run_once(name, unless_checkpointed=True)
     if name.startswith("_"):  # the public ones are taken apart into these
         _yet_to_order.append(op)

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tag, Tensor
 from torch.fx import GraphModule, Node
 
-from .._compat.torch import JOINT_GRAPH, PARTITIONER, keep_in_forward, schema_arguments
+from .._compat.torch import JOINT_GRAPH, PARTITIONER, is_impure, keep_in_forward, schema_arguments
 from ._dispatch import by_name, overload
 
 _is_tangent, _is_tagged_backward, _is_checkpointed, *_IN_PLACE = JOINT_GRAPH.get_all()
@@ -83,7 +83,7 @@ def _pin_to_forward(joint: GraphModule) -> Iterator[Node]:
         if is_tagged or _is_tangent(node) or not backward.isdisjoint(node.all_input_nodes):
             backward.add(node)
         elif _runs_once(node, joint, _is_checkpointed(node)):
-            if node.is_impure(impure_random=False):  # the backward would keep it even if unused
+            if is_impure(node, impure_random=False):  # the backward would keep it even if unused
                 keep_in_forward(node)
             yield from _results_of(node)
         if (seed := _seed_of(node)) is not None and seed not in backward:
