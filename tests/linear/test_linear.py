@@ -249,6 +249,7 @@ def test_second_derivatives_in_the_bias_alone_are_right(use):
 
 
 @pytest.mark.parametrize("recipe", [TENSORWISE, MXFP4[0]], ids=str)
+@pytest.mark.compiled
 def test_opcheck_of_the_helper_operators(device, dtype, recipe):
     """With the arguments that a forward and a backward really pass them."""
     with Watcher() as watcher:

@@ -165,7 +165,10 @@ def check(ranks, size, *arguments, device="cpu", **options):
         pytest.param(MLA, TP, {}, id="tensor, MLA"),
         pytest.param(MLA, TP, SP, id="sequence, MLA"),
         pytest.param(MLA | {"q_lora_rank": None, "qk_layernorm": False}, TP, {}, id="tensor, MLA, plain q"),
-        pytest.param(LLAMA | {"num_query_groups": 1}, TP, {}, id="tensor, one key head"),
+        # With fewer heads, a rank's two sinks have gradients that nearly cancel, and fp32 cannot judge them.
+        pytest.param(
+            LLAMA | {"num_query_groups": 1, "num_attention_heads": 8}, TP, {}, id="tensor, one key head"
+        ),
         pytest.param(EXPERTS, EP, {}, id="expert"),
         pytest.param(EXPERTS, TP, SP, id="sequence, MoE"),
         pytest.param(BIASED_EXPERTS, EP, {}, id="expert, biases"),

@@ -57,6 +57,7 @@ class PublicCall(TorchFunctionMode):
 
 
 @pytest.mark.usefixtures("fp8_allclose")
+@pytest.mark.compiled
 @promise(Promise.COMPILE, most_ranks=2)
 def test_opcheck(op, make):
     """The quantisers take an x that requires a gradient, too."""
@@ -79,12 +80,14 @@ def opcheck_helpers(op, given):
         assert_passes_opcheck(*call)
 
 
+@pytest.mark.compiled
 @promise(Promise.COMPILE, only=lambda op: op.ranks == 1 and "backend" in op.parameters)
 def test_opcheck_of_attentions_helpers(op, make):
     for backend in ("native", "unfused", *["portable"] * (make.device == "cuda")):
         opcheck_helpers(op, op.arguments(make, 2, 19) | {"backend": backend})
 
 
+@pytest.mark.compiled
 @promise(Promise.COMPILE, most_ranks=2, only=lambda op: "group" in op.parameters)
 def test_opcheck_of_the_collectives_helpers(op, make):
     opcheck_helpers(op, op.arguments(make, 1, 5))

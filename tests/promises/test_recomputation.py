@@ -161,6 +161,7 @@ def test_the_default_partitioner_repeats_no_collective():
     assert [code.count("turbofan._reduce_norm_fwd") for code in graphs] == [1, 0]
 
 
+@pytest.mark.compiled
 def test_a_cached_graph_serves_only_its_own_binding():
     counts = torch._dynamo.utils.counters["aot_autograd"]
     marked = torch._inductor.config.unsafe_marked_cacheable_functions

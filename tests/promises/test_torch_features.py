@@ -16,6 +16,7 @@ def rows_and_weight(device, length):
     return [x.transpose(0, 1), other, weight]
 
 
+@pytest.mark.compiled
 def test_opcheck_of_helper_operators(device):
     x, other, weight = rows_and_weight(device, 19)
     trained = [t.detach().requires_grad_() for t in (x, weight, other.float())]

@@ -26,6 +26,7 @@ def inputs(device, shape=(150, 200)):
 
 
 @pytest.mark.usefixtures("fp8_allclose")
+@pytest.mark.compiled
 def test_opcheck_of_the_helpers(device):
     x, amax, seed = inputs(device)
     calls = [

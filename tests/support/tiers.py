@@ -1,6 +1,6 @@
 """A pytest plugin that leaves out the slow tiers of tests, unless it is given --slow.
 
-A test is in a tier by its marker, or by a fixture that it takes. `quick` keeps a sample out of them all.
+A test is in a tier by its marker, or by a fixture that it takes.
 """
 
 import pytest
@@ -21,14 +21,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    markers = TIERS | {"slow": "is in any slow tier", "quick": "is in none, whatever its fixtures"}
+    markers = TIERS | {"slow": "is in any slow tier"}
     for name, meaning in markers.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
 
 
 def pytest_itemcollected(item):
-    if item.get_closest_marker("quick"):
-        return
     for fixture in TIERS_OF_FIXTURES.keys() & set(item.fixturenames):
         item.add_marker(TIERS_OF_FIXTURES[fixture])
     if any(marker.name in TIERS for marker in item.iter_markers()):
