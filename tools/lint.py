@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from turbofan._binding import deal, families, merge, source_flags
-from turbofan._compile import jobs
+from turbofan._compile import find_compiler, jobs
 
 from .build_library import INCLUDES, ROOT, Cuda, c_flags, find_nvcc
 from .rocm import Rocm, find_rocm
@@ -46,6 +46,8 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
     # The analyser takes the files that a source of this name includes for its own.
     shares = deal(families(ROOT / "csrc"), jobs())
     binding = [merge(share, stand_ins / f"UnifiedSource-{share[0].name}.cpp") for share in shares]
+    # With enough jobs a family is compiled alone, and then gets no includes from another.
+    alone = [merge([family], stand_ins / f"{family.name}.cpp") for family in families(ROOT / "csrc")]
     binding_flags = ["-std=c++20", "-Wall", *source_flags(ROOT / "csrc")]
     emulator = ROOT / "tests" / "emulator"
     emulator_flags = ["-std=c++20", "-Wall", f"-I{emulator / 'include'}", *INCLUDES]
@@ -53,7 +55,7 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
     def tidy(file: str | Path, flags: list[str], *options: str) -> list[str]:
         return [tool("clang-tidy"), "--quiet", *options, str(file), "--", *flags]
 
-    # No .cpp includes the emulator's replacements for the GPU headers. Those that wrap one cannot stand alone.
+    # No .cpp includes the emulator's replacements for the GPU headers. One that wraps cannot stand alone.
     stand_in_headers = sorted(emulator.glob("include/gpu/ptx/*.cuh"))
     header_flags = ["-xc++-header", "-Wno-unused-function", *emulator_flags]
     return [
@@ -61,6 +63,7 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
         [tool("ruff"), "format", "--check"],
         [tool("mypy")],
         [tool("clang-format"), "--dry-run", "--Werror", *native_files(".h", ".cuh", ".cpp", *tidy_flags)],
+        *([*find_compiler("CXX", "c++"), "-fsyntax-only", *binding_flags, str(file)] for file in alone),
         *(tidy(file, binding_flags, "--checks=-bugprone-suspicious-include") for file in binding),
         *(
             tidy(file, ["-D__HIPCC__"] * (file.parent.name == "amd") + emulator_flags)
