@@ -1,7 +1,7 @@
 /* Cuts sequences into spans of rows, and hands those to workers. */
 #pragma once
 
-#include "cpu/isa/tile.h"
+#include "score_tile.h"
 #include "shared/attention.h"
 
 typedef struct {

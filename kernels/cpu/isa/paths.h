@@ -1,8 +1,8 @@
 /* The CPU's paths: the same kernels for several instruction sets, of which each call picks one. */
 #pragma once
 
+#include "cpu/attention/score_tile.h"
 #include "cpu/common/tasks.h"
-#include "tile.h"
 #include "turbofan/norm.h"
 
 /* What norm_bwd_task works on. */

@@ -3,10 +3,10 @@
 
 #define PER_WORD 1
 
+#include "cpu/attention/weights.h"
 #include "cpu/common/elements.h"
 #include "cpu/norm/rows.h"
 #include "product.h"
-#include "weights.h"
 
 /* a[0], b[0], a[1], b[1] and so on: the first half of that, and the second. */
 static inline floats zip_low(floats a, floats b);

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "lanes.h"
+#include "cpu/isa/vector/lanes.h"
 
 static inline floats multiply_add(floats a, floats b, floats c);
 /* b where either is NaN. */
