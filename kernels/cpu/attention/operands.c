@@ -96,13 +96,13 @@ left_operand transposed_left(const tile_worker *w, const float *rows, int count,
 
 left_operand weights_as_left(const tile_worker *w, const float *weights, const score_tile *shape) {
     if (!w->pairs) return (left_operand){weights, PITCH, 1};
-    w->pairs->round_across(w->rounded, weights, shape->keys, shape->queries);
+    w->pairs->round_across(w->rounded, weights, PITCH, shape->keys, shape->queries);
     return (left_operand){w->rounded, PITCH, 1};
 }
 
 const float *weights_as_right(const tile_worker *w, const float *weights, const score_tile *shape) {
     if (!w->pairs) return weights;
-    w->pairs->round_down(w->rounded, weights, shape->keys, shape->queries);
+    w->pairs->round_down(w->rounded, weights, PITCH, shape->keys, shape->queries);
     return w->rounded;
 }
 

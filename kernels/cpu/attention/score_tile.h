@@ -1,36 +1,14 @@
-/* The arithmetic of tiled attention, which each path implements for its instruction set.
- *
- * Scores lie as [key][query], so a vector holds one key's scores for several queries and a softmax
- * needs no sums across lanes. Operands of products are made of 32-bit words. A word is one float,
- * or two bfloat16 that are neighbours along the dimension that the product sums over. */
+/* A tile of scores, as each path's softmax (weights.h) takes it. Scores lie as [key][query], so a
+ * vector holds one key's scores for several queries and a softmax needs no sums across lanes. */
 #pragma once
 
-#include "shared/common.h"
+#include "cpu/isa/products.h"
 
 enum {
     TILE = 64,         /* queries or keys in a tile */
-    TILE_STEP = 32,    /* operands are padded with zeros to multiples of this, in both directions */
-    LINE = 16,         /* words in a cache line, and in the widest vector */
     PITCH = TILE + 16, /* between rows of TILE words: an odd number of lines uses every cache set */
     KEY_STEP = 4,      /* the softmax takes this many keys at a time */
 };
-
-/* Word k of row i is words[i * row_step + k * depth_step]. */
-typedef struct {
-    const float *words;
-    int64_t row_step, depth_step;
-} left_operand;
-
-/* c[rows][columns] (+)= a[rows][depth] . b[depth][columns], where the rows of b and c are `pitch`
- * words apart. Sizes count elements, and may each be rounded up as far as TILE_STEP. */
-typedef struct {
-    float *c;
-    left_operand a;
-    const float *b;
-    int64_t pitch;
-    int rows, columns, depth;
-    bool accumulate;
-} tile_product;
 
 /* A logit is `factor` times its score. Hidden ones are -inf, as are those that pad the queries to
  * whole vectors. */
@@ -55,16 +33,3 @@ typedef struct {
     const float *row_sums;   /* [TILE] */
     const float *cap_slopes; /* a tile; optional */
 } score_gradient;
-
-/* Products of bfloat16 pairs, and the ways to make their operands. */
-typedef struct {
-    void (*product)(const tile_product *product);
-    /* to[row / 2][column] pairs the bfloat16 from[row][column] with the one below. */
-    void (*pair_rows)(float *to, const float *from, int64_t pitch, int rows, int columns);
-    /* Round a tile of floats, pairing neighbours in a row, or in a column. */
-    void (*round_across)(float *to, const float *from, int rows, int columns);
-    void (*round_down)(float *to, const float *from, int rows, int columns);
-    /* Set for a matrix unit, which a thread claims before its products and releases after them.
-     * It takes only left operands whose depth_step is 1. */
-    void (*claim_unit)(void), (*release_unit)(void);
-} pair_kernels;

@@ -38,17 +38,17 @@ static void pair_rows(float *to, const float *from, int64_t pitch, int rows, int
     }
 }
 
-static void round_across(float *to, const float *from, int rows, int columns) {
-    for (int row = 0; row < rows; row++, to += PITCH, from += PITCH)
+static void round_across(float *to, const float *from, int64_t pitch, int rows, int columns) {
+    for (int row = 0; row < rows; row++, to += pitch, from += pitch)
         for (int column = 0; column < columns; column += 2 * LANES)
             store(to + column / 2, round_both(load(from + column), load(from + column + LANES)));
 }
 
-static void round_down(float *to, const float *from, int rows, int columns) {
-    for (int row = 0; row < rows; row += 2, to += PITCH, from += 2 * PITCH)
+static void round_down(float *to, const float *from, int64_t pitch, int rows, int columns) {
+    for (int row = 0; row < rows; row += 2, to += pitch, from += 2 * pitch)
         for (int column = 0; column < columns; column += LANES)
             store(to + column,
-                  pair_halves(round_both(load(from + column), load(from + PITCH + column))));
+                  pair_halves(round_both(load(from + column), load(from + pitch + column))));
 }
 
 /* ---- AMX: eight registers, each of 16 x 16 words ---- */

@@ -3,6 +3,7 @@
 
 #include "cpu/attention/score_tile.h"
 #include "cpu/common/tasks.h"
+#include "products.h"
 #include "turbofan/norm.h"
 
 /* What norm_bwd_task works on. */

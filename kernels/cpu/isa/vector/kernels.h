@@ -3,6 +3,7 @@
 
 #define PER_WORD 1
 
+#include "arithmetic.h"
 #include "cpu/attention/weights.h"
 #include "cpu/common/elements.h"
 #include "cpu/norm/rows.h"

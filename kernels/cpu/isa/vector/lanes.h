@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "cpu/attention/score_tile.h"
+#include "shared/common.h"
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t lane_bits __attribute__((vector_size(4 * LANES)));

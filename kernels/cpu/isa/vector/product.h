@@ -2,6 +2,7 @@
  * including file defines BLOCK_VECTORS, PER_WORD (elements in a word) and add_products. */
 #pragma once
 
+#include "cpu/isa/products.h"
 #include "lanes.h"
 
 enum { BLOCK_ROWS = 6 };
