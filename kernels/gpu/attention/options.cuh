@@ -2,8 +2,10 @@
  * keys as its rows. */
 #pragma once
 
+#include <math.h>
+
+#include "gpu/common/strip.cuh"
 #include "gpu/ptx/math.cuh"
-#include "layout.cuh"
 #include "shared/softmax.h"
 #include "variants.h"
 
@@ -50,4 +52,21 @@ DEVICE_FN bool block_is_real(score_block block) { return block.seq_q > 0; }
 
 DEVICE_FN uint64_t seed_of(const attn_options *o, int sequence, int head) {
     return o->seeds[(int64_t)sequence * o->heads + head];
+}
+
+/* Hides, in the thread's upper and lower row, the strip's columns from `end` on. */
+template <int COUNT>
+DEVICE_FN void hide_from(float (&scores)[COUNT], int upper_end, int lower_end) {
+    const int end[2] = {upper_end - thread_column(), lower_end - thread_column()};
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        if (register_column(i) >= end[register_half(i)]) scores[i] = -INFINITY;
+}
+
+template <int COUNT>
+DEVICE_FN void hide_before(float (&scores)[COUNT], int upper_begin, int lower_begin) {
+    const int begin[2] = {upper_begin - thread_column(), lower_begin - thread_column()};
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        if (register_column(i) < begin[register_half(i)]) scores[i] = -INFINITY;
 }

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <float.h>
+#include <math.h>
 
+#include "gpu/common/strip.cuh"
 #include "gpu/ptx/math.cuh"
-#include "layout.cuh"
+#include "shared/attention.h"
 
 /* A row's weights so far are 2^(score * scale_log2 - shift), and `sum` is this thread's share of
  * their total. */

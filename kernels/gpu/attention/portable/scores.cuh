@@ -2,9 +2,9 @@
  * rows. Matrices are read element by element, so any strides will do. */
 #pragma once
 
-#include "cores.cuh"
 #include "gpu/attention/elements.cuh"
 #include "gpu/attention/options.cuh"
+#include "gpu/common/cores.cuh"
 #include "gpu/ptx/compiler.cuh"
 #include "kernels.h"
 

@@ -1,8 +1,8 @@
 /* Tiles in shared memory: copying them in and out, and multiplying them. */
 #pragma once
 
-#include "cores.cuh"
 #include "gpu/attention/elements.cuh"
+#include "gpu/common/cores.cuh"
 #include "gpu/ptx/compiler.cuh"
 
 /* The padding puts the same column of eight neighbouring rows into different banks. */

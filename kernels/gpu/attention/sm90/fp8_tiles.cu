@@ -1,7 +1,7 @@
 /* Quantises attention's operands into the tiles that FP8 variants load; fp8_tiles in kernels.h has
  * their layout. A block takes one tile, and a thread 16 of its rows by 8 columns. */
 #include "gpu/attention/elements.cuh"
-#include "gpu/attention/layout.cuh"
+#include "gpu/common/strip.cuh"
 #include "gpu/ptx/memory.cuh"
 #include "gpu/sm90/descriptors.cuh"
 #include "kernels.h"

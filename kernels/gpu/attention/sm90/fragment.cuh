@@ -1,8 +1,8 @@
-/* Writing out one warp's strip of an accumulator (layout.cuh). */
+/* Writing out one warp's strip of an accumulator (strip.cuh). */
 #pragma once
 
 #include "gpu/attention/elements.cuh"
-#include "gpu/attention/layout.cuh"
+#include "gpu/common/strip.cuh"
 #include "gpu/ptx/compiler.cuh"
 #include "gpu/ptx/memory.cuh"
 #include "gpu/sm90/descriptors.cuh"

@@ -8,7 +8,7 @@
 #include <limits.h>
 
 #include "gpu/attention/elements.cuh"
-#include "gpu/attention/layout.cuh"
+#include "gpu/common/strip.cuh"
 #include "gpu/sm90/pipeline.cuh"
 #include "kernels.h"
 

@@ -1,13 +1,13 @@
 /* All that the portable kernels know of a vendor's tensor cores: products of 16 x 16 squares.
  *
  * An operand is SQUARE_PAIRS words in each lane, and stands for x[outer][depth]. A product adds
- * left . transpose(right) to a square of a strip (layout.cuh). In shared memory an operand lies by
+ * left . transpose(right) to a square of a strip (strip.cuh). In shared memory an operand lies by
  * rows, `pitch` elements apart, which are its outer index, or its depth when TRANSPOSED. */
 #pragma once
 
-#include "gpu/attention/layout.cuh"
 #include "gpu/ptx/compiler.cuh"
 #include "gpu/ptx/memory.cuh"
+#include "strip.cuh"
 
 typedef enum { LEFT, RIGHT } operand_side;
 

@@ -10,11 +10,8 @@
  * Packed in pairs, the registers of 16 columns are a left operand of a following product. */
 #pragma once
 
-#include <math.h>
-
 #include "gpu/ptx/convert.cuh"
 #include "gpu/vendor.h"
-#include "shared/attention.h"
 
 enum {
     LANE_ROWS = LANES == 32 ? 2 : 1,
@@ -70,21 +67,4 @@ template <tfan_dtype T, int COUNT>
 DEVICE_FN void pack(uint32_t (&pairs)[COUNT / 2], const float (&values)[COUNT]) {
 #pragma unroll
     for (int i = 0; i < COUNT / 2; i++) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
-}
-
-/* Hides, in the thread's upper and lower row, the strip's columns from `end` on. */
-template <int COUNT>
-DEVICE_FN void hide_from(float (&scores)[COUNT], int upper_end, int lower_end) {
-    const int end[2] = {upper_end - thread_column(), lower_end - thread_column()};
-#pragma unroll
-    for (int i = 0; i < COUNT; i++)
-        if (register_column(i) >= end[register_half(i)]) scores[i] = -INFINITY;
-}
-
-template <int COUNT>
-DEVICE_FN void hide_before(float (&scores)[COUNT], int upper_begin, int lower_begin) {
-    const int begin[2] = {upper_begin - thread_column(), lower_begin - thread_column()};
-#pragma unroll
-    for (int i = 0; i < COUNT; i++)
-        if (register_column(i) < begin[register_half(i)]) scores[i] = -INFINITY;
 }
