@@ -2,7 +2,7 @@
  *
  * All inline assembly is in ptx/, an instruction to a function, where a `uint32_t` address is one
  * in shared memory. Of those headers, HIP can include compiler, convert, math, memory, packed and
- * system_scope. */
+ * system_scope; mfma is for HIP alone. */
 #pragma once
 
 #include "shared/common.h"
@@ -54,6 +54,9 @@ DEVICE_FN uint32_t shared_address(const void *pointer) {
 }
 
 #endif
+
+DEVICE_FN int lane_index() { return (int)threadIdx.x % LANES; }
+DEVICE_FN int warp_index() { return (int)threadIdx.x / LANES; }
 
 /* The launch's `shared_bytes`. */
 DEVICE_FN uint8_t *block_shared_memory() {

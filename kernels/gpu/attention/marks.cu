@@ -11,7 +11,7 @@ DEVICE_FN void note_bytes(mark_word *seen, uint32_t bytes) {
 /* The warp reads `rows` by `columns` bytes. */
 DEVICE_FN void scan_tile(mark_word *seen, const attn_mark_args *a, const uint8_t *first, int rows,
                          int columns) {
-    const int lane = (int)threadIdx.x % LANES;
+    const int lane = lane_index();
     const int64_t row_stride = a->mask.query_stride;
     const int chunks = a->reads_chunks ? columns / 16 : 0;
     if (lane % 8 < chunks) {

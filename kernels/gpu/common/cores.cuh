@@ -1,17 +1,18 @@
-/* All that the portable kernels know of a vendor's tensor cores: products of 16 x 16 squares.
+/* All that a portable kernel knows of a vendor's tensor cores: products of 16 x 16 squares.
  *
  * An operand is SQUARE_PAIRS words in each lane, and stands for x[outer][depth]. A product adds
  * left . transpose(right) to a square of a strip (strip.cuh). In shared memory an operand lies by
  * rows, `pitch` elements apart, which are its outer index, or its depth when TRANSPOSED. */
 #pragma once
 
-#include "gpu/ptx/compiler.cuh"
 #include "gpu/ptx/memory.cuh"
 #include "strip.cuh"
 
 typedef enum { LEFT, RIGHT } operand_side;
 
 #ifdef __HIPCC__
+
+#include "gpu/ptx/mfma.cuh"
 
 /* On either side, lane l holds outer l % 16 at the four depths from 4 * (l / 16) on. */
 template <operand_side, bool TRANSPOSED>
@@ -30,27 +31,7 @@ DEVICE_FN void load_operand(uint32_t *pairs, const uint16_t *corner, int pitch) 
 /* MFMA gives a lane four rows of one column, so the operands trade places. */
 template <tfan_dtype T>
 DEVICE_FN void multiply_add(float *d, const uint32_t *left, const uint32_t *right) {
-    typedef float floats __attribute__((vector_size(16)));
-    typedef uint32_t words __attribute__((vector_size(8)));
-    typedef short bf16s __attribute__((vector_size(8)));
-    typedef _Float16 f16s __attribute__((vector_size(8)));
-    const words a = {right[0], right[1]}, b = {left[0], left[1]};
-    floats sums = {d[0], d[1], d[2], d[3]};
-    if constexpr (T == TFAN_BF16)
-        sums = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k((bf16s)a, (bf16s)b, sums, 0, 0, 0);
-    else
-#ifdef __gfx90a__
-    /* Its 16-bit products take subnormals for 0, and in fp16 that is most of a long row's dS.
-     * These take one of each lane's four depths at a time. */
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            sums = __builtin_amdgcn_mfma_f32_16x16x4f32((float)((f16s)a)[i], (float)((f16s)b)[i],
-                                                        sums, 0, 0, 0);
-#else
-        sums = __builtin_amdgcn_mfma_f32_16x16x16f16((f16s)a, (f16s)b, sums, 0, 0, 0);
-#endif
-#pragma unroll
-    for (int i = 0; i < 4; i++) d[i] = sums[i];
+    mfma<T>(d, right, left);
 }
 
 /* HIP 7's uint4 is a plain struct, and clang keeps an array of those in scratch memory. */
@@ -66,9 +47,6 @@ DEVICE_FN void start_chunk(chunk_in_flight *chunk, uint16_t *, const uint16_t *f
 DEVICE_FN void land_chunk(const chunk_in_flight *chunk, uint16_t *to) {
     *(chunk_bits *)to = *chunk;
 }
-DEVICE_FN void cp_async_wait_all() {}
-enum { ATOMIC_FLOATS = 1 };
-DEVICE_FN void red_add(float *to, const float *values) { atomicAdd(to, *values); }
 
 #else
 

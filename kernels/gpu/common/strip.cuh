@@ -21,8 +21,6 @@ enum {
     SQUARE_PAIRS = SQUARE_REGISTERS / 2,
 };
 
-DEVICE_FN int lane_index() { return (int)threadIdx.x % LANES; }
-
 /* Register i is row thread_row() + 8 * register_half(i), and column thread_column() +
  * register_column(i). */
 DEVICE_FN int register_half(int i) { return i / 2 % LANE_ROWS; }

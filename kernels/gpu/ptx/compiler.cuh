@@ -48,7 +48,7 @@ template <int COUNT> DEVICE_FN void fence_registers(uint32_t (&registers)[COUNT]
 DEVICE_FN void make_opaque(uint32_t *) {}
 DEVICE_FN void *opaque_address(void *address) { return address; }
 DEVICE_FN unsigned opaque_thread_index() { return threadIdx.x; }
-DEVICE_FN int opaque_lane_index() { return (int)threadIdx.x % LANES; }
+DEVICE_FN int opaque_lane_index() { return lane_index(); }
 DEVICE_FN void compiler_fence() {}
 template <typename Register, int COUNT> DEVICE_FN void fence_registers(Register (&)[COUNT]) {}
 

@@ -10,6 +10,10 @@ DEVICE_FN void prefetch_to_l2(const void *) {}
 DEVICE_FN void prefetch_bulk_to_l2(const void *, uint32_t) {}
 DEVICE_FN void pdl_wait() {}
 DEVICE_FN void pdl_launch_dependents() {}
+DEVICE_FN void cp_async_wait_all() {}
+
+enum { ATOMIC_FLOATS = 1 };
+DEVICE_FN void red_add(float *to, const float *values) { atomicAdd(to, *values); }
 
 #else
 

@@ -80,7 +80,7 @@ constexpr int warps_down(int rows, int columns, int warps) {
     return down;
 }
 
-/* A warp's share of a matrix of sums, when WARPS_DOWN x WARPS_ACROSS warps divide it. */
+/* A warp's share of a matrix of sums, which WARPS warps divide, DOWN of them along its height. */
 template <int ALL_ROWS, int ALL_COLUMNS, int WARPS,
           int DOWN = warps_down(ALL_ROWS, ALL_COLUMNS, WARPS)>
 struct patch {
@@ -91,8 +91,6 @@ struct patch {
     static_assert(STRIPS > 0 && SQUARES > 0, "too many warps for this matrix");
     float strips[STRIPS][COUNT];
 };
-
-DEVICE_FN int warp_index() { return (int)threadIdx.x / LANES; }
 
 template <typename Patch> DEVICE_FN int first_row(const Patch &) {
     return warp_index() % Patch::WARPS_DOWN * Patch::ROWS;

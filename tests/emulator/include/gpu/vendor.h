@@ -17,5 +17,8 @@ DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u,
 DEVICE_FN int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 DEVICE_FN bool any_lane(bool flag) { return __any_sync(~0u, flag); }
 
+DEVICE_FN int lane_index() { return (int)threadIdx.x % LANES; }
+DEVICE_FN int warp_index() { return (int)threadIdx.x / LANES; }
+
 DEVICE_FN uint32_t shared_address(const void *pointer) { return emulator::shared_address(pointer); }
 DEVICE_FN uint8_t *block_shared_memory() { return emulator::dynamic_shared_memory(); }

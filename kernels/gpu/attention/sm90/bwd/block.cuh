@@ -93,7 +93,7 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
     KIND == KIND_CLUSTER ? cluster_sync() : __syncthreads();
     pdl_wait();
 
-    const int warp = uniform((int)threadIdx.x / LANES);
+    const int warp = uniform(warp_index());
     if (warp < 4) {
         setmaxnreg_dec<BWD_SHARED::PRODUCER_REGISTERS>();
         if (warp == 0 && elect_one()) produce(&a, s);

@@ -6,7 +6,7 @@ template <tfan_dtype T>
 static __global__ void __launch_bounds__(PASS_THREADS)
     attn_bwd_finish(KERNEL_ARGS(attn_bwd_finish_args) a) {
     __shared__ __align__(1024) uint8_t staging[PASS_WARPS][FRAGMENT_ROWS * PANEL_ROW_BYTES];
-    const int warp = (int)threadIdx.x / LANES;
+    const int warp = warp_index();
     const int64_t fragment = (int64_t)(gridDim.x - 1 - blockIdx.x) * PASS_WARPS + warp;
     /* A tile has a multiple of four fragments, which spares a 64-bit division. */
     const unsigned four = (unsigned)(fragment / 4),

@@ -73,7 +73,7 @@ template <tfan_dtype T, FWD_TEMPLATE> DEVICE_FN void run_block(const attn_fwd_ar
     __syncthreads();
     pdl_wait();
 
-    const int warp = uniform((int)threadIdx.x / LANES);
+    const int warp = uniform(warp_index());
     if (warp < 4) {
         setmaxnreg_dec<CONSUMERS == 3 ? 32 : KIND == KIND_FP8 ? 24 : 40>();
         if (warp == 0 && elect_one()) produce(a, s);
