@@ -63,22 +63,25 @@ template <reduce_op OP, typename V, int N> DEVICE_FN void butterfly_step(V (&val
     combine<OP>(values, others);
 }
 
-/* Within each group of `lanes` lanes, a power of two, or within the warp if that is smaller. */
-template <reduce_op OP, typename V, int N> DEVICE_FN void reduce_lanes(V (&values)[N], int lanes) {
-    if (lanes >= LANES) {
-        UNROLL for (int mask = 1; mask < LANES; mask *= 2)
+/* Within each group of `lanes` lanes that are STRIDE apart, or of as many as the warp has. Both are
+ * powers of two. */
+template <reduce_op OP, int STRIDE = 1, typename V, int N>
+DEVICE_FN void reduce_lanes(V (&values)[N], int lanes) {
+    if (lanes * STRIDE >= LANES) {
+        UNROLL for (int mask = STRIDE; mask < LANES; mask *= 2)
             butterfly_step<OP>(values, mask);
     } else {
-        UNROLL for (int mask = 1; mask < LANES / 2; mask *= 2) {
-            if (mask >= lanes) break;
+        UNROLL for (int mask = STRIDE; mask < LANES / 2; mask *= 2) {
+            if (mask >= lanes * STRIDE) break;
             butterfly_step<OP>(values, mask);
         }
     }
 }
 
-template <reduce_op OP, typename V> DEVICE_FN V lane_reduction(V value, int lanes = LANES) {
+template <reduce_op OP, int STRIDE = 1, typename V>
+DEVICE_FN V lane_reduction(V value, int lanes = LANES) {
     V values[] = {value};
-    reduce_lanes<OP>(values, lanes);
+    reduce_lanes<OP, STRIDE>(values, lanes);
     return values[0];
 }
 

@@ -12,6 +12,7 @@
 
 #include "gpu/ptx/convert.cuh"
 #include "gpu/vendor.h"
+#include "reduce.cuh"
 
 enum {
     LANE_ROWS = LANES == 32 ? 2 : 1,
@@ -30,25 +31,24 @@ DEVICE_FN int thread_column() {
     return (LANES == 32 ? lane_index() % 4 : lane_index() / 16) * COLUMN_RUN;
 }
 
-/* Four lanes share a row, this far apart. */
-enum { ROW_LANE_STEP = LANES == 32 ? 1 : 16 };
+/* The lanes that share a row, or a column: how many, and how far apart. */
+enum {
+    LANES_IN_ROW = 4,
+    ROW_LANE_STEP = LANES == 32 ? 1 : 16,
+    LANES_IN_COLUMN = LANES / LANES_IN_ROW,
+    COLUMN_LANE_STEP = LANES == 32 ? 4 : 1,
+};
 
 DEVICE_FN float row_max(float value) {
-    value = fmaxf(value, shuffle_xor(value, ROW_LANE_STEP));
-    return fmaxf(value, shuffle_xor(value, 2 * ROW_LANE_STEP));
+    return lane_reduction<MAX, ROW_LANE_STEP>(value, LANES_IN_ROW);
 }
 
 DEVICE_FN float row_sum(float value) {
-    value += shuffle_xor(value, ROW_LANE_STEP);
-    return value + shuffle_xor(value, 2 * ROW_LANE_STEP);
+    return lane_reduction<SUM, ROW_LANE_STEP>(value, LANES_IN_ROW);
 }
 
-/* Over the lanes that share a column. */
 DEVICE_FN float column_sum(float value) {
-#pragma unroll
-    for (int step = 1; step < 16 / LANE_ROWS; step *= 2)
-        value += shuffle_xor(value, LANES == 32 ? 4 * step : step);
-    return value;
+    return lane_reduction<SUM, COLUMN_LANE_STEP>(value, LANES_IN_COLUMN);
 }
 
 template <int COUNT> DEVICE_FN void clear(float (&values)[COUNT]) {
