@@ -1,9 +1,11 @@
-/* Stored elements: their rows, their values as floats, and dot products of packed ones. */
+/* Stored elements: their rows, their values as floats, dot products of packed ones, and their
+ * rounding to FP8. */
 #pragma once
 
-#include "gpu/ptx/convert.cuh"
+#include "gpu/common/packet.cuh"
 #include "gpu/vendor.h"
 #include "shared/attention.h"
+#include "shared/attention_fp8.h"
 
 typedef struct {
     int row, head, batch;
@@ -36,4 +38,13 @@ template <tfan_dtype T> DEVICE_FN float dot_of_pairs(uint32_t a, uint32_t b, flo
 template <tfan_dtype T> DEVICE_FN float dot_of_eights(uint4 a, uint4 b, float sum) {
     sum = dot_of_pairs<T>(a.y, b.y, dot_of_pairs<T>(a.x, b.x, sum));
     return dot_of_pairs<T>(a.w, b.w, dot_of_pairs<T>(a.z, b.z, sum));
+}
+
+template <tfan_dtype T>
+DEVICE_FN packet<T, 8> rounded_to_fp8(packet<T, 8> stored, attn_fp8_scale scale) {
+    float values[8];
+    unpack(values, stored);
+    UNROLL for (float &value : values)
+        value = attn_fp8_rounded(value, scale);
+    return rounded<T>(values);
 }

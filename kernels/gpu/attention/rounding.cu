@@ -2,17 +2,9 @@
  *
  * A block of threads holds one block of rows in registers, so memory is read once and written once.
  * DIM / 8 neighbouring threads share a row, with eight elements each. */
+#include "elements.cuh"
 #include "gpu/common/reduce.cuh"
 #include "passes.h"
-
-template <tfan_dtype T>
-DEVICE_FN packet<T, 8> rounded_to_fp8(packet<T, 8> stored, attn_fp8_scale scale) {
-    float values[8];
-    unpack(values, stored);
-    UNROLL for (float &value : values)
-        value = attn_fp8_rounded(value, scale);
-    return rounded<T>(values);
-}
 
 template <tfan_dtype T, int DIM>
 static __global__ void __launch_bounds__(ROUNDING_THREADS)
@@ -39,11 +31,8 @@ static __global__ void __launch_bounds__(ROUNDING_THREADS)
         packets[i] = load_packet<T, 8>(from + i * from_step, 0,
                                        first_row + i * PASS_ROWS < rows.length && column < x->dim);
 
-    uint32_t largest = 0;
-    UNROLL for (const packet<T, 8> &stored : packets)
-        largest = larger_stored<T>(largest, largest_stored(stored));
     const attn_fp8_scale scale =
-        attn_fp8_scale_of(block_reduction<MAX, ROUNDING_THREADS>(widened_maximum<T>(largest)), T);
+        attn_fp8_scale_of(block_reduction<MAX, ROUNDING_THREADS>(largest_in(packets)), T);
 
     auto *to = (packet<T, 8> *)element_at(
         x->to.data, T, attn_offset(&x->to, batch, rows.start + first_row, head) + column);

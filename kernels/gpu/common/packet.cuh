@@ -30,6 +30,14 @@ DEVICE_FN packet<T, N> load_packet(const void *row, int column, bool wanted) {
     return loaded;
 }
 
+/* The same for 16 bytes that nothing will read again. */
+template <tfan_dtype T>
+DEVICE_FN packet<T, PACKET<T>> load_packet_once(const void *from, bool wanted) {
+    uint4 words = {};
+    if (wanted) words = load_once((const uint4 *)from);
+    return {{words.x, words.y, words.z, words.w}};
+}
+
 template <tfan_dtype T, int N> DEVICE_FN void unpack(float (&values)[N], packet<T, N> stored) {
     UNROLL for (int i = 0; i < N; i++) {
         values[i] = T == TFAN_F32 ? __uint_as_float(stored.words[T == TFAN_F32 ? i : 0])

@@ -50,6 +50,14 @@ template <tfan_dtype T, int N> DEVICE_FN uint32_t largest_in(const packet<T, N> 
     return widened_maximum<T>(largest_stored(stored));
 }
 
+template <tfan_dtype T, int N, int COUNT>
+DEVICE_FN uint32_t largest_in(const packet<T, N> (&packets)[COUNT]) {
+    uint32_t largest = 0;
+    UNROLL for (const packet<T, N> &stored : packets)
+        largest = larger_stored<T>(largest, largest_stored(stored));
+    return widened_maximum<T>(largest);
+}
+
 /* ---- Lanes. The whole warp makes the call. ---- */
 
 DEVICE_FN uint32_t shuffle_xor(uint32_t bits, int mask) {
@@ -85,18 +93,41 @@ DEVICE_FN V lane_reduction(V value, int lanes = LANES) {
     return values[0];
 }
 
+/* Over the whole warp, which for bits takes NVIDIA one instruction. */
+template <reduce_op OP> DEVICE_FN float warp_reduction(float value) {
+    return lane_reduction<OP>(value);
+}
+
+template <reduce_op OP> DEVICE_FN uint32_t warp_reduction(uint32_t bits) {
+    static_assert(OP == MAX, "bits have no sum");
+#if PTX_ARCH
+    return __reduce_max_sync(~0u, bits);
+#else
+    return lane_reduction<OP>(bits);
+#endif
+}
+
 /* ---- Blocks. The whole block makes the call, which has one barrier. ---- */
 
 /* For a block of THREADS, once in a kernel. The warps' results are combined first to last. */
-template <reduce_op OP, int THREADS, typename V> DEVICE_FN V block_reduction(V value) {
-    __shared__ V by_warp[THREADS / LANES];
-    value = lane_reduction<OP>(value);
-    if (threadIdx.x % LANES == 0) by_warp[threadIdx.x / LANES] = value;
+template <reduce_op OP, int THREADS, typename V, int N>
+DEVICE_FN void reduce_block(V (&values)[N]) {
+    __shared__ V by_warp[THREADS / LANES][N];
+    UNROLL for (int i = 0; i < N; i++) {
+        const V value = warp_reduction<OP>(values[i]);
+        if (threadIdx.x % LANES == 0) by_warp[threadIdx.x / LANES][i] = value;
+    }
     __syncthreads();
-    value = by_warp[0];
+    UNROLL for (int i = 0; i < N; i++)
+        values[i] = by_warp[0][i];
     UNROLL for (int warp = 1; warp < THREADS / LANES; warp++)
-        value = combined<OP>(value, by_warp[warp]);
-    return value;
+        combine<OP>(values, by_warp[warp]);
+}
+
+template <reduce_op OP, int THREADS, typename V> DEVICE_FN V block_reduction(V value) {
+    V values[] = {value};
+    reduce_block<OP, THREADS>(values);
+    return values[0];
 }
 
 /* For a block of any number of warps, any number of times. The order depends on that number alone.

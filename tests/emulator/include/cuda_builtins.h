@@ -33,12 +33,3 @@ template <typename T> inline T __shfl_xor_sync(unsigned mask, T value, int flip,
     const int lane = (int)threadIdx.x % 32, source = (lane ^ flip) % 32;
     return __shfl_sync(mask, value, source > (lane | (width - 1)) ? lane : source);
 }
-
-inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
-    for (int flip = 1; flip < 32; flip *= 2) value = max(value, __shfl_xor_sync(mask, value, flip));
-    return value;
-}
-
-inline unsigned __vmaxu2(unsigned a, unsigned b) {
-    return max(a & 0xFFFFu, b & 0xFFFFu) | max(a >> 16, b >> 16) << 16;
-}

@@ -1,7 +1,7 @@
 /* Quantises attention's operands into the tiles that FP8 variants load; fp8_tiles in kernels.h has
  * their layout. A block takes one tile, and a thread 16 of its rows by 8 columns. */
 #include "gpu/attention/elements.cuh"
-#include "gpu/common/strip.cuh"
+#include "gpu/common/reduce.cuh"
 #include "gpu/ptx/memory.cuh"
 #include "gpu/sm90/descriptors.cuh"
 #include "kernels.h"
@@ -9,58 +9,41 @@
 
 enum { THREAD_ROWS = 16, ROW_GROUPS = FP8_TILE_ROWS / THREAD_ROWS };
 
-typedef struct {
-    uint32_t pairs[THREAD_ROWS][4];
+template <tfan_dtype T> struct patch {
+    packet<T, 8> rows[THREAD_ROWS];
     int row, column; /* the first of each, within the tile */
-} patch;
+};
 
 /* What lies outside the sequence or the head dim stays 0. */
-DEVICE_FN void load_patch(patch *p, const fp8_operand *from, attn_span rows, int batch, int head) {
+template <tfan_dtype T>
+DEVICE_FN void load_patch(patch<T> *p, const fp8_operand *from, attn_span rows, int batch,
+                          int head) {
     const uint16_t *line = (const uint16_t *)from->tensor.data + p->column +
                            attn_offset(&from->tensor, batch, rows.start + p->row, head);
 #pragma unroll
-    for (int row = 0; row < THREAD_ROWS; row++, line += from->tensor.seq_stride) {
-        uint4 eight = make_uint4(0, 0, 0, 0);
-        if (p->row + row < rows.length && p->column < from->dim)
-            eight = __ldcs((const uint4 *)line);
-        p->pairs[row][0] = eight.x, p->pairs[row][1] = eight.y;
-        p->pairs[row][2] = eight.z, p->pairs[row][3] = eight.w;
-    }
+    for (int row = 0; row < THREAD_ROWS; row++, line += from->tensor.seq_stride)
+        p->rows[row] =
+            load_packet_once<T>(line, p->row + row < rows.length && p->column < from->dim);
 }
 
-template <tfan_dtype T> DEVICE_FN uint32_t largest_magnitude(const patch *p) {
-    uint32_t top = 0;
-#pragma unroll
-    for (int i = 0; i < 4 * THREAD_ROWS; i++)
-        top = __vmaxu2(top, p->pairs[i / 4][i % 4] & 0x7FFF7FFFu);
-    return max(magnitude_bits(low_of_pair<T>(top)), magnitude_bits(high_of_pair<T>(top)));
-}
-
-/* The scale of the thread's block of rows. */
-template <tfan_dtype T, int DIM> DEVICE_FN attn_fp8_scale agree_on_scale(const patch *p) {
-    __shared__ uint32_t tops[2][DIM / LANES];
-    const int own_block = p->row >= ATTN_FP8_BLOCK_ROWS;
-    const uint32_t own_top = largest_magnitude<T>(p);
-#pragma unroll
-    for (int block = 0; block < 2; block++) {
-        const uint32_t top = __reduce_max_sync(~0u, block == own_block ? own_top : 0);
-        if (lane_index() == 0) tops[block][threadIdx.x / LANES] = top;
-    }
-    __syncthreads();
-    uint32_t top = 0;
-#pragma unroll
-    for (int warp = 0; warp < DIM / LANES; warp++) top = max(top, tops[own_block][warp]);
-    return attn_fp8_scale_of(top, T);
+/* The scale of the thread's block of rows, of which a tile has two. */
+template <tfan_dtype T, int DIM> DEVICE_FN attn_fp8_scale agree_on_scale(const patch<T> *p) {
+    const bool is_second = p->row >= ATTN_FP8_BLOCK_ROWS;
+    const uint32_t own = largest_in(p->rows);
+    uint32_t largest[] = {is_second ? 0 : own, is_second ? own : 0};
+    reduce_block<MAX, DIM>(largest);
+    return attn_fp8_scale_of(is_second ? largest[1] : largest[0], T);
 }
 
 template <tfan_dtype T>
-DEVICE_FN float scaled_element(const patch *p, int row, int column, attn_fp8_scale scale) {
-    const uint32_t pair = p->pairs[row][column / 2];
-    return attn_fp8_scaled(column % 2 ? high_of_pair<T>(pair) : low_of_pair<T>(pair), scale);
+DEVICE_FN float scaled_element(const patch<T> *p, int row, int column, attn_fp8_scale scale) {
+    float values[8];
+    unpack(values, p->rows[row]);
+    return attn_fp8_scaled(values[column], scale);
 }
 
 template <tfan_dtype T, int DIM>
-DEVICE_FN void store_by_rows(uint8_t *tile, const patch *p, attn_fp8_scale scale) {
+DEVICE_FN void store_by_rows(uint8_t *tile, const patch<T> *p, attn_fp8_scale scale) {
     const int line = DIM == 64 ? p->row % 64 : p->column / PANEL_ROW_BYTES * FP8_TILE_ROWS + p->row;
     const int byte = DIM == 64 ? p->row / 64 * 64 + p->column : p->column % PANEL_ROW_BYTES;
 #pragma unroll
@@ -76,7 +59,7 @@ DEVICE_FN void store_by_rows(uint8_t *tile, const patch *p, attn_fp8_scale scale
 }
 
 template <tfan_dtype T>
-DEVICE_FN void store_by_columns(uint8_t *tile, const patch *p, attn_fp8_scale scale) {
+DEVICE_FN void store_by_columns(uint8_t *tile, const patch<T> *p, attn_fp8_scale scale) {
 #pragma unroll
     for (int column = 0; column < 8; column++) {
         float x[THREAD_ROWS];
@@ -92,19 +75,15 @@ DEVICE_FN void store_by_columns(uint8_t *tile, const patch *p, attn_fp8_scale sc
 }
 
 template <tfan_dtype T>
-DEVICE_FN void store_rounded(const fp8_operand *to, const patch *p, attn_fp8_scale scale,
+DEVICE_FN void store_rounded(const fp8_operand *to, const patch<T> *p, attn_fp8_scale scale,
                              attn_span rows, int batch, int head) {
     uint16_t *line = (uint16_t *)to->rounded.data + p->column +
                      attn_offset(&to->rounded, batch, rows.start + p->row, head);
 #pragma unroll
     for (int row = 0; row < THREAD_ROWS; row++, line += to->rounded.seq_stride) {
-        uint32_t pairs[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            pairs[i] = pack_pair<T>(attn_fp8_rounded(low_of_pair<T>(p->pairs[row][i]), scale),
-                                    attn_fp8_rounded(high_of_pair<T>(p->pairs[row][i]), scale));
+        const packet<T, 8> stored = rounded_to_fp8(p->rows[row], scale);
         store_if(p->row + row < rows.length && p->column < to->dim, line,
-                 make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]));
+                 make_uint4(stored.words[0], stored.words[1], stored.words[2], stored.words[3]));
     }
 }
 
@@ -128,7 +107,7 @@ static __global__ void __launch_bounds__(DIM) attn_fp8_quantize(KERNEL_ARGS(attn
     }
 
     /* Neighbouring threads write one line of the tile. */
-    patch p;
+    patch<T> p;
     p.row = THREAD_ROWS * (operand->by_columns ? thread % ROW_GROUPS : thread / (DIM / 8));
     p.column = 8 * (operand->by_columns ? thread / ROW_GROUPS : thread % (DIM / 8));
     load_patch(&p, operand, rows, batch, head);
