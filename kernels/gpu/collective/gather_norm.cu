@@ -22,7 +22,7 @@ DEVICE_FN void finish_row(const gather_norm_args &a, int row, block_row<T> x,
     UNROLL for (int i = 0; i < PEER_PACKETS; i++) {
         const bool is_q = column_of(i) < q_end, is_kv = !is_q && column_of(i) < kv_end;
         unpack(values, opaque(x.packets[i]));
-        y.packets[i] = rms_normalised<T>(values, is_q ? q_rstd : kv_rstd, gains[i]);
+        y.packets[i] = rmsnorm_output<T>(values, is_q ? q_rstd : kv_rstd, gains[i]);
         if (p.raw_kv.data)
             store_packet(row_at<T>(p.raw_kv.data, row, p.raw_kv.stride[0]), column_of(i) - q_end,
                          is_kv, x.packets[i]);

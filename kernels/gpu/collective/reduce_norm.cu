@@ -130,7 +130,7 @@ DEVICE_FN block_row<T> add_and_normalise(const reduce_norm_args &a, int row, blo
     UNROLL for (int i = 0; i < PEER_PACKETS; i++) {
         packet_values gain;
         load_gain(gain, &p.norm, column_of(i));
-        y.packets[i] = rms_normalised<T>(s[i], rstd, gain);
+        y.packets[i] = rmsnorm_output<T>(s[i], rstd, gain);
     }
     return y;
 }

@@ -14,20 +14,32 @@ DEVICE_FN norm_constants constants_of(const tfan_norm *norm) {
     return {fast_reciprocal((float)(int)norm->shape.cols), norm->eps};
 }
 
+DEVICE_FN float add_square(float squares, float s) { return fmaf(s, s, squares); }
+
+/* Of a row whose terms add up to `sum`. */
+DEVICE_FN float row_mean(norm_constants constants, float sum) { return sum * constants.per_column; }
+
 DEVICE_FN float rstd_of(norm_constants constants, float variance) {
     return rsqrtf(variance + constants.eps);
 }
 
+/* h, the normalised row. */
+DEVICE_FN float rms_normalised(float s, float rstd) { return s * rstd; }
+
+DEVICE_FN float apply_gain(float h, float gain) { return h * gain; }
+
+/* ---- The same, for whole rows and packets ---- */
+
 /* The rstd of a row whose squares add up to `squares`. */
 DEVICE_FN float inverse_rms(const tfan_norm *norm, float squares) {
     const norm_constants constants = constants_of(norm);
-    return rstd_of(constants, squares * constants.per_column);
+    return rstd_of(constants, row_mean(constants, squares));
 }
 
 template <int N> DEVICE_FN float sum_of_squares(const float (&values)[N]) {
     float sum = 0;
     UNROLL for (const float value : values)
-        sum = fmaf(value, value, sum);
+        sum = add_square(sum, value);
     return sum;
 }
 
@@ -40,9 +52,9 @@ template <int N> DEVICE_FN void load_gain(float (&gain)[N], const tfan_norm *nor
 }
 
 template <tfan_dtype T, int N>
-DEVICE_FN packet<T, N> rms_normalised(const float (&s)[N], float rstd, const float (&gain)[N]) {
+DEVICE_FN packet<T, N> rmsnorm_output(const float (&s)[N], float rstd, const float (&gain)[N]) {
     float y[N];
     UNROLL for (int i = 0; i < N; i++)
-        y[i] = s[i] * rstd * gain[i];
+        y[i] = apply_gain(rms_normalised(s[i], rstd), gain[i]);
     return rounded<T>(y);
 }

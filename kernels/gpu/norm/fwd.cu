@@ -70,7 +70,7 @@ DEVICE_FN row_stats resident_stats(row_team *team, const tfan_norm *norm,
         UNROLL for (int i = 0; i < N; i++) {
             const float c = values[i] - packet_shift;
             sum += c;
-            squares += c * c;
+            squares = add_square(squares, c);
         }
     }
     return reduce_stats<CENTRE>(team, norm, sum, squares);
@@ -91,7 +91,7 @@ DEVICE_FN void store_result(void *y_start, row_share share, const tfan_norm *nor
         UNROLL for (int i = 0; i < N; i++) {
             const float h = normalised<CENTRE>(y[i] - shift, stats);
             const float gain = ADJUSTS ? gain_of(norm, weight[i]) : weight[i];
-            y[i] = CENTRE ? h * gain + bias[i] : h * gain;
+            y[i] = CENTRE ? apply_gain(h, gain) + bias[i] : apply_gain(h, gain);
         }
         store_item(y_start, share, item, rounded<T>(y));
         if (item + EARLY < ITEMS) load_affine(&affine[item + EARLY], starts, share, item + EARLY);
@@ -169,14 +169,14 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS) norm_fwd_streaming(
     for (int column = team.rank; column < cols; column += team.size) {
         const float c = load_element(s, R, column) - mean;
         sum += c;
-        squares += c * c;
+        squares = add_square(squares, c);
     }
     const row_stats stats = reduce_stats<CENTRE>(&team, &p->norm, sum, squares);
 
     void *y = row_start(&p->y, row.index);
     for (int column = team.rank; column < cols; column += team.size) {
-        float value = normalised<CENTRE>(load_element(s, R, column) - mean, stats) *
-                      gain_at(&p->norm, column);
+        const float h = normalised<CENTRE>(load_element(s, R, column) - mean, stats);
+        float value = apply_gain(h, gain_at(&p->norm, column));
         if (CENTRE && p->bias.data) value += load_element(p->bias.data, p->bias.dtype, column);
         store_element(y, T, column, value);
     }

@@ -17,14 +17,14 @@ typedef struct {
 
 template <bool CENTRE>
 DEVICE_FN row_stats stats_of(norm_constants constants, float sum, float squares) {
-    const float mean = CENTRE ? sum * constants.per_column : 0;
-    const float variance = squares * constants.per_column - mean * mean;
+    const float mean = CENTRE ? row_mean(constants, sum) : 0;
+    const float variance = row_mean(constants, squares) - mean * mean;
     return {mean, rstd_of(constants, variance < 0 ? 0 : variance),
             !(mean * mean <= variance && variance < INFINITY)};
 }
 
 template <bool CENTRE> DEVICE_FN float normalised(float c, row_stats stats) {
-    return CENTRE ? fmaf(c, stats.rstd, -stats.mean * stats.rstd) : c * stats.rstd;
+    return CENTRE ? fmaf(c, stats.rstd, -stats.mean * stats.rstd) : rms_normalised(c, stats.rstd);
 }
 
 /* Streaming kernels always subtract the mean first. `cols` is 0 for a team without a row. */
