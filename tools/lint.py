@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from turbofan._binding import deal, families, merge, source_flags
+from turbofan._binding import families, merge, source_flags
 from turbofan._compile import find_compiler, jobs
 
 from .build_library import INCLUDES, ROOT, Cuda, c_flags, find_nvcc
@@ -21,6 +21,11 @@ def tool(name: str) -> str:
 def native_files(*suffixes: str) -> list[str]:
     paths = (path for folder in ("csrc", "kernels", "tests") for path in (ROOT / folder).rglob("*"))
     return sorted(str(path) for path in paths if path.suffix in suffixes)
+
+
+def analyser_budget(nodes: int) -> list[str]:
+    """It spends all of that on each unrolled kernel and function over tensors: by default, 30 minutes."""
+    return ["-Xclang", "-analyzer-config", "-Xclang", f"max-nodes={nodes}"]
 
 
 def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
@@ -38,14 +43,12 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
             f"--cuda-path={cuda.headers.parent}",
             "-Wno-unknown-cuda-version",
             f"-idirafter{stand_ins}",
-            # The analyser spends its whole budget on each unrolled variant: by default, 20 minutes in all.
-            *("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=50000"),
+            *analyser_budget(50_000),
         ],
         ".c": [*c_flags(cuda), *rocm.c_flags],
     }
     # The analyser takes the files that a source of this name includes for its own.
-    shares = deal(families(ROOT / "csrc"), jobs())
-    binding = [merge(share, stand_ins / f"UnifiedSource-{share[0].name}.cpp") for share in shares]
+    binding = merge(families(ROOT / "csrc"), stand_ins / "UnifiedSource.cpp")
     # With enough jobs a family is compiled alone, and then gets no includes from another.
     alone = [merge([family], stand_ins / f"{family.name}.cpp") for family in families(ROOT / "csrc")]
     binding_flags = ["-std=c++20", "-Wall", *source_flags(ROOT / "csrc")]
@@ -59,12 +62,12 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
     stand_in_headers = sorted(emulator.glob("include/gpu/ptx/*.cuh"))
     header_flags = ["-xc++-header", "-Wno-unused-function", *emulator_flags]
     return [
+        tidy(binding, [*binding_flags, *analyser_budget(10_000)], "--checks=-bugprone-suspicious-include"),
         [tool("ruff"), "check"],
         [tool("ruff"), "format", "--check"],
         [tool("mypy")],
         [tool("clang-format"), "--dry-run", "--Werror", *native_files(".h", ".cuh", ".cpp", *tidy_flags)],
         *([*find_compiler("CXX", "c++"), "-fsyntax-only", *binding_flags, str(file)] for file in alone),
-        *(tidy(file, binding_flags, "--checks=-bugprone-suspicious-include") for file in binding),
         *(
             tidy(file, ["-D__HIPCC__"] * (file.parent.name == "amd") + emulator_flags)
             for file in sorted(emulator.rglob("*.cpp"))
