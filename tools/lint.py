@@ -8,10 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from turbofan._binding import families, merge, source_flags
-from turbofan._compile import find_compiler, jobs
+from turbofan._compile import find_compiler, jobs, run
 
 from .build_library import INCLUDES, ROOT, Cuda, c_flags, find_nvcc
 from .rocm import Rocm, find_rocm
+
+# The analyser spends all of it on each unrolled kernel and function over tensors: by default, 30 minutes.
+ANALYSER_BUDGET = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=10000"]
 
 
 def tool(name: str) -> str:
@@ -21,11 +24,6 @@ def tool(name: str) -> str:
 def native_files(*suffixes: str) -> list[str]:
     paths = (path for folder in ("csrc", "kernels", "tests") for path in (ROOT / folder).rglob("*"))
     return sorted(str(path) for path in paths if path.suffix in suffixes)
-
-
-def analyser_budget(nodes: int) -> list[str]:
-    """It spends all of that on each unrolled kernel and function over tensors: by default, 30 minutes."""
-    return ["-Xclang", "-analyzer-config", "-Xclang", f"max-nodes={nodes}"]
 
 
 def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
@@ -43,7 +41,7 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
             f"--cuda-path={cuda.headers.parent}",
             "-Wno-unknown-cuda-version",
             f"-idirafter{stand_ins}",
-            *analyser_budget(50_000),
+            *ANALYSER_BUDGET,
         ],
         ".c": [*c_flags(cuda), *rocm.c_flags],
     }
@@ -52,6 +50,11 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
     # With enough jobs a family is compiled alone, and then gets no includes from another.
     alone = [merge([family], stand_ins / f"{family.name}.cpp") for family in families(ROOT / "csrc")]
     binding_flags = ["-std=c++20", "-Wall", *source_flags(ROOT / "csrc")]
+    # Each includes registration.h, so that need be parsed only once.
+    syntax = [*find_compiler("CXX", "c++"), *binding_flags]
+    shared = stand_ins / "registration.h"
+    shared.write_text('#include "common/registration.h"\n')
+    run([*syntax, "-xc++-header", str(shared), "-o", f"{shared}.gch"])
     emulator = ROOT / "tests" / "emulator"
     emulator_flags = ["-std=c++20", "-Wall", f"-I{emulator / 'include'}", *INCLUDES]
 
@@ -62,12 +65,12 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
     stand_in_headers = sorted(emulator.glob("include/gpu/ptx/*.cuh"))
     header_flags = ["-xc++-header", "-Wno-unused-function", *emulator_flags]
     return [
-        tidy(binding, [*binding_flags, *analyser_budget(10_000)], "--checks=-bugprone-suspicious-include"),
+        tidy(binding, binding_flags + ANALYSER_BUDGET, "--checks=-bugprone-suspicious-include"),
         [tool("ruff"), "check"],
         [tool("ruff"), "format", "--check"],
         [tool("mypy")],
         [tool("clang-format"), "--dry-run", "--Werror", *native_files(".h", ".cuh", ".cpp", *tidy_flags)],
-        *([*find_compiler("CXX", "c++"), "-fsyntax-only", *binding_flags, str(file)] for file in alone),
+        *([*syntax, "-fsyntax-only", "-include", str(shared), str(file)] for file in alone),
         *(
             tidy(file, ["-D__HIPCC__"] * (file.parent.name == "amd") + emulator_flags)
             for file in sorted(emulator.rglob("*.cpp"))

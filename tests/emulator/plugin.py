@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import gc
 import os
 import zlib
 from collections import defaultdict
 from collections.abc import Generator
 
 import pytest
-
-# Importing torch and collecting its cases makes many objects and little garbage.
-gc.set_threshold(200_000)
 
 # The binding asks for libturbofan.so by its soname, and gets the first that was loaded: this one.
 library = ctypes.CDLL(os.environ["TURBOFAN_EMULATOR_LIBRARY"])
