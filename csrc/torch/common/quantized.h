@@ -69,6 +69,22 @@ struct Rounding {
     tfan_scale_rule scale_rule = TFAN_SCALE_EVEN;
 };
 
+// What a linear layer wants of an operand's producer. With no copies, it wants only the values.
+struct Request {
+    QuantizedLayout layout{};
+    Rounding rounding{};
+    // It also wants the values themselves, as for an unquantised product.
+    bool needs_original = true;
+};
+
+// A matrix, as requested.
+struct Operand {
+    Quantized quantized;
+    c10::SymInt rows, cols; // without padding
+    at::ScalarType dtype;   // of the original, and so of the products
+    Tensor original{};      // [..., cols]; optional unless it was asked for
+};
+
 tfan_format fp8_format_of(const char *name, at::ScalarType type);
 at::ScalarType storage_dtype(tfan_format format); // uint8 for MXFP4
 

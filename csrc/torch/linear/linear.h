@@ -53,23 +53,6 @@ struct Pass {
 
 enum class Role : uint8_t { INPUT, WEIGHT, GRADIENT };
 
-// What a pass wants of an operand.
-struct Request {
-    QuantizedLayout layout;
-    Rounding rounding;
-    // It also wants the values themselves, for an unquantised dweight or a backward of another
-    // recipe.
-    bool needs_original;
-};
-
-// x or dy, as requested.
-struct Operand {
-    Quantized quantized;
-    c10::SymInt rows, cols; // without padding
-    at::ScalarType dtype;   // of the original, and so of the products
-    Tensor original{};      // [..., cols]; optional unless it was asked for
-};
-
 // ---- passes.cpp
 
 QuantizedLayout layout_of(Recipe recipe, Role role, bool plain, bool transposed, bool e5m2 = false);
