@@ -12,20 +12,6 @@ def program(tmp_path_factory):
     return properties.build(tmp_path_factory.mktemp("properties"), "cpu")
 
 
-@pytest.mark.parametrize(
-    "trial",
-    [
-        "attention",
-        "lengths",
-        "usp",
-        "merge",
-        "norm",
-        "softmax",
-        "quantize",
-        "dequantize",
-        "history",
-        "collective",
-    ],
-)
+@pytest.mark.parametrize("trial", properties.TRIALS)
 def test_random_calls(program, trial):
     properties.assert_holds(program, "cpu", trial, 500)

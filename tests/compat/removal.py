@@ -55,14 +55,19 @@ def deleted(target):
         yield
 
 
+def checks_for(table):
+    """Those of the rows in `megatron_loss` are in `without_loss`."""
+    _, mark, feature = table.rpartition(".")[2].partition("_")
+    return importlib.import_module(f"tests.compat.without{mark}{feature}")
+
+
 def check_without(table, name, identity, is_deleted):
     with misspelling(identity), deleted(identity[0] if is_deleted else ""):
         for module in ("turbofan", "turbofan.megatron", "turbofan.hf"):
             importlib.import_module(module)
-    row = getattr(sys.modules[table], name)
+    row = getattr(importlib.import_module(table), name)
     assert row.targets[0] in row.missing or not row.applies  # a row's condition may ask for its target
-    checks = importlib.import_module("tests.compat.without")
-    getattr(checks, name.lower(), checks.any_row)(row)
+    getattr(checks_for(table), name.lower(), checks_for("").any_row)(row)
 
 
 def serve(modules):

@@ -12,6 +12,7 @@ pytest.importorskip("turbofan.megatron")
 import torch
 
 from tests import ROOT
+from tests.compat import tables  # noqa: F401
 from turbofan._compat import binding, megatron, transformers
 
 PACKAGE = ROOT / "python" / "turbofan"

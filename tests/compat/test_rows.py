@@ -13,13 +13,15 @@ pytest.importorskip("transformers")
 pytest.importorskip("turbofan.megatron")
 
 from tests import ROOT
-from tests.compat import without
+from tests.compat.removal import checks_for
+from tests.compat.tables import TABLES
 from turbofan import __main__
 from turbofan._compat import Patch, Row, Table, binding, megatron, torch, transformers
 
 ROWS = {
     name: (module.__name__, row)
-    for module in (transformers, megatron, torch)
+    for module in TABLES
+    if module is not binding
     for name, row in vars(module).items()
     if isinstance(row, Row)
 }
@@ -35,8 +37,8 @@ def test_each_row_finds_its_targets(table):
 
 def test_what_a_row_promises_in_its_absence_is_checked():
     skipped = Row(Table("any", "1.0"), symptom="").if_gone
-    promising = {name.lower() for name, (_, row) in ROWS.items() if row.if_gone != skipped}
-    assert promising <= vars(without).keys()
+    for name, (table, row) in ROWS.items():
+        assert row.if_gone == skipped or hasattr(checks_for(table), name.lower()), name
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Builds and runs the C program in this folder, which throws random params at the C API."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -8,13 +9,14 @@ from tools.build_library import c_compiler, c_flags, c_units, object_path
 from turbofan._compile import Unit, compile_stale, run
 
 SANITIZED = ["-Og", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+SOURCES = sorted(Path(__file__).resolve().parent.glob("*.c"))
+TRIALS = [name for source in SOURCES for name in re.findall(r"^TRIAL\((\w+)\)", source.read_text(), re.M)]
 
 
 def build(folder, name, libraries=()):
     """Without `libraries`, the CPU's is compiled into it, under the same sanitizers."""
     command = [*c_compiler(), *c_flags(None), *SANITIZED]
-    sources = sorted(Path(__file__).resolve().parent.glob("*.c"))
-    units = [Unit(source, object_path(source, folder), command) for source in sources]
+    units = [Unit(source, object_path(source, folder), command) for source in SOURCES]
     units += [] if libraries else c_units(None, folder, *SANITIZED)
     compile_stale(units)
     run(
@@ -23,6 +25,8 @@ def build(folder, name, libraries=()):
             *(str(unit.output) for unit in units),
             *map(str, libraries),
             "-lm",
+            "-ldl",
+            "-rdynamic",
             "-o",
             str(folder / name),
         ]

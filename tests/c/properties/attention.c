@@ -263,7 +263,7 @@ static void try_wild_sizes(api_call call, attention_args *a) {
     EXPECT(!tfan_attn_layout_ok(NULL, &device) && !tfan_attn_layout_ok(&p->q, NULL));
 }
 
-void attention_trial(void) {
+TRIAL(attention) {
     attention_args a = {.bwd.fwd = draw_problem(one_in(3))};
     const api_call call = draw_call(&a);
     expect_results(call);
@@ -273,7 +273,7 @@ void attention_trial(void) {
 }
 
 /* A GPU cannot refuse offsets and lengths, so it must stay within its tensors whatever they are. */
-void lengths_trial(void) {
+TRIAL(lengths) {
     attention_args a = {.bwd.fwd = draw_problem(!one_in(4))};
     const tfan_attn_params *p = &a.bwd.fwd;
     const api_call call = draw_call(&a);

@@ -11,7 +11,7 @@ static void check_shares(int64_t rows, int ranks) {
     EXPECT(next == (ranks > 0 && rows > 0 ? rows : 0));
 }
 
-void collective_trial(void) {
+TRIAL(collective) {
     check_shares(one_in(2) ? wild() : draw_size(99), (int)between(-1, 20));
 
     tfan_peers peers = {.ranks = (int)between(2, TFAN_MAX_PEERS),

@@ -102,9 +102,10 @@ static inline void expect(bool holds, const char *what, const char *detail) {
 
 /* ---- The trials ---- */
 
-void attention_trial(void), lengths_trial(void), usp_trial(void), merge_trial(void);
-void norm_trial(void), softmax_trial(void), quantize_trial(void), dequantize_trial(void);
-void history_trial(void), collective_trial(void);
+/* Defines one, which the program and the tests find by its name. */
+#define TRIAL(name)                                                                                \
+    __attribute__((visibility("default"))) void name##_trial(void);                                \
+    void name##_trial(void)
 
 /* attention.c. Offsets are multiples of `step`. */
 tfan_attn_sequences draw_sequences(int64_t batch, int64_t rows, bool packed, int step);

@@ -69,4 +69,4 @@ static void record_trial(void) {
     for (int i = 0; i < COUNT_OF(p.seen); i++) REFUSES(call, p.seen[i], NULL);
 }
 
-void history_trial(void) { (one_in(2) ? predict_trial : record_trial)(); }
+TRIAL(history) { (one_in(2) ? predict_trial : record_trial)(); }

@@ -5,6 +5,7 @@
 /* For setenv(). NOLINTNEXTLINE(bugprone-reserved-identifier) */
 #define _DEFAULT_SOURCE
 
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -124,22 +125,10 @@ static void draw_cpu_path(void) {
 }
 
 int main(int count, char **arguments) {
-    static const struct {
-        const char *name;
-        void (*run)(void);
-    } trials[] = {{"attention", attention_trial},
-                  {"lengths", lengths_trial},
-                  {"usp", usp_trial},
-                  {"merge", merge_trial},
-                  {"norm", norm_trial},
-                  {"softmax", softmax_trial},
-                  {"quantize", quantize_trial},
-                  {"dequantize", dequantize_trial},
-                  {"history", history_trial},
-                  {"collective", collective_trial}};
+    char name[64] = "";
+    if (count == 5) (void)snprintf(name, sizeof name, "%s_trial", arguments[2]);
     void (*run)(void) = NULL;
-    for (int i = 0; count == 5 && i < COUNT_OF(trials); i++)
-        if (strcmp(arguments[2], trials[i].name) == 0) run = trials[i].run;
+    *(void **)&run = dlsym(dlopen(NULL, RTLD_NOW), name);
     if (!run) return (void)fputs("properties cpu|gpu TRIAL FIRST_SEED COUNT\n", stderr), 2;
     on_gpu = strcmp(arguments[1], "gpu") == 0;
     expect(!on_gpu || emulator_configure, "gpu is for the emulator's library", "");

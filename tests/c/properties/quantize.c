@@ -64,7 +64,7 @@ static void refuse_copy(api_call call, tfan_quantized *copy, int64_t rows, int64
     REFUSES(call, copy->scales, NULL);
 }
 
-void quantize_trial(void) {
+TRIAL(quantize) {
     tfan_quantize_params p = {.format = draw_format(), .gemm_scales = one_in(3)};
     p.scaling = draw_scaling(p.format);
     draw_source(&p);
@@ -99,7 +99,7 @@ void quantize_trial(void) {
     }
 }
 
-void dequantize_trial(void) {
+TRIAL(dequantize) {
     tfan_dequantize_params p = {
         .rows = draw_size(one_in(4) ? 260 : 20), .format = draw_format(), .dtype = draw_dtype()};
     const bool is_mx = p.format == TFAN_E2M1;

@@ -153,7 +153,7 @@ static void norm_bwd_trial(norm_kind kind) {
     }
 }
 
-void norm_trial(void) {
+TRIAL(norm) {
     in_packets = one_in(2);
     norm_count = (int)between(1, 2);
     norm_kind kind = {.subtract_mean = one_in(3), .dtype = draw_dtype()};
@@ -226,7 +226,7 @@ static void softmax_bwd_trial(tfan_row_shape shape, tfan_dtype dtype, float scal
     REFUSES(call, p.scale, ONE_OF(float, NAN, -INFINITY));
 }
 
-void softmax_trial(void) {
+TRIAL(softmax) {
     in_packets = one_in(2);
     const tfan_row_shape shape = draw_shape();
     const tfan_dtype dtype = draw_dtype();

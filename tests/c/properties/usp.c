@@ -81,7 +81,7 @@ static api_call draw_call(usp_args *a) {
     return (api_call){a, describe, NULL};
 }
 
-void usp_trial(void) {
+TRIAL(usp) {
     usp_args a = {.p = draw_ranks()};
     tfan_attn_params *whole = &a.p.whole;
     const tfan_device device = draw_device();
@@ -132,7 +132,7 @@ static tfan_attn_part draw_part(const tfan_attn_merge_params *p, tfan_dtype dtyp
         {first, count}};
 }
 
-void merge_trial(void) {
+TRIAL(merge) {
     const bool is_aligned = one_in(2);
     tfan_attn_merge_params p = {.batch = draw_size(2),
                                 .seq = draw_size(20),
