@@ -21,10 +21,10 @@ static tfan_status check_history(const tfan_amax_history *history, int64_t margi
 tfan_status tfan_amax_predict(const tfan_amax_predict_params *p, const tfan_device *device) {
     TRY(check_call(p, device));
     TRY(check_history(&p->history, p->margin));
-    TRY(check_dtype("x", p->dtype));
     for (int row = 0; row < GRADIENT_ROW; row++) {
         const tfan_amax_operand *t = &p->operands[row];
         const char *name = row == X_ROW ? "x" : "the weight";
+        TRY(check_dtype(name, t->dtype));
         REQUIRE(t->rows >= 0 && t->cols >= 0, TFAN_INVALID,
                 "%s has %lld rows of %lld; neither may be negative", name, (long long)t->rows,
                 (long long)t->cols);
@@ -35,7 +35,7 @@ tfan_status tfan_amax_predict(const tfan_amax_predict_params *p, const tfan_devi
     for (int row = 0; row < GRADIENT_ROW; row++)
         for (int sample = 0; has_samples(p, row) && sample < KEY_SAMPLES; sample++) {
             float value = 0;
-            widen(&value, sample_of(p, row, sample), p->dtype, 1);
+            widen(&value, sample_of(p, row, sample), p->operands[row].dtype, 1);
             add_sample(&whole, row, sample, value);
         }
     int slot = LOG_SLOTS - 1;

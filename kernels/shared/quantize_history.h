@@ -15,9 +15,10 @@ enum {
     LOG_SLOTS = 256,
     NO_SLOT = -1,
     /* A forward whose backward never comes looks like one in flight. These bound how many forwards
-     * take a prediction that no backward has renewed, and how many share one that is wrong. */
+     * take a prediction that no backward has renewed, and how many share an entry that no recompute
+     * can ask for. */
     FORWARDS_ON_ONE_PREDICTION = 4,
-    FORWARDS_ON_A_WRONG_ENTRY = 16,
+    FORWARDS_ON_ONE_ENTRY = 16,
     /* A step that nothing ends must still forget its largest amax. */
     BACKWARDS_IN_ONE_ENTRY = 16,
     BACKWARDS_IF_CALLER_ENDS_STEPS = 1024,
@@ -25,24 +26,21 @@ enum {
     LARGEST_OVERESTIMATE = 64,
 };
 
-/* A prediction is wrong if a sampled element is twice as large, or if a backward finds that it
- * saturated by more than E4M3 rounds. */
-#define SAMPLE_TOLERANCE 2.0f
-#define AMAX_TOLERANCE 1.0625f
-
 /* The counters may wrap. */
 typedef struct {
     uint64_t key; /* of x and the weight; 0 in an empty slot */
     float amaxes[GRADIENT_ROW];
-    uint32_t forward, step; /* that wrote this; a backward may renew the former */
-    uint32_t in_flight;     /* forwards of these operands that have had no backward */
-    uint32_t is_wrong;
+    uint32_t forward, step;     /* that wrote this; a backward may renew the former */
+    uint32_t in_flight;         /* forwards of these operands that have had no backward */
+    uint32_t checkpointed : 30; /* those of them that a recompute may follow */
+    /* Of a recompute whose backward is still to come. */
+    uint32_t is_recomputed : 1, keeps_graph : 1;
 } log_entry;
 
 typedef struct {
     uint32_t forwards, steps, next_slot;
     uint32_t forwards_since_backward, backwards_in_entry;
-    uint32_t caller_ends_steps, has_recomputed;
+    uint32_t caller_ends_steps;
     /* Counts the forwards that found every slot in flight. They take their own amaxes, as a
      * recompute does that finds no entry. */
     log_entry overflow;
@@ -63,13 +61,12 @@ SHARED_FN bool step_has_ended(const tfan_amax_history *history) {
 typedef struct {
     uint64_t hash; /* a sum over the samples of x and the weight */
     float amaxes[HISTORY_ROWS];
-    float sample_amaxes[GRADIENT_ROW];
 } history_summary;
 
 /* The amaxes in every `step`th entry that counts, from entry `first` on. */
 SHARED_FN history_summary summary_of_amaxes(const tfan_amax_predict_params *p, int first,
                                             int step) {
-    history_summary summary = {0, {0, 0, 0}, {0, 0}};
+    history_summary summary = {0, {0, 0, 0}};
     for (int64_t age = first; age < (p->most_recent ? 1 : p->history.length); age += step)
         for (int row = 0; row < HISTORY_ROWS; row++)
             summary.amaxes[row] =
@@ -81,8 +78,6 @@ SHARED_FN void merge_summary(history_summary *into, const history_summary *other
     into->hash += other->hash;
     for (int row = 0; row < HISTORY_ROWS; row++)
         into->amaxes[row] = fmaxf(into->amaxes[row], other->amaxes[row]);
-    for (int row = 0; row < GRADIENT_ROW; row++)
-        into->sample_amaxes[row] = fmaxf(into->sample_amaxes[row], other->sample_amaxes[row]);
 }
 
 SHARED_FN bool uses_log(const tfan_amax_predict_params *p) { return p->in_force && p->history.log; }
@@ -105,12 +100,11 @@ SHARED_FN const void *sample_of(const tfan_amax_predict_params *p, int row, int 
                       : sample < 2 * EDGE_ROWS ? t->rows - 1 - near_edge
                                                : (int64_t)(mixed(0, sample) % (uint64_t)t->rows);
     const int64_t j = (int64_t)(mixed(1, sample) % (uint64_t)t->cols);
-    return element_at(t->data, p->dtype, i * t->row_stride + j * t->col_stride);
+    return element_at(t->data, t->dtype, i * t->row_stride + j * t->col_stride);
 }
 
 SHARED_FN void add_sample(history_summary *into, int row, int sample, float value) {
     into->hash += mixed(f32_bits(value), row * KEY_SAMPLES + sample);
-    into->sample_amaxes[row] = fmaxf(into->sample_amaxes[row], fabsf(value));
 }
 
 SHARED_FN uint64_t key_of(const tfan_amax_predict_params *p, const history_summary *whole) {
@@ -143,18 +137,15 @@ SHARED_FN bool is_in_flight(const log_entry *entry, const log_position *now) {
 }
 
 /* A recompute cannot tell apart two forwards of the same operands, so those in flight together
- * share an entry. Only a wrong one may be taken from them, and not in a layer that recomputes if
- * the step's end will drop it. */
-SHARED_FN bool can_share(const amax_log *log, const log_entry *entry, const log_position *now) {
-    const bool waits_for_end = log->has_recomputed && (now->follows_end || log->caller_ends_steps);
-    const bool is_young = now->forward - entry->forward <= FORWARDS_ON_A_WRONG_ENTRY;
-    return is_in_flight(entry, now) && (!entry->is_wrong || waits_for_end || is_young);
+ * share an entry, even across a step's end, which may be another model's. Forwards that are not
+ * checkpointed do too, to give the same bits, but only for a while. */
+SHARED_FN bool can_share(const log_entry *entry, const log_position *now) {
+    if (entry->in_flight > 0 && entry->checkpointed > 0) return true;
+    return is_in_flight(entry, now) && now->forward - entry->forward <= FORWARDS_ON_ONE_ENTRY;
 }
 
-/* Whether an operand that reaches `amax` shows the prediction to be too small. */
-SHARED_FN bool saturates(float prediction, float amax, float tolerance, int64_t margin) {
-    return is_usable_amax(prediction) &&
-           amax * fminf(power_of_two((int)margin), 1) > prediction * tolerance;
+SHARED_FN log_entry *entry_at(amax_log *log, int slot) {
+    return slot == NO_SLOT ? &log->overflow : &log->entries[slot];
 }
 
 SHARED_FN int take_free_slot(amax_log *log, const log_position *now) {
@@ -169,12 +160,9 @@ SHARED_FN int take_free_slot(amax_log *log, const log_position *now) {
 SHARED_FN log_entry new_entry(const tfan_amax_predict_params *p, const history_summary *whole,
                               const log_position *now) {
     const bool predicts = !is_in_flight(&((amax_log *)p->history.log)->overflow, now);
-    log_entry entry = {key_of(p, whole), {INFINITY, INFINITY}, now->forward, now->step, 0, 0};
-    for (int row = 0; predicts && row < GRADIENT_ROW; row++) {
+    log_entry entry = {key_of(p, whole), {INFINITY, INFINITY}, now->forward, now->step, 0, 0, 0, 0};
+    for (int row = 0; predicts && row < GRADIENT_ROW; row++)
         entry.amaxes[row] = predicted_amax(p, whole, row);
-        entry.is_wrong |=
-            saturates(entry.amaxes[row], whole->sample_amaxes[row], SAMPLE_TOLERANCE, p->margin);
-    }
     return entry;
 }
 
@@ -187,7 +175,7 @@ SHARED_FN int log_forward(const tfan_amax_predict_params *p, const history_summa
 
     const bool has_ended = step_has_ended(&p->history);
     const log_position now = {++log->forwards, log->steps + has_ended, has_ended};
-    if (slot == NO_SLOT || !can_share(log, &log->entries[slot], &now)) {
+    if (slot == NO_SLOT || !can_share(&log->entries[slot], &now)) {
         if (slot != NO_SLOT) log->entries[slot].key = log->entries[slot].in_flight = 0;
         slot = take_free_slot(log, &now);
         if (slot != NO_SLOT) {
@@ -197,7 +185,9 @@ SHARED_FN int log_forward(const tfan_amax_predict_params *p, const history_summa
             log->overflow.step = now.step;
         }
     }
-    (slot == NO_SLOT ? &log->overflow : &log->entries[slot])->in_flight++;
+    entry_at(log, slot)->in_flight++;
+    if (p->is_checkpointed)
+        entry_at(log, slot)->checkpointed++, entry_at(log, slot)->step = now.step;
     return slot;
 }
 
@@ -206,7 +196,10 @@ SHARED_FN void write_prediction(const tfan_amax_predict_params *p, const history
                                 int slot) {
     if (p->gradient_amax) *p->gradient_amax = predicted_amax(p, whole, GRADIENT_ROW);
     if (!p->in_force) return;
-    if (uses_log(p) && p->is_recompute) ((amax_log *)p->history.log)->has_recomputed = true;
+    if (uses_log(p) && p->is_recompute) {
+        log_entry *entry = entry_at((amax_log *)p->history.log, slot);
+        entry->is_recomputed = true, entry->keeps_graph = p->keeps_graph;
+    }
     if (uses_log(p) && !p->is_recompute) slot = log_forward(p, whole, slot);
     for (int row = 0; row < GRADIENT_ROW; row++)
         p->in_force[row] = !uses_log(p) ? predicted_amax(p, whole, row)
@@ -285,13 +278,12 @@ SHARED_FN void log_backward(const tfan_amax_record_params *p, const record_plan 
     if (plan->adds_entry) log->caller_ends_steps = plan->caller_ended_step;
     log->backwards_in_entry = plan->adds_entry ? 1 : log->backwards_in_entry + 1;
     const float slot = p->in_force[GRADIENT_ROW];
-    log_entry *entry =
-        slot >= 0 && slot < (float)LOG_SLOTS ? &log->entries[(int)slot] : &log->overflow;
-    if (entry->in_flight > 0) entry->in_flight--;
-    for (int row = 0; row < GRADIENT_ROW; row++)
-        entry->is_wrong |=
-            was_overestimated(p, row) ||
-            saturates(p->in_force[row], seen_amax(p, row), AMAX_TOLERANCE, p->margin);
+    log_entry *entry = entry_at(log, slot >= 0 && slot < (float)LOG_SLOTS ? (int)slot : NO_SLOT);
+    if (!entry->keeps_graph) {
+        entry->in_flight -= entry->in_flight > 0;
+        entry->checkpointed -= entry->is_recomputed && entry->checkpointed > 0;
+    }
+    entry->is_recomputed = entry->keeps_graph = false;
     /* The step's end will drop the entry, so it may fill a pipeline until then. */
     if (log->caller_ends_steps) entry->forward = log->forwards;
 }

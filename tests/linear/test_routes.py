@@ -216,3 +216,79 @@ def test_the_profiler_sees_three_fp8_gemms_and_no_other(recipe, dtype, rows):
     # cuBLAS's nvjet kernels spell E4M3 as q and E5M2 as r.
     assert sum(bool(re.search(r"e4m3|nvjet_(sm\d+_)?[qr]{2}", name)) for name in kernels) == 3, kernels
     assert not any("at::native" in name for name in kernels), "a copy, cast or fill ran"
+
+
+# ---- Products that are added to a matrix
+
+SCALINGS = {"tensorwise": (0, 0), "rowwise": (1, 1), "runs": (2, 2), "tiles": (2, 3)}
+
+
+def factor(t, scaling):
+    """As the products take it, and its values."""
+    if scaling is None:
+        return (t, None, []), t.double()
+    layout = [0, scaling, 16, 128 if scaling >= 2 else 16, 0, 0, 0, 0, 1, 1]
+    data, scales, *_ = torch.ops.turbofan._quantize_operand(t, layout, None, None)
+    recipe = ["tensorwise", "rowwise", "blockwise", "blockwise_2d"][scaling]
+    return (data, scales, layout), formats.dequantize_fp8(
+        *formats.quantize_fp8(t.cpu(), recipe, formats.E4M3)[:2], recipe, torch.float64
+    ).to(t.device)
+
+
+def factors(device, dtype, kind, m, k, n):
+    a, b = (torch.randn(rows, k, device=device).to(dtype) for rows in (m, n))
+    if kind == "transposed":
+        a, b = a.T.contiguous().T, b.T.contiguous().T
+    (a, a_values), (b, b_values) = map(factor, (a, b), SCALINGS.get(kind, (None, None)))
+    return (*a, *b), a_values @ b_values.T
+
+
+KINDS = pytest.mark.parametrize("kind", ["plain", "transposed", *SCALINGS])
+SIZES = pytest.mark.parametrize(
+    "sizes", [(256, 640, 384), (48, 200, 144), (131, 40, 77), (16, 0, 16)], ids=str
+)
+
+
+@KINDS
+@SIZES
+@pytest.mark.parametrize("view", ["fp32", "16 bits", "misaligned", "transposed"])
+def test_a_product_is_added_to_a_total(device, kind, sizes, view):
+    m, k, n = sizes
+    operands, product = factors(device, torch.bfloat16, kind, *sizes)
+    memory = 8 * torch.randn(m * n + 8, device=device)
+    memory = memory.bfloat16() if view == "16 bits" else memory
+    total = memory[1 if view == "misaligned" else 0 :][: m * n]
+    total = total.view(n, m).T if view == "transposed" else total.view(m, n)
+    expected, beyond = total + product, memory[-7:].clone()
+    torch.ops.turbofan._accumulate_mm(total, *operands, k)
+    tolerance = 2**-7 if view == "16 bits" else 2**-10
+    torch.testing.assert_close(total.double(), expected, rtol=tolerance, atol=4 * tolerance * k**0.5)
+    assert torch.equal(memory[-7:], beyond)
+
+
+@KINDS
+@SIZES
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_product_takes_an_addend(device, kind, sizes, has_bias):
+    m, k, n = sizes
+    operands, product = factors(device, torch.bfloat16, kind, *sizes)
+    bias, addend = (8 * torch.randn(shape, device=device).bfloat16() for shape in ((n,), (m, n)))
+    before, BF16 = addend.clone(), 15
+    y = torch.ops.turbofan._quantized_mm(*operands, bias if has_bias else None, addend, m, n, k, BF16)
+    expected = product + addend + bias * has_bias
+    torch.testing.assert_close(y.double(), expected, rtol=2**-7, atol=2**-5 * (2 + k**0.5))
+    assert torch.equal(addend, before)
+
+
+@pytest.mark.gpu
+@KINDS
+def test_the_gemm_itself_adds(kind):
+    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("cuBLASLt has all of these on sm_90")
+    operands, _ = factors("cuda", torch.bfloat16, kind, 256, 640, 384)
+    total = torch.zeros(256, 384, device="cuda")
+    addend, bias = total.bfloat16(), total[0].bfloat16()
+    with torch.profiler.profile() as profile:
+        torch.ops.turbofan._accumulate_mm(total, *operands, 640)
+        torch.ops.turbofan._quantized_mm(*operands, bias, addend, 256, 384, 640, 15)
+    assert not [event.name for event in profile.events() if re.match(r"aten::(add|\w*mm)", event.name)]

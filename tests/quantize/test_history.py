@@ -6,8 +6,10 @@ import pickle
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.quantize import reference as formats
+from tests.support.reference import snr
 from turbofan.ops._linear.amax_history import LOG_BYTES, AmaxHistory
 
 OPS = torch.ops.turbofan
@@ -45,10 +47,14 @@ class Layer:
     def forward(self, x):
         return OPS._amaxes_in_force(x, self.weight.to(x.dtype), *self.arguments)
 
-    def recompute(self, x):
+    def checkpointed(self, x):
+        with torch.autograd.graph.save_on_cpu():
+            return self.forward(x)
+
+    def recompute(self, x, retain_graph=False):
         results, leaf = [], torch.ones(1, requires_grad=True)
         leaf.register_hook(lambda _: results.append(self.forward(x)))
-        leaf.sum().backward()
+        leaf.sum().backward(retain_graph=retain_graph)
         return results[0]
 
     def backward(self, used, x_amax, weight_amax=1.0, dy=None):
@@ -129,7 +135,7 @@ def test_a_pipeline_may_be_deeper_than_the_log(device):
     """Each x comes twice, and the first may find the log full where the second finds room."""
     layer, in_flight = Layer(device), []
     for step, x in enumerate(torch.randn(290, 4, 8, device=device).repeat(2, 1, 1)):
-        in_flight.append((x, layer.forward(x)))
+        in_flight.append((x, layer.checkpointed(x)))
         if step % 4 == 3:
             x, used = in_flight.pop(0)
             assert torch.equal(layer.recompute(x)[:2], used[:2])
@@ -156,12 +162,12 @@ def test_dropped_forwards_leave_the_log_with_their_step(device):
 def test_one_x_may_fill_a_pipeline_with_no_optimizer(device, depth):
     layer, x = Layer(device, [[0.0]] * 3), torch.rand(4, 8, device=device)
     layer.backward(layer.forward(-x), 1.0)
-    in_flight = [layer.forward(x) for _ in range(depth)]
+    in_flight = [layer.checkpointed(x) for _ in range(depth)]
     for _ in range(40):
         assert in_flight[0][:2].tolist() == [1, 1]
         assert torch.equal(layer.recompute(x), in_flight[0])
         layer.backward(in_flight.pop(0), 1.0)
-        in_flight.append(layer.forward(x))
+        in_flight.append(layer.checkpointed(x))
 
 
 def test_one_x_keeps_a_wrong_prediction_through_a_step_that_recomputes(device):
@@ -169,7 +175,7 @@ def test_one_x_keeps_a_wrong_prediction_through_a_step_that_recomputes(device):
     layer.forward(x)
     layer.backward(layer.recompute(x), 1.0)
     layer.end_step()
-    for used in [layer.forward(5 * x) for _ in range(40)]:
+    for used in [layer.checkpointed(5 * x) for _ in range(40)]:
         assert used[0] == 1
         assert torch.equal(layer.recompute(5 * x), used)
         layer.backward(used, 5.0)
@@ -201,11 +207,27 @@ def test_forwards_alone_leave_a_prediction_that_their_operand_outgrew(device, gr
 @pytest.mark.parametrize("rows", [[[0.0]] * 3, [[1.0]] * 3], ids=["first step", "later step"])
 def test_one_x_may_fill_a_pipeline_for_a_whole_step(device, rows):
     layer, x = Layer(device, rows), torch.randn(4, 8, device=device)
-    in_flight = [layer.forward(x) for _ in range(8)]
+    in_flight = [layer.checkpointed(x) for _ in range(8)]
     for _ in range(100):
         assert torch.equal(layer.recompute(x), in_flight[0])
         layer.backward(in_flight.pop(0), 3.0, 2.0)
-        in_flight.append(layer.forward(x))
+        in_flight.append(layer.checkpointed(x))
+
+
+@pytest.mark.parametrize("between", ["a retained backward", "another model's step"])
+def test_a_checkpointed_forward_keeps_its_amaxes_from_a_later_one_of_the_same_x(device, between):
+    layer, x = Layer(device), torch.rand(4, 8, device=device)
+    first = layer.checkpointed(x)
+    if between == "a retained backward":
+        layer.backward(layer.recompute(x, retain_graph=True), 3.0)
+    else:
+        layer.backward(layer.forward(-x), 3.0)
+        layer.end_step()
+    layer.checkpointed(x)
+    for _ in range(2):
+        assert torch.equal(layer.recompute(x), first)
+        layer.backward(first, 3.0)
+    assert layer.checkpointed(x)[0] == 3
 
 
 def test_a_step_that_nothing_ends_forgets_a_spike(device):
@@ -254,6 +276,30 @@ class Linear(AmaxHistory, torch.nn.Linear):
         history, log = self._history_for(self.weight)
         options = {"recipe": "tensorwise", "format": "hybrid", "quantized_wgrad": True, "main_grad": None}
         return OPS._fp8_layer(x, self.weight, history=history, log=log, most_recent=True, margin=0, **options)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("depth", [4, 24])
+@pytest.mark.parametrize("growth", [4, 1.5, 1 / 128])
+def test_a_pipeline_of_one_x_that_has_changed_size_recomputes_alike(device, growth, depth, reentrant):
+    """No optimiser ends a step, and no backward before has been a checkpoint's."""
+    layer, x = Linear(16, 16, device=device), torch.randn(8, 16, device=device)
+    layer._start_history(16, device)
+    layer(x).sum().backward()
+    x, runs, in_flight = (growth * x).requires_grad_(), [[] for _ in range(24)], []
+
+    def block(x, outputs):
+        outputs.append(layer(x))
+        return outputs[-1].sin()
+
+    for outputs in runs:
+        in_flight.append(checkpoint(block, x, outputs, use_reentrant=reentrant))
+        if len(in_flight) == depth:
+            in_flight.pop(0).sum().backward()
+    for y in in_flight:
+        y.sum().backward()
+    assert all(torch.equal(first, again) for first, again in runs)
+    assert snr(layer(x), x @ layer.weight.T) > 25
 
 
 @pytest.mark.parametrize(

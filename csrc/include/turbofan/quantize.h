@@ -115,7 +115,7 @@ TFAN_API tfan_status tfan_dequantize(const tfan_dequantize_params *p, const tfan
  * entries all in flight takes unknown amaxes, as its recompute then does.
  */
 
-enum { TFAN_AMAX_LOG_BYTES = 8256 };
+enum { TFAN_AMAX_LOG_BYTES = 8248 };
 
 /* state[0] = x's floor,                      then x's amax in each step, newest first
  * state[1] = the weight's floor,             then the same for the weight
@@ -135,16 +135,20 @@ typedef struct {
 typedef struct {
     const void *data;
     int64_t rows, cols, row_stride, col_stride;
+    tfan_dtype dtype;
 } tfan_amax_operand;
 
 /* A prediction is the largest amax of a row's history, or its newest, times 2^margin. */
 typedef struct {
     tfan_amax_history history;
     bool most_recent;
-    int64_t margin;                /* from -126 to 127 */
-    tfan_amax_operand operands[2]; /* x and the weight; read only for `in_force` with a log */
-    tfan_dtype dtype;
-    bool is_recompute; /* takes the amaxes that are logged for them, or else unknown ones */
+    int64_t margin; /* from -126 to 127 */
+    /* x, or any matrix that it is made from, and the weight. Read only for `in_force` with a log.
+     */
+    tfan_amax_operand operands[2];
+    bool is_checkpointed; /* a recompute may follow, so the log keeps this forward's amaxes */
+    bool is_recompute;    /* takes the amaxes that are logged for them, or else unknown ones */
+    bool keeps_graph;     /* of a recompute: another may follow its backward */
     /* Optional result [3], for a forward pass: the amaxes for x and the weight, and their place in
      * the log. */
     float *in_force;

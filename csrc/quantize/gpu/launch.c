@@ -141,7 +141,7 @@ static tfan_status run_on_history(const void *kernel, const void *p, const tfan_
 }
 
 tfan_status amax_predict_gpu(const tfan_amax_predict_params *p, const tfan_device *device) {
-    return run_on_history(predict_amaxes_kernels[p->dtype], p, device);
+    return run_on_history(predict_amaxes_kernel, p, device);
 }
 
 tfan_status amax_record_gpu(const tfan_amax_record_params *p, const tfan_device *device) {

@@ -146,6 +146,13 @@ std::array<bool, N> needs_input_grads(const AutogradContext *ctx, const bool (&g
     return needs;
 }
 
+// Forward-mode AD is off in inference mode and in the forward of a custom autograd function, which
+// is what a reentrant checkpoint is. no_grad leaves it on.
+inline bool in_custom_function() {
+    return !c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
+           !c10::InferenceMode::is_enabled();
+}
+
 inline OptionalTensor if_defined(const Tensor &t) {
     return t.defined() ? OptionalTensor(t) : std::nullopt;
 }

@@ -1,5 +1,5 @@
-// _quantized_mm: a b^T + bias for quantised a and b, by torch's scaled GEMM where the device has
-// one for them, and else by an ordinary GEMM on the same values.
+// a b^T, with a bias or added to a matrix. Quantised factors go to the scaled GEMM where the device
+// has one for them, and else to an ordinary GEMM on the same values.
 #include <ATen/BlasBackend.h>
 #include <ATen/Context.h>
 #include <ATen/ops/_scaled_mm.h>
@@ -11,6 +11,7 @@
 
 #include "common/capability.h"
 #include "common/registration.h"
+#include "cublaslt.h"
 #include "linear.h"
 #include "quantize/quantize.h"
 
@@ -112,8 +113,14 @@ Tensor scaled_product(Architecture device, const Quantized &left, const Quantize
 
 bool is_quantized(const Quantized &factor) { return factor.plain.scales.defined(); }
 
-Tensor widened(const Quantized &factor, at::ScalarType dtype) {
-    return is_quantized(factor) ? quantize::dequantize(factor, dtype) : factor.plain.data.to(dtype);
+// left right + bias, in `dtype` or in fp32.
+Tensor plain_product(const Tensor &left, const Tensor &right, const OptionalTensor &bias,
+                     at::ScalarType dtype) {
+    if (left.scalar_type() == dtype)
+        return bias ? at::addmm(*bias, left, right) : at::mm(left, right);
+    const Tensor product = left.is_cuda() ? at::mm(left, right, at::kFloat)
+                                          : at::mm(left.to(at::kFloat), right.to(at::kFloat));
+    return bias ? product.add_(*bias) : product;
 }
 
 // The result has `dtype` or is fp32. A GPU multiplies in 16 bits where those hold the values
@@ -121,20 +128,18 @@ Tensor widened(const Quantized &factor, at::ScalarType dtype) {
 Tensor widened_product(const Quantized &a, const Quantized &b, const OptionalTensor &bias,
                        at::ScalarType dtype) {
     const at::NoTF32Guard no_rounding;
-    const at::ScalarType exact = is_quantized(a) ? at::kBFloat16 : a.plain.data.scalar_type();
-    const bool is_fp8 = is_quantized(a) && a.layout.format != TFAN_E2M1;
-    const bool has_fp8_blocks = is_fp8 && a.layout.scaling == TFAN_PER_BLOCK;
-    Tensor product;
-    if (!a.plain.data.is_cuda() || has_fp8_blocks || exact == at::kFloat) {
-        product = at::mm(widened(a, at::kFloat), widened(b, at::kFloat).t());
-    } else if (is_fp8) {
-        product = at::mm(typed(a).data.to(exact), typed(b).data.to(exact).t(), at::kFloat);
-        product.mul_(a.plain.scales).mul_(b.plain.scales.view(-1));
-    } else {
-        const Tensor left = widened(a, exact), right = widened(b, exact).t();
-        if (dtype == exact) return bias ? at::addmm(*bias, left, right) : at::mm(left, right);
-        product = at::mm(left, right, at::kFloat);
-    }
+    const bool is_fp8 = a.layout.format != TFAN_E2M1;
+    const bool needs_fp32 =
+        !a.plain.data.is_cuda() || (is_fp8 && a.layout.scaling == TFAN_PER_BLOCK);
+    const at::ScalarType exact = needs_fp32 ? at::kFloat : at::kBFloat16;
+    if (!needs_fp32 && !is_fp8)
+        return plain_product(quantize::dequantize(a, exact), quantize::dequantize(b, exact).t(),
+                             bias, dtype);
+    const Tensor product =
+        needs_fp32 ? at::mm(quantize::dequantize(a, exact), quantize::dequantize(b, exact).t())
+                   : at::mm(typed(a).data.to(exact), typed(b).data.to(exact).t(), at::kFloat)
+                         .mul_(a.plain.scales)
+                         .mul_(b.plain.scales.view(-1));
     return bias ? product.add_(*bias) : product;
 }
 
@@ -148,71 +153,156 @@ OptionalTensor padded_bias(const OptionalTensor &bias, int64_t columns) {
     return is_aligned ? bias->contiguous() : bias->clone(at::MemoryFormat::Contiguous);
 }
 
+// A product's factors, and the device whose route it takes.
+struct Factors {
+    Quantized a, b;
+    Architecture device;
+
+    [[nodiscard]] bool are_empty() const {
+        return a.plain.data.numel() == 0 || b.plain.data.numel() == 0;
+    }
+    [[nodiscard]] bool are_mxfp4() const { return is_quantized(a) && a.layout.format == TFAN_E2M1; }
+};
+
+Factors factors_of(const Quantized &a, const Quantized &b,
+                   std::optional<int64_t> architecture = {}) {
+    return {a, b,
+            architecture ? static_cast<Architecture>(*architecture)
+                         : architecture_of(gpu_of(a.plain.data))};
+}
+
+Quantized factor_of(const Tensor &data, const OptionalTensor &scales, at::IntArrayRef layout) {
+    if (!scales) return unquantized(data);
+    return {QuantizedLayout::unpack(layout), {data, *scales}};
+}
+
+// a b^T + bias, with the factors' padded rows. It has `dtype` or is fp32.
+Tensor padded_product(const Factors &factors, const OptionalTensor &unpadded_bias,
+                      at::ScalarType dtype) {
+    const auto &[a, b, device] = factors;
+    const OptionalTensor bias = padded_bias(unpadded_bias, b.plain.data.size(0));
+    if (!is_quantized(a)) return plain_product(a.plain.data, b.plain.data.t(), bias, dtype);
+    if (has_scaled_gemm(device, a.layout, dtype)) {
+        // These GEMMs add no bias to fp32, and sm_100's for MXFP4 drops one without a word.
+        const bool fused = !factors.are_mxfp4() && dtype != at::kFloat;
+        const Tensor product = scaled_product(device, a, b, fused ? bias : std::nullopt, dtype);
+        return bias && !fused ? product.add_(*bias) : product;
+    }
+    if (factors.are_mxfp4() && !has_scaled_gemm(device, a.layout, at::kBFloat16)) {
+        TORCH_WARN_ONCE("This device has no FP4 tensor cores, so mxfp4_linear widens its "
+                        "operands for an ordinary GEMM. That gives MXFP4's numerics and "
+                        "memory, not its speed.");
+    }
+    return widened_product(a, b, bias, dtype);
+}
+
+// Whether one GEMM gave result = a b^T + bias + addend.
+bool added_by_gemm(const Tensor &result, const Factors &factors, const OptionalTensor &bias,
+                   const Tensor &addend) {
+    const auto &[a, b, device] = factors;
+    const at::ScalarType dtype = result.scalar_type();
+    const bool has_gemm = is_quantized(a)
+                              ? !factors.are_mxfp4() && has_scaled_gemm(device, a.layout, dtype)
+                              : a.plain.data.scalar_type() != at::kFloat;
+    return has_gemm && a.plain.data.size(0) == result.size(0) &&
+           b.plain.data.size(0) == result.size(1) && addend.scalar_type() == dtype &&
+           !(bias && dtype == at::kFloat) &&
+           add_product_by_cublaslt(result, a, b, padded_bias(bias, result.size(1)), addend);
+}
+
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher takes SymInt only by value
 Tensor quantized_mm_meta(const Tensor &a, const OptionalTensor &, at::IntArrayRef, const Tensor &,
                          const OptionalTensor &, at::IntArrayRef, const OptionalTensor &,
-                         c10::SymInt rows, c10::SymInt columns, c10::SymInt, at::ScalarType dtype,
-                         std::optional<int64_t>) {
+                         const OptionalTensor &, c10::SymInt rows, c10::SymInt columns, c10::SymInt,
+                         at::ScalarType dtype, std::optional<int64_t>) {
     return at::empty_symint({std::move(rows), std::move(columns)}, a.options().dtype(dtype));
 }
 
 // `architecture` stands in for the device's, so that any device can test any route. `depth` is for
 // counting FLOPs.
-Tensor quantized_mm(const Tensor &a_data, const OptionalTensor &a_scales, at::IntArrayRef a_layout,
-                    const Tensor &b_data, const OptionalTensor &b_scales, at::IntArrayRef b_layout,
-                    const OptionalTensor &bias, c10::SymInt rows, c10::SymInt columns, c10::SymInt,
-                    at::ScalarType dtype, std::optional<int64_t> architecture) {
-    // NOLINTEND(performance-unnecessary-value-param)
+Tensor quantized_mm(const Tensor &a, const OptionalTensor &a_scales, at::IntArrayRef a_layout,
+                    const Tensor &b, const OptionalTensor &b_scales, at::IntArrayRef b_layout,
+                    const OptionalTensor &bias, const OptionalTensor &addend, c10::SymInt rows,
+                    c10::SymInt columns, c10::SymInt, at::ScalarType dtype,
+                    std::optional<int64_t> architecture) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const int64_t m = rows.expect_int(), n = columns.expect_int();
-    if (a_data.numel() == 0 || b_data.numel() == 0) {
-        const Tensor nothing = at::zeros({m, n}, a_data.options().dtype(dtype));
-        return bias ? nothing.add_(*bias) : nothing;
+    const at::TensorOptions options = a.options().dtype(dtype);
+    const Factors factors = factors_of(factor_of(a, a_scales, a_layout),
+                                       factor_of(b, b_scales, b_layout), architecture);
+    if (factors.are_empty()) {
+        const Tensor nothing = at::zeros({m, n}, options);
+        if (bias) nothing.add_(*bias);
+        return addend ? nothing.add_(*addend) : nothing;
+    }
+    if (addend) {
+        Tensor result = at::empty({m, n}, options);
+        if (added_by_gemm(result, factors, bias, *addend)) return result;
     }
 
-    const Quantized a{QuantizedLayout::unpack(a_layout), {a_data, a_scales.value_or(Tensor())}},
-        b{QuantizedLayout::unpack(b_layout), {b_data, b_scales.value_or(Tensor())}};
-    const Architecture device =
-        architecture ? static_cast<Architecture>(*architecture) : architecture_of(gpu_of(a_data));
-    const bool is_mx = a.layout.format == TFAN_E2M1;
-    const OptionalTensor addend = padded_bias(bias, b_data.size(0));
-    Tensor product;
-    if (is_quantized(a) && has_scaled_gemm(device, a.layout, dtype)) {
-        // These GEMMs add no bias to fp32, and sm_100's for MXFP4 drops one without a word.
-        const bool fused = !is_mx && dtype != at::kFloat;
-        product = scaled_product(device, a, b, fused ? addend : std::nullopt, dtype);
-        if (addend && !fused) product.add_(*addend);
-    } else {
-        if (is_mx && !has_scaled_gemm(device, a.layout, at::kBFloat16)) {
-            TORCH_WARN_ONCE("This device has no FP4 tensor cores, so mxfp4_linear widens its "
-                            "operands for an ordinary GEMM. That gives MXFP4's numerics and "
-                            "memory, not its speed.");
-        }
-        product = widened_product(a, b, addend, dtype);
-    }
-
+    const Tensor product = padded_product(factors, bias, dtype);
+    const auto wanted = [&] { return product.narrow(0, 0, m).narrow(1, 0, n); };
+    if (addend) wanted().add_(*addend);
     // Dropping rows needs no copy.
     if (product.size(1) == n && product.scalar_type() == dtype) return product.resize_({m, n});
-    return at::empty({m, n}, product.options().dtype(dtype))
-        .copy_(product.narrow(0, 0, m).narrow(1, 0, n));
+    return at::empty({m, n}, options).copy_(wanted());
 }
 
+template <bool IsMeta>
+void accumulate_mm(const Tensor &total, const Tensor &a, const OptionalTensor &a_scales,
+                   at::IntArrayRef a_layout, const Tensor &b, const OptionalTensor &b_scales,
+                   at::IntArrayRef b_layout, c10::SymInt) {
+    if (!IsMeta)
+        accumulate_now(total, factor_of(a, a_scales, a_layout), factor_of(b, b_scales, b_layout));
+}
+// NOLINTEND(performance-unnecessary-value-param)
+
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
-    define(library, "_quantized_mm(Tensor a, Tensor? a_scales, int[] a_layout, Tensor b, "
-                    "Tensor? b_scales, int[] b_layout, Tensor? bias, SymInt rows, SymInt columns, "
-                    "SymInt depth, int dtype, int? architecture=None) -> Tensor");
+    const char *factors =
+        "Tensor a, Tensor? a_scales, int[] a_layout, Tensor b, Tensor? b_scales, int[] b_layout";
+    define(library, c10::str("_quantized_mm(", factors,
+                             ", Tensor? bias, Tensor? addend, SymInt rows, SymInt columns, "
+                             "SymInt depth, int dtype, int? architecture=None) -> Tensor")
+                        .c_str());
     implement_adapted<quantized_mm, quantized_mm_meta>(library, "_quantized_mm");
     refuse_double_backward(library, "_quantized_mm");
+
+    define(library,
+           c10::str("_accumulate_mm(Tensor(a!) total, ", factors, ", SymInt depth) -> ()").c_str());
+    implement<accumulate_mm<false>, accumulate_mm<true>>(library, "_accumulate_mm");
+    refuse_double_backward(library, "_accumulate_mm");
 }
 
 } // namespace
 
 Tensor multiply(const Quantized &a, const Quantized &b, const OptionalTensor &bias,
-                c10::SymInt rows, c10::SymInt columns, c10::SymInt depth, at::ScalarType dtype) {
+                c10::SymInt rows, c10::SymInt columns, c10::SymInt depth, at::ScalarType dtype,
+                const OptionalTensor &addend) {
     return Adapted<quantized_mm>{"turbofan::_quantized_mm"}.call(
         a.plain.data, if_defined(a.plain.scales), a.layout.packed(), b.plain.data,
-        if_defined(b.plain.scales), b.layout.packed(), bias, std::move(rows), std::move(columns),
-        std::move(depth), dtype, std::nullopt);
+        if_defined(b.plain.scales), b.layout.packed(), bias, addend, std::move(rows),
+        std::move(columns), std::move(depth), dtype, std::nullopt);
+}
+
+void accumulate(const Tensor &total, const Quantized &a, const Quantized &b, c10::SymInt depth) {
+    dispatched<accumulate_mm<false>>("turbofan::_accumulate_mm")
+        .call(total, a.plain.data, if_defined(a.plain.scales), a.layout.packed(), b.plain.data,
+              if_defined(b.plain.scales), b.layout.packed(), std::move(depth));
+}
+
+void accumulate_now(const Tensor &total, const Quantized &a, const Quantized &b) {
+    const Factors factors = factors_of(a, b);
+    if (factors.are_empty() || added_by_gemm(total, factors, {}, total)) return;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const at::AutoDispatchBelowADInplaceOrView no_version_bump;
+    const at::ScalarType dtype = total.scalar_type();
+    if (!is_quantized(a) &&
+        (a.plain.data.scalar_type() == dtype || (total.is_cpu() && dtype == at::kFloat)))
+        total.addmm_(a.plain.data.to(dtype), b.plain.data.to(dtype).t());
+    else
+        total.add_(padded_product(factors, {}, dtype)
+                       .narrow(0, 0, total.size(0))
+                       .narrow(1, 0, total.size(1)));
 }
 
 } // namespace turbofan::linear

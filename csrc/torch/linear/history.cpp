@@ -3,6 +3,7 @@
 // Their schemas leave out the writes to the history and its log, as native_batch_norm's does for
 // its running statistics. A compiler that knew of them would refuse a checkpointed forward, and the
 // backward of a second microbatch in flight.
+#include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "common/registration.h"
@@ -32,30 +33,40 @@ tfan_amax_history history_of(const Tensor &state, const OptionalTensor &log) {
 }
 
 tfan_amax_operand operand_of(const Tensor &t) {
-    return {data_of(t), t.size(0), t.size(1), t.stride(0), t.stride(1)};
+    return {data_of(t), t.size(0), t.size(1), t.stride(0), t.stride(1), dtype_of(t)};
+}
+
+// A checkpoint is a pair of saved-tensor hooks, or a custom function that records nothing. A
+// compiled forward that records is such a function too, hence `grad_mode` from the time of tracing.
+bool is_checkpointed(bool grad_mode) {
+    return at::SavedTensorDefaultHooks::get_hooks().has_value() ||
+           (!grad_mode && in_custom_function());
 }
 
 // Every kind of checkpointing recomputes inside a backward pass. That is asked here and not while
 // tracing, since a compiled forward serves both runs.
 template <bool IsMeta>
 Tensor amaxes_in_force(const Tensor &x, const Tensor &weight, const Tensor &state,
-                       const OptionalTensor &log, bool most_recent, int64_t margin) {
+                       const OptionalTensor &log, bool most_recent, int64_t margin,
+                       bool grad_mode) {
     check_floating("x", x, "x", x);
-    check_same_dtype("weight", weight, "x", x);
+    check_floating("weight", weight, "x", x);
     TORCH_CHECK_VALUE(x.dim() == 2 && weight.dim() == 2, "x and weight have shapes ", x.sym_sizes(),
                       " and ", weight.sym_sizes(), "; both must be matrices");
     check_history(state, log, "x", x);
     Tensor in_force = at::empty({3}, state.options());
     if (IsMeta) return in_force;
     const Call call(x);
-    const tfan_amax_predict_params p{.history = history_of(state, log),
-                                     .most_recent = most_recent,
-                                     .margin = margin,
-                                     .operands = {operand_of(x), operand_of(weight)},
-                                     .dtype = dtype_of(x),
-                                     .is_recompute =
-                                         torch::autograd::get_current_graph_task_id() != -1,
-                                     .in_force = floats_of(in_force)};
+    const bool is_recompute = torch::autograd::get_current_graph_task_id() != -1;
+    const tfan_amax_predict_params p{
+        .history = history_of(state, log),
+        .most_recent = most_recent,
+        .margin = margin,
+        .operands = {operand_of(x), operand_of(weight)},
+        .is_checkpointed = is_checkpointed(grad_mode),
+        .is_recompute = is_recompute,
+        .keeps_graph = is_recompute && torch::autograd::get_current_graph_task_keep_graph(),
+        .in_force = floats_of(in_force)};
     raise_unless_ok(tfan_amax_predict(&p, &call.device));
     return in_force;
 }
@@ -106,7 +117,7 @@ QuantizedResults quantize_and_record(const Tensor &dy, bool plain, bool transpos
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define(library, "_amaxes_in_force(Tensor x, Tensor weight, Tensor state, Tensor? log, "
-                    "bool most_recent, int margin) -> Tensor");
+                    "bool most_recent, int margin, bool grad_mode=True) -> Tensor");
     implement<amaxes_in_force<false>, amaxes_in_force<true>>(library, "_amaxes_in_force");
     refuse_double_backward(library, "_amaxes_in_force");
 
@@ -121,10 +132,12 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
 
 } // namespace
 
-Tensor amaxes_for_forward(const Tensor &x, const Tensor &weight, const History &history) {
+Tensor amaxes_for_forward(const Tensor &x, const Tensor &weight, const History &history,
+                          bool grad_mode) {
     if (!history.state.defined()) return {};
     return dispatched<amaxes_in_force<false>>("turbofan::_amaxes_in_force")
-        .call(x, weight, history.state, history.log, history.most_recent, history.margin);
+        .call(x, weight, history.state, history.log, history.most_recent, history.margin,
+              grad_mode);
 }
 
 Quantized quantize_delayed_gradient(const Tensor &dy, const QuantizedLayout &layout,

@@ -71,8 +71,10 @@ Pass restore(AutogradContext *ctx, at::TensorList saved, bool wants_dx, bool wan
 
 // ---- history.cpp
 
-// Undefined without delayed scaling. A recompute finds them again by a hash of the two matrices.
-Tensor amaxes_for_forward(const Tensor &x, const Tensor &weight, const History &history);
+// Undefined without delayed scaling. A recompute finds them again by a hash of the two matrices, so
+// any that x is made from can stand for it. `grad_mode` is whether autograd records the forward.
+Tensor amaxes_for_forward(const Tensor &x, const Tensor &weight, const History &history,
+                          bool grad_mode);
 
 // Under delayed scaling, the one operator that produces dy also predicts its amax and records the
 // pass. That keeps compilers from moving the history's reads into the forward.
@@ -81,9 +83,17 @@ Quantized quantize_delayed_gradient(const Tensor &dy, const QuantizedLayout &lay
 
 // ---- gemm.cpp
 
-// The first `rows` and `columns` of a b^T + bias, from the plain copies. `depth` is the contraction
-// without its padding. Factors that have no scales are not quantised.
+// A factor that is not quantised, with any strides.
+inline Quantized unquantized(const Tensor &matrix) { return {.plain = {matrix}}; }
+
+// The first `rows` and `columns` of a b^T + bias + addend, from the plain copies. `depth` is the
+// contraction without its padding.
 Tensor multiply(const Quantized &a, const Quantized &b, const OptionalTensor &bias,
-                c10::SymInt rows, c10::SymInt columns, c10::SymInt depth, at::ScalarType dtype);
+                c10::SymInt rows, c10::SymInt columns, c10::SymInt depth, at::ScalarType dtype,
+                const OptionalTensor &addend = {});
+
+// total += a b^T, inside the GEMM where that can be. The second is for real kernels.
+void accumulate(const Tensor &total, const Quantized &a, const Quantized &b, c10::SymInt depth);
+void accumulate_now(const Tensor &total, const Quantized &a, const Quantized &b);
 
 } // namespace turbofan::linear

@@ -21,7 +21,8 @@ struct Linear : torch::autograd::Function<Linear> {
                           bool wants_dweight) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
         const Tensor rows = as_matrix(x);
-        Pass pass{s, wants_dx, wants_dweight, amaxes_for_forward(rows, weight, s.history)};
+        Pass pass{s, wants_dx, wants_dweight,
+                  amaxes_for_forward(rows, weight, s.history, wants_dweight)};
         Operand input = quantize_operand(pass, Role::INPUT, rows);
         // x is saved as it came, so that autograd sees any later edit.
         if (!s.quantized_wgrad) input.original = x;

@@ -64,7 +64,7 @@ QuantizedCopy copy_for_backward(const Pass &pass, Role role, const Operand &oper
     return quantized(as_matrix(operand.original), backward_layout(pass, role)).transposed;
 }
 
-Quantized unquantized_transpose(const Tensor &t) { return {.plain = {as_matrix(t).t()}}; }
+Quantized unquantized_transpose(const Tensor &t) { return unquantized(as_matrix(t).t()); }
 
 // The backward's recipe, e5m2_gradients, quantized_wgrad, most_recent and margin.
 using SavedOptions = std::tuple<int64_t, int64_t, bool, bool, bool, int64_t>;
@@ -140,7 +140,7 @@ std::pair<Tensor, Tensor> backward(const Pass &pass, const Operand &dy) {
     const Quantized x_t = s.quantized_wgrad ? transpose_of(Role::INPUT, pass.x_t)
                                             : unquantized_transpose(pass.x_t.data);
     if (!s.main_grad) return {dx, multiply(dy_t, x_t, {}, n, k, m, dy.dtype)};
-    s.main_grad->add_(multiply(dy_t, x_t, {}, n, k, m, s.main_grad->scalar_type()));
+    accumulate(*s.main_grad, dy_t, x_t, m);
     // The hooks that start Megatron's gradient reductions insist on a tensor.
     return {dx, at::zeros_symint({n, k}, dy_t.plain.data.options().dtype(dy.dtype))};
 }

@@ -67,13 +67,6 @@ void dual_out(const Tensor &x1, const Tensor &weight1, const Tensor &x2, const T
     deliver(out2, second.y);
 }
 
-// Forward-mode AD is off in inference mode and in the forward of a custom autograd function, which
-// is what a reentrant checkpoint is. no_grad leaves it on.
-bool in_custom_function() {
-    return !c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
-           !c10::InferenceMode::is_enabled();
-}
-
 void refuse_custom_function(const Tensor &) {
     TORCH_CHECK(
         !in_custom_function(),

@@ -3,7 +3,6 @@
 #include "kernels.h"
 #include "shared/quantize_history.h"
 
-template <tfan_dtype T>
 static __global__ void __launch_bounds__(HISTORY_THREADS)
     predict_amaxes( KERNEL_ARGS(tfan_amax_predict_params) p) {
     __shared__ history_summary shares[HISTORY_THREADS];
@@ -13,7 +12,8 @@ static __global__ void __launch_bounds__(HISTORY_THREADS)
     for (int sample = thread; sample < KEY_SAMPLES; sample += HISTORY_THREADS)
         for (int row = 0; row < GRADIENT_ROW; row++)
             if (has_samples(&p, row))
-                add_sample(&mine, row, sample, load_element(sample_of(&p, row, sample), T, 0));
+                add_sample(&mine, row, sample,
+                           load_element(sample_of(&p, row, sample), p.operands[row].dtype, 0));
     if (thread == 0) found = NO_SLOT;
     /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): the block has HISTORY_THREADS threads. */
     shares[thread] = mine;
@@ -40,7 +40,5 @@ static __global__ void __launch_bounds__(HISTORY_THREADS)
     if (threadIdx.x == 0) log_backward(&p, &plan);
 }
 
-const void *const predict_amaxes_kernels[] = {(const void *)predict_amaxes<TFAN_F32>,
-                                              (const void *)predict_amaxes<TFAN_BF16>,
-                                              (const void *)predict_amaxes<TFAN_F16>};
+const void *const predict_amaxes_kernel = (const void *)predict_amaxes;
 const void *const record_amaxes_kernel = (const void *)record_amaxes;

@@ -40,6 +40,6 @@ EXTERN_C const void *const quantize_mxfp4_kernels[3][2]; /* and by whether it ha
 /* By y's dtype and the format. */
 EXTERN_C const void *const dequantize_kernels[3][TFAN_E2M1 + 1];
 
-/* These take the API's params. The first is by x's dtype. */
-EXTERN_C const void *const predict_amaxes_kernels[3];
+/* These take the API's params. */
+EXTERN_C const void *const predict_amaxes_kernel;
 EXTERN_C const void *const record_amaxes_kernel;

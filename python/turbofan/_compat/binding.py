@@ -24,6 +24,12 @@ CUDNN_HANDLE = Declared(
     symptom="cuDNN's attention has no handle on torch's stream.",
     if_gone="The symbol is weak, so the binding loads, and has no cudnn back end.",
 )
+CUBLASLT_HANDLE = Declared(
+    TORCH,
+    "ATen/cuda/CUDAContextLight.h:getCurrentCUDABlasLtHandle",
+    symptom="A product is added to main_grad or to a residual by a kernel of its own.",
+    if_gone="The symbol is weak, so the binding loads, and does that.",
+)
 SCALED_GEMMS = Declared(
     TORCH,
     *("ATen/ops/_scaled_mm.h:_scaled_mm", "ATen/ops/_scaled_mm_v2.h:_scaled_mm_v2"),
@@ -70,6 +76,8 @@ GRAPH_EDGES = Declared(
 GRAPH_TASK = Declared(
     TORCH,
     "torch/csrc/autograd/graph_task.h:get_current_graph_task_id",
+    "torch/csrc/autograd/graph_task.h:get_current_graph_task_keep_graph",
+    "ATen/SavedTensorHooks.h:get_hooks",
     symptom="A recomputed forward takes new delayed scales, and not its first pass's.",
     if_gone=_NO_BUILD,
 )

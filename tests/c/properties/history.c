@@ -32,22 +32,23 @@ static void predict_trial(void) {
     tfan_amax_predict_params p = {.history = draw_history(logs ? OUTPUT : INPUT, has_log),
                                   .most_recent = one_in(2),
                                   .margin = ONE_OF(int64_t, 0, 1, -126, 127),
-                                  .dtype = draw_dtype(),
+                                  .is_checkpointed = one_in(2),
                                   .is_recompute = is_recompute,
+                                  .keeps_graph = one_in(2),
                                   .in_force = is_forward ? dense(OUTPUT, FLOATS, 3) : NULL,
                                   .gradient_amax = one_in(2) ? NULL : dense(OUTPUT, FLOATS, 1)};
     for (tfan_amax_operand *t = p.operands; t < p.operands + 2; t++) {
         int64_t strides[2];
-        t->rows = draw_size(40), t->cols = draw_size(40);
-        t->data = strided(INPUT, p.dtype, (extents){2, {t->rows, t->cols}, 1, false}, strides);
+        t->rows = draw_size(40), t->cols = draw_size(40), t->dtype = draw_dtype();
+        t->data = strided(INPUT, t->dtype, (extents){2, {t->rows, t->cols}, 1, false}, strides);
         t->row_stride = strides[0], t->col_stride = strides[1];
     }
     const api_call call = {&p, predict, NULL};
     (logs ? expect_success : expect_results)(call);
 
     refuse_history(call, &p.history, &p.margin);
-    REFUSES(call, p.dtype, NOT_AN_ENUM);
     for (tfan_amax_operand *t = p.operands; t < p.operands + 2; t++) {
+        REFUSES(call, t->dtype, NOT_AN_ENUM);
         REFUSES(call, t->rows, BELOW(0));
         REFUSES(call, t->cols, BELOW(0));
         if (has_log && is_forward && t->rows > 0 && t->cols > 0) REFUSES(call, t->data, NULL);
