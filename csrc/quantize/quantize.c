@@ -1,7 +1,7 @@
 /* The quantisers: checks a call and hands it to the device's kernels. */
 #include "cpu/quantize/quantize.h"
-#include "core/scratch.h"
 #include "quantize/gpu/launch.h"
+#include "quantize/producer.h"
 
 static tfan_status check_size(const char *name, long long rows, long long cols) {
     const double elements = (double)rows * (double)cols;
@@ -63,7 +63,6 @@ static tfan_status check_room(const char *name, const tfan_quantized *copy, long
 static tfan_status check_quantize(const tfan_quantize_params *p) {
     TRY(check_dtype("x", p->dtype));
     TRY(check_size("x", p->rows, p->cols));
-    REQUIRE(p->x || p->rows == 0 || p->cols == 0, TFAN_INVALID, "x must not be NULL");
     tfan_quantized_tensor y = p->y; /* with no sizes for a copy that is left out */
     if (!y.plain.scales) y.plain.rows = y.plain.cols = 0;
     if (!y.transposed.scales) y.transposed.rows = y.transposed.cols = 0;
@@ -109,24 +108,35 @@ static quantize_job job_for(const tfan_quantize_params *p) {
     return job;
 }
 
+/* Gives the job its line maxima. Returns the memory of those, or of its amax. */
+static tfan_workspace take_maxima(quantize_job *job, scratch_divider *memory) {
+    const tfan_quantize_params *p = &job->p;
+    if (p->y.scaling == TFAN_PER_TENSOR) return (tfan_workspace){p->y.amax, sizeof(float)};
+    const int64_t rows = p->y.scaling == TFAN_PER_ROW && p->y.plain.scales ? p->rows : 0;
+    const int64_t cols = p->y.scaling == TFAN_PER_ROW && p->y.transposed.scales ? p->cols : 0;
+    const int64_t bytes = (rows + cols) * (int64_t)sizeof(uint32_t);
+    uint32_t *maxima = take_scratch(memory, bytes);
+    if (maxima && rows > 0) job->row_maxima = maxima;
+    if (maxima && cols > 0) job->col_maxima = maxima + rows;
+    return (tfan_workspace){maxima, (size_t)bytes};
+}
+
+static tfan_status run(const quantize_job *job, tfan_workspace maxima, const tfan_device *device) {
+    if (runs_on_gpu(device)) return quantize_gpu(job, maxima, device);
+    quantize_cpu(job, maxima, device);
+    return success();
+}
+
 static tfan_status quantize(const tfan_quantize_params *p, const tfan_device *device,
                             scratch memory) {
     TRY(check_call(p, device));
     TRY(check_quantize(p));
+    REQUIRE(p->x || p->rows == 0 || p->cols == 0, TFAN_INVALID, "x must not be NULL");
     quantize_job job = job_for(p);
-    const int64_t rows = p->y.scaling == TFAN_PER_ROW && job.p.y.plain.scales ? job.p.rows : 0;
-    const int64_t cols = p->y.scaling == TFAN_PER_ROW && job.p.y.transposed.scales ? job.p.cols : 0;
-    const size_t maxima_bytes = (size_t)(rows + cols) * sizeof(uint32_t);
-    CLAIM_SCRATCH(memory, maxima_bytes);
-    if (rows > 0) job.row_maxima = memory.given.data;
-    if (cols > 0) job.col_maxima = (uint32_t *)memory.given.data + rows;
-
-    const tfan_workspace maxima = p->y.scaling == TFAN_PER_TENSOR
-                                      ? (tfan_workspace){p->y.amax, sizeof(float)}
-                                      : (tfan_workspace){memory.given.data, maxima_bytes};
-    if (runs_on_gpu(device)) return quantize_gpu(&job, maxima, device);
-    quantize_cpu(&job, maxima, device);
-    return success();
+    scratch_divider divider = {.memory = memory.given.data};
+    const tfan_workspace maxima = take_maxima(&job, &divider);
+    CLAIM_SCRATCH(memory, p->y.scaling == TFAN_PER_ROW ? maxima.bytes : 0);
+    return run(&job, maxima, device);
 }
 
 tfan_status tfan_quantize_workspace(const tfan_quantize_params *p, const tfan_device *device,
@@ -154,4 +164,52 @@ tfan_status tfan_dequantize(const tfan_dequantize_params *p, const tfan_device *
     if (runs_on_gpu(device)) return dequantize_gpu(&job, device);
     dequantize_cpu(&job, device);
     return success();
+}
+
+/* ---- Producers ---- */
+
+static producer_role role_for(const tfan_quantize_params *p, producer_role most) {
+    if (p->y.format == TFAN_E2M1 || p->rows == 0 || p->cols == 0) return PRODUCER_COMPUTES;
+    if (p->y.scaling <= TFAN_PER_ROW && !p->given_amax)
+        return most == PRODUCER_COMPUTES ? most : PRODUCER_MEASURES;
+    const tile_grid source = tiles_of_source(p), copies = tiles_of_copies(&p->y);
+    const bool covers_copies = copies.down == source.down && copies.across == source.across;
+    return most == PRODUCER_CASTS && p->dtype != TFAN_F32 && covers_copies ? most
+                                                                           : PRODUCER_COMPUTES;
+}
+
+tfan_status plan_production(production *plan, const tfan_quantize_request *request,
+                            produced_matrix x, producer_role most, scratch_divider *memory) {
+    const tfan_quantize_params p = {.x = x.data,
+                                    .dtype = x.dtype,
+                                    .rows = x.rows,
+                                    .cols = x.cols,
+                                    .row_stride = x.data ? x.row_stride : x.cols,
+                                    .col_stride = 1,
+                                    .y = request->y,
+                                    .given_amax = request->given_amax,
+                                    .scale_rule = request->scale_rule,
+                                    .seed = request->seed};
+    *plan = (production){.job.p = p, .is_requested = is_requested(request)};
+    if (!plan->is_requested) return success();
+    TRY(check_quantize(&p));
+    quantize_job *job = &plan->job;
+    *job = job_for(&p);
+    job->producer = role_for(&job->p, most);
+    job->keeps_values = x.data != NULL;
+    plan->maxima = take_maxima(job, memory);
+    if (!x.data && (job->producer != PRODUCER_CASTS || p.given_amax))
+        job->p.x = take_scratch(memory, x.rows * x.cols * dtype_bytes(x.dtype));
+    return success();
+}
+
+tfan_status begin_production(const production *plan, const tfan_device *device) {
+    if (runs_on_gpu(device) && plan->job.producer != PRODUCER_COMPUTES && plan->maxima.bytes > 0)
+        return zero_maxima_gpu(plan->maxima, device);
+    return success();
+}
+
+tfan_status finish_production(const production *plan, const tfan_device *device) {
+    const bool is_done = plan->job.producer == PRODUCER_CASTS && !plan->job.p.given_amax;
+    return !plan->is_requested || is_done ? success() : run(&plan->job, plan->maxima, device);
 }

@@ -10,6 +10,13 @@
 
 enum { QUANT_TILE = 128 };
 
+/* How much of a job is done by the kernel that computes x. */
+typedef enum {
+    PRODUCER_COMPUTES, /* none */
+    PRODUCER_MEASURES, /* it raises the amax, or the lines' maxima */
+    PRODUCER_CASTS, /* it writes the copies, unless a given amax is of no use: then it measures */
+} producer_role;
+
 typedef struct {
     tfan_quantize_params p;
     /* p is the caller's with x transposed and the copies exchanged, which made x's rows dense. */
@@ -17,6 +24,8 @@ typedef struct {
     /* TFAN_PER_ROW: the magnitude_bits() of each row's and each column's amax, for the copies that
      * are wanted. */
     uint32_t *row_maxima, *col_maxima;
+    producer_role producer;
+    bool keeps_values; /* x is a result of its producer's, and not only a means to the copies */
 } quantize_job;
 
 /* A rectangle of tiles, numbered row by row. */
@@ -77,6 +86,17 @@ SHARED_FN copy_tile part_of(const tfan_quantized_tensor *y, bool transposed, int
 SHARED_FN void store_tensor_scale(const tfan_quantized_tensor *y, float scale) {
     if (y->plain.scales) *(float *)y->plain.scales = scale;
     if (y->transposed.scales) *(float *)y->transposed.scales = scale;
+}
+
+/* TFAN_PER_TENSOR's. */
+SHARED_FN float amax_in_force(const tfan_quantize_params *p) {
+    return is_delayed(p) ? *p->given_amax : *p->y.amax;
+}
+
+/* Once all of x has been measured. */
+SHARED_FN void store_final_scale(const tfan_quantize_params *p) {
+    const float amax = is_finite_f32(*p->y.amax) ? amax_in_force(p) : *p->y.amax;
+    store_tensor_scale(&p->y, fp8_scale(p->y.format, amax));
 }
 
 /* Where the FP8 scales of a tile's lines go. */

@@ -80,6 +80,15 @@ typedef struct {
     const int64_t *seed; /* on the call's device; optional: rounds stochastically */
 } tfan_quantize_params;
 
+/* For an operator that can also quantise a result of its own. The fields and the bits are those of
+ * tfan_quantize on that result, rounded to its dtype. All zeros asks for nothing. */
+typedef struct {
+    tfan_quantized_tensor y;
+    const float *given_amax;
+    tfan_scale_rule scale_rule;
+    const int64_t *seed;
+} tfan_quantize_request;
+
 /* y = data * scale, in fp32, rounded to y's dtype. All three are dense. */
 typedef struct {
     const void *data, *scales;

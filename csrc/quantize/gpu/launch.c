@@ -67,6 +67,13 @@ static tfan_status args_for(const quantize_job *job, tile_grid grid, quantize_ar
     return success();
 }
 
+static tfan_status make_persistent(gpu_launch *launch, const tfan_device *device) {
+    int resident = 0;
+    TRY(gpu_resident_blocks(launch, device, &resident));
+    launch->blocks = max_i64(1, min_i64(launch->blocks, resident));
+    return success();
+}
+
 static tfan_status measure(const quantize_job *job, const tfan_device *device) {
     quantize_args args;
     TRY(args_for(job, tiles_of_source(&job->p), &args));
@@ -75,10 +82,8 @@ static tfan_status measure(const quantize_job *job, const tfan_device *device) {
                          .blocks = args.tiles,
                          .threads = QUANT_THREADS};
     if (job->p.y.scaling == TFAN_PER_TENSOR) {
-        int resident = 0;
         launch.kernel = tensor_amax_kernels[job->p.dtype];
-        TRY(gpu_resident_blocks(&launch, device, &resident));
-        launch.blocks = max_i64(1, min_i64(args.tiles, resident));
+        TRY(make_persistent(&launch, device));
     }
     return gpu_run(&launch, device);
 }
@@ -89,14 +94,18 @@ static tfan_status write_copies(const quantize_job *job, const tfan_device *devi
     if (!has_copies(&p->y)) return success();
     quantize_args args;
     TRY(args_for(job, tiles_of_copies(&p->y), &args));
-    const gpu_launch launch = {.kernel = p->y.format == TFAN_E2M1
-                                             ? quantize_mxfp4_kernels[p->dtype][p->seed != NULL]
-                                             : quantize_fp8_kernels[p->dtype],
-                               .args = &args,
-                               .blocks = args.tiles,
-                               .threads = QUANT_THREADS,
-                               .shared_bytes = staged_bytes(p->dtype, facts->shared_bytes),
-                               .pdl = true};
+    gpu_launch launch = {.kernel = p->y.format == TFAN_E2M1
+                                       ? quantize_mxfp4_kernels[p->dtype][p->seed != NULL]
+                                       : quantize_fp8_kernels[p->dtype],
+                         .args = &args,
+                         .blocks = args.tiles,
+                         .threads = QUANT_THREADS,
+                         .shared_bytes = staged_bytes(p->dtype, facts->shared_bytes),
+                         .pdl = true};
+    if (job->producer == PRODUCER_CASTS) {
+        launch.kernel = finish_delayed_kernels[p->dtype];
+        TRY(make_persistent(&launch, device));
+    }
     return gpu_run(&launch, device);
 }
 
@@ -106,12 +115,18 @@ tfan_status quantize_gpu(const quantize_job *job, tfan_workspace maxima,
     TRY(gpu_select(device, &facts));
     quantize_job pieces[2];
     const int count = split(job, pieces);
-    if (maxima.bytes > 0) {
+    if (maxima.bytes > 0 && job->producer == PRODUCER_COMPUTES) {
         TRY(gpu_zero(maxima.data, maxima.bytes, device));
         for (int i = 0; i < count; i++) TRY(measure(&pieces[i], device));
     }
     for (int i = 0; i < count; i++) TRY(write_copies(&pieces[i], device, &facts));
     return success();
+}
+
+tfan_status zero_maxima_gpu(tfan_workspace maxima, const tfan_device *device) {
+    gpu_facts facts;
+    TRY(gpu_select(device, &facts));
+    return gpu_zero(maxima.data, maxima.bytes, device);
 }
 
 tfan_status dequantize_gpu(const dequantize_job *job, const tfan_device *device) {

@@ -44,6 +44,14 @@ QuantizedCopy empty_copy(const QuantizedLayout &layout, const CopyLayout &copy,
                        : at::empty_symint(shape, floats)};
 }
 
+void check_one_element(const char *name, const OptionalTensor &t, at::ScalarType type,
+                       const Tensor &x) {
+    if (!t) return;
+    check_dtype(name, *t, type, "x", x);
+    TORCH_CHECK_VALUE(t->sym_numel() == 1, name, " has shape ", t->sym_sizes(),
+                      "; it must have one element");
+}
+
 } // namespace
 
 std::array<int64_t, 10> QuantizedLayout::packed() const {
@@ -128,6 +136,25 @@ tfan_quantized_tensor Quantized::params() const {
             static_cast<float *>(data_of(amax))};
 }
 
+void Rounding::check(const Tensor &x) const {
+    check_one_element("amax", amax, at::kFloat, x);
+    check_one_element("seed", seed, at::kLong, x);
+}
+
+Quantized empty_produced(at::IntArrayRef layout, const Rounding &rounding, const c10::SymInt &rows,
+                         const c10::SymInt &cols, const Tensor &like) {
+    const QuantizedLayout asked = QuantizedLayout::unpack(layout);
+    rounding.check(like);
+    return asked.has_copies() ? Quantized::empty(asked, rows, cols, like) : Quantized{asked};
+}
+
+tfan_quantize_request request_params(const Quantized &y, const Rounding &rounding) {
+    if (!y.layout.has_copies()) return {};
+    const auto &[amax, seed, scale_rule] = rounding;
+    return {y.params(), amax ? amax->const_data_ptr<float>() : nullptr, scale_rule,
+            seed ? seed->const_data_ptr<int64_t>() : nullptr};
+}
+
 tfan_format fp8_format_of(const char *name, at::ScalarType type) {
     for (const tfan_format format : {TFAN_E4M3, TFAN_E5M2, TFAN_E4M3_FNUZ, TFAN_E5M2_FNUZ})
         if (storage_dtype(format) == type) return format;
@@ -137,11 +164,15 @@ tfan_format fp8_format_of(const char *name, at::ScalarType type) {
 
 at::ScalarType storage_dtype(tfan_format format) { return STORAGE_DTYPES[format]; }
 
-Tensor as_matrix(const Tensor &x) {
-    if (x.dim() == 2) return x;
+c10::SymInt row_count(const Tensor &x) {
     c10::SymInt rows = 1;
     for (int64_t dim = 0; dim + 1 < x.dim(); dim++) rows *= x.sym_size(dim);
-    return x.reshape_symint({rows, x.dim() == 0 ? c10::SymInt(1) : x.sym_size(-1)});
+    return rows;
+}
+
+Tensor as_matrix(const Tensor &x) {
+    if (x.dim() == 2) return x;
+    return x.reshape_symint({row_count(x), x.dim() == 0 ? c10::SymInt(1) : x.sym_size(-1)});
 }
 
 } // namespace turbofan

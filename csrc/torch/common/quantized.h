@@ -27,6 +27,8 @@ struct QuantizedLayout {
     // graphs and saved tensors are then the same on every device.
     bool as_bytes = false;
 
+    [[nodiscard]] bool has_copies() const { return plain.is_wanted() || transposed.is_wanted(); }
+
     // A schema takes it as one `int[]`, in the order above. Unpacking checks it.
     [[nodiscard]] std::array<int64_t, 10> packed() const;
     static QuantizedLayout unpack(at::IntArrayRef packed);
@@ -67,6 +69,9 @@ struct Rounding {
     OptionalTensor amax{}; // delayed scaling's; tensorwise only
     OptionalTensor seed{}; // rounds stochastically; MXFP4 only
     tfan_scale_rule scale_rule = TFAN_SCALE_EVEN;
+
+    // For a source on the device of `x`.
+    void check(const Tensor &x) const;
 };
 
 // What a linear layer wants of an operand's producer. With no copies, it wants only the values.
@@ -84,6 +89,15 @@ struct Operand {
     at::ScalarType dtype;   // of the original, and so of the products
     Tensor original{};      // [..., cols]; optional unless it was asked for
 };
+
+// For a producer's Meta kernel: checks what it is asked for, and allocates that. A layout with no
+// copies gets no amax either. The real kernel then hands request_params() to C.
+Quantized empty_produced(at::IntArrayRef layout, const Rounding &rounding, const c10::SymInt &rows,
+                         const c10::SymInt &cols, const Tensor &like);
+tfan_quantize_request request_params(const Quantized &y, const Rounding &rounding);
+
+// The product of all sizes but the last.
+c10::SymInt row_count(const Tensor &x);
 
 tfan_format fp8_format_of(const char *name, at::ScalarType type);
 at::ScalarType storage_dtype(tfan_format format); // uint8 for MXFP4

@@ -19,14 +19,6 @@ void check_fp8_rank(const char *name, const Tensor &t, tfan_scaling scaling) {
     if (scaling != TFAN_PER_TENSOR) check_has_rows(name, t);
 }
 
-void check_one_element(const char *name, const OptionalTensor &t, at::ScalarType type,
-                       const Tensor &x) {
-    if (!t) return;
-    check_dtype(name, *t, type, "x", x);
-    TORCH_CHECK_VALUE(t->sym_numel() == 1, name, " has shape ", t->sym_sizes(),
-                      "; it must have one element");
-}
-
 void check_bytes(const char *name, const Tensor &t, at::ScalarType alias, const Tensor &data) {
     check_on_device(name, t, "data", data);
     TORCH_CHECK_TYPE(t.scalar_type() == at::kByte || t.scalar_type() == alias, name, " is ",
@@ -183,8 +175,7 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
 Quantized empty_for(const Tensor &x, const QuantizedLayout &layout, const Rounding &rounding) {
     check_floating("x", x, "x", x);
     check_matrix("x", x, "here");
-    check_one_element("amax", rounding.amax, at::kFloat, x);
-    check_one_element("seed", rounding.seed, at::kLong, x);
+    rounding.check(x);
     return Quantized::empty(layout, x.sym_size(0), x.sym_size(1), x);
 }
 

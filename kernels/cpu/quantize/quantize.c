@@ -82,16 +82,12 @@ static void measure_tile(const void *argument, int64_t number, int worker) {
     }
 }
 
-static float tensor_amax(const tfan_quantize_params *p) {
-    return is_delayed(p) ? *p->given_amax : *p->y.amax;
-}
-
 static void write_fp8(const quantize_job *job, const source_tile *tile, copy_tile part) {
     const tfan_quantize_params *p = &job->p;
     const tfan_format format = p->y.format;
     const uint32_t *maxima = part.transposed ? job->col_maxima : job->row_maxima;
     const int real_rows = part.transposed ? tile->cols : tile->rows;
-    uint32_t amax = p->y.scaling == TFAN_PER_TENSOR ? f32_bits(tensor_amax(p))
+    uint32_t amax = p->y.scaling == TFAN_PER_TENSOR ? f32_bits(amax_in_force(p))
                     : p->y.scaling == TFAN_PER_TILE ? largest_in_square(tile, 0, 0, QUANT_TILE)
                                                     : 0;
     if (p->y.scaling == TFAN_PER_TILE)
@@ -178,8 +174,5 @@ void quantize_cpu(const quantize_job *job, tfan_workspace maxima, const tfan_dev
     }
     if (!has_copies(&p->y)) return;
     run_tasks(device, copies.down * copies.across, quantize_tile, job);
-    if (p->y.scaling != TFAN_PER_TENSOR) return;
-    const float scale =
-        fp8_scale(p->y.format, is_finite_f32(*p->y.amax) ? tensor_amax(p) : *p->y.amax);
-    store_tensor_scale(&p->y, scale);
+    if (p->y.scaling == TFAN_PER_TENSOR) store_final_scale(p);
 }

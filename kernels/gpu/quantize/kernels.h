@@ -1,10 +1,9 @@
 /* What the launcher and the quantisers' kernels agree on. */
 #pragma once
 
-#include "shared/quantize.h"
+#include "gpu/common/staged_tile.h"
 
 enum {
-    QUANT_THREADS = 256,
     HISTORY_THREADS = 256,
     DEQUANT_PACKETS = 4, /* of 16 bytes, that a thread writes */
 };
@@ -25,16 +24,11 @@ typedef struct {
     bool in_packets; /* a packet's codes are aligned, and share a scale */
 } dequantize_args;
 
-/* A tile's worth, or 0 if that would leave no room for a kernel's other variables. */
-SHARED_FN int staged_bytes(tfan_dtype dtype, int shared_bytes) {
-    const int bytes = QUANT_TILE * QUANT_TILE * dtype_bytes(dtype);
-    return bytes < shared_bytes ? bytes : 0;
-}
-
-/* By x's dtype. The last two take staged_bytes() of shared memory. */
+/* By x's dtype. The last three take staged_bytes() of shared memory. */
 EXTERN_C const void *const tensor_amax_kernels[3];
 EXTERN_C const void *const line_amax_kernels[3];
 EXTERN_C const void *const quantize_fp8_kernels[3];
+EXTERN_C const void *const finish_delayed_kernels[3];    /* none for fp32 */
 EXTERN_C const void *const quantize_mxfp4_kernels[3][2]; /* and by whether it has a seed */
 
 /* By y's dtype and the format. */

@@ -1,6 +1,6 @@
 /* Quantises to MXFP4. A block takes one tile, and a run is one block of 32. */
 #include "e2m1.cuh"
-#include "staging.cuh"
+#include "source.cuh"
 
 enum { LINE_RUNS = QUANT_TILE / MX_BLOCK };
 
@@ -70,7 +70,8 @@ DEVICE_FN void write_copy(const quantize_job &job, corner tile, uint64_t seed,
         const int64_t row = first_row + line;
         const draw_source source = {seed, (uint64_t)(row * copy.cols + col),
                                     TRANSPOSED != job.exchanged};
-        const packet<T, MX_BLOCK> stored = read_run<T, MX_BLOCK, TRANSPOSED>(p, tile, line);
+        const packet<T, MX_BLOCK> stored =
+            read_run<T, MX_BLOCK, TRANSPOSED>(p, block_shared_memory(), tile, line);
         float values[MX_BLOCK];
         unpack(values, stored);
 

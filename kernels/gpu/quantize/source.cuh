@@ -1,41 +1,18 @@
-/* A block reads a tile of x.
- *
- * Neighbouring threads take the neighbouring 16-byte packets of a row, and each thread takes that
- * packet of several rows in a row, a batch at a time. Maxima are magnitude_bits(). */
+/* A block reads a tile of x, each thread a batch of its rows at a time. Maxima are
+ * magnitude_bits(). */
 #pragma once
 
 #include "gpu/common/reduce.cuh"
+#include "gpu/common/staged_tile.cuh"
 #include "kernels.h"
 
 enum { BATCH = 8 };
-
-template <tfan_dtype T> constexpr int ROW_PACKETS = QUANT_TILE / PACKET<T>;
-template <tfan_dtype T> constexpr int ROW_GROUPS = QUANT_THREADS / ROW_PACKETS<T>;
-template <tfan_dtype T> constexpr int THREAD_ROWS = QUANT_TILE / ROW_GROUPS<T>;
-template <tfan_dtype T> using x_packet = packet<T, PACKET<T>>;
-
-template <tfan_dtype T> DEVICE_FN int my_packet() { return (int)(threadIdx.x % ROW_PACKETS<T>); }
-template <tfan_dtype T> DEVICE_FN int my_row_group() { return (int)(threadIdx.x / ROW_PACKETS<T>); }
-
-struct corner {
-    int64_t row, col;
-};
 
 DEVICE_FN corner corner_of(const quantize_args &a, uint32_t tile) {
     const uint32_t column = tile >> a.band_log2, in_band = tile - (column << a.band_log2);
     const uint32_t band = (uint32_t)__umul64hi(2 * column, a.inverse_across);
     const uint32_t down = (band << a.band_log2) + in_band, across = column - band * a.tiles_across;
     return {(int64_t)down * QUANT_TILE, (int64_t)across * QUANT_TILE};
-}
-
-/* Sets element i, which is zero so far, to from[index]. */
-template <tfan_dtype T, int N>
-DEVICE_FN void place_element(packet<T, N> *stored, int i, const void *from, int64_t index) {
-    if (T == TFAN_F32) {
-        stored->words[i] = ((const uint32_t *)from)[index];
-    } else {
-        stored->words[i / 2] |= (uint32_t)((const uint16_t *)from)[index] << i % 2 * 16;
-    }
 }
 
 /* The first `count` elements, and then zeros. */
@@ -64,4 +41,20 @@ DEVICE_FN void load_batch(x_packet<T> (&batch)[BATCH], const quantize_args &a, c
             batch[i] = gather_packet<T>(element_at(first, T, i * p.row_stride), p.col_stride,
                                         i < rows ? within_tile(cols) : 0);
     }
+}
+
+/* Needs a barrier after it. If it `measures`, returns the maximum of what this thread loaded. */
+template <tfan_dtype T, int N>
+DEVICE_FN uint32_t stage_tile(const quantize_args &a, corner tile, bool measures) {
+    uint32_t stored = 0;
+    NO_UNROLL for (int done = 0; done < THREAD_ROWS<T>; done += BATCH) {
+        const int row = my_row_group<T>() * THREAD_ROWS<T> + done;
+        x_packet<T> batch[BATCH];
+        load_batch<T>(batch, a, tile, row);
+        if (is_staged<T>()) stage_packets<T, N>(block_shared_memory(), row, batch);
+        if (!measures) continue;
+        UNROLL for (const x_packet<T> &loaded : batch)
+            stored = larger_stored<T>(stored, largest_stored(loaded));
+    }
+    return widened_maximum<T>(stored);
 }
