@@ -33,6 +33,14 @@ def torch_rmsnorm(x: Tensor, weight: Tensor) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, EPS)
 
 
+def torch_bare_rmsnorm(x: Tensor) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], None, EPS)
+
+
+def torch_bare_layernorm(x: Tensor) -> Tensor:
+    return functional.layer_norm(x, x.shape[-1:], eps=EPS)
+
+
 def torch_add_rmsnorm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     total = x + residual
     return torch_rmsnorm(total, weight), total
@@ -74,11 +82,15 @@ OPERATORS = {
     "dual_rmsnorm": Operator(dual_rmsnorm, one_after_the_other(torch_rmsnorm), 2, 2, (4, 6)),
     "layernorm": Operator(turbofan.layernorm, torch_layernorm, 1, 2, (2, 3)),
     "add_layernorm": Operator(turbofan.add_layernorm, torch_add_layernorm, 2, 2, (4, 4)),
+    "rmsnorm_no_weight": Operator(lambda x: turbofan.rmsnorm(x, None), torch_bare_rmsnorm, 1, 0, (2, 3)),
+    "layernorm_no_weight": Operator(
+        lambda x: turbofan.layernorm(x, None), torch_bare_layernorm, 1, 0, (2, 3)
+    ),
     "softmax": Operator(turbofan.scaled_softmax, torch_softmax, 1, 0, (2, 3)),
 }
 
 
-def liger_function(name: str) -> Function:
+def liger_function(name: str) -> Function | None:
     from liger_kernel.transformers import functional as liger
 
     functions: dict[str, Function] = {
@@ -86,10 +98,11 @@ def liger_function(name: str) -> Function:
         "add_rmsnorm": lambda x, r, w: liger.liger_fused_add_rms_norm(x, r, w, EPS, in_place=False),
         "layernorm": lambda x, w, b: liger.liger_layer_norm(x, w, b, EPS),
         "add_layernorm": lambda x, r, w, b: (liger.liger_layer_norm(total := x + r, w, b, EPS), total),
+        "rmsnorm_no_weight": lambda x: liger.liger_rms_norm(x, None, EPS, in_place=False),
         "softmax": liger.liger_softmax,
     }
     functions["dual_rmsnorm"] = one_after_the_other(functions["rmsnorm"])
-    return functions[name]
+    return functions.get(name)
 
 
 def normal(*shape: int) -> Tensor:
@@ -107,8 +120,8 @@ def prepare(name: str, rows: int, width: int, peers: list[str]) -> list[dict[str
 
     torch.compiler.reset()
     functions = {"turbofan": op.ours, "eager": op.eager, "compiled": torch.compile(op.eager, dynamic=False)}
-    if "Liger" in peers and importlib.util.find_spec("liger_kernel"):
-        functions["Liger"] = liger_function(name)
+    if "Liger" in peers and importlib.util.find_spec("liger_kernel") and (liger := liger_function(name)):
+        functions["Liger"] = liger
     both: list[dict[str, timing.Call]] = [{}, {}]
     for candidate, function in functions.items():
         if candidate not in ("turbofan", *peers):

@@ -77,9 +77,8 @@ static tfan_status check_route(bool call_fits, long long rows, long long cols,
 static tfan_status check_rms_norm(const char *weight_name, const char *eps_name,
                                   const tfan_norm *norm) {
     TRY(check_dtype(weight_name, norm->weight.dtype));
-    REQUIRE(norm->shape.cols == 0 || (norm->weight.data && aligned_16(norm->weight.data)),
-            TFAN_INVALID, "%s is at %p; it must be aligned to 16 bytes and not NULL", weight_name,
-            norm->weight.data);
+    REQUIRE(norm->shape.cols == 0 || aligned_16(norm->weight.data), TFAN_INVALID,
+            "%s is at %p; it must be aligned to 16 bytes", weight_name, norm->weight.data);
     TRY(tfan_check_eps(eps_name, norm->eps));
     REQUIRE(!norm->subtract_mean && !norm->shape.fold[0], TFAN_UNSUPPORTED,
             "collectives take neither LayerNorm nor folded rows");

@@ -23,7 +23,6 @@ static tfan_status check_count(const void *p, int count, const tfan_device *devi
 static tfan_status check_norm(const tfan_norm *norm, const tfan_norm *first) {
     TRY(check_row_shape(&norm->shape));
     TRY(check_dtype("weight", norm->weight.dtype));
-    REQUIRE(norm->weight.data || norm->shape.cols == 0, TFAN_INVALID, "weight must not be NULL");
     TRY(tfan_check_eps("eps", norm->eps));
     REQUIRE(norm->subtract_mean == first->subtract_mean, TFAN_INVALID,
             "one call takes two RMSNorms or two LayerNorms, not one of each");
@@ -66,6 +65,8 @@ static tfan_status check_bwd(const tfan_norm_bwd_params *p, const tfan_norm_bwd_
     TRY(check_rows("s", &p->s, shape, "the first norm's", first->s.dtype));
     TRY(check_sum_dtype("s", p->s.dtype, "dy", p->dy.dtype));
     REQUIRE(p->norm.subtract_mean || !p->dbias.data, TFAN_UNSUPPORTED, "RMSNorm takes no dbias");
+    REQUIRE(p->norm.weight.data || !p->dweight.data || p->norm.shape.cols == 0, TFAN_INVALID,
+            "dweight is set and weight is NULL; a norm without a weight has no such gradient");
     if (p->dsum.data) TRY(check_rows("dsum", &p->dsum, shape, "s", p->s.dtype));
     if (p->dx.data) TRY(check_rows("dx", &p->dx, shape, "dy", p->dy.dtype));
     if (p->dresidual.data) TRY(check_rows("dresidual", &p->dresidual, shape, "s", p->s.dtype));

@@ -8,8 +8,13 @@
 #include "common.h"
 #include "turbofan/norm.h"
 
+/* An absent weight is read as zeros. */
+SHARED_FN bool gain_adds_one(const tfan_norm *norm) {
+    return norm->zero_centered || !norm->weight.data;
+}
+
 /* Adding -0 keeps every bit of a weight, the sign of a zero too. */
-SHARED_FN float gain_offset(const tfan_norm *norm) { return norm->zero_centered ? 1.0f : -0.0f; }
+SHARED_FN float gain_offset(const tfan_norm *norm) { return gain_adds_one(norm) ? 1.0f : -0.0f; }
 
 SHARED_FN float gain_of(const tfan_norm *norm, float weight) { return weight + gain_offset(norm); }
 

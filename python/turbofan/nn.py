@@ -1,7 +1,7 @@
 """Norm modules that both serve and train.
 
 Only `FusedRMSNorm` overwrites an input without being told to. A call that is told to raises if a gradient
-is needed. Results are always returned.
+is needed. Results are always returned. With `elementwise_affine=False` a norm has no parameters.
 """
 
 from typing import Any
@@ -44,45 +44,74 @@ def _serving(x: Tensor) -> bool:
 
 class _Norm(Module):
     _initial_weight = 1.0
-
-    def __init__(
-        self, hidden_size: int, eps: float = 1e-6, *, device: Device = None, dtype: torch.dtype | None = None
-    ) -> None:
-        super().__init__()
-        check_size("hidden_size", hidden_size)
-        check_eps("eps", eps)
-        if not (optional_dtype(dtype) or torch.float32).is_floating_point:
-            raise wrong_type("dtype", dtype, "float32, bfloat16 or float16")
-        self.weight = Parameter(torch.full((hidden_size,), self._initial_weight, device=device, dtype=dtype))
-        self.variance_epsilon = eps
-
-    def reset_parameters(self) -> None:
-        torch.nn.init.constant_(self.weight, self._initial_weight)
-
-    def extra_repr(self) -> str:
-        return f"{self.weight.shape[0]}, eps={self.variance_epsilon}"
-
-
-class LayerNorm(_Norm):
-    """LayerNorm over the last dimension, with fp32 parameters by default. It overwrites nothing."""
+    weight: Parameter | None
 
     def __init__(
         self,
         hidden_size: int,
         eps: float = 1e-6,
         *,
+        elementwise_affine: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_size("hidden_size", hidden_size)
+        check_eps("eps", eps)
+        if not (optional_dtype(dtype) or torch.float32).is_floating_point:
+            raise wrong_type("dtype", dtype, "float32, bfloat16 or float16")
+        if not isinstance(elementwise_affine, bool):
+            raise wrong_type("elementwise_affine", elementwise_affine, "True or False")
+        initial = torch.full((hidden_size,), self._initial_weight, device=device, dtype=dtype)
+        self.register_parameter("weight", Parameter(initial) if elementwise_affine else None)
+        self._hidden_size = hidden_size
+        self.variance_epsilon = eps
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            torch.nn.init.constant_(self.weight, self._initial_weight)
+
+    def extra_repr(self) -> str:
+        affine = ", elementwise_affine=False" if self.weight is None else ""
+        return f"{self._width()}, eps={self.variance_epsilon}{affine}"
+
+    def _width(self) -> int:
+        return self._hidden_size if self.weight is None else self.weight.shape[0]
+
+    def _weight_for(self, x: Tensor) -> Parameter | None:
+        """The operators check x's width against a weight. Without one, only the module knows it."""
+        weight = self.weight
+        if weight is None and isinstance(x, Tensor) and x.shape[-1:] != (self._hidden_size,):
+            raise ValueError(f"x has shape {list(x.shape)}; its last dimension must be {self._hidden_size}")
+        return weight
+
+
+class LayerNorm(_Norm):
+    """LayerNorm over the last dimension, with fp32 parameters by default. It overwrites nothing."""
+
+    bias: Parameter | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        *,
+        elementwise_affine: bool = True,
         device: Device = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        super().__init__(hidden_size, eps, device=device, dtype=dtype)
-        self.bias = Parameter(torch.zeros_like(self.weight))
+        super().__init__(hidden_size, eps, elementwise_affine=elementwise_affine, device=device, dtype=dtype)
+        self.register_parameter(
+            "bias", None if self.weight is None else Parameter(torch.zeros_like(self.weight))
+        )
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        torch.nn.init.zeros_(self.bias)
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.layernorm(x, self.weight, self.bias, self.variance_epsilon)
+        return ops.layernorm(x, self._weight_for(x), self.bias, self.variance_epsilon)
 
 
 def _check_rank(rank: int, group: Group, x: Tensor) -> None:
@@ -108,7 +137,7 @@ class _ResidualNorm(_Norm):
 
         With `inplace`, x gets the norm and `residual` the sum, which raises if a gradient is needed.
         """
-        weight, eps, zero_centered = self.weight, self.variance_epsilon, self._zero_centered
+        weight, eps, zero_centered = self._weight_for(x), self.variance_epsilon, self._zero_centered
         if residual is None:
             return ops.rmsnorm(x, weight, eps, out=x if inplace else None, zero_centered=zero_centered)
         if not inplace:
@@ -131,7 +160,7 @@ class _ResidualNorm(_Norm):
         """`allreduce_residual_rmsnorm`: returns `(y, residual, scale, partial_y)`."""
         _check_rank(rank, group, x)
         return ops.allreduce_residual_rmsnorm(
-            *(x, residual, self.weight, group, self.variance_epsilon),
+            *(x, residual, self._weight_for(x), group, self.variance_epsilon),
             zero_centered=self._zero_centered,
             block_quant_fp8=fuse_block_quant_fp8,
             residual_reduce_scattered=residual_reduce_scattered,
@@ -150,7 +179,7 @@ class _ResidualNorm(_Norm):
         """`reducescatter_residual_rmsnorm`: returns `(y, residual, scale)`."""
         _check_rank(rank, group, x)
         return ops.reducescatter_residual_rmsnorm(
-            *(x, residual, self.weight, group, self.variance_epsilon),
+            *(x, residual, self._weight_for(x), group, self.variance_epsilon),
             zero_centered=self._zero_centered,
             block_quant_fp8=fuse_block_quant_fp8,
             add_in=add_in,
@@ -180,9 +209,9 @@ class GemmaRMSNorm(_ResidualNorm):
     _zero_centered = True
 
     @property
-    def gemma_weight(self) -> Tensor:
+    def gemma_weight(self) -> Tensor | None:
         """`1 + weight`, computed on each access. The forward does not use it: its kernel adds in fp32."""
-        return self.weight + 1
+        return None if self.weight is None else self.weight + 1
 
     # Assigning, converting, loading and copying can each make a new Parameter, which needs the loader again.
 
@@ -223,11 +252,11 @@ class FusedRMSNorm(Module):
         self.kv_a_norm = kv_a_norm
 
     @property
-    def weight_q_a(self) -> Parameter:
+    def weight_q_a(self) -> Parameter | None:
         return self.q_a_norm.weight
 
     @property
-    def weight_kv_a(self) -> Parameter:
+    def weight_kv_a(self) -> Parameter | None:
         return self.kv_a_norm.weight
 
     def forward(
@@ -247,7 +276,8 @@ class FusedRMSNorm(Module):
             output_q_a = input_q_a if output_q_a is None else output_q_a
             output_kv_a = input_kv_a if output_kv_a is None else output_kv_a
         return ops.dual_rmsnorm(
-            *(input_q_a, self.weight_q_a, input_kv_a, self.weight_kv_a),
+            *(input_q_a, self.q_a_norm._weight_for(input_q_a)),
+            *(input_kv_a, self.kv_a_norm._weight_for(input_kv_a)),
             eps1=self.q_a_norm.variance_epsilon,
             eps2=self.kv_a_norm.variance_epsilon,
             out1=output_q_a,
@@ -273,4 +303,6 @@ class FusedRMSNorm(Module):
             eps_q=self.q_a_norm.variance_epsilon,
             eps_kv=self.kv_a_norm.variance_epsilon,
             block_quant_fp8=fuse_block_quant_fp8,
+            q_size=self.q_a_norm._width(),
+            kv_size=self.kv_a_norm._width(),
         )

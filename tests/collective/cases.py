@@ -137,7 +137,7 @@ class Reduce(Case):
     width: int = 264
     dtype: torch.dtype = BF16
     residual_dtype: torch.dtype | None = BF16
-    weight_dtype: torch.dtype = BF16
+    weight_dtype: torch.dtype | None = BF16
     zero_centered: bool = False
     extra: bool = False  # add_in for a reduce-scatter, and else partial_y
 
@@ -154,7 +154,7 @@ class Reduce(Case):
     @property
     def inputs(self):
         add_in = {"add_in": self.matrix(SHARES)} if self.extra and self.kind == "scatter" else {}
-        weight = {"weight": (SAME, (self.width,), self.weight_dtype)}
+        weight = {"weight": (SAME, (self.width,), self.weight_dtype)} if self.weight_dtype else {}
         return {"x": self.matrix(EACH)} | weight | self._residual | add_in
 
     @property
@@ -166,10 +166,11 @@ class Reduce(Case):
 
     @property
     def gradients(self):
-        partial = {"dweight": (TERMS, (self.width,), self.weight_dtype)} if self.kind == "scatter" else {}
+        is_partial = self.kind == "scatter" and self.weight_dtype
+        partial = {"dweight": (TERMS, (self.width,), self.weight_dtype)} if is_partial else {}
         return {f"d{name}": entry for name, entry in self.inputs.items()} | partial
 
-    def call(self, group, x, weight, residual=None, **options):
+    def call(self, group, x, weight=None, residual=None, **options):
         scatters = self.kind == "scatter"
         name = "reducescatter_residual_rmsnorm" if scatters else "allreduce_residual_rmsnorm"
         operator, group = operator_and_group(name, group)
@@ -181,7 +182,7 @@ class Reduce(Case):
             zip(("y", "residual", "scale", "partial_y")[: 3 if scatters else 4], results, strict=True)
         )
 
-    def definition(self, x, weight, residual=None, add_in=None):
+    def definition(self, x, weight=None, residual=None, add_in=None):
         total = functools.reduce(torch.add, [*x, *([] if add_in is None else [add_in])])
         residual = torch.zeros_like(total) if residual is None else residual
         y, total = norm_reference.add_rmsnorm(total, residual, weight, 1e-2, self.zero_centered)
@@ -194,16 +195,20 @@ class Gather(Case):
     widths: tuple[int, int, int] = (200, 64, 16)  # q, kv and the rest
     dtype: torch.dtype = BF16
     weight_dtype: torch.dtype = BF16
+    without: str = ""  # the parts that have no weight
 
     normalised = "q"
 
     @property
     def inputs(self):
-        return {
-            "qkv": (SHARES, (self.tokens, sum(self.widths)), self.dtype),
-            "weight_q": (SAME, self.widths[:1], self.weight_dtype),
-            "weight_kv": (SAME, self.widths[1:2], self.dtype),
+        weights = {
+            "q": (SAME, self.widths[:1], self.weight_dtype),
+            "kv": (SAME, self.widths[1:2], self.dtype),
         }
+        given = {
+            f"weight_{part}": entry for part, entry in weights.items() if part not in self.without.split()
+        }
+        return {"qkv": (SHARES, (self.tokens, sum(self.widths)), self.dtype)} | given
 
     @property
     def results(self):
@@ -221,12 +226,14 @@ class Gather(Case):
             for name, entry in self.inputs.items()
         }
 
-    def call(self, group, qkv, weight_q, weight_kv, **options):
+    def call(self, group, qkv, weight_q=None, weight_kv=None, **options):
+        if self.without:
+            options |= {"q_size": self.widths[0], "kv_size": self.widths[1]}
         operator, group = operator_and_group("allgather_dual_rmsnorm", group)
         results = operator(qkv, self.tokens, weight_q, weight_kv, *group, 1e-1, 1e-6, **options)
         return dict(zip(("gathered", "q", "kv", "scale"), results, strict=True))
 
-    def definition(self, qkv, weight_q, weight_kv):
+    def definition(self, qkv, weight_q=None, weight_kv=None):
         q, kv, rest = qkv.split(self.widths, 1)
         kv = norm_reference.rmsnorm(kv, weight_kv, 1e-6)
         return {
@@ -248,7 +255,10 @@ def every_option(tokens):
         *(Reduce(kind, tokens, 8, FP16, FP32) for kind in KINDS),
         *(Reduce(kind, tokens, 520, FP32, FP32, FP32) for kind in KINDS),
         *(Reduce(kind, tokens, residual_dtype=None, extra=True) for kind in KINDS),
+        *(Reduce(kind, tokens, weight_dtype=None) for kind in KINDS),
         Gather(tokens),
+        Gather(tokens, without="q"),
+        Gather(tokens, without="q kv"),
         Gather(tokens, (1536, 512, 64), FP16, FP32),
         Gather(tokens, (8, 136, 0), FP32),
     ]

@@ -1,5 +1,7 @@
 """The modules' collective fusions, groups that are given by their ranks, and refusals."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -116,6 +118,9 @@ allreduce, gather = turbofan.allreduce_residual_rmsnorm, turbofan.allgather_dual
         (allreduce, (X, X, WEIGHT, ALONE, float("nan")), ValueError, "eps is nan"),
         (gather, (X, 4, WEIGHT, WEIGHT[:1], ALONE), ValueError, "at least the 9 columns"),
         (gather, (X, 4, X, WEIGHT[:1], ALONE), ValueError, "weight_q has shape .* one dimension"),
+        (gather, (X, 4, None, WEIGHT[:1], ALONE), ValueError, "weight_q and q_size are both None"),
+        (partial(gather, kv_size=-1), (X, 4, WEIGHT, None, ALONE), ValueError, "kv_size is -1"),
+        (partial(gather, q_size=2), (X, 4, WEIGHT[:1], WEIGHT[:1], ALONE), ValueError, "weight_q has shape"),
         (gather, (X, -1, WEIGHT[:1], WEIGHT[:1], ALONE), ValueError, "total_num_tokens is -1"),
         (gather, (X, torch.tensor(4), WEIGHT, WEIGHT, ALONE), TypeError, "total_num_tokens is a tensor"),
         (gather, (X, 4, WEIGHT[:1], WEIGHT[:1], ALONE, 0.0, -1.0), ValueError, "eps_kv is -1"),
@@ -126,6 +131,12 @@ allreduce, gather = turbofan.allreduce_residual_rmsnorm, turbofan.allgather_dual
 def test_refusals(function, arguments, error, message):
     with pytest.raises(error, match=message):
         function(*arguments)
+
+
+def test_modules_without_weights_know_their_widths():
+    norms = FusedRMSNorm(RMSNorm(2, elementwise_affine=False), RMSNorm(4, elementwise_affine=False))
+    _, q, kv, _ = norms.forward_with_allgather_fusion(0, ALONE, 3 * X, 4)
+    torch.testing.assert_close([q, kv], [X[:, :2], X[:, :4]])
 
 
 def test_a_timeout_must_be_positive():

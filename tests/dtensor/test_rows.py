@@ -55,6 +55,19 @@ def test_norms(ranks, device, name, code, result, gradient, collectives):
     ranks(4, device).run(norm, device, name, code, result, gradient, collectives)
 
 
+def norms_without_weights(device):
+    def norms(x, bias):
+        y = turbofan.layernorm(turbofan.rmsnorm(x, None), None, bias)
+        return turbofan.dual_rmsnorm(x, None, y, None)
+
+    inputs = {"x": (randn(device, *SHAPE), "01"), "bias": (randn(device, 24).float(), "RR")}
+    compare(norms, inputs, mesh_of(device), collectives=0, results="01 01", gradients={"bias": "PP"})
+
+
+def test_norms_without_weights(ranks, device):
+    ranks(4, device).run(norms_without_weights, device)
+
+
 def operands_that_differ(device):
     mesh, x, weight = mesh_of(device), randn(device, 4, 5, 24), randn(device, 24).float()
     inputs = {"x": (x, "0P"), "residual": (randn(device, 4, 5, 24), "01"), "weight": (weight, "0R")}

@@ -3,15 +3,15 @@
 import torch
 
 
-def gain(weight, zero_centered):
-    return weight + 1 if zero_centered else weight
+def gain(weight, zero_centered, dtype):
+    return 1 if weight is None else weight.to(dtype) + 1 if zero_centered else weight.to(dtype)
 
 
 def rmsnorm(x, weight, eps=1e-6, zero_centered=False):
     """As torch's own, this keeps its statistics in at least fp32."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     normalised = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return (normalised * gain(weight.to(wide.dtype), zero_centered)).to(x.dtype)
+    return (normalised * gain(weight, zero_centered, wide.dtype)).to(x.dtype)
 
 
 def rounded_sum(x, residual, sum_dtype):

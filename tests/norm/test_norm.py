@@ -440,7 +440,7 @@ def test_dual_is_one_launch_each_way(rows, reduction):
         (lambda x, w: turbofan.rmsnorm(x.double(), w), TypeError, "x is torch.float64"),
         (lambda x, w: turbofan.rmsnorm(x, w.int()), TypeError, "weight is torch.int32"),
         (lambda x, w: turbofan.rmsnorm(x, w, w[0]), TypeError, "eps is a tensor"),
-        (lambda x, w: turbofan.rmsnorm(x, None), TypeError, "weight is None"),
+        (lambda x, w: turbofan.rmsnorm(x, 1.0), TypeError, "weight is 1.0"),
         (lambda x, w: turbofan.rmsnorm(x, w, "1e-6"), TypeError, "eps"),
         (lambda x, w: turbofan.add_rmsnorm(x, x[:1], w), ValueError, "residual has shape"),
         (lambda x, w: turbofan.add_rmsnorm(x, x.half(), w), TypeError, "residual is torch.float16"),

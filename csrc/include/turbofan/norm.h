@@ -4,13 +4,13 @@
 
 #include "rows.h"
 
-/* In fp32, over each row, with gain = weight, or 1 + weight when zero-centred:
+/* In fp32, over each row, with gain = weight, or 1 + weight when zero-centred, or 1 without one:
  *     s = x, or x + residual rounded to the residual's dtype
  *     c = s - mean(s) for LayerNorm, s for RMSNorm
  *     y = c / sqrt(mean(c^2) + eps) * gain + bias */
 typedef struct {
     tfan_row_shape shape;
-    tfan_vector weight;
+    tfan_vector weight; /* optional */
     float eps;
     bool subtract_mean; /* LayerNorm rather than RMSNorm */
     bool zero_centered;
@@ -34,7 +34,7 @@ typedef struct {
     tfan_rows dsum;      /* gradient of sum, in s's dtype; optional */
     tfan_rows dx;        /* result in dy's dtype; optional */
     tfan_rows dresidual; /* the same values in s's dtype; optional */
-    tfan_vector dweight; /* optional */
+    tfan_vector dweight; /* optional, and only with a weight */
     tfan_vector dbias;   /* optional, LayerNorm only */
 } tfan_norm_bwd_params;
 

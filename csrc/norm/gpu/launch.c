@@ -13,7 +13,17 @@ static bool fwd_in_packets(const tfan_norm_fwd_params *p, tfan_dtype weight_dtyp
     return rows_in_packets(&p->x, dtype) && rows_in_packets(&p->residual, dtype) &&
            rows_in_packets(&p->y, dtype) && rows_in_packets(&p->sum, dtype) &&
            vector_in_packets(&p->norm.weight, dtype) && vector_in_packets(&p->bias, dtype) &&
-           p->norm.weight.dtype == weight_dtype && (!p->bias.data || p->bias.dtype == weight_dtype);
+           (!p->norm.weight.data || p->norm.weight.dtype == weight_dtype) &&
+           (!p->bias.data || p->bias.dtype == weight_dtype);
+}
+
+/* Of the first weight or bias. Without any, every dtype that x has kernels for would do. */
+static tfan_dtype affine_dtype(const tfan_norm_fwd_params *p, int count) {
+    for (int job = 0; job < count; job++) {
+        if (p[job].norm.weight.data) return p[job].norm.weight.dtype;
+        if (p[job].bias.data) return p[job].bias.dtype;
+    }
+    return p->x.dtype;
 }
 
 static const tfan_rows *fwd_prefetched(const tfan_norm_fwd_params *p) {
@@ -22,7 +32,7 @@ static const tfan_rows *fwd_prefetched(const tfan_norm_fwd_params *p) {
 
 tfan_status norm_fwd_gpu(const tfan_norm_fwd_params *p, int count, const tfan_device *device) {
     const tfan_norm_fwd_params *last = &p[count - 1];
-    const tfan_dtype weight_dtype = p->norm.weight.dtype;
+    const tfan_dtype weight_dtype = affine_dtype(p, count);
     const row_request request = {
         .variants = norm_fwd_variants,
         .key = NORM_FWD_KEY(p->x.dtype, norm_sum_dtype(p), p->norm.subtract_mean, weight_dtype),

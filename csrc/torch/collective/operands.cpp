@@ -54,7 +54,9 @@ tfan_rows AlignedOperands::rows(const Tensor &matrix) {
     return {data_of(t), dtype_of(t), {t.stride(0)}};
 }
 
-tfan_vector AlignedOperands::vector(const Tensor &t) { return vector_of(aligned(t)); }
+tfan_vector AlignedOperands::vector(const Tensor &t) {
+    return vector_of(t.defined() ? aligned(t) : t);
+}
 
 const Tensor &AlignedOperands::aligned(const Tensor &t) {
     const bool is_aligned = t.stride(-1) == 1 &&

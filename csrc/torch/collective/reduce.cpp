@@ -10,10 +10,10 @@ namespace {
 // ---- Checks and allocations, which also serve as the Meta kernels
 
 // (y, sum, scale, own_y)
-FourTensors reduce_fwd_meta(const Tensor &x, const Tensor &weight, const OptionalTensor &residual,
-                            const OptionalTensor &add_in, std::string_view, int64_t rank,
-                            int64_t world_size, int64_t reduction, double eps, bool,
-                            bool wants_own_y, OptionalDtype fp8) {
+FourTensors reduce_fwd_meta(const Tensor &x, const OptionalTensor &weight,
+                            const OptionalTensor &residual, const OptionalTensor &add_in,
+                            std::string_view, int64_t rank, int64_t world_size, int64_t reduction,
+                            double eps, bool, bool wants_own_y, OptionalDtype fp8) {
     check_tokens("x", x);
     norm::check_vector("weight", weight, "x", x);
     norm::check_eps("eps", eps);
@@ -37,10 +37,10 @@ FourTensors reduce_fwd_meta(const Tensor &x, const Tensor &weight, const Optiona
 
 // `wanted` is for the results: (dx, dweight, ds), where ds is the whole gradient of the sum `s`.
 ThreeTensors reduce_bwd_meta(const Tensor &dy, const OptionalTensor &dsum,
-                             const OptionalTensor &own_dy, const Tensor &s, const Tensor &weight,
-                             c10::SymInt token_count, std::string_view, int64_t rank,
-                             int64_t world_size, int64_t reduction, double, bool,
-                             std::array<bool, 3> wanted) {
+                             const OptionalTensor &own_dy, const Tensor &s,
+                             const OptionalTensor &weight, c10::SymInt token_count,
+                             std::string_view, int64_t rank, int64_t world_size, int64_t reduction,
+                             double, bool, std::array<bool, 3> wanted) {
     check_tokens("dy", dy);
     norm::check_vector("weight", weight, "dy", dy);
     raise_unless_ok(tfan_check_reduction(reduction, false, own_dy.has_value()));
@@ -54,8 +54,7 @@ ThreeTensors reduce_bwd_meta(const Tensor &dy, const OptionalTensor &dsum,
     if (own_dy) check_same_dtype("own_dy", *own_dy, "dy", dy);
     if (own_dy) check_shape("own_dy", *own_dy, {own, cols}, reason);
     return {wanted[0] ? empty_matrix(tokens, cols, dy) : Tensor(),
-            wanted[1] ? empty_like_shape(weight) : Tensor(),
-            wanted[2] ? empty_like_shape(s) : Tensor()};
+            norm::empty_gradient(wanted[1], weight), wanted[2] ? empty_like_shape(s) : Tensor()};
 }
 
 // ---- Kernels
@@ -109,10 +108,11 @@ struct ReduceForward {
     }
 };
 
-FourTensors reduce_fwd(const Tensor &x, const Tensor &weight, const OptionalTensor &residual,
-                       const OptionalTensor &add_in, std::string_view group_name, int64_t rank,
-                       int64_t world_size, int64_t reduction, double eps, bool zero_centered,
-                       bool wants_own_y, OptionalDtype fp8) {
+FourTensors reduce_fwd(const Tensor &x, const OptionalTensor &weight,
+                       const OptionalTensor &residual, const OptionalTensor &add_in,
+                       std::string_view group_name, int64_t rank, int64_t world_size,
+                       int64_t reduction, double eps, bool zero_centered, bool wants_own_y,
+                       OptionalDtype fp8) {
     FourTensors results = reduce_fwd_meta(x, weight, residual, add_in, group_name, rank, world_size,
                                           reduction, eps, zero_centered, wants_own_y, fp8);
     const auto &[y, sum, scale, own_y] = results;
@@ -120,7 +120,7 @@ FourTensors reduce_fwd(const Tensor &x, const Tensor &weight, const OptionalTens
     const ReduceForward forward{static_cast<tfan_reduction>(reduction),
                                 {eps, zero_centered},
                                 x,
-                                weight,
+                                weight ? *weight : none,
                                 residual ? *residual : none,
                                 add_in ? *add_in : none,
                                 sum,
@@ -135,7 +135,7 @@ FourTensors reduce_fwd(const Tensor &x, const Tensor &weight, const OptionalTens
 // Where any gradient is known only to the rows' owner, each rank works on its own rows and the
 // ranks then put the results together. Only a reduce-scatter leaves dweight a partial sum.
 ThreeTensors reduce_bwd(const Tensor &dy, const OptionalTensor &dsum, const OptionalTensor &own_dy,
-                        const Tensor &s, const Tensor &weight, c10::SymInt tokens,
+                        const Tensor &s, const OptionalTensor &weight, c10::SymInt tokens,
                         std::string_view group_name, int64_t rank, int64_t world_size,
                         int64_t reduction, double eps, bool zero_centered,
                         std::array<bool, 3> wanted) {
@@ -143,7 +143,7 @@ ThreeTensors reduce_bwd(const Tensor &dy, const OptionalTensor &dsum, const Opti
         reduce_bwd_meta(dy, dsum, own_dy, s, weight, std::move(tokens), group_name, rank,
                         world_size, reduction, eps, zero_centered, wanted);
     const auto &[dx, dweight, ds] = results;
-    norm::Backward local{{eps, zero_centered},    dy, s, weight, dx, dweight,
+    norm::Backward local{{eps, zero_centered},    dy, s, weight.value_or(Tensor()), dx, dweight,
                          dsum.value_or(Tensor()), ds};
     const bool holds_all = reduction == TFAN_ALL_REDUCE;
     if (holds_all && !own_dy) {
@@ -159,7 +159,7 @@ ThreeTensors reduce_bwd(const Tensor &dy, const OptionalTensor &dsum, const Opti
     if (holds_all && dsum) local.dsum = ranks.own_rows(*dsum);
     if (holds_all && ds.defined()) local.dresidual = empty_like_shape(local.s);
     if (dx.defined()) local.dx = empty_like_shape(local.dy);
-    if (sums_dweight) local.dweight = empty_like_shape(weight, at::kFloat);
+    if (sums_dweight) local.dweight = empty_like_shape(dweight, at::kFloat);
     norm::run(local);
 
     if (dx.defined()) ranks.gather(local.dx, dx);
@@ -176,16 +176,16 @@ ThreeTensors reduce_bwd(const Tensor &dy, const OptionalTensor &dsum, const Opti
 constexpr Adapted<reduce_fwd> reduce_fwd_op{"turbofan::_reduce_norm_fwd"};
 
 struct ReduceNorm : torch::autograd::Function<ReduceNorm> {
-    static variable_list forward(AutogradContext *ctx, const Tensor &x, const Tensor &weight,
-                                 const OptionalTensor &residual, const OptionalTensor &add_in,
-                                 const NamedGroup &group, int64_t reduction, norm::Options options,
-                                 bool wants_own_y) {
+    static variable_list forward(AutogradContext *ctx, const Tensor &x,
+                                 const OptionalTensor &weight, const OptionalTensor &residual,
+                                 const OptionalTensor &add_in, const NamedGroup &group,
+                                 int64_t reduction, norm::Options options, bool wants_own_y) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
         const auto &[name, rank, world_size] = group;
         auto [y, sum, scale, own_y] =
             reduce_fwd_op.call(x, weight, residual, add_in, name, rank, world_size, reduction,
                                options.eps, options.zero_centered, wants_own_y, {});
-        ctx->save_for_backward({sum, weight});
+        ctx->save_for_backward({sum, weight.value_or(Tensor())});
         ctx->saved_data["group"] = group;
         ctx->saved_data["options"] = std::tuple{reduction, options.eps, options.zero_centered,
                                                 residual.has_value(), add_in.has_value()};
@@ -210,12 +210,12 @@ struct ReduceNorm : torch::autograd::Function<ReduceNorm> {
         const Tensor own_dy = grads.size() > 2 ? or_zeros(grads[2], own, cols, options) : Tensor();
 
         const auto [wants_dx, wants_dweight, wants_dresidual, wants_dadd_in] =
-            needs_input_grads(ctx, {true, true, has_residual, has_add_in});
+            needs_input_grads(ctx, {true, saved[1].defined(), has_residual, has_add_in});
         const bool dx_serves =
             wants_dx && reduction == TFAN_ALL_REDUCE && s.scalar_type() == dy.scalar_type();
         auto [dx, dweight, ds] = Adapted<reduce_bwd>{"turbofan::_reduce_norm_bwd"}.call(
-            dy, if_defined(grads[1]), if_defined(own_dy), s, saved[1], tokens, name, rank,
-            world_size, reduction, eps, zero_centered,
+            dy, if_defined(grads[1]), if_defined(own_dy), s, if_defined(saved[1]), tokens, name,
+            rank, world_size, reduction, eps, zero_centered,
             {wants_dx, wants_dweight, (wants_dresidual || wants_dadd_in) && !dx_serves});
         variable_list results{dx, dweight, {}, {}, {}, {}, {}, {}};
         if (wants_dresidual) results[2] = dx_serves ? dx : ds;
@@ -224,7 +224,7 @@ struct ReduceNorm : torch::autograd::Function<ReduceNorm> {
     }
 };
 
-FourTensors reduce_fwd_autograd(const Tensor &x, const Tensor &weight,
+FourTensors reduce_fwd_autograd(const Tensor &x, const OptionalTensor &weight,
                                 const OptionalTensor &residual, const OptionalTensor &add_in,
                                 std::string_view group_name, int64_t rank, int64_t world_size,
                                 int64_t reduction, double eps, bool zero_centered, bool wants_own_y,
@@ -237,9 +237,9 @@ FourTensors reduce_fwd_autograd(const Tensor &x, const Tensor &weight,
 }
 
 std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor>
-allreduce_residual_rmsnorm(const Tensor &x, const OptionalTensor &residual, const Tensor &weight,
-                           std::string_view group_name, int64_t rank, int64_t world_size,
-                           double eps, bool zero_centered, bool block_quant_fp8,
+allreduce_residual_rmsnorm(const Tensor &x, const OptionalTensor &residual,
+                           const OptionalTensor &weight, std::string_view group_name, int64_t rank,
+                           int64_t world_size, double eps, bool zero_centered, bool block_quant_fp8,
                            bool residual_reduce_scattered, bool has_partial_norm_out) {
     auto [y, sum, scale, own_y] =
         reduce_fwd_op.call(x, weight, residual, {}, group_name, rank, world_size,
@@ -250,8 +250,8 @@ allreduce_residual_rmsnorm(const Tensor &x, const OptionalTensor &residual, cons
 
 std::tuple<Tensor, OptionalTensor, OptionalTensor>
 reducescatter_residual_rmsnorm(const Tensor &x, const OptionalTensor &residual,
-                               const Tensor &weight, std::string_view group_name, int64_t rank,
-                               int64_t world_size, double eps, bool zero_centered,
+                               const OptionalTensor &weight, std::string_view group_name,
+                               int64_t rank, int64_t world_size, double eps, bool zero_centered,
                                bool block_quant_fp8, const OptionalTensor &add_in) {
     auto [y, sum, scale, own_y] = reduce_fwd_op.call(
         x, weight, residual, add_in, group_name, rank, world_size, TFAN_REDUCE_SCATTER, eps,
@@ -261,27 +261,27 @@ reducescatter_residual_rmsnorm(const Tensor &x, const OptionalTensor &residual,
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define(library,
-           "allreduce_residual_rmsnorm(Tensor x, Tensor? residual, Tensor weight, str group_name, "
+           "allreduce_residual_rmsnorm(Tensor x, Tensor? residual, Tensor? weight, str group_name, "
            "int rank, int world_size, float eps=1e-6, *, bool zero_centered=False, "
            "bool block_quant_fp8=False, bool residual_reduce_scattered=False, "
            "bool has_partial_norm_out=False) -> (Tensor, Tensor?, Tensor?, Tensor?)");
     library.impl("allreduce_residual_rmsnorm", TORCH_FN(allreduce_residual_rmsnorm));
     define(library,
-           "reducescatter_residual_rmsnorm(Tensor x, Tensor? residual, Tensor weight, "
+           "reducescatter_residual_rmsnorm(Tensor x, Tensor? residual, Tensor? weight, "
            "str group_name, int rank, int world_size, float eps=1e-6, *, bool zero_centered=False, "
            "bool block_quant_fp8=False, Tensor? add_in=None) -> (Tensor, Tensor?, Tensor?)");
     library.impl("reducescatter_residual_rmsnorm", TORCH_FN(reducescatter_residual_rmsnorm));
 
     define(
         library,
-        "_reduce_norm_fwd(Tensor x, Tensor weight, Tensor? residual, Tensor? add_in, "
+        "_reduce_norm_fwd(Tensor x, Tensor? weight, Tensor? residual, Tensor? add_in, "
         "str group_name, int rank, int world_size, int reduction, float eps, bool zero_centered, "
         "bool wants_own_y, int? fp8) "
         "-> (Tensor? y, Tensor? sum, Tensor? scale, Tensor? own_y)");
     implement_adapted<reduce_fwd, reduce_fwd_meta>(library, "_reduce_norm_fwd");
     implement_autograd<adapted<reduce_fwd_autograd>>(library, "_reduce_norm_fwd");
     define(library,
-           "_reduce_norm_bwd(Tensor dy, Tensor? dsum, Tensor? own_dy, Tensor s, Tensor weight, "
+           "_reduce_norm_bwd(Tensor dy, Tensor? dsum, Tensor? own_dy, Tensor s, Tensor? weight, "
            "SymInt tokens, str group_name, int rank, int world_size, int reduction, float eps, "
            "bool zero_centered, bool[3] wanted) -> (Tensor? dx, Tensor? dweight, Tensor? ds)");
     implement_adapted<reduce_bwd, reduce_bwd_meta>(library, "_reduce_norm_bwd");

@@ -7,20 +7,22 @@ namespace turbofan::norm {
 
 void check_eps(const char *name, double eps) { raise_unless_ok(tfan_check_eps(name, eps)); }
 
-void check_vector(const char *name, const Tensor &vector, const char *x_name, const Tensor &x) {
-    check_floating(name, vector, x_name, x);
-    check_shape(name, vector, {x.sym_size(-1)}, "the last dimension of the input");
+void check_vector(const char *name, const OptionalTensor &vector, const char *x_name,
+                  const Tensor &x) {
+    if (!vector) return;
+    check_floating(name, *vector, x_name, x);
+    check_shape(name, *vector, {x.sym_size(-1)}, "the last dimension of the input");
 }
 
 void check_input(const char *x_name, const Tensor &x, const char *weight_name,
-                 const Tensor &weight) {
+                 const OptionalTensor &weight) {
     check_floating(x_name, x, x_name, x);
     check_has_rows(x_name, x);
     check_vector(weight_name, weight, x_name, x);
 }
 
-void check_dual_inputs(const Tensor &x1, const Tensor &weight1, const Tensor &x2,
-                       const Tensor &weight2, double eps1, std::optional<double> eps2) {
+void check_dual_inputs(const Tensor &x1, const OptionalTensor &weight1, const Tensor &x2,
+                       const OptionalTensor &weight2, double eps1, std::optional<double> eps2) {
     check_input("x1", x1, "weight1", weight1);
     check_same_dtype("x2", x2, "x1", x1);
     check_input("x2", x2, "weight2", weight2);
@@ -41,10 +43,15 @@ void check_residual(const Tensor &residual, const Tensor &x) {
     check_shape("residual", residual, x.sym_sizes(), "like x");
 }
 
+Tensor empty_gradient(bool wanted, const OptionalTensor &weight) {
+    TORCH_CHECK_VALUE(weight || !wanted, "the gradient of a weight is wanted, and there is none");
+    return wanted ? empty_like_shape(*weight) : Tensor();
+}
+
 namespace {
 
 tfan_norm norm_of(const RowLayout &layout, Tensor &weight, const Options &options) {
-    weight = weight.contiguous();
+    if (weight.defined()) weight = weight.contiguous();
     return {layout.shape, vector_of(weight), static_cast<float>(options.eps), options.subtract_mean,
             options.zero_centered};
 }

@@ -1,7 +1,7 @@
 // The norms' checks and launches, for every operator that contains a norm.
 #pragma once
 
-#include "common/glue.h"
+#include "common/quantized.h"
 
 namespace turbofan::norm {
 
@@ -27,15 +27,19 @@ struct Backward {
 
 void check_eps(const char *name, double eps);
 
-// A weight or a bias for x's last dimension.
-void check_vector(const char *name, const Tensor &vector, const char *x_name, const Tensor &x);
+// A weight or a bias for x's last dimension, if there is one.
+void check_vector(const char *name, const OptionalTensor &vector, const char *x_name,
+                  const Tensor &x);
 
 void check_input(const char *x_name, const Tensor &x, const char *weight_name,
-                 const Tensor &weight);
-void check_dual_inputs(const Tensor &x1, const Tensor &weight1, const Tensor &x2,
-                       const Tensor &weight2, double eps1, std::optional<double> eps2);
+                 const OptionalTensor &weight);
+void check_dual_inputs(const Tensor &x1, const OptionalTensor &weight1, const Tensor &x2,
+                       const OptionalTensor &weight2, double eps1, std::optional<double> eps2);
 void check_residual_dtype(const Tensor &residual, const Tensor &x);
 void check_residual(const Tensor &residual, const Tensor &x);
+
+// Of the weight, if it is wanted.
+Tensor empty_gradient(bool wanted, const OptionalTensor &weight);
 
 // ---- Launches. Each replaces by a copy any tensor that the kernels cannot take as it is, also a
 // result that is not dense. Two norms share one launch.
@@ -44,5 +48,34 @@ void run(Forward &norm, EnablePdl pdl = {});
 void run(Forward &first, Forward &second, EnablePdl pdl = {});
 void run(Backward &norm);
 void run(Backward &first, Backward &second);
+
+// ---- Norms that feed a linear layer. They can be traced, and are not differentiable.
+//
+// An operand's `original` is there if the request needs it. Without copies, the forward's always
+// is.
+
+struct Produced {
+    Operand y;
+    Tensor sum; // x + residual; undefined without a residual
+};
+
+Produced produce(const Tensor &x, const OptionalTensor &residual, const OptionalTensor &weight,
+                 const OptionalTensor &bias, const Options &options, const Request &request);
+
+// The gradients beside dx. A bias dtype asks for dbias.
+struct Wanted {
+    bool dweight = false, dresidual = false;
+    std::optional<at::ScalarType> bias_dtype{};
+};
+
+struct ProducedGradients {
+    Operand dx;
+    Tensor dweight, dresidual, dbias; // undefined unless wanted
+};
+
+// s is the forward's sum, or its x if it had none.
+ProducedGradients produce_backward(const Tensor &dy, const Tensor &s, const OptionalTensor &dsum,
+                                   const OptionalTensor &weight, const Options &options,
+                                   const Wanted &wanted, const Request &request);
 
 } // namespace turbofan::norm

@@ -20,6 +20,10 @@ static inline float normalised(float s, row_stats stats) {
 }
 
 static const float *view_gain(float *buffer, const tfan_norm *norm, chunk part) {
+    if (!norm->weight.data) {
+        for (int i = 0; i < part.count; i++) buffer[i] = 1;
+        return buffer;
+    }
     const float *weight = view_chunk(buffer, norm->weight.data, norm->weight.dtype, part);
     if (!norm->zero_centered) return weight;
     for (int i = 0; i < part.count; i++) buffer[i] = gain_of(norm, weight[i]);

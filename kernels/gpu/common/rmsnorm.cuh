@@ -46,7 +46,7 @@ template <int N> DEVICE_FN float sum_of_squares(const float (&values)[N]) {
 /* Of the packet that starts at `column`, which may lie past the row's end. */
 template <int N> DEVICE_FN void load_gain(float (&gain)[N], const tfan_norm *norm, int column) {
     load_values(gain, norm->weight.data, norm->weight.dtype, column,
-                column < (int)norm->shape.cols);
+                norm->weight.data && column < (int)norm->shape.cols);
     UNROLL for (float &value : gain)
         value = gain_of(norm, value);
 }

@@ -79,6 +79,7 @@ DEVICE_FN void load_gain_share(float (&gain)[ITEMS][N], const tfan_norm *norm, c
                                row_share share) {
     float offset[] = {gain_offset(norm)};
     compute_now(offset); /* ahead of the branches, which wait for their loads */
+    if (!norm->weight.data) share.left = 0;
     if (norm->weight.dtype == TFAN_BF16) {
         load_weight_as<TFAN_BF16>(gain, start, share);
     } else if (norm->weight.dtype == TFAN_F16) {

@@ -47,13 +47,14 @@ template <tfan_dtype W, int N> struct affine_packets {
 /* The share_starts of the weight and the bias. */
 typedef struct {
     const void *weight, *bias;
-    bool has_bias;
+    bool has_weight, has_bias;
 } affine_starts;
 
 template <tfan_dtype W, int N>
 DEVICE_FN void load_affine(affine_packets<W, N> *affine, affine_starts starts, row_share share,
                            int item) {
-    affine->weight = load_item<W, N>(starts.weight, share, item);
+    affine->weight = load_packet<W, N>(packet_at(starts.weight, W, share, item), 0,
+                                       starts.has_weight && has_packet(share, item));
     affine->bias = load_packet<W, N>(packet_at(starts.bias, W, share, item), 0,
                                      starts.has_bias && has_packet(share, item));
 }
@@ -118,7 +119,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, RESIDENT_BLOCKS(R, ELE
     const void *weight_start = share_start<W>(&p->norm.weight, share);
     const affine_starts starts = {weight_start,
                                   CENTRE ? share_start<W>(&p->bias, share) : weight_start,
-                                  CENTRE && p->bias.data};
+                                  p->norm.weight.data != NULL, CENTRE && p->bias.data};
     wait_with_addresses(x_start, residual_start, y_start, starts.weight);
     pdl_launch_dependents();
 
@@ -135,7 +136,7 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, RESIDENT_BLOCKS(R, ELE
     const bool shifts = CENTRE && any_neighbour(&team, stats.off_centre);
     if (shifts) stats = resident_stats<CENTRE>(&team, &p->norm, s, share, shift);
 
-    if (shifts || p->norm.zero_centered) {
+    if (shifts || gain_adds_one(&p->norm)) {
         store_result<T, CENTRE, EARLY, true>(y_start, share, &p->norm, s, affine, starts, stats,
                                              shift);
     } else {

@@ -36,7 +36,8 @@ template <tfan_dtype R> DEVICE_FN float streamed_mean(row_team *team, const void
 }
 
 DEVICE_FN float gain_at(const tfan_norm *norm, int column) {
-    return gain_of(norm, load_element(norm->weight.data, norm->weight.dtype, column));
+    const tfan_vector *weight = &norm->weight;
+    return gain_of(norm, weight->data ? load_element(weight->data, weight->dtype, column) : 0);
 }
 
 /* Calls ROWS(dtype, the sum's dtype, subtract_mean) for each kind of norm. */

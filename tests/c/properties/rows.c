@@ -78,7 +78,9 @@ typedef struct {
 
 static tfan_norm draw_norm(norm_kind kind) {
     const tfan_row_shape shape = draw_shape();
-    return (tfan_norm){shape, draw_vector(INPUT, one_in(2) ? kind.dtype : draw_dtype(), &shape),
+    const tfan_dtype weight_dtype = one_in(2) ? kind.dtype : draw_dtype();
+    return (tfan_norm){shape,
+                       one_in(4) ? (tfan_vector){0} : draw_vector(INPUT, weight_dtype, &shape),
                        ONE_OF(float, 0, 1e-6f, 3e38f), kind.subtract_mean, one_in(2)};
 }
 
@@ -87,7 +89,6 @@ static void refuse_norm(api_call call, tfan_norm *norm) {
     REFUSES(call, norm_count, ONE_OF(int, 0, 3, -1, INT32_MAX));
     REFUSES(call, norm->eps, NOT_A_FACTOR);
     REFUSES(call, norm->weight.dtype, NOT_AN_ENUM);
-    if (norm->shape.cols > 0) REFUSES(call, norm->weight.data, NULL);
     if (norm_count == 2) REFUSES(call, norm->subtract_mean, !norm->subtract_mean);
 }
 
@@ -134,7 +135,8 @@ static void norm_bwd_trial(norm_kind kind) {
         p->dx = maybe_rows(OUTPUT, kind.dtype, shape);
         if (kind.has_residual) p->dsum = maybe_rows(INPUT, kind.sum_dtype, shape);
         if (kind.has_residual) p->dresidual = maybe_rows(OUTPUT, kind.sum_dtype, shape);
-        if (!one_in(4)) p->dweight = draw_vector(OUTPUT, draw_dtype(), shape);
+        if (p->norm.weight.data && !one_in(4))
+            p->dweight = draw_vector(OUTPUT, draw_dtype(), shape);
         if (kind.subtract_mean && one_in(2)) p->dbias = draw_vector(OUTPUT, draw_dtype(), shape);
     }
     if (!p) return;
@@ -146,6 +148,7 @@ static void norm_bwd_trial(norm_kind kind) {
     for (int i = 0; i < COUNT_OF(operands); i++)
         refuse_rows(call, operands[i], &p->norm.shape, i < 2);
     if (p->dweight.data) REFUSES(call, p->dweight.dtype, NOT_AN_ENUM);
+    if (p->dweight.data && p->norm.shape.cols > 0) REFUSES(call, p->norm.weight.data, NULL);
     if (!kind.subtract_mean) REFUSES(call, p->dbias.data, both);
     for (int round = 0; round < 40; round++) {
         scramble_shape(&both[between(0, 1)].norm.shape);

@@ -32,7 +32,7 @@ for _helper in ("_reduce_norm_fwd", "_reduce_norm_bwd", "_gather_norm_fwd", "_ga
 def allreduce_residual_rmsnorm(
     x: Tensor,
     residual: Tensor | None,
-    weight: Tensor,
+    weight: Tensor | None,
     group: Group,
     eps: float = 1e-6,
     *,
@@ -59,7 +59,7 @@ def allreduce_residual_rmsnorm(
 def reducescatter_residual_rmsnorm(
     x: Tensor,
     residual: Tensor | None,
-    weight: Tensor,
+    weight: Tensor | None,
     group: Group,
     eps: float = 1e-6,
     *,
@@ -83,22 +83,27 @@ def reducescatter_residual_rmsnorm(
 def allgather_dual_rmsnorm(
     qkv: Tensor,
     total_num_tokens: int,
-    weight_q: Tensor,
-    weight_kv: Tensor,
+    weight_q: Tensor | None,
+    weight_kv: Tensor | None,
     group: Group,
     eps_q: float = 1e-6,
     eps_kv: float = 1e-6,
     *,
     block_quant_fp8: bool = False,
+    q_size: int | None = None,
+    kv_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Gathers the ranks' shares of `[q | kv | the rest]`, and returns `(gathered, q, kv, scale)`.
 
     q is a new tensor, and the only one that is quantised. kv is a view of `gathered`, whose other
     columns stay as they came. The backward adds up the ranks' gradients; the weights' are partial sums.
+    A part has as many columns as its weight. One without a weight needs its `q_size` or `kv_size`.
     """
     return call(
         _allgather,
         *(qkv, number("total_num_tokens", total_num_tokens), weight_q, weight_kv, *name_group(group, qkv)),
         *(number("eps_q", eps_q), number("eps_kv", eps_kv)),
         block_quant_fp8=block_quant_fp8,
+        q_size=number("q_size", q_size),
+        kv_size=number("kv_size", kv_size),
     )

@@ -1,8 +1,8 @@
 """Norms over the last dimension.
 
 All compute in fp32 and round once, to x's dtype, also under autocast. x and the weights may each be
-fp32, bf16 or fp16. `enable_pdl=False` keeps the kernel from starting while the one ahead of it drains;
-results do not depend on it.
+fp32, bf16 or fp16. A weight of None is a gain of 1. `enable_pdl=False` keeps the kernel from starting
+while the one ahead of it drains; results do not depend on it.
 """
 
 __all__ = [
@@ -38,7 +38,7 @@ _gemma_fused_add_rmsnorm = operator("gemma_fused_add_rmsnorm")
 
 def rmsnorm(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float = 1e-6,
     out: Tensor | None = None,
     enable_pdl: bool | None = None,
@@ -61,7 +61,7 @@ def rmsnorm(
 def add_rmsnorm(
     x: Tensor,
     residual: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float = 1e-6,
     *,
     zero_centered: bool = False,
@@ -85,9 +85,9 @@ def add_rmsnorm(
 
 def dual_rmsnorm(
     x1: Tensor,
-    weight1: Tensor,
+    weight1: Tensor | None,
     x2: Tensor,
-    weight2: Tensor,
+    weight2: Tensor | None,
     eps1: float = 1e-6,
     eps2: float | None = None,
     *,
@@ -134,7 +134,12 @@ def _output_for(name: str, x: Tensor, given: Tensor | None) -> Tensor:
 
 
 def layernorm(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6, *, zero_centered: bool = False
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    zero_centered: bool = False,
 ) -> Tensor:
     """`(x - mean(x)) / sqrt(var(x) + eps) * gain + bias`, with the gain as in `rmsnorm`."""
     return call(_layernorm, x, weight, bias, number("eps", eps), zero_centered=zero_centered)
@@ -143,7 +148,7 @@ def layernorm(
 def add_layernorm(
     x: Tensor,
     residual: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None = None,
     eps: float = 1e-6,
     *,
@@ -154,28 +159,32 @@ def add_layernorm(
 
 
 def gemma_rmsnorm(
-    x: Tensor, weight: Tensor, eps: float = 1e-6, out: Tensor | None = None, enable_pdl: bool | None = None
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    out: Tensor | None = None,
+    enable_pdl: bool | None = None,
 ) -> Tensor:
     """`rmsnorm` with the gain `1 + weight`."""
     return rmsnorm(x, weight, eps, out, enable_pdl, zero_centered=True)
 
 
 def gemma_add_rmsnorm(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, *, enable_pdl: bool | None = None
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = 1e-6, *, enable_pdl: bool | None = None
 ) -> tuple[Tensor, Tensor]:
     """`add_rmsnorm` with the gain `1 + weight`."""
     return add_rmsnorm(x, residual, weight, eps, zero_centered=True, enable_pdl=enable_pdl)
 
 
 def fused_add_rmsnorm(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
     """`add_rmsnorm` in place: `residual` gets the sum and `x` its norm. Raises if a gradient is needed."""
     call(_fused_add_rmsnorm, x, residual, weight, number("eps", eps), enable_pdl)
 
 
 def gemma_fused_add_rmsnorm(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
     """`fused_add_rmsnorm` with the gain `1 + weight`."""
     call(_gemma_fused_add_rmsnorm, x, residual, weight, number("eps", eps), enable_pdl)
