@@ -5,12 +5,10 @@ they run in training, with no CUDA graph, so the host's time counts wherever the
 """
 
 import argparse
-import collections
 import gc
 import logging
 import math
 import os
-import re
 import subprocess
 import sys
 import time
@@ -27,6 +25,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import timing
+from profiles import Profile
 
 # Megatron warns of each optional package that it lacks.
 logging.getLogger("megatron").setLevel(logging.ERROR)
@@ -115,12 +114,6 @@ def decoder(provider: LocalSpecProvider, tokens: int, compiled: bool, **sizes: o
     return Model(block, block.layers, lambda x: block(x, mask, rotary_pos_emb=angles), config.hidden_size)
 
 
-def llama(provider: LocalSpecProvider, tokens: int, compiled: bool, shrink: int) -> Model:
-    """Llama 3 8B's layers."""
-    sizes = {"hidden_size": 4096 // shrink, "ffn_hidden_size": 14336 // shrink}
-    return decoder(provider, tokens, compiled, num_attention_heads=32, num_query_groups=8, **sizes)
-
-
 def moe(provider: LocalSpecProvider, tokens: int, compiled: bool, shrink: int) -> Model:
     """Qwen3-30B-A3B's layers."""
     return decoder(
@@ -158,7 +151,7 @@ def flux(provider: LocalSpecProvider, tokens: int, compiled: bool, shrink: int) 
     return Model(blocks, blocks, forward, config.hidden_size)
 
 
-MODELS = {"llama": (llama, [8192, 32768]), "flux": (flux, [4608]), "moe": (moe, [8192])}
+MODELS = {"flux": (flux, [4608]), "moe": (moe, [8192])}
 
 
 class Case:
@@ -253,42 +246,6 @@ def settled_seconds_of(step: timing.Call, budget: float) -> float:
     return seconds_of(step, budget)
 
 
-# The first that matches a kernel's name. Inductor names a kernel after the operators in it.
-KINDS = {
-    "SwiGLU or GELU": r"silu|gelu",
-    "RoPE": r"triton.*_(cos|sin|neg|stack)_",
-    "norms": r"norm|sum_partials|triton.*rsqrt",
-    "other compiled": r"triton",
-    "routing": r"scatter|gather|index|topk|sort|nonzero|masked_select|cub::",
-    "attention": r"attn|attention|sdpa|fmha|flash|cudnn|softmax",
-    "quantisers": r"quant|amax",
-    "GEMMs": r"nvjet|gemm|cutlass|cublas|splitk|mm$",
-    "copies": r"copy|memcpy|cat|clone",
-    "other": r"",
-}
-
-
-def print_profile(candidate: str, step: timing.Call, seconds: float) -> None:
-    activity = torch.profiler.ProfilerActivity
-    with torch.profiler.profile(activities=[activity.CUDA if ON_GPU else activity.CPU]) as profile:
-        step()
-        torch.cuda.synchronize()
-    kinds: dict[str, float] = collections.defaultdict(float)
-    rest = []
-    for event in profile.key_averages():
-        milliseconds = (event.self_device_time_total if ON_GPU else event.self_cpu_time_total) / 1e3
-        kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, event.key, re.IGNORECASE))
-        kinds[kind] += milliseconds
-        if kind not in ("attention", "GEMMs"):
-            rest.append(
-                (milliseconds, event.count, kind, re.sub(r"^void |at::native::", "", event.key)[:150])
-            )
-    shares = ", ".join(f"{kind} {kinds[kind]:.2f}" for kind in sorted(kinds, key=kinds.get, reverse=True))
-    print(f"\n{candidate}, ms: {shares}; step less kernels {1e3 * seconds - sum(kinds.values()):.2f}")
-    for milliseconds, count, kind, name in sorted(rest, reverse=True)[:12]:
-        print(f"  {milliseconds:6.2f} in {count:4} | {kind} | {name}")
-
-
 def compile_side_by_side(model: str, tokens: int, candidates: list[str]) -> None:
     """One process for each fills the compiler's cache. What one fails to do is left for this process."""
     begin = time.perf_counter()
@@ -325,13 +282,13 @@ def run(model: str, tokens: int, arguments: argparse.Namespace) -> bool:
         timing.print_row([name, f"{1e3 * seconds[name]:.1f}" if name in seconds else "", speed, *notes])
     for name in arguments.profile:
         if name in seconds:
-            print_profile(name, case.steps[name], seconds[name])
+            Profile(case.steps[name]).print(name, 1e3 * seconds[name])
     return all(passed)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["llama", "flux"])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["flux"])
     parser.add_argument("--tokens", nargs="+", type=int, help="instead of each model's own lengths")
     parser.add_argument("--candidates", nargs="+", choices=CANDIDATES, default=USUAL)
     parser.add_argument(
