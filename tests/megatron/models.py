@@ -20,6 +20,8 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
+import turbofan.megatron
+from turbofan._compat import Patch
 from turbofan.megatron import TurboLocalAttention, allow_cpu
 
 BATCH, SEQUENCE, VOCABULARY = 2, 70, 64
@@ -119,6 +121,16 @@ def megatron_running(device):
             yield
     finally:
         dist.destroy_process_group()
+
+
+@contextmanager
+def installed(install=None):
+    """Under `turbofan.megatron.install()`, or a part of it, whose patches are then undone."""
+    wrap = Patch.wrap
+    with ExitStack() as undo:
+        with mock.patch.object(Patch, "wrap", lambda row, make, _=None: wrap(row, make, undo)):
+            (install or turbofan.megatron.install.__wrapped__)()
+        yield
 
 
 @pytest.fixture

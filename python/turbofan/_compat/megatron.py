@@ -192,6 +192,11 @@ UNCHECKED_RESUME = Patch(
     when=lambda: LOAD_CHECKPOINT.missing,
     symptom="Without the previous row, an optimizer's state loads in an order that nothing has checked.",
 )
+OPTIMIZERS_SHARDS = Patch(
+    MEGATRON,
+    f"{_OPTIMIZER}.sharded_state_dict",
+    symptom="A checkpoint does not say in which order its optimizer's state has the parameters.",
+)
 SPARE_STATES = Patch(
     MEGATRON,
     f"{_CHECKPOINTS}.validation:_determine_missing_and_unexpected_keys",

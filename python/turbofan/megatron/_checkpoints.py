@@ -1,23 +1,23 @@
-"""Loads what Transformer Engine's spec saved.
+"""Loads weights under Transformer Engine's names into models with the local spec's, and the other way.
 
-That spec keeps a norm inside the linear layer after it, and a layer's experts in one module, so its weights
-have other names. The local spec's keys, which are ours, match them only in a dense layer's distributed
-checkpoint. A weight that is not stored under its own name is therefore looked for under its other one.
+That library keeps a norm inside the linear layer after it, and a layer's experts in one module, so its
+weights have other names. The local spec's keys match them only in a dense layer's distributed checkpoint.
+A weight that is not stored under its own name is therefore looked for under its other one.
 """
 
 import copy
 import functools
-import io
 import re
 from collections.abc import Collection
 from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedObject
+from megatron.core.dist_checkpointing.mapping import ShardedBase
 
 from .._compat import Function
 from .._compat import megatron as rows
 from .._compat.torch import LOAD_STATE
+from ._order import check_order, recording_the_order
 
 # A norm on its own, and inside a linear layer. Each is followed by "weight" or "bias".
 _NORMS = [
@@ -35,8 +35,6 @@ _SYNONYMS = [
 
 # Transformer Engine saves an `_extra_state` for each of its modules. These hold no scales of a linear layer.
 _SPARE_STATE = re.compile(r"(norm|core_attention)\._extra_state$")
-# Every spec has this one: None in Megatron's layers, fp32 in ours, and bytes in Transformer Engine's.
-_TELLING_STATE = "linear_proj._extra_state"
 
 
 def _stored_name(name: str, stored: Collection[str]) -> str:
@@ -47,27 +45,6 @@ def _stored_name(name: str, stored: Collection[str]) -> str:
     return name
 
 
-def _is_engines(state: object) -> bool:
-    return isinstance(state, io.BytesIO) or (isinstance(state, torch.Tensor) and state.dtype == torch.uint8)
-
-
-def _telling_states(shards: Collection[ShardedBase]) -> list[ShardedObject]:
-    return [shard for shard in shards if shard.key.endswith(_TELLING_STATE)]
-
-
-def _check_order(load: Function, folder: str, wanted: list[ShardedBase], stored: list[ShardedBase]) -> None:
-    """The distributed optimizer's default format is flat buffers of the parameters, in the model's order."""
-    if not (any(".gbuf_idx_" in shard.key for shard in wanted) and (samples := _telling_states(stored))):
-        return
-    saved = load({"sample": samples[0]}, folder, validate_access_integrity=False)["sample"]
-    if any(_is_engines(shard.data) != _is_engines(saved) for shard in _telling_states(wanted)):
-        raise NotImplementedError(
-            f"The optimizer's state in {folder} goes by the parameters' positions, and those differ between "
-            "Transformer Engine's spec and Turbofan's or the local one. Load the weights alone "
-            "(--no-load-optim)."
-        )
-
-
 def _also_by_other_keys(load: Function) -> Function:
     load_metadata, nested_values, map_values = rows.CHECKPOINT_TOOLS.get_all()
 
@@ -75,7 +52,7 @@ def _also_by_other_keys(load: Function) -> Function:
     def wrapper(sharded_state_dict: Any, checkpoint_dir: str, *args: Any, **kwargs: Any) -> Any:
         stored = list(load_metadata(str(checkpoint_dir)).values())
         wanted = [shard for shard in nested_values(sharded_state_dict) if isinstance(shard, ShardedBase)]
-        _check_order(load, checkpoint_dir, wanted, stored)
+        check_order(load, checkpoint_dir, wanted, stored)
         keys = {shard.key for shard in stored}
 
         def as_stored(shard: Any) -> Any:
@@ -128,6 +105,7 @@ class DropsEnginesState(torch.nn.Module):
 
 def read_engines_checkpoints() -> None:
     rows.LOAD_CHECKPOINT.wrap(_also_by_other_keys)
+    rows.OPTIMIZERS_SHARDS.wrap(recording_the_order)
     rows.UNCHECKED_RESUME.replace(rows.LOAD_CHECKPOINT.refuse)
     rows.SPARE_STATES.wrap(_not_missing_spare_states)
     rows.LOAD_LAYER.wrap(_also_by_other_names)

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._compat.megatron import may_be_sharded
 from ..ops import add_layernorm, add_rmsnorm, layernorm, rmsnorm
 from ._checkpoints import DropsEnginesState
+from ._plain import know
 from ._settings import refuse, require_settings
 
 
@@ -63,16 +64,18 @@ class TurboNorm(DropsEnginesState):
 
     # Doing the residual add that comes before the norm: see _layer.py.
 
-    def _can_add(self, x: Tensor, residual: Tensor) -> bool:
-        # A sharded or offloaded parameter may be whole only while its own module runs.
-        are_whole = all(
+    def is_whole(self, x: Tensor) -> bool:
+        """A sharded or offloaded parameter may be whole only while its own module runs."""
+        return all(
             type(vector) is torch.nn.Parameter
             and not may_be_sharded(vector)
             and (vector.shape[0], vector.device) == (x.shape[-1], x.device)
             for vector in ([self.weight] if self.bias is None else [self.weight, self.bias])
         )
+
+    def _can_add(self, x: Tensor, residual: Tensor) -> bool:
         return (
-            are_whole
+            self.is_whole(x)
             and x.shape == residual.shape
             and residual.dtype == (torch.float32 if self.fp32_residual else x.dtype)
         )
@@ -87,6 +90,9 @@ class TurboNorm(DropsEnginesState):
             return None
         (total, y), self._added = self._added, None
         return y if total is x else None
+
+
+know(TurboNorm)
 
 
 def _parameter(config: TransformerConfig, size: int) -> torch.nn.Parameter:

@@ -1,0 +1,87 @@
+"""Keeps an optimizer's state from being loaded into other parameters than it was saved for.
+
+The distributed optimizer's default format is flat buffers of the parameters, in the model's order. A norm
+inside a linear layer, or experts inside one module, change that order and not the weights' keys.
+"""
+
+import copy
+import functools
+import io
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedObject
+
+from .._compat import Function
+
+# Beside the parameter groups, where Megatron ignores it, so that a checkpoint has no new key.
+_RECORD = "parameter_order"
+# Every spec has this one: None in Megatron's layers, fp32 in ours, and bytes in Transformer Engine's.
+_TELLING_STATE = "linear_proj._extra_state"
+
+
+def recording_the_order(sharded_state_dict: Function) -> Function:
+    @functools.wraps(sharded_state_dict)
+    def wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        state = sharded_state_dict(optimizer, *args, **kwargs)
+        if isinstance(groups := state.get("optimizer"), ShardedObject):  # only in the formats by position
+            groups.data[_RECORD] = [
+                name
+                for chunk in optimizer.model_chunks
+                for name, parameter in chunk.named_parameters()
+                if parameter.requires_grad
+            ]
+        return state
+
+    return wrapper
+
+
+def check_order(load: Function, folder: str, wanted: list[ShardedBase], stored: list[ShardedBase]) -> None:
+    """Before anything is loaded, since that writes into the model and the optimizer."""
+    records = {shard.key: shard for shard in wanted if isinstance(shard.data, dict) and _RECORD in shard.data}
+    if not records:
+        return
+    samples = {shard.key: copy.copy(records[shard.key]) for shard in stored if shard.key in records}
+    if telling := _telling_states(stored):
+        samples[_TELLING_STATE] = telling[0]
+    saved = load(dict(samples), folder, validate_access_integrity=False)
+    model_is_engines = any(_is_engines(shard.data) for shard in _telling_states(wanted))
+    for key in records.keys() & samples.keys():
+        names = records[key].data[_RECORD]
+        if _RECORD in saved[key]:
+            fits = _without_wrappers(saved[key][_RECORD]) == _without_wrappers(names)
+        else:
+            fits = _TELLING_STATE not in saved or _has_order_of(
+                names, model_is_engines, _is_engines(saved[_TELLING_STATE])
+            )
+        if not fits:
+            raise NotImplementedError(
+                f"The optimizer's state in {folder} goes by the parameters' positions, and this model has "
+                "them in another order. gpt_spec has the local spec's, and Transformer Engine's spec, also "
+                "after install(), has its own. Resume with the spec that saved it, and change over from a "
+                "checkpoint in the format fully_reshardable; or load the weights alone (--no-load-optim)."
+            )
+
+
+def _has_order_of(names: list[str], model_is_engines: bool, saved_by_engine: bool) -> bool:
+    """For state with no record, which has Transformer Engine's order or the local spec's."""
+
+    def has(*parts: str) -> bool:
+        return any(part in name for name in names for part in parts)
+
+    if model_is_engines or not has(".layer_norm_"):
+        return saved_by_engine == model_is_engines or not has(".linear_proj.")
+    # That library may have grouped its experts, or joined MLA's down projections.
+    return saved_by_engine and not has(".local_experts.", "_down_proj.")
+
+
+def _without_wrappers(names: list[str]) -> list[list[str]]:
+    return [name.split(".")[-2:] for name in names]
+
+
+def _is_engines(state: object) -> bool:
+    return isinstance(state, io.BytesIO) or (isinstance(state, torch.Tensor) and state.dtype == torch.uint8)
+
+
+def _telling_states(shards: list[ShardedBase]) -> list[ShardedObject]:
+    return [shard for shard in shards if shard.key.endswith(_TELLING_STATE)]
