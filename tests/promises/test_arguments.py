@@ -34,7 +34,10 @@ def bad_values(op, name, make):
     kind = kind_of(parameter)
     wrong_types, wrong_values = {
         Tensor: ([[1.0], 1.0], []),
-        float: (["1", True, tensor], [math.nan, math.inf, -math.inf, *[-1.0] * (name != "scale")]),
+        float: (
+            ["1", True, tensor],
+            [math.nan, math.inf, -math.inf, *[-1.0] * (name not in ("scale", "offset"))],
+        ),
         int: (["1", 1.5, True, tensor], [-1]),
         bool: (["no"], []),
         str: ([1], ["unheard of"]),

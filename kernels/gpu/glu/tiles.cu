@@ -1,0 +1,82 @@
+/* Gated linear units that stage their results, to quantise them or to sum dbias. A block makes one
+ * tile of y, or one in each half of dh's rows.
+ *
+ * Tiles go last to first. The inputs' end is what their GEMM has left in the cache, and the
+ * result's start is what the next kernel reads first. */
+#include "glu.cuh"
+#include "gpu/common/fp8_tile.cuh"
+
+enum { ROWS_IN_FLIGHT = 4, TILE_BYTES = 2 * QUANT_TILE * QUANT_TILE };
+
+/* Stages the thread's rows, and gives their maxima. Needs a barrier after it. */
+template <tfan_dtype T, int TILES>
+DEVICE_FN void compute_tiles(const glu_job &job, corner tile, bool writes_values,
+                             uint32_t (&largest)[TILES]) {
+    constexpr bool BACKWARD = TILES == SIDES;
+    const int cols = (int)job.shape.cols, column = (int)tile.col + my_packet<T>() * PACKET<T>;
+    const int first = my_row_group<T>() * THREAD_ROWS<T>;
+    const int rows = column < cols ? within_tile(job.shape.rows - tile.row) - first : 0;
+    const piece_source source =
+        source_of<T, BACKWARD>(job, {tile.row + first, 0, 0, false}, column);
+    uint8_t *staged = block_shared_memory() + staged_at<T, RUN>(first, my_packet<T>());
+    int64_t index = (tile.row + first) * cols * TILES + column;
+    uint32_t stored[TILES] = {};
+    NO_UNROLL for (int done = 0; done < THREAD_ROWS<T>; done += ROWS_IN_FLIGHT) {
+        glu_piece<T> pieces[ROWS_IN_FLIGHT];
+        UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; i++)
+            pieces[i] = load_piece<T, BACKWARD>(job, source, done + i, done + i < rows);
+        UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; i++, index += cols * TILES) {
+            /* A piece outside the matrix keeps its zeros. */
+            if (done + i < rows) evaluate_piece<T, BACKWARD>(job, &pieces[i], column);
+            UNROLL for (int side = 0; side < TILES; side++) {
+                const x_packet<T> result = pieces[i].sides[side];
+                *(x_packet<T> *)(staged + side * TILE_BYTES + (done + i) * ROW_BYTES<T>) = result;
+                stored[side] = larger_stored<T>(stored[side], largest_stored(result));
+                if (writes_values && done + i < rows)
+                    store_packet(element_at(job.results[GATE], T, index), side * cols, true,
+                                 result);
+            }
+        }
+    }
+    UNROLL for (int side = 0; side < TILES; side++)
+        largest[side] = widened_maximum<T>(stored[side]);
+}
+
+template <tfan_dtype T> DEVICE_FN void sum_columns(float *sums, const uint8_t *staged, int cols) {
+    NO_UNROLL for (int done = 0; done < cols; done += QUANT_THREADS / LINE_RUNS) {
+        const uint32_t col = done + threadIdx.x / LINE_RUNS, run = threadIdx.x % LINE_RUNS;
+        float values[RUN], sum = 0;
+        unpack(values, read_column_run<T, RUN>(staged, col, run));
+        UNROLL for (const float value : values)
+            sum += value;
+        sum = lane_reduction<SUM>(sum, LINE_RUNS);
+        if (run == 0 && (int)col < cols) sums[col] = sum;
+    }
+}
+
+template <tfan_dtype T, int TILES>
+static __global__ void __launch_bounds__(GLU_THREADS, TILES == 1 ? 4 : 3)
+    glu_tiles( KERNEL_ARGS(glu_args) a) {
+    const uint32_t number = gridDim.x - 1 - blockIdx.x;
+    const corner first = {(int64_t)(number / a.across) * QUANT_TILE,
+                          (int64_t)(number % a.across) * QUANT_TILE};
+    pdl_wait();
+    pdl_launch_dependents();
+    const producer_duties duties = duties_of(a.quantize);
+    uint32_t largest[TILES];
+    compute_tiles<T>(a.job, first, duties.writes_values, largest);
+    reduce_block<MAX, GLU_THREADS>(largest);
+    NO_UNROLL for (int side = 0; side < TILES; side++) {
+        const corner tile = {first.row, first.col + side * a.job.shape.cols};
+        const uint8_t *staged = block_shared_memory() + side * TILE_BYTES;
+        finish_tile<T>(a.quantize, duties, staged, tile, side ? largest[TILES - 1] : largest[0]);
+        if (TILES == SIDES && a.partials)
+            sum_columns<T>(partials_of(a, tile.row) + tile.col, staged,
+                           within_tile(a.job.shape.cols - first.col));
+    }
+}
+
+#define BY_DTYPE(TILES)                                                                            \
+    {nullptr, (const void *)glu_tiles<TFAN_BF16, TILES>, (const void *)glu_tiles<TFAN_F16, TILES>}
+
+const void *const glu_tiles_kernels[][3] = {BY_DTYPE(1), BY_DTYPE(SIDES)};
