@@ -58,6 +58,14 @@ def norms_and_softmax(make):
         torch.autograd.backward(results, [gradient.to(result.dtype) for result in results])
 
 
+def losses(make):
+    for classes in (1, 13, 4099, 24400, 151936):
+        x, weight, logits = (make.normal(*shape) for shape in [(3, 8), (classes, 8), (3, classes + 3)])
+        target = torch.tensor([0, -100, classes - 1], device=make.device)
+        turbofan.cross_entropy(logits[:, 3:].requires_grad_(), target, label_smoothing=0.1).backward()
+        turbofan.linear_cross_entropy(x.requires_grad_(), weight, target).backward()
+
+
 def quantizers(make):
     for shape in ((1, 1), (127, 129), (144, 272), (261, 200)):
         for x in (make.normal(*shape), make.normal(*shape).float()):
@@ -140,6 +148,7 @@ FAMILIES = {
         portable_attention,
         fp8_attention,
         norms_and_softmax,
+        losses,
         quantizers,
         amax_history,
         many_ranks,

@@ -38,7 +38,7 @@ def bad_values(op, name, make):
             ["1", True, tensor],
             [math.nan, math.inf, -math.inf, *[-1.0] * (name not in ("scale", "offset"))],
         ),
-        int: (["1", 1.5, True, tensor], [-1]),
+        int: (["1", 1.5, True, tensor], [-1] * (name != "ignore_index")),
         bool: (["no"], []),
         str: ([1], ["unheard of"]),
         tuple: ([3, (1.5, 2), (1, None)], [(-2, 0), (1, 2, 3)]),
