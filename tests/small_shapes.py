@@ -133,6 +133,13 @@ def on_each_rank(dtype):
         torch.cuda.synchronize()
 
 
+def optimizer(make):
+    params = [make.normal(size)[offset:] for size in (1, 1030, 16390) for offset in (0, 1)]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    turbofan.optim.AdamW(params, max_grad_norm=1.0).step()
+
+
 def many_ranks(make):
     """Ranks are processes, since the sanitizer may run one kernel of a process at a time."""
     with contextlib.closing(Ranks(2, "cuda")) as ranks:
@@ -151,6 +158,7 @@ FAMILIES = {
         losses,
         quantizers,
         amax_history,
+        optimizer,
         many_ranks,
     )
 }

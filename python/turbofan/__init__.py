@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from . import nn as nn
 from . import ops as ops
+from . import optim as optim
 from .ops import *  # noqa: F403
 
 __version__ = "0.1.0"

@@ -1,0 +1,20 @@
+#include "launch.h"
+
+static tfan_status run_blocks(const void *kernel, const void *args, int64_t blocks,
+                              const tfan_device *device) {
+    gpu_facts facts = {0};
+    TRY(gpu_select(device, &facts));
+    const gpu_launch launch = {
+        .kernel = kernel, .args = args, .blocks = blocks, .threads = OPTIM_THREADS, .pdl = true};
+    return gpu_run(&launch, device);
+}
+
+tfan_status scan_gradients_gpu(const scan_args *a, const tfan_device *device) {
+    TRY(run_blocks(scan_chunks_kernel, a, a->list.chunks, device));
+    return run_blocks(sum_chunks_kernel, a, a->sum_of_squares || a->zeros, device);
+}
+
+tfan_status adamw_gpu(const adamw_args *a, const tfan_device *device) {
+    TRY(run_blocks(count_steps_kernel, a, ceil_div(a->list.count, OPTIM_THREADS), device));
+    return run_blocks(update_chunks_kernel, a, a->list.chunks, device);
+}

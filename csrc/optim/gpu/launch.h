@@ -1,0 +1,7 @@
+#pragma once
+
+#include "core/gpu/runtime.h"
+#include "gpu/optim/kernels.h"
+
+tfan_status scan_gradients_gpu(const scan_args *a, const tfan_device *device);
+tfan_status adamw_gpu(const adamw_args *a, const tfan_device *device);

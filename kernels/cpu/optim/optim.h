@@ -1,0 +1,6 @@
+#pragma once
+
+#include "shared/optim.h"
+
+void scan_gradients_cpu(const scan_args *a, const tfan_device *device);
+void adamw_cpu(const adamw_args *a, const tfan_device *device);
