@@ -31,7 +31,7 @@ static __global__ void __launch_bounds__(GLU_THREADS, BACKWARD ? 5 : 6)
     const piece_source source = source_of<T, BACKWARD>(job, unfold_row(&job.shape, row), column);
     wait_with_addresses(source.sides[GATE], source.sides[UP]);
     pdl_launch_dependents();
-    glu_piece<T> piece = load_piece<T, BACKWARD>(job, source, 0, true);
+    glu_piece<T> piece = load_piece<T, BACKWARD>(job, source, 0);
     evaluate_piece<T, BACKWARD>(job, &piece, column);
     UNROLL for (int side = 0; side < (BACKWARD ? SIDES : 1); side++)
         store_result<T, BACKWARD>(job, side, row, column, piece.sides[side]);

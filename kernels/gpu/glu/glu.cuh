@@ -75,23 +75,20 @@ DEVICE_FN piece_source source_of(const glu_job &job, row_index row, int column) 
 
 /* The piece that is `down` rows below `source`. Packets' strides have 32 bits. */
 template <tfan_dtype T, bool BACKWARD>
-DEVICE_FN glu_piece<T> load_piece(const glu_job &job, piece_source source, uint32_t down,
-                                  bool wanted) {
+DEVICE_FN glu_piece<T> load_piece(const glu_job &job, piece_source source, uint32_t down) {
     constexpr int N = PACKET<T>;
     const auto below = [&](const void *start, const tfan_rows &rows) {
         return element_at(start, T, (int64_t)((uint64_t)down * (uint32_t)rows.stride[0]));
     };
     glu_piece<T> piece = {};
     UNROLL for (int side = 0; side < SIDES; side++)
-        piece.sides[side] =
-            load_packet<T, N>(below(source.sides[side], job.inputs[side]), 0, wanted);
-    const void *dy = BACKWARD ? below(source.dy, job.dy) : nullptr;
-    if (BACKWARD && job.interleaved) {
-        const auto low = load_packet<T, N / 2>(dy, 0, wanted);
-        const auto high = load_packet<T, N / 2>(dy, (int)job.shape.cols >> 1, wanted);
-        piece.dy = {{low.words[0], low.words[1], high.words[0], high.words[1]}};
-    } else if (BACKWARD) {
-        piece.dy = load_packet<T, N>(dy, 0, wanted);
+        piece.sides[side] = load_packet<T, N>(below(source.sides[side], job.inputs[side]), 0, true);
+    /* In halves either way, since a choice of loads would have one wait for the other's registers.
+     */
+    const int apart = job.interleaved ? (int)job.shape.cols >> 1 : N / 2;
+    UNROLL for (int half = 0; BACKWARD && half < 2; half++) {
+        const auto part = load_packet<T, N / 2>(below(source.dy, job.dy), half * apart, true);
+        piece.dy.words[2 * half] = part.words[0], piece.dy.words[2 * half + 1] = part.words[1];
     }
     return piece;
 }

@@ -10,36 +10,48 @@ enum { ROWS_IN_FLIGHT = 4, TILE_BYTES = 2 * QUANT_TILE * QUANT_TILE };
 
 /* Stages the thread's rows, and gives their maxima. Needs a barrier after it. */
 template <tfan_dtype T, int TILES>
-DEVICE_FN void compute_tiles(const glu_job &job, corner tile, bool writes_values,
-                             uint32_t (&largest)[TILES]) {
+DEVICE_FN void compute_tiles(const glu_job &job, corner tile, uint32_t (&largest)[TILES]) {
     constexpr bool BACKWARD = TILES == SIDES;
-    const int cols = (int)job.shape.cols, column = (int)tile.col + my_packet<T>() * PACKET<T>;
-    const int first = my_row_group<T>() * THREAD_ROWS<T>;
-    const int rows = column < cols ? within_tile(job.shape.rows - tile.row) - first : 0;
-    const piece_source source =
-        source_of<T, BACKWARD>(job, {tile.row + first, 0, 0, false}, column);
+    const int first = my_row_group<T>() * THREAD_ROWS<T>, cols = (int)job.shape.cols;
+    const int own_column = (int)tile.col + my_packet<T>() * PACKET<T>;
+    /* Outside the matrix a thread loads the nearest piece, and stages zeros. */
+    const int last = within_tile(job.shape.rows - tile.row) - 1;
+    const int column = min(own_column, cols - PACKET<T>);
+    const piece_source source = source_of<T, BACKWARD>(job, {tile.row, 0, 0, false}, column);
     uint8_t *staged = block_shared_memory() + staged_at<T, RUN>(first, my_packet<T>());
-    int64_t index = (tile.row + first) * cols * TILES + column;
     uint32_t stored[TILES] = {};
     NO_UNROLL for (int done = 0; done < THREAD_ROWS<T>; done += ROWS_IN_FLIGHT) {
         glu_piece<T> pieces[ROWS_IN_FLIGHT];
         UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; i++)
-            pieces[i] = load_piece<T, BACKWARD>(job, source, done + i, done + i < rows);
-        UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; i++, index += cols * TILES) {
-            /* A piece outside the matrix keeps its zeros. */
-            if (done + i < rows) evaluate_piece<T, BACKWARD>(job, &pieces[i], column);
+            pieces[i] = load_piece<T, BACKWARD>(job, source, min(first + done + i, last));
+        UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; i++) {
+            if (own_column < cols && first + done + i <= last) {
+                evaluate_piece<T, BACKWARD>(job, &pieces[i], column);
+            } else {
+                pieces[i] = {};
+            }
             UNROLL for (int side = 0; side < TILES; side++) {
                 const x_packet<T> result = pieces[i].sides[side];
                 *(x_packet<T> *)(staged + side * TILE_BYTES + (done + i) * ROW_BYTES<T>) = result;
                 stored[side] = larger_stored<T>(stored[side], largest_stored(result));
-                if (writes_values && done + i < rows)
-                    store_packet(element_at(job.results[GATE], T, index), side * cols, true,
-                                 result);
             }
         }
     }
     UNROLL for (int side = 0; side < TILES; side++)
         largest[side] = widened_maximum<T>(stored[side]);
+}
+
+/* Of the first `cols` columns. */
+template <tfan_dtype T>
+DEVICE_FN void write_values(const glu_job &job, const uint8_t *staged, corner tile, int cols) {
+    const int first = my_row_group<T>() * THREAD_ROWS<T>, column = my_packet<T>() * PACKET<T>;
+    const int rows = column < cols ? within_tile(job.shape.rows - tile.row) - first : 0;
+    const int64_t stride = result_cols(&job),
+                  index = (tile.row + first) * stride + tile.col + column;
+    staged += staged_at<T, RUN>(first, my_packet<T>());
+    UNROLL for (int i = 0; i < THREAD_ROWS<T>; i++)
+        store_packet(element_at(job.results[GATE], T, index + i * stride), 0, i < rows,
+                     *(const x_packet<T> *)(staged + i * ROW_BYTES<T>));
 }
 
 template <tfan_dtype T> DEVICE_FN void sum_columns(float *sums, const uint8_t *staged, int cols) {
@@ -62,17 +74,18 @@ static __global__ void __launch_bounds__(GLU_THREADS, TILES == 1 ? 4 : 3)
                           (int64_t)(number % a.across) * QUANT_TILE};
     pdl_wait();
     pdl_launch_dependents();
-    const producer_duties duties = duties_of(a.quantize);
     uint32_t largest[TILES];
-    compute_tiles<T>(a.job, first, duties.writes_values, largest);
+    compute_tiles<T>(a.job, first, largest);
+    const producer_duties duties = duties_of(a.quantize);
+    const int cols = within_tile(a.job.shape.cols - first.col);
     reduce_block<MAX, GLU_THREADS>(largest);
     NO_UNROLL for (int side = 0; side < TILES; side++) {
         const corner tile = {first.row, first.col + side * a.job.shape.cols};
         const uint8_t *staged = block_shared_memory() + side * TILE_BYTES;
+        if (duties.writes_values) write_values<T>(a.job, staged, tile, cols);
         finish_tile<T>(a.quantize, duties, staged, tile, side ? largest[TILES - 1] : largest[0]);
         if (TILES == SIDES && a.partials)
-            sum_columns<T>(partials_of(a, tile.row) + tile.col, staged,
-                           within_tile(a.job.shape.cols - first.col));
+            sum_columns<T>(partials_of(a, tile.row) + tile.col, staged, cols);
     }
 }
 
