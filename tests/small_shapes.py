@@ -16,8 +16,10 @@ import turbofan
 from tests.attention.cases import BF16, FP16, TUNED_DIMS, Maker, run
 from tests.attention.fp8_reference import attend_fp8
 from tests.collective.cases import every_option
+from tests.glu.cases import as_for_a_gemm, produce
 from tests.support.ranks import Ranks
 from tests.usp.cases import Grid, attend, own_problem
+from turbofan.ops._glu import packed_glu
 from turbofan.ops._linear.amax_history import LOG_BYTES
 
 GENERAL = "mask+bias+softcap+alibi+dropout+probs+deterministic"
@@ -64,6 +66,19 @@ def losses(make):
         target = torch.tensor([0, -100, classes - 1], device=make.device)
         turbofan.cross_entropy(logits[:, 3:].requires_grad_(), target, label_smoothing=0.1).backward()
         turbofan.linear_cross_entropy(x.requires_grad_(), weight, target).backward()
+
+
+def gated_units(make):
+    for rows, n in ((1, 1), (5, 13), (70, 136), (131, 256)):
+        h, bias = (make.normal(*shape, 2 * n).requires_grad_() for shape in ([rows], []))
+        dy = make.normal(rows, n)
+        for y in (turbofan.glu(*h.chunk(2, 1)), turbofan.glu(h[:, ::2], h[:, 1::2]), packed_glu(h, bias)):
+            y.backward(dy)
+        for gradient in (None, dy):
+            for recipe in ("tensorwise", "rowwise", "blockwise"):
+                produce(h.detach(), gradient, as_for_a_gemm(recipe))
+            for amax in make.normal(2).float() * torch.arange(2, device=make.device):
+                produce(h.detach(), gradient, as_for_a_gemm("tensorwise"), amax=amax.abs())
 
 
 def quantizers(make):
@@ -156,6 +171,7 @@ FAMILIES = {
         fp8_attention,
         norms_and_softmax,
         losses,
+        gated_units,
         quantizers,
         amax_history,
         optimizer,

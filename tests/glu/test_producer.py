@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from tests.glu.cases import as_for_a_gemm, produce
 from tests.glu.reference import ACTIVATIONS
 from tests.quantize.cases import BF16, E2M1, FP16, FP32, layout, varied
 from tests.quantize.reference import RECIPES
@@ -14,16 +15,6 @@ OPS = torch.ops.turbofan
 NO_COPIES = layout(0, "tensorwise", (), (), False)
 # Whole tiles, ragged rows, halves that end inside a tile, and rows that are not whole packets.
 SHAPES = [(256, 128), (131, 256), (70, 136), (5, 13)]
-
-
-def produce(
-    h, dy, wanted, bias=None, activation="silu", interleaved=False, amax=None, seed=None, values=False
-):
-    """The values, dbias, and the quantiser's five results."""
-    limit, offset = (None, 0.0) if bias is None else (3.0, 1.0)
-    formula = ACTIVATIONS.index(activation), 1.0, limit, offset, interleaved
-    wants_dbias = dy is not None and bias is not None
-    return OPS._glu_produce(h, bias, dy, *formula, wanted, 0, amax, seed, values, wants_dbias)
 
 
 def inputs(device, backward, rows, n, dtype=BF16):
@@ -46,11 +37,6 @@ def check(h, dy, wanted, amax=None, seed=None, values=False, **options):
         found = produce(h, dy, wanted, amax=amax, seed=seed, values=values, **options)
     copies = OPS._quantize(plain.flatten(0, -2), wanted, amax=amax, seed=seed)
     assert_same_bits(found, [plain if values else None, dbias, *copies])
-
-
-def as_for_a_gemm(recipe, format=0):
-    padding = [16, 128 if recipe.startswith("block") else 16]
-    return layout(format, recipe, padding, padding, True)
 
 
 both_ways = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])

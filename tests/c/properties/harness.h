@@ -107,6 +107,9 @@ static inline void expect(bool holds, const char *what, const char *detail) {
     __attribute__((visibility("default"))) void name##_trial(void);                                \
     void name##_trial(void)
 
+/* quantize.c. For a matrix of these sizes. */
+tfan_quantize_request draw_request(int64_t rows, int64_t cols);
+
 /* attention.c. Offsets are multiples of `step`. */
 tfan_attn_sequences draw_sequences(int64_t batch, int64_t rows, bool packed, int step);
 void spoil_sequences(const tfan_attn_sequences *s, int64_t batch, int64_t rows);

@@ -29,7 +29,7 @@ static void *draw_scales(role use, tfan_format format, tfan_scaling scaling, boo
     return dense(use, FLOATS, counts[scaling]);
 }
 
-static tfan_quantized draw_copy(const tfan_quantize_params *p, int64_t rows, int64_t cols) {
+static tfan_quantized draw_copy(const tfan_quantized_tensor *p, int64_t rows, int64_t cols) {
     if (one_in(4)) return (tfan_quantized){0};
     const bool is_mx = p->format == TFAN_E2M1;
     rows = round_up(rows + (one_in(3) ? draw_size(130) : 0), is_mx && p->gemm_scales ? 128 : 1);
@@ -39,6 +39,19 @@ static tfan_quantized draw_copy(const tfan_quantize_params *p, int64_t rows, int
     return (tfan_quantized){aligned(OUTPUT, BYTES, rows * cols / (is_mx ? 2 : 1)),
                             draw_scales(OUTPUT, p->format, p->scaling, p->gemm_scales, rows, cols),
                             rows, cols, is_mx && p->scaling == TFAN_PER_BLOCK && one_in(2)};
+}
+
+tfan_quantize_request draw_request(int64_t rows, int64_t cols) {
+    tfan_quantize_request request = {.y = {.format = draw_format(), .gemm_scales = one_in(3)}};
+    tfan_quantized_tensor *y = &request.y;
+    y->scaling = draw_scaling(y->format);
+    y->plain = draw_copy(y, rows, cols);
+    y->transposed = draw_copy(y, cols, rows);
+    if (y->scaling == TFAN_PER_TENSOR) y->amax = dense(OUTPUT, FLOATS, 1);
+    if (y->scaling == TFAN_PER_TENSOR && one_in(2)) request.given_amax = dense(INPUT, FLOATS, 1);
+    if (y->format == TFAN_E2M1) request.scale_rule = (tfan_scale_rule)between(0, 2);
+    if (y->format == TFAN_E2M1 && one_in(2)) request.seed = dense(INPUT, LONGS, 1);
+    return request;
 }
 
 static void draw_source(tfan_quantize_params *p) {
@@ -65,15 +78,11 @@ static void refuse_copy(api_call call, tfan_quantized *copy, int64_t rows, int64
 }
 
 TRIAL(quantize) {
-    tfan_quantize_params p = {.format = draw_format(), .gemm_scales = one_in(3)};
-    p.scaling = draw_scaling(p.format);
+    tfan_quantize_params p = {0};
     draw_source(&p);
-    p.plain = draw_copy(&p, p.rows, p.cols);
-    p.transposed = draw_copy(&p, p.cols, p.rows);
-    if (p.scaling == TFAN_PER_TENSOR) p.amax = dense(OUTPUT, FLOATS, 1);
-    if (p.scaling == TFAN_PER_TENSOR && one_in(2)) p.given_amax = dense(INPUT, FLOATS, 1);
-    if (p.format == TFAN_E2M1) p.scale_rule = (tfan_scale_rule)between(0, 2);
-    if (p.format == TFAN_E2M1 && one_in(2)) p.seed = dense(INPUT, LONGS, 1);
+    const tfan_quantize_request request = draw_request(p.rows, p.cols);
+    p.y = request.y, p.given_amax = request.given_amax;
+    p.scale_rule = request.scale_rule, p.seed = request.seed;
     const api_call call = {&p, quantize, quantize_query};
     expect_results(call);
 
