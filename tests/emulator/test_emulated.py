@@ -111,6 +111,8 @@ def test_the_kernels_for_amd_under_the_sanitizers():
         ("amd", "attention", 20),
         *(("amd", trial, 60) for trial in ("usp", "merge", "norm", "softmax", "quantize", "dequantize")),
         ("amd", "history", 20),
+        ("amd", "glu_fwd", 40),
+        ("nvidia", "glu_bwd", 150),
     ],
 )
 def test_random_calls_stay_within_their_tensors(program_for, vendor, trial, count):
