@@ -4,6 +4,7 @@
 
 #include <float.h>
 
+#include "checks.h"
 #include "norm/gpu/launch.h"
 #include "rows/checks.h"
 
@@ -39,7 +40,7 @@ static tfan_status check_sum_dtype(const char *name, tfan_dtype sum, const char 
     return success();
 }
 
-static tfan_status check_fwd(const tfan_norm_fwd_params *p, const tfan_norm_fwd_params *first) {
+tfan_status check_norm_fwd(const tfan_norm_fwd_params *p, const tfan_norm_fwd_params *first) {
     const tfan_row_shape *shape = &p->norm.shape;
     TRY(check_norm(&p->norm, &first->norm));
     TRY(check_rows(p == first ? "x" : "x2", &p->x, shape, "x1", first->x.dtype));
@@ -58,7 +59,7 @@ static tfan_status check_fwd(const tfan_norm_fwd_params *p, const tfan_norm_fwd_
     return success();
 }
 
-static tfan_status check_bwd(const tfan_norm_bwd_params *p, const tfan_norm_bwd_params *first) {
+tfan_status check_norm_bwd(const tfan_norm_bwd_params *p, const tfan_norm_bwd_params *first) {
     const tfan_row_shape *shape = &p->norm.shape;
     TRY(check_norm(&p->norm, &first->norm));
     TRY(check_rows("dy", &p->dy, shape, "the first norm's", first->dy.dtype));
@@ -77,7 +78,7 @@ static tfan_status check_bwd(const tfan_norm_bwd_params *p, const tfan_norm_bwd_
 
 tfan_status tfan_norm_fwd(const tfan_norm_fwd_params *p, int count, const tfan_device *device) {
     TRY(check_count(p, count, device));
-    for (int i = 0; i < count; i++) TRY(check_fwd(&p[i], p));
+    for (int i = 0; i < count; i++) TRY(check_norm_fwd(&p[i], p));
     if (runs_on_gpu(device)) return norm_fwd_gpu(p, count, device);
     for (int i = 0; i < count; i++) norm_fwd_cpu(&p[i], device);
     return success();
@@ -86,7 +87,7 @@ tfan_status tfan_norm_fwd(const tfan_norm_fwd_params *p, int count, const tfan_d
 static tfan_status norm_bwd(const tfan_norm_bwd_params *p, int count, const tfan_device *device,
                             scratch memory) {
     TRY(check_count(p, count, device));
-    for (int i = 0; i < count; i++) TRY(check_bwd(&p[i], p));
+    for (int i = 0; i < count; i++) TRY(check_norm_bwd(&p[i], p));
     if (runs_on_gpu(device)) return norm_bwd_gpu(p, count, device, memory);
     const size_t first = norm_bwd_cpu_workspace(p), last = norm_bwd_cpu_workspace(&p[count - 1]);
     CLAIM_SCRATCH(memory, first > last ? first : last);

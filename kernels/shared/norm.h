@@ -8,9 +8,9 @@
 #include "common.h"
 #include "turbofan/norm.h"
 
-/* An absent weight is read as zeros. */
+/* An absent weight is read as zeros. With ||, nvcc would branch for each element. */
 SHARED_FN bool gain_adds_one(const tfan_norm *norm) {
-    return norm->zero_centered || !norm->weight.data;
+    return norm->zero_centered | !norm->weight.data;
 }
 
 /* Adding -0 keeps every bit of a weight, the sign of a zero too. */

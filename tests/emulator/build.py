@@ -13,6 +13,7 @@ from turbofan._compile import Unit, compile_stale, find_compiler, link, run
 HERE = ROOT / "tests" / "emulator"
 CPU_OBJECTS = ROOT / "build" / "emulator-cpu"
 # Their kernels for NVIDIA need larger clusters than the emulator has, so there they stay the CPU's.
+# The norms that quantise, in files named produce, need none.
 ONLY_FOR_AMD = {"norm", "softmax"}
 EVERY_DEVICE_IS_A_GPU = "-Dis_gpu(device)=((void)(device), true)"
 GPU_BUILD = ["-DTFAN_CUDA", "-DTFAN_SM90", "-UTFAN_ARCHITECTURES", '-DTFAN_ARCHITECTURES="sm_90a"']
@@ -75,9 +76,13 @@ def build(sanitize: bool, amd: bool) -> Path:
 
     def product_files(root: str, pattern: str) -> list[Path]:
         """Of every family. The emulator itself is the runtime."""
-        left_out = {"core"} if amd else {"core", *ONLY_FOR_AMD}
-        folders = [folder for folder in sorted((ROOT / root).iterdir()) if folder.name not in left_out]
-        sources = [source for folder in folders for source in sorted(folder.glob(f"**/{pattern}"))]
+        stems = {"core": None} | ({} if amd else dict.fromkeys(ONLY_FOR_AMD, "produce"))
+        sources = [
+            source
+            for folder in sorted((ROOT / root).iterdir())
+            for source in sorted(folder.glob(f"**/{pattern}"))
+            if stems.get(folder.name, source.stem) == source.stem
+        ]
         return [source for source in sources if not (amd and is_sm90(source))]
 
     own_files = sorted([*HERE.glob("*.cpp"), *(HERE.glob("amd/*.cpp") if amd else [])])

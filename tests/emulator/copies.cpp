@@ -108,6 +108,10 @@ constexpr Condition COUNTER_REACHED = {
                     *(const int *)counter);
     }};
 
+constexpr Condition WORD_SET = {
+    [](const void *word, int) { return *(const unsigned *)word != 0; },
+    [](const void *word, int) { return text("another block to write the word at %p", word); }};
+
 } // namespace
 
 void advance_copies(Block &block) {
@@ -199,6 +203,11 @@ void tma_wait_group(bool landed) {
 void wait_for_counter(const int *counter, int value) {
     note_global_access();
     wait_until(COUNTER_REACHED, counter, value);
+}
+
+void wait_for_word(const unsigned *word) {
+    note_global_access();
+    wait_until(WORD_SET, word, 0);
 }
 
 void cp_async_16(uint32_t to, const void *from, int bytes) {

@@ -2,6 +2,7 @@
 #ifndef TURBOFAN_NORM_H
 #define TURBOFAN_NORM_H
 
+#include "quantize.h"
 #include "rows.h"
 
 /* In fp32, over each row, with gain = weight, or 1 + weight when zero-centred, or 1 without one:
@@ -50,5 +51,21 @@ TFAN_API tfan_status tfan_norm_bwd_workspace(const tfan_norm_bwd_params *p, int 
                                              const tfan_device *device, size_t *bytes);
 TFAN_API tfan_status tfan_norm_bwd(const tfan_norm_bwd_params *p, int count,
                                    const tfan_device *device, tfan_workspace workspace);
+
+/* One norm that also quantises y, or dx, as a matrix of the norm's rows. That result itself may
+ * then be NULL. If it is given, its rows are evenly spaced, whatever the fold. A row may be summed
+ * in another order than above, which does not depend on the copies that are wanted. */
+TFAN_API tfan_status tfan_norm_quantize_fwd_workspace(const tfan_norm_fwd_params *p,
+                                                      const tfan_quantize_request *request,
+                                                      const tfan_device *device, size_t *bytes);
+TFAN_API tfan_status tfan_norm_quantize_fwd(const tfan_norm_fwd_params *p,
+                                            const tfan_quantize_request *request,
+                                            const tfan_device *device, tfan_workspace workspace);
+TFAN_API tfan_status tfan_norm_quantize_bwd_workspace(const tfan_norm_bwd_params *p,
+                                                      const tfan_quantize_request *request,
+                                                      const tfan_device *device, size_t *bytes);
+TFAN_API tfan_status tfan_norm_quantize_bwd(const tfan_norm_bwd_params *p,
+                                            const tfan_quantize_request *request,
+                                            const tfan_device *device, tfan_workspace workspace);
 
 #endif

@@ -16,6 +16,17 @@ tfan_status launch_rows(const row_request *request, const void *args, row_plan *
     return run_planned(request, &planned, args, plans, device);
 }
 
+tfan_status add_up_partials(partial_sum_args sums, const tfan_device *device) {
+    gpu_launch launch = {
+        .kernel = partial_sum_kernel, .args = &sums, .threads = COLUMN_THREADS, .pdl = true};
+    for (int i = 0; i < COLUMN_SUMS * ROW_JOBS; i++) {
+        partial_sum *sum = &sums.sums[i];
+        sum->blocks = sum->result.data ? (int)ceil_div(sum->cols, COLUMN_SPAN) : 0;
+        launch.blocks += sum->blocks;
+    }
+    return gpu_run(&launch, device);
+}
+
 /* All zeros where there is nothing to add up: the result is not wanted, or one block has all of it.
  */
 static partial_sum plan_partial_sum(tfan_vector result, const tfan_row_shape *shape,
@@ -26,10 +37,7 @@ static partial_sum plan_partial_sum(tfan_vector result, const tfan_row_shape *sh
     const int rows =
         plan->pools_teams ? plan->blocks : (int)min_i64(teams >> plan->cluster_log2, shape->rows);
     if (rows == 1 && !planned->streaming && aligned_16(result.data)) return (partial_sum){0};
-    return (partial_sum){.result = result,
-                         .rows = rows,
-                         .cols = (int)shape->cols,
-                         .blocks = (int)ceil_div(shape->cols, COLUMN_SPAN)};
+    return (partial_sum){.result = result, .rows = rows, .cols = (int)shape->cols};
 }
 
 tfan_status launch_rows_and_sum(const row_request *request, const void *args, row_plan *plans,
@@ -39,8 +47,6 @@ tfan_status launch_rows_and_sum(const row_request *request, const void *args, ro
     TRY(plan_rows(request, device, &planned));
 
     partial_sum_args sums;
-    gpu_launch add_up = {
-        .kernel = partial_sum_kernel, .args = &sums, .threads = COLUMN_THREADS, .pdl = true};
     int64_t offsets[SUMS + 1] = {0};
     for (int i = 0; i < SUMS; i++) {
         const int job = i % ROW_JOBS;
@@ -48,7 +54,6 @@ tfan_status launch_rows_and_sum(const row_request *request, const void *args, ro
             plan_partial_sum(partials[i / ROW_JOBS][job], request->shapes[job], &planned, job);
         sums.sums[i] = sum;
         offsets[i + 1] = offsets[i] + sum.rows * partial_row_stride(sum.cols);
-        add_up.blocks += sum.blocks;
     }
     CLAIM_SCRATCH(memory, sizeof(float) * offsets[SUMS]);
 
@@ -59,5 +64,5 @@ tfan_status launch_rows_and_sum(const row_request *request, const void *args, ro
         partials[i / ROW_JOBS][i % ROW_JOBS] = (tfan_vector){rows, TFAN_F32};
     }
     TRY(run_planned(request, &planned, args, plans, device));
-    return gpu_run(&add_up, device);
+    return add_up_partials(sums, device);
 }

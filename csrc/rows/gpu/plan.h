@@ -31,6 +31,10 @@ tfan_status launch_rows(const row_request *request, const void *args, row_plan *
 tfan_status launch_rows_and_sum(const row_request *request, const void *args, row_plan *plans,
                                 row_partials partials, const tfan_device *device, scratch memory);
 
+/* For any other kernel's partial sums. It counts their `blocks`, and skips those without a result.
+ */
+tfan_status add_up_partials(partial_sum_args sums, const tfan_device *device);
+
 /* For launchers that look at a plan before they launch. */
 typedef struct {
     gpu_launch launch; /* all but `args` */

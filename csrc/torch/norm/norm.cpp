@@ -93,6 +93,14 @@ void launch(const Tensor &s, std::initializer_list<tfan_norm_bwd_params> norms) 
     raise_unless_ok(tfan_norm_bwd(norms.begin(), count, &call.device, call.workspace(bytes)));
 }
 
+template <auto Query, auto Run, typename Params>
+void launch_quantizing(const Tensor &x, const Params &p, const tfan_quantize_request &request) {
+    Call call(x);
+    size_t bytes = 0;
+    raise_unless_ok(Query(&p, &request, &call.device, &bytes));
+    raise_unless_ok(Run(&p, &request, &call.device, call.workspace(bytes)));
+}
+
 } // namespace
 
 void run(Forward &norm, EnablePdl pdl) { launch(norm.x, {params_of(norm)}, pdl); }
@@ -105,6 +113,16 @@ void run(Backward &norm) { launch(norm.s, {params_of(norm)}); }
 
 void run(Backward &first, Backward &second) {
     launch(first.s, {params_of(first), params_of(second)});
+}
+
+void run(Forward &norm, const tfan_quantize_request &request) {
+    launch_quantizing<tfan_norm_quantize_fwd_workspace, tfan_norm_quantize_fwd>(
+        norm.x, params_of(norm), request);
+}
+
+void run(Backward &norm, const tfan_quantize_request &request) {
+    launch_quantizing<tfan_norm_quantize_bwd_workspace, tfan_norm_quantize_bwd>(
+        norm.s, params_of(norm), request);
 }
 
 } // namespace turbofan::norm

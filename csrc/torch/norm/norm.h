@@ -49,6 +49,10 @@ void run(Forward &first, Forward &second, EnablePdl pdl = {});
 void run(Backward &norm);
 void run(Backward &first, Backward &second);
 
+// These also quantise y, or dx, which may then be absent.
+void run(Forward &norm, const tfan_quantize_request &request);
+void run(Backward &norm, const tfan_quantize_request &request);
+
 // ---- Norms that feed a linear layer. They can be traced, and are not differentiable.
 //
 // An operand's `original` is there if the request needs it. Without copies, the forward's always

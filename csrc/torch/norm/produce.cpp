@@ -1,17 +1,11 @@
 // The norms that feed a linear layer: they give their result, or their input's gradient, quantised.
+#include "common/rows.h"
 #include "ops.h"
-#include "quantize/quantize.h"
 
 namespace turbofan::norm {
 namespace {
 
 template <typename Own> using WithQuantized = decltype(std::tuple_cat(Own(), QuantizedResults()));
-
-// A product reads nothing of an empty factor, whose rows would still get a scale each.
-Tensor source_of(const Tensor &t) {
-    return TORCH_GUARD_OR_FALSE(t.sym_numel().sym_eq(0)) ? at::empty({0, 0}, t.options())
-                                                         : as_matrix(t);
-}
 
 template <bool IsMeta>
 WithQuantized<Pair> quantize_fwd(const Tensor &x, const OptionalTensor &weight,
@@ -19,16 +13,12 @@ WithQuantized<Pair> quantize_fwd(const Tensor &x, const OptionalTensor &weight,
                                  double eps, bool zero_centered, bool subtract_mean, bool wants_y,
                                  at::IntArrayRef layout, int64_t scale_rule,
                                  const OptionalTensor &amax, const OptionalTensor &seed) {
-    Forward norm =
-        empty_forward(x, weight, residual, bias, {eps, zero_centered, subtract_mean}, true);
     const Rounding rounding{amax, seed, static_cast<tfan_scale_rule>(scale_rule)};
-    const Tensor source = source_of(norm.y);
-    const Quantized y = quantize::empty_for(source, QuantizedLayout::unpack(layout), rounding);
-    if (!IsMeta) {
-        run(norm);
-        quantize::write(y.params(), source, rounding);
-    }
-    return std::tuple_cat(Pair(wants_y ? norm.y : Tensor(), norm.sum), y.results());
+    Forward norm =
+        empty_forward(x, weight, residual, bias, {eps, zero_centered, subtract_mean}, wants_y);
+    const Quantized y = empty_produced(layout, rounding, row_count(x), x.sym_size(-1), x);
+    if (!IsMeta) run(norm, request_params(y, rounding));
+    return std::tuple_cat(Pair(norm.y, norm.sum), y.results());
 }
 
 template <bool IsMeta>
@@ -38,29 +28,18 @@ WithQuantized<Four> quantize_bwd(const Tensor &dy, const OptionalTensor &dsum, c
                                  std::optional<at::ScalarType> bias_dtype, at::IntArrayRef layout,
                                  int64_t scale_rule, const OptionalTensor &amax,
                                  const OptionalTensor &seed) {
-    Backward norm = empty_backward(dy, dsum, s, weight, {eps, zero_centered, subtract_mean},
-                                   {true, wanted[1], wanted[2]}, bias_dtype);
     const Rounding rounding{amax, seed, static_cast<tfan_scale_rule>(scale_rule)};
-    const Tensor source = source_of(norm.dx);
-    const Quantized dx = quantize::empty_for(source, QuantizedLayout::unpack(layout), rounding);
-    if (!IsMeta) {
-        run(norm);
-        quantize::write(dx.params(), source, rounding);
-    }
-    return std::tuple_cat(
-        Four(wanted[0] ? norm.dx : Tensor(), norm.dweight, norm.dresidual, norm.dbias),
-        dx.results());
-}
-
-bool wants_copies(const Request &request) {
-    return request.layout.plain.is_wanted() || request.layout.transposed.is_wanted();
+    Backward norm = empty_backward(dy, dsum, s, weight, {eps, zero_centered, subtract_mean}, wanted,
+                                   bias_dtype);
+    const Quantized dx = empty_produced(layout, rounding, row_count(dy), dy.sym_size(-1), dy);
+    if (!IsMeta) run(norm, request_params(dx, rounding));
+    return std::tuple_cat(Four(norm.dx, norm.dweight, norm.dresidual, norm.dbias), dx.results());
 }
 
 // Of a matrix with the shape and dtype of `like`, and so far without its data.
-Operand operand_like(const Tensor &like, const Request &request) {
-    c10::SymInt rows = 1;
-    for (int64_t dim = 0; dim + 1 < like.dim(); dim++) rows *= like.sym_size(dim);
-    return {{request.layout}, rows, like.sym_size(-1), like.scalar_type()};
+Operand operand_like(const char *name, const Tensor &like, const Request &request) {
+    check_has_rows(name, like);
+    return {{request.layout}, row_count(like), like.sym_size(-1), like.scalar_type()};
 }
 
 auto results_in(Quantized &q) {
@@ -92,9 +71,9 @@ Produced produce(const Tensor &x, const OptionalTensor &residual, const Optional
                  const OptionalTensor &bias, const Options &options, const Request &request) {
     const auto &[eps, zero_centered, subtract_mean] = options;
     const auto &[amax, seed, scale_rule] = request.rounding;
-    Produced made{operand_like(x, request), {}};
+    Produced made{operand_like("x", x, request), {}};
     auto unquantized = std::tie(made.y.original, made.sum);
-    if (wants_copies(request))
+    if (request.layout.has_copies())
         std::tuple_cat(unquantized, results_in(made.y.quantized)) =
             Adapted<quantize_fwd<false>>{"turbofan::_norm_quantize_fwd"}.call(
                 x, weight, residual, bias, eps, zero_centered, subtract_mean,
@@ -111,9 +90,9 @@ ProducedGradients produce_backward(const Tensor &dy, const Tensor &s, const Opti
     const auto &[eps, zero_centered, subtract_mean] = options;
     const auto &[amax, seed, scale_rule] = request.rounding;
     const std::array mask{request.needs_original, wanted.dweight, wanted.dresidual};
-    ProducedGradients made{operand_like(dy, request), {}, {}, {}};
+    ProducedGradients made{operand_like("dy", dy, request), {}, {}, {}};
     auto unquantized = std::tie(made.dx.original, made.dweight, made.dresidual, made.dbias);
-    if (wants_copies(request))
+    if (request.layout.has_copies())
         std::tuple_cat(unquantized, results_in(made.dx.quantized)) =
             Adapted<quantize_bwd<false>>{"turbofan::_norm_quantize_bwd"}.call(
                 dy, dsum, s, weight, eps, zero_centered, subtract_mean, mask, wanted.bias_dtype,

@@ -129,12 +129,8 @@ DEVICE_FN void store_input_gradients(const tfan_norm_bwd_params *p, void *dx_sta
     if (p->dsum.data) {
         if (LOADS_DSUM_LATE<CENTRE, ITEMS * N>)
             load_share(dsum, share_start<R>(&p->dsum, share), share);
-        UNROLL for (int item = 0; item < ITEMS; item++) {
-            float addend[N];
-            unpack(addend, dsum[item]);
-            UNROLL for (int i = 0; i < N; i++)
-                ds[item][i] += addend[i];
-        }
+        UNROLL for (int item = 0; item < ITEMS; item++)
+            add_packet(ds[item], dsum[item]);
     }
     if (p->dx.data) store_share<T>(dx_start, share, ds);
     if (p->dresidual.data) store_share<R>(share_start<R>(&p->dresidual, share), share, ds);

@@ -6,17 +6,6 @@
 /* Of a thread's 64 registers, those left for the row and its weights. */
 enum { ROOM_WORDS = 32 };
 
-template <bool CENTRE>
-DEVICE_FN row_stats reduce_stats(row_team *team, const tfan_norm *norm, float sum, float squares) {
-    if (!CENTRE) {
-        squares = team_sum_one(team, squares);
-        return stats_of<CENTRE>(constants_of(norm), 0, squares);
-    }
-    float moments[] = {sum, squares};
-    team_sum(team, moments);
-    return stats_of<CENTRE>(constants_of(norm), moments[0], moments[1]);
-}
-
 /* Loads s, and writes the sum if there is a residual. All loads start before the first store. */
 template <tfan_dtype T, tfan_dtype R, int ITEMS, int N>
 DEVICE_FN void load_and_add(packet<R, N> (&s)[ITEMS], const tfan_norm_fwd_params *p,
@@ -30,12 +19,7 @@ DEVICE_FN void load_and_add(packet<R, N> (&s)[ITEMS], const tfan_norm_fwd_params
     load_share(s, residual_start, share);
     void *sum_start = share_start<R>(&p->sum, share);
     UNROLL for (int item = 0; item < ITEMS; item++) {
-        float sum[N], addend[N];
-        unpack(sum, s[item]);
-        unpack(addend, x[item]);
-        UNROLL for (int i = 0; i < N; i++)
-            sum[i] += addend[i];
-        s[item] = rounded<R>(sum);
+        s[item] = with_residual(x[item], s[item]);
         store_item(sum_start, share, item, s[item]);
     }
 }
@@ -90,9 +74,8 @@ DEVICE_FN void store_result(void *y_start, row_share share, const tfan_norm *nor
         unpack(weight, opaque(affine[item].weight));
         unpack(bias, opaque(affine[item].bias));
         UNROLL for (int i = 0; i < N; i++) {
-            const float h = normalised<CENTRE>(y[i] - shift, stats);
             const float gain = ADJUSTS ? gain_of(norm, weight[i]) : weight[i];
-            y[i] = CENTRE ? apply_gain(h, gain) + bias[i] : apply_gain(h, gain);
+            y[i] = norm_result<CENTRE>(y[i] - shift, stats, gain, bias[i]);
         }
         store_item(y_start, share, item, rounded<T>(y));
         if (item + EARLY < ITEMS) load_affine(&affine[item + EARLY], starts, share, item + EARLY);

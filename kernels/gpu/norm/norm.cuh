@@ -23,8 +23,41 @@ DEVICE_FN row_stats stats_of(norm_constants constants, float sum, float squares)
             !(mean * mean <= variance && variance < INFINITY)};
 }
 
+template <bool CENTRE>
+DEVICE_FN row_stats reduce_stats(row_team *team, const tfan_norm *norm, float sum, float squares) {
+    if (!CENTRE) {
+        squares = team_sum_one(team, squares);
+        return stats_of<CENTRE>(constants_of(norm), 0, squares);
+    }
+    float moments[] = {sum, squares};
+    team_sum(team, moments);
+    return stats_of<CENTRE>(constants_of(norm), moments[0], moments[1]);
+}
+
 template <bool CENTRE> DEVICE_FN float normalised(float c, row_stats stats) {
     return CENTRE ? fmaf(c, stats.rstd, -stats.mean * stats.rstd) : rms_normalised(c, stats.rstd);
+}
+
+template <bool CENTRE>
+DEVICE_FN float norm_result(float c, row_stats stats, float gain, float bias) {
+    const float y = apply_gain(normalised<CENTRE>(c, stats), gain);
+    return CENTRE ? y + bias : y;
+}
+
+template <tfan_dtype T, int N> DEVICE_FN void add_packet(float (&sums)[N], packet<T, N> stored) {
+    float addend[N];
+    unpack(addend, stored);
+    UNROLL for (int i = 0; i < N; i++)
+        sums[i] += addend[i];
+}
+
+/* s, in the residual's dtype. */
+template <tfan_dtype T, tfan_dtype R, int N>
+DEVICE_FN packet<R, N> with_residual(packet<T, N> x, packet<R, N> residual) {
+    float sum[N];
+    unpack(sum, residual);
+    add_packet(sum, x);
+    return rounded<R>(sum);
 }
 
 /* Streaming kernels always subtract the mean first. `cols` is 0 for a team without a row. */

@@ -127,4 +127,24 @@ DEVICE_FN void red_release_increment(int *counter) {
     asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+/* ---- Words that blocks pass to each other. They order no other memory. ---- */
+
+DEVICE_FN void st_relaxed(uint4 *to, uint4 words) {
+    asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x),
+                 "r"(words.y), "r"(words.z), "r"(words.w)
+                 : "memory");
+}
+
+/* Spins until none of them is 0. */
+DEVICE_FN uint4 wait_for_words(const uint4 *from) {
+    uint4 words;
+    do {
+        asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                     : "l"(from)
+                     : "memory");
+    } while (!words.x || !words.y || !words.z || !words.w);
+    return words;
+}
+
 #endif

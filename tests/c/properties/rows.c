@@ -92,20 +92,37 @@ static void refuse_norm(api_call call, tfan_norm *norm) {
     if (norm_count == 2) REFUSES(call, norm->subtract_mean, !norm->subtract_mean);
 }
 
+static tfan_norm_fwd_params draw_norm_fwd(norm_kind kind) {
+    tfan_norm_fwd_params p = {.norm = draw_norm(kind)};
+    const tfan_row_shape *shape = &p.norm.shape;
+    p.x = draw_rows(INPUT, kind.dtype, shape);
+    if (kind.has_residual) p.residual = draw_rows(INPUT, kind.sum_dtype, shape);
+    if (kind.has_residual) p.sum = draw_rows(OUTPUT, kind.sum_dtype, shape);
+    if (kind.subtract_mean && one_in(2))
+        p.bias = draw_vector(INPUT, one_in(2) ? p.norm.weight.dtype : draw_dtype(), shape);
+    return p;
+}
+
+static tfan_norm_bwd_params draw_norm_bwd(norm_kind kind) {
+    tfan_norm_bwd_params p = {.norm = draw_norm(kind)};
+    const tfan_row_shape *shape = &p.norm.shape;
+    p.s = draw_rows(INPUT, kind.sum_dtype, shape);
+    p.dy = draw_rows(INPUT, kind.dtype, shape);
+    if (kind.has_residual) p.dsum = maybe_rows(INPUT, kind.sum_dtype, shape);
+    if (kind.has_residual && one_in(2)) p.dresidual = draw_rows(OUTPUT, kind.sum_dtype, shape);
+    if (p.norm.weight.data && !one_in(4)) p.dweight = draw_vector(OUTPUT, draw_dtype(), shape);
+    if (kind.subtract_mean && one_in(2)) p.dbias = draw_vector(OUTPUT, draw_dtype(), shape);
+    return p;
+}
+
 static void norm_fwd_trial(norm_kind kind) {
     tfan_norm_fwd_params both[2] = {0}, *p = NULL;
     for (int i = 0; i < norm_count; i++) {
         p = &both[i];
-        const tfan_row_shape *shape = &p->norm.shape;
-        p->norm = draw_norm(kind);
-        p->x = draw_rows(INPUT, kind.dtype, shape);
-        p->y = draw_rows(OUTPUT, kind.dtype, shape);
-        if (kind.has_residual) p->residual = draw_rows(INPUT, kind.sum_dtype, shape);
-        if (kind.has_residual) p->sum = draw_rows(OUTPUT, kind.sum_dtype, shape);
+        *p = draw_norm_fwd(kind);
+        p->y = draw_rows(OUTPUT, kind.dtype, &p->norm.shape);
         /* Only its pointer says that an empty norm has a residual, like the other. */
         if (kind.has_residual && !p->residual.data) p->residual.data = p->sum.data = both;
-        if (kind.subtract_mean && one_in(2))
-            p->bias = draw_vector(INPUT, one_in(2) ? p->norm.weight.dtype : draw_dtype(), shape);
     }
     if (!p) return;
     const api_call call = {both, norm_fwd, NULL};
@@ -128,16 +145,8 @@ static void norm_bwd_trial(norm_kind kind) {
     tfan_norm_bwd_params both[2] = {0}, *p = NULL;
     for (int i = 0; i < norm_count; i++) {
         p = &both[i];
-        const tfan_row_shape *shape = &p->norm.shape;
-        p->norm = draw_norm(kind);
-        p->s = draw_rows(INPUT, kind.sum_dtype, shape);
-        p->dy = draw_rows(INPUT, kind.dtype, shape);
-        p->dx = maybe_rows(OUTPUT, kind.dtype, shape);
-        if (kind.has_residual) p->dsum = maybe_rows(INPUT, kind.sum_dtype, shape);
-        if (kind.has_residual) p->dresidual = maybe_rows(OUTPUT, kind.sum_dtype, shape);
-        if (p->norm.weight.data && !one_in(4))
-            p->dweight = draw_vector(OUTPUT, draw_dtype(), shape);
-        if (kind.subtract_mean && one_in(2)) p->dbias = draw_vector(OUTPUT, draw_dtype(), shape);
+        *p = draw_norm_bwd(kind);
+        p->dx = maybe_rows(OUTPUT, kind.dtype, &p->norm.shape);
     }
     if (!p) return;
     const api_call call = {both, norm_bwd, norm_bwd_query};
@@ -156,13 +165,74 @@ static void norm_bwd_trial(norm_kind kind) {
     }
 }
 
-TRIAL(norm) {
-    in_packets = one_in(2);
-    norm_count = (int)between(1, 2);
+static norm_kind draw_kind(void) {
     norm_kind kind = {.subtract_mean = one_in(3), .dtype = draw_dtype()};
     kind.has_residual = one_in(2);
     kind.sum_dtype = kind.has_residual && one_in(2) ? TFAN_F32 : kind.dtype;
+    return kind;
+}
+
+TRIAL(norm) {
+    in_packets = one_in(2);
+    norm_count = (int)between(1, 2);
+    const norm_kind kind = draw_kind();
     (one_in(2) ? norm_fwd_trial : norm_bwd_trial)(kind);
+}
+
+/* ---- Norms that quantise ---- */
+
+typedef struct {
+    bool is_backward;
+    tfan_norm_fwd_params fwd;
+    tfan_norm_bwd_params bwd;
+    tfan_quantize_request request;
+} norm_quantize_params;
+
+static tfan_status norm_quantize(const void *params, const tfan_device *device,
+                                 tfan_workspace workspace) {
+    const norm_quantize_params *p = params;
+    return p->is_backward ? tfan_norm_quantize_bwd(&p->bwd, &p->request, device, workspace)
+                          : tfan_norm_quantize_fwd(&p->fwd, &p->request, device, workspace);
+}
+
+static tfan_status norm_quantize_query(const void *params, const tfan_device *device,
+                                       size_t *bytes) {
+    const norm_quantize_params *p = params;
+    return p->is_backward ? tfan_norm_quantize_bwd_workspace(&p->bwd, &p->request, device, bytes)
+                          : tfan_norm_quantize_fwd_workspace(&p->fwd, &p->request, device, bytes);
+}
+
+/* Evenly spaced, whatever the fold. */
+static tfan_rows draw_matrix(tfan_dtype dtype, const tfan_row_shape *shape) {
+    tfan_rows rows =
+        draw_rows(OUTPUT, dtype, &(tfan_row_shape){.rows = shape->rows, .cols = shape->cols});
+    for (int i = 1; i < 3; i++) rows.stride[i] = rows.stride[i - 1] * shape->fold[i - 1];
+    return rows;
+}
+
+TRIAL(norm_quantize) {
+    in_packets = !one_in(4);
+    const norm_kind kind = draw_kind();
+    norm_quantize_params p = {.is_backward = one_in(2)};
+    if (p.is_backward) p.bwd = draw_norm_bwd(kind);
+    if (!p.is_backward) p.fwd = draw_norm_fwd(kind);
+    tfan_norm *norm = p.is_backward ? &p.bwd.norm : &p.fwd.norm;
+    tfan_rows *result = p.is_backward ? &p.bwd.dx : &p.fwd.y;
+    p.request = draw_request(norm->shape.rows, norm->shape.cols);
+    tfan_quantized_tensor *y = &p.request.y;
+    const bool asks = y->plain.scales || y->transposed.scales || y->amax;
+    if (!asks || one_in(2)) *result = draw_matrix(kind.dtype, &norm->shape);
+    const api_call call = {&p, norm_quantize, norm_quantize_query};
+    expect_results(call);
+
+    refuse_shape(call, &norm->shape);
+    REFUSES(call, norm->eps, NOT_A_FACTOR);
+    refuse_rows(call, p.is_backward ? &p.bwd.dy : &p.fwd.x, &norm->shape, true);
+    refuse_rows(call, result, &norm->shape, !asks && !p.is_backward);
+    if (result->data && norm->shape.fold[0])
+        REFUSES(call, result->stride[1], result->stride[1] + 8);
+    if (asks) REFUSES(call, y->scaling, NOT_AN_ENUM);
+    if (y->plain.scales) REFUSES(call, y->plain.rows, BELOW(norm->shape.rows));
 }
 
 /* ---- Softmax ---- */

@@ -80,6 +80,7 @@ void tma_reduce_add(float *to, uint32_t from, int count);
 void tma_commit_group();
 void tma_wait_group(bool landed);
 void wait_for_counter(const int *counter, int value);
+void wait_for_word(const unsigned *word);
 void cp_async_16(uint32_t to, const void *from, int bytes);
 void cp_async_wait_all();
 

@@ -48,3 +48,11 @@ DEVICE_FN void wait_for_counter(const int *counter, int least) {
 }
 
 DEVICE_FN void red_release_increment(int *counter) { atomicAdd(counter, 1); }
+
+DEVICE_FN void st_relaxed(uint4 *to, uint4 words) { store_if(true, (void *)to, words); }
+
+DEVICE_FN uint4 wait_for_words(const uint4 *from) {
+    for (const unsigned *word : {&from->x, &from->y, &from->z, &from->w})
+        emulator::wait_for_word(word);
+    return *from;
+}

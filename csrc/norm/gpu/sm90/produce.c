@@ -1,0 +1,94 @@
+#include "produce.h"
+
+#include "rows/gpu/plan.h"
+
+enum {
+    /* Of the measured operands. Larger bands would leave L2 between their two reads. */
+    MOST_BAND_BYTES = 4 << 20,
+    /* So much more is measured before a band's first tile, which then seldom has to wait. */
+    LAG_BYTES = 2 << 20,
+    MOST_ROWS = 1 << 30,
+};
+
+static int measured_operands(const norm_produce_args *args) {
+    return args->operands[1].data ? 2 : 1;
+}
+
+static bool suits(const tfan_rows *rows, tfan_dtype dtype) {
+    return !rows->data || (rows->dtype == dtype && rows_in_packets(rows, dtype));
+}
+
+bool norm_produce_takes(const norm_produce_args *args, const tfan_rows *result) {
+    const tfan_row_shape *shape = &args->norm.shape;
+    const tfan_dtype dtype = args->operands[0].dtype;
+    const int64_t band_bytes =
+        ceil_div(shape->cols, QUANT_TILE) * TILE_BYTES * measured_operands(args);
+    bool takes = dtype != TFAN_F32 && shape->fold[0] == 0 && shape->rows <= MOST_ROWS &&
+                 shape->cols % packet_elements(dtype) == 0 && band_bytes <= MOST_BAND_BYTES;
+    for (int i = 0; i < NORM_OPERANDS; i++) takes &= suits(&args->operands[i], dtype);
+    return takes && suits(&args->sum, dtype) && suits(result, dtype) &&
+           vector_in_packets(&args->norm.weight, dtype);
+}
+
+/* A band is measured in as many parts as it has tiles, rounded down to a power of two. */
+static void plan_blocks(norm_produce_args *args) {
+    const tile_grid tiles = tiles_of_source(&args->job.p);
+    args->bands = (uint32_t)tiles.down;
+    args->across = (uint32_t)tiles.across;
+    args->parts = 1;
+    args->team_log2 = 1;
+    for (; 2 * args->parts <= args->across; args->parts *= 2) args->team_log2++;
+    args->lag = args->parts + LAG_BYTES / TILE_BYTES / measured_operands(args);
+}
+
+static tfan_status clear(tfan_workspace first, tfan_workspace second, const tfan_device *device) {
+    const clear_words_args args = {first.data, second.data,
+                                   (int64_t)(first.bytes / sizeof(uint32_t)),
+                                   (int64_t)(second.bytes / sizeof(uint32_t))};
+    const gpu_launch launch = {
+        .kernel = clear_words_kernel,
+        .args = &args,
+        .blocks = ceil_div(max_i64(args.first_words, args.second_words), QUANT_THREADS),
+        .threads = QUANT_THREADS,
+        .pdl = true};
+    return gpu_run(&launch, device);
+}
+
+tfan_status norm_produce_sm90(norm_produce_args *args, const production *plan,
+                              scratch_divider divider, const tfan_device *device, scratch memory) {
+    const tfan_row_shape *shape = &args->norm.shape;
+    const bool centres = args->norm.subtract_mean;
+    args->job = plan->job;
+    plan_blocks(args);
+
+    partial_sum_args sums = {0};
+    for (int i = 0; i < COLUMN_SUMS; i++) {
+        if (!args->column_sums[i].data) continue;
+        float *partials = take_scratch(&divider, args->bands * partial_row_stride(shape->cols) *
+                                                     (int64_t)sizeof(float));
+        sums.sums[i] = (partial_sum){.result = args->column_sums[i],
+                                     .partials = partials,
+                                     .rows = (int)args->bands,
+                                     .cols = (int)shape->cols};
+        args->column_sums[i] = (tfan_vector){partials, TFAN_F32};
+    }
+    /* The count follows the terms. */
+    const int64_t words = shape->rows * term_words(centres, args->is_backward);
+    const int64_t zeroed = (words + 1) * (int64_t)sizeof(uint32_t);
+    args->terms = take_scratch(&divider, zeroed);
+    CLAIM_SCRATCH(memory, divider.used);
+    args->started = args->terms + words;
+
+    const int tiles = args->is_backward ? NORM_OPERANDS : measured_operands(args);
+    const gpu_launch launch = {
+        .kernel = norm_produce_kernels[plan->job.p.dtype == TFAN_F16][centres][args->is_backward],
+        .args = args,
+        .blocks = (int64_t)args->bands * args->across + args->lag,
+        .threads = QUANT_THREADS,
+        .shared_bytes = SLOT_BYTES + tiles * TILE_BYTES,
+        .pdl = true};
+    TRY(clear((tfan_workspace){args->terms, (size_t)zeroed}, plan->maxima, device));
+    TRY(gpu_run(&launch, device));
+    TRY(add_up_partials(sums, device));
+    return finish_production(plan, device);
+}
