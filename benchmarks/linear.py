@@ -12,6 +12,7 @@ from torch import Tensor
 
 import timing
 import turbofan
+from turbofan.ops._linear import chain
 from turbofan.ops._linear.amax_history import LOG_BYTES
 
 Layer = Callable[[Tensor, Tensor], Tensor]
@@ -21,10 +22,13 @@ def delayed(x: Tensor, weight: Tensor, dy: Tensor) -> Layer:
     """What Megatron's layers call, with their default history, after an optimiser step."""
     history = x.new_zeros(3, 2, dtype=torch.float32)
     log = x.new_zeros(LOG_BYTES, dtype=torch.uint8)
-    options = {"quantized_wgrad": True, "main_grad": None, "log": log, "most_recent": True, "margin": 0}
-    layer = functools.partial(
-        torch.ops.turbofan._fp8_layer, recipe="tensorwise", format="hybrid", history=history, **options
-    )
+
+    def layer(x: Tensor, weight: Tensor) -> Tensor:
+        delayed = chain.Layer(
+            weight, history=history, log=log, recipe="tensorwise", variant="hybrid", most_recent=True
+        )
+        return chain.run_chain(x, [delayed])[0]
+
     both_passes(layer, x, 1.01 * weight, dy)
     return layer
 

@@ -99,9 +99,8 @@ def amax_history(make):
         log = torch.zeros(LOG_BYTES, dtype=torch.uint8, device=make.device)
         for _ in range(2):
             used = torch.ops.turbofan._amaxes_in_force(weight, weight, state, log, False, 0)
-            torch.ops.turbofan._quantize_and_record(
-                weight, True, False, True, state, log, False, 0, used, *used[:2]
-            )
+            amax = torch.ops.turbofan._gradient_amax(weight, state, log, False, 0)
+            torch.ops.turbofan._record_amaxes(state, log, False, 0, used, *used[:2], amax)
 
 
 def attention_options(make):

@@ -13,6 +13,7 @@ from torch._inductor.utils import fresh_cache
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import turbofan
+from turbofan.ops._linear.chain import Layer, run_chain
 
 OPS = torch.ops.turbofan
 
@@ -127,13 +128,10 @@ def test_an_exported_program(device):
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_delayed_scales_are_read_once(checkpointed):
     """Other passes move the history between a forward and its backward."""
-    op, backend = OPS._fp8_layer.default, AotEagerAndRecordGraphs()
-    options = {argument.name: None for argument in op._schema.arguments if argument.kwarg_only}
-    options |= {"recipe": "tensorwise", "format": "e4m3", "quantized_wgrad": True}
-    options |= {"history": torch.zeros(3, 5), "most_recent": False, "margin": 0}
+    history, backend = torch.zeros(3, 5), AotEagerAndRecordGraphs()
 
     def layer(x, weight):
-        return op(x, weight, **options)
+        return run_chain(x, [Layer(weight, history=history, recipe="tensorwise", variant="e4m3")])[0]
 
     function = partial(checkpoint, layer, use_reentrant=False) if checkpointed else layer
     with at_budget(0.0):
@@ -141,7 +139,12 @@ def test_delayed_scales_are_read_once(checkpointed):
             *torch.randn(2, 16, 16, requires_grad=True).unbind()
         ).sum().backward()
     graphs = *backend.fw_graphs, *backend.bw_graphs
-    assert [graph.code.count("turbofan._amaxes_in_force") for graph in graphs] == [1, 0]
+    for name, counts in {
+        "_amaxes_in_force": [1, 0],
+        "_gradient_amax": [0, 1],
+        "_record_amaxes": [0, 1],
+    }.items():
+        assert [graph.code.count(f"turbofan.{name}") for graph in graphs] == counts
 
 
 @pytest.mark.usefixtures("fresh_compiler")

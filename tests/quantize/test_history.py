@@ -10,9 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.quantize import reference as formats
 from tests.support.reference import snr
+from turbofan.ops._linear import chain
 from turbofan.ops._linear.amax_history import LOG_BYTES, AmaxHistory
 
 OPS = torch.ops.turbofan
+E5M2 = [1, 0, 1, 1, 0, 0, 0, 0, 0, 1]  # a tensorwise layout with one copy
 
 
 class ListHistory:
@@ -61,7 +63,9 @@ class Layer:
         """Gives dy's scale."""
         dy = torch.ones(1, 16, device=used.device) if dy is None else dy
         amaxes = torch.tensor([x_amax, weight_amax], dtype=torch.float32, device=used.device)
-        return OPS._quantize_and_record(dy, True, False, True, *self.arguments, used, *amaxes)[1]
+        _, scale, _, _, seen = OPS._quantize(dy, E5M2, amax=OPS._gradient_amax(dy, *self.arguments))
+        OPS._record_amaxes(*self.arguments, used, *amaxes, seen)
+        return scale
 
     def end_step(self):
         self.state[2, 0] = 0
@@ -274,8 +278,8 @@ def test_a_dropped_forward_of_the_same_x_holds_no_scale_for_long(device, steps, 
 class Linear(AmaxHistory, torch.nn.Linear):
     def forward(self, x):
         history, log = self._history_for(self.weight)
-        options = {"recipe": "tensorwise", "format": "hybrid", "quantized_wgrad": True, "main_grad": None}
-        return OPS._fp8_layer(x, self.weight, history=history, log=log, most_recent=True, margin=0, **options)
+        options = {"recipe": "tensorwise", "variant": "hybrid", "most_recent": True}
+        return chain.run_chain(x, [chain.Layer(self.weight, history=history, log=log, **options)])[0]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -1,4 +1,4 @@
-// Delayed scaling's two operators.
+// Delayed scaling's operators.
 //
 // Their schemas leave out the writes to the history and its log, as native_batch_norm's does for
 // its running statistics. A compiler that knew of them would refuse a checkpointed forward, and the
@@ -8,7 +8,6 @@
 
 #include "common/registration.h"
 #include "linear.h"
-#include "quantize/quantize.h"
 
 namespace turbofan::linear {
 namespace {
@@ -77,42 +76,39 @@ void check_amaxes(const char *name, const Tensor &t, int64_t count, const Tensor
                       count, " amaxes");
 }
 
-// Quantises dy by its history, and records this pass.
 template <bool IsMeta>
-QuantizedResults quantize_and_record(const Tensor &dy, bool plain, bool transposed, bool e5m2,
-                                     const Tensor &state, const OptionalTensor &log,
-                                     bool most_recent, int64_t margin, const Tensor &used,
-                                     const Tensor &x_amax, const Tensor &weight_amax) {
-    check_history(state, log, "dy", dy);
+Tensor gradient_amax(const Tensor &source, const Tensor &state, const OptionalTensor &log,
+                     bool most_recent, int64_t margin) {
+    check_history(state, log, "source", source);
+    Tensor amax = at::empty({}, state.options());
+    if (IsMeta) return amax;
+    const Call call(state);
+    const tfan_amax_predict_params p{.history = history_of(state, log),
+                                     .most_recent = most_recent,
+                                     .margin = margin,
+                                     .gradient_amax = floats_of(amax)};
+    raise_unless_ok(tfan_amax_predict(&p, &call.device));
+    return amax;
+}
+
+template <bool IsMeta>
+void record_kernel(const Tensor &state, const OptionalTensor &log, bool most_recent, int64_t margin,
+                   const Tensor &used, const Tensor &x_amax, const Tensor &weight_amax,
+                   const Tensor &dy_amax) {
+    check_history(state, log, "dy_amax", dy_amax);
     check_amaxes("used", used, 3, state);
     check_amaxes("x_amax", x_amax, 1, state);
     check_amaxes("weight_amax", weight_amax, 1, state);
-    const Rounding rounding{.amax = at::empty({}, state.options())};
-    const Quantized q = quantize::empty_for(
-        dy, layout_of({TFAN_E4M3, TFAN_PER_TENSOR}, Role::GRADIENT, plain, transposed, e5m2),
-        rounding);
-    // A copy that is left out comes back empty: Inductor's C++ wrapper takes no undefined result.
-    QuantizedResults results = q.results();
-    std::apply([&](auto &...t) { ((t = t.defined() ? t : at::empty({0}, state.options())), ...); },
-               results);
-    if (IsMeta) return results;
-
-    const Call call(dy);
-    const tfan_amax_predict_params prediction{.history = history_of(state, log),
-                                              .most_recent = most_recent,
-                                              .margin = margin,
-                                              .gradient_amax = floats_of(*rounding.amax)};
-    raise_unless_ok(tfan_amax_predict(&prediction, &call.device));
-    quantize::write(q.params(), dy, rounding);
+    check_amaxes("dy_amax", dy_amax, 1, state);
+    if (IsMeta) return;
+    const Call call(state);
     const Tensor in_force = used.contiguous();
-    const tfan_amax_record_params record{
-        history_of(state, log),
-        floats_of(in_force),
-        {floats_of(x_amax), floats_of(weight_amax), floats_of(q.amax)},
-        most_recent,
-        margin};
-    raise_unless_ok(tfan_amax_record(&record, &call.device));
-    return results;
+    const tfan_amax_record_params p{history_of(state, log),
+                                    floats_of(in_force),
+                                    {floats_of(x_amax), floats_of(weight_amax), floats_of(dy_amax)},
+                                    most_recent,
+                                    margin};
+    raise_unless_ok(tfan_amax_record(&p, &call.device));
 }
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
@@ -121,13 +117,14 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     implement<amaxes_in_force<false>, amaxes_in_force<true>>(library, "_amaxes_in_force");
     refuse_double_backward(library, "_amaxes_in_force");
 
-    const char *name = "_quantize_and_record";
-    define(library, "_quantize_and_record(Tensor dy, bool plain, bool transposed, bool e5m2, "
-                    "Tensor state, Tensor? log, bool most_recent, int margin, Tensor used, "
-                    "Tensor x_amax, Tensor weight_amax) "
-                    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)");
-    implement<quantize_and_record<false>, quantize_and_record<true>>(library, name);
-    refuse_double_backward(library, name);
+    define(library, "_gradient_amax(Tensor source, Tensor state, Tensor? log, bool most_recent, "
+                    "int margin) -> Tensor");
+    implement<gradient_amax<false>, gradient_amax<true>>(library, "_gradient_amax");
+    refuse_double_backward(library, "_gradient_amax");
+
+    define(library, "_record_amaxes(Tensor state, Tensor? log, bool most_recent, int margin, "
+                    "Tensor used, Tensor x_amax, Tensor weight_amax, Tensor dy_amax) -> ()");
+    implement<record_kernel<false>, record_kernel<true>>(library, "_record_amaxes");
 }
 
 } // namespace
@@ -136,19 +133,20 @@ Tensor amaxes_for_forward(const Tensor &x, const Tensor &weight, const History &
                           bool grad_mode) {
     if (!history.state.defined()) return {};
     return dispatched<amaxes_in_force<false>>("turbofan::_amaxes_in_force")
-        .call(x, weight, history.state, history.log, history.most_recent, history.margin,
+        .call(as_matrix(x), weight, history.state, history.log, history.most_recent, history.margin,
               grad_mode);
 }
 
-Quantized quantize_delayed_gradient(const Tensor &dy, const QuantizedLayout &layout,
-                                    const Pass &pass) {
+Tensor predict_gradient_amax(const History &history, const Tensor &source) {
+    return dispatched<gradient_amax<false>>("turbofan::_gradient_amax")
+        .call(source, history.state, history.log, history.most_recent, history.margin);
+}
+
+void record_amaxes(const Pass &pass, const Tensor &dy_amax) {
     const History &history = pass.settings.history;
-    return Quantized::from_results(
-        layout,
-        dispatched<quantize_and_record<false>>("turbofan::_quantize_and_record")
-            .call(dy, layout.plain.is_wanted(), layout.transposed.is_wanted(),
-                  layout.format == TFAN_E5M2, history.state, history.log, history.most_recent,
-                  history.margin, pass.in_force, pass.x_amax, pass.weight_amax));
+    dispatched<record_kernel<false>>("turbofan::_record_amaxes")
+        .call(history.state, history.log, history.most_recent, history.margin, pass.in_force,
+              pass.x_amax, pass.weight_amax, dy_amax);
 }
 
 } // namespace turbofan::linear

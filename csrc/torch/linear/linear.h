@@ -1,12 +1,13 @@
-// A linear layer's three products, on quantised operands:
+// A linear layer's three products, on operands that may be quantised:
 //
 //   y = x weight^T,  dx = dy (weight^T)^T,  dweight = dy^T (x^T)^T
 //
 // A factor's scales run along its rows, which the product sums over. So each operand is quantised
 // twice from the original, as it is and transposed, and its producer does both in one pass.
 //
-// An autograd function starts a Pass, makes x as request() says, and calls forward() and save().
-// Its backward calls restore(), makes dy likewise, and calls backward(). All of it can be traced.
+// An autograd function starts a Pass, makes x as request_input() says, and calls forward() and
+// save(). Its backward calls restore(), makes dy as request_gradient() says, and calls backward().
+// All of it can be traced.
 #pragma once
 
 #include "common/quantized.h"
@@ -18,6 +19,7 @@ namespace turbofan::linear {
 struct Recipe {
     tfan_format format = TFAN_E4M3; // or TFAN_E2M1
     tfan_scaling scaling = TFAN_PER_TENSOR;
+    bool quantizes = true;
 
     bool operator==(const Recipe &) const = default;
 };
@@ -30,22 +32,40 @@ struct History {
     int64_t margin = 0;       // in powers of two
 };
 
+// The ranks that split the weight's rows. Each has all of x, or an equal share of its rows.
+struct Ranks {
+    std::string group_name{};
+    int64_t count = 1;
+    bool split_tokens = false;
+};
+
+// A handle is a number on the CPU, by which a real kernel finds a weight's state in Python. So
+// neither a compiler nor a saved-tensor hook ever holds what other passes write to.
 struct Settings {
     Recipe forward{}, backward{};
     bool e5m2_gradients = false;
     bool quantized_wgrad = true;
     OptionalTensor seed{};      // rounds dy stochastically
-    OptionalTensor main_grad{}; // takes the weight's gradient, by addition
+    OptionalTensor main_grad{}; // a handle: the weight's gradient is added to its main_grad
+    OptionalTensor keeper{};    // a handle: the quantised weight may be kept between passes
     History history{};
+    Ranks ranks{};
 };
+
+// For an operator that takes a handle. Inductor's CUDA graphs would replay one weight's call for
+// another.
+inline void define_with_handle(torch::Library &library, const char *schema) {
+    library.def(schema, {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides,
+                         at::Tag::cudagraph_unsafe});
+}
 
 // One forward and its backward.
 struct Pass {
-    Settings settings;
-    bool wants_dx, wants_dweight;
+    Settings settings{};
+    bool wants_dx = false, wants_dweight = false;
     Tensor in_force{}; // delayed scaling's predictions, from amaxes_for_forward()
 
-    // What forward() leaves for backward(). x's copy has no scales unless quantized_wgrad.
+    // What forward() leaves for backward(). With no scales, it is the operand as it came.
     QuantizedCopy x_t{}, weight_t{};
     Tensor x_amax{}, weight_amax{}; // under delayed scaling
     c10::SymInt in_features{};
@@ -56,18 +76,31 @@ enum class Role : uint8_t { INPUT, WEIGHT, GRADIENT };
 // ---- passes.cpp
 
 QuantizedLayout layout_of(Recipe recipe, Role role, bool plain, bool transposed, bool e5m2 = false);
-Request request(const Pass &pass, Role role);
 
-// The producer for a matrix that is in memory already.
-Operand quantize_operand(const Pass &pass, Role role, const Tensor &matrix);
+// `source` is any gradient that dy is made from. It keeps a prediction in a compiled backward.
+Request request_input(const Pass &pass);
+Request request_gradient(const Pass &pass, const Tensor &source);
 
-// Both take and give matrices. The backward's are dx and dweight, where the pass wants them.
-Tensor forward(Pass &pass, const Operand &x, const Tensor &weight, const OptionalTensor &bias);
+// The producer for a tensor that is in memory already.
+Operand produce(const Tensor &t, const Request &request);
+
+// Both give matrices. The backward's are dx and dweight, where the pass wants them. With a
+// main_grad, dweight is only a receipt for placeholder().
+Tensor forward(Pass &pass, const Operand &x, const Tensor &weight, const OptionalTensor &bias,
+               const OptionalTensor &addend = {});
 std::pair<Tensor, Tensor> backward(const Pass &pass, const Operand &dy);
 
-// The caller saves the tensors that save() returns, followed by any of its own.
-std::vector<Tensor> save(AutogradContext *ctx, const Pass &pass);
-Pass restore(AutogradContext *ctx, at::TensorList saved, bool wants_dx, bool wants_dweight);
+// ---- saving.cpp
+
+// Adds to the tensors that the caller will save. restore() takes them off their front.
+void save(AutogradContext *ctx, const std::string &name, Pass pass, variable_list &saved);
+Pass restore(AutogradContext *ctx, const std::string &name, variable_list &saved);
+Tensor take_first(variable_list &saved);
+
+// Frees a tensor that the forward made and saved, unless another backward may follow. Autograd
+// would keep it until the function's whole backward has run.
+void allow_discarding(AutogradContext *ctx); // in the forward
+void discard(AutogradContext *ctx, Tensor &saved);
 
 // ---- history.cpp
 
@@ -75,11 +108,51 @@ Pass restore(AutogradContext *ctx, at::TensorList saved, bool wants_dx, bool wan
 // any that x is made from can stand for it. `grad_mode` is whether autograd records the forward.
 Tensor amaxes_for_forward(const Tensor &x, const Tensor &weight, const History &history,
                           bool grad_mode);
+Tensor predict_gradient_amax(const History &history, const Tensor &source);
+void record_amaxes(const Pass &pass, const Tensor &dy_amax);
 
-// Under delayed scaling, the one operator that produces dy also predicts its amax and records the
-// pass. That keeps compilers from moving the history's reads into the forward.
-Quantized quantize_delayed_gradient(const Tensor &dy, const QuantizedLayout &layout,
-                                    const Pass &pass);
+// ---- main_grad.cpp
+
+struct MainGrad {
+    Tensor total;
+    at::ScalarType weight_dtype;
+    bool reads_placeholder;
+
+    // Stands for the weight's gradient, on which Megatron's hooks insist.
+    [[nodiscard]] Tensor placeholder() const;
+};
+
+// For real kernels. It also tells Megatron that the gradient has been added.
+MainGrad claim_main_grad(const Tensor &handle);
+
+// main_grad += a b^T. The receipt takes no memory, so a backward can put its placeholders last.
+Tensor add_to_main_grad(const Tensor &handle, const Quantized &a, const Quantized &b,
+                        c10::SymInt rows, c10::SymInt columns, c10::SymInt depth,
+                        at::ScalarType dtype);
+Tensor placeholder(const Tensor &handle, const Tensor &receipt);
+
+// ---- kept_weight.cpp
+
+// multiply() by the weight's plain copy for Role::INPUT, and by its transposed one for
+// Role::GRADIENT. Under delayed scaling the former also gives the weight's amax.
+std::tuple<Tensor, Tensor> multiply_by_kept_weight(const Pass &pass, const Tensor &handle,
+                                                   Role role, const Operand &a,
+                                                   const Tensor &weight,
+                                                   const OptionalTensor &bias = {},
+                                                   const OptionalTensor &addend = {});
+
+// ---- exchanges.cpp
+
+// Each starts a collective on a matrix, which runs beside later kernels until finish_exchange().
+// With nothing to exchange, the result is the matrix itself.
+struct Exchange {
+    Tensor result{};
+    bool is_running = false;
+};
+
+Exchange start_gather(const Ranks &ranks, const Tensor &own_rows);
+Exchange start_sum(const Ranks &ranks, const Tensor &partial); // which it may overwrite
+Tensor finish_exchange(const Exchange &exchange);
 
 // ---- gemm.cpp
 

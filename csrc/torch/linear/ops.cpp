@@ -1,129 +1,101 @@
-// fp8_linear and mxfp4_linear: a layer's passes under autograd and autocast.
+// The operators of the linear layers, which parse their recipes and apply a chain.
 #include <ATen/autocast_mode.h>
-#include <ATen/ops/_unsafe_view.h>
 
+#include "chain.h"
 #include "common/registration.h"
-#include "linear.h"
 #include "quantize/quantize.h"
 
 namespace turbofan::linear {
 namespace {
 
-Tensor with_leading_sizes_of(const Tensor &like, const Tensor &matrix) {
-    c10::SymDimVector shape(like.sym_sizes());
-    shape.back() = matrix.sym_size(1);
-    return at::_unsafe_view_symint(matrix, shape);
-}
-
-struct Linear : torch::autograd::Function<Linear> {
-    static Tensor forward(AutogradContext *ctx, const Tensor &x, const Tensor &weight,
-                          const OptionalTensor &bias, const Settings &s, bool wants_dx,
-                          bool wants_dweight) {
-        const at::AutoDispatchBelowADInplaceOrView below_autograd;
-        const Tensor rows = as_matrix(x);
-        Pass pass{s, wants_dx, wants_dweight,
-                  amaxes_for_forward(rows, weight, s.history, wants_dweight)};
-        Operand input = quantize_operand(pass, Role::INPUT, rows);
-        // x is saved as it came, so that autograd sees any later edit.
-        if (!s.quantized_wgrad) input.original = x;
-        const Tensor y = linear::forward(pass, input, weight, bias);
-        ctx->save_for_backward(save(ctx, pass));
-        ctx->saved_data["has_bias"] = bias.has_value();
-        return with_leading_sizes_of(x, y);
-    }
-
-    static variable_list backward(AutogradContext *ctx, const variable_list &grads) {
-        const auto [wants_dx, wants_dweight, wants_dbias] =
-            needs_input_grads(ctx, {true, true, ctx->saved_data["has_bias"].toBool()});
-        const Pass pass = restore(ctx, ctx->get_saved_variables(), wants_dx, wants_dweight);
-        variable_list results = products(pass, grads[0]);
-        refuse_second_order("turbofan::_quantized_mm", results, grads);
-        results.resize(6);
-        if (wants_dbias) results[2] = as_matrix(grads[0]).sum(0, false, grads[0].scalar_type());
-        return results;
-    }
-
-    static variable_list products(const Pass &pass, const Tensor &dy) {
-        const at::NoGradGuard no_grad;
-        const auto [dx, dweight] =
-            linear::backward(pass, quantize_operand(pass, Role::GRADIENT, as_matrix(dy)));
-        return {dx.defined() ? with_leading_sizes_of(dy, dx) : dx, dweight};
-    }
-};
-
-Tensor apply_layer(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
-                   const Settings &s) {
-    check_floating("x", x, "x", x);
-    check_same_dtype("weight", weight, "x", x);
-    TORCH_CHECK_VALUE(x.dim() >= 1, "x is a scalar; it must be [..., in_features]");
-    TORCH_CHECK_VALUE(weight.dim() == 2, "weight has shape ", weight.sym_sizes(),
-                      "; it must be [out_features, in_features]");
-    check_shape("weight", weight, {weight.sym_size(0), x.sym_size(-1)}, "to match x's last size");
-    if (bias) {
-        check_same_dtype("bias", *bias, "x", x);
-        check_shape("bias", *bias, {weight.sym_size(0)}, "one for each row of weight");
-    }
-    if (s.main_grad) {
-        check_floating("main_grad", *s.main_grad, "x", x);
-        check_shape("main_grad", *s.main_grad, weight.sym_sizes(), "like weight");
-    }
-    return Linear::apply(x, weight, bias, s, needs_gradient(x), needs_gradient(weight));
-}
-
-// ---- Operators. The private ones add what Megatron's layers need.
-
-Tensor fp8_layer(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
-                 std::string_view recipe_name, std::string_view format, bool quantized_wgrad,
-                 const OptionalTensor &main_grad, const OptionalTensor &history,
-                 const OptionalTensor &log, bool most_recent, int64_t margin) {
+Settings fp8_settings(std::string_view recipe_name, std::string_view format) {
     // All but "blockwise_2d", which is how "blockwise" scales the weight.
     const Recipe recipe{TFAN_E4M3,
                         parse_choice("recipe", recipe_name, c10::ArrayRef(FP8_RECIPES, 3))};
-    const bool is_hybrid =
-        parse_choice<bool>("format", format, {{"e4m3", false}, {"hybrid", true}});
-    TORCH_CHECK_VALUE(!history || recipe.scaling == TFAN_PER_TENSOR,
-                      "a history needs recipe='tensorwise'");
-    return apply_layer(x, weight, bias,
-                       {.forward = recipe,
-                        .backward = recipe,
-                        .e5m2_gradients = is_hybrid,
-                        .quantized_wgrad = quantized_wgrad,
-                        .main_grad = main_grad,
-                        .history = {history.value_or(Tensor()), log, most_recent, margin}});
+    return {recipe, recipe,
+            parse_choice<bool>("format", format, {{"e4m3", false}, {"hybrid", true}})};
 }
 
-Tensor mxfp4_layer(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
-                   std::string_view backward_precision, bool stochastic_rounding,
-                   bool quantized_wgrad, const OptionalTensor &main_grad) {
+Settings mxfp4_settings(const Tensor &x, std::string_view backward_precision,
+                        bool stochastic_rounding) {
     constexpr Recipe MXFP4{TFAN_E2M1, TFAN_PER_BLOCK}, TENSORWISE{TFAN_E4M3, TFAN_PER_TENSOR};
     const bool fp8_backward = parse_choice<bool>("backward_precision", backward_precision,
                                                  {{"mxfp4", false}, {"fp8", true}});
     TORCH_CHECK_VALUE(!(fp8_backward && stochastic_rounding),
                       "stochastic_rounding is True; it needs backward_precision='mxfp4'");
     check_floating("x", x, "x", x);
+    Settings s{MXFP4, fp8_backward ? TENSORWISE : MXFP4, fp8_backward};
     // Drawn even with no backward to come: reentrant checkpointing runs the forward both ways, and
     // the generator has to move alike.
-    OptionalTensor seed;
-    if (stochastic_rounding) seed = quantize::draw_rounding_seed(x);
-    return apply_layer(x, weight, bias,
-                       {.forward = MXFP4,
-                        .backward = fp8_backward ? TENSORWISE : MXFP4,
-                        .e5m2_gradients = fp8_backward,
-                        .quantized_wgrad = quantized_wgrad,
-                        .seed = seed,
-                        .main_grad = main_grad});
+    if (stochastic_rounding) s.seed = quantize::draw_rounding_seed(x);
+    return s;
+}
+
+Tensor lone_layer(const Tensor &x, const Layer &layer) {
+    Chain chain{x};
+    chain.layers[FIRST] = layer;
+    return apply_chain(chain)[0];
 }
 
 Tensor fp8_linear(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
                   std::string_view recipe, std::string_view format) {
-    return fp8_layer(x, weight, bias, recipe, format, true, std::nullopt, std::nullopt,
-                     std::nullopt, false, 0);
+    return lone_layer(x, {weight, bias, fp8_settings(recipe, format)});
 }
 
 Tensor mxfp4_linear(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
                     std::string_view backward_precision, bool stochastic_rounding) {
-    return mxfp4_layer(x, weight, bias, backward_precision, stochastic_rounding, true,
-                       std::nullopt);
+    return lone_layer(x,
+                      {weight, bias, mxfp4_settings(x, backward_precision, stochastic_rounding)});
+}
+
+// ---- _linear_chain. Each layer has a run of each list, as ops/_linear/chain.py lays them out.
+
+constexpr size_t TENSORS = 6, NAMES = 2, OPTIONS = 4;
+
+Layer unpack_layer(const Tensor &x, const OptionalTensor *tensors, const std::string *names,
+                   const int64_t *options) {
+    constexpr Recipe UNQUANTIZED{.quantizes = false};
+    Settings s = names[0] == "none"    ? Settings{UNQUANTIZED, UNQUANTIZED}
+                 : names[0] == "mxfp4" ? mxfp4_settings(x, names[1], options[0] != 0)
+                                       : fp8_settings(names[0], names[1]);
+    s.quantized_wgrad = s.backward.quantizes && options[1] != 0;
+    s.main_grad = tensors[2];
+    s.keeper = s.forward.quantizes ? tensors[3] : std::nullopt;
+    s.history = {tensors[4].value_or(Tensor()), tensors[5], options[2] != 0, options[3]};
+    TORCH_CHECK_VALUE(!tensors[4] || names[0] == "tensorwise",
+                      "a history needs recipe='tensorwise'");
+    const Tensor weight = tensors[0].value_or(Tensor());
+    check_on_device("weight", weight, "x", x);
+    return {weight, tensors[1], std::move(s)};
+}
+
+// One layer is the first, two have GLU between them, and three begin with the projection.
+std::vector<Tensor> linear_chain(const Tensor &x, const OptionalTensor &residual,
+                                 const c10::List<OptionalTensor> &tensor_list,
+                                 const std::vector<std::string> &recipes, at::IntArrayRef options,
+                                 const OptionalTensor &gain, const OptionalTensor &shift,
+                                 double eps, bool zero_centered, std::string_view activation,
+                                 double alpha, std::optional<double> limit, double offset,
+                                 bool adds_stream, bool returns_stream, std::string_view group_name,
+                                 int64_t world_size, bool split_tokens) {
+    const std::vector<OptionalTensor> tensors = tensor_list.vec();
+    const size_t count = recipes.size() / NAMES;
+    TORCH_CHECK_VALUE(count >= 1 && count <= STAGES && tensors.size() == count * TENSORS &&
+                          options.size() == count * OPTIONS,
+                      "tensors, recipes and options must describe the same 1 to 3 layers");
+    Chain chain{.x = x,
+                .residual = residual,
+                .gain = gain,
+                .shift = shift,
+                .norm = {eps, zero_centered, shift.has_value()},
+                .glu = glu::Options::parse(activation, alpha, limit, offset),
+                .adds_stream = adds_stream,
+                .returns_stream = returns_stream};
+    for (size_t i = 0; i < count; i++)
+        chain.layers[count == STAGES ? i : FIRST + i] =
+            unpack_layer(x, &tensors[i * TENSORS], &recipes[i * NAMES], &options[i * OPTIONS]);
+    chain.layers[FIRST].settings.ranks = {std::string(group_name), world_size, split_tokens};
+    return apply_chain(chain);
 }
 
 template <auto Kernel, c10::DeviceType Device> struct UnderAutocast;
@@ -159,12 +131,12 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define_linear<fp8_linear>(library, "fp8_linear", "str recipe='tensorwise', str format='e4m3'");
     define_linear<mxfp4_linear>(library, "mxfp4_linear",
                                 "str backward_precision='mxfp4', bool stochastic_rounding=False");
-    define_linear<fp8_layer>(library, "_fp8_layer",
-                             "str recipe, str format, bool quantized_wgrad, Tensor? main_grad, "
-                             "Tensor? history, Tensor? log=None, bool most_recent, int margin");
-    define_linear<mxfp4_layer>(library, "_mxfp4_layer",
-                               "str backward_precision, bool stochastic_rounding, "
-                               "bool quantized_wgrad, Tensor? main_grad");
+    define(library,
+           "_linear_chain(Tensor x, Tensor? residual, Tensor?[] tensors, str[] recipes, "
+           "int[] options, Tensor? gain, Tensor? shift, float eps, bool zero_centered, "
+           "str activation, float alpha, float? limit, float offset, bool adds_stream, "
+           "bool returns_stream, str group_name, int world_size, bool split_tokens) -> Tensor[]");
+    library.impl("_linear_chain", TORCH_FN(linear_chain));
 }
 
 } // namespace

@@ -1,6 +1,4 @@
 // What each recipe asks of the operands, and the forward and backward passes over them.
-#include <ATen/ops/zeros.h>
-
 #include "common/registration.h"
 #include "linear.h"
 #include "quantize/quantize.h"
@@ -25,53 +23,82 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     refuse_double_backward(library, "_quantize_operand");
 }
 
-bool has_copies(const QuantizedLayout &layout) {
-    return layout.plain.is_wanted() || layout.transposed.is_wanted();
+// Whether the backward multiplies by the operand's transpose.
+bool uses_transpose(const Pass &pass, Role role) {
+    return role == Role::WEIGHT ? pass.wants_dx : pass.wants_dweight;
 }
 
-Quantized quantized(const Tensor &t, const QuantizedLayout &layout, const Rounding &rounding = {}) {
-    if (!has_copies(layout)) return {layout};
-    // A product reads nothing of an empty factor, whose rows would still get a scale each.
-    const bool is_empty = TORCH_GUARD_OR_FALSE(t.sym_numel().sym_eq(0));
-    const Tensor &source = is_empty ? t.narrow(0, 0, 0).narrow(1, 0, 0) : t;
-    return Quantized::from_results(
-        layout, Adapted<operand_kernel<false>>{"turbofan::_quantize_operand"}.call(
-                    source, layout.packed(), rounding.amax, rounding.seed));
-}
-
-// Whether the backward multiplies by the operand's transposed copy.
-bool uses_transposed(const Pass &pass, Role role) {
-    return role == Role::WEIGHT ? pass.wants_dx
-                                : pass.wants_dweight && pass.settings.quantized_wgrad;
-}
-
-QuantizedLayout requested_layout(const Pass &pass, Role role) {
+// Whether the forward saves x or the weight as it came, and no quantised copy.
+bool saves_original(const Pass &pass, Role role) {
     const Settings &s = pass.settings;
-    const bool transposed = uses_transposed(pass, role);
-    return role == Role::GRADIENT
-               ? layout_of(s.backward, role, pass.wants_dx, transposed, s.e5m2_gradients)
-               : layout_of(s.forward, role, true, transposed && s.forward == s.backward);
+    return role == Role::WEIGHT ? !s.backward.quantizes || s.keeper
+                                : !s.quantized_wgrad || s.ranks.split_tokens;
 }
 
-// Of x's or the weight's transposed copy, alone.
-QuantizedLayout backward_layout(const Pass &pass, Role role) {
-    return layout_of(pass.settings.backward, role, false, uses_transposed(pass, role));
+// For x or the weight, in the forward's product.
+Request request_factor(const Pass &pass, Role role) {
+    const Settings &s = pass.settings;
+    const bool saves = uses_transpose(pass, role),
+               in_one_pass = !saves_original(pass, role) && s.forward == s.backward;
+    Request wanted{layout_of(s.forward, role, true, saves && in_one_pass),
+                   {},
+                   !s.forward.quantizes || (saves && !in_one_pass)};
+    if (pass.in_force.defined()) wanted.rounding.amax = pass.in_force[role == Role::WEIGHT ? 1 : 0];
+    return wanted;
+}
+
+QuantizedLayout transposed_layout(const Pass &pass, Role role) {
+    return layout_of(pass.settings.backward, role, false, true);
+}
+
+// The transposed copy alone, of an x or a weight whose plain copy was made apart.
+Quantized transposed_copy(const Pass &pass, Role role, const Tensor &t) {
+    return produce(t, {transposed_layout(pass, role), request_factor(pass, role).rounding})
+        .quantized;
 }
 
 QuantizedCopy copy_for_backward(const Pass &pass, Role role, const Operand &operand) {
+    if (!uses_transpose(pass, role)) return {};
+    if (saves_original(pass, role)) return {operand.original};
     if (pass.settings.forward == pass.settings.backward) return operand.quantized.transposed;
-    if (!uses_transposed(pass, role)) return {};
-    return quantized(as_matrix(operand.original), backward_layout(pass, role)).transposed;
+    return transposed_copy(pass, role, operand.original).transposed;
 }
 
-Quantized unquantized_transpose(const Tensor &t) { return unquantized(as_matrix(t).t()); }
+Quantized saved_transpose(const Pass &pass, Role role, const QuantizedCopy &copy) {
+    if (!copy.scales.defined()) return unquantized(copy.data.t());
+    return Quantized{.layout = transposed_layout(pass, role), .transposed = copy}.t();
+}
 
-// The backward's recipe, e5m2_gradients, quantized_wgrad, most_recent and margin.
-using SavedOptions = std::tuple<int64_t, int64_t, bool, bool, bool, int64_t>;
+Quantized factor_of(const Operand &operand) {
+    return operand.quantized.layout.plain.is_wanted() ? operand.quantized
+                                                      : unquantized(as_matrix(operand.original));
+}
+
+Tensor input_gradient(const Pass &pass, const Operand &dy) {
+    if (pass.settings.keeper)
+        return std::get<0>(multiply_by_kept_weight(pass, *pass.settings.keeper, Role::GRADIENT, dy,
+                                                   pass.weight_t.data));
+    return multiply(factor_of(dy), saved_transpose(pass, Role::WEIGHT, pass.weight_t), {}, dy.rows,
+                    pass.in_features, dy.cols, dy.dtype);
+}
+
+// `x` is what the forward saved, for all the tokens.
+Tensor weight_gradient(const Pass &pass, const Operand &dy, const QuantizedCopy &x) {
+    const Settings &s = pass.settings;
+    const Quantized dy_t =
+        s.quantized_wgrad ? dy.quantized.t() : unquantized(as_matrix(dy.original).t());
+    const Quantized x_t = s.quantized_wgrad && !x.scales.defined()
+                              ? transposed_copy(pass, Role::INPUT, x.data).t()
+                              : saved_transpose(pass, Role::INPUT, x);
+    const c10::SymInt &m = dy.rows, &n = dy.cols, &k = pass.in_features;
+    return s.main_grad ? add_to_main_grad(*s.main_grad, dy_t, x_t, n, k, m, dy.dtype)
+                       : multiply(dy_t, x_t, {}, n, k, m, dy.dtype);
+}
 
 } // namespace
 
 QuantizedLayout layout_of(Recipe recipe, Role role, bool plain, bool transposed, bool e5m2) {
+    if (!recipe.quantizes) return {};
     const bool is_mx = recipe.format == TFAN_E2M1, in_blocks = recipe.scaling == TFAN_PER_BLOCK;
     const CopyLayout padding{is_mx ? 32 : 16, in_blocks ? 128 : 16};
     QuantizedLayout layout{e5m2 ? TFAN_E5M2 : recipe.format,
@@ -85,102 +112,71 @@ QuantizedLayout layout_of(Recipe recipe, Role role, bool plain, bool transposed,
     return layout;
 }
 
-Request request(const Pass &pass, Role role) {
+// Ranks exchange unquantised values, so they need not agree on scales.
+Request request_input(const Pass &pass) {
+    return pass.settings.ranks.split_tokens ? Request{} : request_factor(pass, Role::INPUT);
+}
+
+Request request_gradient(const Pass &pass, const Tensor &source) {
     const Settings &s = pass.settings;
-    const bool for_wgrad = role != Role::WEIGHT && pass.wants_dweight && !s.quantized_wgrad;
-    Request wanted{requested_layout(pass, role), {}, for_wgrad};
-    if (role == Role::GRADIENT) {
-        wanted.rounding.seed = s.seed;
-        return wanted;
-    }
-    if (pass.in_force.defined()) wanted.rounding.amax = pass.in_force[role == Role::WEIGHT ? 1 : 0];
-    wanted.needs_original |= s.forward != s.backward && uses_transposed(pass, role);
+    Request wanted{layout_of(s.backward, Role::GRADIENT, pass.wants_dx,
+                             pass.wants_dweight && s.quantized_wgrad, s.e5m2_gradients),
+                   {.seed = s.seed},
+                   !s.backward.quantizes || (pass.wants_dweight && !s.quantized_wgrad)};
+    if (pass.in_force.defined() && wanted.layout.has_copies())
+        wanted.rounding.amax = predict_gradient_amax(s.history, source);
     return wanted;
 }
 
-Operand quantize_operand(const Pass &pass, Role role, const Tensor &matrix) {
-    const auto [layout, rounding, needs_original] = request(pass, role);
-    const bool records = role == Role::GRADIENT && pass.in_force.defined() && has_copies(layout);
-    return {records ? quantize_delayed_gradient(matrix, layout, pass)
-                    : quantized(matrix, layout, rounding),
-            matrix.sym_size(0), matrix.sym_size(1), matrix.scalar_type(),
-            needs_original ? matrix : Tensor()};
+Operand produce(const Tensor &t, const Request &request) {
+    const auto &[layout, rounding, needs_original] = request;
+    Operand operand{
+        {layout}, row_count(t), t.sym_size(-1), t.scalar_type(), needs_original ? t : Tensor()};
+    if (!layout.has_copies()) return operand;
+    // A product reads nothing of an empty factor, whose rows would still get a scale each.
+    const bool is_empty = TORCH_GUARD_OR_FALSE(t.sym_numel().sym_eq(0));
+    const Tensor source = is_empty ? as_matrix(t).narrow(0, 0, 0).narrow(1, 0, 0) : as_matrix(t);
+    operand.quantized = Quantized::from_results(
+        layout, Adapted<operand_kernel<false>>{"turbofan::_quantize_operand"}.call(
+                    source, layout.packed(), rounding.amax, rounding.seed));
+    return operand;
 }
 
-Tensor forward(Pass &pass, const Operand &x, const Tensor &weight, const OptionalTensor &bias) {
-    TORCH_INTERNAL_ASSERT(x.quantized.layout == requested_layout(pass, Role::INPUT));
-    pass.x_t = pass.wants_dweight && !pass.settings.quantized_wgrad
-                   ? QuantizedCopy{x.original}
-                   : copy_for_backward(pass, Role::INPUT, x);
-    const Operand w = quantize_operand(pass, Role::WEIGHT, weight);
-    pass.weight_t = copy_for_backward(pass, Role::WEIGHT, w);
+Tensor forward(Pass &pass, const Operand &x, const Tensor &weight, const OptionalTensor &bias,
+               const OptionalTensor &addend) {
+    const Settings &s = pass.settings;
+    pass.x_t = copy_for_backward(pass, Role::INPUT, x);
     pass.in_features = x.cols;
-    if (pass.in_force.defined()) {
-        pass.x_amax = x.quantized.amax;
-        pass.weight_amax = w.quantized.amax;
+    const Operand all = s.ranks.split_tokens
+                            ? produce(finish_exchange(start_gather(s.ranks, as_matrix(x.original))),
+                                      request_factor(pass, Role::INPUT))
+                            : x;
+    if (pass.in_force.defined()) pass.x_amax = all.quantized.amax;
+    if (s.keeper) {
+        if (pass.wants_dx) pass.weight_t = {weight};
+        Tensor y;
+        std::tie(y, pass.weight_amax) =
+            multiply_by_kept_weight(pass, *s.keeper, Role::INPUT, all, weight, bias, addend);
+        return y;
     }
-    return multiply(x.quantized, w.quantized, bias, x.rows, w.rows, w.cols, x.dtype);
+    const Operand w = produce(weight, request_factor(pass, Role::WEIGHT));
+    pass.weight_t = copy_for_backward(pass, Role::WEIGHT, w);
+    if (pass.in_force.defined()) pass.weight_amax = w.quantized.amax;
+    return multiply(factor_of(all), factor_of(w), bias, all.rows, w.rows, w.cols, x.dtype, addend);
 }
 
+// Between ranks, x is gathered again beside dx's product, and dx is summed beside dweight's.
 std::pair<Tensor, Tensor> backward(const Pass &pass, const Operand &dy) {
-    TORCH_INTERNAL_ASSERT(dy.quantized.layout == requested_layout(pass, Role::GRADIENT));
-    const Settings &s = pass.settings;
-    const c10::SymInt &m = dy.rows, &n = dy.cols, &k = pass.in_features;
-    const auto transpose_of = [&](Role role, const QuantizedCopy &copy) {
-        return Quantized{.layout = backward_layout(pass, role), .transposed = copy}.t();
-    };
-    Tensor dx;
-    if (pass.wants_dx)
-        dx = multiply(dy.quantized, transpose_of(Role::WEIGHT, pass.weight_t), {}, m, k, n,
-                      dy.dtype);
-    if (!pass.wants_dweight) return {dx, Tensor()};
-
-    const Quantized dy_t =
-        s.quantized_wgrad ? dy.quantized.t() : unquantized_transpose(dy.original);
-    const Quantized x_t = s.quantized_wgrad ? transpose_of(Role::INPUT, pass.x_t)
-                                            : unquantized_transpose(pass.x_t.data);
-    if (!s.main_grad) return {dx, multiply(dy_t, x_t, {}, n, k, m, dy.dtype)};
-    accumulate(*s.main_grad, dy_t, x_t, m);
-    // The hooks that start Megatron's gradient reductions insist on a tensor.
-    return {dx, at::zeros_symint({n, k}, dy_t.plain.data.options().dtype(dy.dtype))};
-}
-
-// main_grad and the history are not saved tensors: other passes write to them in the meantime, and
-// hooks must not swap them for copies. Compiled autograd takes no tensor inside a tuple.
-std::vector<Tensor> save(AutogradContext *ctx, const Pass &pass) {
-    const Settings &s = pass.settings;
-    ctx->saved_data["linear"] =
-        SavedOptions(s.backward.format, s.backward.scaling, s.e5m2_gradients, s.quantized_wgrad,
-                     s.history.most_recent, s.history.margin);
-    ctx->saved_data["in_features"] = pass.in_features;
-    if (s.main_grad) ctx->saved_data["main_grad"] = *s.main_grad;
-    if (s.history.state.defined()) ctx->saved_data["history"] = s.history.state;
-    if (s.history.log) ctx->saved_data["log"] = *s.history.log;
-    return {s.seed.value_or(Tensor()), pass.in_force,        pass.x_t.data, pass.x_t.scales,
-            pass.weight_t.data,        pass.weight_t.scales, pass.x_amax,   pass.weight_amax};
-}
-
-Pass restore(AutogradContext *ctx, at::TensorList saved, bool wants_dx, bool wants_dweight) {
-    const auto tensor = [&](const char *name) {
-        const auto found = ctx->saved_data.find(name);
-        return found == ctx->saved_data.end() ? Tensor() : found->second.toTensor();
-    };
-    const auto [format, scaling, e5m2, quantized_wgrad, most_recent, margin] =
-        ctx->saved_data["linear"].to<SavedOptions>();
-    return {{.backward = {static_cast<tfan_format>(format), static_cast<tfan_scaling>(scaling)},
-             .e5m2_gradients = e5m2,
-             .quantized_wgrad = quantized_wgrad,
-             .seed = if_defined(saved[0]),
-             .main_grad = if_defined(tensor("main_grad")),
-             .history = {tensor("history"), if_defined(tensor("log")), most_recent, margin}},
-            wants_dx,
-            wants_dweight,
-            saved[1],
-            {saved[2], saved[3]},
-            {saved[4], saved[5]},
-            saved[6],
-            saved[7],
-            ctx->saved_data["in_features"].toSymInt()};
+    const Ranks &ranks = pass.settings.ranks;
+    if (pass.in_force.defined() && dy.quantized.layout.has_copies())
+        record_amaxes(pass, dy.quantized.amax);
+    const Exchange gather =
+        pass.wants_dweight ? start_gather(ranks, as_matrix(pass.x_t.data)) : Exchange{};
+    const Tensor partial = pass.wants_dx ? input_gradient(pass, dy) : Tensor();
+    const QuantizedCopy x{finish_exchange(gather), pass.x_t.scales};
+    const Exchange sum = pass.wants_dx ? start_sum(ranks, partial) : Exchange{};
+    const Tensor dweight = pass.wants_dweight ? weight_gradient(pass, dy, x) : Tensor();
+    return {finish_exchange(sum), dweight};
 }
 
 } // namespace turbofan::linear

@@ -1,7 +1,7 @@
-"""Megatron's tensor-parallel linear layers, with their three products in FP8 or MXFP4."""
+"""Megatron's tensor-parallel linear layers with our three products: unquantised, in FP8 or in MXFP4."""
 
 import copy
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
@@ -11,88 +11,121 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from .._compat import Function, look_up
 from .._compat.megatron import PRODUCT, may_be_sharded
-from ..ops._dispatch import operator
+from .._compat.megatron_linear import HAS_APEX_FUSION, STOCK_PRODUCT
+from .._compat.torch_linear import FUNCTIONAL_COLLECTIVES
 from ..ops._linear.amax_history import AmaxHistory
+from ..ops._linear.chain import Layer, run_chain
+from ._kept_weights import KeepsWeight, keeper_of
+from ._main_grad import leave_to_the_hook, main_grad_handle
 from ._precision import check_settings, fp8_choices, mxfp4_choices
 from ._settings import refuse
 
-_fp8_layer: Callable[..., Tensor] = operator("_fp8_layer")
-_mxfp4_layer: Callable[..., Tensor] = operator("_mxfp4_layer")
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_HAS_APEX = bool(look_up(HAS_APEX_FUSION.targets[0]))
+_DEFERRAL = "defer_embedding_wgrad_compute"
 
 
-class _QuantizedLinear(torch.nn.Module):
+def _under_autocast(*tensors: Tensor | None) -> list[Any]:
+    device = tensors[0].device.type  # type: ignore[union-attr]
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(device)
+    return [t if t is None or t.dtype not in DTYPES else t.to(dtype) for t in tensors]
+
+
+def _multiply(x: Tensor, layer: Layer, call: dict[str, Any]) -> Tensor:
+    """`call` has the other arguments of Megatron's product."""
+    x, weight, bias = _under_autocast(x, layer.weight, layer.bias)
+    group = call["tp_group"] if call["allreduce_dgrad"] or call["sequence_parallel"] else None
+    layers = [Layer(weight, bias, *tuple(layer)[2:])]
+    return run_chain(x, layers, group=group, split_tokens=call["sequence_parallel"])[0]
+
+
+def _unsupported(x: Tensor, call: dict[str, Any]) -> tuple[str, object, str] | None:
+    """A setting of the call that our products lack: its name, its value and the remedy."""
+    if call.get("grad_output_buffer") is not None:
+        return _DEFERRAL, True, "use Megatron's class for the output layer, with Apex"
+    if call.get("gtp_remat_size", 1) != 1:
+        return "gtp_remat_size", call["gtp_remat_size"], "set gtp_weight_remat_size=1 in the config"
+    if call.get("output_dtype") not in (None, x.dtype):
+        return "output_dtype", call["output_dtype"], "leave it None"
+    return None
+
+
+def _ours_where_it_gains(stock: Function) -> Function:
+    """An unquantised product is ours if it adds to main_grad or has a collective. Megatron's takes more
+    dtypes and settings, and allows second derivatives."""
+
+    @functools.wraps(stock)
+    def product(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None, **call: Any) -> Tensor:
+        wants_fusion, lacking = call["gradient_accumulation_fusion"], _unsupported(input, call)
+        is_plain = type(weight) in (Tensor, torch.nn.Parameter) and not may_be_sharded(weight)
+        if is_plain and weight.dtype in DTYPES and lacking is None:
+            main_grad = main_grad_handle(weight) if wants_fusion else None
+            if main_grad is not None or call["allreduce_dgrad"] or call["sequence_parallel"]:
+                return _multiply(input, Layer(weight, bias, main_grad), call)
+        elif wants_fusion and _HAS_APEX:
+            return stock(self, input=input, weight=weight, bias=bias, **call)  # type: ignore[no-any-return]
+        elif lacking is not None and lacking[0] == _DEFERRAL:
+            refuse(type(self).__name__, *lacking)
+        elif wants_fusion:
+            leave_to_the_hook(weight)
+        call["gradient_accumulation_fusion"] = False
+        return stock(self, input=input, weight=weight, bias=bias, **call)  # type: ignore[no-any-return]
+
+    return product
+
+
+def install() -> None:
+    """Lets Megatron's own layers take `gradient_accumulation_fusion`. Its embedding needs no help."""
+    STOCK_PRODUCT.wrap(_ours_where_it_gains)
+    HAS_APEX_FUSION.replace(True)
+
+
+class FusableLinear(torch.nn.Module):
     """Goes ahead of one of Megatron's layers, which keeps the parameters and all that is not the product."""
 
-    def __init__(
-        self, *args: Any, config: TransformerConfig, _placed_by_gpt_spec: bool = False, **kwargs: Any
-    ) -> None:
-        PRODUCT.require()
-        name = type(self).__name__
-        if getattr(config, "first_last_layers_bf16", False) and not _placed_by_gpt_spec:
-            remedy = (
-                "a linear layer cannot tell where it is, so build the spec with gpt_spec(config, provider)"
-            )
-            refuse(name, "first_last_layers_bf16", True, remedy)
+    def __init__(self, *args: Any, config: TransformerConfig, **kwargs: Any) -> None:
+        if config.gradient_accumulation_fusion:
+            PRODUCT.require()
+        if config.tensor_model_parallel_size > 1:
+            FUNCTIONAL_COLLECTIVES.require()
         # Megatron's constructor wants Apex for the fusion, which these layers do themselves.
         unfused = copy.copy(config)
         unfused.gradient_accumulation_fusion = False
         super().__init__(*args, config=unfused, **kwargs)
         self.config = config
         self.gradient_accumulation_fusion: bool = config.gradient_accumulation_fusion
+
+    def _describe(self, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None) -> Layer:
+        return Layer(weight, bias, main_grad)
+
+
+class _UnquantizedLinear(FusableLinear):
+    _product = PRODUCT.override(_ours_where_it_gains(PRODUCT.get()))
+
+
+class _QuantizedLinear(FusableLinear, KeepsWeight):
+    def __init__(
+        self, *args: Any, config: TransformerConfig, _placed_by_gpt_spec: bool = False, **kwargs: Any
+    ) -> None:
+        PRODUCT.require()
+        if getattr(config, "first_last_layers_bf16", False) and not _placed_by_gpt_spec:
+            remedy = (
+                "a linear layer cannot tell where it is, so build the spec with gpt_spec(config, provider)"
+            )
+            refuse(type(self).__name__, "first_last_layers_bf16", True, remedy)
+        super().__init__(*args, config=config, **kwargs)
         self.quantized_wgrad: bool = getattr(config, "fp8_wgrad", True)
 
-    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None) -> Tensor:
-        raise NotImplementedError
-
     @PRODUCT.override
-    def _product(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        gradient_accumulation_fusion: bool,
-        allreduce_dgrad: bool,
-        sequence_parallel: bool,
-        grad_output_buffer: list[Tensor] | None = None,
-        wgrad_deferral_limit: int | None = None,
-        tp_group: ProcessGroup | None = None,
-        gtp_remat_size: int = 1,
-        output_dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        name = type(self).__name__
-        if grad_output_buffer is not None:
-            refuse(name, "defer_embedding_wgrad_compute", True, "use Megatron's class for the output layer")
-        if gtp_remat_size != 1:
-            refuse(name, "gtp_remat_size", gtp_remat_size, "set gtp_weight_remat_size=1 in the config")
-        if output_dtype not in (None, input.dtype):
-            refuse(name, "output_dtype", output_dtype, "leave it None")
-
-        # Ranks exchange unquantised values, so they need not agree on scales.
-        if sequence_parallel:
-            input = tensor_parallel.gather_from_sequence_parallel_region(input, group=tp_group)
-        elif allreduce_dgrad:
-            input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=tp_group)
-        main_grad = _claim_main_grad(weight) if gradient_accumulation_fusion else None
-        return self._multiply(input, weight, bias, main_grad)
-
-
-def _claim_main_grad(weight: Tensor) -> Tensor | None:
-    """The buffer for the backward to add to, or None to leave the addition to Megatron's gradient hook.
-
-    A compiled backward would refuse a buffer that other passes have written since its forward, and
-    Megatron's FSDP allocates it only in the backward.
-    """
-    if may_be_sharded(weight):
-        return None
-    if torch.compiler.is_compiling():
-        # This makes the hook add even after an eager pass of the same step, which hands it zeros.
-        weight.zero_out_wgrad = True  # type: ignore[attr-defined]
-        return None
-    main_grad: Tensor | None = getattr(weight, "main_grad", None)
-    if main_grad is not None and weight.requires_grad and torch.is_grad_enabled():
-        vars(weight)["grad_added_to_main_grad"] = True
-    return main_grad
+    def _product(self, input: Tensor, weight: Tensor, bias: Tensor | None, **call: Any) -> Tensor:
+        if (lacking := _unsupported(input, call)) is not None:
+            refuse(type(self).__name__, *lacking)
+        main_grad = main_grad_handle(weight) if call["gradient_accumulation_fusion"] else None
+        return _multiply(input, self._describe(weight, bias, main_grad), call)
 
 
 class _ShardedAmaxHistory(AmaxHistory):
@@ -142,18 +175,15 @@ class _Float8Linear(_ShardedAmaxHistory, _QuantizedLinear):
         self.recipe, self.format = recipe, format
         self._start_from_config(config, recipe == "delayed")
 
-    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None) -> Tensor:
+    def _describe(self, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None) -> Layer:
         history, log = self._history_for(weight)
-        return _fp8_layer(
-            x,
-            weight,
-            bias,
-            recipe="tensorwise" if self.recipe == "delayed" else self.recipe,
-            format=self.format,
-            quantized_wgrad=self.quantized_wgrad,
-            main_grad=main_grad,
+        return Layer(
+            *(weight, bias, main_grad, keeper_of(weight)),
             history=history,
             log=log,
+            recipe="tensorwise" if self.recipe == "delayed" else self.recipe,
+            variant=self.format,
+            quantized_wgrad=self.quantized_wgrad,
             most_recent=self.most_recent,
             margin=self.margin,
         )
@@ -176,15 +206,13 @@ class _MXFP4Linear(_QuantizedLinear):
         super().__init__(*args, config=config, **kwargs)
         self.backward_precision, self.stochastic_rounding = choices
 
-    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None) -> Tensor:
-        return _mxfp4_layer(
-            x,
-            weight,
-            bias,
-            backward_precision=self.backward_precision,
+    def _describe(self, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None) -> Layer:
+        return Layer(
+            *(weight, bias, main_grad, keeper_of(weight)),
+            recipe="mxfp4",
+            variant=self.backward_precision,
             stochastic_rounding=self.stochastic_rounding,
             quantized_wgrad=self.quantized_wgrad,
-            main_grad=main_grad,
         )
 
     def extra_repr(self) -> str:
@@ -192,6 +220,14 @@ class _MXFP4Linear(_QuantizedLinear):
             f"{super().extra_repr()}, backward_precision={self.backward_precision}, "
             f"stochastic_rounding={self.stochastic_rounding}"
         )
+
+
+class TurboColumnParallelLinear(_UnquantizedLinear, tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]
+    """`ColumnParallelLinear` that fuses with its neighbours, and adds to `main_grad` without Apex."""
+
+
+class TurboRowParallelLinear(_UnquantizedLinear, tensor_parallel.RowParallelLinear):  # type: ignore[misc]
+    """`RowParallelLinear` that fuses with its neighbours, and adds to `main_grad` without Apex."""
 
 
 class Float8ColumnParallelLinear(_Float8Linear, tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]

@@ -6,12 +6,14 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from .._dispatch import call, operator
+from ..._compat.torch import keep_if_unused
+from .._dispatch import call, operator, overload
 from .._recomputation import run_once
 
 _fp8_linear: Callable[..., Tensor] = operator("fp8_linear")
 _mxfp4_linear: Callable[..., Tensor] = operator("mxfp4_linear")
 run_once("_amaxes_in_force", unless_checkpointed=False)  # its history moves on before the backward
+keep_if_unused(overload("_record_amaxes"))
 
 
 def fp8_linear(

@@ -6,6 +6,8 @@ from .._dispatch import Count, counts_flops
 
 
 @counts_flops("_quantized_mm")
+@counts_flops("_add_to_main_grad")
+@counts_flops("_kept_weight_mm")
 def product(call: Any) -> Count:
     return 2 * call.rows * call.columns * call.depth
 

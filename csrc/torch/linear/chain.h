@@ -1,0 +1,42 @@
+// Linear layers and what lies between them, as one autograd function. Stages in brackets may be
+// absent:
+//
+//   x -> [projection] -> [add the residual] -> [norm] -> first -> [GLU -> second] -> [add the
+//   stream]
+//
+// The stream is what enters the norm, or else x. The norm and GLU write the next layer's operand as
+// its recipe wants it, and in the backward the previous layer's.
+#pragma once
+
+#include "glu/glu.h"
+#include "linear.h"
+#include "norm/norm.h"
+
+namespace turbofan::linear {
+
+enum Stage : uint8_t { PROJECTION, FIRST, SECOND, STAGES };
+
+struct Layer {
+    Tensor weight{}; // undefined in a stage that is absent
+    OptionalTensor bias{};
+    Settings settings{};
+};
+
+struct Chain {
+    Tensor x;
+    std::array<Layer, STAGES> layers{};
+    OptionalTensor residual{}; // needs a norm; a projection needs it
+    OptionalTensor gain{}, shift{};
+    norm::Options norm{}; // applies if there is a gain
+    glu::Options glu{};   // applies if there is a second layer
+    bool adds_stream = false;
+    // As a second result, whose gradient the norm's backward adds. Not with a projection.
+    bool returns_stream = false;
+
+    [[nodiscard]] bool has(Stage stage) const { return layers[stage].weight.defined(); }
+};
+
+// The result, and the stream if that is asked for.
+variable_list apply_chain(const Chain &chain);
+
+} // namespace turbofan::linear

@@ -1,0 +1,78 @@
+"""Linear layers with the norm, GLU and residual adds between them, as one autograd node.
+
+csrc/torch/linear/chain.h has the stages.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from .._dispatch import operator
+
+_linear_chain: Callable[..., list[Tensor]] = operator("_linear_chain")
+
+
+class Layer(NamedTuple):
+    """`main_grad` and `keeper` are the weight's handle, to add to its main_grad and to keep it quantised."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    main_grad: Tensor | None = None
+    keeper: Tensor | None = None
+    history: Tensor | None = None
+    log: Tensor | None = None
+    recipe: str = "none"  # or "mxfp4", or fp8_linear's
+    variant: str = ""  # fp8_linear's format, or mxfp4_linear's backward_precision
+    stochastic_rounding: bool = False
+    quantized_wgrad: bool = True
+    most_recent: bool = False
+    margin: int = 0
+
+
+class Norm(NamedTuple):
+    """LayerNorm if it has a bias, and else RMSNorm."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    zero_centered: bool
+
+
+class Glu(NamedTuple):
+    """`turbofan.glu`'s options. The gate is the first half."""
+
+    activation: str = "silu"
+    alpha: float = 1.0
+    limit: float | None = None
+    offset: float = 0.0
+
+
+def run_chain(
+    x: Tensor,
+    layers: Sequence[Layer],
+    *,
+    residual: Tensor | None = None,
+    norm: Norm | None = None,
+    glu: Glu | None = None,
+    adds_stream: bool = False,
+    returns_stream: bool = False,
+    group: ProcessGroup | None = None,
+    split_tokens: bool = False,
+) -> list[Tensor]:
+    """One layer, two around `glu`, or those after a projection. `group` splits the rows of the norm's."""
+    tensors: list[Tensor | None] = []
+    recipes: list[str] = []
+    options: list[int] = []
+    for weight, bias, main_grad, keeper, history, log, recipe, variant, *numbers in layers:
+        tensors += [weight, bias, main_grad, keeper, history, log]
+        recipes += [recipe, variant]
+        options += [int(number) for number in numbers]
+    return _linear_chain(
+        *(x, residual, tensors, recipes, options),
+        *((None, None, 0.0, False) if norm is None else norm),
+        *(Glu() if glu is None else glu),
+        *(adds_stream, returns_stream),
+        *(("", 1, False) if group is None else (group.group_name, group.size(), split_tokens)),
+    )
