@@ -32,21 +32,6 @@ tfan_status plan_glu_gpu(glu_gpu_plan *plan, const glu_job *job, const tfan_devi
     return success();
 }
 
-static tfan_status sum_dbias(const glu_job *job, const float *partials, const tfan_device *device) {
-    const int blocks = (int)ceil_div(result_cols(job), COLUMN_SPAN);
-    const partial_sum_args args = {{{.result = {job->dbias, job->inputs[GATE].dtype},
-                                     .partials = partials,
-                                     .rows = (int)tiles_down(job),
-                                     .cols = result_cols(job),
-                                     .blocks = blocks}}};
-    const gpu_launch launch = {.kernel = partial_sum_kernel,
-                               .args = &args,
-                               .blocks = blocks,
-                               .threads = COLUMN_THREADS,
-                               .pdl = true};
-    return gpu_run(&launch, device);
-}
-
 tfan_status glu_gpu(const glu_gpu_plan *plan, const glu_job *job, const quantize_job *quantize,
                     float *partials, const tfan_device *device) {
     const tfan_dtype dtype = job->inputs[GATE].dtype;
@@ -71,5 +56,9 @@ tfan_status glu_gpu(const glu_gpu_plan *plan, const glu_job *job, const quantize
         launch.blocks = tiles_down(job) * args.across;
     }
     TRY(gpu_run(&launch, device));
-    return job->dbias ? sum_dbias(job, partials, device) : success();
+    const partial_sum_args dbias = {{{.result = {job->dbias, dtype},
+                                      .partials = partials,
+                                      .rows = (int)tiles_down(job),
+                                      .cols = result_cols(job)}}};
+    return job->dbias ? add_up_partials(dbias, device) : success();
 }
