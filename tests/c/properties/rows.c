@@ -181,25 +181,18 @@ TRIAL(norm) {
 
 /* ---- Norms that quantise ---- */
 
-typedef struct {
-    bool is_backward;
-    tfan_norm_fwd_params fwd;
-    tfan_norm_bwd_params bwd;
-    tfan_quantize_request request;
-} norm_quantize_params;
+static bool is_backward;
+static tfan_quantize_request request;
 
-static tfan_status norm_quantize(const void *params, const tfan_device *device,
+static tfan_status norm_quantize(const void *p, const tfan_device *device,
                                  tfan_workspace workspace) {
-    const norm_quantize_params *p = params;
-    return p->is_backward ? tfan_norm_quantize_bwd(&p->bwd, &p->request, device, workspace)
-                          : tfan_norm_quantize_fwd(&p->fwd, &p->request, device, workspace);
+    return is_backward ? tfan_norm_quantize_bwd(p, &request, device, workspace)
+                       : tfan_norm_quantize_fwd(p, &request, device, workspace);
 }
 
-static tfan_status norm_quantize_query(const void *params, const tfan_device *device,
-                                       size_t *bytes) {
-    const norm_quantize_params *p = params;
-    return p->is_backward ? tfan_norm_quantize_bwd_workspace(&p->bwd, &p->request, device, bytes)
-                          : tfan_norm_quantize_fwd_workspace(&p->fwd, &p->request, device, bytes);
+static tfan_status norm_quantize_query(const void *p, const tfan_device *device, size_t *bytes) {
+    return is_backward ? tfan_norm_quantize_bwd_workspace(p, &request, device, bytes)
+                       : tfan_norm_quantize_fwd_workspace(p, &request, device, bytes);
 }
 
 /* Evenly spaced, whatever the fold. */
@@ -213,22 +206,22 @@ static tfan_rows draw_matrix(tfan_dtype dtype, const tfan_row_shape *shape) {
 TRIAL(norm_quantize) {
     in_packets = !one_in(4);
     const norm_kind kind = draw_kind();
-    norm_quantize_params p = {.is_backward = one_in(2)};
-    if (p.is_backward) p.bwd = draw_norm_bwd(kind);
-    if (!p.is_backward) p.fwd = draw_norm_fwd(kind);
-    tfan_norm *norm = p.is_backward ? &p.bwd.norm : &p.fwd.norm;
-    tfan_rows *result = p.is_backward ? &p.bwd.dx : &p.fwd.y;
-    p.request = draw_request(norm->shape.rows, norm->shape.cols);
-    tfan_quantized_tensor *y = &p.request.y;
+    is_backward = one_in(2);
+    tfan_norm_bwd_params bwd = is_backward ? draw_norm_bwd(kind) : (tfan_norm_bwd_params){0};
+    tfan_norm_fwd_params fwd = is_backward ? (tfan_norm_fwd_params){0} : draw_norm_fwd(kind);
+    tfan_norm *norm = is_backward ? &bwd.norm : &fwd.norm;
+    tfan_rows *result = is_backward ? &bwd.dx : &fwd.y;
+    request = draw_request(norm->shape.rows, norm->shape.cols);
+    tfan_quantized_tensor *y = &request.y;
     const bool asks = y->plain.scales || y->transposed.scales || y->amax;
     if (!asks || one_in(2)) *result = draw_matrix(kind.dtype, &norm->shape);
-    const api_call call = {&p, norm_quantize, norm_quantize_query};
+    const api_call call = {is_backward ? (void *)&bwd : &fwd, norm_quantize, norm_quantize_query};
     expect_results(call);
 
     refuse_shape(call, &norm->shape);
     REFUSES(call, norm->eps, NOT_A_FACTOR);
-    refuse_rows(call, p.is_backward ? &p.bwd.dy : &p.fwd.x, &norm->shape, true);
-    refuse_rows(call, result, &norm->shape, !asks && !p.is_backward);
+    refuse_rows(call, is_backward ? &bwd.dy : &fwd.x, &norm->shape, true);
+    refuse_rows(call, result, &norm->shape, !asks && !is_backward);
     if (result->data && norm->shape.fold[0])
         REFUSES(call, result->stride[1], result->stride[1] + 8);
     if (asks) REFUSES(call, y->scaling, NOT_AN_ENUM);
