@@ -36,7 +36,7 @@ def program_for(tmp_path_factory):
 def assert_passed_and_launched(run, kernels):
     assert run.returncode == 0, run.stdout
     for kernel in kernels.split():
-        assert re.search(rf"^ *[1-9]\d* void {kernel}<", run.stdout, re.MULTILINE), run.stdout
+        assert re.search(rf"^ *[1-9]\d* (void )?{kernel}[<(]", run.stdout, re.MULTILINE), run.stdout
 
 
 @pytest.mark.timeout(1800)
