@@ -241,8 +241,10 @@ def test_cpp_wrapper(make):
         gradients = torch.autograd.grad(used, [*leaves.values()], [*map(waves, used)])
         return results | dict(zip(leaves, gradients, strict=True))
 
-    # Not as an option of the call, which torch 2.11 gives only in part to a GPU's backward.
-    with torch._inductor.config.patch(QUICK | {"cpp_wrapper": True}):
+    # In one file with the CPU's kernels, the wrapper would be optimised as they are.
+    options = QUICK | {"cpp_wrapper": True, "cpp_wrapper_build_separate": make.device == "cpu"}
+    # Not as options of the call, which torch 2.11 gives only in part to a GPU's backward.
+    with torch._inductor.config.patch(options):
         assert_close(step(torch.compile(model, fullgraph=True)), step(model))
 
 
