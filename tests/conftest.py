@@ -1,3 +1,4 @@
+import atexit
 import gc
 
 import pytest
@@ -10,6 +11,8 @@ pytest_plugins = ["tests.support.tiers"]
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # modules and cases stay to the end
+    atexit.register(gc.unfreeze)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

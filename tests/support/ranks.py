@@ -15,10 +15,12 @@ share device 0, which NCCL allows only if each seems to be on a host of its own.
 import contextlib
 import faulthandler
 import functools
+import gc
 import importlib.metadata
 import io
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -46,12 +48,14 @@ ENVIRONMENT = {
     "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
 }
+PRELOADED = ["tests", "pytest", "torch._inductor.compile_fx", "turbofan"]
+PRELOADED_IF_IN_USE = ["turbofan.megatron", "megatron.core.models.gpt"]
 
 
 def process_context():
-    """A fork server imports torch once for all processes, but CUDA does not survive a fork."""
+    """A fork server imports the libraries once for all processes, but CUDA does not survive a fork."""
     context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-    context.set_forkserver_preload(["pytest", "torch._inductor.lowering", "turbofan"])
+    context.set_forkserver_preload([*PRELOADED, *filter(sys.modules.__contains__, PRELOADED_IF_IN_USE)])
     return context
 
 
@@ -153,6 +157,7 @@ def _receive(pipe, map_location=None):
 
 def _serve(pipe, store, rank, size, backend, environment):
     os.environ.update(environment, NCCL_HOSTID=f"rank{rank}")
+    gc.freeze()  # or a collection would copy the fork server's pages
     faulthandler.enable()
     torch.set_num_threads(1)
     dist.init_process_group(
