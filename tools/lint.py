@@ -1,5 +1,5 @@
 """Runs ruff, mypy, clang-format and clang-tidy: `python -m tools.lint`. Needs the [lint] extra,
-nvcc and a ROCm, which tools/assemble_rocm.sh can make.
+nvcc, clang 22 and a ROCm, which tools/assemble_rocm.sh can make.
 """
 
 import subprocess
@@ -50,11 +50,10 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
     # With enough jobs a family is compiled alone, and then gets no includes from another.
     alone = [merge([family], stand_ins / f"{family.name}.cpp") for family in families(ROOT / "csrc")]
     binding_flags = ["-std=c++20", "-Wall", *source_flags(ROOT / "csrc")]
-    # Each includes registration.h, so that need be parsed only once.
-    syntax = [*find_compiler("CXX", "c++"), *binding_flags]
-    shared = stand_ins / "registration.h"
-    shared.write_text('#include "common/registration.h"\n')
-    run([*syntax, "-xc++-header", str(shared), "-o", f"{shared}.gch"])
+    # Each includes registration.h, so that need be parsed, and its templates instantiated, only once.
+    syntax = [*find_compiler("CLANGXX", "clang++-22"), *binding_flags]
+    header, shared = ROOT / "csrc/torch/common/registration.h", stand_ins / "registration.pch"
+    run([*syntax, "-fpch-instantiate-templates", "-xc++-header", str(header), "-o", str(shared)])
     emulator = ROOT / "tests" / "emulator"
     emulator_flags = ["-std=c++20", "-Wall", f"-I{emulator / 'include'}", *INCLUDES]
 
@@ -70,7 +69,7 @@ def commands(cuda: Cuda, rocm: Rocm) -> list[list[str]]:
         [tool("ruff"), "format", "--check"],
         [tool("mypy")],
         [tool("clang-format"), "--dry-run", "--Werror", *native_files(".h", ".cuh", ".cpp", *tidy_flags)],
-        *([*syntax, "-fsyntax-only", "-include", str(shared), str(file)] for file in alone),
+        *([*syntax, "-fsyntax-only", "-include-pch", str(shared), str(file)] for file in alone),
         *(
             tidy(file, ["-D__HIPCC__"] * (file.parent.name == "amd") + emulator_flags)
             for file in sorted(emulator.rglob("*.cpp"))
