@@ -34,7 +34,7 @@ BYTES = 32
 
 
 def normal(sizes: list[int], are_views: bool, dtype: torch.dtype, device: str) -> list[Tensor]:
-    pieces = torch.randn(sum(sizes), dtype=dtype, device=device).split(sizes)
+    pieces = torch.randn(sum(sizes), dtype=dtype, device=device).split_with_sizes(sizes)
     return [piece if are_views else piece.clone() for piece in pieces]
 
 

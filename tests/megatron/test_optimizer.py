@@ -70,7 +70,8 @@ class Run:
         parallel = {"pre_process": parallel_state.is_pipeline_first_stage()}
         parallel["post_process"] = parallel_state.is_pipeline_last_stage()
         self.gpt = make_model(lambda c: gpt_spec(c, provider), config, device, **parallel)
-        self.gpt.decoder.layers[0].input_layernorm.float()  # models keep some weights in fp32
+        if ADAM_BUILDER.applies:  # older releases cannot save a model that keeps some weights in fp32
+            self.gpt.decoder.layers[0].input_layernorm.float()
         self.gpt.decoder.layers[0].self_attention.linear_proj.weight.shared = True  # as a tied weight's copy
         settings = {
             "lr": 1e-2,
@@ -100,11 +101,13 @@ class Run:
             self.optimizer.zero_grad()
             self.draw_gradients(seed, seed == overflow)
             reports.append([float(value or 0) for value in self.optimizer.step()])
-        masters = [[(p, dict(m.optimizer.state[p])) for p in m.get_parameters()] for m in self.members]
-        for state in (state for member in masters for _, state in member):
-            state.pop("step", None)  # only torch's has it there
+        masters = [
+            [t.detach().clone() for t in (p, *map(member.optimizer.state[p].get, ["exp_avg", "exp_avg_sq"]))]
+            for member in self.members
+            for p in member.get_parameters()
+        ]
         weights = [weight.detach().clone() for weight in self.gpt.parameters()]
-        return torch.tensor(reports), copy.deepcopy(masters), weights
+        return torch.tensor(reports), masters, weights
 
     def state(self, is_loading, format):
         model = self.gpt.sharded_state_dict()
@@ -320,9 +323,9 @@ def test_the_state_has_the_stock_format(on_device, is_distributed):
     saved = []
     for is_ours in (False, True):
         with running(on_device, is_ours):
-            run = Run(on_device, use_distributed_optimizer=is_distributed)
+            run = Run(on_device, wide_grads=False, use_distributed_optimizer=is_distributed)
             run.train(1, 2)
-            saved.append(run.optimizer.state_dict())
+            saved.append(copy.deepcopy(run.optimizer.state_dict()))
     groups = [state["optimizer"].pop("param_groups") for state in saved]
     assert all(theirs.items() <= ours.items() for theirs, ours in zip(*groups, strict=True))
     torch.testing.assert_close(*saved)

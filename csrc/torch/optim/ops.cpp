@@ -39,7 +39,8 @@ std::tuple<Tensor, Tensor> scan(at::TensorList grads, const OptionalTensors &los
     };
     TORCH_CHECK_VALUE(!grads.empty(), "there are no gradients; there must be at least one");
     for (const Tensor &g : grads) check_floating("a gradient", g, "itself", g);
-    if (IsMeta) return results_on(grads[0].device());
+    const c10::Device home = grads[0].device();
+    if (IsMeta) return results_on(home);
 
     std::vector<List<tfan_gradient>> lists;
     for (size_t i = 0; i < grads.size(); i++) {
@@ -58,8 +59,8 @@ std::tuple<Tensor, Tensor> scan(at::TensorList grads, const OptionalTensors &los
         raise_unless_ok(tfan_scan_gradients_workspace(&p, &call.device, &bytes));
         raise_unless_ok(tfan_scan_gradients(&p, &call.device, call.workspace(bytes)));
         list.finish();
-        all_squares = all_squares.defined() ? all_squares + squares.to(grads[0].device()) : squares;
-        all_zeros = all_zeros.defined() ? all_zeros + zeros.to(grads[0].device()) : zeros;
+        all_squares = all_squares.defined() ? all_squares.add_(squares.to(home)) : squares;
+        all_zeros = all_zeros.defined() ? all_zeros.add_(zeros.to(home)) : zeros;
     }
     return {all_squares, all_zeros};
 }
