@@ -1,0 +1,116 @@
+/* Chooses RoPE's kernel, lays its teams out, and adds up the blocks' weight gradients. */
+#include "launch.h"
+
+#include "core/gpu/runtime.h"
+#include "gpu/rope/kernels.h"
+
+enum {
+    /* Shared memory for a tile's turns, unless one team's alone take more, and for the sums. */
+    TILE_PAIRS = 1024,
+    BLOCK_SUMS = TFAN_ROPE_MAX_DIM,
+    /* A block with few heads still has threads to work out its turns. */
+    LEAST_THREADS = 128,
+};
+
+static bool heads_in_packets(const tfan_heads *heads, int packet) {
+    const int64_t *stride = heads->stride;
+    return aligned_16(heads->data) && (stride[0] | stride[1] | stride[2] | stride[3]) % packet == 0;
+}
+
+static bool in_packets(const rope_pass *pass, int lanes) {
+    const tfan_rope_params *p = &pass->p;
+    const int packet = packet_elements(p->dtype), share = 2 * packet;
+    bool suits = p->dim % packet == 0 && ceil_div(p->dim, share) <= lanes &&
+                 (p->rotation.first | p->rotation.features) % share == 0 &&
+                 !(p->normed && p->rotation.pairs == TFAN_ROPE_ADJACENT_TO_HALVES);
+    for (int part = 0; part < TFAN_ROPE_PARTS; part++) {
+        suits = suits && heads_in_packets(source_of(pass, part), packet) &&
+                heads_in_packets(target_of(pass, part), packet) &&
+                heads_in_packets(&p->parts[part].x, packet) &&
+                aligned_16(p->parts[part].weight.data);
+    }
+    return suits;
+}
+
+static rope_kind kind_of(const rope_pass *pass) {
+    return !pass->p.normed ? ROPE_PLAIN : pass->backward ? ROPE_NORM_BWD : ROPE_NORM_FWD;
+}
+
+/* A team has a lane for each `share` features of a head, up to a warp. */
+static void plan_block(rope_args *args, gpu_launch *launch, int lanes, int share, int items) {
+    const tfan_rope_params *p = &args->pass.p;
+    const int dim = (int)p->dim, heads = all_heads(p), pairs = (int)p->rotation.features / 2;
+    while (share << args->team_log2 < dim && 1 << args->team_log2 < lanes) args->team_log2++;
+    const int teams = (int)min_i64(ROPE_THREADS >> args->team_log2, BLOCK_SUMS / dim);
+    args->head_blocks = (int)ceil_div(heads, teams);
+    args->block_heads = (int)ceil_div(heads, args->head_blocks);
+    const int64_t fitting = max_i64(TILE_PAIRS / max_i64((int64_t)items * pairs, 1), 1);
+    args->block_tokens = (int)min_i64(teams / args->block_heads, fitting);
+    args->turn_slots = items * args->block_tokens * turn_slot(pairs);
+
+    const int used = args->block_heads * args->block_tokens;
+    const int sums = kind_of(&args->pass) == ROPE_NORM_BWD ? used * dim : 0;
+    launch->threads = (int)max_i64(round_up(used << args->team_log2, lanes), LEAST_THREADS);
+    launch->shared_bytes = (int)(sizeof(rope_turn) * args->turn_slots + sizeof(float) * sums);
+}
+
+static tfan_status run_and_sum(rope_args *args, const gpu_launch *launch, const tfan_device *device,
+                               scratch memory) {
+    const int dim = (int)args->pass.p.dim;
+    partial_sum_args sums = {0};
+    gpu_launch add_up = {
+        .kernel = partial_sum_kernel, .args = &sums, .threads = COLUMN_THREADS, .pdl = true};
+    scratch_divider divider = {.memory = memory.given.data};
+    for (int part = 0; args->pass.backward && part < NORMED_PARTS; part++) {
+        const tfan_vector dweight = args->pass.p.parts[part].dweight;
+        if (!dweight.data) continue;
+        args->partials[part] = take_scratch(&divider, (int64_t)sizeof(float) * launch->blocks *
+                                                          partial_row_stride(dim));
+        sums.sums[part] = (partial_sum){.result = dweight,
+                                        .partials = args->partials[part],
+                                        .rows = (int)launch->blocks,
+                                        .cols = dim,
+                                        .blocks = (int)ceil_div(dim, COLUMN_SPAN)};
+        add_up.blocks += sums.sums[part].blocks;
+    }
+    CLAIM_SCRATCH(memory, divider.used);
+    TRY(gpu_run(launch, device));
+    return gpu_run(&add_up, device);
+}
+
+tfan_status rope_gpu(const rope_pass *pass, const tfan_device *device, scratch memory) {
+    gpu_facts facts;
+    TRY(gpu_select(device, &facts));
+    const tfan_rope_params *p = &pass->p;
+    const rope_kind kind = kind_of(pass);
+    const bool packets = in_packets(pass, facts.lanes);
+    const int items = packets ? ROPE_ITEMS(kind) : 1;
+    rope_args args = {.pass = *pass,
+                      .along_batch = p->batch > p->length,
+                      .lines = (uint32_t)min_i64(p->batch, p->length),
+                      .line_tokens = (uint32_t)max_i64(p->batch, p->length)};
+    gpu_launch launch = {.kernel =
+                             packets ? rope_packet_kernels[p->dtype][kind] : rope_element_kernel,
+                         .args = &args,
+                         .pdl = true};
+    plan_block(&args, &launch, facts.lanes, packets ? 2 * packet_elements(p->dtype) : 1, items);
+
+    args.tiles =
+        args.lines * (uint32_t)ceil_div(args.line_tokens, (int64_t)items * args.block_tokens);
+    int64_t at_once = args.tiles;
+    if (kind == ROPE_NORM_BWD || !packets) {
+        /* Only two such blocks fit an SM, so more threads for the turns cost nothing. */
+        if (3 * launch.threads > 2 * ROPE_THREADS) launch.threads = ROPE_THREADS;
+        int resident = 0;
+        TRY(gpu_resident_blocks(&launch, device, &resident));
+        at_once = min_i64(at_once, max_i64(resident / args.head_blocks, 1));
+    }
+    launch.blocks = at_once * args.head_blocks;
+    return run_and_sum(&args, &launch, device, memory);
+}
+
+tfan_status rope_clear_gpu(void *data, size_t bytes, const tfan_device *device) {
+    gpu_facts facts;
+    TRY(gpu_select(device, &facts));
+    return gpu_zero(data, bytes, device);
+}

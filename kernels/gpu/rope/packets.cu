@@ -1,0 +1,227 @@
+/* RoPE on heads that are made of 16-byte packets. A lane holds two packets of a head, chosen so
+ * that it has both sides of each of its pairs. */
+#include "tile.cuh"
+
+/* ---- A lane's share of a head ---- */
+
+typedef struct {
+    int columns[2];
+} lane_layout;
+
+typedef struct {
+    lane_layout source, target;
+    bool holds[2], turns;
+    int slots[2]; /* of the turns of its first N / 2 pairs, and of its other N / 2 */
+} lane_share;
+
+/* A head has three runs of features: before, in and after the turned ones. A lane has a packet from
+ * each half of one run, so that neighbouring lanes have neighbouring packets. Only pairs that go
+ * between adjacent places and halves need two packets that lie together. */
+template <rope_kind KIND, int N>
+DEVICE_FN lane_share share_of(const rope_args *a, const tile_place *place) {
+    const tfan_rotation *rotation = &a->pass.p.rotation;
+    const int dim = (int)a->pass.p.dim, at = 2 * N * place->lane;
+    const int first = (int)rotation->first, last = first + (int)rotation->features;
+    const int begin = at < first ? 0 : at < last ? first : last;
+    const int end = at < first ? first : at < last ? last : dim;
+    const int inside = (at - begin) / 2, half = (end - begin + N) / (2 * N) * N;
+
+    lane_share share;
+    share.turns = at >= first && at < last && place->head.part != TFAN_ROPE_V;
+    share.holds[0] = place->has_head && at < dim;
+    share.holds[1] = share.holds[0] && begin + half + inside < end;
+    const bool stays_adjacent = rotation->pairs == TFAN_ROPE_ADJACENT;
+    const lane_layout apart = {{begin + inside, begin + half + inside}}, together = {{at, at + N}};
+    const bool mixed = KIND == ROPE_PLAIN && share.turns && !stays_adjacent;
+    share.source = mixed && source_is_adjacent(&a->pass) ? together : apart;
+    share.target = mixed && target_is_adjacent(&a->pass) ? together : apart;
+    share.slots[0] = turn_slot(stays_adjacent ? inside / 2 : inside);
+    share.slots[1] = turn_slot(stays_adjacent ? (half + inside) / 2 : inside + N / 2);
+    return share;
+}
+
+/* A lane's packets in each of its items. */
+typedef struct {
+    char *first[2];
+    int64_t step;
+} lane_addresses;
+
+template <tfan_dtype T>
+DEVICE_FN lane_addresses addresses_in(const tfan_heads *heads, lane_layout layout,
+                                      const rope_args *a, const tile_place *place, rope_tile tile) {
+    const void *head = head_start(heads, T, token_at(a, tile, place->token), place->head);
+    return {{(char *)element_at(head, T, layout.columns[0]),
+             (char *)element_at(head, T, layout.columns[1])},
+            heads->stride[!a->along_batch] * (a->block_tokens * dtype_bytes(T))};
+}
+
+template <tfan_dtype T> using held = packet<T, PACKET<T>>[2];
+
+template <tfan_dtype T, int ITEMS>
+DEVICE_FN void load_items(held<T> (&items)[ITEMS], lane_addresses from, const lane_share *share,
+                          const bool (&wanted)[ITEMS]) {
+    UNROLL for (int i = 0; i < 2 * ITEMS; i++)
+        items[i / 2][i % 2] = load_packet<T, PACKET<T>>(from.first[i % 2] + i / 2 * from.step, 0,
+                                                        wanted[i / 2] && share->holds[i % 2]);
+}
+
+template <tfan_dtype T, int N>
+DEVICE_FN void unpack_held(float (&values)[2][N], const held<T> &packets) {
+    UNROLL for (int i = 0; i < 2; i++)
+        unpack(values[i], packets[i]);
+}
+
+/* ---- Arithmetic. Its values are in the order in which they lie in memory. ---- */
+
+template <bool FROM_ADJACENT, bool TO_ADJACENT, int N>
+DEVICE_FN void turn_between(float (&values)[2][N], const lane_share *share,
+                            const rope_turn *turns) {
+    float results[2][N];
+    UNROLL for (int pair = 0; pair < N; pair++) {
+        const int half = pair / (N / 2), within = pair % (N / 2);
+        const rope_turn turn = turns[share->slots[half] + within];
+        const float a = FROM_ADJACENT ? values[half][2 * within] : values[0][pair];
+        const float b = FROM_ADJACENT ? values[half][2 * within + 1] : values[1][pair];
+        UNROLL for (int side = 0; side < 2; side++)
+            results[side][pair] = turned(&turn, side, a, b);
+    }
+    UNROLL for (int i = 0; i < 2 * N; i++)
+        values[i / N][i % N] = TO_ADJACENT ? results[i % 2][i / 2] : results[i / N][i % N];
+}
+
+/* The launcher leaves a norm with mixed pairs to the other kernel. */
+template <rope_kind KIND, int N>
+DEVICE_FN void turn_pairs(float (&values)[2][N], const rope_pass *pass, const lane_share *share,
+                          const rope_turn *turns) {
+    const tfan_rope_pairs pairs = pass->p.rotation.pairs;
+    if (pairs == TFAN_ROPE_HALVES)
+        turn_between<false, false>(values, share, turns);
+    else if (pairs == TFAN_ROPE_ADJACENT || KIND != ROPE_PLAIN)
+        turn_between<true, true>(values, share, turns);
+    else if (pass->backward)
+        turn_between<false, true>(values, share, turns);
+    else
+        turn_between<true, false>(values, share, turns);
+}
+
+/* Returns rstd. */
+template <int N> DEVICE_FN float normalise(float (&values)[2][N], const rope_args *a) {
+    const float rstd = head_rstd(a, sum_of_squares(values[0]) + sum_of_squares(values[1]));
+    UNROLL for (int i = 0; i < 2 * N; i++)
+        values[i / N][i % N] *= rstd;
+    return rstd;
+}
+
+template <int N> DEVICE_FN void apply_gains(float (&values)[2][N], const float (&gains)[2][N]) {
+    UNROLL for (int i = 0; i < 2 * N; i++)
+        values[i / N][i % N] *= gains[i / N][i % N];
+}
+
+/* `g` is the gradient of the norm's result, and becomes that of x. */
+template <tfan_dtype T, int N>
+DEVICE_FN void norm_backward(float (&g)[2][N], const rope_args *a, const held<T> &x,
+                             const float (&gains)[2][N], float (&sums)[2][N], bool counts) {
+    float h[2][N], gh = 0;
+    unpack_held<T>(h, x);
+    const float rstd = normalise(h, a);
+    UNROLL for (int i = 0; i < 2 * N; i++)
+        if (counts) sums[i / N][i % N] += g[i / N][i % N] * h[i / N][i % N];
+    apply_gains(g, gains);
+    UNROLL for (int i = 0; i < 2 * N; i++)
+        gh += g[i / N][i % N] * h[i / N][i % N];
+    const float mean_gh = head_mean(a, gh);
+    UNROLL for (int i = 0; i < 2 * N; i++)
+        g[i / N][i % N] = norm_gradient(g[i / N][i % N], h[i / N][i % N], rstd, 0, mean_gh);
+}
+
+template <int N>
+DEVICE_FN void load_gains(float (&gains)[2][N], const tfan_rope_params *p, int part,
+                          const lane_share *share) {
+    const tfan_vector weight = p->parts[part].weight;
+    UNROLL for (int i = 0; i < 2; i++) {
+        load_values(gains[i], weight.data, weight.dtype, share->source.columns[i],
+                    weight.data && share->holds[i]);
+        UNROLL for (float &gain : gains[i])
+            gain = head_gain(p, part, gain);
+    }
+}
+
+/* ---- The kernel ---- */
+
+template <tfan_dtype T, rope_kind KIND, int N>
+DEVICE_FN void run_tile(const rope_args *a, const tile_place *place, const lane_share *share,
+                        uint32_t number, float (&gains)[2][N], float (&sums)[2][N]) {
+    constexpr int ITEMS = ROPE_ITEMS(KIND);
+    const rope_tile tile = tile_at(a, number, ITEMS);
+    const int part = place->head.part;
+    const bool has_norm = KIND != ROPE_PLAIN && part < NORMED_PARTS;
+    bool exists[ITEMS], normed[ITEMS];
+    UNROLL for (int i = 0; i < ITEMS; i++) {
+        exists[i] = place->has_head && i * a->block_tokens + place->token < tile.tokens;
+        normed[i] = exists[i] && has_norm;
+    }
+    held<T> read[ITEMS], x[ITEMS];
+    const tfan_heads *sources = source_of(&a->pass, part), *targets = target_of(&a->pass, part);
+    load_items<T>(read, addresses_in<T>(sources, share->source, a, place, tile), share, exists);
+    if (KIND == ROPE_NORM_BWD) {
+        const tfan_heads *inputs = has_norm ? &a->pass.p.parts[part].x : sources;
+        load_items<T>(x, addresses_in<T>(inputs, share->target, a, place, tile), share, normed);
+        __syncthreads();
+    }
+    share_turns(a, tile);
+    /* No sooner, since the turns need the registers. */
+    if (KIND == ROPE_NORM_FWD) load_gains(gains, &a->pass.p, part, share);
+
+    const lane_addresses to = addresses_in<T>(targets, share->target, a, place, tile);
+    const bool stores = KIND == ROPE_NORM_FWD || targets->data;
+    UNROLL for (int i = 0; i < ITEMS; i++) {
+        const int token = i * a->block_tokens + place->token;
+        float values[2][N];
+        unpack_held<T>(values, read[i]);
+        const bool turns = exists[i] && share->turns;
+        if (KIND == ROPE_NORM_FWD) normalise(values, a), apply_gains(values, gains);
+        if (KIND == ROPE_NORM_BWD) {
+            if (turns) turn_pairs<KIND>(values, &a->pass, share, turns_of(a, token));
+            norm_backward<T>(values, a, x[i], gains, sums, normed[i]);
+        }
+        /* The rest keeps its bits. */
+        if (KIND == ROPE_PLAIN ? turns : has_norm) {
+            if (KIND != ROPE_NORM_BWD && turns)
+                turn_pairs<KIND>(values, &a->pass, share, turns_of(a, token));
+            read[i][0] = rounded<T>(values[0]), read[i][1] = rounded<T>(values[1]);
+        }
+        UNROLL for (int j = 0; j < 2; j++)
+            store_packet(to.first[j] + i * to.step, 0, stores && exists[i] && share->holds[j],
+                         read[i][j]);
+    }
+}
+
+template <tfan_dtype T, rope_kind KIND>
+static __global__ void __launch_bounds__(ROPE_THREADS, KIND == ROPE_NORM_BWD ? 2 : 3)
+    rope_packets(KERNEL_ARGS(rope_args) a) {
+    constexpr int N = PACKET<T>;
+    const tile_place place = place_of_thread(&a);
+    const lane_share share = share_of<KIND, N>(&a, &place);
+    pdl_wait();
+    pdl_launch_dependents();
+
+    float gains[2][N], sums[2][N] = {};
+    if constexpr (KIND != ROPE_NORM_BWD) {
+        run_tile<T, KIND>(&a, &place, &share, first_tile(&a), gains, sums);
+    } else {
+        load_gains(gains, &a.pass.p, place.head.part, &share);
+        NO_UNROLL for (uint32_t tile = first_tile(&a); tile < a.tiles; tile += tile_step(&a))
+            run_tile<T, KIND>(&a, &place, &share, tile, gains, sums);
+        UNROLL for (int i = 0; i < 2; i++)
+            store_packet(sums_of_team(&a, team_of_thread(&a)), share.target.columns[i],
+                         share.holds[i], rounded<TFAN_F32>(sums[i]));
+        store_partials(&a);
+    }
+}
+
+#define KINDS(T)                                                                                   \
+    {(const void *)rope_packets<T, ROPE_PLAIN>, (const void *)rope_packets<T, ROPE_NORM_FWD>,      \
+     (const void *)rope_packets<T, ROPE_NORM_BWD>}
+
+const void *const rope_packet_kernels[3][ROPE_KINDS] = {KINDS(TFAN_F32), KINDS(TFAN_BF16),
+                                                        KINDS(TFAN_F16)};
