@@ -1,7 +1,7 @@
 """RoPE in bf16, on slices of a fused projection, beside plain torch. See timing.py for the method.
 
 Large tensors are reported as a percentage of a plain copy of the bytes that must move, tables left out. Few
-tokens are reported in microseconds. "split" is Megatron's: from the whole projection and angles to q, k and v.
+tokens are reported in microseconds. "split" is Megatron's: from a whole projection and angles to q, k and v.
 """
 
 import argparse

@@ -14,13 +14,13 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import attention as stock_attention
 
 from tests.megatron import models as mc
-from tests.megatron.models import on_cpu, on_device  # noqa: F401
 from tests.support.reference import assert_accurate, results_and_gradients
 from tests.support.watcher import Watcher
 from turbofan._compat.megatron_rope import CAN_FUSE_QKV
 from turbofan.megatron import _rope, gpt_spec
 from turbofan.megatron._latent import LatentAttention
 
+on_cpu, on_device = mc.on_cpu, mc.on_device
 newest_only = pytest.mark.skipif(not CAN_FUSE_QKV.applies, reason="needs megatron-core 0.21")
 
 S, B = 24, 2
@@ -54,15 +54,15 @@ def packing(device, real=(0, 5, 5, 17, 20), padded=None, longest=12, are_shared=
 
     of_q = offsets(real), offsets(padded)
     of_k = of_q if are_shared else (offsets((0, 9, 20)), None)
-    names = "cu_seqlens_q cu_seqlens_kv cu_seqlens_q_padded cu_seqlens_kv_padded".split()
-    given = dict(zip(names, (of_q[0], of_k[0], of_q[1], of_k[1]), strict=True))
-    return PackedSeqParams(qkv_format="thd", max_seqlen_q=longest, max_seqlen_kv=longest, **given)
+    offsets_of = {"cu_seqlens_q": of_q[0], "cu_seqlens_q_padded": of_q[1]}
+    offsets_of |= {"cu_seqlens_kv": of_k[0], "cu_seqlens_kv_padded": of_k[1]}
+    return PackedSeqParams(qkv_format="thd", max_seqlen_q=longest, max_seqlen_kv=longest, **offsets_of)
 
 
 def what_core_attention_gets(attention, hidden, angles, packed):
-    with mock.patch.object(attention.core_attention, "forward", side_effect=StopIteration) as core:
-        with pytest.raises(StopIteration):
-            attention(hidden, None, rotary_pos_emb=angles, packed_seq_params=packed)
+    stopped = mock.patch.object(attention.core_attention, "forward", side_effect=StopIteration)
+    with stopped as core, pytest.raises(StopIteration):
+        attention(hidden, None, rotary_pos_emb=angles, packed_seq_params=packed)
     return [t.unsqueeze(1) if packed else t for t in core.call_args.args[:3]]
 
 

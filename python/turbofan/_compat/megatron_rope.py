@@ -1,4 +1,4 @@
-"""Megatron's rotary embeddings: where it applies them, and where it would call Transformer Engine for that."""
+"""Megatron's rotary embeddings: where it applies them, and where it calls Transformer Engine for that."""
 
 import inspect
 
@@ -74,5 +74,5 @@ CAN_FUSE_QKV = Patch(
 ENGINES_QKV_ROPE = Patch(
     MEGATRON,
     f"{_ATTENTION}:HAVE_FUSED_QKV_ROPE",
-    symptom="Where Transformer Engine is installed, fused_single_qkv_rope ignores YaRN and rotary_interleaved.",
+    symptom="With Transformer Engine, fused_single_qkv_rope ignores YaRN and rotary_interleaved.",
 )
