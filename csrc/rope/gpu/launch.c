@@ -1,8 +1,8 @@
 /* Chooses RoPE's kernel, lays its teams out, and adds up the blocks' weight gradients. */
 #include "launch.h"
 
-#include "core/gpu/runtime.h"
 #include "gpu/rope/kernels.h"
+#include "rows/gpu/plan.h"
 
 enum {
     /* Shared memory for a tile's turns, unless one team's alone take more, and for the sums. */
@@ -58,8 +58,6 @@ static tfan_status run_and_sum(rope_args *args, const gpu_launch *launch, const 
                                scratch memory) {
     const int dim = (int)args->pass.p.dim;
     partial_sum_args sums = {0};
-    gpu_launch add_up = {
-        .kernel = partial_sum_kernel, .args = &sums, .threads = COLUMN_THREADS, .pdl = true};
     scratch_divider divider = {.memory = memory.given.data};
     for (int part = 0; args->pass.backward && part < NORMED_PARTS; part++) {
         const tfan_vector dweight = args->pass.p.parts[part].dweight;
@@ -69,13 +67,11 @@ static tfan_status run_and_sum(rope_args *args, const gpu_launch *launch, const 
         sums.sums[part] = (partial_sum){.result = dweight,
                                         .partials = args->partials[part],
                                         .rows = (int)launch->blocks,
-                                        .cols = dim,
-                                        .blocks = (int)ceil_div(dim, COLUMN_SPAN)};
-        add_up.blocks += sums.sums[part].blocks;
+                                        .cols = dim};
     }
     CLAIM_SCRATCH(memory, divider.used);
     TRY(gpu_run(launch, device));
-    return gpu_run(&add_up, device);
+    return add_up_partials(sums, device);
 }
 
 tfan_status rope_gpu(const rope_pass *pass, const tfan_device *device, scratch memory) {
