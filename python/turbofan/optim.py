@@ -29,11 +29,19 @@ def _check_group(group: Mapping[str, Any]) -> None:
         check_real("a beta", beta)
 
 
+def _is_captured(param: Tensor) -> bool:
+    return param.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def _rate_of(group: Mapping[str, Any], params: Sequence[Tensor]) -> tuple[float, Tensor | None]:
     """As a number, or else as a tensor for the kernel to read."""
     lr = group["lr"]
-    if isinstance(lr, Tensor) and (not lr.is_cpu or (params and params[0].is_cpu)):
+    if not isinstance(lr, Tensor):
+        return lr, None
+    if not (lr.is_cpu and params) or params[0].is_cpu:
         return 0.0, lr
+    if _is_captured(params[0]):
+        raise ValueError(f"lr is on the CPU, where no replay reads it; it must be on {params[0].device}")
     return float(lr), None
 
 
@@ -101,19 +109,21 @@ class AdamW(UnscalesInItsStep, torch.optim.AdamW):
 
     def _by_parameter(self, saved: dict[str, Any]) -> dict[str, Any]:
         """torch casts what is saved under a parameter's number to its dtype, and takes the rest as it is."""
-        states = dict(saved["state"])
-        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=False):
+        states, groups = dict(saved["state"]), list(map(dict, saved["param_groups"]))
+        for group, saved_group in zip(self.param_groups, groups, strict=False):
             _check_group(saved_group)
+            if isinstance(lr := group["lr"], Tensor):  # it stays where a captured step can read it
+                saved_group["lr"] = torch.as_tensor(saved_group["lr"], dtype=lr.dtype, device=lr.device)
             for param, number in zip(group["params"], saved_group["params"], strict=False):
                 if number in states:
                     states[param] = _loaded(states.pop(number), param)
-        return saved | {"state": states}
+        return saved | {"state": states, "param_groups": groups}
 
     def _state_of(self, param: Tensor) -> dict[str, Tensor]:
         state: dict[str, Tensor] = self.state[param]
         if "step" in state and (param.itemsize != 2 or _MASTER in state):
             return state
-        if param.is_cuda and torch.cuda.is_current_stream_capturing():
+        if _is_captured(param):
             raise RuntimeError("a parameter has no state, which each replay would reset; take a step first")
         for name in _MOMENTS:
             if name not in state:

@@ -86,6 +86,8 @@ def test_a_scheduler_and_a_closure(device, as_tensor):
     params = parameters(SIZES, torch.bfloat16, device)
     optimizer = AdamW(params, lr=torch.tensor(0.1, device=device) if as_tensor else 0.1)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=6)  # it moves beta1 too
+    optimizer.load_state_dict(stored(optimizer.state_dict()))
+    assert not as_tensor or optimizer.param_groups[0]["lr"].device == params[0].device
     reference = Reference(optimizer)
 
     def closure():
@@ -153,6 +155,8 @@ def test_a_captured_step_follows_its_gradients_and_its_rate():
     with torch.cuda.graph(graph):
         with pytest.raises(RuntimeError, match="take a step first"):
             AdamW(params).step()
+        with pytest.raises(ValueError, match="lr is on the CPU"):
+            AdamW(params, lr=torch.tensor(0.1)).step()
         reference.ours.step()
     for _ in range(3):
         train(other, 2)  # would take the graph's pinned memory, if that were free

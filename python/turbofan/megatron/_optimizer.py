@@ -27,8 +27,10 @@ class Adam(AdamW):
         super().__init__(stock.param_groups)
         self.defaults |= stock.defaults
         self.defaults["decoupled_weight_decay"] = config.decoupled_weight_decay
-        self.defaults["capturable"] = config.optimizer_cuda_graph
         self._follow_config()
+        if config.optimizer_cuda_graph:  # the scheduler fills a tensor, which a replay then reads
+            for group in self.param_groups:
+                group["lr"] = torch.tensor(float(group["lr"]), device=torch.cuda.current_device())
 
     def _follow_config(self) -> None:
         for group in self.param_groups:
@@ -36,8 +38,6 @@ class Adam(AdamW):
                 self.defaults | group, decoupled_weight_decay=self.defaults["decoupled_weight_decay"]
             )
             group.pop("step", None)
-            if self.defaults["capturable"]:  # the scheduler fills a tensor, which a replay then reads
-                group["lr"] = torch.tensor(float(group["lr"]), device=torch.cuda.current_device())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
