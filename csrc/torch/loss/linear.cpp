@@ -5,6 +5,7 @@
 
 #include "common/rows.h"
 #include "head.h"
+#include "linear/linear.h"
 #include "loss.h"
 
 namespace turbofan::loss {
@@ -111,12 +112,13 @@ void run_backward(const Gradients &sums, const std::vector<Chunk> &chunks, const
     if (exchange) exchange->wait();
 }
 
+// With a handle, the weight's gradient is added to Megatron's main_grad.
 template <bool IsMeta>
-ThreeTensors linear_loss_bwd(const Tensor &dlosses, const Tensor &x, const Tensor &weight,
-                             const OptionalTensor &bias, const Tensor &tokens,
-                             const OptionalTensor &given_kept, Options options, ThreeFlags wanted,
-                             int64_t budget, std::string_view group_name, int64_t rank,
-                             int64_t world_size) {
+ThreeTensors
+linear_loss_bwd(const Tensor &dlosses, const Tensor &x, const Tensor &weight,
+                const OptionalTensor &bias, const Tensor &tokens, const OptionalTensor &given_kept,
+                const OptionalTensor &main_grad_handle, Options options, ThreeFlags wanted,
+                int64_t budget, std::string_view group_name, int64_t rank, int64_t world_size) {
     check_backward("x", x, dlosses, tokens, options);
     check_weight(x, weight, bias);
     const Tensor kept = given_kept.value_or(Tensor());
@@ -136,15 +138,24 @@ ThreeTensors linear_loss_bwd(const Tensor &dlosses, const Tensor &x, const Tenso
         make_chunks(x, weight, budget, kept, !given_kept || !keeps_gradient(x));
     Gradients sums = empty_gradients(x, weight, {wanted[0], false, false}, dtype);
     const at::TensorOptions floats = x.options().dtype(at::kFloat);
-    sums.has_one_term = chunks.size() == 1;
-    if (wanted[1])
+    std::optional<linear::MainGrad> main_grad;
+    if (wanted[1] && main_grad_handle) {
+        main_grad = linear::claim_main_grad(*main_grad_handle);
+        main_grad->weight_dtype = dtype; // autocast's
+        sums.dweight = main_grad->total;
+        check_floating("main_grad", sums.dweight, "x", x);
+        check_shape("main_grad", sums.dweight, weight.sym_sizes(), "like weight");
+    } else if (wanted[1]) {
+        sums.has_one_term = chunks.size() == 1;
         sums.dweight =
             sums.has_one_term ? empty_like_shape(weight) : at::zeros(weight.sizes(), floats);
+    }
     if (wanted[2]) sums.dbias = at::zeros({weight.size(0)}, floats);
     run_backward(sums, chunks, dlosses, weight, bias, tokens, kept, options,
                  Group{std::string(group_name), rank, world_size}.resolve());
-    return {sums.dx, wanted[1] ? sums.dweight.to(dtype) : Tensor(),
-            wanted[2] ? sums.dbias.to(dtype) : Tensor()};
+    const auto rounded = [&](const Tensor &sum) { return sum.defined() ? sum.to(dtype) : sum; };
+    return {sums.dx, main_grad ? main_grad->placeholder() : rounded(sums.dweight),
+            rounded(sums.dbias)};
 }
 
 // ---- Autograd
@@ -155,8 +166,9 @@ using SavedSettings = std::tuple<std::vector<double>, int64_t, std::string, int6
 struct LinearLoss : torch::autograd::Function<LinearLoss> {
     // `argmax` is null unless that is wanted.
     static Tensor forward(AutogradContext *ctx, const Tensor &x, const Tensor &weight,
-                          const OptionalTensor &bias, const Tensor &target, const Settings &s,
-                          int64_t budget, Route route, ThreeFlags wanted, Tensor *argmax) {
+                          const OptionalTensor &bias, const Tensor &target,
+                          const OptionalTensor &main_grad_handle, const Settings &s, int64_t budget,
+                          Route route, ThreeFlags wanted, Tensor *argmax) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
         const bool is_early = route == Route::DIFFERENTIATE;
         const auto [losses, tokens, found, kept, dx, dweight, dbias] =
@@ -171,7 +183,8 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
             ctx->save_for_backward({divisor, dx, dweight, dbias});
             ctx->saved_data["dtype"] = x.scalar_type();
         } else {
-            ctx->save_for_backward({divisor, x, weight, bias.value_or(Tensor()), tokens, kept});
+            ctx->save_for_backward({divisor, x, weight, bias.value_or(Tensor()), tokens, kept,
+                                    main_grad_handle.value_or(Tensor())});
             ctx->saved_data["settings"] =
                 SavedSettings(s.options, budget, s.group.name, s.group.rank, s.group.size);
         }
@@ -181,7 +194,7 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
     static variable_list backward(AutogradContext *ctx, const variable_list &grads) {
         variable_list results = gradients(ctx, grads[0]);
         refuse_second_order("turbofan::linear_cross_entropy", results, grads);
-        results.resize(9);
+        results.resize(10);
         return results;
     }
 
@@ -204,7 +217,7 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
         const auto [dx, dweight, dbias] =
             Adapted<linear_loss_bwd<false>>{"turbofan::_linear_loss_bwd"}.call(
                 dlosses, saved[1], saved[2], if_defined(saved[3]), saved[4], if_defined(saved[5]),
-                options, wanted, budget, name, rank, size);
+                if_defined(saved[6]), options, wanted, budget, name, rank, size);
         return {dx, dweight, dbias};
     }
 };
@@ -215,7 +228,8 @@ std::vector<Tensor> head_loss(const Tensor &x, const Tensor &weight, const Tenso
                               const OptionalTensor &bias, double logit_scale, int64_t ignore_index,
                               std::string_view reduction, double label_smoothing, double softcap,
                               double z_loss, std::string_view group_name, int64_t rank,
-                              int64_t world_size, bool returns_argmax, int64_t budget) {
+                              int64_t world_size, bool returns_argmax,
+                              const OptionalTensor &main_grad_handle, int64_t budget) {
     const Settings s =
         make_settings(ignore_index, reduction, {logit_scale, label_smoothing, softcap, z_loss},
                       {std::string(group_name), rank, world_size});
@@ -223,13 +237,12 @@ std::vector<Tensor> head_loss(const Tensor &x, const Tensor &weight, const Tenso
     check_has_rows("x", x);
     check_weight(x, weight, bias);
     const ThreeFlags wanted{needs_gradient(x), needs_gradient(weight), needs_gradient(bias)};
-    const Route route =
-        wanted == ThreeFlags{}
-            ? Route::RECOMPUTE
-            : choose_route(x, weight, budget, reduction != "none" && world_size == 1);
+    const bool may_differentiate = reduction != "none" && world_size == 1 && !main_grad_handle;
+    const Route route = wanted == ThreeFlags{} ? Route::RECOMPUTE
+                                               : choose_route(x, weight, budget, may_differentiate);
     std::vector<Tensor> results(returns_argmax ? 2 : 1);
-    results[0] = LinearLoss::apply(x, weight, bias, target, s, budget, route, wanted,
-                                   returns_argmax ? &results[1] : nullptr);
+    results[0] = LinearLoss::apply(x, weight, bias, target, main_grad_handle, s, budget, route,
+                                   wanted, returns_argmax ? &results[1] : nullptr);
     return results;
 }
 
@@ -239,7 +252,7 @@ Tensor linear_cross_entropy(const Tensor &x, const Tensor &weight, const Tensor 
                             double z_loss, std::string_view group_name, int64_t rank,
                             int64_t world_size) {
     return head_loss(x, weight, target, bias, logit_scale, ignore_index, reduction, label_smoothing,
-                     softcap, z_loss, group_name, rank, world_size, false, BUDGET)[0];
+                     softcap, z_loss, group_name, rank, world_size, false, std::nullopt, BUDGET)[0];
 }
 
 template <auto Kernel, c10::DeviceType Device,
@@ -264,7 +277,8 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define_head<linear_cross_entropy>(library, "linear_cross_entropy", ") -> Tensor");
     define_head<head_loss>(
         library, "_head_loss",
-        c10::str(", bool returns_argmax=False, int budget=", BUDGET, ") -> Tensor[]"));
+        c10::str(", bool returns_argmax=False, Tensor? main_grad_handle=None, int budget=", BUDGET,
+                 ") -> Tensor[]"));
 
     define(library,
            "_linear_loss_fwd(Tensor x, Tensor weight, Tensor? bias, Tensor target, "
@@ -275,7 +289,8 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     implement_adapted<linear_loss_fwd<false>, linear_loss_fwd<true>>(library, "_linear_loss_fwd");
 
     define(library, "_linear_loss_bwd(Tensor dlosses, Tensor x, Tensor weight, Tensor? bias, "
-                    "Tensor tokens, Tensor? kept, float[] options, bool[3] wanted, int budget, "
+                    "Tensor tokens, Tensor? kept, Tensor? main_grad_handle, float[] options, "
+                    "bool[3] wanted, int budget, "
                     "str group_name, int rank, int world_size) "
                     "-> (Tensor? dx, Tensor? dweight, Tensor? dbias)");
     implement_adapted<linear_loss_bwd<false>, linear_loss_bwd<true>>(library, "_linear_loss_bwd");
