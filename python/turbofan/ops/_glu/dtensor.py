@@ -15,7 +15,7 @@ def elementwise(inputs: str, results: int) -> Rule:
 def packed(arguments: Arguments) -> list[Work]:
     """Only linear layers ask for the five quantised results, and they take no DTensors."""
     work = over_rows(arguments, "h dy", "bias", "x vector")
-    return [work._replace(results=[*work.results, *[()] * 5])]
+    return [Work(work.inputs, [*work.results, *[()] * 5])]
 
 
 shards("glu", elementwise("gate up", 1))
