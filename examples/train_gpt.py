@@ -1,4 +1,4 @@
-"""Train Megatron Core's GPTModel on the bytes of a text file, with Turbofan's attention and norms.
+"""Train Megatron Core's GPTModel on the bytes of a text file, with Turbofan's layers.
 
 Runs in bf16 on the GPU if there is one, else trains a small model on the CPU. For one seed, all providers
 start from the same weights and see the same batches, so their losses can be compared.
@@ -12,7 +12,7 @@ import statistics
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -30,13 +30,16 @@ with warnings.catch_warnings():
         TurboMXFP4LocalSpecProvider,
         allow_cpu,
         gpt_spec,
+        install,
     )
 
     # isort: split
 
     from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer import TransformerConfig
     from tqdm import tqdm
@@ -44,13 +47,28 @@ with warnings.catch_warnings():
 VOCABULARY = 256  # one token for each value of a byte
 HEAD_SIZE = 64
 REPORTED_STEPS = 50
+BETAS, MAX_GRAD_NORM = (0.9, 0.95), 1.0
+
+# Takes the model's inputs, the labels and the learning rate. Returns the loss.
+Step = Callable[[tuple[torch.Tensor, ...], torch.Tensor, float], torch.Tensor]
 
 SPECS = {
     "turbofan": gpt_spec,
     "fp8": lambda config: gpt_spec(config, TurboFloat8LocalSpecProvider(fp8_attention=True)),
     "mxfp4": lambda config: gpt_spec(config, TurboMXFP4LocalSpecProvider()),
     "stock": lambda config: get_gpt_decoder_block_spec(config, use_transformer_engine=False),
+    "fused": lambda config: get_gpt_decoder_block_spec(
+        config, use_transformer_engine=True
+    ),  # after install()
 }
+# What a run with Transformer Engine would set.
+FUSIONS = {
+    "apply_rope_fusion": True,
+    "gradient_accumulation_fusion": True,
+    "cross_entropy_loss_fusion": True,
+    "cross_entropy_fusion_impl": "te",
+}
+FP8_FORMATS = {"tensorwise": "hybrid", "delayed": "hybrid", "blockwise": "e4m3"}
 
 
 @dataclass(frozen=True)
@@ -101,14 +119,16 @@ def start_megatron(seed: int) -> None:
     """Megatron needs process groups even for one process. An in-memory store needs no launcher or port."""
     allow_cpu()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
     torch.manual_seed(seed)
     if torch.cuda.is_available():
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
 
-def build_model(recipe: Recipe, provider: str) -> GPTModel:
+def build_model(recipe: Recipe, provider: str, fp8: str | None = None) -> GPTModel:
     """A Llama-like model: RMSNorm, RoPE, grouped queries and SwiGLU, with q and k norms."""
     config = TransformerConfig(
         num_layers=recipe.layers,
@@ -126,6 +146,8 @@ def build_model(recipe: Recipe, provider: str) -> GPTModel:
         bf16=recipe.dtype == torch.bfloat16,
         params_dtype=recipe.dtype,
         use_cpu_initialization=True,
+        **(FUSIONS if provider == "fused" else {}),
+        **({"fp8": FP8_FORMATS[fp8], "fp8_recipe": fp8} if fp8 else {}),
     )
     model = GPTModel(
         config,
@@ -143,14 +165,65 @@ def learning_rate(step: int, steps: int, peak: float) -> float:
     return peak * min(1.0, 5 * (step + 1) / steps) * (1 + math.cos(math.pi * step / steps)) / 2
 
 
-def train(
-    model: GPTModel, data: Iterator[torch.Tensor], recipe: Recipe, steps: int
-) -> tuple[list[float], list[float]]:
-    """Returns each step's loss and duration in seconds."""
+def step_with_torch(model: GPTModel) -> Step:
+    """The loss and the optimizer are torch's."""
     weights = list(model.parameters())
     # Updates are too small for bf16, so the optimizer works on fp32 copies of the weights.
     masters = [weight.detach().to(torch.float32, copy=True) for weight in weights]
-    optimizer = torch.optim.AdamW(masters, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+    optimizer = torch.optim.AdamW(masters, betas=BETAS, weight_decay=0.0, fused=True)
+
+    def step(inputs: tuple[torch.Tensor, ...], labels: torch.Tensor, rate: float) -> torch.Tensor:
+        loss = torch.nn.functional.cross_entropy(model(*inputs).float().flatten(0, 1), labels.flatten())
+        model.zero_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        for master, weight in zip(masters, weights, strict=True):
+            master.grad = weight.grad.float()
+        torch.nn.utils.clip_grad_norm_(masters, MAX_GRAD_NORM)
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+        for master, weight in zip(masters, weights, strict=True):
+            weight.detach().copy_(master)
+        return loss
+
+    return step
+
+
+def step_with_megatron(model: GPTModel) -> Step:
+    """The same step by Megatron's loss, main gradients and distributed optimizer, which install() fuses."""
+    config = model.config
+    buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+    wrapped = DistributedDataParallel(config, buffers, model)
+    adam = OptimizerConfig(
+        lr=0.0,
+        adam_beta1=BETAS[0],
+        adam_beta2=BETAS[1],
+        weight_decay=0.0,
+        clip_grad=MAX_GRAD_NORM,
+        bf16=config.bf16,
+        params_dtype=config.params_dtype,
+        use_distributed_optimizer=True,
+    )
+    optimizer = get_megatron_optimizer(adam, [wrapped])
+
+    def step(inputs: tuple[torch.Tensor, ...], labels: torch.Tensor, rate: float) -> torch.Tensor:
+        wrapped.zero_grad_buffer()
+        optimizer.zero_grad()
+        model.set_is_first_microbatch()
+        loss: torch.Tensor = wrapped(*inputs, labels=labels).mean()
+        loss.backward()  # type: ignore[no-untyped-call]
+        wrapped.finish_grad_sync()
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def train(
+    take_step: Step, data: Iterator[torch.Tensor], recipe: Recipe, steps: int
+) -> tuple[list[float], list[float]]:
+    """Returns each step's loss and duration in seconds."""
     positions = torch.arange(recipe.sequence, device=recipe.device)
     causal_mask = (positions > positions[:, None])[None, None]  # True = hidden
 
@@ -159,19 +232,8 @@ def train(
     for step in progress:
         start = time.perf_counter()
         window = next(data)
-        logits = model(window[:, :-1], positions.expand(recipe.batch, -1), causal_mask)
-        loss = torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), window[:, 1:].flatten())
-        model.zero_grad()
-        loss.backward()
-
-        for master, weight in zip(masters, weights, strict=True):
-            master.grad = weight.grad.float()
-        torch.nn.utils.clip_grad_norm_(masters, 1.0)
-        optimizer.param_groups[0]["lr"] = learning_rate(step, steps, recipe.learning_rate)
-        optimizer.step()
-        for master, weight in zip(masters, weights, strict=True):
-            weight.detach().copy_(master)
-
+        inputs = window[:, :-1], positions.expand(recipe.batch, -1), causal_mask
+        loss = take_step(inputs, window[:, 1:], learning_rate(step, steps, recipe.learning_rate))
         losses.append(loss.item())  # waits for the GPU, so the step's time is complete
         seconds.append(time.perf_counter() - start)
         if not math.isfinite(losses[-1]):
@@ -196,8 +258,10 @@ def parse_arguments() -> argparse.Namespace:
         "--provider",
         choices=SPECS,
         default="turbofan",
-        help="fp8 quantises linear layers and attention, mxfp4 linear layers; stock is Megatron's own",
+        help="fp8 quantises linear layers and attention, mxfp4 linear layers; stock is Megatron's own; "
+        "fused is install(), with the loss and the optimizer too",
     )
+    parser.add_argument("--fp8", choices=FP8_FORMATS, help="the recipe of --provider fused's linear layers")
     parser.add_argument("--model", choices=MODELS, default="small", help="large has 101M parameters")
     parser.add_argument(
         "--losses", type=Path, metavar="FILE", help="gets each step's loss, for plot_losses.py"
@@ -207,6 +271,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error(f"--steps must be at least 1, not {arguments.steps}")
+    if arguments.fp8 and arguments.provider != "fused":
+        parser.error(f"--fp8 must be given with --provider fused, not {arguments.provider}")
     if not 0 <= arguments.seed < 2**32:
         parser.error(f"--seed must be from 0 to {2**32 - 1}, not {arguments.seed}")
     return arguments
@@ -217,8 +283,12 @@ def main() -> None:
     recipe = replace(GPU_RECIPE if torch.cuda.is_available() else CPU_RECIPE, **MODELS[arguments.model])
     tokens = read_tokens(arguments.text, at_least=recipe.sequence + 1)
     write_losses(arguments.losses, [])  # a bad path fails now, not after the run
+    is_fused = arguments.provider == "fused"
+    if is_fused:
+        install()
     start_megatron(arguments.seed)
-    model = build_model(recipe, arguments.provider)
+    model = build_model(recipe, arguments.provider, arguments.fp8)
+    take_step = step_with_megatron(model) if is_fused else step_with_torch(model)
 
     millions = sum(weight.numel() for weight in model.parameters()) / 1e6
     device_name = torch.cuda.get_device_name() if recipe.device == "cuda" else "the CPU"
@@ -227,7 +297,7 @@ def main() -> None:
         f"{arguments.provider} provider, {str(recipe.dtype).removeprefix('torch.')} on {device_name}",
         flush=True,
     )
-    losses, seconds = train(model, batches(tokens, recipe, arguments.seed), recipe, arguments.steps)
+    losses, seconds = train(take_step, batches(tokens, recipe, arguments.seed), recipe, arguments.steps)
     torch.distributed.destroy_process_group()
     write_losses(arguments.losses, losses)
 

@@ -21,7 +21,7 @@ from tests.hf import models as hf
 from tests.megatron import models as mc
 from tests.support.cuda_on_cpu import cuda_on_cpu
 from turbofan._tracing import can_wait_for
-from turbofan.megatron import TurboFloat8LocalSpecProvider, gpt_spec, layer_spec
+from turbofan.megatron import TurboFloat8LocalSpecProvider, gpt_spec, install, layer_spec
 
 SMALL = {"num_layers": 1, "kv_channels": 16}
 
@@ -166,8 +166,11 @@ def parameters(row):
 
 @on_megatron
 def does_not_fuse_the_add(row):
-    model = gpt(**mc.RMS)
-    with mock.patch("turbofan.megatron._norm.add_rmsnorm", side_effect=AssertionError):
+    model = gpt(**mc.RMS | mc.SWIGLU)
+    with (
+        mock.patch("turbofan.megatron._norm.add_rmsnorm", side_effect=AssertionError),
+        mock.patch("turbofan.megatron._layer.layer_tail", side_effect=AssertionError),
+    ):
         found = mc.logits_and_gradients(model)
     stock = mc.make_model(mc.stock_spec, model.config)
     torch.testing.assert_close(found, mc.logits_and_gradients(stock), rtol=1e-3, atol=1e-4)
@@ -394,6 +397,22 @@ def averaged_gradient(row):
 def product(row):
     with refused(row):
         gpt(TurboFloat8LocalSpecProvider())
+
+
+@on_megatron
+def recomputed_attention(row):
+    model, calls = gpt(recompute_granularity="selective"), []
+    model.decoder.layers[0].self_attention.core_attention.register_forward_hook(lambda *_: calls.append(1))
+    mc.forward_and_backward(model)
+    assert len(calls) == 2
+
+
+def engines_provider(row):
+    with refused(row):
+        install()
+
+
+layer_being_built = engines_provider
 
 
 @on_megatron

@@ -4,7 +4,7 @@ import functools
 import multiprocessing
 import os
 import queue
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
 from unittest import mock
 
@@ -22,9 +22,14 @@ from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelpe
 
 import turbofan.megatron
 from turbofan._compat import Patch
+from turbofan._compat.megatron import ENGINES_PROVIDER
 from turbofan.megatron import TurboLocalAttention, allow_cpu
 
 BATCH, SEQUENCE, VOCABULARY = 2, 70, 64
+CAN_INSTALL = ENGINES_PROVIDER.applies
+needs_install = pytest.mark.skipif(not CAN_INSTALL, reason="install() needs megatron-core 0.21")
+# Whose parameter names a model has: gpt_spec's, or after install() Transformer Engine's.
+NAMINGS = ["local", pytest.param("engine", marks=needs_install)]
 
 RMS = {"normalization": "RMSNorm"}
 SWIGLU = {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu, "add_bias_linear": False}
@@ -124,13 +129,25 @@ def megatron_running(device):
 
 
 @contextmanager
-def installed(install=None):
+def installed(install=turbofan.megatron.install.__wrapped__):
     """Under `turbofan.megatron.install()`, or a part of it, whose patches are then undone."""
     wrap = Patch.wrap
     with ExitStack() as undo:
         with mock.patch.object(Patch, "wrap", lambda row, make, _=None: wrap(row, make, undo)):
-            (install or turbofan.megatron.install.__wrapped__)()
+            install()
         yield
+
+
+@contextmanager
+def spec_with_names_of(naming):
+    with installed() if naming == "engine" else nullcontext():
+        yield engine_spec if naming == "engine" else turbofan.megatron.gpt_spec
+
+
+@pytest.fixture(params=NAMINGS)
+def our_spec(request):
+    with spec_with_names_of(request.param) as spec:
+        yield spec
 
 
 @pytest.fixture
@@ -197,6 +214,21 @@ def stock_spec(config):
     return spec
 
 
+def engine_spec(config):
+    return get_gpt_decoder_block_spec(config, use_transformer_engine=True, qk_l2_norm=config.qk_l2_norm)
+
+
+def local_name(name):
+    for inside, alone in {
+        "self_attention.linear_qkv": "input_layernorm",
+        "mlp.linear_fc1": "pre_mlp_layernorm",
+        "linear_q_up_proj": "q_layernorm",
+        "linear_kv_up_proj": "kv_layernorm",
+    }.items():
+        name = name.replace(f"{inside}.layer_norm_", f"{alone}.")
+    return name
+
+
 def make_model(make_spec, config, device="cpu", **options):
     torch.manual_seed(0)
     model = GPTModel(
@@ -242,7 +274,7 @@ def forward_and_backward(model, device="cpu"):
 
 def logits_and_gradients(model, device="cpu"):
     logits = forward_and_backward(model, device)
-    return {"logits": logits} | {name: weight.grad for name, weight in model.named_parameters()}
+    return {"logits": logits} | {local_name(name): weight.grad for name, weight in model.named_parameters()}
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Models split over ranks, run by Megatron's own schedules, against the stock model in one piece."""
 
 import re
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from importlib.metadata import version
 from unittest import mock
 
@@ -23,21 +23,25 @@ from tests.megatron.models import (
     BATCH,
     MLA,
     MOE,
+    NAMINGS,
     RMS,
     SWIGLU,
     VOCABULARY,
+    local_name,
     make_config,
     make_model,
     megatron_on_group,
+    needs_install,
     regroup,
     relative_error,
     roughen,
+    spec_with_names_of,
     stock_spec,
     zigzag,
 )
 from tests.support.cuda_on_cpu import cuda_on_cpu
 from turbofan._compat.megatron import MEGATRON
-from turbofan.megatron import _context_parallel, gpt_spec
+from turbofan.megatron import _context_parallel
 
 LENGTH, MICROBATCHES = 48, 2
 LLAMA = RMS | SWIGLU | {"num_query_groups": 2, "qk_layernorm": True, "softmax_type": "learnable"}
@@ -69,7 +73,7 @@ def name_in_whole(model, name):
         name = re.sub(
             r"(?<=local_experts\.)\d+", lambda n: str(layer.mlp.local_expert_indices[int(n[0])]), name
         )
-    return name
+    return local_name(name)
 
 
 def share(whole, weight, is_gated):
@@ -80,14 +84,15 @@ def share(whole, weight, is_gated):
     return torch.cat([half.chunk(2, dim)[rank] for half in whole.chunk(1 + is_gated, dim)], dim)
 
 
-def train_step(model, tokens, dy, mask):
-    """The logits of each microbatch, on the last pipeline stage."""
+def train_step(model, tokens, dy, mask, labels):
+    """The logits of each microbatch, or with labels its tokens' losses, on the last pipeline stage."""
     config = model.config
     config.finalize_model_grads_func = finalize_model_grads
     wrapped = DistributedDataParallel(config, DistributedDataParallelConfig(), model)
 
     def forward_step(_, model):
-        return model(tokens, None, mask), lambda logits: ((logits * dy).sum(), {"logits": logits.detach()})
+        output = model(tokens, None, mask, labels=labels)
+        return output, lambda logits: ((logits * dy).sum(), {"logits": logits.detach()})
 
     with cuda_on_cpu() if tokens.is_cpu else nullcontext():
         reports = get_forward_backward_func()(
@@ -102,22 +107,40 @@ def train_step(model, tokens, dy, mask):
 
 
 def split_matches_whole(device, *arguments, **options):
-    with megatron_on_group(device):
-        return compare_with_whole(device, *arguments, **options)
+    with megatron_on_group(device), ExitStack() as until_the_end:
+        return compare_with_whole(until_the_end, device, *arguments, **options)
 
 
-def compare_with_whole(device, settings, sizes, only_split, documents=(), passes_mask=True, compiled=False):
-    """The whole model is in fp32. So is the split one, except on a GPU."""
-    dtype, allowed = (torch.float32, 2e-5) if device == "cpu" else (torch.bfloat16, 0.05)
+def compare_with_whole(
+    until_the_end,
+    device,
+    settings,
+    sizes,
+    only_split,
+    documents=(),
+    *,
+    passes_mask=True,
+    compiled=False,
+    naming="local",
+    dtype=None,
+    has_labels=False,
+):
+    """The whole model is in fp32. By default so is the split one, except on a GPU."""
+    dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
+    allowed = 0.2 if "fp8" in only_split else 2e-5 if dtype == torch.float32 else 0.05
     tokens, dy, mask = (t.to(device) for t in batch(list(documents)))
+    labels, dy = (tokens.roll(-1, 1), dy[..., 0].abs()) if has_labels else (None, dy)
     whole = roughen(make_model(stock_spec, make_config(**settings), device))
-    expected = whole(tokens, None, mask)
+    expected = whole(tokens, None, mask, labels=labels)
     expected.backward(dy)
 
+    spec = until_the_end.enter_context(spec_with_names_of(naming))
     regroup(**sizes)
     config = make_config(dtype, **settings | sizes | only_split, pipeline_dtype=dtype)
     is_first, is_last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
-    model = make_model(gpt_spec, config, device, pre_process=is_first, post_process=is_last)
+    model = make_model(
+        spec, config, device, pre_process=is_first, post_process=is_last, parallel_output=has_labels
+    )
     gradients = {}
     for name, weight in model.named_parameters():
         source = whole.get_parameter(name_in_whole(model, name))
@@ -134,11 +157,12 @@ def compare_with_whole(device, settings, sizes, only_split, documents=(), passes
 
     group = parallel_state.get_context_parallel_group()
     tokens, dy, expected = (zigzag(t, 1, group) for t in (tokens, dy, expected))
+    labels = zigzag(labels, 1, group) if has_labels else None
     gather = _context_parallel.ContextGroup.attend_to_all_keys
     with mock.patch.object(
         _context_parallel.ContextGroup, gather.__name__, autospec=True, side_effect=gather
     ) as spy:
-        logits = train_step(model, tokens, dy, zigzag(mask, 2, group) if passes_mask else None)
+        logits = train_step(model, tokens, dy, zigzag(mask, 2, group) if passes_mask else None, labels)
 
     assert spy.called == bool(documents)
     assert len(logits) == MICROBATCHES * is_last
@@ -210,6 +234,53 @@ def test_split_model_matches_stock(ranks, settings, sizes, only_split):
 )
 def test_split_model_over_nccl_is_near_stock(ranks, settings, sizes, only_split, documents):
     check(ranks, 2, settings | {"init_method_std": 0.04}, sizes, only_split, documents, device="cuda")
+
+
+SPLITS = {"tensor": (TP, {}), "sequence": (TP, SP), "context": (CP, {}), "pipeline": (PP, {})}
+# Small weights, so that the model does not amplify the rounding.
+QWEN = (
+    RMS | SWIGLU | {"num_query_groups": 2, "qk_layernorm": True, "kv_channels": 32, "init_method_std": 0.04}
+)
+FUSIONS = {
+    "apply_rope_fusion": True,
+    "gradient_accumulation_fusion": True,
+    "cross_entropy_loss_fusion": True,
+    "cross_entropy_fusion_impl": "te",
+}
+
+
+@pytest.mark.parametrize("naming", NAMINGS)
+@pytest.mark.parametrize(
+    ("split", "recipe"),
+    [
+        *((split, None) for split in SPLITS),
+        *zip(SPLITS, ["blockwise", "tensorwise", "tensorwise", "delayed"], strict=True),
+    ],
+)
+def test_fused_losses_and_gradients_are_near_stock(ranks, device, naming, split, recipe):
+    sizes, only_split = SPLITS[split]
+    only_split = only_split | (FUSIONS if naming == "engine" else {})
+    only_split |= {"fp8": "e4m3", "fp8_recipe": recipe} if recipe else {}
+    options = {"device": device, "naming": naming, "dtype": torch.bfloat16, "has_labels": True}
+    check(ranks, 2, QWEN, sizes, only_split, **options)
+
+
+@needs_install
+@pytest.mark.parametrize(
+    ("settings", "sizes", "only_split"),
+    [
+        pytest.param(GPT | SWIGLU | {"add_bias_linear": True}, TP, FUSIONS, id="tensor, biases"),
+        pytest.param(GPT | SWIGLU | {"add_bias_linear": True}, TP, SP | FUSIONS, id="sequence, biases"),
+        pytest.param(GPT, TP, SP | RECOMPUTE, id="sequence, not gated"),
+        pytest.param(LLAMA, CP, FUSIONS, id="context"),
+        pytest.param(MLA, TP, {}, id="tensor, MLA"),
+        pytest.param(MLA, TP, SP, id="sequence, MLA"),
+        pytest.param(EXPERTS, TP, SP, id="sequence, MoE"),
+    ],
+)
+def test_installed_model_matches_stock(ranks, settings, sizes, only_split):
+    only_split = only_split | {"transformer_impl": "transformer_engine"}
+    check(ranks, 2, settings, sizes, only_split, naming="engine", has_labels=True)
 
 
 def test_compiled_layer_under_sequence_parallelism_matches_stock(ranks):

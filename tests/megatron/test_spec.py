@@ -32,6 +32,7 @@ from tests.megatron.models import (
 )
 from turbofan.megatron import (
     MXFP4ColumnParallelLinear,
+    TurboColumnParallelLinear,
     TurboFloat8LocalSpecProvider,
     TurboLocalAttention,
     TurboLocalSpecProvider,
@@ -48,7 +49,8 @@ def test_provider_works_alone():
     provider, config = TurboLocalSpecProvider(), make_config(**RMS)
     assert isinstance(provider, LocalSpecProvider)
     assert provider.core_attention() is TurboLocalAttention
-    assert provider.column_parallel_linear() is LocalSpecProvider().column_parallel_linear()
+    assert provider.column_parallel_linear() is TurboColumnParallelLinear
+    assert issubclass(TurboColumnParallelLinear, LocalSpecProvider().column_parallel_linear())
     # With no argument the kind still follows the config.
     norm = provider.layer_norm()(config=config, hidden_size=4, eps=0.0)
     assert norm(torch.tensor([[1.5, 0, 0, 0]])).tolist() == [[pytest.approx(2), 0, 0, 0]]

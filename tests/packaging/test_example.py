@@ -18,7 +18,7 @@ from tests import ROOT
 pytest.importorskip("megatron.core")
 pytest.importorskip("tqdm")
 
-from tests.megatron.models import megatron_running
+from tests.megatron.models import CAN_INSTALL, megatron_running
 
 pytestmark = pytest.mark.programs
 
@@ -57,7 +57,7 @@ def reported(result, label):
 
 def test_providers_learn_alike_on_the_cpu(tmp_path):
     no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    providers = ["turbofan", "stock", "fp8", "mxfp4"]
+    providers = ["turbofan", "stock", "fp8", "mxfp4", *(["fused"] if CAN_INSTALL else [])]
     arguments = ["--steps", "10", "--seed", "3"]
     (ours,) = train_with(providers[:1], tmp_path, *arguments, environment=no_gpu)
     command = [sys.executable, "-c", FORKED_RUNS, EXAMPLE, tmp_path, " ".join(providers[1:]), *arguments]
@@ -75,6 +75,8 @@ def test_providers_learn_alike_on_the_cpu(tmp_path):
 
     losses = {name: [float(line) for line in (tmp_path / name).read_text().split()] for name in providers}
     assert sum(losses["turbofan"]) / 10 == pytest.approx(reported(ours, "mean loss"), abs=1e-4)
+    if CAN_INSTALL:
+        assert losses["fused"] == pytest.approx(losses["stock"], rel=2e-4)
     for name, tolerance in (("fp8", 0.02), ("mxfp4", 0.05)):
         assert losses[name] == pytest.approx(losses["turbofan"], rel=tolerance)
         assert losses[name] != pytest.approx(losses["turbofan"], rel=1e-4)
@@ -89,6 +91,18 @@ def test_providers_end_within_one_percent_after_300_steps(capsys, tmp_path):
     assert "bfloat16" in runs[0].stdout
     assert ours < 0.5 * reported(runs[0], "first loss")
     assert ours == pytest.approx(stock, rel=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not CAN_INSTALL, reason="install() needs megatron-core 0.21")
+def test_everything_fused_follows_stock_for_500_steps(capsys, tmp_path):
+    runs = train_with(["stock", "fused"], tmp_path, "--steps", "500")
+    runs += train_with(["fused"], tmp_path, "--steps", "500", "--fp8", "delayed")
+    stock, bf16, fp8 = (reported(run, "mean loss of the last 50") for run in runs)
+    with capsys.disabled():
+        print(f"\nmean loss of the last 50 steps: stock {stock:.4f}, fused {bf16:.4f}, in FP8 {fp8:.4f}")
+    assert bf16 == pytest.approx(stock, rel=0.005)
+    assert fp8 == pytest.approx(stock, rel=0.01)
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +152,7 @@ def test_unusable_text_is_named(example, monkeypatch, tmp_path, name, message):
     assert str(tmp_path / name) in str(stop.value)
 
 
-@pytest.mark.parametrize("arguments", [["--steps", "0"], ["--seed", "-1"]])
+@pytest.mark.parametrize("arguments", [["--steps", "0"], ["--seed", "-1"], ["--fp8", "delayed"]])
 def test_out_of_range_option_is_named(example, monkeypatch, capsys, arguments):
     monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *arguments])
     with pytest.raises(SystemExit):

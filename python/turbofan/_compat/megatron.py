@@ -219,8 +219,14 @@ PRODUCT = Name(
 LAYER_HALVES = Name(
     MEGATRON,
     *(f"{_LAYER}._forward_attention", f"{_LAYER}._forward_mlp"),
-    symptom="Code in place of half a layer sees the fused residual sum, and misses part of its gradient.",
-    if_gone="The add is not fused.",
+    symptom="The layer's own forward passes over code that has been put in place of half a layer.",
+    if_gone="Layers run Megatron's forward, in which the residual adds are not fused.",
+)
+RECOMPUTED_ATTENTION = Name(
+    MEGATRON,
+    f"{_TRANSFORMER}.attention:Attention._checkpointed_attention_forward",
+    symptom="The fused self attention ignores the selective recompute of its core.",
+    if_gone="Such a layer runs Megatron's attention forward.",
 )
 FSDP_MARK = Mention(
     MEGATRON,
@@ -292,6 +298,57 @@ MLA_NEEDS_Q_RANK = Row(
     f"{_MLA}:MLASelfAttention",
     since=(0, 19),
     symptom="With qk_layernorm and no q_lora_rank, MLA asks for Transformer Engine's fused norm.",
+)
+
+# ---- install()
+
+ENGINES_PROVIDER = Patch(
+    MEGATRON,
+    "megatron.core.extensions.transformer_engine_spec_provider:TESpecProvider",
+    everywhere=True,
+    since=(0, 21),
+    symptom="Specs are built from Transformer Engine.",
+    if_gone="install() raises.",
+)
+LAYER_BEING_BUILT = Patch(
+    MEGATRON,
+    f"{_LAYER}.__init__",
+    since=(0, 21),
+    symptom="A linear layer cannot tell whether first_last_layers_bf16 means it.",
+    if_gone="install() raises.",
+)
+ENGINES_SUBMODULES = Patch(
+    MEGATRON,
+    f"{_GPT_SPECS}:get_gpt_layer_with_transformer_engine_submodules",
+    everywhere=True,
+    since=(0, 21),
+    symptom="The attention and the shared experts are Megatron's, with less fused.",
+)
+ENGINES_LAYER = Patch(
+    MEGATRON,
+    f"{_GPT_SPECS}:get_gpt_layer_with_transformer_engine_spec",
+    everywhere=True,
+    since=(0, 21),
+    symptom="The layer is Megatron's, whose residual adds are not fused.",
+)
+ENGINES_NORMS = Patch(
+    MEGATRON,
+    *(f"{_TRANSFORMER}.transformer_block:LayerNormImpl", f"{_TRANSFORMER}.attention:TENorm"),
+    since=(0, 21),
+    symptom="A final norm, or a q or k norm, that the spec does not name is another library's.",
+)
+ENGINE_IS_REQUIRED = Patch(
+    MEGATRON,
+    "megatron.core.models.backends:require",
+    everywhere=True,
+    since=(0, 21),
+    symptom="The specs of BERT and T5 refuse our provider.",
+)
+RECOMPUTED_FP8_NORMS = Patch(
+    MEGATRON,
+    f"{_TRANSFORMER}:TransformerConfig.__post_init__",
+    since=(0, 21),
+    symptom="A config with FP8 and recomputed norms is refused.",
 )
 
 # ---- allow_cpu

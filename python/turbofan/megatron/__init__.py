@@ -1,4 +1,4 @@
-"""Turbofan's operators as Megatron Core modules: `GPTModel(config, gpt_spec(config), ...)`."""
+"""Turbofan in Megatron Core: `install()`, or `GPTModel(config, gpt_spec(config), ...)`."""
 
 from .._compat import megatron as _rows  # noqa: F401
 
@@ -7,11 +7,14 @@ from .._compat import megatron as _rows  # noqa: F401
 from . import _checkpoints, _engine, _mask, _repairs, _spec
 from ._attention import TurboLocalAttention
 from ._cpu import allow_cpu
+from ._install import install
 from ._linear import (
     Float8ColumnParallelLinear,
     Float8RowParallelLinear,
     MXFP4ColumnParallelLinear,
     MXFP4RowParallelLinear,
+    TurboColumnParallelLinear,
+    TurboRowParallelLinear,
 )
 from ._norm import TurboNorm
 from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider, TurboMXFP4LocalSpecProvider
@@ -28,12 +31,15 @@ __all__ = [
     "Float8RowParallelLinear",
     "MXFP4ColumnParallelLinear",
     "MXFP4RowParallelLinear",
+    "TurboColumnParallelLinear",
     "TurboFloat8LocalSpecProvider",
     "TurboLocalAttention",
     "TurboLocalSpecProvider",
     "TurboMXFP4LocalSpecProvider",
     "TurboNorm",
+    "TurboRowParallelLinear",
     "allow_cpu",
     "gpt_spec",
+    "install",
     "layer_spec",
 ]

@@ -13,11 +13,12 @@ from megatron.core.transformer import TransformerConfig
 
 from .._compat import Function
 from .._compat.megatron import ENGINE_SWITCHES
+from ._install import LinearOfConfig
 from ._linear import _QuantizedLinear
 from ._provider import _AttentionBesideQuantizedLinears
 from ._spec import _LayerOfRun, classes_in
 
-_OURS = (_QuantizedLinear, _AttentionBesideQuantizedLinears, _LayerOfRun)
+_OURS = (_QuantizedLinear, _AttentionBesideQuantizedLinears, _LayerOfRun, LinearOfConfig)
 
 
 def _reads_as_none(name: str) -> property:

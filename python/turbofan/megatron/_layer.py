@@ -1,31 +1,34 @@
-"""Megatron's transformer layer, with attention's residual add inside the kernel of the MLP's norm.
+"""Megatron's transformer layer, with a forward of its own for training.
 
-The layer's forward stays Megatron's. Where that asks for the add, one kernel gives the sum and its norm, and
-`TurboNorm` hands the latter out when it is next called. Gradients through the norm then bypass the sum, so
-this is done only where no other code can get hold of the sum.
+A plain dense layer is four calls: norm and QKV; split, q and k norms and RoPE; attention; and the rest, with
+both residual adds. Where other code could tell that a module was not called, that module is called, and the
+others are fused as far as they can be. Megatron's forward takes whatever this one does not know.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.distributed import DistributedDataParallel
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_layer import TransformerLayer
+from megatron.core.utils import make_viewless_tensor
 from torch import Tensor
-from torch.nn import Module
 
 from .._compat.megatron import LAYER_HALVES
-from .._compat.torch import GLOBAL_HOOKS, may_be_hooked
+from ._chain import layer_tail, norm_linear
+from ._mask import Mask
+from ._mlp import glu_of
 from ._norm import TurboNorm
+from ._norm_linear import are_fusable, norm_before
+from ._plain import is_plain, is_training_call, is_unpatched, know
+from ._self_attention import FusedSelfAttention
 
 Branch = tuple[Tensor, Tensor | None]  # a sublayer's output, and the bias that it has not added
 
-# Under these Megatron captures, schedules or offloads the parts of a layer one by one.
+# Under these Megatron schedules or offloads the parts of a layer one by one.
 _SPLITTING_SETTINGS = (
     "overlap_moe_expert_parallel_comm",
     "cpu_offloading",
@@ -33,80 +36,121 @@ _SPLITTING_SETTINGS = (
     "inference_fuse_tp_communication",
 )
 
-# The sum passes from one to the other.
-_HALVES = dict(zip(LAYER_HALVES.names, LAYER_HALVES.get_all(), strict=True))
-# The modules that Megatron calls with the sum, and the classes that do nothing else with it.
-_READERS_OF_THE_SUM = {
-    "pre_cross_attn_layernorm": IdentityOp,
-    "cross_attention": IdentityOp,
-    "cross_attn_bda": IdentityFuncOp,
-    "pre_mlp_layernorm": TurboNorm,
-}
 
-# With overlap_param_gather, its hook on each module waits for that module's weights.
-_WEIGHT_GATHERER = DistributedDataParallel.__module__
-_has_global_hooks = GLOBAL_HOOKS.get(lambda: True)
-
-
-def fuses_residual_add(config: TransformerConfig) -> bool:
-    is_split = any(getattr(config, setting, False) for setting in _SPLITTING_SETTINGS)
-    return config.cuda_graph_impl == "none" and not is_split
-
-
-class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
-    _is_called_whole = False  # from the start of `forward` until the add
-
-    def __init__(self, *args: Any, chain: "Chain | None" = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # This slot hid the method below, and still does if the spec has been given an add of its own.
-        if fuses_residual_add(self.config) and vars(self).get("self_attn_bda") is get_bias_dropout_add:
-            delattr(self, "self_attn_bda")
-            # Megatron would turn gradients on around the add, and the norm's weight would then ask for one.
-            self.bias_dropout_add_exec_handler = nullcontext
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._is_called_whole = True
-        return super().forward(*args, **kwargs)
-
-    def self_attn_bda(self, training: bool, jit: bool) -> Callable[[Branch, Tensor, float], Tensor]:
-        is_whole, self._is_called_whole = self._is_called_whole, False
-        if is_whole and not self.recompute_pre_mlp_layernorm and self._keeps_the_sum_to_itself():
-            return partial(_add_and_norm, self.pre_mlp_layernorm, training, jit)
-        return get_bias_dropout_add(training, jit)  # type: ignore[no-any-return]
-
-    def _keeps_the_sum_to_itself(self) -> bool:
-        has_stock_halves = all(
-            getattr(type(self), name, None) is half and name not in vars(self)
-            for name, half in _HALVES.items()
-        )
-        return (
-            has_stock_halves
-            and all(_is_plain(getattr(self, slot), kind) for slot, kind in _READERS_OF_THE_SUM.items())
-            and not _has_global_hooks()
-        )
-
-
-def _is_plain(module: Module, kind: type[Module]) -> bool:
-    """Whether calling `module` runs `kind`'s forward, and no hook sees its tensors. FSDP has such hooks."""
+def runs_whole(config: TransformerConfig) -> bool:
     return (
-        type(module) is kind and "forward" not in vars(module) and not may_be_hooked(module, _WEIGHT_GATHERER)
+        config.cuda_graph_impl in ("none", "full_iteration")
+        and not any(getattr(config, setting, False) for setting in _SPLITTING_SETTINGS)
+        and getattr(config, "mlp_chunks_for_training", 1) == 1
+        and not LAYER_HALVES.missing
     )
 
 
-def _add_and_norm(
-    norm: TurboNorm, training: bool, jit: bool, branch: Branch, residual: Tensor, dropout: float
-) -> Tensor:
-    """Megatron's `residual + dropout(x + bias)`, in `norm`'s kernel if that saves one."""
-    x, bias = branch
-    is_bare = bias is None and not (training and dropout > 0)
-    # With `jit`, Megatron has the add in one kernel with the bias and the dropout.
-    if not (norm._can_add(x, residual) and (is_bare or not jit)):
-        total: Tensor = get_bias_dropout_add(training, jit)(branch, residual, dropout)
-        return total
-    if not is_bare:
-        x = x.to(residual.dtype)
-        x = torch.nn.functional.dropout(x if bias is None else x + bias, dropout, training)
-    return norm._add(x, residual)
+class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
+    def __init__(self, *args: Any, chain: "Chain | None" = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._runs_whole = runs_whole(self.config)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._knows_the_call(args, kwargs):
+            return super().forward(*args, **kwargs)
+        y = self._forward_whole(*args, **kwargs)
+        return make_viewless_tensor(y, requires_grad=y.requires_grad, keep_graph=True), None
+
+    def _knows_the_call(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> bool:
+        return (
+            self._runs_whole
+            and is_training_call(args, kwargs)
+            # Megatron reshapes a pack for the router.
+            and not (self.is_moe_layer and kwargs.get("packed_seq_params") is not None)
+            and not (self.recompute_input_layernorm or self.recompute_pre_mlp_layernorm or self.recompute_mlp)
+            and self.self_attn_bda is self.mlp_bda is get_bias_dropout_add
+            and is_unpatched(self, FusedResidualLayer)
+            and is_plain(self.pre_cross_attn_layernorm, IdentityOp)
+            and is_plain(self.cross_attention, IdentityOp)
+            and is_plain(self.cross_attn_bda, IdentityFuncOp)
+            and not getattr(self.input_layernorm, "returns_residual", False)
+            and not getattr(self.pre_mlp_layernorm, "returns_residual", False)
+        )
+
+    def _forward_whole(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Mask = None,
+        *,
+        padding_mask: Tensor | None = None,
+        **others: Any,
+    ) -> Tensor:
+        attention, residual = self.self_attention, hidden_states
+        options = {
+            name: others.get(name) for name in ("rotary_pos_emb", "attention_bias", "packed_seq_params")
+        }
+        if is_plain(attention, FusedSelfAttention) and attention.can_attend(options["rotary_pos_emb"]):
+            mixed_qkv, residual = self._qkv_and_residual(hidden_states)
+            context = attention.attend(mixed_qkv, attention_mask, **options)
+            if (y := self._fused_tail(context, residual)) is not None:
+                return y
+            branch = attention.linear_proj(context)
+        else:
+            branch = attention(self.input_layernorm(hidden_states), attention_mask=attention_mask, **options)
+        normed, residual = self._add_and_norm(branch, self._as_stream(residual))
+        return self._add(self.mlp(normed, padding_mask=padding_mask), residual)
+
+    def _qkv_and_residual(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        slot, linear = self.input_layernorm, self.self_attention.linear_qkv
+        if are_fusable(linear) and (norm := norm_before(slot, linear, x)) is not None:
+            return norm_linear(x, norm, linear)
+        return linear(slot(x))[0], x
+
+    def _fused_tail(self, context: Tensor, residual: Tensor) -> Tensor | None:
+        """All that follows the attention, if that can be one call."""
+        mlp = self.mlp
+        if self._drops() or not is_plain(mlp, MLP) or (glu := glu_of(mlp)) is None:
+            return None
+        proj, fc1, fc2 = self.self_attention.linear_proj, mlp.linear_fc1, mlp.linear_fc2
+        if (
+            not are_fusable(proj, fc1, fc2)
+            or (norm := norm_before(self.pre_mlp_layernorm, fc1, residual)) is None
+        ):
+            return None
+        return layer_tail(context, proj, self._as_stream(residual), norm, fc1, glu, fc2)
+
+    def _add_and_norm(self, branch: Branch, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The MLP's input and the new residual, from one kernel if that saves one."""
+        norm, (x, bias) = self.pre_mlp_layernorm, branch
+        is_bare = bias is None and not self._drops()
+        if not (
+            # With this setting, Megatron has the add in one kernel with the bias and the dropout.
+            (is_bare or not self.config.bias_dropout_fusion)
+            and is_plain(norm, TurboNorm)
+            and norm.is_whole(x)
+            and x.shape == residual.shape
+            and residual.dtype == (torch.float32 if norm.fp32_residual else x.dtype)
+        ):
+            total = self._add(branch, residual)
+            return norm(total), total
+        if not is_bare:
+            x = x.to(residual.dtype)
+            x = torch.nn.functional.dropout(
+                x if bias is None else x + bias, self.hidden_dropout, self.training
+            )
+        return norm(x, _residual=residual)  # type: ignore[no-any-return]
+
+    def _add(self, branch: Branch, residual: Tensor) -> Tensor:
+        """`residual + dropout(x + bias)`. A bare add gains nothing from Megatron's compiled function."""
+        is_compiled = self.config.bias_dropout_fusion and (branch[1] is not None or self._drops())
+        add = get_bias_dropout_add(self.training, is_compiled)
+        return add(branch, residual, self.hidden_dropout)  # type: ignore[no-any-return]
+
+    def _drops(self) -> bool:
+        return bool(self.training and self.hidden_dropout > 0)
+
+    def _as_stream(self, residual: Tensor) -> Tensor:
+        return residual.float() if self.config.fp32_residual_connection else residual
+
+
+know(IdentityFuncOp)
+know(FusedResidualLayer, *LAYER_HALVES.names)
 
 
 # ---- Named by the specs that 0.1.0 pickled, which also give each layer a `chain`

@@ -1,6 +1,6 @@
 """Megatron's norm slot, filled by Turbofan's kernels."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._compat.megatron import may_be_sharded
 from ..ops import add_layernorm, add_rmsnorm, layernorm, rmsnorm
+from ._chain import Norm
 from ._checkpoints import DropsEnginesState
 from ._plain import know
 from ._settings import refuse, require_settings
@@ -21,7 +22,6 @@ class TurboNorm(DropsEnginesState):
     """
 
     returns_residual = False
-    _added: tuple[Tensor, Tensor] | None = None  # a sum and its norm, from `_add` until the next call
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5) -> None:
         super().__init__()
@@ -45,54 +45,49 @@ class TurboNorm(DropsEnginesState):
             torch.nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor, *, _residual: Tensor | None = None) -> Any:
+        """With `_residual`, the norm of the sum, and the sum."""
+        if _residual is None:
+            return normalize(x, self._as_norm(), self.fp32_residual)
         options: dict[str, Any] = {"eps": self.eps, "zero_centered": self.zero_centered}
-        if _residual is not None and self.bias is None:
-            return add_rmsnorm(x, _residual, self.weight, **options)
-        if _residual is not None:
-            return add_layernorm(x, _residual, self.weight, self.bias, **options)
-        y = self._norm_of_added(x)
-        if y is None and self.bias is None:
-            y = rmsnorm(x, self.weight, **options)
-        elif y is None:
-            y = layernorm(x, self.weight, self.bias, **options)
-        # The linear layer that follows takes the parameters' dtype, not the residual stream's.
-        return y.to(self.weight.dtype) if self.fp32_residual else y
+        if self.bias is None:
+            y, total = add_rmsnorm(x, _residual, self.weight, **options)
+        else:
+            y, total = add_layernorm(x, _residual, self.weight, self.bias, **options)
+        return y.to(self.weight.dtype) if self.fp32_residual else y, total
 
     def extra_repr(self) -> str:
         kind = "RMSNorm" if self.bias is None else "LayerNorm"
         return f"{kind}, {self.weight.numel()}, eps={self.eps}, zero_centered={self.zero_centered}"
 
-    # Doing the residual add that comes before the norm: see _layer.py.
-
     def is_whole(self, x: Tensor) -> bool:
-        """A sharded or offloaded parameter may be whole only while its own module runs."""
-        return all(
-            type(vector) is torch.nn.Parameter
-            and not may_be_sharded(vector)
-            and (vector.shape[0], vector.device) == (x.shape[-1], x.device)
-            for vector in ([self.weight] if self.bias is None else [self.weight, self.bias])
-        )
+        return is_whole(self._as_norm(), x)
 
-    def _can_add(self, x: Tensor, residual: Tensor) -> bool:
-        return (
-            self.is_whole(x)
-            and x.shape == residual.shape
-            and residual.dtype == (torch.float32 if self.fp32_residual else x.dtype)
-        )
-
-    def _add(self, x: Tensor, residual: Tensor) -> Tensor:
-        y, total = self(x, _residual=residual)
-        self._added = (total, y)
-        return cast(Tensor, total)
-
-    def _norm_of_added(self, x: Tensor) -> Tensor | None:
-        if self._added is None:
-            return None
-        (total, y), self._added = self._added, None
-        return y if total is x else None
+    def _as_norm(self) -> Norm:
+        return Norm(self.weight, self.bias, self.eps, self.zero_centered)
 
 
 know(TurboNorm)
+
+
+def normalize(x: Tensor, norm: Norm, fp32_residual: bool) -> Tensor:
+    options: dict[str, Any] = {"eps": norm.eps, "zero_centered": norm.zero_centered}
+    if norm.bias is None:
+        y = rmsnorm(x, norm.weight, **options)
+    else:
+        y = layernorm(x, norm.weight, norm.bias, **options)
+    # The linear layer that follows takes the parameters' dtype, not the residual stream's.
+    return y.to(norm.weight.dtype) if fp32_residual else y
+
+
+def is_whole(norm: Norm, x: Tensor) -> bool:
+    """A sharded or offloaded parameter may be whole only while its own module runs."""
+    return all(
+        type(vector) is torch.nn.Parameter
+        and not may_be_sharded(vector)
+        and (vector.shape[0], vector.device) == (x.shape[-1], x.device)
+        for vector in (norm.weight, norm.bias)
+        if vector is not None
+    )
 
 
 def _parameter(config: TransformerConfig, size: int) -> torch.nn.Parameter:

@@ -14,8 +14,12 @@ from ._linear import (
     Float8RowParallelLinear,
     MXFP4ColumnParallelLinear,
     MXFP4RowParallelLinear,
+    TurboColumnParallelLinear,
+    TurboRowParallelLinear,
 )
+from ._mlp import FusedMLP
 from ._norm import TurboNorm
+from ._norm_linear import Float8NormLinear, MXFP4NormLinear, TurboNormLinear
 from ._precision import BACKWARD_PRECISIONS, FP8_FORMATS, FP8_RECIPES
 from ._settings import check_choice, refuse
 
@@ -27,7 +31,7 @@ def _with_options(module: type, **options: object) -> type | ModuleSpec:
 
 
 class TurboLocalSpecProvider(LocalSpecProvider):  # type: ignore[misc]
-    """Megatron's `LocalSpecProvider` with Turbofan's attention and norms; the linear layers stay stock.
+    """Megatron's `LocalSpecProvider` with Turbofan's attention, norms, linear layers and MLP.
 
     Args:
         fp8_attention: Whether attention runs in FP8. None leaves it to `config.fp8_dot_product_attention`.
@@ -51,6 +55,19 @@ class TurboLocalSpecProvider(LocalSpecProvider):  # type: ignore[misc]
     def core_attention(self) -> type | ModuleSpec:
         return _with_options(self._attention, fp8=self.fp8_attention, mimic_te_rng=self.mimic_te_rng)
 
+    def column_parallel_linear(self) -> Any:
+        return TurboColumnParallelLinear
+
+    def row_parallel_linear(self) -> Any:
+        return TurboRowParallelLinear
+
+    def _norm_linear(self) -> Any:
+        """For specs with Transformer Engine's names."""
+        return TurboNormLinear
+
+    def mlp_module(self, grouped: bool = False) -> type:
+        return FusedMLP
+
     def layer_norm(
         self, rms_norm: bool = False, for_qk: bool = False, has_residual: bool = False
     ) -> type[TurboNorm]:
@@ -70,12 +87,13 @@ class _AttentionBesideQuantizedLinears(TurboLocalAttention):
 
 
 class QuantizingProvider(TurboLocalSpecProvider):
-    """What the two providers with linear layers of their own share."""
+    """What the providers whose linear layers may be quantised share."""
 
     _attention = _AttentionBesideQuantizedLinears
     _column: ClassVar[type]
     _row: ClassVar[type]
-    _linear_options: dict[str, object] | None  # None for Megatron's layers
+    _norm_column: ClassVar[type]
+    _linear_options: dict[str, object] | None  # None for layers in the weights' dtype
 
     def column_parallel_linear(self) -> Any:
         if self._linear_options is None:
@@ -86,6 +104,11 @@ class QuantizingProvider(TurboLocalSpecProvider):
         if self._linear_options is None:
             return super().row_parallel_linear()
         return _with_options(self._row, **self._linear_options)
+
+    def _norm_linear(self) -> Any:
+        if self._linear_options is None:
+            return super()._norm_linear()
+        return _with_options(self._norm_column, **self._linear_options)
 
     def grouped_mlp_modules(self, *args: Any, **kwargs: Any) -> Any:
         """Megatron's routed experts, which would otherwise keep the stock linear layers."""
@@ -116,7 +139,7 @@ class TurboFloat8LocalSpecProvider(QuantizingProvider):
             and delayed recipes and "e4m3" for the others.
     """
 
-    _column, _row = Float8ColumnParallelLinear, Float8RowParallelLinear
+    _column, _row, _norm_column = Float8ColumnParallelLinear, Float8RowParallelLinear, Float8NormLinear
 
     def __init__(
         self,
@@ -140,7 +163,7 @@ class TurboMXFP4LocalSpecProvider(QuantizingProvider):
     `mxfp4_backward_precision` or `mxfp4_gradient_stochastic_rounding` if it has that field, as Primus's has.
     """
 
-    _column, _row = MXFP4ColumnParallelLinear, MXFP4RowParallelLinear
+    _column, _row, _norm_column = MXFP4ColumnParallelLinear, MXFP4RowParallelLinear, MXFP4NormLinear
 
     def __init__(
         self,

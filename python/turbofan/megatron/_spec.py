@@ -14,16 +14,23 @@ from megatron.core.models.gpt.gpt_layer_specs import (
 )
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from megatron.core.transformer.transformer_layer import (
+    TransformerLayerSubmodules,
+    get_transformer_layer_offset,
+)
 
 from .._compat import Function
 from .._compat import megatron as rows
-from ._latent import SplitLatentAttention
-from ._layer import FusedResidualLayer, fuses_residual_add
+from ._latent import LatentAttention
+from ._layer import FusedResidualLayer, runs_whole
+from ._linear import TurboColumnParallelLinear
+from ._mlp import FusedSharedExperts
 from ._norm import TurboNorm
 from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider, TurboMXFP4LocalSpecProvider
+from ._self_attention import FusedSelfAttention
 from ._settings import refuse, require_quantizing_provider, require_settings, setting_of, stays_in_bf16
 
 # Other values need layer classes that the local spec lacks.
@@ -40,6 +47,14 @@ _SUPPORTED_SETTINGS = {
 }
 
 
+def check_layer_settings(who: str, config: TransformerConfig) -> None:
+    require_settings(who, config, _SUPPORTED_SETTINGS)
+    if config.transformer_impl == "inference_optimized":
+        refuse(who, "transformer_impl", config.transformer_impl, "set transformer_impl='local'")
+    if config.num_moe_experts and config.add_bias_linear and config.sequence_parallel:
+        rows.EXPERTS_BIAS.require()
+
+
 def gpt_spec(
     config: TransformerConfig, provider: BackendSpecProvider | None = None, vp_stage: int | None = None
 ) -> TransformerBlockSubmodules:
@@ -50,18 +65,14 @@ def gpt_spec(
     `TurboFloat8LocalSpecProvider()` if `config.fp8` is set.
     `vp_stage` is the virtual pipeline stage, where there are any.
     """
-    require_settings("gpt_spec", config, _SUPPORTED_SETTINGS)
-    if config.transformer_impl == "inference_optimized":
-        refuse("gpt_spec", "transformer_impl", config.transformer_impl, "set transformer_impl='local'")
+    check_layer_settings("gpt_spec", config)
     if provider is None:
         provider = _default_provider(config)
-    if provider.column_parallel_linear() is ColumnParallelLinear:
+    if provider.column_parallel_linear() in (ColumnParallelLinear, TurboColumnParallelLinear):
         require_quantizing_provider(f"gpt_spec with {type(provider).__name__}", config)
     if provider.fuse_layernorm_and_linear():
         remedy = "pass one whose norms are separate from its linear layers, such as TurboLocalSpecProvider()"
         refuse("gpt_spec", "provider", type(provider).__name__, remedy)
-    if config.num_moe_experts and config.add_bias_linear and config.sequence_parallel:
-        rows.EXPERTS_BIAS.require()
 
     # Megatron decides which layers this stage holds, and which of them have experts.
     stock = get_gpt_decoder_block_spec(
@@ -76,16 +87,16 @@ def gpt_spec(
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=final_norm)
 
 
-def _default_provider(config: TransformerConfig) -> BackendSpecProvider:
+def _default_provider(config: TransformerConfig) -> TurboLocalSpecProvider:
     return TurboFloat8LocalSpecProvider() if setting_of(config, "fp8") else TurboLocalSpecProvider()
 
 
-def _provider_of_run(config: TransformerConfig) -> BackendSpecProvider:
+def provider_of_run(config: TransformerConfig, who: str = "layer_spec") -> TurboLocalSpecProvider:
     """Megatron's own FP4 is NVFP4, so MXFP4 is used only where the run names it, as Primus's flags do."""
     fp4 = setting_of(config, "fp4")
     if fp4 and "mxfp4" not in (fp4, config.fp4_recipe):
         remedy = "Turbofan's FP4 is MXFP4, for which call gpt_spec(config, TurboMXFP4LocalSpecProvider())"
-        refuse("layer_spec", "fp4", fp4, remedy)
+        refuse(who, "fp4", fp4, remedy)
     return TurboMXFP4LocalSpecProvider() if fp4 else _default_provider(config)
 
 
@@ -98,7 +109,7 @@ def layer_spec(config: Any, vp_stage: int | None = None) -> TransformerBlockSubm
         config = config.transformer
         if config.mtp_num_layers:
             _give_the_launcher_our_last_layer()
-    return gpt_spec(config, _provider_of_run(config), vp_stage)
+    return gpt_spec(config, provider_of_run(config), vp_stage)
 
 
 class _LayerOfRun(FusedResidualLayer):
@@ -108,7 +119,7 @@ class _LayerOfRun(FusedResidualLayer):
         self, config: TransformerConfig, layer_number: int = 1, vp_stage: int | None = None, **options: Any
     ) -> None:
         submodules = (
-            gpt_spec(config, _provider_of_run(config), vp_stage).layer_specs[layer_number - 1].submodules
+            gpt_spec(config, provider_of_run(config), vp_stage).layer_specs[layer_number - 1].submodules
         )
         super().__init__(config, submodules, layer_number, vp_stage=vp_stage, **options)
 
@@ -140,9 +151,19 @@ def _layer_of(stock: ModuleSpec, config: TransformerConfig, provider: BackendSpe
             moe_grouped_gemm=has_experts and config.moe_grouped_gemm,
         ),
     )
-    return replace(
-        stock, module=FusedResidualLayer if fuses_residual_add(config) else stock.module, submodules=slots
-    )
+    module = FusedResidualLayer if runs_whole(config) else stock.module
+    return replace(stock, module=module, submodules=with_fused_modules(slots))
+
+
+def with_fused_modules(slots: TransformerLayerSubmodules) -> TransformerLayerSubmodules:
+    """Names our classes where a provider has no slot for them."""
+    attention, mlp = slots.self_attention, slots.mlp
+    module = FusedSelfAttention if attention.module is SelfAttention else LatentAttention
+    if isinstance(mlp, partial) and mlp.func is MoELayer:
+        parts = mlp.keywords["submodules"]
+        shared = partial(FusedSharedExperts, **parts.shared_experts.keywords)
+        mlp = partial(mlp, submodules=replace(parts, shared_experts=shared))
+    return replace(slots, self_attention=replace(attention, module=module), mlp=mlp)
 
 
 def _attention_spec(
@@ -157,8 +178,6 @@ def _attention_spec(
                 "Megatron builds that only with Transformer Engine, so set q_lora_rank or qk_layernorm=False"
             )
             refuse("gpt_spec with qk_layernorm=True", "q_lora_rank", None, remedy)
-        if config.tensor_model_parallel_size > 1:
-            stock = replace(stock, module=SplitLatentAttention)
     else:
         linears = ["linear_qkv"]
         norms = ["q_layernorm", "k_layernorm"]
@@ -197,7 +216,7 @@ def _with_our_provider(build: Function) -> Function:
     def wrapper(
         config: TransformerConfig, spec: Any, use_transformer_engine: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        if TurboNorm not in classes_in(spec):
+        if {TurboNorm, FusedResidualLayer}.isdisjoint(classes_in(spec)):
             return build(config, spec, use_transformer_engine, *args, **kwargs)
         provider = TurboLocalSpecProvider()
         return gpt_layer_specs.get_gpt_mtp_block_spec_for_backend(config, spec, provider, *args, **kwargs)
@@ -232,7 +251,7 @@ def _with_our_last_layer(build: Function) -> Function:
         if not (is_ours and config.mtp_num_layers):
             return build(run, spec, *args, **kwargs)
         stock = get_gpt_decoder_layer_specs(config, False, qk_l2_norm=config.qk_l2_norm)[-1]
-        last = _layer_of(stock, config, _provider_of(config.num_layers - 1, config, _provider_of_run(config)))
+        last = _layer_of(stock, config, _provider_of(config.num_layers - 1, config, provider_of_run(config)))
         return gpt_layer_specs.get_gpt_mtp_block_spec(config, last, False, *args, **kwargs)
 
     return wrapper

@@ -1,0 +1,151 @@
+"""`install()`: what Megatron would build from Transformer Engine, it builds from Turbofan."""
+
+import functools
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+
+from .._compat import Function
+from .._compat import megatron as rows
+from . import _linear, _loss, _optimizer, _rope
+from ._layer import FusedResidualLayer
+from ._norm import TurboNorm
+from ._provider import QuantizingProvider
+from ._settings import stays_in_bf16
+from ._spec import check_layer_settings, provider_of_run, with_fused_modules
+
+_layer_being_built: ContextVar[TransformerLayer | None] = ContextVar("layer", default=None)
+
+
+class LinearOfConfig:
+    """Builds a linear layer in the precision that its config asks for, which no spec's builder sees."""
+
+    slot: ClassVar[str]
+
+    def __new__(cls, *args: Any, config: TransformerConfig, **kwargs: Any) -> Any:
+        check_layer_settings("install()", config)
+        layer = _layer_being_built.get()
+        in_bf16 = (
+            layer is not None and not layer.is_mtp_layer and stays_in_bf16(config, layer.layer_number - 1)
+        )
+        provider = provider_of_run(config, "install()")._for_layer(low_precision=not in_bf16)
+        return build_module(getattr(provider, cls.slot)(), *args, config=config, **kwargs)
+
+
+class _Column(LinearOfConfig):
+    slot = "column_parallel_linear"
+
+
+class _Row(LinearOfConfig):
+    slot = "row_parallel_linear"
+
+
+class _NormColumn(LinearOfConfig):
+    slot = "_norm_linear"
+
+
+class InstalledProvider(QuantizingProvider):
+    """In place of `TESpecProvider`, and with its modules' parameters, except for grouped experts."""
+
+    def __init__(self, use_te_op_fuser: bool = False, **options: Any) -> None:
+        super().__init__(**options)
+
+    def column_parallel_linear(self) -> type:
+        return _Column
+
+    def row_parallel_linear(self) -> type:
+        return _Row
+
+    def fuse_layernorm_and_linear(self) -> bool:
+        return True
+
+    def column_parallel_layer_norm_linear(self) -> type:
+        return _NormColumn
+
+    def linear(self) -> Any:
+        """For MLA's down projections, whose class Megatron checks by identity."""
+        return ColumnParallelLinear
+
+
+def _known_to_its_linears(init: Function) -> Function:
+    @functools.wraps(init)
+    def wrapper(layer: TransformerLayer, *args: Any, **kwargs: Any) -> None:
+        outside = _layer_being_built.set(layer)
+        try:
+            init(layer, *args, **kwargs)
+        finally:
+            _layer_being_built.reset(outside)
+
+    return wrapper
+
+
+def _with_our_modules(build: Function) -> Function:
+    @functools.wraps(build)
+    def wrapper(*args: Any, **kwargs: Any) -> TransformerLayerSubmodules:
+        # That fusion only chooses among Transformer Engine's kernels, and saves under the same keys.
+        return with_fused_modules(build(*args, **kwargs | {"mla_down_proj_fusion": False}))
+
+    return wrapper
+
+
+def _with_our_layer(build: Function) -> Function:
+    @functools.wraps(build)
+    def wrapper(*args: Any, **kwargs: Any) -> ModuleSpec:
+        return replace(build(*args, **kwargs), module=FusedResidualLayer)
+
+    return wrapper
+
+
+def _passing_ours(require: Function) -> Function:
+    """Our provider's requirement is None."""
+
+    @functools.wraps(require)
+    def wrapper(requirement: str | None, *args: Any, **kwargs: Any) -> None:
+        if requirement is not None:
+            require(requirement, *args, **kwargs)
+
+    return wrapper
+
+
+def _allowing_recomputed_norms(validate: Function) -> Function:
+    """Under FP8 it judges them by what Transformer Engine can do, so it is not shown them."""
+
+    @functools.wraps(validate)
+    def wrapper(config: TransformerConfig) -> None:
+        if not (config.fp8 and "layernorm" in (config.recompute_modules or ())):
+            validate(config)
+            return
+        asked = list(config.recompute_modules)
+        config.recompute_modules = [name for name in asked if name != "layernorm"]
+        validate(config)
+        config.recompute_modules = list(dict.fromkeys(asked + config.recompute_modules))
+
+    return wrapper
+
+
+@functools.cache
+def install() -> None:
+    """Has Megatron build from Turbofan what it would have built from Transformer Engine or Apex.
+
+    Call it before making a config. It holds for the whole process, and calling it again does nothing.
+    """
+    if not rows.ENGINES_PROVIDER.applies:
+        raise RuntimeError(
+            f"turbofan.megatron.install() needs megatron-core 0.21 or later, not {rows.MEGATRON.version}. "
+            "Upgrade it, or build the model with gpt_spec(config)."
+        )
+    rows.ENGINES_PROVIDER.require()
+    rows.LAYER_BEING_BUILT.require()
+    rows.ENGINES_PROVIDER.replace(InstalledProvider)
+    rows.LAYER_BEING_BUILT.wrap(_known_to_its_linears)
+    rows.ENGINES_SUBMODULES.wrap(_with_our_modules)
+    rows.ENGINES_LAYER.wrap(_with_our_layer)
+    rows.ENGINES_NORMS.replace(TurboNorm)
+    rows.ENGINE_IS_REQUIRED.wrap(_passing_ours)
+    rows.RECOMPUTED_FP8_NORMS.wrap(_allowing_recomputed_norms)
+    for feature in (_linear, _rope, _loss, _optimizer):
+        feature.install()
