@@ -31,7 +31,9 @@ YARN = {"yarn_rotary_scaling_factor": 8.0, "yarn_mscale": 1.0, "yarn_mscale_all_
 
 
 def attention_of(spec, settings, device, dtype=torch.float32, **attributes):
-    config = mc.make_config(dtype, **settings)
+    """The stock core attention, which no test here runs, refuses context parallelism."""
+    ranks = parallel_state.get_context_parallel_world_size() if spec is gpt_spec else 1
+    config = mc.make_config(dtype, context_parallel_size=ranks, **settings)
     vars(config).update(attributes)
     return mc.roughen(mc.make_model(spec, config, device)).decoder.layers[0].self_attention
 
@@ -193,7 +195,7 @@ def rows_of_packed_tokens(device):
     """Row i of each table has the angle i / 10, which a pair (1, 0) then shows."""
     with mc.megatron_on_group(device, context_parallel_size=2):
         group = parallel_state.get_context_parallel_group()
-        ours = attention_of(gpt_spec, GQA | {"context_parallel_size": 2}, device)
+        ours = attention_of(gpt_spec, GQA, device)
         qkv = torch.zeros(4, 1, 10, 64, device=device).index_fill(-1, torch.tensor(0, device=device), 1)
         found = []
         for rows, real in ((8, (0, 4, 8)), (4, (0, 4, 8)), (4, (0, 3, 7))):
