@@ -5,7 +5,6 @@ import torch
 from tests.compat.without import on_megatron, refused
 from tests.megatron.chains import Block, assert_near, in_ddp, step
 from turbofan.megatron._chain import can_chain
-from turbofan.megatron._kept_weights import keeper_of
 
 
 @on_megatron
@@ -19,7 +18,7 @@ def added_marks(row):
 def finished_gradients(row):
     block = Block("tensorwise")
     block.set_is_first_microbatch()
-    assert keeper_of(block.fc1.weight) is None
+    assert block.fc1._keeper_of(block.fc1.weight) is None
 
 
 @on_megatron

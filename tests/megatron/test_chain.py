@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from tests.megatron.chains import (
 from tests.megatron.linears import PROVIDERS
 from tests.megatron.test_delayed import RECOMPUTES
 from tests.support.watcher import Watcher
+from turbofan.megatron import _kept_weights
 from turbofan.megatron._chain import can_chain
 
 on_cpu, on_device = megatron_models.on_cpu, megatron_models.on_device
@@ -231,7 +233,9 @@ def test_blocks_share_one_whole_graph_which_adds_to_each_ones_main_grad(on_devic
             block = Block(recipe, fusion, device=on_device, gradient_accumulation_fusion=True)
             block.fc1.weight.data *= size
             ddp, function = in_ddp(block), wrap(block)
-            found += [step(ddp, function) for _ in range(2)] + [dict(block.named_buffers())]
+            with mock.patch.object(_kept_weights, "_quantize", wraps=_kept_weights._quantize) as keep:
+                found += [step(ddp, function) for _ in range(2)] + [dict(block.named_buffers())]
+            assert keep.call_count == {"none": 0, "blockwise": 2, "delayed": 6}[recipe]  # once in each step
             assert block.fc1.weight.grad_added_to_main_grad
             assert not hasattr(block.fc1.weight, "zero_out_wgrad")
         return found

@@ -46,16 +46,15 @@ class KeepsWeight(torch.nn.Module):
             handle.may_be_kept = True
             _store[handle] = {}
 
+    def _keeper_of(self, weight: Tensor) -> Tensor | None:
+        """The handle, from the first signal on: a recompute after the step's end saves what its forward did.
 
-def keeper_of(weight: Tensor) -> Tensor | None:
-    """The handle, from the first signal on: a recompute after the step's end must save what its forward did.
-
-    Without it, a forward quantises both copies in one pass, which serves a CUDA graph better.
-    """
-    handle = find_handle(weight)
-    if handle is None or not handle.may_be_kept:
-        return None
-    return handle.number if torch.compiler.is_compiling() or not _is_captured(weight) else None
+        Without it, a forward quantises both copies in one pass, which serves a CUDA graph better.
+        """
+        handle = find_handle(weight)
+        if handle is None or not (handle.may_be_kept and self.training):
+            return None
+        return handle.number if torch.compiler.is_compiling() or not _is_captured(weight) else None
 
 
 def _is_captured(t: Tensor) -> bool:

@@ -17,7 +17,7 @@ from .._compat.megatron_linear import HAS_APEX_FUSION, STOCK_PRODUCT
 from .._compat.torch_linear import FUNCTIONAL_COLLECTIVES
 from ..ops._linear.amax_history import AmaxHistory
 from ..ops._linear.chain import Layer, run_chain
-from ._kept_weights import KeepsWeight, keeper_of
+from ._kept_weights import KeepsWeight
 from ._main_grad import leave_to_the_hook, main_grad_handle
 from ._precision import check_settings, fp8_choices, mxfp4_choices
 from ._settings import refuse
@@ -178,7 +178,7 @@ class _Float8Linear(_ShardedAmaxHistory, _QuantizedLinear):
     def _describe(self, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None) -> Layer:
         history, log = self._history_for(weight)
         return Layer(
-            *(weight, bias, main_grad, keeper_of(weight)),
+            *(weight, bias, main_grad, self._keeper_of(weight)),
             history=history,
             log=log,
             recipe="tensorwise" if self.recipe == "delayed" else self.recipe,
@@ -208,7 +208,7 @@ class _MXFP4Linear(_QuantizedLinear):
 
     def _describe(self, weight: Tensor, bias: Tensor | None, main_grad: Tensor | None) -> Layer:
         return Layer(
-            *(weight, bias, main_grad, keeper_of(weight)),
+            *(weight, bias, main_grad, self._keeper_of(weight)),
             recipe="mxfp4",
             variant=self.backward_precision,
             stochastic_rounding=self.stochastic_rounding,
