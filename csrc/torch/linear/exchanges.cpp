@@ -10,7 +10,9 @@ namespace {
 
 Tensor call_collective(const char *name, torch::jit::Stack arguments) {
     const std::string qualified = std::string("_c10d_functional::") + name;
-    c10::Dispatcher::singleton().findSchemaOrThrow(qualified.c_str(), "").callBoxed(arguments);
+    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(qualified.c_str(), "");
+    op.schema().checkAndNormalizeInputs(arguments); // newer releases have more, with defaults
+    op.callBoxed(arguments);
     return std::move(arguments[0]).toTensor();
 }
 
