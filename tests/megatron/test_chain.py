@@ -230,7 +230,8 @@ def test_blocks_share_one_whole_graph_which_adds_to_each_ones_main_grad(on_devic
     def train(wrap):
         found = []
         for size in (1, 2):
-            block = Block(recipe, fusion, device=on_device, gradient_accumulation_fusion=True)
+            biases = backend != "inductor"  # whose sums it would take seconds to build
+            block = Block(recipe, fusion, device=on_device, biases=biases, gradient_accumulation_fusion=True)
             block.fc1.weight.data *= size
             ddp, function = in_ddp(block), wrap(block)
             with mock.patch.object(_kept_weights, "_quantize", wraps=_kept_weights._quantize) as keep:
