@@ -68,10 +68,10 @@ def test_layer_compiles_as_one_graph(on_device, fresh_compiler, provider, settin
         "attention_mask": causal_mask(64, device=on_device) if has_mask else None,
         "rotary_pos_emb": gpt.rotary_pos_emb(64),
     }
-    norms = []
+    calls = []
 
     def backend(graph, inputs):
-        norms.extend(str(node.target) for node in graph.graph.nodes if "rmsnorm" in str(node.target))
+        calls.extend(str(node.target) for node in graph.graph.nodes if "turbofan." in str(node.target))
         return torch._dynamo.lookup_backend(backend_for(on_device))(graph, inputs)
 
     def results(function):
@@ -84,10 +84,12 @@ def test_layer_compiles_as_one_graph(on_device, fresh_compiler, provider, settin
     for found, wanted in zip(actual, expected, strict=True):
         assert relative_error(found, wanted) < allowed_error(on_device, provider)
     if settings:
-        assert (norms.count("turbofan.add_rmsnorm.default"), norms.count("turbofan.rmsnorm.default")) == (
-            1,
-            3,
-        )
+        assert [call.split(".")[1] for call in calls] == [
+            "_linear_chain",
+            "_megatron_rope",
+            "flash_attn_func",
+            "_linear_chain",
+        ]
 
 
 def test_only_megatrons_code_breaks_the_graph_of_a_layer_with_experts(on_cpu, fresh_compiler):

@@ -192,7 +192,8 @@ def replaced(layer, path):
 
 
 def frozen(layer, path):
-    layer.get_submodule(path).requires_grad_(False)
+    for name, weight in layer.get_submodule(path).named_parameters():
+        weight.requires_grad_("layer_norm" in name)
 
 
 @pytest.mark.parametrize("change", [hooked, gradient_hooked, forward_wrapped, subclassed, replaced, frozen])

@@ -1,4 +1,4 @@
-"""Attention's residual add inside the MLP's norm: that it is there, and that nothing else can tell."""
+"""The residual adds inside other kernels: that they are there, and that nothing else can tell."""
 
 import copy
 from collections import Counter
@@ -67,19 +67,19 @@ def norms_and_adds(call):
 @pytest.mark.parametrize(
     ("settings", "separate_adds"),
     [
-        pytest.param({}, LAYERS, id="dense"),
-        pytest.param(LAYERNORM, LAYERS, id="LayerNorm"),
-        pytest.param({"layernorm_zero_centered_gamma": True}, LAYERS, id="zero-centred"),
+        pytest.param({}, 0, id="dense"),
+        pytest.param(LAYERNORM, 0, id="LayerNorm"),
+        pytest.param({"layernorm_zero_centered_gamma": True}, 0, id="zero-centred"),
         pytest.param({"add_bias_linear": True, "hidden_dropout": 0.1}, LAYERS, id="bias and dropout"),
         pytest.param(
             MOE | {"moe_layer_freq": 1, "moe_shared_expert_intermediate_size": None}, LAYERS, id="moe"
         ),
         pytest.param(MLA, LAYERS, id="mla"),
-        pytest.param({"mtp_num_layers": 1}, LAYERS, id="multi-token"),
-        pytest.param({"recompute_granularity": "selective"}, LAYERS, id="attention recomputed"),
-        pytest.param(recompute("uniform", 1), LAYERS, id="each layer recomputed"),
-        pytest.param(recompute("uniform", 2), LAYERS, id="pairs recomputed"),
-        pytest.param(recompute("block", 1), LAYERS, id="one layer recomputed"),
+        pytest.param({"mtp_num_layers": 1}, 0, id="multi-token"),
+        pytest.param({"recompute_granularity": "selective"}, 0, id="attention recomputed"),
+        pytest.param(recompute("uniform", 1), 0, id="each layer recomputed"),
+        pytest.param(recompute("uniform", 2), 0, id="pairs recomputed"),
+        pytest.param(recompute("block", 1), 0, id="one layer recomputed"),
         pytest.param(
             {"recompute_granularity": "selective", "recompute_modules": ["layernorm"]},
             2 * LAYERS,
@@ -87,7 +87,7 @@ def norms_and_adds(call):
         ),
     ],
 )
-def test_only_a_layers_last_add_is_separate(on_cpu, settings, separate_adds):
+def test_adds_are_separate_only_where_they_have_to_be(on_cpu, settings, separate_adds):
     block = make_model(gpt_spec, make_config(**LLAMA | settings)).decoder
     assert norms_and_adds(lambda: block(hidden_states(), None)) == (2 * LAYERS + 1, separate_adds)
 
@@ -97,13 +97,13 @@ def test_adds_are_fused_without_gradients(on_cpu, mode):
     block, x = make_model(gpt_spec, make_config(**LLAMA)).decoder.eval(), hidden_states()
     expected = block(x, None)
     with mode():
-        assert norms_and_adds(lambda: block(x, None)) == (2 * LAYERS + 1, LAYERS)
+        assert norms_and_adds(lambda: block(x, None)) == (2 * LAYERS + 1, 0)
         assert not block.layers[0](x, None)[0].requires_grad
         assert torch.equal(block(x, None), expected)
 
 
 def test_a_norm_that_adds_first_waits_for_its_gathered_weights(on_cpu, monkeypatch):
-    gpt, order = make_model(gpt_spec, make_config(**LLAMA)), []
+    gpt, order = make_model(gpt_spec, make_config(**LLAMA, hidden_dropout=0.1)), []
     overlap = dict.fromkeys(
         ["use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather"], True
     )
@@ -123,12 +123,12 @@ def test_a_copy_of_the_model_fuses_too(on_cpu):
     block = make_model(gpt_spec, make_config(**LLAMA)).decoder
     groups = {id(group): group for group in torch.distributed.distributed_c10d._world.pg_map}
     twin = copy.deepcopy(block, groups)
-    assert norms_and_adds(lambda: twin(hidden_states(), None)) == (2 * LAYERS + 1, LAYERS)
+    assert norms_and_adds(lambda: twin(hidden_states(), None)) == (2 * LAYERS + 1, 0)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", [{}, LAYERNORM], ids=["RMSNorm", "LayerNorm"])
-def test_gpu_runs_one_add_kernel_in_each_layers_forward(settings):
+def test_gpu_runs_no_add_kernel_in_a_layers_forward(settings):
     with megatron_models.megatron_running("cuda"):
         block = make_model(gpt_spec, make_config(torch.bfloat16, **LLAMA | settings), "cuda").decoder
         x = hidden_states("cuda", torch.bfloat16)
@@ -139,8 +139,7 @@ def test_gpu_runs_one_add_kernel_in_each_layers_forward(settings):
         event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA
     ]
     assert sum("norm_fwd" in name for name in kernels) == 2 * LAYERS + 1
-    # SwiGLU adds a constant, which is another kernel.
-    assert sum("CUDAFunctor_add" in name for name in kernels) == LAYERS
+    assert not any("CUDAFunctor_add" in name for name in kernels)
 
 
 @pytest.mark.parametrize(
@@ -406,7 +405,7 @@ def compile_one_by_one(block, **options):
 
 
 @pytest.mark.parametrize("settings", [{}, LAYERNORM], ids=["RMSNorm", "LayerNorm"])
-def test_layers_compiled_one_by_one_fuse_their_add_and_share_a_graph(on_cpu, fresh_compiler, settings):
+def test_layers_compiled_one_by_one_fuse_their_adds_and_share_a_graph(on_cpu, fresh_compiler, settings):
     ours, stock = two_layers(gpt_spec, **settings), two_layers(stock_spec, **settings)
     graphs = compile_one_by_one(ours, fullgraph=True)
 
@@ -415,7 +414,7 @@ def test_layers_compiled_one_by_one_fuse_their_add_and_share_a_graph(on_cpu, fre
 
     with torch.compiler.set_stance("default"):
         assert_caller_gets_what_stock_gives(whole_block, ours, stock)
-        assert norms_and_adds(lambda: whole_block(*ours.layers, hidden_states())) == (2 * 2 + 1, 2)
+        assert norms_and_adds(lambda: whole_block(*ours.layers, hidden_states())) == (2 * 2 + 1, 0)
         assert len(graphs) == 1
         for name in ("edited_in_place", "weight_changed", "gradient_hooked", "torch's checkpoint of [0]"):
             assert_caller_gets_what_stock_gives(CALLERS[name], ours, stock)

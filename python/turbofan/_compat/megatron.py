@@ -376,6 +376,13 @@ ENGINES_RECOMPUTE = Patch(
     *RECOMPUTED_FP8_STATE.targets,
     symptom="Where Transformer Engine is installed, recomputing a norm on the CPU calls it.",
 )
+OPTIMIZERS_DEVICE = Patch(
+    MEGATRON,
+    f"{_OPTIMIZER}.__init__",
+    "megatron.core.optimizer:Float16OptimizerWithFloat16Params.__init__",
+    *("megatron.core.optimizer:FP32Optimizer.__init__", "megatron.core.optimizer:ChainedOptimizer.step"),
+    symptom="The optimizers name the device cuda outright.",
+)
 ANGLES_OF_RANK = Patch(
     MEGATRON,
     f"{_EMBEDDINGS}.rotary_pos_embedding:get_pos_emb_on_this_cp_rank",

@@ -1,10 +1,13 @@
 """Lets Megatron, which assumes a GPU, run on the CPU."""
 
+import functools
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from .._compat import Function
 from .._compat import megatron as rows
 from ._context_parallel import ContextGroup
 from ._repairs import without_engines_fp8_state
@@ -32,7 +35,25 @@ def allow_cpu(*, force: bool = False) -> AbstractContextManager[object]:
     rows.ANGLES_OF_RANK.replace(_angles_of_this_rank, undo)
     rows.YARNS_ANGLES_OF_RANK.replace(_angles_of_this_rank, undo)
     rows.CACHED_ANGLES.replace(_uncached_rotary_angles, undo)
+    rows.OPTIMIZERS_DEVICE.wrap(_with_the_cpu_for_cuda, undo)
     return undo
+
+
+class _CpuForCuda(TorchFunctionMode):
+    def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.type and len(args) == 1:  # how the optimizer tells dtypes apart
+            return f"torch.cuda.{function(*args).rpartition('.')[2]}"
+        kwargs = kwargs or {}
+        return function(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {}))
+
+
+def _with_the_cpu_for_cuda(method: Function) -> Function:
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with _CpuForCuda():  # type: ignore[no-untyped-call]
+            return method(*args, **kwargs)
+
+    return wrapper
 
 
 def _uncached_rotary_angles(

@@ -55,7 +55,7 @@ class MXFP4NormLinear(NormLinear, _linear.MXFP4ColumnParallelLinear):
 
 
 for _kind in (
-    *(IdentityOp, TurboNormLinear, Float8NormLinear, MXFP4NormLinear),
+    *(TurboNormLinear, Float8NormLinear, MXFP4NormLinear),
     *(_linear.TurboColumnParallelLinear, _linear.TurboRowParallelLinear),
     *(_linear.Float8ColumnParallelLinear, _linear.Float8RowParallelLinear),
     *(_linear.MXFP4ColumnParallelLinear, _linear.MXFP4RowParallelLinear),
