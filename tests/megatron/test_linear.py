@@ -11,7 +11,6 @@ pytest.importorskip("megatron.core")
 
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.backends import LocalSpecProvider
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig, build_module
 from megatron.core.transformer.enums import AttnMaskType
 
@@ -40,16 +39,18 @@ from tests.megatron.models import (
 )
 from tests.support.watcher import Watcher
 from turbofan.megatron import (
+    TurboColumnParallelLinear,
     TurboFloat8LocalSpecProvider,
     TurboLocalSpecProvider,
     TurboMXFP4LocalSpecProvider,
+    TurboRowParallelLinear,
     gpt_spec,
 )
 
 on_cpu, on_device = megatron_models.on_cpu, megatron_models.on_device
 both_sides = pytest.mark.parametrize("side", ["column", "row"])
 both_formats = pytest.mark.parametrize("provider", ["tensorwise", "mxfp4"])
-STOCK = {ColumnParallelLinear, RowParallelLinear}
+UNQUANTIZED = {TurboColumnParallelLinear, TurboRowParallelLinear}
 
 
 def as_function(layer):
@@ -344,7 +345,7 @@ def test_first_and_last_layers_stay_in_bf16(on_cpu, dtype, kind):
     provider = kind(fp8_attention=True)
     layers = make_model(functools.partial(gpt_spec, provider=provider), config).decoder.layers
     quantized = {provider.column_parallel_linear(), provider.row_parallel_linear()}
-    assert [kinds_of_linear(layer) for layer in layers] == [STOCK, STOCK, quantized, STOCK]
+    assert [kinds_of_linear(layer) for layer in layers] == [UNQUANTIZED, UNQUANTIZED, quantized, UNQUANTIZED]
     assert [runs_fp8_attention(layer) for layer in layers] == [False, False, True, False]
 
 
