@@ -73,21 +73,25 @@ DEVICE_FN piece_source source_of(const glu_job &job, row_index row, int column) 
             BACKWARD ? at(job.dy, column / 2) : nullptr};
 }
 
-/* The piece that is `down` rows below `source`. Packets' strides have 32 bits. */
+/* `down` rows below `start`. Packets' strides have 32 bits. */
+template <tfan_dtype T>
+DEVICE_FN const void *below(const void *start, const tfan_rows &rows, uint32_t down) {
+    return element_at(start, T, (int64_t)((uint64_t)down * (uint32_t)rows.stride[0]));
+}
+
 template <tfan_dtype T, bool BACKWARD>
 DEVICE_FN glu_piece<T> load_piece(const glu_job &job, piece_source source, uint32_t down) {
     constexpr int N = PACKET<T>;
-    const auto below = [&](const void *start, const tfan_rows &rows) {
-        return element_at(start, T, (int64_t)((uint64_t)down * (uint32_t)rows.stride[0]));
-    };
     glu_piece<T> piece = {};
     UNROLL for (int side = 0; side < SIDES; side++)
-        piece.sides[side] = load_packet<T, N>(below(source.sides[side], job.inputs[side]), 0, true);
+        piece.sides[side] =
+            load_packet<T, N>(below<T>(source.sides[side], job.inputs[side], down), 0, true);
     /* In halves either way, since a choice of loads would have one wait for the other's registers.
      */
     const int apart = job.interleaved ? (int)job.shape.cols >> 1 : N / 2;
     UNROLL for (int half = 0; BACKWARD && half < 2; half++) {
-        const auto part = load_packet<T, N / 2>(below(source.dy, job.dy), half * apart, true);
+        const auto part =
+            load_packet<T, N / 2>(below<T>(source.dy, job.dy, down), half * apart, true);
         piece.dy.words[2 * half] = part.words[0], piece.dy.words[2 * half + 1] = part.words[1];
     }
     return piece;

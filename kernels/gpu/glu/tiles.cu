@@ -6,17 +6,42 @@
 #include "glu.cuh"
 #include "gpu/common/fp8_tile.cuh"
 
-enum { ROWS_IN_FLIGHT = 4, TILE_BYTES = 2 * QUANT_TILE * QUANT_TILE };
+enum { ROWS_IN_FLIGHT = 4, BLOCKS_AHEAD = 32, TILE_BYTES = 2 * QUANT_TILE * QUANT_TILE };
 
-/* Stages the thread's rows, and gives their maxima. Needs a barrier after it. */
+DEVICE_FN corner corner_of_block(const glu_args &a, uint32_t block) {
+    const uint32_t number = gridDim.x - 1 - block;
+    return {(int64_t)(number / a.across) * QUANT_TILE, (int64_t)(number % a.across) * QUANT_TILE};
+}
+
+/* Outside the matrix a thread loads the nearest piece. */
+template <tfan_dtype T> DEVICE_FN int loaded_column(const glu_job &job, corner tile) {
+    return min((int)tile.col + my_packet<T>() * PACKET<T>, (int)job.shape.cols - PACKET<T>);
+}
+
+/* Asks L2 for what a backward's thread loads after `done` of its rows. The two threads that share a
+ * sector take every other row. */
+template <tfan_dtype T> DEVICE_FN void prefetch_pieces(const glu_job &job, corner tile, int done) {
+    const int first = my_row_group<T>() * THREAD_ROWS<T> + done + my_packet<T>() % 2;
+    const int last = within_tile(job.shape.rows - tile.row) - 1;
+    const piece_source source =
+        source_of<T, true>(job, {tile.row, 0, 0, false}, loaded_column<T>(job, tile));
+    UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; i += 2) {
+        const int down = min(first + i, last);
+        UNROLL for (int side = 0; side < SIDES; side++)
+            prefetch_to_l2(below<T>(source.sides[side], job.inputs[side], down));
+        prefetch_to_l2(below<T>(source.dy, job.dy, down));
+    }
+}
+
+/* Stages the thread's rows, with zeros outside the matrix, and gives their maxima. Needs a barrier
+ * after it. */
 template <tfan_dtype T, int TILES>
 DEVICE_FN void compute_tiles(const glu_job &job, corner tile, uint32_t (&largest)[TILES]) {
     constexpr bool BACKWARD = TILES == SIDES;
     const int first = my_row_group<T>() * THREAD_ROWS<T>, cols = (int)job.shape.cols;
     const int own_column = (int)tile.col + my_packet<T>() * PACKET<T>;
-    /* Outside the matrix a thread loads the nearest piece, and stages zeros. */
     const int last = within_tile(job.shape.rows - tile.row) - 1;
-    const int column = min(own_column, cols - PACKET<T>);
+    const int column = loaded_column<T>(job, tile);
     const piece_source source = source_of<T, BACKWARD>(job, {tile.row, 0, 0, false}, column);
     uint8_t *staged = block_shared_memory() + staged_at<T, RUN>(first, my_packet<T>());
     uint32_t stored[TILES] = {};
@@ -68,12 +93,17 @@ template <tfan_dtype T> DEVICE_FN void sum_columns(float *sums, const uint8_t *s
 
 template <tfan_dtype T, int TILES>
 static __global__ void __launch_bounds__(GLU_THREADS, TILES == 1 ? 4 : 3)
-    glu_tiles( KERNEL_ARGS(glu_args) a) {
-    const uint32_t number = gridDim.x - 1 - blockIdx.x;
-    const corner first = {(int64_t)(number / a.across) * QUANT_TILE,
-                          (int64_t)(number % a.across) * QUANT_TILE};
+    glu_tiles(KERNEL_ARGS(glu_args) a) {
+    const corner first = corner_of_block(a, blockIdx.x);
     pdl_wait();
     pdl_launch_dependents();
+    /* Too few of a backward's blocks share an SM to hide their loads. So each asks for the first
+     * loads of one that starts about 2 us later, and for its own second ones. */
+    if (TILES == SIDES) {
+        prefetch_pieces<T>(a.job, corner_of_block(a, min(blockIdx.x + BLOCKS_AHEAD, gridDim.x - 1)),
+                           0);
+        prefetch_pieces<T>(a.job, first, ROWS_IN_FLIGHT);
+    }
     uint32_t largest[TILES];
     compute_tiles<T>(a.job, first, largest);
     const producer_duties duties = duties_of(a.quantize);
