@@ -2,7 +2,8 @@
 
 Each cell has microseconds: fused, then separate, and in brackets the fused form as a percentage of a plain
 copy of the bytes that must move. Tensorwise and rowwise scaling write their values and read them again,
-which counts. The backward adds the residual's gradient, and also keeps dx in 16 bits.
+which counts. The backward adds the residual's gradient, and also keeps dx in 16 bits. The library itself
+chooses the separate kernels where those are faster, and the two times are then alike.
 """
 
 import argparse

@@ -1,9 +1,8 @@
-/* The norms that quantise their result: in one kernel where sm_90 has one, and else as the norm and
- * then the quantiser. */
+/* The norms that quantise their result: in one kernel where sm_90 has a faster one, and else as the
+ * norm and then the quantiser. */
 #include "norm/gpu/sm90/produce.h"
 
 #include "checks.h"
-#include "core/gpu/runtime.h"
 
 typedef struct {
     production plan;
@@ -36,7 +35,8 @@ static tfan_status plan(producer *p, const tfan_row_shape *shape, tfan_dtype dty
     REQUIRE(request, TFAN_INVALID, "request must not be NULL");
     TRY(check_matrix(result, shape));
     if (runs_on_gpu(device)) TRY(gpu_select(device, &p->facts));
-    const bool fuses = runs_on_sm90(&p->facts) && call && norm_produce_takes(call, result);
+    const bool fuses = runs_on_sm90(&p->facts) && call && norm_produce_takes(call, result) &&
+                       norm_produce_pays(call, result, request, &p->facts);
     const produced_matrix matrix = {result->data, dtype, shape->rows, shape->cols,
                                     result->stride[0]};
     TRY(plan_production(&p->plan, request, matrix, fuses ? PRODUCER_CASTS : PRODUCER_COMPUTES,

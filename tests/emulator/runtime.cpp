@@ -49,6 +49,7 @@ tfan_status gpu_select(const tfan_device *, gpu_facts *facts) {
               .capability = IS_AMD ? 0 : capability,
               .max_cluster = !IS_AMD && capability == 90 ? 2 : 1,
               .shared_bytes = most_shared_bytes(),
+              .bytes_per_us = 0, /* so no matrix is too small for a kernel that saves bytes */
               .dependent_launch = !IS_AMD};
     return success();
 }

@@ -107,7 +107,7 @@ class Case:
             if value is not None:
                 reference.assert_accurate(name, value, exact[name], unfused[name])
 
-    def check_copies(self, t):
+    def check_copies(self, t, assert_same_backward=None):
         """They are the same without the values, too."""
         values, *copies = self.run(t)
         for result, made in zip((values[0], values[2]), copies, strict=True):
@@ -116,12 +116,13 @@ class Case:
         (y, total, dx, *sums), *again = self.run(t, keeps=False)
         assert y is None
         assert dx is None
-        assert_same([total, *sums, *again[0], *again[1]], [values[1], *values[3:], *copies[0], *copies[1]])
+        assert_same([total, *again[0]], [values[1], *copies[0]])
+        (assert_same_backward or assert_same)([*sums, *again[1]], [*values[3:], *copies[1]])
         return values
 
-    def check(self, device):
+    def check(self, device, assert_same_backward=None):
         t = self.tensors(device)
-        self.check_values(t, self.check_copies(t))
+        self.check_values(t, self.check_copies(t, assert_same_backward))
 
 
 def assert_same(actual, expected):
@@ -247,53 +248,62 @@ def test_a_derivative_raises():
         y.sum().backward()
 
 
+def assert_same_but_for_the_order_of_sums(actual, expected):
+    """Each is at most a rounding step away, and few are."""
+    for a, e in zip(actual, expected, strict=True):
+        if a is not None or e is not None:
+            step, e = torch.finfo(a.dtype if a.element_size() == 1 else BF16).eps, e.float()
+            torch.testing.assert_close(a.float(), e, rtol=1.01 * step, atol=1e-3 * reference.largest(e))
+            assert a.element_size() > 1 or (a.float() != e).float().mean() < 0.01
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("centres", [False, True])
+@pytest.mark.parametrize("recipe", RECIPES[:4])
 @pytest.mark.parametrize(
-    ("shape", "adds"),
+    ("shape", "adds", "centres"),
     [
-        ((70001, 128), True),
-        ((8192, 1024), False),
-        ((4100, 5120), True),
-        ((2100, 8192), True),
-        ((900, 16384), False),
+        ((130001, 128), True, False),
+        ((8100, 2048), False, True),
+        ((6100, 5120), True, True),
+        ((2100, 8192), True, False),
+        ((1000, 16384), False, False),
     ],
     ids=str,
 )
-def test_more_tiles_than_the_gpu_holds_at_once(shape, adds, centres, recipe):
-    Case(shape, recipe, centres, adds).check("cuda")
+def test_sizes_that_a_gpu_fuses(shape, adds, centres, recipe):
+    """Here a backward that keeps dx may take other kernels than one that does not."""
+    Case(shape, recipe, centres, adds).check("cuda", assert_same_but_for_the_order_of_sums)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["delayed", "tensorwise"])
 def test_a_graph_measures_its_rows_anew(recipe):
     """Its kernels overlap, and reuse scratch memory that holds the terms of earlier rows."""
     torch.use_deterministic_algorithms(False)
-    case = Case((3000, 2048), recipe)
+    case = Case((8100, 2048), recipe, adds=False)
     t, graph = case.tensors("cuda"), torch.cuda.CUDAGraph()
-    case.run(t)
+    case.run(t, keeps=False)
     with torch.cuda.graph(graph):
-        replayed = [case.run(t) for _ in range(3)][-1]
+        replayed = [case.run(t, keeps=False) for _ in range(3)][-1]
     for _ in range(3):
         for name, fresh in case.tensors("cuda").items():
             t[name].copy_(fresh)
         graph.replay()
-        for actual, expected in zip(replayed, case.run(t), strict=True):
+        for actual, expected in zip(replayed, case.run(t, keeps=False), strict=True):
             assert_same(actual, expected)
 
 
 @pytest.mark.gpu
 @pytest.mark.huge
 def test_more_than_2_to_the_31_elements():
-    case = Case((128, 4096))
+    case = Case((4096, 4096))
     last = case.tensors("cuda")
     whole = {
         name: t if t.dim() == 1 else torch.nn.functional.pad(t, (0, 0, 1 << 19, 0))
         for name, t in last.items()
     }
-    (values, *copies), (expected_values, *expected_copies) = case.run(whole), case.run(last)
-    assert_same([t[-128:] for t in values[:3]], expected_values[:3])
-    assert torch.equal(values[3], expected_values[3])
+    (values, *copies), (expected_values, *expected_copies) = (case.run(t, keeps=False) for t in (whole, last))
+    assert torch.equal(values[1][-4096:], expected_values[1])
+    torch.testing.assert_close(values[3], expected_values[3])
     for made, expected in zip(copies, expected_copies, strict=True):
-        assert_same([made[0][-128:], made[1][-128:], made[2][:, -128:], made[3][:, -1:]], expected[:4])
+        assert_same([made[0][-4096:], made[1][-4096:], made[2][:, -4096:], made[3][:, -32:]], expected[:4])

@@ -30,6 +30,28 @@ bool norm_produce_takes(const norm_produce_args *args, const tfan_rows *result) 
            vector_in_packets(&args->norm.weight, dtype);
 }
 
+/* The separate kernels run closer to the memory's speed, and pass a small result through L2. So the
+ * fused one needs to save enough bytes. From benchmarks/norms_fp8.py on an H100, these are the
+ * smallest results with which it wins, as the microseconds that memory takes to deliver them. */
+bool norm_produce_pays(const norm_produce_args *args, const tfan_rows *result,
+                       const tfan_quantize_request *request, const gpu_facts *facts) {
+    enum { NO_SIZE = 1 << 20 };
+    static const struct least_us {
+        int casting, tensorwise, rowwise;
+    } forward = {4, 4, 9}, adding = {9, 18, NO_SIZE}, backward = {9, 9, NO_SIZE},
+      keeping_dx = {NO_SIZE, 9, NO_SIZE};
+    const struct least_us *least = args->is_backward ? (result->data ? &keeping_dx : &backward)
+                                   : args->sum.data  ? &adding
+                                                     : &forward;
+    const tfan_scaling scaling = request->y.scaling;
+    const int64_t us = scaling >= TFAN_PER_BLOCK || request->given_amax ? least->casting
+                       : scaling == TFAN_PER_TENSOR                     ? least->tensorwise
+                                                                        : least->rowwise;
+    const tfan_row_shape *shape = &args->norm.shape;
+    return shape->rows * shape->cols * dtype_bytes(args->operands[0].dtype) >=
+           us * facts->bytes_per_us;
+}
+
 /* A band is measured in as many parts as it has tiles, rounded down to a power of two. */
 static void plan_blocks(norm_produce_args *args) {
     const tile_grid tiles = tiles_of_source(&args->job.p);
