@@ -10,6 +10,7 @@ enum {
     BLOCK_SUMS = TFAN_ROPE_MAX_DIM,
     /* A block with few heads still has threads to work out its turns. */
     LEAST_THREADS = 128,
+    PACKET_LANES = 32, /* the most in a packet kernel's team */
 };
 
 static bool heads_in_packets(const tfan_heads *heads, int packet) {
@@ -17,10 +18,10 @@ static bool heads_in_packets(const tfan_heads *heads, int packet) {
     return aligned_16(heads->data) && (stride[0] | stride[1] | stride[2] | stride[3]) % packet == 0;
 }
 
-static bool in_packets(const rope_pass *pass, int lanes) {
+static bool in_packets(const rope_pass *pass) {
     const tfan_rope_params *p = &pass->p;
     const int packet = packet_elements(p->dtype), share = 2 * packet;
-    bool suits = p->dim % packet == 0 && ceil_div(p->dim, share) <= lanes &&
+    bool suits = p->dim % packet == 0 && ceil_div(p->dim, share) <= PACKET_LANES &&
                  (p->rotation.first | p->rotation.features) % share == 0 &&
                  !(p->normed && p->rotation.pairs == TFAN_ROPE_ADJACENT_TO_HALVES);
     for (int part = 0; part < TFAN_ROPE_PARTS; part++) {
@@ -36,9 +37,10 @@ static rope_kind kind_of(const rope_pass *pass) {
     return !pass->p.normed ? ROPE_PLAIN : pass->backward ? ROPE_NORM_BWD : ROPE_NORM_FWD;
 }
 
-/* A team has a lane for each `share` features of a head, up to a warp. */
-static void plan_block(rope_args *args, gpu_launch *launch, int lanes, int share, int items) {
+/* A team has a lane for each element of a head, or each two packets, up to a warp. */
+static void plan_block(rope_args *args, gpu_launch *launch, int lanes, bool packets, int items) {
     const tfan_rope_params *p = &args->pass.p;
+    const int share = packets ? 2 * packet_elements(p->dtype) : 1;
     const int dim = (int)p->dim, heads = all_heads(p), pairs = (int)p->rotation.features / 2;
     while (share << args->team_log2 < dim && 1 << args->team_log2 < lanes) args->team_log2++;
     const int teams = (int)min_i64(ROPE_THREADS >> args->team_log2, BLOCK_SUMS / dim);
@@ -46,11 +48,17 @@ static void plan_block(rope_args *args, gpu_launch *launch, int lanes, int share
     args->block_heads = (int)ceil_div(heads, args->head_blocks);
     const int64_t fitting = max_i64(TILE_PAIRS / max_i64((int64_t)items * pairs, 1), 1);
     args->block_tokens = (int)min_i64(teams / args->block_heads, fitting);
-    args->turn_slots = items * args->block_tokens * turn_slot(pairs);
+    args->turn_slots = (packets ? 2 : 1) * items * args->block_tokens * turn_slot(pairs);
 
     const int used = args->block_heads * args->block_tokens;
     const int sums = kind_of(&args->pass) == ROPE_NORM_BWD ? used * dim : 0;
-    launch->threads = (int)max_i64(round_up(used << args->team_log2, lanes), LEAST_THREADS);
+    const int busy = (int)round_up(used << args->team_log2, lanes);
+    launch->threads = (int)max_i64(busy, LEAST_THREADS);
+    /* If no third block fits an SM, more threads for the turns cost nothing. */
+    if (3 * launch->threads > ROPE_BLOCKS * ROPE_THREADS) launch->threads = ROPE_THREADS;
+    /* Two rounds of turns take about as long as the heads, so spare warps can hide them. */
+    if (items * args->block_tokens * pairs <= 2 * (launch->threads - busy))
+        args->first_turner = busy;
     launch->shared_bytes = (int)(sizeof(rope_turn) * args->turn_slots + sizeof(float) * sums);
 }
 
@@ -79,7 +87,7 @@ tfan_status rope_gpu(const rope_pass *pass, const tfan_device *device, scratch m
     TRY(gpu_select(device, &facts));
     const tfan_rope_params *p = &pass->p;
     const rope_kind kind = kind_of(pass);
-    const bool packets = in_packets(pass, facts.lanes);
+    const bool packets = in_packets(pass);
     const int items = packets ? ROPE_ITEMS(kind) : 1;
     rope_args args = {.pass = *pass,
                       .along_batch = p->batch > p->length,
@@ -89,19 +97,15 @@ tfan_status rope_gpu(const rope_pass *pass, const tfan_device *device, scratch m
                              packets ? rope_packet_kernels[p->dtype][kind] : rope_element_kernel,
                          .args = &args,
                          .pdl = true};
-    plan_block(&args, &launch, facts.lanes, packets ? 2 * packet_elements(p->dtype) : 1, items);
+    plan_block(&args, &launch, facts.lanes, packets, items);
 
     args.tiles =
         args.lines * (uint32_t)ceil_div(args.line_tokens, (int64_t)items * args.block_tokens);
-    int64_t at_once = args.tiles;
-    if (kind == ROPE_NORM_BWD || !packets) {
-        /* Only two such blocks fit an SM, so more threads for the turns cost nothing. */
-        if (3 * launch.threads > 2 * ROPE_THREADS) launch.threads = ROPE_THREADS;
-        int resident = 0;
-        TRY(gpu_resident_blocks(&launch, device, &resident));
-        at_once = min_i64(at_once, max_i64(resident / args.head_blocks, 1));
-    }
+    const int resident = facts.sms * (ROPE_BLOCKS * ROPE_THREADS / launch.threads);
+    const int64_t at_once = min_i64(args.tiles, max_i64(resident / args.head_blocks, 1));
     launch.blocks = at_once * args.head_blocks;
+    if (!args.along_batch)
+        args.rows_ahead = (int)(at_once / args.lines) * items * args.block_tokens;
     return run_and_sum(&args, &launch, device, memory);
 }
 

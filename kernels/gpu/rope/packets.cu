@@ -10,7 +10,7 @@ typedef struct {
 
 typedef struct {
     lane_layout source, target;
-    bool holds[2], turns;
+    bool holds[2], turns, normed;
     int slots[2]; /* of the turns of its first N / 2 pairs, and of its other N / 2 */
 } lane_share;
 
@@ -28,6 +28,7 @@ DEVICE_FN lane_share share_of(const rope_args *a, const tile_place *place) {
 
     lane_share share;
     share.turns = at >= first && at < last && place->head.part != TFAN_ROPE_V;
+    share.normed = KIND != ROPE_PLAIN && place->head.part < NORMED_PARTS;
     share.holds[0] = place->has_head && at < dim;
     share.holds[1] = share.holds[0] && begin + half + inside < end;
     const bool stays_adjacent = rotation->pairs == TFAN_ROPE_ADJACENT;
@@ -55,14 +56,19 @@ DEVICE_FN lane_addresses addresses_in(const tfan_heads *heads, lane_layout layou
             heads->stride[!a->along_batch] * (a->block_tokens * dtype_bytes(T))};
 }
 
+DEVICE_FN void prefetch_item(lane_addresses from, int item, const lane_share *share, bool wanted) {
+    UNROLL for (int i = 0; i < 2; i++)
+        if (wanted && share->holds[i]) prefetch_to_l2(from.first[i] + item * from.step);
+}
+
 template <tfan_dtype T> using held = packet<T, PACKET<T>>[2];
 
-template <tfan_dtype T, int ITEMS>
-DEVICE_FN void load_items(held<T> (&items)[ITEMS], lane_addresses from, const lane_share *share,
-                          const bool (&wanted)[ITEMS]) {
-    UNROLL for (int i = 0; i < 2 * ITEMS; i++)
-        items[i / 2][i % 2] = load_packet<T, PACKET<T>>(from.first[i % 2] + i / 2 * from.step, 0,
-                                                        wanted[i / 2] && share->holds[i % 2]);
+template <tfan_dtype T>
+DEVICE_FN void load_item(held<T> &packets, lane_addresses from, int item, const lane_share *share,
+                         bool wanted) {
+    UNROLL for (int i = 0; i < 2; i++)
+        packets[i] = load_packet<T, PACKET<T>>(from.first[i] + item * from.step, 0,
+                                               wanted && share->holds[i]);
 }
 
 template <tfan_dtype T, int N>
@@ -146,72 +152,80 @@ DEVICE_FN void load_gains(float (&gains)[2][N], const tfan_rope_params *p, int p
     }
 }
 
-/* ---- The kernel ---- */
-
+/* Replaces the source's packets by the target's. The whole warp calls this. */
 template <tfan_dtype T, rope_kind KIND, int N>
-DEVICE_FN void run_tile(const rope_args *a, const tile_place *place, const lane_share *share,
-                        uint32_t number, float (&gains)[2][N], float (&sums)[2][N]) {
-    constexpr int ITEMS = ROPE_ITEMS(KIND);
-    const rope_tile tile = tile_at(a, number, ITEMS);
-    const int part = place->head.part;
-    const bool has_norm = KIND != ROPE_PLAIN && part < NORMED_PARTS;
-    bool exists[ITEMS], normed[ITEMS];
-    UNROLL for (int i = 0; i < ITEMS; i++) {
-        exists[i] = place->has_head && i * a->block_tokens + place->token < tile.tokens;
-        normed[i] = exists[i] && has_norm;
-    }
-    held<T> read[ITEMS], x[ITEMS];
-    const tfan_heads *sources = source_of(&a->pass, part), *targets = target_of(&a->pass, part);
-    load_items<T>(read, addresses_in<T>(sources, share->source, a, place, tile), share, exists);
+DEVICE_FN void finish_item(held<T> &packets, const held<T> &x, const rope_args *a,
+                           const lane_share *share, const rope_turn *turns, bool exists,
+                           const float (&gains)[2][N], float (&sums)[2][N]) {
+    float values[2][N];
+    unpack_held<T>(values, packets);
+    if (KIND == ROPE_NORM_FWD) normalise(values, a), apply_gains(values, gains);
     if (KIND == ROPE_NORM_BWD) {
-        const tfan_heads *inputs = has_norm ? &a->pass.p.parts[part].x : sources;
-        load_items<T>(x, addresses_in<T>(inputs, share->target, a, place, tile), share, normed);
-        __syncthreads();
+        if (share->turns) turn_pairs<KIND>(values, &a->pass, share, turns);
+        norm_backward<T>(values, a, x, gains, sums, exists);
     }
-    share_turns(a, tile);
-    /* No sooner, since the turns need the registers. */
-    if (KIND == ROPE_NORM_FWD) load_gains(gains, &a->pass.p, part, share);
-
-    const lane_addresses to = addresses_in<T>(targets, share->target, a, place, tile);
-    const bool stores = KIND == ROPE_NORM_FWD || targets->data;
-    UNROLL for (int i = 0; i < ITEMS; i++) {
-        const int token = i * a->block_tokens + place->token;
-        float values[2][N];
-        unpack_held<T>(values, read[i]);
-        const bool turns = exists[i] && share->turns;
-        if (KIND == ROPE_NORM_FWD) normalise(values, a), apply_gains(values, gains);
-        if (KIND == ROPE_NORM_BWD) {
-            if (turns) turn_pairs<KIND>(values, &a->pass, share, turns_of(a, token));
-            norm_backward<T>(values, a, x[i], gains, sums, normed[i]);
-        }
-        /* The rest keeps its bits. */
-        if (KIND == ROPE_PLAIN ? turns : has_norm) {
-            if (KIND != ROPE_NORM_BWD && turns)
-                turn_pairs<KIND>(values, &a->pass, share, turns_of(a, token));
-            read[i][0] = rounded<T>(values[0]), read[i][1] = rounded<T>(values[1]);
-        }
-        UNROLL for (int j = 0; j < 2; j++)
-            store_packet(to.first[j] + i * to.step, 0, stores && exists[i] && share->holds[j],
-                         read[i][j]);
+    /* The rest keeps its bits. */
+    if (KIND == ROPE_PLAIN ? share->turns : share->normed) {
+        if (KIND != ROPE_NORM_BWD && share->turns) turn_pairs<KIND>(values, &a->pass, share, turns);
+        packets[0] = rounded<T>(values[0]), packets[1] = rounded<T>(values[1]);
     }
 }
 
+/* ---- The kernel ----
+ *
+ * A round asks L2 for the next tile, makes its turns in one half of shared memory, and finishes
+ * this tile with those in the other. As each item is stored, the next tile's is loaded in its
+ * place. The next round starts by waiting for all those loads, so they must not have to go to
+ * memory. */
+
 template <tfan_dtype T, rope_kind KIND>
-static __global__ void __launch_bounds__(ROPE_THREADS, KIND == ROPE_NORM_BWD ? 2 : 3)
-    rope_packets(KERNEL_ARGS(rope_args) a) {
-    constexpr int N = PACKET<T>;
+static __global__ void __launch_bounds__(ROPE_THREADS, ROPE_BLOCKS) rope_packets(
+    KERNEL_ARGS(rope_args) a) {
+    constexpr int N = PACKET<T>, ITEMS = ROPE_ITEMS(KIND);
     const tile_place place = place_of_thread(&a);
     const lane_share share = share_of<KIND, N>(&a, &place);
+    const int part = place.head.part, tile_tokens = ITEMS * a.block_tokens;
+    const tfan_heads *sources = source_of(&a.pass, part), *targets = target_of(&a.pass, part);
+    const tfan_heads *inputs = share.normed ? &a.pass.p.parts[part].x : sources;
     pdl_wait();
     pdl_launch_dependents();
 
     float gains[2][N], sums[2][N] = {};
-    if constexpr (KIND != ROPE_NORM_BWD) {
-        run_tile<T, KIND>(&a, &place, &share, first_tile(&a), gains, sums);
-    } else {
-        load_gains(gains, &a.pass.p, place.head.part, &share);
-        NO_UNROLL for (uint32_t tile = first_tile(&a); tile < a.tiles; tile += tile_step(&a))
-            run_tile<T, KIND>(&a, &place, &share, tile, gains, sums);
+    if (KIND != ROPE_PLAIN) load_gains(gains, &a.pass.p, part, &share);
+    held<T> items[ITEMS] = {}, x[ITEMS] = {};
+    rope_tile tile = {};
+    int half = 0;
+    NO_UNROLL for (uint32_t number = first_tile(&a);; number += tile_step(&a)) {
+        const rope_tile next = tile_at(&a, number, ITEMS);
+        const lane_addresses from = addresses_in<T>(sources, share.source, &a, &place, next);
+        const lane_addresses x_from = addresses_in<T>(inputs, share.target, &a, &place, next);
+        UNROLL for (int i = 0; i < ITEMS; i++) {
+            const bool exists = i * a.block_tokens + place.token < next.tokens;
+            prefetch_item(from, i, &share, exists);
+            if (KIND == ROPE_NORM_BWD) prefetch_item(x_from, i, &share, exists && share.normed);
+        }
+        share_turns(&a, next, tile_tokens - half);
+        const lane_addresses to = addresses_in<T>(targets, share.target, &a, &place, tile);
+        UNROLL for (int i = 0; i < ITEMS; i++) {
+            const int token = i * a.block_tokens + place.token;
+            if (tile.tokens > i * a.block_tokens) {
+                const bool exists = share.holds[0] && token < tile.tokens;
+                finish_item<T, KIND>(items[i], x[i], &a, &share,
+                                     turns_of(&a, half + (exists ? token : 0)), exists, gains,
+                                     sums);
+                UNROLL for (int j = 0; j < 2; j++)
+                    store_packet(to.first[j] + i * to.step, 0,
+                                 exists && share.holds[j] && targets->data, items[i][j]);
+            }
+            load_item<T>(items[i], from, i, &share, token < next.tokens);
+            if (KIND == ROPE_NORM_BWD)
+                load_item<T>(x[i], x_from, i, &share, share.normed && token < next.tokens);
+        }
+        if (next.tokens == 0) break;
+        tile = next, half = tile_tokens - half;
+        __syncthreads();
+    }
+    if constexpr (KIND == ROPE_NORM_BWD) {
         UNROLL for (int i = 0; i < 2; i++)
             store_packet(sums_of_team(&a, team_of_thread(&a)), share.target.columns[i],
                          share.holds[i], rounded<TFAN_F32>(sums[i]));

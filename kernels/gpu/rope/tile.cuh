@@ -36,10 +36,12 @@ typedef struct {
     int tokens;
 } rope_tile;
 
-/* Lines take turns, so that those which share rows of the table find them in L2. */
+/* Lines take turns, so that those which share rows of the table find them in L2. Past the last
+ * tile there are no tokens. */
 DEVICE_FN rope_tile tile_at(const rope_args *a, uint32_t number, int items) {
     const uint32_t tokens = a->block_tokens * items, start = number / a->lines * tokens;
-    return {number % a->lines, start, (int)min(tokens, a->line_tokens - start)};
+    return {number % a->lines, start,
+            number < a->tiles ? (int)min(tokens, a->line_tokens - start) : 0};
 }
 
 DEVICE_FN rope_token token_at(const rope_args *a, rope_tile tile, int token) {
@@ -51,7 +53,7 @@ DEVICE_FN rope_token token_at(const rope_args *a, rope_tile tile, int token) {
 
 DEVICE_FN int pair_count(const rope_args *a) { return (int)a->pass.p.rotation.features >> 1; }
 
-/* Those of the tile's `token`, at their turn_slot. */
+/* Those of the `token`-th in shared memory, at their turn_slot. */
 DEVICE_FN rope_turn *turns_of(const rope_args *a, int token) {
     return (rope_turn *)block_shared_memory() + token * turn_slot(pair_count(a));
 }
@@ -64,7 +66,8 @@ DEVICE_FN void load_entries(float (&entries)[2], const rope_pass *pass,
         entries[i] = load_element(element_at(pass->entries[i].data, T, indices[i]), T, 0);
 }
 
-DEVICE_FN rope_turn load_turn(const rope_pass *pass, rope_token token, uint32_t pair) {
+DEVICE_FN rope_turn load_turn(const rope_args *a, rope_token token, uint32_t pair) {
+    const rope_pass *pass = &a->pass;
     const tfan_rotation *rotation = &pass->p.rotation;
     const int64_t row = table_row(rotation, token);
     const int64_t indices[2] = {entry_index(&pass->entries[0], token, row, pair),
@@ -78,17 +81,23 @@ DEVICE_FN rope_turn load_turn(const rope_pass *pass, rope_token token, uint32_t 
         load_entries<TFAN_BF16>(entries, pass, indices);
     else
         load_entries<TFAN_F16>(entries, pass, indices);
+    UNROLL for (int i = 0; i < 2; i++) {
+        const int64_t later = indices[i] + a->rows_ahead * pass->entries[i].stride[1];
+        if (pair % 8 == 0 && row >= 0 && row < rotation->rows - a->rows_ahead)
+            prefetch_to_l2(element_at(pass->entries[i].data, rotation->dtype, later));
+    }
     return turn_of(pass, entries[0], entries[1]);
 }
 
-/* The whole block calls this, once it is done with any earlier tile's. */
-DEVICE_FN void share_turns(const rope_args *a, rope_tile tile) {
+/* The whole block calls this. The tile's tokens get the places from `first` on. */
+DEVICE_FN void share_turns(const rope_args *a, rope_tile tile, int first) {
     const uint32_t pairs = pair_count(a);
-    NO_UNROLL for (uint32_t i = threadIdx.x; i < tile.tokens * pairs; i += blockDim.x) {
+    /* For earlier threads it wraps, to past the last pair. */
+    const uint32_t own = threadIdx.x - a->first_turner, step = blockDim.x - a->first_turner;
+    NO_UNROLL for (uint32_t i = own; i < tile.tokens * pairs; i += step) {
         const int token = (int)(i / pairs), pair = (int)(i % pairs);
-        turns_of(a, token)[turn_slot(pair)] = load_turn(&a->pass, token_at(a, tile, token), pair);
+        turns_of(a, first + token)[turn_slot(pair)] = load_turn(a, token_at(a, tile, token), pair);
     }
-    __syncthreads();
 }
 
 /* ---- Norms. The whole warp calls these two. ---- */
