@@ -94,13 +94,15 @@ def test_a_compiler_merges_no_two_additions(on_cpu):
     assert_near(actual, step(ddp, twice), 1e-6)
 
 
-def test_autocast_and_float64_reach_main_grad(on_cpu):
-    for wrap, dtype in [(torch.autocast("cpu"), torch.float32), (lambda f: f, torch.float64)]:
-        ddps = [
-            in_ddp(Block(recipe, is_chained=False, **settings).to(dtype))
-            for recipe, settings in [("none", FUSED), ("none", {})]
-        ]
-        assert_near(*(step(ddp, wrap(lambda x, _, b=ddp.module: b.fc1(x)[:1])) for ddp in ddps), 1e-2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_autocast_and_float64_reach_main_grad(on_cpu, dtype):
+    block = in_ddp(Block("none", **FUSED).to(dtype)).module
+    x, weight = inputs_of(block)[0].to(dtype), block.fc1.weight
+    with torch.autocast("cpu"):
+        y, expected = block.fc1(x)[0], torch.nn.functional.linear(x, weight)
+    y.backward(dy := torch.randn_like(y))
+    (dweight,) = torch.autograd.grad(expected, weight, dy)
+    assert_near({"y": y, "dweight": weight.main_grad}, {"y": expected, "dweight": dweight}, 1e-2)
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
@@ -115,7 +117,10 @@ def test_install_fuses_megatrons_own_layers(on_device, is_tied):
     assert_near(actual, gradients(False)[1], 1e-4)
     layers = [m for m in model.modules() if "ParallelLinear" in type(m).__name__ and m.weight is not None]
     assert all(layer.weight.grad_added_to_main_grad for layer in layers)
-    assert model.shared_embedding_or_output_weight().grad_added_to_main_grad
+    embedding = model.embedding.word_embeddings
+    assert embedding.weight.grad_added_to_main_grad == (
+        is_tied or hasattr(embedding, "_fuse_wgrad_accumulation")
+    )
 
 
 def test_deferring_the_output_layers_gradient_is_refused_without_apex(on_cpu):
