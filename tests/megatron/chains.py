@@ -1,8 +1,15 @@
 """A layer's linear parts, chained and one by one. The case at the end runs on two ranks."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    param_and_grad_buffer,
+)
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.module import MegatronModule
 
@@ -128,6 +135,11 @@ def in_ddp(block, **options):
     return DistributedDataParallel(block.config, DistributedDataParallelConfig(**options), block)
 
 
+def uncoalesced():
+    """Sums each bucket alone, since gloo cannot coalesce sums on a GPU. Not with overlap_grad_reduce."""
+    return mock.patch.object(param_and_grad_buffer, "_coalescing_manager", lambda *_, **__: nullcontext())
+
+
 def step(ddp, function=None, microbatches=2, signals=True):
     """With all the microbatches in flight at once. Their results and x's gradients, and the main_grads."""
     block, found = ddp.module, {}
@@ -138,7 +150,8 @@ def step(ddp, function=None, microbatches=2, signals=True):
     for i, results in enumerate([(function or ddp)(*pair) for pair in inputs]):
         score_of(results).backward()
         found |= {f"result {i}": results[0].detach(), f"x {i}": inputs[i][0].grad}
-    ddp.finish_grad_sync()
+    with uncoalesced():
+        ddp.finish_grad_sync()
     return found | {name: weight.main_grad.clone() for name, weight in block.named_parameters()}
 
 

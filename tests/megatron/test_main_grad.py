@@ -9,7 +9,7 @@ import torch
 pytest.importorskip("megatron.core")
 
 from tests.megatron import models as megatron_models
-from tests.megatron.chains import Block, assert_near, in_ddp, inputs_of, score_of, step
+from tests.megatron.chains import Block, assert_near, in_ddp, inputs_of, score_of, step, uncoalesced
 from tests.megatron.linears import CALM, main_grads
 from tests.megatron.models import MLA, installed, make_config, make_model, stock_spec
 from tests.support.watcher import Watcher
@@ -110,7 +110,8 @@ def test_install_fuses_megatrons_own_layers(on_device, is_tied):
     def gradients(fused):
         config = make_config(**CALM | MLA | {"kv_channels": 64}, gradient_accumulation_fusion=fused)
         model = make_model(stock_spec, config, on_device, share_embeddings_and_output_weights=is_tied)
-        return model, main_grads(model, on_device, microbatches=2, overlap_grad_reduce=True)
+        with uncoalesced():
+            return model, main_grads(model, on_device, microbatches=2)
 
     with installed(_linear.install):
         model, actual = gradients(True)

@@ -1,7 +1,7 @@
 """The rows of the linear layers: their main_grad, their kept weights and their fusions."""
 
-from . import Mention, Name, Patch
-from .megatron import MEGATRON, PRODUCT
+from . import Mention, Name, Patch, megatron
+from .megatron import MEGATRON
 
 _DDP = "megatron.core.distributed:DistributedDataParallel"
 
@@ -20,10 +20,10 @@ ADDED_MARKS = Mention(
 HAS_APEX_FUSION = Patch(
     MEGATRON,
     "megatron.core.tensor_parallel.layers:_grad_accum_fusion_available",
-    needs=PRODUCT,
+    needs=megatron.PRODUCT,
     symptom="Without Apex, Megatron's own layers refuse gradient_accumulation_fusion.",
 )
-STOCK_PRODUCT = Patch(MEGATRON, *PRODUCT.targets, symptom="Megatron's own layers call Apex's GEMM.")
+STOCK_PRODUCT = Patch(MEGATRON, *megatron.PRODUCT.targets, symptom="Megatron's own layers call Apex's GEMM.")
 FINISHED_GRADIENTS = Patch(
     MEGATRON,
     f"{_DDP}.finish_grad_sync",
