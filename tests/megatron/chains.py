@@ -137,7 +137,7 @@ def in_ddp(block, **options):
 
 def uncoalesced():
     """Sums each bucket alone, since gloo cannot coalesce sums on a GPU. Not with overlap_grad_reduce."""
-    return mock.patch.object(param_and_grad_buffer, "_coalescing_manager", lambda *_, **__: nullcontext())
+    return mock.patch.object(param_and_grad_buffer, "_coalescing_manager", return_value=nullcontext())
 
 
 def step(ddp, function=None, microbatches=2, signals=True):

@@ -39,8 +39,10 @@ def _multiply(x: Tensor, layer: Layer, call: dict[str, Any]) -> Tensor:
     """`call` has the other arguments of Megatron's product."""
     x, weight, bias = _under_autocast(x, layer.weight, layer.bias)
     group = call["tp_group"] if call["allreduce_dgrad"] or call["sequence_parallel"] else None
-    layers = [Layer(weight, bias, *tuple(layer)[2:])]
-    return run_chain(x, layers, group=group, split_tokens=call["sequence_parallel"])[0]
+    settings: tuple[Any, ...] = tuple(layer)[2:]
+    return run_chain(
+        x, [Layer(weight, bias, *settings)], group=group, split_tokens=call["sequence_parallel"]
+    )[0]
 
 
 def _unsupported(x: Tensor, call: dict[str, Any]) -> tuple[str, object, str] | None:
