@@ -111,8 +111,7 @@ static void run_task(const void *argument, int64_t task, int worker) {
     (void)worker;
     const rope_job *job = argument;
     const tfan_rope_params *p = &job->pass->p;
-    task_state state;
-    state.sums = job->sums ? job->sums + task * NORMED_PARTS * p->dim : NULL;
+    task_state state = {.sums = job->sums ? job->sums + task * NORMED_PARTS * p->dim : NULL};
     if (state.sums) memset(state.sums, 0, sizeof(double) * NORMED_PARTS * p->dim);
     for (int part = 0; p->normed && part < NORMED_PARTS; part++)
         load_gains(state.gains[part], p, part);
