@@ -175,7 +175,7 @@ def step_with_torch(model: GPTModel) -> Step:
     def step(inputs: tuple[torch.Tensor, ...], labels: torch.Tensor, rate: float) -> torch.Tensor:
         loss = torch.nn.functional.cross_entropy(model(*inputs).float().flatten(0, 1), labels.flatten())
         model.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         for master, weight in zip(masters, weights, strict=True):
             master.grad = weight.grad.float()
         torch.nn.utils.clip_grad_norm_(masters, MAX_GRAD_NORM)
@@ -210,7 +210,7 @@ def step_with_megatron(model: GPTModel) -> Step:
         optimizer.zero_grad()
         model.set_is_first_microbatch()
         loss: torch.Tensor = wrapped(*inputs, labels=labels).mean()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         wrapped.finish_grad_sync()
         for group in optimizer.param_groups:
             group["lr"] = rate

@@ -50,7 +50,7 @@ class _CpuForCuda(TorchFunctionMode):
 def _with_the_cpu_for_cuda(method: Function) -> Function:
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with _CpuForCuda():  # type: ignore[no-untyped-call]
+        with _CpuForCuda():
             return method(*args, **kwargs)
 
     return wrapper
