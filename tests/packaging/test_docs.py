@@ -17,6 +17,7 @@ import turbofan
 import turbofan.megatron
 from tests import ROOT
 from tests.hf.models import pretrained_folder
+from turbofan._compat.megatron import ENGINES_PROVIDER
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -32,9 +33,14 @@ def pages_with(language):
 
 
 def program_of(page):
-    """The page's examples, each on its own lines, so that a traceback points into the page."""
+    """The page's examples, each on its own lines, so that a traceback points into the page.
+
+    An older Megatron runs all but those that name `install()`.
+    """
     program = ""
     for block in blocks(page, "python"):
+        if "install()" in block[2] and not ENGINES_PROVIDER.applies:
+            continue
         program += "\n" * (block.string.count("\n", 0, block.start(2)) - program.count("\n")) + block[2]
     return program
 
@@ -96,7 +102,8 @@ def documented_calls(page):
 
 
 def function_named(name):
-    owners = [turbofan, turbofan.nn, turbofan.megatron, turbofan.nn.RMSNorm, turbofan.nn.FusedRMSNorm]
+    modules = [turbofan, turbofan.nn, turbofan.optim, turbofan.megatron]
+    owners = [*modules, turbofan.nn.RMSNorm, turbofan.nn.FusedRMSNorm]
     name = name.rpartition(".")[2]
     return next(getattr(owner, name) for owner in owners if hasattr(owner, name))
 
