@@ -226,7 +226,7 @@ SCALINGS = {"tensorwise": (0, 0), "rowwise": (1, 1), "runs": (2, 2), "tiles": (2
 def factor(t, scaling):
     """As the products take it, and its values."""
     if scaling is None:
-        return (t, None, []), t.double()
+        return (t, None, [0] * 10), t.double()
     layout = [0, scaling, 16, 128 if scaling >= 2 else 16, 0, 0, 0, 0, 1, 1]
     data, scales, *_ = torch.ops.turbofan._quantize_operand(t, layout, None, None)
     recipe = ["tensorwise", "rowwise", "blockwise", "blockwise_2d"][scaling]
@@ -241,6 +241,16 @@ def factors(device, dtype, kind, m, k, n):
         a, b = a.T.contiguous().T, b.T.contiguous().T
     (a, a_values), (b, b_values) = map(factor, (a, b), SCALINGS.get(kind, (None, None)))
     return (*a, *b), a_values @ b_values.T
+
+
+def add_to(total, operands, depth):
+    """As if it were a weight's main_grad."""
+    pytest.importorskip("megatron.core")
+    from turbofan.megatron._handles import make_handle
+
+    weight = torch.empty(0)
+    weight.main_grad = total
+    torch.ops.turbofan._add_to_main_grad(make_handle(weight).number, *operands, *total.shape, depth, weight)
 
 
 KINDS = pytest.mark.parametrize("kind", ["plain", "transposed", *SCALINGS])
@@ -260,7 +270,7 @@ def test_a_product_is_added_to_a_total(device, kind, sizes, view):
     total = memory[1 if view == "misaligned" else 0 :][: m * n]
     total = total.view(n, m).T if view == "transposed" else total.view(m, n)
     expected, beyond = total + product, memory[-7:].clone()
-    torch.ops.turbofan._accumulate_mm(total, *operands, k)
+    add_to(total, operands, k)
     tolerance = 2**-7 if view == "16 bits" else 2**-10
     torch.testing.assert_close(total.double(), expected, rtol=tolerance, atol=4 * tolerance * k**0.5)
     assert torch.equal(memory[-7:], beyond)
@@ -289,6 +299,6 @@ def test_the_gemm_itself_adds(kind):
     total = torch.zeros(256, 384, device="cuda")
     addend, bias = total.bfloat16(), total[0].bfloat16()
     with torch.profiler.profile() as profile:
-        torch.ops.turbofan._accumulate_mm(total, *operands, 640)
+        add_to(total, operands, 640)
         torch.ops.turbofan._quantized_mm(*operands, bias, addend, 256, 384, 640, 15)
     assert not [event.name for event in profile.events() if re.match(r"aten::(add|\w*mm)", event.name)]

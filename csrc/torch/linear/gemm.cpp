@@ -247,30 +247,14 @@ Tensor quantized_mm(const Tensor &a, const OptionalTensor &a_scales, at::IntArra
     if (product.size(1) == n && product.scalar_type() == dtype) return product.resize_({m, n});
     return at::empty({m, n}, options).copy_(wanted());
 }
-
-template <bool IsMeta>
-void accumulate_mm(const Tensor &total, const Tensor &a, const OptionalTensor &a_scales,
-                   at::IntArrayRef a_layout, const Tensor &b, const OptionalTensor &b_scales,
-                   at::IntArrayRef b_layout, c10::SymInt) {
-    if (!IsMeta)
-        accumulate_now(total, factor_of(a, a_scales, a_layout), factor_of(b, b_scales, b_layout));
-}
 // NOLINTEND(performance-unnecessary-value-param)
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
-    const char *factors =
-        "Tensor a, Tensor? a_scales, int[] a_layout, Tensor b, Tensor? b_scales, int[] b_layout";
-    define(library, c10::str("_quantized_mm(", factors,
-                             ", Tensor? bias, Tensor? addend, SymInt rows, SymInt columns, "
-                             "SymInt depth, int dtype, int? architecture=None) -> Tensor")
-                        .c_str());
+    define(library, "_quantized_mm(Tensor a, Tensor? a_scales, int[] a_layout, Tensor b, "
+                    "Tensor? b_scales, int[] b_layout, Tensor? bias, Tensor? addend, SymInt rows, "
+                    "SymInt columns, SymInt depth, int dtype, int? architecture=None) -> Tensor");
     implement_adapted<quantized_mm, quantized_mm_meta>(library, "_quantized_mm");
     refuse_double_backward(library, "_quantized_mm");
-
-    define(library,
-           c10::str("_accumulate_mm(Tensor(a!) total, ", factors, ", SymInt depth) -> ()").c_str());
-    implement<accumulate_mm<false>, accumulate_mm<true>>(library, "_accumulate_mm");
-    refuse_double_backward(library, "_accumulate_mm");
 }
 
 } // namespace
@@ -282,12 +266,6 @@ Tensor multiply(const Quantized &a, const Quantized &b, const OptionalTensor &bi
         a.plain.data, if_defined(a.plain.scales), a.layout.packed(), b.plain.data,
         if_defined(b.plain.scales), b.layout.packed(), bias, addend, std::move(rows),
         std::move(columns), std::move(depth), dtype, std::nullopt);
-}
-
-void accumulate(const Tensor &total, const Quantized &a, const Quantized &b, c10::SymInt depth) {
-    dispatched<accumulate_mm<false>>("turbofan::_accumulate_mm")
-        .call(total, a.plain.data, if_defined(a.plain.scales), a.layout.packed(), b.plain.data,
-              if_defined(b.plain.scales), b.layout.packed(), std::move(depth));
 }
 
 void accumulate_now(const Tensor &total, const Quantized &a, const Quantized &b) {

@@ -165,8 +165,7 @@ Tensor multiply(const Quantized &a, const Quantized &b, const OptionalTensor &bi
                 c10::SymInt rows, c10::SymInt columns, c10::SymInt depth, at::ScalarType dtype,
                 const OptionalTensor &addend = {});
 
-// total += a b^T, inside the GEMM where that can be. The second is for real kernels.
-void accumulate(const Tensor &total, const Quantized &a, const Quantized &b, c10::SymInt depth);
+// total += a b^T, inside the GEMM where that can be. For real kernels.
 void accumulate_now(const Tensor &total, const Quantized &a, const Quantized &b);
 
 } // namespace turbofan::linear

@@ -10,8 +10,3 @@ from .._dispatch import Count, counts_flops
 @counts_flops("_kept_weight_mm")
 def product(call: Any) -> Count:
     return 2 * call.rows * call.columns * call.depth
-
-
-@counts_flops("_accumulate_mm")
-def added_product(call: Any) -> Count:
-    return 2 * call.total.numel() * call.depth
