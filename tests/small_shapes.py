@@ -154,6 +154,15 @@ def optimizer(make):
     turbofan.optim.AdamW(params, max_grad_norm=1.0).step()
 
 
+def rotary_embeddings(make):
+    for d, r, heads in ((128, 128, 40), (80, 32, 3), (7, 6, 2)):
+        q, k, weight = (t.requires_grad_() for t in (*make.normal(2, 2, 9, heads, d), make.normal(d)))
+        table, positions = make.normal(5, r // 2), make.ints([[-1, 0, 1, 2, 3, 4, 5, 0, 1]])
+        results = [turbofan.rope(q, table, table, positions=positions, interleaved=True)]
+        results += turbofan.qk_norm_rope(q, k, weight, weight, table, table, positions=positions)
+        torch.autograd.backward(results, [t.detach() for t in results])
+
+
 def many_ranks(make):
     """Ranks are processes, since the sanitizer may run one kernel of a process at a time."""
     with contextlib.closing(Ranks(2, "cuda")) as ranks:
@@ -174,6 +183,7 @@ FAMILIES = {
         quantizers,
         amax_history,
         optimizer,
+        rotary_embeddings,
         many_ranks,
     )
 }

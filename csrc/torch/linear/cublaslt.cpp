@@ -121,7 +121,8 @@ bool add_product_by_cublaslt(const Tensor &result, const Quantized &a, const Qua
     bool is_taken = true; // an older release refuses the newer scale modes
     const auto set = [&](int name, auto value) {
         is_taken &=
-            cublasLtMatmulDescSetAttribute(operation.get(), name, &value, sizeof value) == 0;
+            cublasLtMatmulDescSetAttribute(operation.get(), name, static_cast<const void *>(&value),
+                                           sizeof value) == 0;
     };
     const auto describe = [&](int index, const Quantized &factor) {
         const auto &[data, scales] = factor.plain;

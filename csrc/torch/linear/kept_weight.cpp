@@ -41,7 +41,7 @@ std::tuple<Tensor, Tensor> kept_product(const Tensor &handle, const Tensor &a_da
     const Quantized b =
         weight_factor(handle, weight, QuantizedLayout::unpack(kept_layout), transposed, may_keep);
     return {multiply({QuantizedLayout::unpack(a_layout), {a_data, a_scales}}, b, bias, rows,
-                     columns, depth, weight.scalar_type(), addend),
+                     columns, std::move(depth), weight.scalar_type(), addend),
             wants_amax ? b.amax.clone() : Tensor()};
 }
 

@@ -276,9 +276,8 @@ Backward empty_backward(const Tensor &dy, const OptionalTensor &dsum, const Tens
     check_input("dy", dy, "weight", weight);
     check_residual(s, dy);
     if (dsum) check_like("dsum", *dsum, "s", s);
-    const Tensor dbias = bias_dtype
-                             ? at::empty_symint({dy.sym_size(-1)}, dy.options().dtype(*bias_dtype))
-                             : Tensor();
+    const Tensor dbias =
+        bias_dtype ? at::empty_symint({dy.sym_size(-1)}, dy.options().dtype(bias_dtype)) : Tensor();
     if (bias_dtype) check_floating("dbias", dbias, "dbias", dbias);
     return {options,
             dy,

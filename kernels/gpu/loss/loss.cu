@@ -263,9 +263,11 @@ static __global__ void __launch_bounds__(LOSS_MAX_THREADS)
     if (threadIdx.x == 0) finish_reduction(&p, totals[0], totals[1]);
 }
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): a template's name takes none. */
 #define BY_DTYPE(kernel)                                                                           \
     {(const void *)kernel<TFAN_F32>, (const void *)kernel<TFAN_BF16>,                              \
      (const void *)kernel<TFAN_F16>}
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 const void *const loss_fwd_kernels[] = BY_DTYPE(loss_fwd);
 const void *const loss_bwd_kernels[] = BY_DTYPE(loss_bwd);

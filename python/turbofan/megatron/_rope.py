@@ -174,7 +174,8 @@ def _turned(
 
 def apply_latent_rope(*args: Any, **kwargs: Any) -> Any:
     """`apply_rotary_pos_emb` for MLA, whose older releases leave the order of its pairs unsaid."""
-    y = _turned(*args, **kwargs | {"mla_rotary_interleaved": True})
+    adjacent: dict[str, Any] = {"mla_rotary_interleaved": True}
+    y = _turned(*args, **kwargs | adjacent)
     return rope_utils.apply_rotary_pos_emb(*args, **kwargs) if y is None else y
 
 
@@ -232,7 +233,7 @@ def _latent_keys_and_values(
     v_dim: int,
     *packing: Any,
 ) -> tuple[Tensor, Tensor]:
-    own, v = kv.split([k_dim, v_dim], -1)
+    own, v = torch.split(kv, [k_dim, v_dim], -1)
     shared = _latent_queries(k_pos_emb, cos, sin, 0, emb_dim, *packing)
     return torch.cat([own, shared.expand(*own.shape[:-1], emb_dim)], -1), v
 
