@@ -124,6 +124,27 @@ def test_install_fuses_megatrons_own_layers(on_device, is_tied):
     )
 
 
+def test_a_deterministic_embedding_keeps_its_gradient_beside_a_tied_layers(on_cpu):
+    def gradients(fused):
+        config = make_config(**CALM, deterministic_mode=True, gradient_accumulation_fusion=fused)
+        model = make_model(stock_spec, config, share_embeddings_and_output_weights=True)
+        # As on the last of several pipeline stages, where multi-token prediction has an embedding.
+        del model.embedding.word_embeddings.weight.zero_out_wgrad
+        return main_grads(model)
+
+    with installed(_linear.install):
+        actual = gradients(True)
+    assert_near(actual, gradients(False), 1e-4)
+
+
+def test_the_bias_of_a_frozen_weight_learns(on_cpu):
+    layer = Block("none").fc1
+    layer.skip_bias_add = False
+    layer.weight.requires_grad_(False)
+    layer(torch.ones(3, 1, 64))[0].sum().backward()
+    assert (layer.bias.grad == 3).all()
+
+
 def test_deferring_the_output_layers_gradient_is_refused_without_apex(on_cpu):
     layer = Block("none", **FUSED).fc1
     layer.config.defer_embedding_wgrad_compute = True

@@ -66,7 +66,10 @@ def _ours_where_it_gains(stock: Function) -> Function:
         is_plain = type(weight) in (Tensor, torch.nn.Parameter) and not may_be_sharded(weight)
         if is_plain and weight.dtype in DTYPES and lacking is None:
             main_grad = main_grad_handle(weight) if wants_fusion else None
-            if main_grad is not None or call["allreduce_dgrad"] or call["sequence_parallel"]:
+            # Megatron's gives the bias of a frozen weight no gradient.
+            trains_bias_alone = bias is not None and bias.requires_grad and not weight.requires_grad
+            has_collective = call["allreduce_dgrad"] or call["sequence_parallel"]
+            if main_grad is not None or has_collective or trains_bias_alone:
                 return _multiply(input, Layer(weight, bias, main_grad), call)
         elif wants_fusion and _HAS_APEX:
             return stock(self, input=input, weight=weight, bias=bias, **call)  # type: ignore[no-any-return]
@@ -81,7 +84,7 @@ def _ours_where_it_gains(stock: Function) -> Function:
 
 
 def install() -> None:
-    """Lets Megatron's own layers take `gradient_accumulation_fusion`. Its embedding needs no help."""
+    """Lets Megatron's own layers take `gradient_accumulation_fusion`."""
     STOCK_PRODUCT.wrap(_ours_where_it_gains)
     HAS_APEX_FUSION.replace(True)
 

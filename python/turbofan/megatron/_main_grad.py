@@ -8,6 +8,7 @@ import functools
 from typing import Any
 
 import torch
+from megatron.core.tensor_parallel import VocabParallelEmbedding
 from torch import Tensor
 
 from .._compat import Function
@@ -59,6 +60,10 @@ def _giving_out_handles(init: Function) -> Function:
         for weight in self.parameters():
             if weight.dim() == 2 and _has_main_grad(weight):
                 make_handle(weight).is_in_ddp = True
+        for module in self.modules():
+            # It returns its gradient, and Megatron does not mark the tied copy of a later pipeline stage.
+            if isinstance(module, VocabParallelEmbedding) and module.deterministic_mode:
+                leave_to_the_hook(module.weight)
 
     return wrapper
 
