@@ -101,7 +101,9 @@ SHARED_FN void move_moments(const adamw_terms *terms, float value, float weight,
     /* A weight may be infinite, as a mask's is, where nothing decays. */
     const float decay = terms->coupled_decay * (terms->coupled_decay != 0.0f ? weight : 0.0f);
     const float g = value * terms->factor + decay;
-    *m += terms->m_rate * (g - *m);
+    /* From the nearer end, so that a beta1 of 0 gives g itself however large m was. */
+    const bool is_near_g = terms->m_rate >= 0.5f;
+    *m = (is_near_g ? g : *m) + (is_near_g ? terms->m_rate - 1 : terms->m_rate) * (g - *m);
     *v = terms->beta2 * *v + terms->v_rate * g * g;
 }
 

@@ -42,6 +42,14 @@ def test_groups_dtypes_and_gradients_that_come_and_go(device):
     assert {state["step"].item() for state in reference.ours.state.values() if state} == {2, 3, 4}
 
 
+def test_a_beta_of_0_forgets_a_large_gradient(device):
+    params = parameters([(5,)], torch.float32, device)
+    reference = Reference(AdamW(params, lr=0.1, betas=(0.0, 0.0)))
+    for scale in (1e4, 1e-4):
+        draw_gradients(params, scale)
+        reference.step_both()
+
+
 def test_many_tensors(device):
     count = 5000 if device == "cuda" else 70
     params = parameters([(size % 11 * 3,) for size in range(count)], torch.bfloat16, device)
