@@ -51,7 +51,8 @@ def _loaded(state: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
     for name in state.keys() & {*_MOMENTS, _MASTER}:
         loaded[name] = shards.placed_like(state[name], param).to(param.device, torch.float32)
     if state:
-        loaded["step"] = torch.as_tensor(state["step"]).to(param.device, torch.float32, copy=True).reshape(())
+        step = torch.as_tensor(state["step"], dtype=torch.float32)
+        loaded["step"] = step.to(param.device, copy=True).reshape(())
     return loaded
 
 

@@ -72,6 +72,18 @@ def test_16_bit_state_goes_to_and_from_torch(device):
     assert [state["step"].item() for state in theirs.state.values()] == [4, 4]
 
 
+def test_a_step_saved_as_a_number_ignores_the_default_dtype(device):
+    optimizer = AdamW(parameters(SIZES, torch.bfloat16, device))
+    params, saved = train(optimizer, 1), stored(optimizer.state_dict())
+    saved["state"][0]["step"] = 301.0
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        optimizer.load_state_dict(saved)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert optimizer.state[params[0]]["step"].item() == 301
+
+
 def test_a_model_may_be_cast_between_steps(device):
     model = torch.nn.Linear(3, 4, bias=False, device=device)
     reference = Reference(AdamW(model.parameters(), lr=0.1))
