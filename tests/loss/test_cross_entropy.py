@@ -114,6 +114,11 @@ def test_a_target_out_of_range(device, wrong):
     assert logits.grad.isnan().sum(1).tolist() == [0, 5, 0]
 
 
+def test_a_softcap_that_would_round_to_none_is_refused(device):
+    with pytest.raises(ValueError, match="softcap is 1e-50; it must be positive"):
+        turbofan.cross_entropy(torch.ones(3, device=device), torch.tensor(0, device=device), softcap=1e-50)
+
+
 def test_a_second_backward_gives_the_same(device):
     logits = draw_logits(device, torch.bfloat16, 4, 30).requires_grad_()
     loss = turbofan.cross_entropy(logits, draw_target(device, (4,), 30))

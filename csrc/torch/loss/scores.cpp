@@ -16,6 +16,8 @@ tfan_loss_options checked_options(Options values) {
     const tfan_loss_options options{static_cast<float>(values[0]), static_cast<float>(values[1]),
                                     static_cast<float>(values[2]), static_cast<float>(values[3])};
     raise_unless_ok(tfan_check_loss_options(&options));
+    TORCH_CHECK_VALUE(values[2] == 0 || options.softcap > 0, "softcap is ", values[2],
+                      "; it must be positive in fp32, or 0 for none");
     return options;
 }
 
