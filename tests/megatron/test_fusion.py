@@ -215,6 +215,8 @@ def test_a_changed_submodule_gives_what_stock_gives(on_cpu, our_spec, change):
         (MLP, "forward"),
         (SelfAttention, "forward"),
         (SelfAttention, "get_query_key_value_tensors"),
+        pytest.param(SelfAttention, "forward_pre_attn_and_core_attn", marks=needs_install),
+        pytest.param(SelfAttention, "forward_post_core_attn", marks=needs_install),
         (_layer.TransformerLayer, "forward"),
     ],
 )

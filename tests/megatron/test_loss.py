@@ -14,6 +14,7 @@ pytest.importorskip("megatron.core.ops.loss")
 
 from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.tensor_observation import capture_tensor_observations
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
@@ -140,6 +141,14 @@ def smooth(model):
 @pytest.mark.parametrize("edit", [hook, replace_forward, scale_otherwise, smooth])
 def test_a_changed_model_has_only_its_loss_fused(on_device, edit):
     compare(on_device, {}, {}, ENGINE | ACCUMULATES, (0, 1), edit)
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_patch_from_before_install_counts():
+    stock = LanguageModule.compute_language_model_loss
+    doubled = functools.wraps(stock)(lambda *args: 2 * stock(*args))
+    with mock.patch.object(LanguageModule, stock.__name__, doubled):
+        compare("cpu", {}, {}, {}, (0, 1))
 
 
 @pytest.mark.usefixtures("on_cpu")

@@ -57,8 +57,8 @@ def _unsupported(x: Tensor, call: dict[str, Any]) -> tuple[str, object, str] | N
 
 
 def _ours_where_it_gains(stock: Function) -> Function:
-    """An unquantised product is ours if it adds to main_grad or has a collective. Megatron's takes more
-    dtypes and settings, and allows second derivatives."""
+    """An unquantised product is ours if it adds to main_grad, has a collective or trains its bias alone.
+    Megatron's takes more dtypes and settings, and allows second derivatives."""
 
     @functools.wraps(stock)
     def product(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None, **call: Any) -> Tensor:

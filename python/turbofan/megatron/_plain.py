@@ -23,13 +23,19 @@ _known: dict[type, _Known] = {}
 
 def know(kind: type[Module], *steps: str) -> None:
     """Declares that fusions know what `kind`'s forward does, and the methods `steps`, which that calls."""
+    steps = tuple(name for name in steps if hasattr(kind, name))
     methods = tuple(
-        (owner, name, method)
+        (owner, name, None if _is_a_patch(method) else method)
         for owner in kind.__mro__
         for name in ("forward", *steps)
         if (method := getattr(owner, name, None)) not in (None, Module.forward)
     )
     _known[kind] = _Known(steps, methods)
+
+
+def _is_a_patch(method: object) -> bool:
+    """One that came before us. Its `__module__` may be borrowed from what it wraps."""
+    return not getattr(method, "__globals__", {}).get("__name__", "").startswith(("megatron.", "turbofan."))
 
 
 def is_unpatched(module: Module, kind: type[Module]) -> bool:

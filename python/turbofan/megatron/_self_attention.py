@@ -65,4 +65,9 @@ class FusedSelfAttention(SelfAttention):  # type: ignore[misc]
         return context.reshape(context.shape[0], 1, -1) if is_packed else context
 
 
-know(FusedSelfAttention, "get_query_key_value_tensors")
+know(
+    FusedSelfAttention,
+    "get_query_key_value_tensors",
+    "forward_pre_attn_and_core_attn",
+    "forward_post_core_attn",
+)
