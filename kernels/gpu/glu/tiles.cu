@@ -98,8 +98,9 @@ static __global__ void __launch_bounds__(GLU_THREADS, TILES == 1 ? 4 : 3)
     pdl_wait();
     pdl_launch_dependents();
     /* Too few of a backward's blocks share an SM to hide their loads. So each asks for the first
-     * loads of one that starts about 2 us later, and for its own second ones. */
-    if (TILES == SIDES) {
+     * loads of one that starts about 2 us later, and for its own second ones. That only slows one
+     * that writes 16-bit values. */
+    if (TILES == SIDES && a.quantize.producer == PRODUCER_CASTS) {
         prefetch_pieces<T>(a.job, corner_of_block(a, min(blockIdx.x + BLOCKS_AHEAD, gridDim.x - 1)),
                            0);
         prefetch_pieces<T>(a.job, first, ROWS_IN_FLIGHT);
