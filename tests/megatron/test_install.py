@@ -197,13 +197,13 @@ def test_multi_token_prediction_is_built_like_the_model(on_cpu, fp8):
 
 
 class Run:
-    """With the distributed optimizer."""
+    """By default with the distributed optimizer."""
 
-    def __init__(self, gpt, format="dp_reshardable"):
-        options = {"use_distributed_optimizer": True}
+    def __init__(self, gpt, format="dp_reshardable", is_distributed=True):
+        options = {"use_distributed_optimizer": is_distributed}
         buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True, **options)
         self.gpt, self.model = gpt.train(), DistributedDataParallel(gpt.config, buffers, gpt)
-        adam = OptimizerConfig(lr=1e-2, bf16=True, params_dtype=torch.bfloat16, **options)
+        adam = OptimizerConfig(lr=1e-2, bf16=gpt.config.bf16, params_dtype=gpt.config.params_dtype, **options)
         self.optimizer = get_megatron_optimizer(adam, [self.model])
         self.metadata = {"distrib_optim_sharding_type": format}
 
@@ -212,10 +212,14 @@ class Run:
         optimizer = self.optimizer.sharded_state_dict(weights, is_loading, metadata=self.metadata)
         return {"model": weights, "optimizer": optimizer}
 
-    def step_and_save(self, folder):
+    def step(self):
         self.model(test_engine.TOKENS, None, None).float().square().sum().backward()
         self.model.finish_grad_sync()
         self.optimizer.step()
+        return self
+
+    def step_and_save(self, folder):
+        self.step()
         with writers_of_older_releases():
             dist_checkpointing.save(self.state(False), str(folder))
         return self
@@ -246,6 +250,38 @@ def test_optimizer_state_in_the_other_order_is_placed_or_refused(after_install, 
             with pytest.raises(NotImplementedError, match=r"positions.*fully_reshardable"):
                 run.load(tmp_path)
             torch.testing.assert_close(list(run.gpt.parameters()), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_distributed"), [(torch.bfloat16, True), (torch.bfloat16, False), (torch.float32, False)]
+)
+@pytest.mark.parametrize(("writer", "reader"), [(engine_spec, gpt_spec), (gpt_spec, engine_spec)])
+def test_plain_optimizer_state_is_refused_beside_weights_of_other_names(
+    after_install, tmp_path, writer, reader, dtype, is_distributed
+):
+    def new_run(spec):
+        return Run(build("llama", dtype, spec), is_distributed=is_distributed)
+
+    refused = partial(pytest.raises, NotImplementedError, match=r"positions.*another spec")
+    with cuda_on_cpu():
+        first = new_run(writer).step()
+        weights, state = first.gpt.state_dict(), first.optimizer.state_dict()
+        run = new_run(reader)
+        run.gpt.load_state_dict(weights)
+        with refused():
+            run.optimizer.load_state_dict(state)
+        if is_distributed:
+            first.optimizer.save_parameter_state(tmp_path / "moments")
+            with refused():
+                run.optimizer.load_parameter_state(tmp_path / "moments")
+        run.step().optimizer.load_state_dict(run.optimizer.state_dict())
+        with refused():  # the other way round
+            run.gpt.load_state_dict(weights)
+
+        other = new_run(writer)
+        other.gpt.load_state_dict(run.gpt.state_dict())
+        other.gpt.load_state_dict(weights)
+        other.optimizer.load_state_dict(state)
 
 
 def test_its_own_optimizer_state_is_in_our_order(after_install, saved):

@@ -197,6 +197,17 @@ OPTIMIZERS_SHARDS = Patch(
     f"{_OPTIMIZER}.sharded_state_dict",
     symptom="A checkpoint does not say in which order its optimizer's state has the parameters.",
 )
+_CHAIN = "megatron.core.optimizer:ChainedOptimizer"
+LOAD_OPTIMIZER = Patch(
+    MEGATRON,
+    *(f"{_CHAIN}.load_state_dict", f"{_CHAIN}.load_parameter_state"),
+    symptom="Outside a distributed checkpoint, an optimizer takes state that was saved in another order.",
+)
+END_OF_LOADING = Patch(
+    MEGATRON,
+    f"{_CHAIN}.step",
+    symptom="A run that began with weights of other names cannot go back to its own optimizer's state.",
+)
 SPARE_STATES = Patch(
     MEGATRON,
     f"{_CHECKPOINTS}.validation:_determine_missing_and_unexpected_keys",

@@ -17,7 +17,14 @@ from megatron.core.dist_checkpointing.mapping import ShardedBase
 from .._compat import Function
 from .._compat import megatron as rows
 from .._compat.torch import LOAD_STATE
-from ._order import check_order, recording_the_order
+from ._order import (
+    check_order,
+    ending_the_loads,
+    forget_loads,
+    note_load,
+    noting_the_state,
+    recording_the_order,
+)
 
 # A norm on its own, and inside a linear layer. Each is followed by "weight" or "bias".
 _NORMS = [
@@ -82,8 +89,10 @@ def _also_by_other_names(load: Function) -> Function:
     def wrapper(
         layer: torch.nn.Module, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        names = [name for name, _ in layer.named_parameters(prefix[:-1])]
-        others = {name: other for name in names if (other := _stored_name(name, state)) != name}
+        own = dict(layer.named_parameters(prefix[:-1]))
+        others = {name: other for name in own if (other := _stored_name(name, state)) != name}
+        forget_loads((own[name] for name in own if name in state), "renamed weight")
+        note_load((own[name] for name in others), "renamed weight")
         for name, other in others.items():
             state[name] = state.pop(other)
             if ".local_experts." in name:
@@ -106,6 +115,8 @@ class DropsEnginesState(torch.nn.Module):
 def read_engines_checkpoints() -> None:
     rows.LOAD_CHECKPOINT.wrap(_also_by_other_keys)
     rows.OPTIMIZERS_SHARDS.wrap(recording_the_order)
+    rows.LOAD_OPTIMIZER.wrap(noting_the_state)
+    rows.END_OF_LOADING.wrap(ending_the_loads)
     rows.UNCHECKED_RESUME.replace(rows.LOAD_CHECKPOINT.refuse)
     rows.SPARE_STATES.wrap(_not_missing_spare_states)
     rows.LOAD_LAYER.wrap(_also_by_other_names)

@@ -1,16 +1,20 @@
 """Keeps an optimizer's state from being loaded into other parameters than it was saved for.
 
 The distributed optimizer's default format is flat buffers of the parameters, in the model's order. A norm
-inside a linear layer, or experts inside one module, change that order and not the weights' keys.
+inside a linear layer, or experts inside one module, change that order and not the weights' keys. Plain
+state dicts and files of an optimizer go by position too, and there the names of the weights tell the order.
 """
 
 import copy
 import functools
 import io
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedObject
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat import Function
 
@@ -85,3 +89,56 @@ def _is_engines(state: object) -> bool:
 
 def _telling_states(shards: list[ShardedBase]) -> list[ShardedObject]:
     return [shard for shard in shards if shard.key.endswith(_TELLING_STATE)]
+
+
+# ---- Outside distributed checkpoints
+
+# What each parameter has been given since the last step: a weight of another name, or an optimizer's state.
+_loaded: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+def note_load(parameters: Iterable[torch.Tensor], part: str) -> None:
+    """Refuses the second of those two, whichever it is."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    if any(_loaded.get(parameter, part) != part for parameter in trained):
+        raise NotImplementedError(
+            "The optimizer's state goes by the parameters' positions, and the weights that come with it have "
+            "the names, and so the order, of another spec. Resume with the spec that saved them, or load the "
+            "weights alone (--no-load-optim)."
+        )
+    _loaded.update(dict.fromkeys(trained, part))
+
+
+def forget_loads(parameters: Iterable[torch.Tensor], part: str) -> None:
+    for parameter in parameters:
+        if _loaded.get(parameter) == part:
+            del _loaded[parameter]
+
+
+def _model_parameters(optimizer: Any) -> Iterator[torch.Tensor]:
+    """Among master weights, which do no harm."""
+    if hasattr(optimizer, "chained_optimizers"):
+        yield from chain.from_iterable(map(_model_parameters, optimizer.chained_optimizers))
+        return
+    yield from optimizer.get_parameters()
+    yield from chain.from_iterable(getattr(optimizer, "float16_groups", ()))
+    for chunk in getattr(optimizer, "model_chunks", ()):
+        yield from chunk.parameters()
+
+
+def noting_the_state(load: Function) -> Function:
+    @functools.wraps(load)
+    def wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        note_load(_model_parameters(optimizer), "state")
+        return load(optimizer, *args, **kwargs)
+
+    return wrapper
+
+
+def ending_the_loads(step: Function) -> Function:
+    @functools.wraps(step)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        _loaded.clear()
+        return step(*args, **kwargs)
+
+    return wrapper
