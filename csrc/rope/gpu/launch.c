@@ -6,10 +6,12 @@
 
 enum {
     /* Shared memory for a tile's turns, unless one team's alone take more, and for the sums. */
-    TILE_PAIRS = 1024,
+    TILE_PAIRS = 512,
     BLOCK_SUMS = TFAN_ROPE_MAX_DIM,
-    /* A block with few heads still has threads to work out its turns. */
-    LEAST_THREADS = 128,
+    /* Of staged items. Fewer blocks of the norm's backward share an SM. */
+    TILE_BYTES = 16 << 10,
+    BACKWARD_TILE_BYTES = 24 << 10,
+    LEAST_BLOCKS = 4,  /* for each SM, before a block takes more items */
     PACKET_LANES = 32, /* the most in a packet kernel's team */
 };
 
@@ -38,28 +40,35 @@ static rope_kind kind_of(const rope_pass *pass) {
 }
 
 /* A team has a lane for each element of a head, or each two packets, up to a warp. */
-static void plan_block(rope_args *args, gpu_launch *launch, int lanes, bool packets, int items) {
+static void plan_block(rope_args *args, gpu_launch *launch, const gpu_facts *facts, bool packets) {
     const tfan_rope_params *p = &args->pass.p;
+    const rope_kind kind = kind_of(&args->pass);
     const int share = packets ? 2 * packet_elements(p->dtype) : 1;
     const int dim = (int)p->dim, heads = all_heads(p), pairs = (int)p->rotation.features / 2;
-    while (share << args->team_log2 < dim && 1 << args->team_log2 < lanes) args->team_log2++;
+    while (share << args->team_log2 < dim && 1 << args->team_log2 < facts->lanes) args->team_log2++;
     const int teams = (int)min_i64(ROPE_THREADS >> args->team_log2, BLOCK_SUMS / dim);
     args->head_blocks = (int)ceil_div(heads, teams);
     args->block_heads = (int)ceil_div(heads, args->head_blocks);
-    const int64_t fitting = max_i64(TILE_PAIRS / max_i64((int64_t)items * pairs, 1), 1);
-    args->block_tokens = (int)min_i64(teams / args->block_heads, fitting);
-    args->turn_slots = (packets ? 2 : 1) * items * args->block_tokens * turn_slot(pairs);
+    const int most_tokens = (int)min_i64(max_i64(TILE_PAIRS / max_i64(pairs, 1), 1), ROPE_THREADS);
+    args->block_tokens = (int)min_i64(teams / args->block_heads, most_tokens);
 
-    const int used = args->block_heads * args->block_tokens;
-    const int sums = kind_of(&args->pass) == ROPE_NORM_BWD ? used * dim : 0;
-    const int busy = (int)round_up(used << args->team_log2, lanes);
-    launch->threads = (int)max_i64(busy, LEAST_THREADS);
-    /* If no third block fits an SM, more threads for the turns cost nothing. */
-    if (3 * launch->threads > ROPE_BLOCKS * ROPE_THREADS) launch->threads = ROPE_THREADS;
-    /* Two rounds of turns take about as long as the heads, so spare warps can hide them. */
-    if (items * args->block_tokens * pairs <= 2 * (launch->threads - busy))
-        args->first_turner = busy;
-    launch->shared_bytes = (int)(sizeof(rope_turn) * args->turn_slots + sizeof(float) * sums);
+    const int used = args->block_heads * args->block_tokens, holders = used << args->team_log2;
+    const int item_bytes = packets ? holders * ROPE_PACKETS(kind) * 16 : 0;
+    const int tile_bytes = kind == ROPE_NORM_BWD ? BACKWARD_TILE_BYTES : TILE_BYTES;
+    /* Few tokens are spread over the SMs. */
+    const int64_t rounds = ceil_div(args->line_tokens, args->block_tokens);
+    const int64_t spread =
+        rounds * args->lines * args->head_blocks / ((int64_t)LEAST_BLOCKS * facts->sms);
+    const int64_t fitting =
+        min_i64(packets ? tile_bytes / item_bytes : 1, most_tokens / args->block_tokens);
+    args->items = (int)max_i64(min_i64(min_i64(rounds, spread), fitting), 1);
+    args->tiles = args->lines * (uint32_t)ceil_div(rounds, args->items);
+    args->turn_slots = args->items * args->block_tokens * turn_slot(pairs);
+
+    const int sums_bytes = kind == ROPE_NORM_BWD ? used * dim * (int)sizeof(float) : 0;
+    args->token_threads = ROPE_THREADS / (args->items * args->block_tokens);
+    launch->shared_bytes = (int)sizeof(rope_turn) * args->turn_slots +
+                           (int)max_i64((int64_t)args->items * item_bytes, sums_bytes);
 }
 
 static tfan_status run_and_sum(rope_args *args, const gpu_launch *launch, const tfan_device *device,
@@ -88,7 +97,6 @@ tfan_status rope_gpu(const rope_pass *pass, const tfan_device *device, scratch m
     const tfan_rope_params *p = &pass->p;
     const rope_kind kind = kind_of(pass);
     const bool packets = in_packets(pass);
-    const int items = packets ? ROPE_ITEMS(kind) : 1;
     rope_args args = {.pass = *pass,
                       .along_batch = p->batch > p->length,
                       .lines = (uint32_t)min_i64(p->batch, p->length),
@@ -96,16 +104,17 @@ tfan_status rope_gpu(const rope_pass *pass, const tfan_device *device, scratch m
     gpu_launch launch = {.kernel =
                              packets ? rope_packet_kernels[p->dtype][kind] : rope_element_kernel,
                          .args = &args,
+                         .threads = ROPE_THREADS,
                          .pdl = true};
-    plan_block(&args, &launch, facts.lanes, packets, items);
+    plan_block(&args, &launch, &facts, packets);
 
-    args.tiles =
-        args.lines * (uint32_t)ceil_div(args.line_tokens, (int64_t)items * args.block_tokens);
-    const int resident = facts.sms * (ROPE_BLOCKS * ROPE_THREADS / launch.threads);
-    const int64_t at_once = min_i64(args.tiles, max_i64(resident / args.head_blocks, 1));
+    int64_t at_once = args.tiles;
+    if (!packets || kind == ROPE_NORM_BWD) {
+        int resident = LEAST_BLOCKS * facts.sms;
+        if (packets) TRY(gpu_resident_blocks(&launch, device, &resident));
+        at_once = min_i64(at_once, max_i64(resident / args.head_blocks, 1));
+    }
     launch.blocks = at_once * args.head_blocks;
-    if (!args.along_batch)
-        args.rows_ahead = (int)(at_once / args.lines) * items * args.block_tokens;
     return run_and_sum(&args, &launch, device, memory);
 }
 

@@ -89,17 +89,16 @@ DEVICE_FN void run_head(const rope_args *a, const tile_place *place, rope_token 
     }
 }
 
-static __global__ void __launch_bounds__(ROPE_THREADS, ROPE_BLOCKS)
-    rope_elements(KERNEL_ARGS(rope_args) a) {
+static __global__ void __launch_bounds__(ROPE_THREADS, 4) rope_elements(KERNEL_ARGS(rope_args) a) {
     const tile_place place = place_of_thread(&a);
     const bool has_sums = a.pass.backward && a.pass.p.normed;
     for (int i = place.lane; has_sums && place.has_head && i < a.pass.p.dim; i += 1 << a.team_log2)
         sums_of_team(&a, team_of_thread(&a))[i] = 0;
     pdl_wait();
     for (uint32_t number = first_tile(&a); number < a.tiles; number += tile_step(&a)) {
-        const rope_tile tile = tile_at(&a, number, 1);
+        const rope_tile tile = tile_at(&a, number);
         __syncthreads();
-        share_turns(&a, tile, 0);
+        share_turns(&a, tile);
         __syncthreads();
         const bool exists = place.has_head && place.token < tile.tokens;
         run_head(&a, &place, token_at(&a, tile, exists ? place.token : 0), exists);

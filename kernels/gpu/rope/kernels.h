@@ -3,25 +3,25 @@
  * A team of lanes keeps one head, and so one gain and one weight gradient, through all its tokens.
  * A block has teams for `block_heads` heads of `block_tokens` tokens, and a team takes several such
  * tokens, its items, at once. Together they are a tile, whose turns the block works out once, into
- * shared memory. Blocks are persistent. */
+ * shared memory. Only the blocks of the norm's backward, and of the element kernel, are persistent.
+ */
 #pragma once
 
 #include "gpu/rows/kernels.h"
 #include "shared/rope.h"
 
-/* An SM holds two blocks of that size. */
-enum { ROPE_THREADS = 256, ROPE_BLOCKS = 2 };
+enum { ROPE_THREADS = 128 };
 
 typedef struct {
     rope_pass pass;
-    int team_log2, block_heads, block_tokens;
+    int team_log2, block_heads, block_tokens, items;
     int head_blocks; /* that share a tile; the grid is a multiple of it */
     /* A tile is a piece of one line of tokens. Lines run along the longer of batch and length. */
     bool along_batch;
     uint32_t lines, line_tokens, tiles;
-    int first_turner; /* threads from this one on work out the turns */
-    int rows_ahead;   /* about how far on in the table a block's next tile is */
-    int turn_slots;   /* shared memory has that many turns, and then [teams][dim] sums */
+    int token_threads; /* that work out one token's turns */
+    /* Shared memory has that many turns, and then the staged items or [teams][dim] sums. */
+    int turn_slots;
     float *partials[NORMED_PARTS]; /* [blocks][partial_row_stride], or NULL */
 } rope_args;
 
@@ -30,8 +30,8 @@ SHARED_FN int turn_slot(int pair) { return pair + (pair >> 3); }
 
 typedef enum { ROPE_PLAIN, ROPE_NORM_FWD, ROPE_NORM_BWD, ROPE_KINDS } rope_kind;
 
-/* As many as the packet kernels have registers for. An item is two packets of each operand. */
-#define ROPE_ITEMS(kind) ((kind) == ROPE_NORM_BWD ? 2 : 4)
+/* In an item of the packet kernels: two of the source, and in the norm's backward two of x. */
+#define ROPE_PACKETS(kind) ((kind) == ROPE_NORM_BWD ? 4 : 2)
 
 /* By dtype and kind. */
 EXTERN_C const void *const rope_packet_kernels[3][ROPE_KINDS];

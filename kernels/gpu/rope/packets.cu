@@ -56,19 +56,39 @@ DEVICE_FN lane_addresses addresses_in(const tfan_heads *heads, lane_layout layou
             heads->stride[!a->along_batch] * (a->block_tokens * dtype_bytes(T))};
 }
 
-DEVICE_FN void prefetch_item(lane_addresses from, int item, const lane_share *share, bool wanted) {
-    UNROLL for (int i = 0; i < 2; i++)
-        if (wanted && share->holds[i]) prefetch_to_l2(from.first[i] + item * from.step);
-}
+/* ---- Staging. Items wait in shared memory, so registers do not bound the bytes in flight. ---- */
 
 template <tfan_dtype T> using held = packet<T, PACKET<T>>[2];
 
+/* The thread's own place for its `number`-th packet. */
+DEVICE_FN uint4 *staged_packet(const rope_args *a, int number) {
+    const int holders = a->block_heads * a->block_tokens << a->team_log2;
+    return (uint4 *)block_shared_memory() + (a->turn_slots + number * holders + (int)threadIdx.x);
+}
+
+/* The thread can read it after cp_async_wait_all(). */
+DEVICE_FN void copy_to_shared(uint4 *to, const void *from) {
+#ifdef __HIPCC__
+    *to = *(const uint4 *)from;
+#else
+    cp_async_16(shared_address(to), from, 16);
+#endif
+}
+
+/* Starts to copy an item of one operand to the places from `first` on. */
+DEVICE_FN void stage_item(const rope_args *a, int first, lane_addresses from, int item,
+                          const lane_share *share, bool wanted) {
+    UNROLL for (int i = 0; i < 2; i++)
+        if (wanted && share->holds[i])
+            copy_to_shared(staged_packet(a, first + i), from.first[i] + item * from.step);
+}
+
 template <tfan_dtype T>
-DEVICE_FN void load_item(held<T> &packets, lane_addresses from, int item, const lane_share *share,
+DEVICE_FN void read_item(held<T> &packets, const rope_args *a, int first, const lane_share *share,
                          bool wanted) {
     UNROLL for (int i = 0; i < 2; i++)
-        packets[i] = load_packet<T, PACKET<T>>(from.first[i] + item * from.step, 0,
-                                               wanted && share->holds[i]);
+        packets[i] =
+            load_packet<T, PACKET<T>>(staged_packet(a, first + i), 0, wanted && share->holds[i]);
 }
 
 template <tfan_dtype T, int N>
@@ -173,59 +193,66 @@ DEVICE_FN void finish_item(held<T> &packets, const held<T> &x, const rope_args *
 
 /* ---- The kernel ----
  *
- * A round asks L2 for the next tile, makes its turns in one half of shared memory, and finishes
- * this tile with those in the other. As each item is stored, the next tile's is loaded in its
- * place. The next round starts by waiting for all those loads, so they must not have to go to
- * memory. */
+ * A block starts all of a tile's copies, and makes the turns while they are under way. In the
+ * norm's backward, each item that is done makes room for the next tile's. */
+
+constexpr int BLOCKS_ON_AN_SM[ROPE_KINDS] = {8, 6, 4};
 
 template <tfan_dtype T, rope_kind KIND>
-static __global__ void __launch_bounds__(ROPE_THREADS, ROPE_BLOCKS) rope_packets(
-    KERNEL_ARGS(rope_args) a) {
-    constexpr int N = PACKET<T>, ITEMS = ROPE_ITEMS(KIND);
+static __global__ void __launch_bounds__(ROPE_THREADS, BLOCKS_ON_AN_SM[KIND])
+    rope_packets( KERNEL_ARGS(rope_args) a) {
+    constexpr int N = PACKET<T>, PACKETS = ROPE_PACKETS(KIND);
+    constexpr bool BACKWARD = KIND == ROPE_NORM_BWD;
     const tile_place place = place_of_thread(&a);
     const lane_share share = share_of<KIND, N>(&a, &place);
-    const int part = place.head.part, tile_tokens = ITEMS * a.block_tokens;
+    const int part = place.head.part;
     const tfan_heads *sources = source_of(&a.pass, part), *targets = target_of(&a.pass, part);
     const tfan_heads *inputs = share.normed ? &a.pass.p.parts[part].x : sources;
-    pdl_wait();
+
+    rope_tile coming;
+    lane_addresses from, x_from;
+    const auto look_at = [&](uint32_t number) {
+        coming = tile_at(&a, number);
+        from = addresses_in<T>(sources, share.source, &a, &place, coming);
+        x_from = addresses_in<T>(inputs, share.target, &a, &place, coming);
+    };
+    const auto stage = [&](int i) {
+        const bool exists = i * a.block_tokens + place.token < coming.tokens;
+        stage_item(&a, i * PACKETS, from, i, &share, exists);
+        if (BACKWARD) stage_item(&a, i * PACKETS + 2, x_from, i, &share, exists && share.normed);
+    };
+    uint32_t number = first_tile(&a);
+    look_at(number);
+    wait_with_addresses(from.first[0], from.first[1]);
     pdl_launch_dependents();
+    NO_UNROLL for (int i = 0; i < a.items; i++)
+        stage(i);
 
     float gains[2][N], sums[2][N] = {};
     if (KIND != ROPE_PLAIN) load_gains(gains, &a.pass.p, part, &share);
-    held<T> items[ITEMS] = {}, x[ITEMS] = {};
-    rope_tile tile = {};
-    int half = 0;
-    NO_UNROLL for (uint32_t number = first_tile(&a);; number += tile_step(&a)) {
-        const rope_tile next = tile_at(&a, number, ITEMS);
-        const lane_addresses from = addresses_in<T>(sources, share.source, &a, &place, next);
-        const lane_addresses x_from = addresses_in<T>(inputs, share.target, &a, &place, next);
-        UNROLL for (int i = 0; i < ITEMS; i++) {
-            const bool exists = i * a.block_tokens + place.token < next.tokens;
-            prefetch_item(from, i, &share, exists);
-            if (KIND == ROPE_NORM_BWD) prefetch_item(x_from, i, &share, exists && share.normed);
-        }
-        share_turns(&a, next, tile_tokens - half);
+    do {
+        const rope_tile tile = coming;
+        share_turns(&a, tile);
         const lane_addresses to = addresses_in<T>(targets, share.target, &a, &place, tile);
-        UNROLL for (int i = 0; i < ITEMS; i++) {
-            const int token = i * a.block_tokens + place.token;
-            if (tile.tokens > i * a.block_tokens) {
-                const bool exists = share.holds[0] && token < tile.tokens;
-                finish_item<T, KIND>(items[i], x[i], &a, &share,
-                                     turns_of(&a, half + (exists ? token : 0)), exists, gains,
-                                     sums);
-                UNROLL for (int j = 0; j < 2; j++)
-                    store_packet(to.first[j] + i * to.step, 0,
-                                 exists && share.holds[j] && targets->data, items[i][j]);
-            }
-            load_item<T>(items[i], from, i, &share, token < next.tokens);
-            if (KIND == ROPE_NORM_BWD)
-                load_item<T>(x[i], x_from, i, &share, share.normed && token < next.tokens);
-        }
-        if (next.tokens == 0) break;
-        tile = next, half = tile_tokens - half;
+        if (BACKWARD) look_at(number += tile_step(&a));
+        cp_async_wait_all();
         __syncthreads();
-    }
-    if constexpr (KIND == ROPE_NORM_BWD) {
+        NO_UNROLL for (int i = 0; i < a.items; i++) {
+            const int token = i * a.block_tokens + place.token;
+            const bool exists = share.holds[0] && token < tile.tokens;
+            held<T> item, x = {};
+            read_item<T>(item, &a, i * PACKETS, &share, exists);
+            if (BACKWARD) read_item<T>(x, &a, i * PACKETS + 2, &share, exists && share.normed);
+            finish_item<T, KIND>(item, x, &a, &share, turns_of(&a, exists ? token : 0), exists,
+                                 gains, sums);
+            UNROLL for (int j = 0; j < 2; j++)
+                store_packet(to.first[j] + i * to.step, 0,
+                             exists && share.holds[j] && targets->data, item[j]);
+            if (BACKWARD) stage(i);
+        }
+        if (BACKWARD) __syncthreads();
+    } while (BACKWARD && coming.tokens > 0);
+    if constexpr (BACKWARD) {
         UNROLL for (int i = 0; i < 2; i++)
             store_packet(sums_of_team(&a, team_of_thread(&a)), share.target.columns[i],
                          share.holds[i], rounded<TFAN_F32>(sums[i]));

@@ -38,8 +38,8 @@ typedef struct {
 
 /* Lines take turns, so that those which share rows of the table find them in L2. Past the last
  * tile there are no tokens. */
-DEVICE_FN rope_tile tile_at(const rope_args *a, uint32_t number, int items) {
-    const uint32_t tokens = a->block_tokens * items, start = number / a->lines * tokens;
+DEVICE_FN rope_tile tile_at(const rope_args *a, uint32_t number) {
+    const uint32_t tokens = a->block_tokens * a->items, start = number / a->lines * tokens;
     return {number % a->lines, start,
             number < a->tiles ? (int)min(tokens, a->line_tokens - start) : 0};
 }
@@ -58,45 +58,56 @@ DEVICE_FN rope_turn *turns_of(const rope_args *a, int token) {
     return (rope_turn *)block_shared_memory() + token * turn_slot(pair_count(a));
 }
 
-/* Both loads are under way before either is waited for. */
+enum { TURNS_IN_FLIGHT = 4 };
+
+/* Those of the pairs from `first` on, `token_threads` apart. All are under way before any is used.
+ */
 template <tfan_dtype T>
-DEVICE_FN void load_entries(float (&entries)[2], const rope_pass *pass,
-                            const int64_t (&indices)[2]) {
-    UNROLL for (int i = 0; i < 2; i++)
-        entries[i] = load_element(element_at(pass->entries[i].data, T, indices[i]), T, 0);
+DEVICE_FN void load_entries(float (&entries)[TURNS_IN_FLIGHT][2], const rope_args *a,
+                            const void *const (&rows)[2], int first) {
+    UNROLL for (int i = 0; i < TURNS_IN_FLIGHT; i++) {
+        const int pair = min(first + i * a->token_threads, pair_count(a) - 1);
+        UNROLL for (int side = 0; side < 2; side++)
+            entries[i][side] = load_element(
+                element_at(rows[side], T, pair * a->pass.entries[side].stride[2]), T, 0);
+    }
 }
 
-DEVICE_FN rope_turn load_turn(const rope_args *a, rope_token token, uint32_t pair) {
+/* The whole block calls this. */
+DEVICE_FN void share_turns(const rope_args *a, rope_tile tile) {
     const rope_pass *pass = &a->pass;
     const tfan_rotation *rotation = &pass->p.rotation;
+    const int number = (int)(threadIdx.x / (uint32_t)a->token_threads), pairs = pair_count(a);
+    if (number >= tile.tokens || pairs == 0) return;
+    const rope_token token = token_at(a, tile, number);
     const int64_t row = table_row(rotation, token);
-    const int64_t indices[2] = {entry_index(&pass->entries[0], token, row, pair),
-                                entry_index(&pass->entries[1], token, row, pair)};
-    float entries[2];
-    if (!is_row(rotation, row))
-        entries[0] = entries[1] = NAN;
-    else if (rotation->dtype == TFAN_F32)
-        load_entries<TFAN_F32>(entries, pass, indices);
-    else if (rotation->dtype == TFAN_BF16)
-        load_entries<TFAN_BF16>(entries, pass, indices);
-    else
-        load_entries<TFAN_F16>(entries, pass, indices);
-    UNROLL for (int i = 0; i < 2; i++) {
-        const int64_t later = indices[i] + a->rows_ahead * pass->entries[i].stride[1];
-        if (pair % 8 == 0 && row >= 0 && row < rotation->rows - a->rows_ahead)
-            prefetch_to_l2(element_at(pass->entries[i].data, rotation->dtype, later));
-    }
-    return turn_of(pass, entries[0], entries[1]);
-}
-
-/* The whole block calls this. The tile's tokens get the places from `first` on. */
-DEVICE_FN void share_turns(const rope_args *a, rope_tile tile, int first) {
-    const uint32_t pairs = pair_count(a);
-    /* For earlier threads it wraps, to past the last pair. */
-    const uint32_t own = threadIdx.x - a->first_turner, step = blockDim.x - a->first_turner;
-    NO_UNROLL for (uint32_t i = own; i < tile.tokens * pairs; i += step) {
-        const int token = (int)(i / pairs), pair = (int)(i % pairs);
-        turns_of(a, first + token)[turn_slot(pair)] = load_turn(a, token_at(a, tile, token), pair);
+    const void *const rows[2] = {element_at(pass->entries[0].data, rotation->dtype,
+                                            entry_index(&pass->entries[0], token, row, 0)),
+                                 element_at(pass->entries[1].data, rotation->dtype,
+                                            entry_index(&pass->entries[1], token, row, 0))};
+    NO_UNROLL for (int first = (int)threadIdx.x - number * a->token_threads; first < pairs;
+                    first += TURNS_IN_FLIGHT * a->token_threads) {
+        float entries[TURNS_IN_FLIGHT][2];
+        if (!is_row(rotation, row)) {
+            UNROLL for (auto &entry : entries)
+                entry[0] = entry[1] = NAN;
+        } else if (rotation->dtype == TFAN_F32) {
+            load_entries<TFAN_F32>(entries, a, rows, first);
+        } else if (rotation->dtype == TFAN_BF16) {
+            load_entries<TFAN_BF16>(entries, a, rows, first);
+        } else {
+            load_entries<TFAN_F16>(entries, a, rows, first);
+        }
+        /* One copy of the sine's long code serves all. */
+        NO_UNROLL for (int i = 0, pair = first;
+                                                                          i < TURNS_IN_FLIGHT &&
+                                                                          pair < pairs;
+                                                                          i++, pair +=
+                                                                               a->token_threads) {
+            turns_of(a, number)[turn_slot(pair)] = turn_of(pass, entries[0][0], entries[0][1]);
+            UNROLL for (int j = 2; j < 2 * TURNS_IN_FLIGHT; j++)
+                entries[j / 2 - 1][j % 2] = entries[j / 2][j % 2];
+        }
     }
 }
 
