@@ -52,8 +52,8 @@ static void plan_block(rope_args *args, gpu_launch *launch, const gpu_facts *fac
     const int most_tokens = (int)min_i64(max_i64(TILE_PAIRS / max_i64(pairs, 1), 1), ROPE_THREADS);
     args->block_tokens = (int)min_i64(teams / args->block_heads, most_tokens);
 
-    const int used = args->block_heads * args->block_tokens, holders = used << args->team_log2;
-    const int item_bytes = packets ? holders * ROPE_PACKETS(kind) * 16 : 0;
+    const int used = args->block_heads * args->block_tokens;
+    const int item_bytes = packets ? ROPE_THREADS * ROPE_PACKETS(kind) * 16 : 0;
     const int tile_bytes = kind == ROPE_NORM_BWD ? BACKWARD_TILE_BYTES : TILE_BYTES;
     /* Few tokens are spread over the SMs. */
     const int64_t rounds = ceil_div(args->line_tokens, args->block_tokens);

@@ -41,9 +41,10 @@ DEVICE_FN lane_share share_of(const rope_args *a, const tile_place *place) {
     return share;
 }
 
-/* A lane's packets in each of its items. */
+/* A lane's first packet in one item, and the bytes to its other one and to the next item. */
 typedef struct {
-    char *first[2];
+    char *first;
+    int apart;
     int64_t step;
 } lane_addresses;
 
@@ -51,8 +52,8 @@ template <tfan_dtype T>
 DEVICE_FN lane_addresses addresses_in(const tfan_heads *heads, lane_layout layout,
                                       const rope_args *a, const tile_place *place, rope_tile tile) {
     const void *head = head_start(heads, T, token_at(a, tile, place->token), place->head);
-    return {{(char *)element_at(head, T, layout.columns[0]),
-             (char *)element_at(head, T, layout.columns[1])},
+    return {(char *)element_at(head, T, layout.columns[0]),
+            (layout.columns[1] - layout.columns[0]) * dtype_bytes(T),
             heads->stride[!a->along_batch] * (a->block_tokens * dtype_bytes(T))};
 }
 
@@ -60,35 +61,24 @@ DEVICE_FN lane_addresses addresses_in(const tfan_heads *heads, lane_layout layou
 
 template <tfan_dtype T> using held = packet<T, PACKET<T>>[2];
 
-/* The thread's own place for its `number`-th packet. */
-DEVICE_FN uint4 *staged_packet(const rope_args *a, int number) {
-    const int holders = a->block_heads * a->block_tokens << a->team_log2;
-    return (uint4 *)block_shared_memory() + (a->turn_slots + number * holders + (int)threadIdx.x);
-}
-
-/* The thread can read it after cp_async_wait_all(). */
-DEVICE_FN void copy_to_shared(uint4 *to, const void *from) {
+/* Starts to copy an item of one operand, or zeros, to a thread's own two places, and moves on to
+ * the next item. The thread can read them after cp_async_wait_all(). */
+DEVICE_FN void stage_item(uint4 *to, lane_addresses *from, const lane_share *share, bool wanted) {
+    UNROLL for (int i = 0; i < 2; i++) {
+        const uint4 *packet = (const uint4 *)(from->first + i * from->apart);
 #ifdef __HIPCC__
-    *to = *(const uint4 *)from;
+        to[i * ROPE_THREADS] = wanted && share->holds[i] ? *packet : uint4{};
 #else
-    cp_async_16(shared_address(to), from, 16);
+        cp_async_16(shared_address(to + i * ROPE_THREADS), packet,
+                    wanted && share->holds[i] ? 16 : 0);
 #endif
+    }
+    from->first += from->step;
 }
 
-/* Starts to copy an item of one operand to the places from `first` on. */
-DEVICE_FN void stage_item(const rope_args *a, int first, lane_addresses from, int item,
-                          const lane_share *share, bool wanted) {
+template <tfan_dtype T> DEVICE_FN void read_item(held<T> &packets, const uint4 *staged) {
     UNROLL for (int i = 0; i < 2; i++)
-        if (wanted && share->holds[i])
-            copy_to_shared(staged_packet(a, first + i), from.first[i] + item * from.step);
-}
-
-template <tfan_dtype T>
-DEVICE_FN void read_item(held<T> &packets, const rope_args *a, int first, const lane_share *share,
-                         bool wanted) {
-    UNROLL for (int i = 0; i < 2; i++)
-        packets[i] =
-            load_packet<T, PACKET<T>>(staged_packet(a, first + i), 0, wanted && share->holds[i]);
+        packets[i] = load_packet<T, PACKET<T>>(staged + i * ROPE_THREADS, 0, true);
 }
 
 template <tfan_dtype T, int N>
@@ -208,6 +198,7 @@ static __global__ void __launch_bounds__(ROPE_THREADS, BLOCKS_ON_AN_SM[KIND])
     const int part = place.head.part;
     const tfan_heads *sources = source_of(&a.pass, part), *targets = target_of(&a.pass, part);
     const tfan_heads *inputs = share.normed ? &a.pass.p.parts[part].x : sources;
+    const bool stores = targets->data;
 
     rope_tile coming;
     lane_addresses from, x_from;
@@ -216,14 +207,18 @@ static __global__ void __launch_bounds__(ROPE_THREADS, BLOCKS_ON_AN_SM[KIND])
         from = addresses_in<T>(sources, share.source, &a, &place, coming);
         x_from = addresses_in<T>(inputs, share.target, &a, &place, coming);
     };
+    uint4 *const staged = (uint4 *)block_shared_memory() + (a.turn_slots + (int)threadIdx.x);
+    const auto place_of = [&](int item, int operand) {
+        return staged + (item * PACKETS + 2 * operand) * ROPE_THREADS;
+    };
     const auto stage = [&](int i) {
         const bool exists = i * a.block_tokens + place.token < coming.tokens;
-        stage_item(&a, i * PACKETS, from, i, &share, exists);
-        if (BACKWARD) stage_item(&a, i * PACKETS + 2, x_from, i, &share, exists && share.normed);
+        stage_item(place_of(i, 0), &from, &share, exists);
+        if (BACKWARD) stage_item(place_of(i, 1), &x_from, &share, exists && share.normed);
     };
     uint32_t number = first_tile(&a);
     look_at(number);
-    wait_with_addresses(from.first[0], from.first[1]);
+    wait_with_addresses(from.first);
     pdl_launch_dependents();
     NO_UNROLL for (int i = 0; i < a.items; i++)
         stage(i);
@@ -233,7 +228,7 @@ static __global__ void __launch_bounds__(ROPE_THREADS, BLOCKS_ON_AN_SM[KIND])
     do {
         const rope_tile tile = coming;
         share_turns(&a, tile);
-        const lane_addresses to = addresses_in<T>(targets, share.target, &a, &place, tile);
+        lane_addresses to = addresses_in<T>(targets, share.target, &a, &place, tile);
         if (BACKWARD) look_at(number += tile_step(&a));
         cp_async_wait_all();
         __syncthreads();
@@ -241,13 +236,14 @@ static __global__ void __launch_bounds__(ROPE_THREADS, BLOCKS_ON_AN_SM[KIND])
             const int token = i * a.block_tokens + place.token;
             const bool exists = share.holds[0] && token < tile.tokens;
             held<T> item, x = {};
-            read_item<T>(item, &a, i * PACKETS, &share, exists);
-            if (BACKWARD) read_item<T>(x, &a, i * PACKETS + 2, &share, exists && share.normed);
+            read_item<T>(item, place_of(i, 0));
+            if (BACKWARD) read_item<T>(x, place_of(i, 1));
             finish_item<T, KIND>(item, x, &a, &share, turns_of(&a, exists ? token : 0), exists,
                                  gains, sums);
             UNROLL for (int j = 0; j < 2; j++)
-                store_packet(to.first[j] + i * to.step, 0,
-                             exists && share.holds[j] && targets->data, item[j]);
+                store_packet(to.first + j * to.apart, 0, exists && share.holds[j] && stores,
+                             item[j]);
+            to.first += to.step;
             if (BACKWARD) stage(i);
         }
         if (BACKWARD) __syncthreads();
