@@ -244,7 +244,8 @@ static __global__ void __launch_bounds__(ROPE_THREADS, BLOCKS_ON_AN_SM[KIND])
                 store_packet(to.first + j * to.apart, 0, exists && share.holds[j] && stores,
                              item[j]);
             to.first += to.step;
-            if (BACKWARD) stage(i);
+            /* After the last tile the sums take this memory, so no zeros may be on their way. */
+            if (BACKWARD && coming.tokens > 0) stage(i);
         }
         if (BACKWARD) __syncthreads();
     } while (BACKWARD && coming.tokens > 0);
