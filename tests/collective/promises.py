@@ -34,7 +34,7 @@ def collective(name, definition, shapes, variant="", **options):
         arguments,
         by_formula(definition),
         trains=tuple(shapes(1, 1)),
-        others=lambda make, given: {"group": (own_rank(),)},
+        others=lambda make, given: {"group": (own_rank(),), "q_size": 8, "kv_size": 8},
         ranks=2,
         variant=variant,
         exempt=COMMUNICATES,
