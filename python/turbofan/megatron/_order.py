@@ -94,7 +94,7 @@ def _telling_states(shards: list[ShardedBase]) -> list[ShardedObject]:
 # ---- Outside distributed checkpoints
 
 # What each parameter has been given since the last step: a weight of another name, or an optimizer's state.
-_loaded: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_loaded: Any = WeakIdKeyDictionary()
 
 
 def note_load(parameters: Iterable[torch.Tensor], part: str) -> None:
