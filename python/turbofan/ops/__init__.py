@@ -8,13 +8,16 @@ from . import _dispatch
 from ._attention import *
 from ._collective import *
 from ._collective.peer_memory import *
+from ._experts import *
 from ._fp8_config import *
 from ._glu import *
 from ._linear import *
 from ._loss import *
 from ._norm import *
+from ._permute import *
 from ._quantize import *
 from ._rope import *
+from ._router import *
 from ._softmax import *
 from ._usp import *
 

@@ -1,0 +1,6 @@
+#ifndef TURBOFAN_ROUTER_H
+#define TURBOFAN_ROUTER_H
+
+#include "groups.h"
+
+#endif
