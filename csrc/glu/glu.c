@@ -32,27 +32,12 @@ static tfan_status check_glu(const tfan_glu *glu) {
     return tfan_check_glu_options(&glu->options);
 }
 
-/* (1 + tanh(z)) / 2 is sigmoid(2 z). */
-static glu_formula formula_for(const tfan_glu *glu) {
-    const tfan_glu_options *o = &glu->options;
-    const bool is_plain = o->activation == TFAN_SILU && o->limit == 0 && !glu->bias;
-    const bool is_tanh = o->activation == TFAN_GELU_TANH;
-    const float root_8_over_pi = 1.5957691216f;
-    return (glu_formula){.form = is_plain                     ? GLU_PLAIN
-                                 : o->activation == TFAN_GELU ? GLU_NORMAL
-                                                              : GLU_SIGMOID,
-                         .linear = is_tanh ? root_8_over_pi : o->alpha,
-                         .cubic = is_tanh ? 0.044715f * root_8_over_pi : 0,
-                         .limit = o->limit > 0 ? o->limit : INFINITY,
-                         .offset = o->offset};
-}
-
 static glu_job job_for(const tfan_glu *glu) {
     return (glu_job){.shape = glu->shape,
                      .inputs = {glu->gate, glu->interleaved ? glu->gate : glu->up},
                      .interleaved = glu->interleaved,
                      .bias = glu->bias,
-                     .formula = formula_for(glu)};
+                     .formula = glu_formula_for(&glu->options, glu->bias)};
 }
 
 /* The request is for the job's first result. */

@@ -19,6 +19,21 @@ typedef struct {
     float linear, cubic, limit, offset; /* no limit is an infinite one */
 } glu_formula;
 
+/* (1 + tanh(z)) / 2 is sigmoid(2 z). */
+SHARED_FN glu_formula glu_formula_for(const tfan_glu_options *o, bool has_bias) {
+    const bool is_plain = o->activation == TFAN_SILU && o->limit == 0 && !has_bias;
+    const bool is_tanh = o->activation == TFAN_GELU_TANH;
+    const float root_8_over_pi = 1.5957691216f;
+    const glu_formula formula = {.form = is_plain                     ? GLU_PLAIN
+                                         : o->activation == TFAN_GELU ? GLU_NORMAL
+                                                                      : GLU_SIGMOID,
+                                 .linear = is_tanh ? root_8_over_pi : o->alpha,
+                                 .cubic = is_tanh ? 0.044715f * root_8_over_pi : 0,
+                                 .limit = o->limit > 0 ? o->limit : INFINITY,
+                                 .offset = o->offset};
+    return formula;
+}
+
 enum { GATE, UP, SIDES };
 
 typedef struct {

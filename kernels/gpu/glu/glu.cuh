@@ -1,4 +1,4 @@
-/* A gated linear unit's work on one element, and on a thread's piece of a row.
+/* A gated linear unit's work on a thread's piece of a row.
  *
  * The piece at `column` has a packet from each side. Interleaved rows give two packets of pairs:
  * - in a forward the two that make y's packet, which lie next to each other;
@@ -6,16 +6,9 @@
  *   whole sectors. Rows that are not interleaved then hold the piece in two half packets. */
 #pragma once
 
+#include "gpu/common/glu.cuh"
 #include "gpu/common/staged_tile.cuh"
-#include "gpu/ptx/math.cuh"
 #include "kernels.h"
-
-template <glu_form FORM>
-DEVICE_FN glu_results evaluate(const glu_formula *f, float gate, float up, float dy) {
-    const float g = clamped_gate(FORM, f, gate), power = fast_exp2(glu_exponent(FORM, f, g));
-    const activated a = activate(FORM, f, g, power, fast_reciprocal(glu_divisor(FORM, g, power)));
-    return glu_results_of(FORM, f, a, gate, up, dy);
-}
 
 DEVICE_FN float *partials_of(const glu_args &a, int64_t first_row) {
     return a.partials + first_row / QUANT_TILE * partial_row_stride(result_cols(&a.job));

@@ -1,0 +1,12 @@
+/* A gated linear unit's work on one element. */
+#pragma once
+
+#include "gpu/ptx/math.cuh"
+#include "shared/glu.h"
+
+template <glu_form FORM>
+DEVICE_FN glu_results evaluate(const glu_formula *f, float gate, float up, float dy) {
+    const float g = clamped_gate(FORM, f, gate), power = fast_exp2(glu_exponent(FORM, f, g));
+    const activated a = activate(FORM, f, g, power, fast_reciprocal(glu_divisor(FORM, g, power)));
+    return glu_results_of(FORM, f, a, gate, up, dy);
+}
