@@ -25,5 +25,18 @@ SHARED_FN int64_t band_count(int64_t rows, int64_t groups) {
     return rows / TFAN_BAND_ROWS + groups;
 }
 
+/* The last of the first `count` groups that starts at or before `band`. */
+SHARED_FN int group_at_band(const tfan_groups *groups, int count, int rows, int64_t band) {
+    int low = 0;
+    for (int high = count; high - low > 1;) {
+        const int middle = (low + high) / 2;
+        if (first_band(rows_of_group(groups, rows, middle), middle) <= band)
+            low = middle;
+        else
+            high = middle;
+    }
+    return low;
+}
+
 /* Of a plain copy, or either copy of a stack. */
 SHARED_FN int64_t fp8_row_bytes(int64_t cols) { return round_up(cols, 16); }

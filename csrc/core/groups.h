@@ -1,0 +1,13 @@
+/* The check of groups that every operator on them makes. */
+#pragma once
+
+#include "status.h"
+
+static inline tfan_status check_groups(const tfan_groups *groups) {
+    REQUIRE(groups->count >= 1 && groups->count <= TFAN_MAX_GROUPS, TFAN_INVALID,
+            "there are %lld groups; there must be from 1 to %d", (long long)groups->count,
+            TFAN_MAX_GROUPS);
+    REQUIRE(groups->offsets || groups->count == 1, TFAN_INVALID,
+            "offsets is NULL; %lld groups need it", (long long)groups->count);
+    return success();
+}

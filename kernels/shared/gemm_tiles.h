@@ -1,0 +1,135 @@
+/* How the CPU's kernel and the portable GPU kernel cut a product into tiles, and find its parts. */
+#pragma once
+
+#include "gemm.h"
+
+/* A tile of c has this many rows and columns, and a block of depth has as many terms. */
+enum { GEMM_TILE = TFAN_BAND_ROWS };
+
+typedef struct {
+    int group;              /* groups.count for the rows after the last */
+    row_span rows[FACTORS]; /* c's rows and columns. A spare tile has no rows */
+    row_span depth;
+} gemm_tile;
+
+SHARED_FN const tfan_factor *factor_of(const tfan_gemm_params *p, factor_side side) {
+    return side == FACTOR_A ? &p->a : &p->b;
+}
+
+/* Groups of c's rows have a tile for each band, which bounds their number. */
+SHARED_FN int64_t gemm_tiles_down(const tfan_gemm_params *p) {
+    return p->ragged == TFAN_RAGGED_M ? band_count(p->m, p->groups.count + p->zeros_rest)
+                                      : p->groups.count * ceil_div(p->m, GEMM_TILE);
+}
+
+SHARED_FN int64_t gemm_tile_count(const tfan_gemm_params *p) {
+    return gemm_tiles_down(p) * ceil_div(p->n, GEMM_TILE);
+}
+
+SHARED_FN row_span tile_of_span(row_span all, int64_t number) {
+    const int64_t left = number < 0 ? 0 : all.count - number * GEMM_TILE;
+    const row_span part = {left > 0 ? all.first + (int)number * GEMM_TILE : 0,
+                           left > 0 ? (int)min_i64(left, GEMM_TILE) : 0};
+    return part;
+}
+
+/* Tiles are numbered down the columns of a stripe, so that those at work share both factors. */
+SHARED_FN gemm_tile gemm_tile_at(const tfan_gemm_params *p, int64_t number) {
+    const int64_t stripe = 8, stripe_tiles = stripe * ceil_div(p->n, GEMM_TILE);
+    const int64_t top = number / stripe_tiles * stripe;
+    const int within = (int)(number % stripe_tiles);
+    const int height = (int)min_i64(stripe, gemm_tiles_down(p) - top);
+    const int64_t down = top + within % height;
+    const row_span all_rows = {0, (int)p->m}, all_columns = {0, (int)p->n};
+    gemm_tile tile = {0, {all_rows, tile_of_span(all_columns, within / height)}, {0, 0}};
+    if (p->ragged == TFAN_RAGGED_M) {
+        tile.group =
+            group_at_band(&p->groups, (int)p->groups.count + p->zeros_rest, (int)p->m, down);
+        const row_span rows = rows_of_group(&p->groups, (int)p->m, tile.group);
+        tile.rows[FACTOR_A] = tile_of_span(rows, down - first_band(rows, tile.group));
+        tile.depth.count = tile.group < p->groups.count ? (int)p->k : 0;
+    } else {
+        const int64_t group_tiles = ceil_div(p->m, GEMM_TILE);
+        tile.group = (int)(down / group_tiles);
+        tile.rows[FACTOR_A] = tile_of_span(all_rows, down % group_tiles);
+        tile.depth = rows_of_group(&p->groups, (int)p->k, tile.group);
+    }
+    return tile;
+}
+
+/* A factor is read in lines, which are its rows or else cross them. They are what a gather picks,
+ * and where there is a choice, they are dense. */
+SHARED_FN bool lines_are_rows(const tfan_gemm_params *p, factor_side side) {
+    if (factor_of(p, side)->scales) return true;
+    return p->ragged == TFAN_RAGGED_M && (side == FACTOR_A || p->b.stride != 1);
+}
+
+/* A factor's part in one tile and one block of depth. Element e of line l is the data's element
+ *     origin + source_line(factor, lines.first + l) * line_stride + e * step. */
+typedef struct {
+    int64_t origin, line_stride, step;
+    row_span lines;
+    int length;
+} factor_panel;
+
+SHARED_FN factor_panel panel_of(const tfan_gemm_params *p, factor_side side, const gemm_tile *tile,
+                                int block) {
+    const tfan_factor *f = factor_of(p, side);
+    const row_span rows = tile->rows[side], depth = tile_of_span(tile->depth, block);
+    const int64_t all_rows = side == FACTOR_A ? p->m : p->n;
+    if (f->scales && p->ragged == TFAN_RAGGED_K) {
+        const int64_t band = first_band(tile->depth, tile->group) + block;
+        const factor_panel in_band = {band * all_rows * TFAN_BAND_ROWS, TFAN_BAND_ROWS, 1, rows,
+                                      depth.count};
+        return in_band;
+    }
+    const int64_t stride = f->scales ? fp8_row_bytes(p->k) : f->stride;
+    const int64_t depth_stride = f->scales ? 1 : f->depth_stride;
+    const bool is_stack = p->ragged == TFAN_RAGGED_M && side == FACTOR_B;
+    const int64_t matrix =
+        is_stack ? tile->group * (f->scales ? all_rows * stride : f->group_stride) : 0;
+    const factor_panel by_rows = {matrix + depth.first * depth_stride, stride, depth_stride, rows,
+                                  depth.count};
+    const factor_panel across = {matrix + rows.first * stride, depth_stride, stride, depth,
+                                 rows.count};
+    return lines_are_rows(p, side) ? by_rows : across;
+}
+
+/* Negative for a line of zeros. */
+SHARED_FN int source_line(const tfan_factor *factor, int line) {
+    if (!factor->gather) return line;
+    const int source = factor->gather[line];
+    return source < factor->source_rows ? source : -1;
+}
+
+/* Of an FP8 factor's row `row` in the tile. */
+SHARED_FN float scale_in_tile(const tfan_gemm_params *p, factor_side side, const gemm_tile *tile,
+                              int block, int row) {
+    const tfan_factor *factor = factor_of(p, side);
+    const row_span rows = tile->rows[side];
+    const int source = row < rows.count ? source_line(factor, rows.first + row) : -1;
+    if (source < 0) return 0;
+    const factor_scales at = scales_of_factor(p, side);
+    const int first_block = p->ragged == TFAN_RAGGED_K ? first_band(tile->depth, tile->group) : 0;
+    return factor->scales[tile->group * at.by_group + (source >> at.row_shift) * at.by_row +
+                          (first_block + block) * at.by_block];
+}
+
+/* Where the tile's results go. */
+typedef struct {
+    void *corner;
+    const void *bias; /* of its first column, or NULL */
+    bool accumulates;
+} tile_target;
+
+SHARED_FN tile_target target_of(const tfan_gemm_params *p, const gemm_tile *tile) {
+    const bool is_rest = tile->group == p->groups.count;
+    const int64_t column = tile->rows[FACTOR_B].first;
+    const int64_t matrix = p->ragged == TFAN_RAGGED_K ? tile->group * p->c.group_stride : 0;
+    const int64_t corner = matrix + tile->rows[FACTOR_A].first * p->c.stride + column;
+    const tile_target target = {
+        element_at(p->c.data, p->c.dtype, corner),
+        p->bias && !is_rest ? element_at(p->bias, p->c.dtype, tile->group * p->n + column) : NULL,
+        p->accumulates && !is_rest};
+    return target;
+}
