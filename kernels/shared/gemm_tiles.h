@@ -72,27 +72,28 @@ typedef struct {
     int length;
 } factor_panel;
 
+/* `by_rows` is lines_are_rows(). A GPU kernel has it, and `is_fp8`, as constants. */
 SHARED_FN factor_panel panel_of(const tfan_gemm_params *p, factor_side side, const gemm_tile *tile,
-                                int block) {
+                                int block, bool is_fp8, bool by_rows) {
     const tfan_factor *f = factor_of(p, side);
     const row_span rows = tile->rows[side], depth = tile_of_span(tile->depth, block);
     const int64_t all_rows = side == FACTOR_A ? p->m : p->n;
-    if (f->scales && p->ragged == TFAN_RAGGED_K) {
+    if (is_fp8 && p->ragged == TFAN_RAGGED_K) {
         const int64_t band = first_band(tile->depth, tile->group) + block;
         const factor_panel in_band = {band * all_rows * TFAN_BAND_ROWS, TFAN_BAND_ROWS, 1, rows,
                                       depth.count};
         return in_band;
     }
-    const int64_t stride = f->scales ? fp8_row_bytes(p->k) : f->stride;
-    const int64_t depth_stride = f->scales ? 1 : f->depth_stride;
+    const int64_t stride = is_fp8 ? fp8_row_bytes(p->k) : f->stride;
+    const int64_t depth_stride = is_fp8 ? 1 : f->depth_stride;
     const bool is_stack = p->ragged == TFAN_RAGGED_M && side == FACTOR_B;
     const int64_t matrix =
-        is_stack ? tile->group * (f->scales ? all_rows * stride : f->group_stride) : 0;
-    const factor_panel by_rows = {matrix + depth.first * depth_stride, stride, depth_stride, rows,
-                                  depth.count};
+        is_stack ? tile->group * (is_fp8 ? all_rows * stride : f->group_stride) : 0;
+    const factor_panel along = {matrix + depth.first * depth_stride, stride, depth_stride, rows,
+                                depth.count};
     const factor_panel across = {matrix + rows.first * stride, depth_stride, stride, depth,
                                  rows.count};
-    return lines_are_rows(p, side) ? by_rows : across;
+    return by_rows ? along : across;
 }
 
 /* Negative for a line of zeros. */
@@ -102,17 +103,29 @@ SHARED_FN int source_line(const tfan_factor *factor, int line) {
     return source < factor->source_rows ? source : -1;
 }
 
-/* Of an FP8 factor's row `row` in the tile. */
-SHARED_FN float scale_in_tile(const tfan_gemm_params *p, factor_side side, const gemm_tile *tile,
-                              int block, int row) {
+/* An FP8 factor's scales for one row of a tile: one for each block of depth. */
+typedef struct {
+    const float *first; /* NULL for a row of zeros */
+    int64_t step;
+} row_scales;
+
+SHARED_FN row_scales scales_of_row(const tfan_gemm_params *p, factor_side side,
+                                   const gemm_tile *tile, int row) {
     const tfan_factor *factor = factor_of(p, side);
-    const row_span rows = tile->rows[side];
+    const row_span rows = side == FACTOR_A ? tile->rows[FACTOR_A] : tile->rows[FACTOR_B];
     const int source = row < rows.count ? source_line(factor, rows.first + row) : -1;
-    if (source < 0) return 0;
     const factor_scales at = scales_of_factor(p, side);
-    const int first_block = p->ragged == TFAN_RAGGED_K ? first_band(tile->depth, tile->group) : 0;
-    return factor->scales[tile->group * at.by_group + (source >> at.row_shift) * at.by_row +
-                          (first_block + block) * at.by_block];
+    const int block = p->ragged == TFAN_RAGGED_K ? first_band(tile->depth, tile->group) : 0;
+    row_scales scales = {NULL, at.by_block};
+    if (source >= 0)
+        scales.first =
+            factor->scales + (tile->group * at.by_group + (source >> at.row_shift) * at.by_row +
+                              block * at.by_block);
+    return scales;
+}
+
+SHARED_FN float scale_of_block(row_scales scales, int block) {
+    return scales.first ? scales.first[block * scales.step] : 0;
 }
 
 /* Where the tile's results go. */

@@ -24,7 +24,8 @@ typedef struct {
 static void load_panel(const gemm_tasks *job, float *to, factor_side side, const gemm_tile *tile,
                        int block) {
     const tfan_factor *factor = factor_of(job->p, side);
-    const factor_panel panel = panel_of(job->p, side, tile, block);
+    const factor_panel panel =
+        panel_of(job->p, side, tile, block, factor->scales, lines_are_rows(job->p, side));
     const tfan_dtype dtype = factor->dtype;
     for (int line = 0; line < panel.lines.count; line++, to += ROW_PITCH) {
         const int source = source_line(factor, panel.lines.first + line);
@@ -32,7 +33,7 @@ static void load_panel(const gemm_tasks *job, float *to, factor_side side, const
         if (source < 0) {
             memset(to, 0, sizeof(float) * panel.length);
         } else if (factor->scales) {
-            const float scale = scale_in_tile(job->p, side, tile, block, line);
+            const float scale = scale_of_block(scales_of_row(job->p, side, tile, line), block);
             const uint8_t *codes = (const uint8_t *)factor->data + start;
             for (int e = 0; e < panel.length; e++) to[e] = job->decoded[side][codes[e]] * scale;
         } else if (panel.step == 1) {
