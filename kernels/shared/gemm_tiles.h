@@ -64,43 +64,60 @@ SHARED_FN bool lines_are_rows(const tfan_gemm_params *p, factor_side side) {
     return p->ragged == TFAN_RAGGED_M && (side == FACTOR_A || p->b.stride != 1);
 }
 
-/* A factor's part in one tile and one block of depth. Element e of line l is the data's element
- *     origin + source_line(factor, lines.first + l) * line_stride + e * step. */
+/* A factor's part in one tile. Element e of line l is the data's element
+ *     origin + source_line(factor, lines.first + l) * line_stride + e * step,
+ * and a further band_gap for each whole band before it. */
 typedef struct {
-    int64_t origin, line_stride, step;
+    int64_t origin, line_stride, step, band_gap;
     row_span lines;
     int length;
 } factor_panel;
 
 /* `by_rows` is lines_are_rows(). A GPU kernel has it, and `is_fp8`, as constants. */
 SHARED_FN factor_panel panel_of(const tfan_gemm_params *p, factor_side side, const gemm_tile *tile,
-                                int block, bool is_fp8, bool by_rows) {
+                                bool is_fp8, bool by_rows) {
     const tfan_factor *f = factor_of(p, side);
-    const row_span rows = tile->rows[side], depth = tile_of_span(tile->depth, block);
-    const int64_t all_rows = side == FACTOR_A ? p->m : p->n;
+    const row_span rows = tile->rows[side], depth = tile->depth;
+    const int64_t all_rows = side == FACTOR_A ? p->m : p->n, band = all_rows * TFAN_BAND_ROWS;
     if (is_fp8 && p->ragged == TFAN_RAGGED_K) {
-        const int64_t band = first_band(tile->depth, tile->group) + block;
-        const factor_panel in_band = {band * all_rows * TFAN_BAND_ROWS, TFAN_BAND_ROWS, 1, rows,
-                                      depth.count};
-        return in_band;
+        const factor_panel in_bands = {first_band(depth, tile->group) * band,
+                                       TFAN_BAND_ROWS,
+                                       1,
+                                       band - TFAN_BAND_ROWS,
+                                       rows,
+                                       depth.count};
+        return in_bands;
     }
     const int64_t stride = is_fp8 ? fp8_row_bytes(p->k) : f->stride;
     const int64_t depth_stride = is_fp8 ? 1 : f->depth_stride;
+    const int64_t group_stride = is_fp8 ? all_rows * stride : f->group_stride;
     const bool is_stack = p->ragged == TFAN_RAGGED_M && side == FACTOR_B;
-    const int64_t matrix =
-        is_stack ? tile->group * (is_fp8 ? all_rows * stride : f->group_stride) : 0;
-    const factor_panel along = {matrix + depth.first * depth_stride, stride, depth_stride, rows,
-                                depth.count};
-    const factor_panel across = {matrix + rows.first * stride, depth_stride, stride, depth,
-                                 rows.count};
+    const int64_t matrix = is_stack ? tile->group * group_stride : 0;
+    const factor_panel along = {matrix, stride, depth_stride, 0, rows, depth.count};
+    const factor_panel across = {
+        matrix + rows.first * stride, depth_stride, stride, 0, depth, rows.count};
     return by_rows ? along : across;
 }
 
-/* Negative for a line of zeros. */
+/* What is left of it after `skipped` terms, good up to the next band. */
+SHARED_FN factor_panel panel_after(factor_panel panel, bool by_rows, int skipped) {
+    if (by_rows) {
+        panel.origin += skipped * panel.step + skipped / TFAN_BAND_ROWS * panel.band_gap;
+        panel.length -= skipped;
+    } else {
+        panel.lines.first += skipped;
+        panel.lines.count -= skipped;
+    }
+    return panel;
+}
+
 SHARED_FN int source_line(const tfan_factor *factor, int line) {
-    if (!factor->gather) return line;
-    const int source = factor->gather[line];
-    return source < factor->source_rows ? source : -1;
+    return factor->gather ? factor->gather[line] : line;
+}
+
+/* A source that the data lack stands for a line of zeros. */
+SHARED_FN bool has_line(const tfan_factor *factor, int source) {
+    return (uint32_t)source < (uint32_t)(factor->gather ? factor->source_rows : INT32_MAX);
 }
 
 /* An FP8 factor's scales for one row of a tile: one for each block of depth. */
@@ -112,12 +129,12 @@ typedef struct {
 SHARED_FN row_scales scales_of_row(const tfan_gemm_params *p, factor_side side,
                                    const gemm_tile *tile, int row) {
     const tfan_factor *factor = factor_of(p, side);
-    const row_span rows = side == FACTOR_A ? tile->rows[FACTOR_A] : tile->rows[FACTOR_B];
+    const row_span rows = tile->rows[side];
     const int source = row < rows.count ? source_line(factor, rows.first + row) : -1;
     const factor_scales at = scales_of_factor(p, side);
     const int block = p->ragged == TFAN_RAGGED_K ? first_band(tile->depth, tile->group) : 0;
     row_scales scales = {NULL, at.by_block};
-    if (source >= 0)
+    if (has_line(factor, source))
         scales.first =
             factor->scales + (tile->group * at.by_group + (source >> at.row_shift) * at.by_row +
                               block * at.by_block);

@@ -24,22 +24,25 @@ typedef struct {
 static void load_panel(const gemm_tasks *job, float *to, factor_side side, const gemm_tile *tile,
                        int block) {
     const tfan_factor *factor = factor_of(job->p, side);
-    const factor_panel panel =
-        panel_of(job->p, side, tile, block, factor->scales, lines_are_rows(job->p, side));
+    const bool by_rows = lines_are_rows(job->p, side);
+    const factor_panel whole = panel_of(job->p, side, tile, factor->scales, by_rows);
+    const factor_panel panel = panel_after(whole, by_rows, block * GEMM_TILE);
+    const int64_t length = min_i64(panel.length, GEMM_TILE);
     const tfan_dtype dtype = factor->dtype;
-    for (int line = 0; line < panel.lines.count; line++, to += ROW_PITCH) {
+    for (int line = 0; line < min_i64(panel.lines.count, GEMM_TILE); line++, to += ROW_PITCH) {
         const int source = source_line(factor, panel.lines.first + line);
-        const int64_t start = panel.origin + source * panel.line_stride;
-        if (source < 0) {
-            memset(to, 0, sizeof(float) * panel.length);
+        const bool exists = has_line(factor, source);
+        const int64_t start = panel.origin + (exists ? source : 0) * panel.line_stride;
+        if (!exists) {
+            memset(to, 0, sizeof(float) * length);
         } else if (factor->scales) {
             const float scale = scale_of_block(scales_of_row(job->p, side, tile, line), block);
             const uint8_t *codes = (const uint8_t *)factor->data + start;
-            for (int e = 0; e < panel.length; e++) to[e] = job->decoded[side][codes[e]] * scale;
+            for (int e = 0; e < length; e++) to[e] = job->decoded[side][codes[e]] * scale;
         } else if (panel.step == 1) {
-            job->vectors->widen(to, element_at(factor->data, dtype, start), dtype, panel.length);
+            job->vectors->widen(to, element_at(factor->data, dtype, start), dtype, length);
         } else {
-            for (int e = 0; e < panel.length; e++)
+            for (int e = 0; e < length; e++)
                 job->vectors->widen(to + e, element_at(factor->data, dtype, start + e * panel.step),
                                     dtype, 1);
         }

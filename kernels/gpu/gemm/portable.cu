@@ -29,9 +29,10 @@ template <typename Visit> DEVICE_FN void for_own_sums(const tile_sums &sums, Vis
     }
 }
 
-template <typename Copy>
-DEVICE_FN float float_at(const typename Copy::Tile *tile, int row, int depth) {
-    return ((const float *)tile->at[Copy::HAS_ROWS ? row : depth])[Copy::HAS_ROWS ? depth : row];
+template <typename Reader>
+DEVICE_FN float float_at(const typename Reader::Tile *tile, int row, int depth) {
+    return (
+        (const float *)tile->at[Reader::HAS_ROWS ? row : depth])[Reader::HAS_ROWS ? depth : row];
 }
 
 template <tfan_dtype T, typename A, typename B>
@@ -54,10 +55,10 @@ DEVICE_FN void multiply_stage(tile_sums &sums, const gemm_stage<A, B> *stage) {
 template <tfan_dtype T, bool FP8> constexpr bool SUMS_BLOCKS = FP8 || T == TFAN_F32;
 
 template <tfan_dtype T, bool FP8, bool A_BY_ROWS, bool B_BY_ROWS>
-static __global__ void __launch_bounds__(GEMM_THREADS, SUMS_BLOCKS<T, FP8> ? 1 : 2)
+static __global__ void __launch_bounds__(GEMM_THREADS, (SUMS_BLOCKS<T, FP8> ? 1 : 2))
     portable_gemm(KERNEL_ARGS(tfan_gemm_params) p) {
-    using A = panel_copy<T, FP8, A_BY_ROWS>;
-    using B = panel_copy<T, FP8, B_BY_ROWS>;
+    using A = panel_reader<T, FP8, A_BY_ROWS>;
+    using B = panel_reader<T, FP8, B_BY_ROWS>;
     auto *memory = (gemm_memory<A, B> *)block_shared_memory();
     pdl_wait();
     pdl_launch_dependents();
@@ -78,6 +79,8 @@ static __global__ void __launch_bounds__(GEMM_THREADS, SUMS_BLOCKS<T, FP8> ? 1 :
         __syncthreads();
     }
 
+    A a = open_panel<A>(&p, FACTOR_A, &tile);
+    B b = open_panel<B>(&p, FACTOR_B, &tile);
     tile_sums sums = {}, block_sums = {};
     /* A turn loads one step and multiplies the one before. */
     NO_UNROLL for (int step = 0;
@@ -85,12 +88,12 @@ static __global__ void __launch_bounds__(GEMM_THREADS, SUMS_BLOCKS<T, FP8> ? 1 :
                                                                               step++) {
         gemm_stage<A, B> *next = &memory->stages[step % STAGES];
         const gemm_stage<A, B> *ready = &memory->stages[(step + 1) % STAGES];
-        A a = {};
-        B b = {};
+        typename A::Chunks a_chunks = {};
+        typename B::Chunks b_chunks = {};
         float scale = 0;
         if (step < steps) {
-            start_panel(&a, &next->a, &p, FACTOR_A, &tile, step);
-            start_panel(&b, &next->b, &p, FACTOR_B, &tile, step);
+            start_step(&a, a_chunks, &next->a, step);
+            start_step(&b, b_chunks, &next->b, step);
             if (FP8) scale = scale_of_block(own_scales, step / A::BLOCK_STEPS);
         }
         if (step > 0) multiply_stage<T>(SUMS_BLOCKS<T, FP8> ? block_sums : sums, ready);
@@ -106,12 +109,12 @@ static __global__ void __launch_bounds__(GEMM_THREADS, SUMS_BLOCKS<T, FP8> ? 1 :
         if (STAGES == 1) __syncthreads();
         if (step < steps) {
             if constexpr (FP8) {
-                finish_fp8_panel(&a, &next->a, memory->widened[FACTOR_A]);
-                finish_fp8_panel(&b, &next->b, memory->widened[FACTOR_B]);
+                finish_fp8_step<A>(a_chunks, &next->a, memory->widened[FACTOR_A]);
+                finish_fp8_step<B>(b_chunks, &next->b, memory->widened[FACTOR_B]);
                 next->scales[own_side][own_row] = scale;
             } else {
-                finish_panel(&a, &next->a, &p, FACTOR_A, &tile, step);
-                finish_panel(&b, &next->b, &p, FACTOR_B, &tile, step);
+                finish_step(&a, a_chunks, &next->a, step);
+                finish_step(&b, b_chunks, &next->b, step);
                 cp_async_wait_all();
             }
         }
@@ -122,7 +125,7 @@ static __global__ void __launch_bounds__(GEMM_THREADS, SUMS_BLOCKS<T, FP8> ? 1 :
 
 #define VARIANT(T, FP8, A_BY_ROWS, B_BY_ROWS)                                                      \
     {(const void *)portable_gemm<T, FP8, A_BY_ROWS, B_BY_ROWS>,                                    \
-     sizeof(gemm_memory<panel_copy<T, FP8, A_BY_ROWS>, panel_copy<T, FP8, B_BY_ROWS>>)}
+     sizeof(gemm_memory<panel_reader<T, FP8, A_BY_ROWS>, panel_reader<T, FP8, B_BY_ROWS>>)}
 #define BY_LINES(T)                                                                                \
     {VARIANT(T, false, false, false), VARIANT(T, false, true, false), VARIANT(T, false, true, true)}
 
