@@ -108,6 +108,8 @@ def test_the_kernels_for_amd_under_the_sanitizers():
         ("nvidia", "lengths", 150),
         ("nvidia", "attention", 50),
         ("nvidia", "norm_quantize", 200),
+        ("nvidia", "gemm", 200),
+        ("amd", "gemm", 25),
         ("amd", "lengths", 40),
         ("amd", "attention", 20),
         *(("amd", trial, 60) for trial in ("usp", "merge", "norm", "softmax", "quantize", "dequantize")),
