@@ -38,9 +38,13 @@ tfan_status tfan_amax_predict(const tfan_amax_predict_params *p, const tfan_devi
             widen(&value, sample_of(p, row, sample), p->operands[row].dtype, 1);
             add_sample(&whole, row, sample, value);
         }
-    int slot = LOG_SLOTS - 1;
-    while (slot != NO_SLOT && !slot_has_key(p, &whole, slot)) slot--;
-    write_prediction(p, &whole, slot);
+    const uint64_t key = key_of(p, &whole);
+    uint64_t best_fit = 0;
+    for (int slot = 0; slot < LOG_SLOTS; slot++) {
+        const uint64_t fit = fit_of_slot(p, key, slot);
+        if (fit > best_fit) best_fit = fit;
+    }
+    write_prediction(p, &whole, slot_of_fit(best_fit));
     return success();
 }
 

@@ -19,6 +19,7 @@ enum {
      * can ask for. */
     FORWARDS_ON_ONE_PREDICTION = 4,
     FORWARDS_ON_ONE_ENTRY = 16,
+    FORWARDS_IN_ONE_CHECKPOINT = 1024,
     /* A step that nothing ends must still forget its largest amax. */
     BACKWARDS_IN_ONE_ENTRY = 16,
     BACKWARDS_IF_CALLER_ENDS_STEPS = 1024,
@@ -29,8 +30,12 @@ enum {
 /* The counters may wrap. */
 typedef struct {
     uint64_t key; /* of x and the weight; 0 in an empty slot */
+    /* The numbers of its forwards and their recomputes. `until` is 0 while it is the key's newest.
+     */
+    uint64_t from, until;
     float amaxes[GRADIENT_ROW];
     uint32_t forward, step;     /* that wrote this; a backward may renew the former */
+    uint32_t latest;            /* forward that took it */
     uint32_t in_flight;         /* forwards of these operands that have had no backward */
     uint32_t checkpointed : 30; /* those of them that a recompute may follow */
     /* Of a recompute whose backward is still to come. */
@@ -41,10 +46,11 @@ typedef struct {
     uint32_t forwards, steps, next_slot;
     uint32_t forwards_since_backward, backwards_in_entry;
     uint32_t caller_ends_steps;
+    uint32_t lacks_numbers; /* a checkpoint has come with none */
     /* Counts the forwards that found every slot in flight. They take their own amaxes, as a
      * recompute does that finds no entry. */
     log_entry overflow;
-    log_entry entries[LOG_SLOTS]; /* a ring, with no key twice */
+    log_entry entries[LOG_SLOTS]; /* a ring */
 } amax_log;
 
 SHARED_FN float *history_row(const tfan_amax_history *history, int row) {
@@ -111,10 +117,17 @@ SHARED_FN uint64_t key_of(const tfan_amax_predict_params *p, const history_summa
     return (whole->hash + mixed((uint64_t)p->operands[X_ROW].rows, 2 * KEY_SAMPLES)) | 1;
 }
 
-SHARED_FN bool slot_has_key(const tfan_amax_predict_params *p, const history_summary *whole,
-                            int slot) {
-    return uses_log(p) && ((amax_log *)p->history.log)->entries[slot].key == key_of(p, whole);
+/* The slot that fits best is the call's: the last of its key to begin by its number, or else the
+ * newest. 0 is no fit. */
+SHARED_FN uint64_t fit_of_slot(const tfan_amax_predict_params *p, uint64_t key, int slot) {
+    if (!uses_log(p)) return 0;
+    const log_entry *entry = &((const amax_log *)p->history.log)->entries[slot];
+    const bool has_begun = entry->from <= p->number;
+    if (entry->key != key || (entry->until && !(has_begun && p->number < entry->until))) return 0;
+    return (has_begun ? entry->from + 2 : 1) * LOG_SLOTS + (uint64_t)slot;
 }
+
+SHARED_FN int slot_of_fit(uint64_t fit) { return fit ? (int)(fit % LOG_SLOTS) : NO_SLOT; }
 
 SHARED_FN float predicted_amax(const tfan_amax_predict_params *p, const history_summary *whole,
                                int row) {
@@ -136,11 +149,24 @@ SHARED_FN bool is_in_flight(const log_entry *entry, const log_position *now) {
     return entry->in_flight > 0 && now->step - entry->step <= (now->follows_end ? 0u : 1u);
 }
 
-/* A recompute cannot tell apart two forwards of the same operands, so those in flight together
- * share an entry, even across a step's end, which may be another model's. Forwards that are not
- * checkpointed do too, to give the same bits, but only for a while. */
-SHARED_FN bool can_share(const log_entry *entry, const log_position *now) {
-    if (entry->in_flight > 0 && entry->checkpointed > 0) return true;
+SHARED_FN bool awaits_recompute(const log_entry *entry) {
+    return entry->in_flight > 0 && entry->checkpointed > 0;
+}
+
+/* Numbers tell recomputes apart only between checkpoints. None spans a backward or a step's end. */
+SHARED_FN bool can_tell_apart(const tfan_amax_predict_params *p, const log_entry *entry,
+                              const log_position *now) {
+    const amax_log *log = (const amax_log *)p->history.log;
+    return p->number && !log->lacks_numbers &&
+           (now->forward - entry->latest >= log->forwards_since_backward ||
+            now->step != entry->step || now->forward - entry->forward > FORWARDS_IN_ONE_CHECKPOINT);
+}
+
+/* Forwards of the same operands that are in flight together share an entry for a while, and for as
+ * long as their recomputes could be confused. */
+SHARED_FN bool can_share(const tfan_amax_predict_params *p, const log_entry *entry,
+                         const log_position *now) {
+    if (awaits_recompute(entry) && !can_tell_apart(p, entry, now)) return true;
     return is_in_flight(entry, now) && now->forward - entry->forward <= FORWARDS_ON_ONE_ENTRY;
 }
 
@@ -148,10 +174,21 @@ SHARED_FN log_entry *entry_at(amax_log *log, int slot) {
     return slot == NO_SLOT ? &log->overflow : &log->entries[slot];
 }
 
+/* It stays for the recomputes of earlier forwards. A replayed graph repeats its numbers. */
+SHARED_FN void retire(log_entry *entry, uint64_t number) {
+    if (awaits_recompute(entry) && entry->from < number)
+        entry->until = number;
+    else
+        entry->key = entry->in_flight = 0;
+}
+
+/* A step's end may be another model's, so a checkpoint of an earlier step is the last to go. */
 SHARED_FN int take_free_slot(amax_log *log, const log_position *now) {
-    for (int tried = 0; tried < LOG_SLOTS; tried++) {
+    for (int tried = 0; tried < 2 * LOG_SLOTS; tried++) {
         const int slot = (int)(log->next_slot++ % LOG_SLOTS);
-        if (!is_in_flight(&log->entries[slot], now)) return slot;
+        const log_entry *entry = &log->entries[slot];
+        if (!is_in_flight(entry, now) && (tried >= LOG_SLOTS || !awaits_recompute(entry)))
+            return slot;
     }
     return NO_SLOT;
 }
@@ -160,13 +197,23 @@ SHARED_FN int take_free_slot(amax_log *log, const log_position *now) {
 SHARED_FN log_entry new_entry(const tfan_amax_predict_params *p, const history_summary *whole,
                               const log_position *now) {
     const bool predicts = !is_in_flight(&((amax_log *)p->history.log)->overflow, now);
-    log_entry entry = {key_of(p, whole), {INFINITY, INFINITY}, now->forward, now->step, 0, 0, 0, 0};
+    log_entry entry = {key_of(p, whole),
+                       p->number,
+                       0,
+                       {INFINITY, INFINITY},
+                       now->forward,
+                       now->step,
+                       0,
+                       0,
+                       0,
+                       0,
+                       0};
     for (int row = 0; predicts && row < GRADIENT_ROW; row++)
         entry.amaxes[row] = predicted_amax(p, whole, row);
     return entry;
 }
 
-/* `slot` is the one that has this key already. Returns the forward's own. */
+/* `slot` is the one that fits it already. Returns the forward's own. */
 SHARED_FN int log_forward(const tfan_amax_predict_params *p, const history_summary *whole,
                           int slot) {
     amax_log *log = (amax_log *)p->history.log;
@@ -175,8 +222,8 @@ SHARED_FN int log_forward(const tfan_amax_predict_params *p, const history_summa
 
     const bool has_ended = step_has_ended(&p->history);
     const log_position now = {++log->forwards, log->steps + has_ended, has_ended};
-    if (slot == NO_SLOT || !can_share(&log->entries[slot], &now)) {
-        if (slot != NO_SLOT) log->entries[slot].key = log->entries[slot].in_flight = 0;
+    if (slot == NO_SLOT || !can_share(p, &log->entries[slot], &now)) {
+        if (slot != NO_SLOT) retire(&log->entries[slot], p->number);
         slot = take_free_slot(log, &now);
         if (slot != NO_SLOT) {
             log->entries[slot] = new_entry(p, whole, &now);
@@ -185,17 +232,21 @@ SHARED_FN int log_forward(const tfan_amax_predict_params *p, const history_summa
             log->overflow.step = now.step;
         }
     }
-    entry_at(log, slot)->in_flight++;
-    if (p->is_checkpointed)
-        entry_at(log, slot)->checkpointed++, entry_at(log, slot)->step = now.step;
+    log_entry *entry = entry_at(log, slot);
+    entry->in_flight++;
+    entry->latest = now.forward;
+    if (p->is_checkpointed) entry->checkpointed++, entry->step = now.step;
+    if (p->is_checkpointed && p->number < entry->from) entry->from = p->number;
     return slot;
 }
 
-/* For one thread. `slot` is the one that has the key, or NO_SLOT. */
+/* For one thread. `slot` is the one that fits best, or NO_SLOT. */
 SHARED_FN void write_prediction(const tfan_amax_predict_params *p, const history_summary *whole,
                                 int slot) {
     if (p->gradient_amax) *p->gradient_amax = predicted_amax(p, whole, GRADIENT_ROW);
     if (!p->in_force) return;
+    if (uses_log(p) && !p->number && (p->is_checkpointed || p->is_recompute))
+        ((amax_log *)p->history.log)->lacks_numbers = true;
     if (uses_log(p) && p->is_recompute) {
         log_entry *entry = entry_at((amax_log *)p->history.log, slot);
         entry->is_recomputed = true, entry->keeps_graph = p->keeps_graph;

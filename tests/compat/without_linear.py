@@ -4,6 +4,7 @@ import torch
 
 from tests.compat.without import on_megatron, refused
 from tests.megatron.chains import Block, assert_near, in_ddp, step
+from tests.quantize import test_history
 from turbofan.megatron._chain import can_chain
 
 
@@ -34,3 +35,7 @@ def functional_collectives(row):
     assert Block("none")(torch.ones(2, 1, 64), torch.ones(2, 1, 96))[0].isfinite().all()
     with refused(row):
         Block("none", tensor_model_parallel_size=2)
+
+
+def node_numbers(row):
+    test_history.test_a_pipeline_of_one_x_that_has_changed_size_recomputes_alike("cpu", 4, 4, True)

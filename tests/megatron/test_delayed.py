@@ -22,6 +22,7 @@ from tests.megatron import models as megatron_models
 from tests.megatron.linears import PROVIDERS, make_linear
 from tests.megatron.models import make_config
 from tests.quantize import reference as formats
+from tests.quantize.test_history import assert_a_dropped_checkpoint_holds_no_scale
 from tests.support.cuda_on_cpu import cuda_on_cpu
 from tests.support.reference import snr
 
@@ -244,6 +245,15 @@ def test_recompute_changes_nothing(on_device, schedule, twist, kind):
 @pytest.mark.parametrize("kind", ["reentrant", "hooks"])
 def test_a_retained_graph_is_recomputed_alike_each_time(on_device, kind):
     assert_trains_alike("AaBbaCabc", on_device, RECOMPUTES[kind], "retain_graph")
+
+
+@pytest.mark.parametrize("kind", ["megatron", "without output"])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_megatrons_dropped_checkpoint_holds_no_scale(on_device, depth, kind):
+    def run(block, x):
+        return RECOMPUTES[kind](block)(x)
+
+    assert_a_dropped_checkpoint_holds_no_scale(on_device, run, False, depth)
 
 
 def test_recompute_with_many_microbatches_in_flight(on_cpu):

@@ -1,6 +1,7 @@
 """Delayed scaling's two operators, against a history in Python lists, and how steps reach them."""
 
 import copy
+import functools
 import math
 import pickle
 
@@ -304,6 +305,118 @@ def test_a_pipeline_of_one_x_that_has_changed_size_recomputes_alike(device, grow
         y.sum().backward()
     assert all(torch.equal(first, again) for first, again in runs)
     assert snr(layer(x), x @ layer.weight.T) > 25
+
+
+class Recomputed(torch.autograd.Function):
+    """A checkpoint that is neither torch's nor Megatron's, behind a decorator."""
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(node, block, x):
+        node.block, node.x = block, x.detach().requires_grad_()
+        return block(x)
+
+    @staticmethod
+    def backward(node, dy):
+        with torch.enable_grad():
+            node.block(node.x).backward(dy)
+        return None, node.x.grad
+
+
+hooks, reentrant = (functools.partial(checkpoint, use_reentrant=flag) for flag in (False, True))
+CHECKPOINTS = {
+    "hooks": hooks,
+    "reentrant": reentrant,
+    "custom": Recomputed.apply,
+    "reentrant twice": lambda block, x: reentrant(reentrant, block, x),
+    "hooks in reentrant": lambda block, x: reentrant(hooks, block, x),
+    "reentrant in hooks": lambda block, x: hooks(lambda x: reentrant(block, x).sin(), x),
+}
+
+
+def assert_a_dropped_checkpoint_holds_no_scale(device, run, ends_steps, depth=1, drops=1, wrap=None):
+    """x grows once, before the first checkpoint. Its graph stays alive, and is recomputed last of all."""
+    layer, x = Linear(16, 16, device=device), torch.randn(8, 16, device=device)
+    layer._start_history(1, device)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0)
+    layer(x).sum().backward()
+    x, forward, runs = (4 * x).requires_grad_(), wrap(layer) if wrap else layer, []
+
+    def start():
+        def block(x):
+            outputs.append(torch.stack([forward(x), forward(x)]))
+            return outputs[-1].sin()
+
+        runs.append(outputs := [])
+        return run(block, x).sum()
+
+    dropped, in_flight = [start()], []
+    for step in range(12):
+        in_flight.append(start())
+        if len(in_flight) == depth:
+            in_flight.pop(0).backward()
+        if step + 1 < drops:
+            dropped.append(start())
+        if ends_steps:
+            optimizer.step()
+    for loss in in_flight + dropped:
+        loss.backward()
+    assert all(len(again) > 0 and all(torch.equal(first, y) for y in again) for first, *again in runs)
+    assert snr(runs[0][0][0], x @ layer.weight.T) < 15 < 25 < snr(runs[-1][0][0], x @ layer.weight.T)
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize(("depth", "drops"), [(1, 1), (4, 1), (1, 12)])
+@pytest.mark.parametrize("ends_steps", [False, True])
+def test_a_dropped_checkpoint_holds_no_scale(device, ends_steps, depth, drops, kind):
+    assert_a_dropped_checkpoint_holds_no_scale(device, CHECKPOINTS[kind], ends_steps, depth, drops)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("kind", ["hooks", "reentrant"])
+def test_a_dropped_checkpoint_of_a_compiled_layer_holds_no_scale(device, kind):
+    wrap = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+    with torch.compiler.set_stance("default"):
+        assert_a_dropped_checkpoint_holds_no_scale(device, CHECKPOINTS[kind], False, 3, wrap=wrap)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_dropped_checkpoint_in_a_replayed_graph_holds_no_scale(is_reentrant):
+    layer, x = Linear(16, 16, device="cuda"), torch.randn(8, 16, device="cuda", requires_grad=True)
+    layer._start_history(1, "cuda")
+    layer(x / 4).sum().backward()
+    outputs, graph = [], torch.cuda.CUDAGraph()
+
+    def block(x):
+        outputs.append(layer(x))
+        return outputs[-1].sin()
+
+    with torch.cuda.graph(graph):
+        ys = [checkpoint(block, x, use_reentrant=is_reentrant, preserve_rng_state=False) for _ in range(3)]
+        for y in ys[1:]:
+            y.sum().backward()
+    for _ in range(20):
+        graph.replay()
+        assert all(map(torch.equal, outputs[1:3], outputs[3:]))
+    assert snr(outputs[1], x @ layer.weight.T) > 25
+
+
+def test_checkpoints_alone_leave_a_prediction_that_x_outgrew():
+    layer, x = Linear(16, 16), torch.randn(8, 16)
+    layer._start_history(1, "cpu")
+    layer(x / 4).sum().backward()
+    ys = [Recomputed.apply(layer, x) for _ in range(1026)]
+    assert snr(ys[0], x @ layer.weight.T) < 15 < 25 < snr(ys[-1], x @ layer.weight.T)
+
+
+def test_a_checkpoint_may_wait_for_any_number_of_steps(device):
+    layer, xs = Layer(device), torch.randn(300, 4, 8, device=device)
+    first = layer.checkpointed(xs[0])
+    for x in xs[1:]:
+        layer.backward(layer.forward(x), 2.0)
+        layer.end_step()
+    assert torch.equal(layer.recompute(xs[0]), first)
 
 
 @pytest.mark.parametrize(

@@ -121,10 +121,12 @@ TFAN_API tfan_status tfan_dequantize(const tfan_dequantize_params *p, const tfan
  * A forward pass has to give the same bits when checkpointing runs it again, which may be after
  * other microbatches' backward passes. So forwards' amaxes are logged under a hash of 256 elements
  * of x and 256 of the weight, where a recompute finds them. A forward that finds the log's 256
- * entries all in flight takes unknown amaxes, as its recompute then does.
+ * entries all in flight takes unknown amaxes, as its recompute then does. Forwards with one hash
+ * are told apart by their `number`. With none, they share their amaxes until all that are
+ * checkpointed have had their backward.
  */
 
-enum { TFAN_AMAX_LOG_BYTES = 8248 };
+enum { TFAN_AMAX_LOG_BYTES = 14424 };
 
 /* state[0] = x's floor,                      then x's amax in each step, newest first
  * state[1] = the weight's floor,             then the same for the weight
@@ -162,6 +164,9 @@ typedef struct {
      * the log. */
     float *in_force;
     float *gradient_amax; /* optional result: the prediction for dy */
+    /* Optional, from 1 to 2^55: rises from one checkpoint to the next. A recompute's is at least
+     * its forward's, and below that of the next checkpoint's first. */
+    uint64_t number;
 } tfan_amax_predict_params;
 
 /* Ends a backward pass. A step's first adds an entry for x and for the weight, and its others raise

@@ -3,7 +3,10 @@
 // Their schemas leave out the writes to the history and its log, as native_batch_norm's does for
 // its running statistics. A compiler that knew of them would refuse a checkpointed forward, and the
 // backward of a second microbatch in flight.
+#include <thread>
+
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "common/registration.h"
@@ -37,9 +40,32 @@ tfan_amax_operand operand_of(const Tensor &t) {
 
 // A checkpoint is a pair of saved-tensor hooks, or a custom function that records nothing. A
 // compiled forward that records is such a function too, hence `grad_mode` from the time of tracing.
-bool is_checkpointed(bool grad_mode) {
-    return at::SavedTensorDefaultHooks::get_hooks().has_value() ||
-           (!grad_mode && in_custom_function());
+bool in_reentrant_checkpoint(bool grad_mode) { return !grad_mode && in_custom_function(); }
+
+// A call's number is one more than the sequence number of an autograd node, or 0 for none.
+//
+// This kernel is in Python: the number of the outermost custom function whose forward, or whose
+// backward, is running.
+int64_t function_in_python(bool) { return 0; }
+
+uint64_t number_of_function(bool backward) {
+    return dispatched<function_in_python>("turbofan::_number_of_function").call(backward);
+}
+
+// The node that it is part of. Threads count their nodes apart, so only one can have numbers.
+uint64_t number_of_forward(bool grad_mode) {
+    static const std::thread::id numbered = std::this_thread::get_id();
+    if (at::GradMode::is_enabled() || std::this_thread::get_id() != numbered) return 0;
+    return in_reentrant_checkpoint(grad_mode) ? number_of_function(false)
+                                              : at::sequence_number::peek();
+}
+
+// The node that asks for it, unless an outer recompute made that. A leaf's has none, and wraps to
+// 0.
+uint64_t number_of_recompute() {
+    if (const uint64_t number = number_of_function(true)) return number;
+    const auto node = torch::autograd::get_current_node();
+    return node ? node->sequence_nr() + 1 : 0;
 }
 
 // Every kind of checkpointing recomputes inside a backward pass. That is asked here and not while
@@ -62,10 +88,12 @@ Tensor amaxes_in_force(const Tensor &x, const Tensor &weight, const Tensor &stat
         .most_recent = most_recent,
         .margin = margin,
         .operands = {operand_of(x), operand_of(weight)},
-        .is_checkpointed = is_checkpointed(grad_mode),
+        .is_checkpointed = at::SavedTensorDefaultHooks::get_hooks().has_value() ||
+                           in_reentrant_checkpoint(grad_mode),
         .is_recompute = is_recompute,
         .keeps_graph = is_recompute && torch::autograd::get_current_graph_task_keep_graph(),
-        .in_force = floats_of(in_force)};
+        .in_force = floats_of(in_force),
+        .number = is_recompute ? number_of_recompute() : number_of_forward(grad_mode)};
     raise_unless_ok(tfan_amax_predict(&p, &call.device));
     return in_force;
 }
@@ -112,6 +140,7 @@ void record_kernel(const Tensor &state, const OptionalTensor &log, bool most_rec
 }
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
+    library.def("_number_of_function(bool backward) -> int");
     define(library, "_amaxes_in_force(Tensor x, Tensor weight, Tensor state, Tensor? log, "
                     "bool most_recent, int margin, bool grad_mode=True) -> Tensor");
     implement<amaxes_in_force<false>, amaxes_in_force<true>>(library, "_amaxes_in_force");

@@ -6,7 +6,7 @@
 static __global__ void __launch_bounds__(HISTORY_THREADS)
     predict_amaxes( KERNEL_ARGS(tfan_amax_predict_params) p) {
     __shared__ history_summary shares[HISTORY_THREADS];
-    __shared__ int found;
+    __shared__ unsigned long long best_fit;
     const int thread = (int)threadIdx.x;
     history_summary mine = summary_of_amaxes(&p, thread, HISTORY_THREADS);
     for (int sample = thread; sample < KEY_SAMPLES; sample += HISTORY_THREADS)
@@ -14,7 +14,7 @@ static __global__ void __launch_bounds__(HISTORY_THREADS)
             if (has_samples(&p, row))
                 add_sample(&mine, row, sample,
                            load_element(sample_of(&p, row, sample), p.operands[row].dtype, 0));
-    if (thread == 0) found = NO_SLOT;
+    if (thread == 0) best_fit = 0;
     /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): the block has HISTORY_THREADS threads. */
     shares[thread] = mine;
     for (int half = HISTORY_THREADS / 2; half > 0; half /= 2) {
@@ -22,10 +22,12 @@ static __global__ void __launch_bounds__(HISTORY_THREADS)
         if (thread < half) merge_summary(&shares[thread], &shares[thread + half]);
     }
     __syncthreads();
-    for (int slot = thread; slot < LOG_SLOTS; slot += HISTORY_THREADS)
-        if (slot_has_key(&p, &shares[0], slot)) found = slot;
+    for (int slot = thread; slot < LOG_SLOTS; slot += HISTORY_THREADS) {
+        const unsigned long long fit = fit_of_slot(&p, key_of(&p, &shares[0]), slot);
+        if (fit) atomicMax(&best_fit, fit);
+    }
     __syncthreads();
-    if (thread == 0) write_prediction(&p, &shares[0], found);
+    if (thread == 0) write_prediction(&p, &shares[0], slot_of_fit(best_fit));
 }
 
 static __global__ void __launch_bounds__(HISTORY_THREADS)

@@ -4,9 +4,11 @@ __all__ = ["fp8_linear", "mxfp4_linear"]
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from ..._compat.torch import keep_if_unused
+from ..._compat.torch_linear import number_of_function
 from .._dispatch import call, operator, overload
 from .._recomputation import run_once
 
@@ -14,6 +16,7 @@ _fp8_linear: Callable[..., Tensor] = operator("fp8_linear")
 _mxfp4_linear: Callable[..., Tensor] = operator("mxfp4_linear")
 run_once("_amaxes_in_force", unless_checkpointed=False)  # its history moves on before the backward
 keep_if_unused(overload("_record_amaxes"))
+torch.library.impl("turbofan::_number_of_function", "CompositeImplicitAutograd", number_of_function)
 
 
 def fp8_linear(

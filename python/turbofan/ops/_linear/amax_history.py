@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ..._compat.torch import CONVERT, FOREACH_ZERO
 from ..._tracing import in_backward
 
-LOG_BYTES = 8248  # TFAN_AMAX_LOG_BYTES
+LOG_BYTES = 14424  # TFAN_AMAX_LOG_BYTES
 
 _layers: "weakref.WeakSet[AmaxHistory]" = weakref.WeakSet()
 # A CUDA graph that has captured an optimiser's step writes to these in every replay.
