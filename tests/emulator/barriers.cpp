@@ -166,6 +166,8 @@ void cluster_sync() {
 
 void deliver_bytes(uint32_t barrier, uint32_t bytes) { update(barrier, 0, -(int64_t)bytes); }
 
+void deliver_arrival(uint32_t barrier) { update(barrier, 1, 0); }
+
 void mbarrier_wait(uint32_t barrier, uint32_t parity) {
     if (parity > 1) fault("an mbarrier has no parity %u", parity);
     wait_until(PHASE_ENDED, &mbarrier_at(barrier), (int)parity);

@@ -42,6 +42,11 @@ void widen_e4m3(const uint8_t *from, int count, float *to) {
     for (int i = 0; i < count; i++) to[i] = VALUES[from[i]];
 }
 
+/* An E5M2 code is the upper half of an fp16. */
+void widen_e5m2(const uint8_t *from, int count, float *to) {
+    for (int i = 0; i < count; i++) to[i] = (float)std::bit_cast<Half>((uint16_t)(from[i] << 8));
+}
+
 /* The products and the accumulator are aligned to the largest exponent among them, and cut toward
  * zero to 13 bits after the point. So is their sum. */
 Floats add_e4m3_products(Floats sums, const Floats a[E4M3_DEPTH], const float b[E4M3_DEPTH]) {

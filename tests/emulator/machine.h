@@ -47,9 +47,15 @@ struct Condition {
 };
 
 struct Chunk {
-    uint32_t to;
+    Span to;
     const void *from;
     int bytes;
+};
+
+/* A thread's cp.async, and the mbarrier at which their end arrives. */
+struct AwaitedChunks {
+    std::vector<Chunk> chunks;
+    uint32_t barrier;
 };
 
 struct Thread {
@@ -67,7 +73,8 @@ struct Thread {
 
     int products_started;
     int cluster_syncs;
-    bool has_unawaited_reductions, has_uncommitted_reductions;
+    int store_groups; /* committed so far */
+    bool has_unawaited_stores, has_uncommitted_stores;
     std::vector<Chunk> chunks; /* of cp.async, on their way */
 };
 
@@ -117,22 +124,32 @@ struct TensorMap : tensor_map_spec {
     }
 };
 
-/* A TMA copy to shared memory: of a box if `map` is set, else of bytes, which may be the peer's. */
+struct Box {
+    const TensorMap *map;
+    int corner[TENSOR_MAP_MAX_RANK];
+};
+
+/* An asynchronous write to shared memory: of a box if that has a map, else of the bytes at `from`,
+ * which may be the peer's, else of `words`. */
 struct Load {
     Span to;
     uint32_t barrier;
     const void *from;
-    const TensorMap *map;
-    int corner[TENSOR_MAP_MAX_RANK]; /* of the box */
+    Box box;
+    uint32_t words[4];
     bool is_from_peer;
 };
 
-/* A TMA reduction, which first reads shared memory and some time later lands. */
-struct Reduction {
+/* A TMA store or reduction, which first reads shared memory and some time later lands: in a box if
+ * that has a map, else at `to`. */
+struct Store {
     Thread *owner; /* null once its block has exited */
-    float *to;
+    int group;
     Span from;
-    std::vector<float> values;
+    float *to;
+    Box box;
+    bool adds;
+    std::vector<uint8_t> bytes;
 };
 
 class SharedMemory {
@@ -173,7 +190,8 @@ struct BlockState {
     NamedBarrier barriers[16];
     Block *peer; /* the other of its cluster */
     std::vector<Load> loads;
-    std::vector<Reduction> unread_reductions;
+    std::deque<AwaitedChunks> awaited_chunks;
+    std::vector<Store> unread_stores;
 };
 
 struct Block : BlockState {
@@ -186,7 +204,7 @@ struct Machine {
     int warps;               /* in a block */
     bool warpgroups_in_step; /* PTX allows wgmma to wait for the other three warps, or not to */
     std::deque<Block> sms;
-    std::vector<Reduction> reductions_to_land;
+    std::vector<Store> stores_to_land;
     Block *block;
     Thread *thread; /* null while the scheduler or TMA runs */
     uint64_t random_state;
@@ -245,16 +263,18 @@ std::string kernel_name(const void *kernel);
 /* barriers.cpp */
 void release_if_complete(Block &block, NamedBarrier &barrier);
 void deliver_bytes(uint32_t barrier, uint32_t bytes);
+void deliver_arrival(uint32_t barrier);
 
 /* copies.cpp */
 void advance_copies(Block &block);
-void land_a_reduction();
+void land_a_store();
 void check_readable(Span span, const char *reader);
 
 /* e4m3.cpp */
 constexpr int E4M3_DEPTH = 32;
 using Floats = float __attribute__((vector_size(32)));
 void widen_e4m3(const uint8_t *from, int count, float *to);
+void widen_e5m2(const uint8_t *from, int count, float *to);
 /* Eight rows of one column of an FP8 product: `sums` plus the dot products of a's rows with b. */
 Floats add_e4m3_products(Floats sums, const Floats a[E4M3_DEPTH], const float b[E4M3_DEPTH]);
 

@@ -87,8 +87,8 @@ void start_block(Block &block) {
             Thread &thread = warp.threads[lane];
             thread.warp = &warp;
             thread.lane = lane;
-            thread.products_started = thread.cluster_syncs = 0;
-            thread.has_unawaited_reductions = thread.has_uncommitted_reductions = false;
+            thread.products_started = thread.cluster_syncs = thread.store_groups = 0;
+            thread.has_unawaited_stores = thread.has_uncommitted_stores = false;
             thread.chunks.clear();
             thread.fiber.restart(run_thread);
         }
@@ -97,7 +97,8 @@ void start_block(Block &block) {
 }
 
 void end_block(Block &block) {
-    if (!block.loads.empty()) fault("the block exits while a load is on its way");
+    if (!block.loads.empty() || !block.awaited_chunks.empty())
+        fault("the block exits while a load is on its way");
     for (const NamedBarrier &barrier : block.barriers)
         if (barrier.arrived)
             fault("the block exits with arrivals left at barrier %td", &barrier - block.barriers);
@@ -106,11 +107,11 @@ void end_block(Block &block) {
         if (warp.product_history != leader.product_history || warp.registers != leader.registers)
             fault("warps %d and %d differ in their wgmma or setmaxnreg", leader.index, index);
         for (int lane = 0; lane < LANES && index * LANES + lane < machine.launch.threads; lane++)
-            if (warp.threads[lane].has_unawaited_reductions)
-                fault("the block exits, but warp %d has not waited for its reductions", index);
+            if (warp.threads[lane].has_unawaited_stores)
+                fault("the block exits, but warp %d has not waited for its stores", index);
     }
-    for (Reduction &reduction : machine.reductions_to_land)
-        if (reduction.owner && reduction.owner->warp->block == &block) reduction.owner = nullptr;
+    for (Store &store : machine.stores_to_land)
+        if (store.owner && store.owner->warp->block == &block) store.owner = nullptr;
     block.shared.check_end();
 }
 
@@ -127,7 +128,8 @@ LaneSet ready_lanes(const Warp &warp) {
 
 /* Runs one round of one warp, or ends one copy. False if the block can do neither. */
 bool step(Block &block) {
-    const bool has_copies = !block.loads.empty() || !block.unread_reductions.empty();
+    const bool has_copies =
+        !block.loads.empty() || !block.awaited_chunks.empty() || !block.unread_stores.empty();
     LaneSet ready[MAX_WARPS], ready_warps = 0;
     unsigned total_speed = has_copies ? block.copy_speed : 0;
     for (const int index : Members{block.live_warps}) {
@@ -178,7 +180,7 @@ bool run_for_a_while(size_t sm) {
     unsigned steps = 0;
     for (; steps < most_steps && block.live_warps && step(block); steps++) {
         if (random_below(512) == 0) draw_speeds(block);
-        if (machine.reductions_to_land.size() > random_below(4096)) land_a_reduction();
+        if (machine.stores_to_land.size() > random_below(4096)) land_a_store();
     }
     if (!block.live_warps) end_block(block);
     return steps > 0;
@@ -193,7 +195,7 @@ void run_blocks() {
     machine.block = nullptr;
     for (const Block &block : machine.sms)
         if (block.live_warps) report_deadlock();
-    while (!machine.reductions_to_land.empty()) land_a_reduction();
+    while (!machine.stores_to_land.empty()) land_a_store();
     if (machine.launch.pdl && !any_block_waited)
         fault("the kernel is launched with PDL, but never calls pdl_wait");
     scheduler.switch_to(host);
@@ -208,7 +210,7 @@ void run_grid(const gpu_launch &launch, int sms) {
     machine.warpgroups_in_step = random_below(2);
     while (machine.sms.size() < (size_t)sms) machine.sms.emplace_back();
     for (Block &block : machine.sms) block.live_warps = 0;
-    machine.reductions_to_land.clear();
+    machine.stores_to_land.clear();
     machine.thread = nullptr;
     machine.failure.clear();
     grid_size = {(unsigned)launch.blocks, 1, 1};

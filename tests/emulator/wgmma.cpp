@@ -51,10 +51,10 @@ struct Operand {
 
 Operand left_of(const ProductForm &form, const Warp &warp) {
     return {form.a, warp.index % GROUP_WARPS * ROWS, form.a_in_registers ? 0 : ROWS,
-            form.transposed};
+            form.a_transposed};
 }
 
-Operand right_of(const ProductForm &form) { return {form.b, 0, form.width, form.transposed}; }
+Operand right_of(const ProductForm &form) { return {form.b, 0, form.width, form.b_transposed}; }
 
 void widen_eight(const void *from, tfan_dtype dtype, float *to) {
     uint16_t bits[8];
@@ -111,7 +111,8 @@ template <bool TRANSPOSED> void accumulate(const Product &product, const Warp &w
         read_operand(left_of(form, warp), form.dtype, operand);
         for (int k = 0; k < DEPTH; k++)
             for (int row = 0; row < ROWS; row++)
-                a[k].rows[row] = element<TRANSPOSED>(operand, row, k);
+                a[k].rows[row] =
+                    (form.a_transposed ? element<true> : element<false>)(operand, row, k);
     }
     read_operand(right_of(form), form.dtype, operand);
     for (int column = 0; column < form.width; column += 4) {
@@ -129,13 +130,14 @@ template <bool TRANSPOSED> void accumulate(const Product &product, const Warp &w
 }
 
 /* Gives [outer][E4M3_DEPTH]. */
-void read_e4m3_operand(const Operand &operand, float *to) {
+void read_fp8_operand(const Operand &operand, bool is_e5m2, float *to) {
     const uint32_t first_line = operand.start & -LINE_BYTES;
     const uint8_t *memory = machine.block->shared.at({first_line, 0}, LINE_BYTES, "wgmma");
     for (int outer = 0; outer < operand.count; outer++)
         for (int k = 0; k < E4M3_DEPTH; k += 16)
-            widen_e4m3(memory + (swizzled(operand.address(outer, 0) + k) - first_line), 16,
-                       to + outer * E4M3_DEPTH + k);
+            (is_e5m2 ? widen_e5m2
+                     : widen_e4m3)(memory + (swizzled(operand.address(outer, 0) + k) - first_line),
+                                   16, to + outer * E4M3_DEPTH + k);
 }
 
 void accumulate_e4m3(const Product &product, const Warp &warp, Column *d) {
@@ -146,12 +148,12 @@ void accumulate_e4m3(const Product &product, const Warp &warp, Column *d) {
         for (int r = 0; r < 4; r++)
             widen_e4m3((const uint8_t *)&product.a[lane][r], 4,
                        operand + (lane / 4 + r % 2 * 8) * E4M3_DEPTH + r / 2 * 16 + lane % 4 * 4);
-    if (!form.a_in_registers) read_e4m3_operand(left_of(form, warp), operand);
+    if (!form.a_in_registers) read_fp8_operand(left_of(form, warp), form.a_is_e5m2, operand);
     Floats a[2][E4M3_DEPTH];
     for (int row = 0; row < ROWS; row++)
         for (int k = 0; k < E4M3_DEPTH; k++) a[row / 8][k][row % 8] = operand[row * E4M3_DEPTH + k];
 
-    read_e4m3_operand(right_of(form), operand);
+    read_fp8_operand(right_of(form), false, operand);
     for (int column = 0; column < form.width; column++)
         for (int half = 0; half < 2; half++) {
             Floats &sums = d[column].halves[half];
@@ -182,7 +184,7 @@ void compute_groups(Warp &warp, int end) {
         if (product.form.e4m3)
             accumulate_e4m3(product, warp, d);
         else
-            (product.form.transposed ? accumulate<true> : accumulate<false>)(product, warp, d);
+            (product.form.b_transposed ? accumulate<true> : accumulate<false>)(product, warp, d);
         product.computed = true;
     }
     scatter();
@@ -201,7 +203,8 @@ void check_operand(const Operand &operand, uint32_t descriptor) {
 
 uint64_t hash_of(const ProductForm &form) {
     uint64_t shape = form.width * 4 + form.dtype;
-    for (const bool flag : {form.a_in_registers, form.transposed, form.add, form.e4m3})
+    for (const bool flag : {form.a_in_registers, form.a_transposed, form.b_transposed, form.add,
+                            form.e4m3, form.a_is_e5m2})
         shape = shape * 2 + flag;
     return ((uint64_t)form.a << 32 | form.b) + shape * 0x9E3779B97F4A7C15u;
 }
@@ -268,8 +271,7 @@ void wgmma(const ProductForm &form, float *d, const uint32_t *a) {
     const size_t index = thread.products_started++ - warp.products_retired;
     if (index == warp.products.size()) begin_product(warp, form);
     Product &product = warp.products[index];
-    if (memcmp(&product.form, &form, sizeof form) != 0)
-        fault("the lanes of a warp start different wgmma");
+    if (product.form != form) fault("the lanes of a warp start different wgmma");
     product.d[thread.lane] = d;
     if (a) std::copy_n(a, 4, product.a[thread.lane]);
 }

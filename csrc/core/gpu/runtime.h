@@ -59,6 +59,9 @@ typedef struct {
     int64_t strides[TENSOR_MAP_MAX_RANK - 1]; /* of dimension 1 and later */
     int box[TENSOR_MAP_MAX_RANK];
     int swizzle_bytes; /* in shared memory: 0 for none, or 32, 64 or 128, which a box's row fills */
+    bool reads_ahead;  /* L2 fetches 256 bytes at a time, rather than 128 */
+    bool is_summed;    /* it takes reductions, in this dtype */
+    tfan_dtype dtype;
 } tensor_map_spec;
 
 /* From sm_90 on. */

@@ -175,7 +175,11 @@ tfan_status gpu_encode_tensor_map(tensor_map *map, const tensor_map_spec *spec) 
         sizes[i] = spec->sizes[i], box[i] = spec->box[i], steps[i] = 1;
         if (i > 0) stride_bytes[i - 1] = spec->strides[i - 1] * spec->element_bytes;
     }
-    const CUtensorMapDataType type = spec->element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+    static const CUtensorMapDataType float_types[] = {CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+                                                      CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                                                      CU_TENSOR_MAP_DATA_TYPE_FLOAT16};
+    const CUtensorMapDataType type = spec->is_summed            ? float_types[spec->dtype]
+                                     : spec->element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                      : spec->element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                                 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
     const CUtensorMapSwizzle swizzle = spec->swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
@@ -184,7 +188,8 @@ tfan_status gpu_encode_tensor_map(tensor_map *map, const tensor_map_spec *spec) 
                                                                    : CU_TENSOR_MAP_SWIZZLE_NONE;
     const CUresult result = driver.encode_tensor_map(
         (CUtensorMap *)map, type, spec->rank, spec->data, sizes, stride_bytes, box, steps,
-        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+        spec->reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     REQUIRE(result == CUDA_SUCCESS, TFAN_RUNTIME, "cuTensorMapEncodeTiled failed with error %d",
             (int)result);

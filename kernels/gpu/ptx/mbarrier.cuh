@@ -39,6 +39,13 @@ DEVICE_FN void mbarrier_arrive_warp(mbarrier *barrier) {
         : "memory");
 }
 
+/* Arrives once all this thread's cp.async so far have ended. */
+DEVICE_FN void mbarrier_arrive_after_copies(mbarrier *barrier) {
+    asm volatile(
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+        : "memory");
+}
+
 /* Arrives, and holds the phase open until asynchronous copies have delivered `bytes`. */
 DEVICE_FN void mbarrier_arrive_expect_tx(mbarrier *barrier, int bytes) {
     asm volatile(

@@ -55,6 +55,17 @@ DEVICE_FN void cp_async_16(uint32_t to, const void *from, int bytes) {
                  : "memory");
 }
 
+/* The same for all of BYTES, which is 4 or 16, or none. L2 fetches the 256 bytes around them. */
+template <int BYTES> DEVICE_FN void cp_async_if(bool wanted, uint32_t to, const void *from) {
+#define CP_ASYNC_IF(caches)                                                                        \
+    asm volatile("{ .reg .pred zeros; setp.eq.u32 zeros, %0, 0; cp.async." caches                  \
+                 ".shared.global.L2::256B [%1], [%2], %3, zeros; }" ::"r"((int)wanted),            \
+                 "r"(to), "l"(from), "n"(BYTES)                                                    \
+                 : "memory")
+    if constexpr (BYTES == 16) CP_ASYNC_IF("cg");
+    if constexpr (BYTES != 16) CP_ASYNC_IF("ca");
+}
+
 DEVICE_FN void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /* ---- Stores and reductions ---- */

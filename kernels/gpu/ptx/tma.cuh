@@ -29,6 +29,27 @@ DEVICE_FN void tma_load_4d(uint32_t to, const void *map, int x, int y, int z, in
                  : "memory");
 }
 
+DEVICE_FN void tma_load_3d(uint32_t to, const void *map, int x, int y, int z, mbarrier *done) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+                 "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(done))
+                 : "memory");
+}
+
+/* To the same place in both blocks of a cluster of two, each of whose `done` counts it. */
+DEVICE_FN void tma_multicast_3d(uint32_t to, const void *map, int x, int y, int z, mbarrier *done) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+                 "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(done)), "h"((uint16_t)3)
+                 : "memory");
+}
+
+DEVICE_FN void tma_prefetch_3d(const void *map, int x, int y, int z) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
+                 "r"(x), "r"(y), "r"(z)
+                 : "memory");
+}
+
 DEVICE_FN void tma_prefetch_4d(const void *map, int x, int y, int z, int w) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
                  "r"(x), "r"(y), "r"(z), "r"(w)
@@ -50,13 +71,30 @@ DEVICE_FN void tma_reduce_add(float *to, const void *from, int count) {
         : "memory");
 }
 
-/* Goes between reductions and a wait for them. Each is a flush of TMA's queue. */
-DEVICE_FN void tma_commit_group() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-/* Waits until this thread's reductions have read their shared memory. */
-DEVICE_FN void tma_wait_group_read() {
-    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+/* Starts a store of the part of a box that lies in the tensor. No coordinate is negative. */
+DEVICE_FN void tma_store_3d(const void *map, int x, int y, int z, uint32_t from) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(
+            map),
+        "r"(x), "r"(y), "r"(z), "r"(from)
+        : "memory");
 }
 
-/* Waits until they have also landed. */
+/* The same as a reduction, in the map's dtype. */
+DEVICE_FN void tma_reduce_add_3d(const void *map, int x, int y, int z, uint32_t from) {
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group"
+                 " [%0, {%1, %2, %3}], [%4];" ::"l"(map),
+                 "r"(x), "r"(y), "r"(z), "r"(from)
+                 : "memory");
+}
+
+/* Goes between stores or reductions and a wait for them. Each is a flush of TMA's queue. */
+DEVICE_FN void tma_commit_group() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/* Waits until all but this thread's newest PENDING groups have read their shared memory. */
+template <int PENDING = 0> DEVICE_FN void tma_wait_group_read() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Waits until all have also landed. */
 DEVICE_FN void tma_wait_group() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }

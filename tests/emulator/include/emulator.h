@@ -72,16 +72,20 @@ void fence_proxy_async();
 /* ---- copies.cpp ---- */
 
 void check_box(const void *map, std::initializer_list<int> corner);
-void tma_load_box(uint32_t to, const void *map, std::initializer_list<int> corner,
-                  uint32_t barrier);
+void tma_load_box(uint32_t to, const void *map, std::initializer_list<int> corner, uint32_t barrier,
+                  bool multicast = false);
+void tma_store_box(const void *map, std::initializer_list<int> corner, uint32_t from, bool adds);
+void st_async(int rank, uint32_t to, const void *words, uint32_t barrier);
 void tma_load_1d(uint32_t to, const void *from, int bytes, uint32_t barrier);
 void tma_copy_cluster(int rank, uint32_t to, uint32_t from, int bytes, uint32_t barrier);
 void tma_reduce_add(float *to, uint32_t from, int count);
 void tma_commit_group();
-void tma_wait_group(bool landed);
+void tma_wait_group(int pending, bool landed);
 void wait_for_counter(const int *counter, int value);
 void wait_for_word(const unsigned *word);
-void cp_async_16(uint32_t to, const void *from, int bytes);
+/* Fills `size` bytes, of which it reads the first `bytes`. */
+void cp_async(uint32_t to, uint32_t size, const void *from, int bytes);
+void arrive_after_copies(uint32_t barrier);
 void cp_async_wait_all();
 
 /* ---- e4m3.cpp ---- */
@@ -100,8 +104,13 @@ struct ProductForm {
     tfan_dtype dtype;
     int width;
     uint32_t a, b;
-    bool a_in_registers, transposed, add;
+    bool a_in_registers, a_transposed, b_transposed, add;
     bool e4m3; /* in place of `dtype` */
+    bool a_is_e5m2;
+
+#if __cplusplus >= 202002
+    bool operator==(const ProductForm &) const = default;
+#endif
 };
 
 void wgmma(const ProductForm &form, float *d, const uint32_t *a);

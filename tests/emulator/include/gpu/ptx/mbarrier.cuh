@@ -17,6 +17,10 @@ DEVICE_FN void mbarrier_arrive_expect_tx(mbarrier *barrier, int bytes) {
 
 DEVICE_FN void mbarrier_arrive(mbarrier *barrier) { mbarrier_arrive_expect_tx(barrier, 0); }
 
+DEVICE_FN void mbarrier_arrive_after_copies(mbarrier *barrier) {
+    emulator::arrive_after_copies(shared_address(barrier));
+}
+
 enum { WARP_ARRIVALS = 1 };
 
 DEVICE_FN void mbarrier_arrive_warp(mbarrier *barrier) {

@@ -10,7 +10,11 @@ DEVICE_FN void pdl_wait() { emulator::pdl_wait(); }
 DEVICE_FN void pdl_launch_dependents() {}
 
 DEVICE_FN void cp_async_16(uint32_t to, const void *from, int bytes) {
-    emulator::cp_async_16(to, from, bytes);
+    emulator::cp_async(to, 16, from, bytes);
+}
+
+template <int BYTES> DEVICE_FN void cp_async_if(bool wanted, uint32_t to, const void *from) {
+    emulator::cp_async(to, BYTES, from, wanted ? BYTES : 0);
 }
 
 DEVICE_FN void cp_async_wait_all() { emulator::cp_async_wait_all(); }

@@ -14,6 +14,18 @@ DEVICE_FN void tma_load_4d(uint32_t to, const void *map, int x, int y, int z, in
     emulator::tma_load_box(to, map, {x, y, z, w}, shared_address(done));
 }
 
+DEVICE_FN void tma_load_3d(uint32_t to, const void *map, int x, int y, int z, mbarrier *done) {
+    emulator::tma_load_box(to, map, {x, y, z}, shared_address(done));
+}
+
+DEVICE_FN void tma_multicast_3d(uint32_t to, const void *map, int x, int y, int z, mbarrier *done) {
+    emulator::tma_load_box(to, map, {x, y, z}, shared_address(done), true);
+}
+
+DEVICE_FN void tma_prefetch_3d(const void *map, int x, int y, int z) {
+    emulator::check_box(map, {x, y, z});
+}
+
 DEVICE_FN void tma_prefetch_4d(const void *map, int x, int y, int z, int w) {
     emulator::check_box(map, {x, y, z, w});
 }
@@ -26,6 +38,16 @@ DEVICE_FN void tma_reduce_add(float *to, const void *from, int count) {
     emulator::tma_reduce_add(to, shared_address(from), count);
 }
 
+DEVICE_FN void tma_store_3d(const void *map, int x, int y, int z, uint32_t from) {
+    emulator::tma_store_box(map, {x, y, z}, from, false);
+}
+
+DEVICE_FN void tma_reduce_add_3d(const void *map, int x, int y, int z, uint32_t from) {
+    emulator::tma_store_box(map, {x, y, z}, from, true);
+}
+
 DEVICE_FN void tma_commit_group() { emulator::tma_commit_group(); }
-DEVICE_FN void tma_wait_group_read() { emulator::tma_wait_group(false); }
-DEVICE_FN void tma_wait_group() { emulator::tma_wait_group(true); }
+template <int PENDING = 0> DEVICE_FN void tma_wait_group_read() {
+    emulator::tma_wait_group(PENDING, false);
+}
+DEVICE_FN void tma_wait_group() { emulator::tma_wait_group(0, true); }

@@ -1,0 +1,80 @@
+/* A GEMM block's shared memory, and what its warps say to each other through it. */
+#pragma once
+
+#include "gpu/common/strip.cuh"
+#include "gpu/ptx/cluster.cuh"
+#include "gpu/sm90/descriptors.cuh"
+#include "gpu/sm90/pipeline.cuh"
+#include "kernels.h"
+
+enum {
+    PANEL_BYTES = PANEL_ROWS * PANEL_ROW_BYTES,
+    A_PANELS = TILE_ROWS / PANEL_ROWS,
+    B_PANELS = TILE_COLS / PANEL_ROWS,
+    CONSUMER_WARPS = TILE_ROWS / CHUNK_ROWS,
+    /* Each tile has a step, so no warp is as many tiles behind the scheduler. */
+    TILE_SLOTS = 8,
+};
+
+template <gemm_kind KIND> constexpr bool IS_FP8 = KIND >= GEMM_FP8;
+template <gemm_kind KIND> constexpr int STEP_DEPTH = PANEL_ROW_BYTES / (IS_FP8<KIND> ? 1 : 2);
+
+struct alignas(16) gemm_tile {
+    int group, row, col;
+    int rows;       /* 0 in a block that only keeps in step with its peer */
+    int steps;      /* 0 after the last tile */
+    int shared;     /* the factor that the peer needs too, or FACTORS */
+    row_span depth; /* if it is empty, the one step has zeros */
+};
+
+template <gemm_kind KIND> struct gemm_shared {
+    static constexpr int STAGES = KIND == GEMM_FP8_BLOCKS ? 3 : 4, BUFFERS = STAGES == 3 ? 4 : 2;
+
+    uint8_t panels[STAGES][A_PANELS + B_PANELS][PANEL_BYTES];
+    uint8_t chunks[CONSUMER_WARPS][BUFFERS][CHUNK_ROWS * PANEL_ROW_BYTES];
+    struct {
+        float a[TILE_ROWS], b[KIND == GEMM_FP8_BLOCKS ? TILE_COLS : B_PANELS];
+    } scales[STAGES];
+    gemm_tile tiles[TILE_SLOTS];
+    mbarrier published[TILE_SLOTS];
+    /* A stage is empty once the consumers of both blocks have released it. */
+    pipeline<STAGES> steps;
+};
+
+template <gemm_kind KIND> DEVICE_FN gemm_shared<KIND> *shared_of() {
+    static_assert(sizeof(gemm_shared<KIND>) <= SM90_SHARED_BYTES, "the tiles exceed shared memory");
+    return (gemm_shared<KIND> *)block_shared_memory();
+}
+
+DEVICE_FN int block_rank() { return (int)blockIdx.x % GEMM_CLUSTER; }
+
+/* Waits for the block's tile of that number. */
+template <gemm_kind KIND> DEVICE_FN const gemm_tile *await_tile(uint32_t number) {
+    gemm_shared<KIND> *s = shared_of<KIND>();
+    mbarrier_wait(&s->published[number % TILE_SLOTS], number / TILE_SLOTS % 2);
+    return &s->tiles[number % TILE_SLOTS];
+}
+
+template <gemm_kind KIND> DEVICE_FN bool is_ragged_in_k(const gemm_args *a) {
+    return KIND == GEMM_FP8 ? a->ragged == TFAN_RAGGED_K : KIND != GEMM_RAGGED_M;
+}
+
+/* Whether all of the producer's warps copy, with cp.async, beside the first one's TMA. */
+template <gemm_kind KIND> DEVICE_FN bool all_producers_copy(const gemm_args *a) {
+    return IS_FP8<KIND> || a->factors[FACTOR_A].gather || a->factors[FACTOR_B].gather;
+}
+
+/* The GLU's backward has h brought through the pipeline, in a step for each panel of columns. */
+template <gemm_kind KIND> DEVICE_FN int epilogue_steps(const gemm_args *a) {
+    return KIND == GEMM_RAGGED_M && a->epilogue == EPILOGUE_GLU_BWD ? B_PANELS : 0;
+}
+
+/* The row of b for a column of the tile that starts at `col`. */
+DEVICE_FN int row_of_b(const gemm_args *a, int col, int column) {
+    return col + column % HALF_COLS + column / HALF_COLS * a->half_step;
+}
+
+/* Where GEMM_FP8_BLOCKS keeps a column's scale: a lane's four of each 16 lie together. */
+DEVICE_FN int scale_place(int column) {
+    return column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
+}
