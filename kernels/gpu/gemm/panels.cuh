@@ -110,8 +110,9 @@ DEVICE_FN void finish_step(const Reader *reader, const typename Reader::Chunks &
     const unsigned thread = opaque_thread_index();
     const int element = (int)(thread % Reader::LENGTH);
     const int64_t first = panel.origin + element * panel.step;
-    NO_UNROLL for (int line = (int)(thread / Reader::LENGTH); line < Reader::LINES;
-                    line += GEMM_THREADS / Reader::LENGTH) {
+#pragma unroll 1
+    for (int line = (int)(thread / Reader::LENGTH); line < Reader::LINES;
+         line += GEMM_THREADS / Reader::LENGTH) {
         const int source = source_in_step(reader, step, line);
         const bool exists = element < panel.length && has_line(reader->factor, source);
         ((Element *)to->at[line])[element] =

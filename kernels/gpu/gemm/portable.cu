@@ -31,14 +31,15 @@ template <typename Visit> DEVICE_FN void for_own_sums(const tile_sums &sums, Vis
 
 template <typename Reader>
 DEVICE_FN float float_at(const typename Reader::Tile *tile, int row, int depth) {
-    return (
-        (const float *)tile->at[Reader::HAS_ROWS ? row : depth])[Reader::HAS_ROWS ? depth : row];
+    const float *line = (const float *)tile->at[Reader::HAS_ROWS ? row : depth];
+    return line[Reader::HAS_ROWS ? depth : row];
 }
 
 template <tfan_dtype T, typename A, typename B>
 DEVICE_FN void multiply_stage(tile_sums &sums, const gemm_stage<A, B> *stage) {
     if constexpr (T == TFAN_F32) {
-        NO_UNROLL for (int depth = 0; depth < A::DEPTH; depth++) {
+#pragma unroll 1
+        for (int depth = 0; depth < A::DEPTH; depth++) {
             for_own_sums(sums, [&](int strip, int i, int row, int column) {
                 sums.strips[strip][i] =
                     fmaf(float_at<A>(&stage->a, row, depth), float_at<B>(&stage->b, column, depth),
@@ -50,8 +51,7 @@ DEVICE_FN void multiply_stage(tile_sums &sums, const gemm_stage<A, B> *stage) {
     }
 }
 
-/* FP8 and fp32 sum each block of depth apart: one for its scales, and the other for its accuracy.
- */
+/* FP8 and fp32 sum each block of depth apart: FP8 for its scales, and fp32 for accuracy. */
 template <tfan_dtype T, bool FP8> constexpr bool SUMS_BLOCKS = FP8 || T == TFAN_F32;
 
 template <tfan_dtype T, bool FP8, bool A_BY_ROWS, bool B_BY_ROWS>
@@ -83,9 +83,8 @@ static __global__ void __launch_bounds__(GEMM_THREADS, (SUMS_BLOCKS<T, FP8> ? 1 
     B b = open_panel<B>(&p, FACTOR_B, &tile);
     tile_sums sums = {}, block_sums = {};
     /* A turn loads one step and multiplies the one before. */
-    NO_UNROLL for (int step = 0;
-                                                                              step <= steps;
-                                                                              step++) {
+#pragma unroll 1
+    for (int step = 0; step <= steps; step++) {
         gemm_stage<A, B> *next = &memory->stages[step % STAGES];
         const gemm_stage<A, B> *ready = &memory->stages[(step + 1) % STAGES];
         typename A::Chunks a_chunks = {};
@@ -123,9 +122,13 @@ static __global__ void __launch_bounds__(GEMM_THREADS, (SUMS_BLOCKS<T, FP8> ? 1 
     store_sums(&p, tile, sums, &memory->results);
 }
 
+template <tfan_dtype T, bool FP8, bool A_BY_ROWS, bool B_BY_ROWS>
+constexpr int SHARED_BYTES =
+    sizeof(gemm_memory<panel_reader<T, FP8, A_BY_ROWS>, panel_reader<T, FP8, B_BY_ROWS>>);
+
 #define VARIANT(T, FP8, A_BY_ROWS, B_BY_ROWS)                                                      \
     {(const void *)portable_gemm<T, FP8, A_BY_ROWS, B_BY_ROWS>,                                    \
-     sizeof(gemm_memory<panel_reader<T, FP8, A_BY_ROWS>, panel_reader<T, FP8, B_BY_ROWS>>)}
+     SHARED_BYTES<T, FP8, A_BY_ROWS, B_BY_ROWS>}
 #define BY_LINES(T)                                                                                \
     {VARIANT(T, false, false, false), VARIANT(T, false, true, false), VARIANT(T, false, true, true)}
 

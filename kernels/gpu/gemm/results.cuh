@@ -27,8 +27,8 @@ DEVICE_FN void store_strips(const tfan_product &c, const gemm_tile &tile, const 
                             const staged_strips *staged, int strip) {
     constexpr int ACROSS = GEMM_TILE / N;
     const int column = (int)(threadIdx.x % ACROSS) * N;
-    NO_UNROLL for (int i = (int)(threadIdx.x / ACROSS); i < staged_strips::ROWS;
-                    i += GEMM_THREADS / ACROSS) {
+#pragma unroll 1
+    for (int i = (int)(threadIdx.x / ACROSS); i < staged_strips::ROWS; i += GEMM_THREADS / ACROSS) {
         const int row = i / 16 * tile_sums::ROWS + 16 * strip + i % 16;
         if (row >= tile.rows[FACTOR_A].count || column >= tile.rows[FACTOR_B].count) return;
         void *to = element_at(target.corner, c.dtype, row * c.stride);
@@ -53,11 +53,8 @@ DEVICE_FN void store_sums(const tfan_gemm_params *p, const gemm_tile &tile, cons
     const int row = first_row(sums) / tile_sums::STRIPS + thread_row();
     const int column = first_column(sums) + thread_column();
     /* The loop stays rolled, to have one copy of the stores' code. */
-    NO_UNROLL for (int turn = 0;
-                                                                                      turn <
-                                                                                      tile_sums::
-                                                                                          STRIPS;
-                                                                                      turn++) {
+#pragma unroll 1
+    for (int turn = 0; turn < tile_sums::STRIPS; turn++) {
         UNROLL for (int strip = 0; strip < tile_sums::STRIPS; strip++) {
             if (strip != turn) continue;
             UNROLL for (int i = 0; i < tile_sums::COUNT; i++)

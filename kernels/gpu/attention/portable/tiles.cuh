@@ -1,4 +1,4 @@
-/* Tiles in shared memory: copying them in and out. And the ways out for their products' sums. */
+/* Attention's tiles in shared memory: copying them in and out, and storing a patch's sums. */
 #pragma once
 
 #include "gpu/attention/elements.cuh"
