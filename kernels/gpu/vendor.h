@@ -19,6 +19,10 @@ DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor(value, ma
 DEVICE_FN bool any_lane(bool flag) { return __any(flag); }
 DEVICE_FN int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
+typedef uint64_t lane_set;
+DEVICE_FN lane_set lanes_with(bool flag) { return __ballot(flag); }
+DEVICE_FN int count_lanes(lane_set lanes) { return __builtin_popcountll(lanes); }
+
 /* HIP's own is a plain product, which the compiler may fuse into a sum. */
 DEVICE_FN float unfused_product(float a, float b) {
 #pragma clang fp contract(off)
@@ -45,6 +49,10 @@ enum { LANES = 32, ASSURED_SHARED_BYTES = 99 << 10 };
 
 DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE_FN bool any_lane(bool flag) { return __any_sync(~0u, flag); }
+
+typedef uint32_t lane_set; /* a bit for each lane */
+DEVICE_FN lane_set lanes_with(bool flag) { return __ballot_sync(~0u, flag); }
+DEVICE_FN int count_lanes(lane_set lanes) { return __popc(lanes); }
 
 /* The warp's copy of lane 0's value, which the compiler then knows to be uniform. */
 DEVICE_FN int uniform(int value) { return __shfl_sync(~0u, value, 0); }

@@ -66,9 +66,6 @@ void run_backward(const Backend &backend, const Problem &problem, const Gradient
 Results forward(const Arguments &x);
 InputGradients backward(const Arguments &x, const BackwardArguments &b);
 
-// Whether TURBOFAN_DEBUG asks for the checks that wait for the device.
-bool is_debugging();
-
 // What tfan_attn_check_sequences reads, in host memory.
 struct HostSequences {
     std::vector<Tensor> copies;

@@ -116,11 +116,6 @@ void run_backward(const Backend &backend, const Problem &problem, const Gradient
         if (gradient.defined()) gradient.zero_();
 }
 
-bool is_debugging() {
-    const char *variable = std::getenv("TURBOFAN_DEBUG");
-    return variable != nullptr && *variable != '\0' && std::string_view(variable) != "0";
-}
-
 HostSequences::HostSequences(const Arguments &x) {
     const auto on_host = [&](const OptionalTensor &t) {
         return t ? copies.emplace_back(t->cpu().contiguous()).const_data_ptr<int32_t>() : nullptr;

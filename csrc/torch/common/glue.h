@@ -32,6 +32,12 @@ inline Tensor empty_like_shape(const Tensor &t, at::ScalarType type) {
 
 inline Tensor empty_like_shape(const Tensor &t) { return empty_like_shape(t, t.scalar_type()); }
 
+// Whether TURBOFAN_DEBUG asks for the checks that wait for the device.
+inline bool is_debugging() {
+    const char *variable = std::getenv("TURBOFAN_DEBUG");
+    return variable != nullptr && *variable != '\0' && std::string_view(variable) != "0";
+}
+
 inline void run_workers(int64_t workers, tfan_worker_fn work, void *job) {
     TORCH_CHECK(torch_parallel_for(0, workers, 1, work, job) == AOTI_TORCH_SUCCESS,
                 "torch could not start its threads");

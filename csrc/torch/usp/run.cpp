@@ -68,7 +68,7 @@ Results forward(const Arguments &x, const Grid &g, bool wants_lse) {
     Results results = forward_meta(x, g, wants_lse);
     const auto &[out, lse, held_q, held_k, held_v, held_out, held_lse] = results;
     const Groups groups(g);
-    if (attention::is_debugging()) check_with_waits(x, g, groups, wants_lse);
+    if (is_debugging()) check_with_waits(x, g, groups, wants_lse);
 
     const bool moves = g.moves_rows(x);
     const Arguments held = moves ? held_arguments(x, g, held_q, held_k, held_v) : x;
@@ -108,7 +108,7 @@ InputGradients backward(const Arguments &x, const Grid &g, const BackwardArgumen
     const auto &[out, lse, dout, dlse, wanted] = b;
     const auto &[for_q, for_k, for_v, no_dbias, dsink] = results;
     const Groups groups(g);
-    if (attention::is_debugging())
+    if (is_debugging())
         check_agreement(groups, x.q,
                         {{"q.requires_grad", wanted[0]},
                          {"k.requires_grad", wanted[1]},

@@ -17,6 +17,10 @@ DEVICE_FN float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u,
 DEVICE_FN int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 DEVICE_FN bool any_lane(bool flag) { return __any_sync(~0u, flag); }
 
+using lane_set = uint32_t;
+DEVICE_FN lane_set lanes_with(bool flag) { return __ballot_sync(~0u, flag); }
+DEVICE_FN int count_lanes(lane_set lanes) { return __popc(lanes); }
+
 DEVICE_FN int lane_index() { return (int)threadIdx.x % LANES; }
 DEVICE_FN int warp_index() { return (int)threadIdx.x / LANES; }
 

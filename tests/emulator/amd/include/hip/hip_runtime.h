@@ -29,7 +29,8 @@ inline float __builtin_amdgcn_rcpf(float x) { return flushed(1 / flushed(x)); }
 /* ---- Warps. The emulator wants all 64 lanes at each of these, which is stricter than a GPU. ----
  */
 
-inline int __any(int flag) { return emulator::ballot(emulator::ALL_LANES, flag) != 0; }
+inline uint64_t __ballot(int flag) { return emulator::ballot(emulator::ALL_LANES, flag); }
+inline int __any(int flag) { return __ballot(flag) != 0; }
 
 inline int __builtin_amdgcn_readfirstlane(int value) {
     return (int)emulator::shuffle(emulator::ALL_LANES, value, 0);

@@ -1,0 +1,81 @@
+"""Sums of rows for each token and for each group, and dot products of rows."""
+
+import math
+
+import pytest
+import torch
+
+from tests.permute import reference
+from tests.support.reference import assert_accurate
+
+ops = torch.ops.turbofan
+DTYPE_CODES = {torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}  # c10::ScalarType
+pytestmark = [
+    pytest.mark.usefixtures("nan_filled_memory"),
+    pytest.mark.parametrize("dtype", DTYPE_CODES, ids=str),
+]
+
+LAYOUTS = {
+    "dense": lambda make, rows, cols: make.normal(rows, cols),
+    "padded": lambda make, rows, cols: make.normal(rows, cols + 16)[:, 8:-8],
+    "misaligned": lambda make, rows, cols: make.normal(rows, cols + 8)[:, 1:-7],
+    "transposed": lambda make, rows, cols: make.normal(cols, rows).t(),
+}
+WIDTHS = [(0, "dense"), (1, "dense"), (37, "dense"), (1064, "dense"), *((40, layout) for layout in LAYOUTS)]
+
+
+def assert_rounded_once(actual, definition, *inputs):
+    """The unfused result is the one in fp32, whatever the dtype."""
+    exact, unfused = (definition(*(t.to(dtype) for t in inputs)) for dtype in (torch.float64, torch.float32))
+    assert_accurate("result", actual, exact, unfused)
+
+
+@pytest.mark.parametrize(("cols", "layout"), WIDTHS)
+def test_combine(make, cols, layout):
+    """NaNs stand in the rows that no route names, and in the weights of what is no route."""
+    for top_k in (0, 1, 2, 3, 8, 11):
+        rows, values = LAYOUTS[layout](make, 30, cols), torch.randn(30, device=make.device)
+        rows[0] = values[0] = math.nan
+        places = torch.randint(1, 34, (13, top_k), device=make.device, dtype=torch.int32)
+        places[places > 31] = -1
+        weights = torch.randn(places.shape, device=make.device)
+        spoilt = weights.where((places >= 0) & (places < 30), math.nan)
+
+        y, route_values = ops._combine(rows, places, spoilt, values)
+        assert_rounded_once(y, lambda r, w, places=places: reference.combine(r, places, w), rows, weights)
+        assert torch.equal(route_values, reference.rows_at(values, places))
+        y, _ = ops._combine(rows, places, None, None)
+        assert_rounded_once(y, lambda r, places=places: reference.combine(r, places), rows)
+
+
+@pytest.mark.parametrize(("cols", "layout"), WIDTHS)
+def test_row_dots(make, cols, layout):
+    x, rows = make.normal(13, cols), LAYOUTS[layout](make, 6, cols)
+    places = torch.randint(-1, 7, (3, 13), device=make.device).t()
+    places[0, 0] = 2**32
+    dots = ops._row_dots(x, rows, places)
+    assert dots.dtype == torch.float32
+    assert_rounded_once(dots, lambda x, rows: reference.row_dots(x, rows, places), x, rows)
+
+
+def assert_sums_groups(make, x, offsets):
+    offsets, rows = make.ints(offsets), len(x)
+    tokens = torch.randint(-1, 9, (rows,), device=make.device, dtype=torch.int32)
+    weights = torch.randn(rows, device=make.device)
+    x[offsets[-1] :] = weights[offsets[-1] :] = math.nan
+    sums = ops._group_sums(x, offsets, None, None, DTYPE_CODES[make.dtype])
+    assert sums.dtype == make.dtype
+    assert_rounded_once(sums, lambda x: reference.group_sums(x, offsets), x)
+    sums = ops._group_sums(x[:8], offsets, tokens, weights, DTYPE_CODES[torch.float32])
+    assert_rounded_once(sums, lambda x, w: reference.group_sums(x, offsets, tokens, w), x[:8], weights)
+    assert not sums[offsets.diff() == 0].any()
+
+
+@pytest.mark.parametrize(("cols", "layout"), WIDTHS)
+def test_group_sums(make, cols, layout):
+    assert_sums_groups(make, LAYOUTS[layout](make, 530, cols), [0, 0, 127, 128, 128, 256, 259, 520, 520])
+
+
+@pytest.mark.parametrize("offsets", [[0, 0, 0], [0, 4300], [0] * 70 + [4300] * 9], ids=len)
+def test_group_sums_of_skewed_groups(make, offsets):
+    assert_sums_groups(make, make.normal(offsets[-1], 8), offsets)
