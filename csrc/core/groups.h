@@ -1,7 +1,13 @@
-/* The check of groups that every operator on them makes. */
+/* The checks that every operator on groups makes. */
 #pragma once
 
 #include "status.h"
+
+static inline tfan_status check_extent(const char *name, int64_t size) {
+    REQUIRE(size >= 0 && size <= 1 << 30, TFAN_INVALID, "%s is %lld; it must be from 0 to 2^30",
+            name, (long long)size);
+    return success();
+}
 
 static inline tfan_status check_groups(const tfan_groups *groups) {
     REQUIRE(groups->count >= 1 && groups->count <= TFAN_MAX_GROUPS, TFAN_INVALID,

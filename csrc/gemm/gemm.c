@@ -9,12 +9,6 @@
 static bool has_results(const tfan_gemm_params *p) { return p->m > 0 && p->n > 0; }
 static bool reads_factors(const tfan_gemm_params *p) { return has_results(p) && p->k > 0; }
 
-static tfan_status check_size(const char *name, int64_t size) {
-    REQUIRE(size >= 0 && size <= 1 << 30, TFAN_INVALID, "%s is %lld; it must be from 0 to 2^30",
-            name, (long long)size);
-    return success();
-}
-
 static tfan_status check_fp8_factor(const tfan_gemm_params *p, factor_side side, const char *name) {
     const tfan_factor *f = factor_of(p, side);
     const bool is_stack = p->ragged == TFAN_RAGGED_M && side == FACTOR_B;
@@ -36,7 +30,7 @@ static tfan_status check_fp8_factor(const tfan_gemm_params *p, factor_side side,
 
 static tfan_status check_factor(const tfan_gemm_params *p, factor_side side, const char *name) {
     const tfan_factor *f = factor_of(p, side);
-    if (f->gather) TRY(check_size("source_rows", f->source_rows));
+    if (f->gather) TRY(check_extent("source_rows", f->source_rows));
     REQUIRE(f->data || !reads_factors(p) || (f->gather && f->source_rows == 0), TFAN_INVALID,
             "%s must not be NULL", name);
     return f->scales ? check_fp8_factor(p, side, name) : check_dtype(name, f->dtype);
@@ -66,9 +60,9 @@ tfan_status check_gemm(const tfan_gemm_params *p, const tfan_device *device) {
     REQUIRE((unsigned)p->ragged <= TFAN_RAGGED_K, TFAN_INVALID,
             "ragged is %d; it must be TFAN_RAGGED_M or TFAN_RAGGED_K", (int)p->ragged);
     TRY(check_groups(&p->groups));
-    TRY(check_size("m", p->m));
-    TRY(check_size("n", p->n));
-    TRY(check_size("k", p->k));
+    TRY(check_extent("m", p->m));
+    TRY(check_extent("n", p->n));
+    TRY(check_extent("k", p->k));
     REQUIRE(p->ragged == TFAN_RAGGED_M || (!p->bias && !p->zeros_rest), TFAN_INVALID,
             "bias or zeros_rest is set; they need TFAN_RAGGED_M");
     REQUIRE(!p->b.gather || (p->ragged == TFAN_RAGGED_K && !p->a.gather), TFAN_INVALID,

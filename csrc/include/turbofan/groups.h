@@ -42,4 +42,28 @@ typedef struct {
     tfan_fp8_copy plain, transposed;
 } tfan_grouped_fp8;
 
+/* Rows in groups, or a stack. A stack has tiles for blocks, no offsets and no gather. */
+typedef struct {
+    const void *x; /* [rows, cols], each at most 2^30 */
+    tfan_dtype dtype;
+    int64_t rows, cols, row_stride, col_stride;
+    tfan_groups groups;
+
+    /* Optional, [rows]: row r is x's row gather[r], or zeros if that is not from 0 to
+     * source_rows - 1. */
+    const int32_t *gather;
+    int64_t source_rows;
+
+    bool is_stack; /* each group is a whole matrix, group_stride after the one before */
+    int64_t group_stride;
+
+    tfan_grouped_fp8 y;
+} tfan_quantize_groups_params;
+
+/* Only TFAN_PER_TENSOR and TFAN_PER_ROW need a workspace. */
+TFAN_API tfan_status tfan_quantize_groups_workspace(const tfan_quantize_groups_params *p,
+                                                    const tfan_device *device, size_t *bytes);
+TFAN_API tfan_status tfan_quantize_groups(const tfan_quantize_groups_params *p,
+                                          const tfan_device *device, tfan_workspace workspace);
+
 #endif

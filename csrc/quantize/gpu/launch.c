@@ -123,6 +123,27 @@ tfan_status quantize_gpu(const quantize_job *job, tfan_workspace maxima,
     return success();
 }
 
+tfan_status quantize_groups_gpu(const grouped_job *job, bool measures, const tfan_device *device) {
+    gpu_facts facts;
+    TRY(gpu_select(device, &facts));
+    const tfan_quantize_groups_params *p = &job->p;
+    const tile_grid grid = tiles_of_bands(p);
+    const int size = dtype_bytes(p->dtype);
+    const bool rows_are_whole = (p->cols | p->row_stride | p->group_stride) % (16 / size) == 0;
+    const quantize_groups_args args = {.job = *job,
+                                       .measures = measures,
+                                       .in_packets =
+                                           p->col_stride == 1 && aligned_16(p->x) && rows_are_whole,
+                                       .tiles_across = (uint32_t)grid.across};
+    const gpu_launch launch = {.kernel = quantize_groups_kernels[p->dtype],
+                               .args = &args,
+                               .blocks = grid.down * grid.across,
+                               .threads = QUANT_TILE,
+                               .shared_bytes = QUANT_TILE * QUANT_TILE * size,
+                               .pdl = true};
+    return gpu_run(&launch, device);
+}
+
 tfan_status zero_maxima_gpu(tfan_workspace maxima, const tfan_device *device) {
     gpu_facts facts;
     TRY(gpu_select(device, &facts));

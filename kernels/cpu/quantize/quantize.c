@@ -1,19 +1,10 @@
 /* The quantisers. A task widens one tile of x, and quantises it line by line for each copy. */
 #include "quantize.h"
 
-#include <stdatomic.h>
-
-#include "cpu/common/elements.h"
 #include "cpu/common/tasks.h"
+#include "tile.h"
 
 enum { MX_BLOCKS = QUANT_TILE / MX_BLOCK };
-
-typedef struct {
-    int64_t row, col; /* of its first element */
-    int rows, cols;   /* that lie inside x; the rest count as zeros */
-    /* The spare column keeps a column's elements in different cache sets. */
-    float values[QUANT_TILE][QUANT_TILE + 1];
-} source_tile;
 
 static void load_tile(source_tile *tile, const tfan_quantize_params *p, tile_grid grid,
                       int64_t number) {
@@ -21,46 +12,8 @@ static void load_tile(source_tile *tile, const tfan_quantize_params *p, tile_gri
     tile->col = number % grid.across * QUANT_TILE;
     tile->rows = within_tile(p->rows - tile->row);
     tile->cols = within_tile(p->cols - tile->col);
-    const int run = p->col_stride == 1 ? tile->cols : 1;
-    for (int i = 0; i < tile->rows; i++) {
-        for (int j = 0; j < tile->cols; j += run) {
-            const int64_t at = (tile->row + i) * p->row_stride + (tile->col + j) * p->col_stride;
-            widen(&tile->values[i][j], element_at(p->x, p->dtype, at), p->dtype, run);
-        }
-    }
-}
-
-static void read_line(float line[QUANT_TILE], const source_tile *tile, bool transposed, int index) {
-    memset(line, 0, QUANT_TILE * sizeof(float));
-    if (transposed && index < tile->cols)
-        for (int i = 0; i < tile->rows; i++) line[i] = tile->values[i][index];
-    if (!transposed && index < tile->rows)
-        memcpy(line, tile->values[index], (size_t)tile->cols * sizeof(float));
-}
-
-/* Maxima are magnitude_bits(). They are compared as signed, which more CPUs have vectors for. */
-static uint32_t largest_of(const float *values, int count, uint32_t so_far) {
-    int32_t largest = (int32_t)so_far;
-    for (int i = 0; i < count; i++) {
-        const int32_t magnitude = (int32_t)magnitude_bits(values[i]);
-        largest = magnitude > largest ? magnitude : largest;
-    }
-    return (uint32_t)largest;
-}
-
-static uint32_t largest_in_square(const source_tile *tile, int row, int col, int size) {
-    const int cols = (int)min_i64(size, tile->cols - col);
-    uint32_t largest = 0;
-    for (int i = row; i < min_i64(row + size, tile->rows); i++)
-        largest = largest_of(&tile->values[i][col], cols, largest);
-    return largest;
-}
-
-static void raise_to(void *maximum, uint32_t bits) {
-    _Atomic uint32_t *shared = maximum;
-    uint32_t seen = atomic_load(shared);
-    while (seen < bits && !atomic_compare_exchange_weak(shared, &seen, bits)) {
-    }
+    for (int i = 0; i < tile->rows; i++)
+        load_tile_row(tile, i, p->x, p->dtype, (tile->row + i) * p->row_stride, p->col_stride);
 }
 
 static void report_amax(const tfan_quantize_params *p, const source_tile *tile) {
@@ -103,7 +56,7 @@ static void write_fp8(const quantize_job *job, const source_tile *tile, copy_til
         if (scales.first) scales.first[i * scales.step] = scale;
         if (part.cols == 0) continue;
         uint8_t *codes = (uint8_t *)part.copy->data + row * part.copy->cols + part.col;
-        for (int j = 0; j < part.cols; j++) codes[j] = fp8_encode(format, line[j] / scale);
+        encode_line(codes, format, line, part.cols, scale);
     }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/common/staged_tile.h"
+#include "shared/bands.h"
 
 enum {
     HISTORY_THREADS = 256,
@@ -19,6 +20,13 @@ typedef struct {
 } quantize_args;
 
 typedef struct {
+    grouped_job job;
+    bool measures;   /* this pass raises the maxima, and writes no copy */
+    bool in_packets; /* x's rows are dense, and start and end on multiples of 16 bytes */
+    uint32_t tiles_across;
+} quantize_groups_args;
+
+typedef struct {
     dequantize_job job;
     scale_map map;
     bool in_packets; /* a packet's codes are aligned, and share a scale */
@@ -30,6 +38,9 @@ EXTERN_C const void *const line_amax_kernels[3];
 EXTERN_C const void *const quantize_fp8_kernels[3];
 EXTERN_C const void *const finish_delayed_kernels[3];    /* none for fp32 */
 EXTERN_C const void *const quantize_mxfp4_kernels[3][2]; /* and by whether it has a seed */
+
+/* By x's dtype. A block has a thread for each line, and a whole tile of shared memory. */
+EXTERN_C const void *const quantize_groups_kernels[3];
 
 /* By y's dtype and the format. */
 EXTERN_C const void *const dequantize_kernels[3][TFAN_E2M1 + 1];
