@@ -24,13 +24,10 @@ static void load_input(float *to, const glu_job *job, int side, row_index row, c
 
 /* Puts the results in place of the inputs. */
 static void evaluate(const glu_job *job, float values[SIDES][CHUNK], const float *dy, int count) {
-    const glu_formula formula = job->formula, *f = &formula;
+    const glu_formula formula = job->formula;
     for (int i = 0; i < count; i++) {
-        const float g = clamped_gate(f->form, f, values[GATE][i]);
-        const float power = exp2f(glu_exponent(f->form, f, g));
-        const activated a = activate(f->form, f, g, power, 1 / glu_divisor(f->form, g, power));
         const glu_results results =
-            glu_results_of(f->form, f, a, values[GATE][i], values[UP][i], dy ? dy[i] : 0);
+            glu_element(&formula, values[GATE][i], values[UP][i], dy ? dy[i] : 0);
         values[GATE][i] = dy ? results.gradients[GATE] : results.y;
         values[UP][i] = results.gradients[UP];
     }

@@ -64,11 +64,8 @@ DEVICE_FN void run_elements(const glu_job &job, int64_t row, int first,
         }
     }
     UNROLL for (int i = 0; i < COLUMN_PACKET; i++) {
-        const glu_formula *f = &job.formula;
-        const float gate = values[i][GATE], up = values[i][UP];
-        const glu_results r = f->form == GLU_PLAIN     ? evaluate<GLU_PLAIN>(f, gate, up, dy[i])
-                              : f->form == GLU_SIGMOID ? evaluate<GLU_SIGMOID>(f, gate, up, dy[i])
-                                                       : evaluate<GLU_NORMAL>(f, gate, up, dy[i]);
+        const glu_results r =
+            evaluate_any_form(&job.formula, values[i][GATE], values[i][UP], dy[i]);
         const int column = first + i * LANES_ACROSS;
         UNROLL for (int side = 0; side < (BACKWARD ? SIDES : 1); side++) {
             const float result = BACKWARD ? r.gradients[side] : r.y;
