@@ -83,4 +83,12 @@ struct Call {
     }
 };
 
+// An entry point and its query of the workspace, on the device of `t`.
+template <auto Query, auto Run, typename Params> void call_c(const Params &p, const Tensor &t) {
+    Call call(t);
+    size_t bytes = 0;
+    raise_unless_ok(Query(&p, &call.device, &bytes));
+    raise_unless_ok(Run(&p, &call.device, call.workspace(bytes)));
+}
+
 } // namespace turbofan

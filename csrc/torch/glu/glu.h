@@ -17,10 +17,17 @@ struct Options {
     static Options parse(std::string_view activation, double alpha, std::optional<double> limit,
                          double offset, bool interleaved = false);
 
+    [[nodiscard]] tfan_glu_options params() const;
+
     // Under saved_data["glu"].
     void save(AutogradContext *ctx) const;
     static Options restore(AutogradContext *ctx);
 };
+
+// A private schema has the options as `int activation, float alpha, float? limit, float offset`.
+// This checks them.
+Options options_of(int64_t activation, double alpha, std::optional<double> limit, double offset,
+                   bool interleaved = false);
 
 struct Gradients {
     Operand dh;

@@ -7,11 +7,6 @@ namespace {
 
 using SavedOptions = std::tuple<int64_t, double, std::optional<double>, double, bool>;
 
-tfan_glu_options params_of(const Options &o) {
-    return {o.activation, static_cast<float>(o.alpha), static_cast<float>(o.limit.value_or(0)),
-            static_cast<float>(o.offset)};
-}
-
 // Puts even and odd columns together again, so that they are read in place.
 void join_alternating_columns(Inputs &inputs) {
     const Tensor &gate = inputs.gate, &up = inputs.up;
@@ -33,7 +28,7 @@ std::pair<tfan_glu, tfan_rows> describe(Inputs &inputs, Tensor &dy) {
     const RowLayout layout{&inputs.gate, &inputs.up, &dy};
     tfan_glu glu{layout.shape,           layout.rows(inputs.gate),
                  layout.rows(inputs.up), inputs.options.interleaved,
-                 data_of(inputs.bias),   params_of(inputs.options)};
+                 data_of(inputs.bias),   inputs.options.params()};
     if (!inputs.up.defined()) glu.shape.cols /= 2;
     if (!inputs.up.defined() && !glu.interleaved) {
         glu.up = glu.gate;
@@ -44,20 +39,13 @@ std::pair<tfan_glu, tfan_rows> describe(Inputs &inputs, Tensor &dy) {
     return {glu, layout.rows(dy)};
 }
 
-template <auto Query, auto Run, typename Params> void call_c(const Params &p, const Tensor &gate) {
-    Call call(gate);
-    size_t bytes = 0;
-    raise_unless_ok(Query(&p, &call.device, &bytes));
-    raise_unless_ok(Run(&p, &call.device, call.workspace(bytes)));
-}
-
 } // namespace
 
 Options options_of(int64_t activation, double alpha, std::optional<double> limit, double offset,
                    bool interleaved) {
     const Options options{static_cast<tfan_activation>(activation), alpha, limit, offset,
                           interleaved};
-    const tfan_glu_options p = params_of(options);
+    const tfan_glu_options p = options.params();
     raise_unless_ok(tfan_check_glu_options(&p));
     TORCH_CHECK_VALUE(!limit || p.limit > 0, "limit is ", *limit, "; it must be positive, or None");
     return options;
@@ -69,6 +57,11 @@ Options Options::parse(std::string_view activation, double alpha, std::optional<
         "activation", activation,
         {{"silu", TFAN_SILU}, {"gelu", TFAN_GELU}, {"gelu_tanh", TFAN_GELU_TANH}});
     return options_of(chosen, alpha, limit, offset, interleaved);
+}
+
+tfan_glu_options Options::params() const {
+    return {activation, static_cast<float>(alpha), static_cast<float>(limit.value_or(0)),
+            static_cast<float>(offset)};
 }
 
 void Options::save(AutogradContext *ctx) const {

@@ -5,11 +5,6 @@
 
 namespace turbofan::glu {
 
-// A private schema has the options as `int activation, float alpha, float? limit, float offset`.
-// This checks them.
-Options options_of(int64_t activation, double alpha, std::optional<double> limit, double offset,
-                   bool interleaved = false);
-
 struct Inputs {
     Tensor gate, up; // without `up`, `gate` has packed rows
     Tensor bias;

@@ -9,16 +9,14 @@
 namespace turbofan::linear {
 namespace {
 
-// Its kernel is in Python. The results are undefined unless they are kept, which `may_keep` allows.
+// Its kernel is in Python.
 QuantizedResults find_in_python(const Tensor &, const Tensor &, at::IntArrayRef, bool) {
     return {};
 }
 
 Quantized weight_factor(const Tensor &handle, const Tensor &weight, QuantizedLayout layout,
                         bool transposed, bool may_keep) {
-    Quantized copies =
-        Quantized::from_results(layout, Adapted<find_in_python>{"turbofan::_kept_weight"}.call(
-                                            handle, weight, layout.packed(), may_keep));
+    Quantized copies = kept_copies(handle, weight, layout, may_keep);
     if (!(transposed ? copies.transposed : copies.plain).data.defined()) {
         (transposed ? layout.plain : layout.transposed) = {};
         copies = produce(weight, {layout}).quantized;
@@ -58,6 +56,12 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
 }
 
 } // namespace
+
+Quantized kept_copies(const Tensor &handle, const Tensor &weight, const QuantizedLayout &layout,
+                      bool may_keep) {
+    return Quantized::from_results(layout, Adapted<find_in_python>{"turbofan::_kept_weight"}.call(
+                                               handle, weight, layout.packed(), may_keep));
+}
 
 // Only a pass that has a backward starts to keep a weight, since nothing would end the others'.
 std::tuple<Tensor, Tensor> multiply_by_kept_weight(const Pass &pass, const Tensor &handle,

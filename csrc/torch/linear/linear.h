@@ -75,6 +75,7 @@ enum class Role : uint8_t { INPUT, WEIGHT, GRADIENT };
 
 // ---- passes.cpp
 
+Settings fp8_settings(std::string_view recipe_name, std::string_view format);
 QuantizedLayout layout_of(Recipe recipe, Role role, bool plain, bool transposed, bool e5m2 = false);
 
 // `source` is any gradient that dy is made from. It keeps a prediction in a compiled backward.
@@ -125,13 +126,18 @@ struct MainGrad {
 // For real kernels. It also tells Megatron that the gradient has been added.
 MainGrad claim_main_grad(const Tensor &handle);
 
-// main_grad += a b^T. The receipt takes no memory, so a backward can put its placeholders last.
+// main_grad += a b^T. The receipt has main_grad's sizes and a 0. It takes no memory, so a backward
+// can put its placeholders last.
 Tensor add_to_main_grad(const Tensor &handle, const Quantized &a, const Quantized &b,
                         c10::SymInt rows, c10::SymInt columns, c10::SymInt depth,
                         at::ScalarType dtype);
 Tensor placeholder(const Tensor &handle, const Tensor &receipt);
 
 // ---- kept_weight.cpp
+
+// For real kernels. The copies are undefined unless they are kept, which `may_keep` allows.
+Quantized kept_copies(const Tensor &handle, const Tensor &weight, const QuantizedLayout &layout,
+                      bool may_keep);
 
 // multiply() by the weight's plain copy for Role::INPUT, and by its transposed one for
 // Role::GRADIENT. Under delayed scaling the former also gives the weight's amax.

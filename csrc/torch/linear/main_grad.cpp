@@ -34,7 +34,8 @@ Tensor addition_kernel(const Tensor &handle, const Tensor &a_data, const Optiona
 }
 
 template <bool IsMeta> Tensor placeholder_kernel(const Tensor &handle, const Tensor &receipt) {
-    if (IsMeta) return at::empty_symint(receipt.sym_sizes().slice(0, 2), receipt.options());
+    if (IsMeta)
+        return at::empty_symint(receipt.sym_sizes().slice(0, receipt.dim() - 1), receipt.options());
     MainGrad claimed = claim_main_grad(handle);
     claimed.weight_dtype = receipt.scalar_type(); // autocast's
     return claimed.placeholder();

@@ -1,20 +1,11 @@
 // The operators of the linear layers, which parse their recipes and apply a chain.
-#include <ATen/autocast_mode.h>
-
 #include "chain.h"
+#include "common/autocast.h"
 #include "common/registration.h"
 #include "quantize/quantize.h"
 
 namespace turbofan::linear {
 namespace {
-
-Settings fp8_settings(std::string_view recipe_name, std::string_view format) {
-    // All but "blockwise_2d", which is how "blockwise" scales the weight.
-    const Recipe recipe{TFAN_E4M3,
-                        parse_choice("recipe", recipe_name, c10::ArrayRef(FP8_RECIPES, 3))};
-    return {recipe, recipe,
-            parse_choice<bool>("format", format, {{"e4m3", false}, {"hybrid", true}})};
-}
 
 Settings mxfp4_settings(const Tensor &x, std::string_view backward_precision,
                         bool stochastic_rounding) {
@@ -98,33 +89,12 @@ std::vector<Tensor> linear_chain(const Tensor &x, const OptionalTensor &residual
     return apply_chain(chain);
 }
 
-template <auto Kernel, c10::DeviceType Device> struct UnderAutocast;
-
-template <typename... Options,
-          Tensor (*Kernel)(const Tensor &, const Tensor &, const OptionalTensor &, Options...),
-          c10::DeviceType Device>
-struct UnderAutocast<Kernel, Device> {
-    static Tensor kernel(const Tensor &x, const Tensor &weight, const OptionalTensor &bias,
-                         Options... options) {
-        using namespace at::autocast;
-        const c10::impl::ExcludeDispatchKeyGuard below_autocast(
-            get_autocast_dispatch_key_from_device_type(Device));
-        const at::ScalarType dtype = get_autocast_dtype(Device);
-        return Kernel(cached_cast(dtype, x, Device), cached_cast(dtype, weight, Device),
-                      cached_cast(dtype, bias, Device), options...);
-    }
-};
-
 template <auto Kernel>
 void define_linear(torch::Library &library, const char *name, const char *options) {
-    using OnCpu = UnderAutocast<Kernel, at::kCPU>;
-    using OnGpu = UnderAutocast<Kernel, at::kCUDA>;
     define(library, c10::str(name, "(Tensor x, Tensor weight, Tensor? bias=None, *, ", options,
                              ") -> Tensor")
                         .c_str());
-    library.impl(name, TORCH_FN(Kernel));
-    library.impl(name, c10::DispatchKey::AutocastCPU, TORCH_FN(OnCpu::kernel));
-    library.impl(name, c10::DispatchKey::AutocastCUDA, TORCH_FN(OnGpu::kernel));
+    implement_with_autocast<Kernel>(library, name);
 }
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {

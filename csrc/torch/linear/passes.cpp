@@ -97,6 +97,14 @@ Tensor weight_gradient(const Pass &pass, const Operand &dy, const QuantizedCopy 
 
 } // namespace
 
+Settings fp8_settings(std::string_view recipe_name, std::string_view format) {
+    // All but "blockwise_2d", which is how "blockwise" scales the weight.
+    const Recipe recipe{TFAN_E4M3,
+                        parse_choice("recipe", recipe_name, c10::ArrayRef(FP8_RECIPES, 3))};
+    return {recipe, recipe,
+            parse_choice<bool>("format", format, {{"e4m3", false}, {"hybrid", true}})};
+}
+
 QuantizedLayout layout_of(Recipe recipe, Role role, bool plain, bool transposed, bool e5m2) {
     if (!recipe.quantizes) return {};
     const bool is_mx = recipe.format == TFAN_E2M1, in_blocks = recipe.scaling == TFAN_PER_BLOCK;
