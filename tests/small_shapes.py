@@ -16,6 +16,7 @@ import turbofan
 from tests.attention.cases import BF16, FP16, TUNED_DIMS, Maker, run
 from tests.attention.fp8_reference import attend_fp8
 from tests.collective.cases import every_option
+from tests.experts.cases import RECIPES, grouped, mixture, results_of, routes_with
 from tests.glu.cases import as_for_a_gemm, produce
 from tests.support.ranks import Ranks
 from tests.usp.cases import Grid, attend, own_problem
@@ -79,6 +80,13 @@ def gated_units(make):
                 produce(h.detach(), gradient, as_for_a_gemm(recipe))
             for amax in make.normal(2).float() * torch.arange(2, device=make.device):
                 produce(h.detach(), gradient, as_for_a_gemm("tensorwise"), amax=amax.abs())
+
+
+def experts(make):
+    for recipe in (None, *RECIPES):
+        for d, n in ((33, 17), (136, 264)):
+            results_of(grouped(make, [1, 0, 130], d, n, rest=3) | {"recipe": recipe})
+            results_of(mixture(make, routes_with([1, 0, 130], 2), 3, d, n) | {"recipe": recipe})
 
 
 def quantizers(make):
@@ -180,6 +188,7 @@ FAMILIES = {
         norms_and_softmax,
         losses,
         gated_units,
+        experts,
         quantizers,
         amax_history,
         optimizer,

@@ -47,6 +47,7 @@ class Operator:
     # (make, given) -> a second value for each remaining argument that is no number or flag.
     others: Callable = lambda make, given: {}
     random: dict = field(default_factory=dict)  # keywords that make it draw from torch's generator
+    steps: dict = field(default_factory=dict)  # for a gradient that takes several tensors of its size
     ranks: int = 1
     variant: str = ""
     like: str = ""  # the function whose keywords it takes as **options

@@ -178,6 +178,8 @@ def variants(op, make, given):
     if "enable_pdl" in op.parameters:
         yield {"enable_pdl": False}
     yield from (recipe.options for recipe in {"fp8_linear": FP8, "mxfp4_linear": MXFP4}.get(op.name, []))
+    if op.name == "moe_experts":
+        yield FP8[-1].options
     if op.name == "quantize_fp8":
         for recipe in ("tensorwise", "rowwise", "blockwise", "blockwise_2d"):
             yield {"recipe": recipe, "with_transpose": False, "dtype": torch.float8_e5m2}

@@ -164,9 +164,8 @@ def check_last_entries(op, make, length, more_entries):
     large = op.arguments(
         Blank(make.device, make.dtype), 2 + 128 * math.ceil(more_entries(entry) / 128), length
     )
-    large |= {
-        n: after_zeros(t, large[n].shape) for n, t in tensors_of(small).items() if "cu_seqlens" not in n
-    }
+    padded = {n: t for n, t in tensors_of(small).items() if not n.startswith(("cu_seqlens", "group_sizes"))}
+    large |= {n: after_zeros(t, large[n].shape) for n, t in padded.items()}
     alone = run(op, small)
     incoming = (waves(t) for key, t in alone.items() if isinstance(key, int))
     found = run(op, large, incoming=lambda result: after_zeros(next(incoming), result.shape))
@@ -264,4 +263,4 @@ def test_only_the_wanted_gradient_is_made(op, make):
             (gradient,) = torch.autograd.grad(results, arguments[name], [*map(waves, results)])
         assert_same({name: gradient}, {name: expected[name]})
         for size in {given[other].numel() for other in op.trains}:
-            assert tally.sizes.count(size) <= (size == gradient.numel()), name
+            assert tally.sizes.count(size) <= (size == gradient.numel()) * op.steps.get(name, 1), name
