@@ -35,13 +35,15 @@ static void *draw_matrix(role use, const tfan_gemm_params *p, int64_t rows, int6
 
 /* Its n is `sides` times y's width. */
 static tfan_gemm_params draw_product(int sides) {
-    is_regular = !one_in(4);
+    is_regular = !one_in(6);
     tfan_gemm_params p = {.m = draw_size(one_in(3) ? 300 : 40),
                           .k = draw_size(one_in(4) ? 140 : 20)};
     const int64_t width = one_in(4) ? between(257, 300) : draw_size(140);
     p.n = sides * round_up(width, is_regular ? ONE_OF(int, 8, 8, 128) : 1);
     p.groups = draw_groups(p.m);
     draw_factors(&p, is_regular);
+    /* Only 16 bits have a fused backward. */
+    if (sides == 1 && p.a.scales) p.a = p.b = (tfan_factor){0}, draw_factors(&p, is_regular);
     if (is_regular && !one_in(8) && p.c.dtype == TFAN_F32) p.c.dtype = p.a.dtype;
     return p;
 }
@@ -270,7 +272,7 @@ TRIAL(gemm_glu_bwd) {
     p.dh = draw_matrix(OUTPUT, gemm, m, 2 * n), p.weighted_y = draw_matrix(OUTPUT, gemm, m, n);
     p.dweights = dense(OUTPUT, FLOATS, m);
     tfan_quantize_groups_params dh = {0}, y = {0};
-    if (gemm->a.scales || one_in(2)) dh = draw_copies(gemm, 2 * n), y = draw_copies(gemm, n);
+    if (!one_in(3)) dh = draw_copies(gemm, 2 * n), y = draw_copies(gemm, n);
     p.quantized_dh = dh.y, p.quantized_y = y.y;
     const api_call call = {&p, gemm_glu_bwd, gemm_glu_bwd_query};
     expect_success(call);
