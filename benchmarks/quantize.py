@@ -52,6 +52,18 @@ def cases(x: Tensor) -> Iterator[Case]:
     yield "dequantise MXFP4", stored, partial(turbofan.dequantize_mxfp4, *stored, dtype=x.dtype)
 
 
+def stack_cases(weight: Tensor) -> Iterator[Case]:
+    """Experts' weights. `experts.py --profile` times the kernels that quantise their rows."""
+    for suffix, transposed in (("", [0, 0, 0]), (" and transpose", [1, 16, 0])):
+        for recipe in ("tensorwise", "rowwise", "blockwise_2d"):
+            layout = [E4M3, RECIPES.index(recipe), 1, 16, 0, *transposed, 0, 1]
+            yield (
+                f"{recipe}{suffix}",
+                [weight],
+                functools.partial(torch.ops.turbofan._quantize_stack, weight, layout),
+            )
+
+
 def has_amax_pass(name: str) -> bool:
     return name.startswith(("tensorwise", "rowwise"))
 
@@ -67,7 +79,7 @@ def whole_calls(x: Tensor) -> float:
     """Returns the copy's bytes a second."""
     copy_rate = 2 * x.nbytes / min(timing.gpu_seconds(timing.copies(x)).values())
     timing.print_header([f"{list(x.shape)}, {x.dtype}", "us", f"% of copy ({copy_rate / 1e9:.0f} GB/s)"])
-    for name, inputs, call in cases(x):
+    for name, inputs, call in cases(x) if x.dim() == 2 else stack_cases(x):
         moved = last_pass_bytes(inputs, call) + has_amax_pass(name) * x.nbytes
         seconds = timing.gpu_seconds({name: call})[name]
         timing.print_row([name, f"{1e6 * seconds:.0f}", f"{100 * moved / seconds / copy_rate:.0f}"])
@@ -105,14 +117,15 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=16384)
     parser.add_argument("--widths", nargs="+", type=int, default=[14336, 4096])
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--experts", type=int, help="time stacks of this many matrices instead")
     args = parser.parse_args()
     timing.start()
-    tensors = [
-        torch.randn(args.rows, n, device="cuda", dtype=getattr(torch, args.dtype)) for n in args.widths
-    ]
+    sizes = [args.experts, args.rows] if args.experts else [args.rows]
+    tensors = [torch.randn(*sizes, n, device="cuda", dtype=getattr(torch, args.dtype)) for n in args.widths]
     copy_rates = [whole_calls(x) for x in tensors]
     for x, copy_rate in zip(tensors, copy_rates, strict=True):
-        single_passes(x, copy_rate)
+        if not args.experts:
+            single_passes(x, copy_rate)
 
 
 if __name__ == "__main__":
