@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import os
 import queue
+import re
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
 from unittest import mock
@@ -227,6 +228,18 @@ def local_name(name):
     }.items():
         name = name.replace(f"{inside}.layer_norm_", f"{alone}.")
     return name
+
+
+def by_expert(named, experts):
+    """Flat tensors under the local spec's names. A name may go on after a colon."""
+    found = {}
+    for name, t in named.items():
+        if stack := re.fullmatch(r"(|.*\.experts\.)(linear_fc[12]\.(?:weight|bias)(?::.*)?)", name):
+            parts = t.reshape(experts, -1) if t.dim() else t.expand(experts, 1)
+            found |= {f"{stack[1]}local_experts.{e}.{stack[2]}": part for e, part in enumerate(parts)}
+        else:
+            found[local_name(name)] = t.flatten()
+    return found
 
 
 def make_model(make_spec, config, device="cpu", **options):

@@ -10,8 +10,8 @@ from tests import ROOT
 pytest.importorskip("megatron.core")
 
 from tests.megatron import models as megatron_models
-from tests.megatron.models import relative_error
-from tests.packaging.released_files import FORMATS, RELEASE, RUNS, Run, dequantized, quantized
+from tests.megatron.models import by_expert, relative_error
+from tests.packaging.released_files import EXPERTS, FORMATS, RELEASE, RUNS, Run, dequantized, quantized
 from tests.support.cuda_on_cpu import cuda_on_cpu
 
 on_cpu = megatron_models.on_cpu
@@ -45,11 +45,15 @@ def test_quantized_tensors_keep_their_meaning(released, device):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_opens_whole_and_goes_on(on_cpu, released, name, format):
+    def flat(named):
+        return by_expert(named, EXPERTS["num_moe_experts"])
+
     expected = torch.load(released / name / f"{format}.pt")
+    saved = flat(expected["saved"])
     with cuda_on_cpu():
         run = Run(name, format)
         run.load(released / name / format)
-        torch.testing.assert_close(run.contents(), expected["saved"], rtol=0, atol=0)
+        torch.testing.assert_close(flat(run.contents()), saved, rtol=0, atol=0)
         logits, stepped = run.step(), run.weights()
 
     # Last bits differ between processors, and a quantiser turns a last bit into a step.
@@ -57,7 +61,7 @@ def test_a_run_opens_whole_and_goes_on(on_cpu, released, name, format):
     assert relative_error(logits, expected["logits"]) < allowed
     assert len(stepped) == len(list(run.gpt.parameters()))
     moves = [
-        torch.cat([(after[key] - expected["saved"][key]).flatten() for key in stepped])
-        for after in (stepped, expected["stepped"])
+        torch.cat([after[key] - saved[key] for key in flat(stepped)])
+        for after in map(flat, (stepped, expected["stepped"]))
     ]
     assert relative_error(*moves) < allowed

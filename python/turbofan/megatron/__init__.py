@@ -4,7 +4,7 @@ from .._compat import megatron as _rows  # noqa: F401
 
 # isort: split
 
-from . import _checkpoints, _engine, _mask, _repairs, _spec
+from . import _checkpoints, _engine, _mask, _repairs, _spec, _stacked_moments
 from ._attention import TurboLocalAttention
 from ._cpu import allow_cpu
 from ._install import install
@@ -22,6 +22,7 @@ from ._spec import gpt_spec, layer_spec
 
 _repairs.repair_megatron()
 _checkpoints.read_engines_checkpoints()
+_stacked_moments.store_moments_by_expert()
 _engine.keep_engine_out()
 _mask.watch_forward_passes()
 _spec.serve_multi_token_prediction()

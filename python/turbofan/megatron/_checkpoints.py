@@ -25,6 +25,7 @@ from ._order import (
     noting_the_state,
     recording_the_order,
 )
+from ._stacks import stored_parameters
 
 # A norm on its own, and inside a linear layer. Each is followed by "weight" or "bias".
 _NORMS = [
@@ -33,12 +34,16 @@ _NORMS = [
     ("self_attention.q_layernorm.", "self_attention.linear_q_up_proj.layer_norm_"),
     ("self_attention.kv_layernorm.", "self_attention.linear_kv_up_proj.layer_norm_"),
 ]
+_EXPERTS = r"(linear_fc[12]\.(?:weight|bias))"
 # A pattern of names, and the other name of each.
 _SYNONYMS = [
     (re.compile(rf"(?<![^.]){re.escape(name)}(weight|bias)$"), rf"{other}\1")
     for pair in _NORMS
     for name, other in (pair, pair[::-1])
-] + [(re.compile(r"\.local_experts\.(\d+)\.(linear_fc[12]\.(?:weight|bias))$"), r".\2\1")]
+] + [
+    (re.compile(rf"\.local_experts\.(\d+)\.{_EXPERTS}$"), r".\2\1"),
+    (re.compile(rf"\.{_EXPERTS}(\d+)$"), r".local_experts.\2.\1"),
+]
 
 # Transformer Engine saves an `_extra_state` for each of its modules. These hold no scales of a linear layer.
 _SPARE_STATE = re.compile(r"(norm|core_attention)\._extra_state$")
@@ -89,7 +94,8 @@ def _also_by_other_names(load: Function) -> Function:
     def wrapper(
         layer: torch.nn.Module, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        own = dict(layer.named_parameters(prefix[:-1]))
+        own = {name: piece.parameter for name, piece in stored_parameters(layer, prefix[:-1]).items()}
+        own |= layer.named_parameters(prefix[:-1])
         others = {name: other for name in own if (other := _stored_name(name, state)) != name}
         forget_loads((own[name] for name in own if name in state), "renamed weight")
         note_load((own[name] for name in others), "renamed weight")

@@ -23,7 +23,7 @@ from ._handles import Handle, answers, find_handle, make_handle
 
 Copies = tuple[Tensor | None, ...]  # each one's data and scales, and the amax
 _NONE: Copies = (None,) * 5
-_quantize = overload("_quantize_operand")
+_quantize, _quantize_stack = overload("_quantize_operand"), overload("_quantize_stack")
 
 # The weights that have had the signal. For each layout: where and what the weight was, and its copies.
 _store: "weakref.WeakKeyDictionary[Handle, dict[tuple[int, ...], tuple[object, Copies]]]"
@@ -73,7 +73,9 @@ def _copies_of(handle: Handle | None, given: Tensor, layout: Sequence[int], may_
     if key not in kept or kept[key][0] != stamp:
         if not may_keep:
             return _NONE
-        kept[key] = stamp, _quantize(given.detach(), layout, None, None)
+        given = given.detach()
+        copies = _quantize_stack(given, layout) if given.dim() == 3 else _quantize(given, layout, None, None)
+        kept[key] = stamp, copies
     return kept[key][1]
 
 

@@ -58,7 +58,7 @@ def _giving_out_handles(init: Function) -> Function:
     def wrapper(self: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
         for weight in self.parameters():
-            if weight.dim() == 2 and _has_main_grad(weight):
+            if weight.dim() > 1 and _has_main_grad(weight):
                 make_handle(weight).is_in_ddp = True
         for module in self.modules():
             # It returns its gradient, and Megatron does not mark the tied copy of a later pipeline stage.

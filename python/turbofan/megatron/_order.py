@@ -17,9 +17,11 @@ from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedObject
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat import Function
+from ._stacks import stored_parameters
 
 # Beside the parameter groups, where Megatron ignores it, so that a checkpoint has no new key.
 _RECORD = "parameter_order"
+_BUCKET_SIZES = ".per_bucket_numel_unpadded"
 # Every spec has this one: None in Megatron's layers, fp32 in ours, and bytes in Transformer Engine's.
 _TELLING_STATE = "linear_proj._extra_state"
 
@@ -32,8 +34,8 @@ def recording_the_order(sharded_state_dict: Function) -> Function:
             groups.data[_RECORD] = [
                 name
                 for chunk in optimizer.model_chunks
-                for name, parameter in chunk.named_parameters()
-                if parameter.requires_grad
+                for name, piece in stored_parameters(chunk).items()
+                if piece.parameter.requires_grad
             ]
         return state
 
@@ -45,7 +47,9 @@ def check_order(load: Function, folder: str, wanted: list[ShardedBase], stored: 
     records = {shard.key: shard for shard in wanted if isinstance(shard.data, dict) and _RECORD in shard.data}
     if not records:
         return
-    samples = {shard.key: copy.copy(records[shard.key]) for shard in stored if shard.key in records}
+    sizes = {shard.key: shard for shard in wanted if shard.key.endswith(_BUCKET_SIZES)}
+    asked = records | sizes
+    samples = {shard.key: copy.copy(asked[shard.key]) for shard in stored if shard.key in asked}
     if telling := _telling_states(stored):
         samples[_TELLING_STATE] = telling[0]
     saved = load(dict(samples), folder, validate_access_integrity=False)
@@ -56,7 +60,7 @@ def check_order(load: Function, folder: str, wanted: list[ShardedBase], stored: 
             fits = _without_wrappers(saved[key][_RECORD]) == _without_wrappers(names)
         else:
             fits = _TELLING_STATE not in saved or _has_order_of(
-                names, model_is_engines, _is_engines(saved[_TELLING_STATE])
+                names, model_is_engines, _is_engines(saved[_TELLING_STATE]), saved.get("args")
             )
         if not fits:
             raise NotImplementedError(
@@ -65,17 +69,30 @@ def check_order(load: Function, folder: str, wanted: list[ShardedBase], stored: 
                 "after install(), has its own. Resume with the spec that saved it, and change over from a "
                 "checkpoint in the format fully_reshardable; or load the weights alone (--no-load-optim)."
             )
+    for key in sizes.keys() & samples.keys():
+        found, own = ([list(*buffer.values()) for buffer in t] for t in (saved[key], sizes[key].data))
+        if found != own:
+            raise ValueError(
+                f"The optimizer's state in {folder} is in buckets of {found} elements, where this run stores "
+                f"{own}. Resume with the model, the ranks and the bucket size that saved it."
+            )
 
 
-def _has_order_of(names: list[str], model_is_engines: bool, saved_by_engine: bool) -> bool:
-    """For state with no record, which has Transformer Engine's order or the local spec's."""
+def _has_order_of(names: list[str], model_is_engines: bool, saved_by_engine: bool, launchers: object) -> bool:
+    """For state with no record, which has Transformer Engine's order or the local spec's. `launchers` are
+    the arguments of the run that saved it, if it saved any."""
 
     def has(*parts: str) -> bool:
         return any(part in name for name in names for part in parts)
 
-    if model_is_engines or not has(".layer_norm_"):
+    is_grouped = has(".linear_fc1.weight0")
+    if model_is_engines or not (has(".layer_norm_") or is_grouped):
         return saved_by_engine == model_is_engines or not has(".linear_proj.")
-    # That library may have grouped its experts, or joined MLA's down projections.
+    # That library may have grouped its experts otherwise, or joined MLA's down projections.
+    was_grouped = getattr(launchers, "moe_grouped_gemm", True)
+    was_stacked = getattr(launchers, "moe_single_grouped_weight", False)
+    if is_grouped and (was_stacked or not was_grouped):
+        return False
     return saved_by_engine and not has(".local_experts.", "_down_proj.")
 
 
