@@ -3,10 +3,11 @@
 import torch
 
 from tests.experts import reference
-from tests.promises.calls import Operator
-from tests.promises.parts import by_formula
+from tests.promises.calls import Operator, Promise
+from tests.promises.parts import by_formula, exempt
 
 SCALE = 1 / 8  # of the weights, so that activations stay near 1
+ROUNDS = "What passes between its products is rounded to x's dtype, and so must fit too"
 
 
 def grouped(make, b, s):
@@ -43,6 +44,7 @@ ROWS = [
         by_formula(reference.moe_experts),
         trains=("x", "weights", "gate_up", "down"),
         casts=("x", "gate_up", "down"),
+        exempt=exempt(ROUNDS, Promise.FINITE),
         steps={"weights": 2},  # by expert, and then by token
         optional=lambda make, given: {
             "gate_up_bias": make.normal(5, 48),

@@ -59,6 +59,7 @@ def fp8_moe_experts(recipe, dy, x, experts, weights, gate_up, down, gate_up_bias
         h = products(recipe, rows, *first, unused)[0].to(dtype).double().requires_grad_()
         a = packed_glu(h, **options)
         results, da, *_ = products(recipe, a.detach().to(dtype), *second, drows)
+        da = da.to(dtype).double()
         (dh,) = torch.autograd.grad(a, h, s * da)
         _, dgathered, dgate_up, dgate_up_bias = products(recipe, rows, *first, dh.to(dtype))
         ddown = products(recipe, (s * a).detach().to(dtype), *second, drows)[2]

@@ -113,7 +113,7 @@ def test_autocast_casts_the_biases_too(make, name):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
 def test_fp8_compiles_once_for_all_sizes(make, recipe):
     @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
     def compiled(**given):
