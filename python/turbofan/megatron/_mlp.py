@@ -3,8 +3,6 @@
 from typing import Any
 
 import torch.nn.functional as F
-from megatron.core import activations
-from megatron.core.fusions import fused_bias_geglu
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor
@@ -30,7 +28,8 @@ def glu_of(module: MLP) -> Glu | None:
     limit, offset = config.activation_func_clamp_value, config.glu_linear_offset
     if activation is F.silu:
         return Glu("silu", 1.0, limit, offset)
-    if activation is fused_bias_geglu.quick_gelu or activation is activations.quick_gelu:
+    # Megatron has compiled these, and to Dynamo such a function is never itself.
+    if getattr(activation, "__name__", "") == "quick_gelu" and activation.__module__.startswith("megatron."):
         return Glu("silu", _QUICK_GELU_ALPHA, limit, offset)
     if activation is F.gelu:
         # Megatron's fused kernel has the approximation, and no clamp.
