@@ -70,7 +70,7 @@ def check_order(load: Function, folder: str, wanted: list[ShardedBase], stored: 
                 "checkpoint in the format fully_reshardable; or load the weights alone (--no-load-optim)."
             )
     for key in sizes.keys() & samples.keys():
-        found, own = ([list(*buffer.values()) for buffer in t] for t in (saved[key], sizes[key].data))
+        found, own = ([[*buffer.values()] for buffer in t] for t in (saved[key], sizes[key].data))
         if found != own:
             raise ValueError(
                 f"The optimizer's state in {folder} is in buckets of {found} elements, where this run stores "
