@@ -24,12 +24,15 @@ static int64_t draw_extent(int64_t most) {
 }
 
 static tfan_gemm_params draw_gemm(void) {
-    const bool is_regular = !one_in(3);
+    const bool is_regular = !one_in(4);
     tfan_gemm_params p = {.ragged = one_in(2) ? TFAN_RAGGED_M : TFAN_RAGGED_K,
                           .accumulates = one_in(3)};
     p.m = draw_extent(is_by_m(&p) ? 400 : 270);
     p.n = round_up(draw_extent(one_in(4) ? 530 : 270), is_regular ? 8 : 1);
     p.k = draw_extent(MOST_TERMS);
+    /* sm_90 gathers only whole packets. */
+    int64_t *width = is_by_m(&p) ? &p.k : &p.m;
+    if (is_regular && !one_in(6)) *width = round_up(*width, 8);
     p.groups = draw_groups(grouped_rows(&p));
     draw_factors(&p, is_regular);
     int64_t strides[2];
@@ -37,7 +40,7 @@ static tfan_gemm_params draw_gemm(void) {
         2, {p.m, is_by_m(&p) ? 1 : p.groups.count}, p.n, is_regular || one_in(3)};
     p.c.data = strided(OUTPUT, p.c.dtype, shape, strides);
     p.c.stride = strides[0], p.c.group_stride = strides[1];
-    p.zeros_rest = is_by_m(&p) && one_in(2);
+    p.zeros_rest = is_by_m(&p) && one_in(p.accumulates ? 6 : 2);
     if (is_by_m(&p) && one_in(3)) {
         p.bias = (is_regular ? aligned : dense)(INPUT, p.c.dtype, p.groups.count * p.n);
         for (int64_t at = 0; at < p.groups.count * p.n; at++)
