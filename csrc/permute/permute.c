@@ -37,12 +37,12 @@ static tfan_status check_table(const char *name, const tfan_table *table) {
 
 static tfan_status check_sizes(const tfan_group_offsets_params *p) {
     long long left = p->rows;
-    for (long long group = 0; group < p->count; group++) {
-        const long long size = index_at(&p->sizes, group, 0);
-        REQUIRE(size >= 0, TFAN_INVALID, "group_sizes[%lld] is %lld; it must not be negative",
-                group, size);
+    for (int group = 0; group < p->count; group++) {
+        const long long size = index_at(&p->sizes, group);
+        REQUIRE(size >= 0, TFAN_INVALID, "group_sizes[%d] is %lld; it must not be negative", group,
+                size);
         REQUIRE(size <= left, TFAN_INVALID,
-                "group_sizes[%lld] is %lld; it must be at most %lld, since earlier groups leave "
+                "group_sizes[%d] is %lld; it must be at most %lld, since earlier groups leave "
                 "that many of the %lld rows",
                 group, size, left, (long long)p->rows);
         left -= size;

@@ -5,16 +5,16 @@
 #include "turbofan/permute.h"
 
 /* Reads either width in little-endian halves. Without a branch, a thread's loads overlap. */
-SHARED_FN int64_t index_at(const tfan_indices *indices, int64_t row, int64_t column) {
+SHARED_FN int64_t index_at(const tfan_indices *indices, int number) {
     const int wide = indices->is_int64;
-    const int32_t *halves = (const int32_t *)indices->data +
-                            (row * indices->stride[0] + column * indices->stride[1]) * (1 + wide);
+    const int32_t *halves =
+        (const int32_t *)indices->data + number * (indices->stride * (1 + wide));
     const int32_t low = halves[0], last = halves[wide];
     return (int64_t)(wide ? last : -(low < 0)) * 0x100000000 + (uint32_t)low;
 }
 
 SHARED_FN bool is_row(const tfan_table *table, int64_t place) {
-    return (uint64_t)place < (uint64_t)table->rows;
+    return (uint64_t)place < (uint32_t)table->rows;
 }
 
 SHARED_FN const void *table_row(const tfan_table *table, int64_t place) {
@@ -41,9 +41,8 @@ SHARED_FN int token_of_route(int route, int64_t top_k) {
 }
 
 SHARED_FN int bin_of_route(const tfan_sort_routes_params *p, int route) {
-    const int token = token_of_route(route, p->top_k);
-    const int64_t expert = index_at(&p->experts, token, route - token * (int)p->top_k);
-    return (int)((uint64_t)expert < (uint64_t)p->expert_count ? expert : p->expert_count);
+    const int64_t expert = index_at(&p->experts, route);
+    return (int)((uint64_t)expert < (uint32_t)p->expert_count ? expert : p->expert_count);
 }
 
 SHARED_FN float weight_of_route(const tfan_sort_routes_params *p, int route) {

@@ -9,11 +9,11 @@
 
 enum { TFAN_MAX_EXPERTS = 1 << 13 };
 
-/* A matrix of int32_t, or a vector, which has only the first stride. */
+/* A vector of int32_t or int64_t. */
 typedef struct {
     const void *data;
     bool is_int64;
-    int64_t stride[2];
+    int64_t stride;
 } tfan_indices;
 
 /* A matrix whose rows are dense. A place that is not from 0 to rows - 1 names no row. */
@@ -43,7 +43,7 @@ typedef struct {
 typedef struct {
     int64_t tokens, top_k;
     int64_t expert_count; /* from 1 to TFAN_MAX_EXPERTS */
-    tfan_indices experts; /* [tokens, top_k] */
+    tfan_indices experts; /* [tokens * top_k] */
     const float *weights; /* [tokens, top_k]; read only for `row_weights` */
 
     /* Results. */
@@ -68,8 +68,8 @@ typedef struct {
     tfan_table x; /* a row for each token, with the table's dtype and columns */
     tfan_table table;
     int64_t top_k;
-    tfan_indices places;
-    float *dots; /* result */
+    tfan_indices places; /* [tokens * top_k] */
+    float *dots;         /* result [tokens, top_k] */
 } tfan_row_dots_params;
 
 /* sums[g] = the sum of group g's terms, which for none is 0. */

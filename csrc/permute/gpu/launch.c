@@ -38,7 +38,7 @@ tfan_status sort_routes_gpu(const tfan_sort_routes_params *p, const tfan_device 
 
     const sort_args args = {*p, memory.given.data, (int)segment};
     const prefix_sum_args sums = {
-        {.data = args.counts, .stride = {bins, 1}}, args.counts, (int)segments, (int)routes};
+        {.data = args.counts, .stride = bins}, args.counts, (int)segments, (int)routes};
     gpu_launch launch = {.kernel = count_routes_kernel,
                          .args = &args,
                          .blocks = segments,

@@ -39,8 +39,9 @@ Tensor empty_beside(const Tensor &t, c10::SymIntArrayRef shape, at::ScalarType t
     return at::empty_symint(shape, t.options().dtype(type));
 }
 
+// Of a vector, or of a dense matrix.
 tfan_indices indices_of(const Tensor &t) {
-    return {data_of(t), t.scalar_type() == at::kLong, {t.stride(0), t.stride(-1)}};
+    return {data_of(t), t.scalar_type() == at::kLong, t.dim() == 1 ? t.stride(0) : 1};
 }
 
 template <typename T> T *elements_of(const Tensor &t) { return static_cast<T *>(data_of(t)); }
@@ -108,11 +109,11 @@ Sorted sort_meta(const Tensor &experts, const OptionalTensor &weights, c10::SymI
 Sorted sort_kernel(const Tensor &experts, const OptionalTensor &weights, c10::SymInt expert_count) {
     Sorted results = sort_meta(experts, weights, expert_count);
     const auto &[offsets, tokens, places, row_weights] = results;
-    const Tensor dense_weights = dense(weights, at::kFloat);
+    const Tensor dense_experts = experts.contiguous(), dense_weights = dense(weights, at::kFloat);
     const tfan_sort_routes_params p{.tokens = experts.size(0),
                                     .top_k = experts.size(1),
                                     .expert_count = expert_count.expect_int(),
-                                    .experts = indices_of(experts),
+                                    .experts = indices_of(dense_experts),
                                     .weights = elements_of<float>(dense_weights),
                                     .offsets = elements_of<int32_t>(offsets),
                                     .places = elements_of<int32_t>(places),
@@ -172,10 +173,11 @@ Tensor dots_meta(const Tensor &x, const Tensor &rows, const Tensor &places) {
 Tensor dots_kernel(const Tensor &x, const Tensor &rows, const Tensor &places) {
     Tensor dots = dots_meta(x, rows, places);
     const Table of_x(x), of_rows(rows);
+    const Tensor dense_places = places.contiguous();
     const tfan_row_dots_params p{.x = of_x.params(),
                                  .table = of_rows.params(),
                                  .top_k = places.size(1),
-                                 .places = indices_of(places),
+                                 .places = indices_of(dense_places),
                                  .dots = elements_of<float>(dots)};
     const Call call(x);
     raise_unless_ok(tfan_row_dots(&p, &call.device));

@@ -5,8 +5,8 @@
 
 void group_offsets_cpu(const tfan_group_offsets_params *p) {
     p->offsets[0] = 0;
-    for (int64_t group = 0; group < p->count; group++)
-        p->offsets[group + 1] = p->offsets[group] + (int32_t)index_at(&p->sizes, group, 0);
+    for (int group = 0; group < p->count; group++)
+        p->offsets[group + 1] = p->offsets[group] + (int32_t)index_at(&p->sizes, group);
 }
 
 /* The offsets begin as the bins' ends. Routes are placed last first, which leaves their starts. */
@@ -59,7 +59,7 @@ void combine_cpu(const tfan_combine_params *p, const tfan_device *device) {
 
 static void dot_route(const void *job, int64_t route) {
     const tfan_row_dots_params *p = job;
-    const int64_t token = route / p->top_k, place = index_at(&p->places, token, route % p->top_k);
+    const int64_t token = route / p->top_k, place = index_at(&p->places, (int)route);
     const int64_t cols = is_row(&p->table, place) ? p->x.cols : 0;
     float x[CHUNK], row[CHUNK];
     double sum = 0;

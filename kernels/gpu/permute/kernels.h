@@ -7,8 +7,8 @@ enum { PERMUTE_THREADS = 256 };
 
 /* ---- Sorting ---- */
 
-/* Block j writes the sums of the first 0 to `count` elements of column j, none above `limit`.
- * Negative elements count as 0. The result may take their place. */
+/* A block writes the sums of the first 0 to `count` sizes, none above `limit`. Negative ones count
+ * as 0. Each block's sizes start an int32_t after the last's, and the sums may take their place. */
 typedef struct {
     tfan_indices sizes;
     int32_t *sums; /* [count + 1, blocks] */
@@ -41,8 +41,8 @@ typedef struct {
     int row_threads; /* that share a sum */
 } sum_terms_args;
 
-/* A thread has `items` packets of `elements`, and loads those of `terms` at once. A table lists a
- * dtype's variants in the order of preference, and ends with a row of zeros. */
+/* A thread has `items` packets of `elements`, and loads those of `terms` at once. With several
+ * items it takes no more terms than that. A table lists a dtype's variants by rising `terms`. */
 typedef struct {
     tfan_dtype dtype;
     int elements, items, terms;

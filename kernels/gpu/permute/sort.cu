@@ -37,6 +37,8 @@ static __global__ void __launch_bounds__(PERMUTE_THREADS) prefix_sum(
     KERNEL_ARGS(prefix_sum_args) a) {
     enum { ITEMS = 4 };
     const uint32_t limit = a.limit;
+    const tfan_indices own_sizes = {(const int32_t *)a.sizes.data + blockIdx.x, a.sizes.is_int64,
+                                    a.sizes.stride};
     pdl_wait();
     pdl_launch_dependents();
     uint32_t carried = 0;
@@ -45,7 +47,7 @@ static __global__ void __launch_bounds__(PERMUTE_THREADS) prefix_sum(
         uint32_t sizes[ITEMS], own = 0;
         UNROLL for (int i = 0; i < ITEMS; i++) {
             /* Elements past the last repeat it, and are in no sum that is written. */
-            const int64_t size = index_at(&a.sizes, min(first + i, a.count - 1), blockIdx.x);
+            const int64_t size = index_at(&own_sizes, min(first + i, a.count - 1));
             sizes[i] = (uint32_t)min_i64(max_i64(size, 0), limit);
             own = min(own + sizes[i], limit);
         }
@@ -67,18 +69,19 @@ DEVICE_FN int segment_end(const sort_args &a) {
     return min(((int)blockIdx.x + 1) * a.segment, (int)(a.p.tokens * a.p.top_k));
 }
 
-DEVICE_FN int route_of_lane(int batch, int item) { return batch + item * LANES + lane_index(); }
+DEVICE_FN int number_of_item(int batch, int item) { return batch + item * LANES + lane_index(); }
 
 /* Lanes past the end repeat the last route. */
 DEVICE_FN void load_bins(int (&bins)[SORT_ITEMS], const sort_args &a, int batch) {
     UNROLL for (int i = 0; i < SORT_ITEMS; i++)
-        bins[i] = bin_of_route(&a.p, min(route_of_lane(batch, i), segment_end(a) - 1));
+        bins[i] = bin_of_route(&a.p, min(number_of_item(batch, i), segment_end(a) - 1));
 }
 
 static __global__ void __launch_bounds__(LANES) count_routes(KERNEL_ARGS(sort_args) a) {
     int *counts = (int *)block_shared_memory();
     const int bin_count = (int)a.p.expert_count + 1, end = segment_end(a);
-    for (int bin = lane_index(); bin < bin_count; bin += LANES) counts[bin] = 0;
+    NO_UNROLL for (int bin = lane_index(); bin < bin_count; bin += LANES)
+        counts[bin] = 0;
     __syncthreads();
     pdl_wait();
     pdl_launch_dependents();
@@ -86,10 +89,10 @@ static __global__ void __launch_bounds__(LANES) count_routes(KERNEL_ARGS(sort_ar
         int bins[SORT_ITEMS];
         load_bins(bins, a, batch);
         UNROLL for (int i = 0; i < SORT_ITEMS; i++)
-            if (route_of_lane(batch, i) < end) atomicAdd(&counts[bins[i]], 1);
+            if (number_of_item(batch, i) < end) atomicAdd(&counts[bins[i]], 1);
     }
     __syncthreads();
-    for (int bin = lane_index(); bin < bin_count; bin += LANES)
+    NO_UNROLL for (int bin = lane_index(); bin < bin_count; bin += LANES)
         a.counts[blockIdx.x * bin_count + bin] = counts[bin];
 }
 
@@ -97,22 +100,24 @@ static __global__ void __launch_bounds__(LANES) count_routes(KERNEL_ARGS(sort_ar
 DEVICE_FN void find_first_rows(int *rows, const sort_args &a) {
     const int bin_count = (int)a.p.expert_count + 1;
     uint32_t carried = 0;
-    for (int batch = 0; batch < bin_count; batch += BATCH) {
+    NO_UNROLL for (int batch = 0; batch < bin_count; batch += BATCH) {
         uint32_t totals[SORT_ITEMS], earlier[SORT_ITEMS];
         UNROLL for (int i = 0; i < SORT_ITEMS; i++) {
-            const int bin = route_of_lane(batch, i);
-            totals[i] = bin < bin_count ? a.counts[gridDim.x * bin_count + bin] : 0;
-            earlier[i] = bin < bin_count ? a.counts[blockIdx.x * bin_count + bin] : 0;
+            const int bin = min(number_of_item(batch, i), bin_count - 1);
+            totals[i] = a.counts[gridDim.x * bin_count + bin];
+            earlier[i] = a.counts[blockIdx.x * bin_count + bin];
         }
+        __syncthreads(); /* or ptxas would wait for some of those loads before it starts others */
         UNROLL for (int i = 0; i < SORT_ITEMS; i++) {
-            const int bin = route_of_lane(batch, i);
+            const int bin = number_of_item(batch, i);
             const scanned sums = scan_warp(totals[i], UINT32_MAX);
-            const int row = (int)(carried + sums.before + earlier[i]);
-            if (bin < bin_count) rows[bin] = row;
-            if (bin < bin_count && blockIdx.x == 0) a.p.offsets[bin] = row;
+            if (bin < bin_count) rows[bin] = (int)(carried + sums.before + earlier[i]);
             carried += sums.total;
         }
     }
+    if (blockIdx.x > 0) return;
+    NO_UNROLL for (int bin = lane_index(); bin < bin_count; bin += LANES)
+        a.p.offsets[bin] = rows[bin];
 }
 
 /* For each item, the lanes that have the same bin: one vote for each of the bins' bits. */
@@ -139,7 +144,7 @@ static __global__ void __launch_bounds__(LANES) place_routes(KERNEL_ARGS(sort_ar
         lane_set peers[SORT_ITEMS];
         load_bins(bins, a, batch);
         UNROLL for (int i = 0; i < SORT_ITEMS; i++)
-            weights[i] = weight_of_route(&a.p, min(route_of_lane(batch, i), end - 1));
+            weights[i] = weight_of_route(&a.p, min(number_of_item(batch, i), end - 1));
         if (batch == first) find_first_rows(next_rows, a); /* while those loads are on their way */
         find_peers(peers, bins, (int)a.p.expert_count);
         UNROLL for (int i = 0; i < SORT_ITEMS; i++) {
@@ -147,7 +152,7 @@ static __global__ void __launch_bounds__(LANES) place_routes(KERNEL_ARGS(sort_ar
             const int row = next_rows[bins[i]] + count_lanes(peers[i] & lower_lanes);
             __syncthreads();
             if (peers[i] >> lane_index() == 1) next_rows[bins[i]] = row + 1; /* the last peer */
-            const int route = route_of_lane(batch, i);
+            const int route = number_of_item(batch, i);
             if (route < end) place_route(&a.p, route, bins[i], weights[i], row);
         }
     }

@@ -16,13 +16,15 @@ DEVICE_FN void add_terms(float (&sums)[ITEMS][N], const tfan_terms &terms, int f
         places[j] = place_of_term(&terms, term);
         weights[j] = weight_of_term(&terms, term);
     }
+    const char *start = (const char *)element_at(terms.table.data, T, column);
+    const int64_t row_bytes = terms.table.stride * dtype_bytes(T);
     packet<T, N> packets[TERMS][ITEMS];
     UNROLL for (int j = 0; j < TERMS; j++) {
-        const bool counts = first + j < end && is_row(&terms.table, places[j]);
-        const void *row = element_at(terms.table.data, T, counts * places[j] * terms.table.stride);
+        const bool counts = first + j < end && is_row(&terms.table, (uint32_t)places[j]);
+        const void *row = start + (counts ? (uint32_t)places[j] : 0) * row_bytes;
         UNROLL for (int i = 0; i < ITEMS; i++) {
-            const int at = column + i * step;
-            packets[j][i] = load_packet<T, N>(row, at, counts && at < (int)terms.table.cols);
+            const bool is_inside = i == 0 || column + i * step < (int)terms.table.cols;
+            packets[j][i] = load_packet<T, N>(row, i * step, counts && is_inside);
         }
         if (!counts) weights[j] = 0;
     }
@@ -63,8 +65,10 @@ static __global__ void __launch_bounds__(PERMUTE_THREADS, 3) sum_terms(
     }
     const int end = span.first + span.count;
     float sums[ITEMS][N] = {};
-    NO_UNROLL for (int term = span.first; term < end; term += TERMS)
+    NO_UNROLL for (int term = span.first; term < end; term += TERMS) {
         add_terms<T, TERMS>(sums, p.terms, term, end, column, step);
+        if (ITEMS > 1) break; /* so the sums need no registers while the loads are in flight */
+    }
 
     void *y = element_at(p.y, a.y_dtype, number * cols);
     UNROLL for (int i = 0; i < ITEMS; i++)
@@ -103,7 +107,7 @@ static __global__ void __launch_bounds__(PERMUTE_THREADS, 3) row_dots(
     pdl_launch_dependents();
     if (token >= p.x.rows) return;
 
-    const int64_t place = index_at(&p.places, token, route - token * p.top_k);
+    const int64_t place = index_at(&p.places, route);
     const int cols = is_row(&p.table, place) ? (int)p.x.cols : 0;
     float sum = 0;
     NO_UNROLL for (int first = lane_index() * N; first < cols; first += ITEMS * LANES * N) {
