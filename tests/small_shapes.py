@@ -22,6 +22,7 @@ from tests.support.ranks import Ranks
 from tests.usp.cases import Grid, attend, own_problem
 from turbofan.ops._glu import packed_glu
 from turbofan.ops._linear.amax_history import LOG_BYTES
+from turbofan.ops._permute import permute, unpermute
 
 GENERAL = "mask+bias+softcap+alibi+dropout+probs+deterministic"
 
@@ -171,6 +172,16 @@ def rotary_embeddings(make):
         torch.autograd.backward(results, [t.detach() for t in results])
 
 
+def permutations(make):
+    ops = torch.ops.turbofan
+    for tokens, top_k, count, d in ((1, 1, 1, 8), (333, 2, 5, 1064), (77, 9, 300, 40), (130, 3, 2, 37)):
+        x, weights = (make.normal(tokens, cols).requires_grad_() for cols in (d, top_k))
+        experts = torch.randint(-1, count + 1, weights.shape, device=make.device)
+        rows, row_weights, counts, order = permute(x, experts, weights, count)
+        unpermute(rows, order, row_weights).backward(x.detach())
+        ops._group_sums(rows, ops._group_offsets(counts, len(rows)), None, None, 6)
+
+
 def many_ranks(make):
     """Ranks are processes, since the sanitizer may run one kernel of a process at a time."""
     with contextlib.closing(Ranks(2, "cuda")) as ranks:
@@ -193,6 +204,7 @@ FAMILIES = {
         amax_history,
         optimizer,
         rotary_embeddings,
+        permutations,
         many_ranks,
     )
 }

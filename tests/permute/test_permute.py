@@ -47,13 +47,13 @@ def test_results_and_gradients(make, tokens, top_k, rows, weighted):
         )
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
-def test_compiled_with_dynamic_sizes(make, backend, fresh_compiler):
+def test_compiled_with_dynamic_sizes(make, fresh_compiler):
     def layer(x, probs, routing_map, rows):
         weights, experts = routes_of_map(routing_map, probs, 2)
         permuted, row_weights, counts, order = permute(x, experts, weights, COUNT, rows)
         return unpermute(permuted * experts_of_rows(counts[None], rows), order, row_weights)
 
+    backend = "aot_eager" if make.device == "cpu" else "inductor"
     compiled = torch.compile(layer, backend=backend, fullgraph=True, dynamic=True)
     for tokens, stance in ((19, "default"), (11, "fail_on_recompile")):
         inputs = [make.normal(tokens, cols).requires_grad_() for cols in (24, COUNT)]

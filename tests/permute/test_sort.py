@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import turbofan  # noqa: F401
 from tests.permute import reference
 
 ops = torch.ops.turbofan

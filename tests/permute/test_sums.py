@@ -1,10 +1,15 @@
-"""Sums of rows for each token and for each group, and dot products of rows."""
+"""Sums of rows for each token and for each group, and dot products of rows.
+
+The tests do without the `make` fixture, with which the emulator would leave fp32 out.
+"""
 
 import math
 
 import pytest
 import torch
 
+import turbofan  # noqa: F401
+from tests.attention.cases import Maker
 from tests.permute import reference
 from tests.support.reference import assert_accurate
 
@@ -31,8 +36,9 @@ def assert_rounded_once(actual, definition, *inputs):
 
 
 @pytest.mark.parametrize(("cols", "layout"), WIDTHS)
-def test_combine(make, cols, layout):
+def test_combine(device, dtype, cols, layout):
     """NaNs stand in the rows that no route names, and in the weights of what is no route."""
+    make = Maker(device, dtype)
     for top_k in (0, 1, 2, 3, 8, 11):
         rows, values = LAYOUTS[layout](make, 30, cols), torch.randn(30, device=make.device)
         rows[0] = values[0] = math.nan
@@ -49,7 +55,8 @@ def test_combine(make, cols, layout):
 
 
 @pytest.mark.parametrize(("cols", "layout"), WIDTHS)
-def test_row_dots(make, cols, layout):
+def test_row_dots(device, dtype, cols, layout):
+    make = Maker(device, dtype)
     x, rows = make.normal(13, cols), LAYOUTS[layout](make, 6, cols)
     places = torch.randint(-1, 7, (3, 13), device=make.device).t()
     places[0, 0] = 2**32
@@ -72,10 +79,12 @@ def assert_sums_groups(make, x, offsets):
 
 
 @pytest.mark.parametrize(("cols", "layout"), WIDTHS)
-def test_group_sums(make, cols, layout):
+def test_group_sums(device, dtype, cols, layout):
+    make = Maker(device, dtype)
     assert_sums_groups(make, LAYOUTS[layout](make, 530, cols), [0, 0, 127, 128, 128, 256, 259, 520, 520])
 
 
 @pytest.mark.parametrize("offsets", [[0, 0, 0], [0, 4300], [0] * 70 + [4300] * 9], ids=len)
-def test_group_sums_of_skewed_groups(make, offsets):
+def test_group_sums_of_skewed_groups(device, dtype, offsets):
+    make = Maker(device, dtype)
     assert_sums_groups(make, make.normal(offsets[-1], 8), offsets)
