@@ -67,10 +67,15 @@ void load_columns(Warp &warp, LaneSet lanes) {
     for (int matrix = 0; matrix < 4; matrix++) transpose(warp, matrix);
 }
 
+void store_columns(Warp &warp, LaneSet lanes) {
+    for (int matrix = 0; matrix < 4; matrix++) transpose(warp, matrix);
+    store_rows(warp, lanes);
+}
+
 constexpr Collective SYNC = {"__syncwarp", nullptr, true}, ELECT = {"elect", nullptr},
                      SHUFFLE = {"a shuffle", exchange_values}, VOTE = {"a vote", count_votes},
                      STORE_ROWS = {"stmatrix", store_rows}, LOAD_ROWS = {"ldmatrix", load_rows},
-                     LOAD_COLUMNS = {"ldmatrix.trans", load_columns},
+                     STORE_COLUMNS = {"stmatrix.trans", store_columns}, LOAD_COLUMNS = {"ldmatrix.trans", load_columns},
                      TRANSPOSE = {"movmatrix", [](Warp &warp, LaneSet) { transpose(warp, 0); }},
                      SET_REGISTERS = {"setmaxnreg", nullptr};
 
@@ -102,9 +107,9 @@ bool elect() {
     return machine.thread->lane == 0;
 }
 
-void stmatrix(uint32_t row, const uint32_t *pairs) {
+void stmatrix(uint32_t row, const uint32_t *pairs, bool transposed) {
     Matrices operands = {{pairs[0], pairs[1], pairs[2], pairs[3]}, row};
-    meet(STORE_ROWS, ALL_LANES, &operands);
+    meet(transposed ? STORE_COLUMNS : STORE_ROWS, ALL_LANES, &operands);
 }
 
 void ldmatrix(uint32_t *pairs, uint32_t row, bool transposed) {

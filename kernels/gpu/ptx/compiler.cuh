@@ -32,6 +32,11 @@ DEVICE_FN int opaque_lane_index() {
 /* Keeps the compiler from holding in registers what has been stored. */
 DEVICE_FN void compiler_fence() { asm volatile("" ::: "memory"); }
 
+/* ptxas moves few instructions across a branch. It must not be able to tell that this is not taken. */
+DEVICE_FN void end_basic_block(bool never) {
+    if (never) __trap();
+}
+
 /* Keeps the compiler from moving uses of these registers across a neighbouring fence or wait. */
 template <int COUNT> DEVICE_FN void fence_registers(float (&registers)[COUNT]) {
 #pragma unroll
@@ -50,6 +55,7 @@ DEVICE_FN void *opaque_address(void *address) { return address; }
 DEVICE_FN unsigned opaque_thread_index() { return threadIdx.x; }
 DEVICE_FN int opaque_lane_index() { return lane_index(); }
 DEVICE_FN void compiler_fence() {}
+DEVICE_FN void end_basic_block(bool) {}
 template <typename Register, int COUNT> DEVICE_FN void fence_registers(Register (&)[COUNT]) {}
 
 #endif

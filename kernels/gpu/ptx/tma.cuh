@@ -44,12 +44,6 @@ DEVICE_FN void tma_multicast_3d(uint32_t to, const void *map, int x, int y, int 
                  : "memory");
 }
 
-DEVICE_FN void tma_prefetch_3d(const void *map, int x, int y, int z) {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
-                 "r"(x), "r"(y), "r"(z)
-                 : "memory");
-}
-
 DEVICE_FN void tma_prefetch_4d(const void *map, int x, int y, int z, int w) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
                  "r"(x), "r"(y), "r"(z), "r"(w)

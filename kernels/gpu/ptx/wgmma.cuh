@@ -82,11 +82,13 @@ DEVICE_FN void wgmma_ss_e4m3(float *d, uint32_t a, uint32_t b, bool add) {
     if constexpr (N == 128 && A_IS_E5M2) WGMMA_SS(E5M2_FORM, "", 128, 64, 65, 66);
 }
 
-template <int N> DEVICE_FN void wgmma_rs_e4m3(float *d, const uint32_t *a, uint32_t b, bool add) {
-    static_assert(N == 64 || N == 128, "no register list for this width");
+template <int N, bool A_IS_E5M2 = false>
+DEVICE_FN void wgmma_rs_e4m3(float *d, const uint32_t *a, uint32_t b, bool add) {
+    static_assert(N == 128 || (N == 64 && !A_IS_E5M2), "no register list for this width");
     constexpr int TRANSPOSED = 0;
     if constexpr (N == 64) WGMMA_RS(E4M3_FORM, "", 64, 32, 33, 34, 35, 36, 37);
-    if constexpr (N == 128) WGMMA_RS(E4M3_FORM, "", 128, 64, 65, 66, 67, 68, 69);
+    if constexpr (N == 128 && !A_IS_E5M2) WGMMA_RS(E4M3_FORM, "", 128, 64, 65, 66, 67, 68, 69);
+    if constexpr (N == 128 && A_IS_E5M2) WGMMA_RS(E5M2_FORM, "", 128, 64, 65, 66, 67, 68, 69);
 }
 // clang-format on
 

@@ -46,7 +46,7 @@ void sync_warp(LaneSet mask);
 uint64_t shuffle(LaneSet mask, uint64_t value, int source_lane);
 LaneSet ballot(LaneSet mask, bool flag);
 bool elect();
-void stmatrix(uint32_t row, const uint32_t *pairs);
+void stmatrix(uint32_t row, const uint32_t *pairs, bool transposed);
 void ldmatrix(uint32_t *pairs, uint32_t row, bool transposed);
 uint32_t movmatrix(uint32_t pair);
 void setmaxnreg(int count, bool more);

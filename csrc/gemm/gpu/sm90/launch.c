@@ -8,7 +8,7 @@ static bool is_fp8(const tfan_gemm_params *p) { return p->a.scales; }
 /* The columns of the job's results. */
 static int64_t cols_of(const gemm_job *job) { return job->glu ? job->gemm->n / 2 : job->gemm->n; }
 
-static int64_t tiles_across(const gemm_job *job) { return ceil_div(job->gemm->n, TILE_COLS); }
+static int64_t tiles_across(const tfan_gemm_params *p) { return ceil_div(p->n, TILE_COLS); }
 
 /* ---- What it takes ---- */
 
@@ -79,8 +79,9 @@ typedef struct {
 } gemm_scratch;
 
 static gemm_scratch scratch_of(const gemm_job *job, void *memory) {
-    const bool has_partials = job->glu_bwd && job->glu_bwd->dweights && tiles_across(job) > 1;
-    const int64_t floats = has_partials ? tiles_across(job) * partial_row_stride(job->gemm->m) : 0;
+    const bool has_partials = job->glu_bwd && job->glu_bwd->dweights && tiles_across(job->gemm) > 1;
+    const int64_t floats =
+        has_partials ? tiles_across(job->gemm) * partial_row_stride(job->gemm->m) : 0;
     scratch_divider divider = {.memory = memory};
     uint32_t *counter = take_scratch(&divider, sizeof *counter);
     float *partials = take_scratch(&divider, floats * (int64_t)sizeof *partials);
@@ -96,11 +97,11 @@ static tfan_status describe_glu(gemm_args *args, const gemm_job *job) {
     const tfan_product *h = &job->gemm->c;
     args->epilogue = EPILOGUE_GLU;
     args->tile_cols = HALF_COLS;
-    args->half_step = args->cols;
+    args->half_step = args->result_cols;
     args->formula = glu_formula_for(&glu->options, false);
     args->y_scales = glu->quantized_y.plain.scales;
     TRY(map_halves(args, h->data, h->dtype, h->stride));
-    TRY(map_rows(args, RESULT_Y, glu->y, h->dtype, args->cols));
+    TRY(map_rows(args, RESULT_Y, glu->y, h->dtype, args->result_cols));
     return map_fp8_rows(args, args->y_scales ? glu->quantized_y.plain.data : NULL);
 }
 
@@ -114,7 +115,7 @@ static tfan_status describe_glu_bwd(gemm_args *args, const gemm_job *job, float 
     args->dweights_stride = partial_row_stride(args->m);
     TRY(map_h(args, bwd->h));
     TRY(map_halves(args, bwd->dh, dtype, 2 * job->gemm->n));
-    return map_rows(args, RESULT_Y, bwd->weighted_y, dtype, args->cols);
+    return map_rows(args, RESULT_Y, bwd->weighted_y, dtype, args->result_cols);
 }
 
 static gemm_variant variant_for(const tfan_gemm_params *p) {
@@ -125,26 +126,34 @@ static gemm_variant variant_for(const tfan_gemm_params *p) {
 }
 
 /* However the rows are grouped. */
-static int64_t most_units(const gemm_job *job) {
-    const tfan_gemm_params *p = job->gemm;
+static int64_t most_units(const tfan_gemm_params *p) {
     const int64_t groups = p->groups.count + p->zeros_rest, down = ceil_div(p->m, TILE_ROWS);
     const int64_t all_down =
         p->ragged == TFAN_RAGGED_K ? groups * down : min_i64(groups - 1 + down, p->m);
-    return (all_down * tiles_across(job) + groups) / GEMM_CLUSTER;
+    return (all_down * tiles_across(p) + groups) / GEMM_CLUSTER;
+}
+
+/* Gathering costs far more than TMA, and a's tile is the smaller. So if b is gathered, the kernel
+ * multiplies the two the other way round, and stores the transpose. */
+static tfan_gemm_params with_a_gathered(const tfan_gemm_params *p) {
+    tfan_gemm_params turned = *p;
+    if (p->b.gather) turned.a = p->b, turned.b = p->a, turned.m = p->n, turned.n = p->m;
+    return turned;
 }
 
 tfan_status run_gemm_sm90(const gemm_job *job, void *memory, const tfan_device *device) {
-    const tfan_gemm_params *p = job->gemm;
+    const tfan_gemm_params product = with_a_gathered(job->gemm), *p = &product;
     const gemm_scratch parts = scratch_of(job, memory);
     gemm_args args = {.ragged = p->ragged,
                       .groups = p->groups,
                       .m = (int)p->m,
                       .n = (int)p->n,
                       .k = (int)p->k,
-                      .cols = (int)cols_of(job),
+                      .result_cols = (int)cols_of(job),
+                      .transposes = job->gemm->b.gather,
                       .tile_cols = TILE_COLS,
                       .half_step = HALF_COLS,
-                      .tiles_across = (int)tiles_across(job),
+                      .tiles_across = (int)tiles_across(p),
                       .zeros_rest = p->zeros_rest,
                       .accumulates = p->accumulates,
                       .sums_in_fp32 = p->c.dtype == TFAN_F32,
@@ -168,7 +177,7 @@ tfan_status run_gemm_sm90(const gemm_job *job, void *memory, const tfan_device *
                          .pdl = true};
     int resident = 0;
     TRY(gpu_resident_blocks(&launch, device, &resident));
-    launch.blocks = GEMM_CLUSTER * min_i64(resident / GEMM_CLUSTER, most_units(job));
+    launch.blocks = GEMM_CLUSTER * min_i64(resident / GEMM_CLUSTER, most_units(p));
     TRY(gpu_zero(parts.counter, sizeof *parts.counter, device));
     TRY(gpu_run(&launch, device));
     if (!parts.partials) return success();

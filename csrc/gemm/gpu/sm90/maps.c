@@ -7,20 +7,20 @@ typedef struct {
     int64_t cols, rows, count, stride, matrix_stride;
 } matrices;
 
-static tensor_map_spec spec_of(matrices m, int box_rows) {
+static tensor_map_spec spec_of(matrices m) {
     return (tensor_map_spec){.data = (void *)m.data,
                              .element_bytes = m.element_bytes,
                              .rank = 3,
                              .sizes = {m.cols, m.rows, m.count},
                              .strides = {m.stride, m.matrix_stride},
-                             .box = {PANEL_ROW_BYTES / m.element_bytes, box_rows, 1},
+                             .box = {PANEL_ROW_BYTES / m.element_bytes, PANEL_ROWS, 1},
                              .swizzle_bytes = PANEL_ROW_BYTES};
 }
 
 /* ---- Loads ---- */
 
-static tfan_status map_panels(tensor_map *map, matrices m) {
-    tensor_map_spec spec = spec_of(m, PANEL_ROWS);
+static tfan_status map_source(tensor_map *map, matrices m) {
+    tensor_map_spec spec = spec_of(m);
     spec.reads_ahead = true;
     return gpu_encode_tensor_map(map, &spec);
 }
@@ -56,59 +56,66 @@ tfan_status describe_factor(gemm_args *args, const tfan_gemm_params *p, factor_s
     const factor_scales scales = given->scales ? scales_of_factor(p, side) : (factor_scales){0};
     const matrices m = matrices_of(p, side);
     args->factors[side] = (gemm_factor){.is_transposed = is_transposed(p, side),
-                                        .gather = given->gather,
-                                        .data = given->data,
-                                        .source_rows = (uint32_t)given->source_rows,
-                                        .stride_bytes = (uint32_t)(m.stride * m.element_bytes),
-                                        .row_bytes = (uint32_t)(m.cols * m.element_bytes),
                                         .scales = given->scales,
                                         .by_group = (uint32_t)scales.by_group,
                                         .by_row = (uint32_t)scales.by_row,
                                         .by_block = (uint32_t)scales.by_block};
-    return given->gather ? success() : map_panels(&args->factors[side].map, m);
+    if (!given->gather) return map_source(&args->factors[side].map, m);
+    args->gather = (gemm_gather){.sources = given->gather,
+                                 .data = given->data,
+                                 .rows = (uint32_t)given->source_rows,
+                                 .stride_bytes = (uint32_t)(m.stride * m.element_bytes),
+                                 .row_bytes = (uint32_t)(m.cols * m.element_bytes)};
+    return success();
 }
 
 tfan_status map_h(gemm_args *args, const void *h) {
-    const int64_t cols = args->cols;
-    return map_panels(&args->h, (matrices){h, 2, cols, args->m, SIDES, SIDES * cols, cols});
+    const int64_t cols = args->result_cols;
+    return map_source(&args->h, (matrices){h, 2, cols, args->m, SIDES, SIDES * cols, cols});
 }
 
 /* ---- Stores ---- */
 
-static tfan_status map_chunks(gemm_args *args, int result, matrices m, tfan_dtype dtype) {
-    tensor_map_spec spec = spec_of(m, CHUNK_ROWS);
+static tfan_status map_result(gemm_args *args, int result, matrices m, tfan_dtype dtype) {
+    tensor_map_spec spec = spec_of(m);
     spec.is_summed = args->accumulates;
     spec.dtype = dtype;
     args->writes[result] = true;
     return gpu_encode_tensor_map(&args->results[result], &spec);
 }
 
-/* The window at position 0 has the 16 rows before the matrix, which no box ever reaches. */
+/* The window at position 0 has the 64 rows before the matrix, which no box ever reaches. */
 static matrices window_over(const gemm_args *args, void *data, int element_bytes, int64_t stride) {
-    const char *start = (const char *)data - CHUNK_ROWS * stride * element_bytes;
-    return (matrices){start, element_bytes, args->cols, CHUNK_ROWS, args->m + 1, stride, stride};
+    const char *start = (const char *)data - PANEL_ROWS * stride * element_bytes;
+    return (matrices){start,  element_bytes, args->result_cols, PANEL_ROWS, args->m + 1,
+                      stride, stride};
 }
 
 tfan_status map_rows(gemm_args *args, int result, void *data, tfan_dtype dtype, int64_t stride) {
     if (!data) return success();
-    return map_chunks(args, result, window_over(args, data, dtype_bytes(dtype), stride), dtype);
+    return map_result(args, result, window_over(args, data, dtype_bytes(dtype), stride), dtype);
 }
 
 tfan_status map_halves(gemm_args *args, void *data, tfan_dtype dtype, int64_t stride) {
     if (!data) return success();
     TRY(map_rows(args, RESULT_GATE, data, dtype, stride));
-    return map_rows(args, RESULT_UP, element_at(data, dtype, args->cols), dtype, stride);
+    return map_rows(args, RESULT_UP, element_at(data, dtype, args->result_cols), dtype, stride);
 }
 
 tfan_status map_fp8_rows(gemm_args *args, void *data) {
     if (!data) return success();
-    return map_chunks(args, RESULT_FP8, window_over(args, data, 1, args->cols), TFAN_F32);
+    return map_result(args, RESULT_FP8, window_over(args, data, 1, args->result_cols), TFAN_F32);
 }
 
 tfan_status map_product(gemm_args *args, const tfan_product *c) {
     if (args->ragged == TFAN_RAGGED_M)
         return map_rows(args, RESULT_GATE, c->data, c->dtype, c->stride);
-    const matrices stack = {c->data,   dtype_bytes(c->dtype), args->n, args->m, args->groups.count,
-                            c->stride, c->group_stride};
-    return map_chunks(args, RESULT_GATE, stack, c->dtype);
+    const matrices stack = {c->data,
+                            dtype_bytes(c->dtype),
+                            args->result_cols,
+                            args->transposes ? args->n : args->m,
+                            args->groups.count,
+                            c->stride,
+                            c->group_stride};
+    return map_result(args, RESULT_GATE, stack, c->dtype);
 }

@@ -1,7 +1,7 @@
 /* Grouped matrix products on sm_90.
  *
  * Blocks are persistent, in clusters of two that share a factor. Each has a producer warpgroup
- * (producer.cuh), and two consumers that take 64 rows of every tile. */
+ * (producer.cuh), and two consumers that take half of every tile. */
 #include "epilogues.cuh"
 #include "producer.cuh"
 
@@ -11,7 +11,7 @@ template <tfan_dtype T, gemm_kind KIND> DEVICE_FN void consume(const gemm_args *
         const gemm_tile *tile = await_tile<KIND>(number);
         const int steps = uniform(tile->steps);
         if (steps == 0) break;
-        if (uniform(tile->rows) <= warp / 4 * PANEL_ROWS) {
+        if (uniform(tile->rows) <= first_row(&c)) {
             NO_UNROLL for (int step = 0; step < steps + epilogue_steps<KIND>(a); step++) {
                 await_step(&c);
                 end_step(&c);
@@ -21,7 +21,7 @@ template <tfan_dtype T, gemm_kind KIND> DEVICE_FN void consume(const gemm_args *
         const routing r = load_routing(a, &c, tile);
         float sums[SUMS];
         sum_tile<T>(a, &c, sums, steps);
-        finish_strip<T>(a, &c, strip_of(a, &c, tile), sums, r);
+        finish_part<T>(a, &c, part_of_tile(a, &c, tile), sums, r);
     }
     tma_wait_group_read();
 }
@@ -31,7 +31,7 @@ static __global__ void __launch_bounds__(GEMM_THREADS, 1) gemm_sm90(KERNEL_ARGS(
     if (threadIdx.x == 0) {
         gemm_shared<KIND> *s = shared_of<KIND>();
         pipeline_init(&s->steps, GEMM_CLUSTER * CONSUMER_WARPS * WARP_ARRIVALS,
-                      1 + (all_producers_copy<KIND>(&a) ? WARPGROUP : 0));
+                      PRODUCER_WARPS + (threads_copy<KIND>(&a) ? WARPGROUP : 0));
         for (mbarrier &barrier : s->published) mbarrier_init(&barrier, 1);
         mbarrier_init_fence();
     }
@@ -40,12 +40,12 @@ static __global__ void __launch_bounds__(GEMM_THREADS, 1) gemm_sm90(KERNEL_ARGS(
     pdl_launch_dependents();
 
     const int warp = uniform(warp_index());
-    if (warp < 4) {
+    if (warp < PRODUCER_WARPS) {
         setmaxnreg_dec<40>();
-        if (warp == 0 || all_producers_copy<KIND>(&a)) produce<KIND>(&a, warp == 0);
+        produce<KIND>(&a, warp);
     } else {
         setmaxnreg_inc<232>();
-        consume<T, KIND>(&a, warp - 4);
+        consume<T, KIND>(&a, warp - PRODUCER_WARPS);
     }
     /* The peer's consumers may still arrive at this block's barriers. */
     cluster_sync();

@@ -2,7 +2,7 @@
  *
  * A block makes tiles of 128 x 256, in steps that are 128 bytes deep. A step's factors are six
  * panels of 64 rows by 128 bytes, two of a and four of b. A panel's rows are the factor's, or if
- * that is transposed they go along its depth. Results leave in chunks of 16 rows by 128 bytes.
+ * that is transposed they go along its depth. Results leave in such panels too.
  *
  * TMA clips a box only at the edges of its tensor. To clip at a group's, a matrix is given as a
  * window that slides: the tensor [position][row of the box][column], whose two strides are the
@@ -18,7 +18,6 @@ enum {
     TILE_COLS = 256,
     HALF_COLS = TILE_COLS / 2,
     PANEL_ROWS = 64,
-    CHUNK_ROWS = 16,
     GEMM_THREADS = 3 * WARPGROUP,
     GEMM_CLUSTER = 2,
 };
@@ -40,27 +39,33 @@ typedef struct {
     tensor_map map; /* unless it is gathered */
     bool is_transposed;
 
-    const int32_t *gather;
-    const char *data;
-    uint32_t source_rows, stride_bytes, row_bytes;
-
     /* As factor_scales. */
     const float *scales;
     uint32_t by_group, by_row, by_block;
 } gemm_factor;
 
+/* Only a is ever gathered. */
+typedef struct {
+    const int32_t *sources; /* NULL if it is not */
+    const char *data;
+    uint32_t rows, stride_bytes, row_bytes;
+} gemm_gather;
+
 typedef struct {
     gemm_factor factors[FACTORS];
     tensor_map results[RESULTS], h;
     bool writes[RESULTS];
+    int result_cols;
+    gemm_gather gather;
 
     tfan_ragged ragged;
     tfan_groups groups;
     int m, n, k;
     /* A tile's second half lies `half_step` rows of b after its first. Under EPILOGUE_GLU those are
-     * the gate's and up's, and results have half as many columns as b has rows. */
-    int cols, tile_cols, half_step, tiles_across;
+     * the gate's and up's, and a tile gives half as many columns. */
+    int tile_cols, half_step, tiles_across;
     bool zeros_rest, accumulates, sums_in_fp32, a_is_e5m2;
+    bool transposes;   /* GEMM_RAGGED_K only: c is [n, m] */
     uint32_t *counter; /* starts at 0, and hands out the units after each cluster's first */
 
     gemm_epilogue epilogue;

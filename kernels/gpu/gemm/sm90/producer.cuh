@@ -1,247 +1,107 @@
-/* The warpgroup that fills the pipeline. One thread of its first warp starts the TMA loads. Of a
- * factor that both blocks need, it loads every other panel, to both. Hopper's TMA cannot gather, so
- * all four warps copy gathered rows with cp.async, and FP8's scales too. */
+/* The warpgroup that fills the pipeline. Beside the products, a warp takes hundreds of cycles to
+ * start a few loads, so each has only the panel of a and of b that has its number. Of a factor that
+ * both blocks need, each block loads every other panel, to both. */
 #pragma once
 
+#include <type_traits>
+
+#include "gather.cuh"
 #include "schedule.cuh"
-
-enum {
-    ROW_THREADS = PANEL_ROW_BYTES / 16,
-    COPY_ROWS = WARPGROUP / ROW_THREADS,
-    PANEL_COPIES = PANEL_ROWS / COPY_ROWS,
-    SOURCES = A_PANELS * PANEL_COPIES,
-    H_LEAD = 12, /* steps between asking L2 for a panel of h and loading it */
-};
-
-/* A tile with no more than 64 rows leaves out a's second panel. */
-DEVICE_FN int panels_of(const gemm_tile &tile, int side) {
-    return side == FACTOR_A ? (int)tiles_along(tile.rows, PANEL_ROWS) : tile.rows ? B_PANELS : 0;
-}
-
-DEVICE_FN int start_of_panel(const gemm_args *a, const gemm_tile &tile, int side, int panel) {
-    return side == FACTOR_A ? tile.row + panel * PANEL_ROWS
-                            : row_of_b(a, tile.col, panel * PANEL_ROWS);
-}
-
-/* GEMM_RAGGED_K's steps end with the group, so the first may start before it. */
-DEVICE_FN int first_of_step(const gemm_tile &tile, int step) {
-    return tile.depth.first + tile.depth.count - (tile.steps - step) * PANEL_ROWS;
-}
-
-/* The number of an FP8 step's block of scales, and ragged in K of its band. */
-template <gemm_kind KIND>
-DEVICE_FN int block_of_step(const gemm_args *a, const gemm_tile &tile, int step) {
-    return (is_ragged_in_k<KIND>(a) ? first_band(tile.depth, tile.group) : 0) + step;
-}
-
-/* ---- TMA ---- */
 
 struct box_corner {
     int x, y, z;
 };
 
-/* For a panel that starts at 0. Outside its tensor, a box has zeros. */
+/* A warp's panel of one factor. */
+struct panel_load {
+    bool arrives, is_loaded_here;
+    box_corner at, step;
+};
+
+/* Outside its tensor, a box has zeros. */
 template <gemm_kind KIND>
-DEVICE_FN box_corner corner_of_step(const gemm_args *a, const gemm_tile &tile, int side, int step) {
-    if (KIND == GEMM_RAGGED_K) {
-        const int first = first_of_step(tile, step), position = max(first, tile.depth.first);
-        return {0, first - position, position};
-    }
-    if (tile.depth.count == 0) return {0, 0, -1};
-    if (is_ragged_in_k<KIND>(a)) return {0, 0, block_of_step<KIND>(a, tile, step)};
-    const int depth = step * STEP_DEPTH<KIND>, matrix = side == FACTOR_B ? tile.group : 0;
-    return a->factors[side].is_transposed ? box_corner{0, depth, matrix}
-                                          : box_corner{depth, 0, matrix};
+DEVICE_FN panel_load plan_panel(const gemm_args *a, const gemm_tile &tile, int side, int panel) {
+    const int start = side == FACTOR_A ? tile.row + panel * PANEL_ROWS
+                                       : row_of_b(a, tile.col, panel * PANEL_ROWS);
+    const bool arrives = !(side == FACTOR_A && gathers<KIND>(a)) && panel < panels_of(tile, side);
+    const bool is_own = arrives && (tile.shared != side || panel % GEMM_CLUSTER == block_rank());
+    const int matrix = tile.depth.count == 0 ? -1 : side == FACTOR_B ? tile.group : 0;
+    if (KIND == GEMM_RAGGED_K)
+        return {arrives, is_own, {start, 0, first_of_step(tile, 0)}, {0, 0, PANEL_ROWS}};
+    if (is_ragged_in_k<KIND>(a))
+        return {
+            arrives, is_own, {0, start, matrix < 0 ? -1 : first_block<KIND>(a, tile)}, {0, 0, 1}};
+    if (KIND == GEMM_RAGGED_M && side == FACTOR_B && a->factors[side].is_transposed)
+        return {arrives, is_own, {start, 0, matrix}, {0, PANEL_ROWS, 0}};
+    return {arrives, is_own, {0, start, matrix}, {STEP_DEPTH<KIND>, 0, 0}};
 }
 
 template <gemm_kind KIND>
-DEVICE_FN void load_panels(const gemm_args *a, const gemm_tile &tile, int step, int stage) {
+DEVICE_FN void load_panels(const gemm_args *a, const gemm_tile &tile, int warp, int step, int stage,
+                           const panel_load (&loads)[FACTORS]) {
     gemm_shared<KIND> *s = shared_of<KIND>();
     mbarrier *full = &s->steps.full[stage];
-    int panels[FACTORS];
-    UNROLL for (int side = 0; side < FACTORS; side++)
-        panels[side] = a->factors[side].gather ? 0 : panels_of(tile, side);
-    mbarrier_arrive_expect_tx(full, (panels[FACTOR_A] + panels[FACTOR_B]) * PANEL_BYTES);
     UNROLL for (int side = 0; side < FACTORS; side++) {
-        const gemm_factor &factor = a->factors[side];
-        const box_corner at = corner_of_step<KIND>(a, tile, side, step);
-        const bool is_shared = tile.shared == side;
-        NO_UNROLL for (int panel = is_shared ? block_rank() : 0; panel < panels[side];
-                        panel += is_shared ? GEMM_CLUSTER : 1) {
-            const uint32_t to = shared_address(s->panels[stage][side * A_PANELS + panel]);
-            const int start = start_of_panel(a, tile, side, panel);
-            const int x = factor.is_transposed ? start : at.x;
-            const int y = factor.is_transposed ? at.y : start;
-            if (is_shared) {
-                tma_multicast_3d(to, &factor.map, x, y, at.z, full);
-            } else {
-                tma_load_3d(to, &factor.map, x, y, at.z, full);
-            }
-        }
+        const panel_load &load = loads[side];
+        const uint32_t to = shared_address(s->panels[stage][side * A_PANELS + warp]);
+        box_corner at = {load.at.x + step * load.step.x, load.at.y + step * load.step.y,
+                         load.at.z + step * load.step.z};
+        /* The window never starts before the group. */
+        if (KIND == GEMM_RAGGED_K)
+            at = {at.x, min(at.z - tile.depth.first, 0), max(at.z, tile.depth.first)};
+        if (load.is_loaded_here && tile.shared == side)
+            tma_multicast_3d(to, &a->factors[side].map, at.x, at.y, at.z, full);
+        if (load.is_loaded_here && tile.shared != side)
+            tma_load_3d(to, &a->factors[side].map, at.x, at.y, at.z, full);
     }
+    mbarrier_arrive_expect_tx(full,
+                              (loads[FACTOR_A].arrives + loads[FACTOR_B].arrives) * PANEL_BYTES);
 }
 
 /* A stage gets the gate's panels, and then up's. */
 template <gemm_kind KIND>
-DEVICE_FN void load_h(const gemm_args *a, const gemm_tile &tile, int step, int stage) {
+DEVICE_FN void load_h(const gemm_args *a, const gemm_tile &tile, int warp, int step, int stage) {
     gemm_shared<KIND> *s = shared_of<KIND>();
-    const int col = tile.col + step * PANEL_ROWS;
-    const int panels = col < a->cols ? panels_of(tile, FACTOR_A) : 0;
-    mbarrier_arrive_expect_tx(&s->steps.full[stage], SIDES * panels * PANEL_BYTES);
-    NO_UNROLL for (int panel = 0; panel < panels; panel++) {
-        UNROLL for (int side = 0; side < SIDES; side++)
-            tma_load_3d(shared_address(s->panels[stage][side * A_PANELS + panel]), &a->h, col,
-                        tile.row + panel * PANEL_ROWS, side, &s->steps.full[stage]);
-    }
-}
-
-DEVICE_FN void prefetch_h(const gemm_args *a, const gemm_tile &tile, int step) {
-    NO_UNROLL for (int panel = 0; panel < panels_of(tile, FACTOR_A); panel++) {
-        UNROLL for (int side = 0; side < SIDES; side++)
-            tma_prefetch_3d(&a->h, tile.col + step * PANEL_ROWS, tile.row + panel * PANEL_ROWS,
-                            side);
-    }
-}
-
-/* ---- Gathering. Eight threads copy a panel's row, and each has every 16th. ---- */
-
-DEVICE_FN int first_copied_row() { return (int)(threadIdx.x / ROW_THREADS); }
-
-/* The sources of the thread's rows from `first` on, or -1 outside the span. */
-template <int COUNT>
-DEVICE_FN void load_sources(int *sources, const int32_t *gather, int first, row_span span) {
-    UNROLL for (int i = 0; i < COUNT; i++) {
-        const int row = first + first_copied_row() + i * COPY_ROWS;
-        sources[i] = (uint32_t)(row - span.first) < (uint32_t)span.count ? gather[row] : -1;
-    }
-}
-
-/* Of the 128 bytes of each source from `start` on. */
-DEVICE_FN void gather_panel(const uint8_t *panel, const gemm_factor &factor, const int *sources,
-                            uint32_t start) {
-    const uint32_t own = threadIdx.x % ROW_THREADS * 16, byte = start + own;
-    const uint32_t to = shared_address(panel) + swizzled(first_copied_row(), (int)own);
-    const uint32_t limit = byte < factor.row_bytes ? factor.source_rows : 0;
-    UNROLL for (int i = 0; i < PANEL_COPIES; i++)
-        cp_async_if<16>((uint32_t)sources[i] < limit, to + i * COPY_ROWS * PANEL_ROW_BYTES,
-                        factor.data + byte + (uint64_t)(uint32_t)sources[i] * factor.stride_bytes);
-}
-
-/* Ragged in M, a thread's sources stay for all of a tile's steps. */
-template <gemm_kind KIND>
-DEVICE_FN void gather_rows(const gemm_args *a, const gemm_tile &tile, int step, int stage,
-                           const int (&sources)[SOURCES]) {
-    UNROLL for (int panel = 0; panel < A_PANELS; panel++)
-        if (panel < panels_of(tile, FACTOR_A))
-            gather_panel(shared_of<KIND>()->panels[stage][panel], a->factors[FACTOR_A],
-                         sources + panel * PANEL_COPIES, step * PANEL_ROW_BYTES);
-}
-
-/* Ragged in K, the threads that share a row each hold its sources for another step, and in the
- * second half those for as many steps after that. A load ends only after the copies ahead of it, so
- * with less of a lead few steps would be in flight. */
-DEVICE_FN void load_later_sources(const gemm_args *a, const gemm_tile &tile, int step,
-                                  int (&sources)[SOURCES]) {
-    const int32_t *gather = a->factors[FACTOR_A].gather;
-    UNROLL for (int i = 0; i < PANEL_COPIES; i++)
-        sources[i] = sources[PANEL_COPIES + i];
-    load_sources<PANEL_COPIES>(
-        sources + PANEL_COPIES, gather ? gather : a->factors[FACTOR_B].gather,
-        first_of_step(tile, step + (int)(threadIdx.x % ROW_THREADS)), tile.depth);
+    const int col = tile.col + step * PANEL_ROWS, panel = warp % A_PANELS;
+    const bool is_needed = col < a->result_cols && panel < panels_of(tile, FACTOR_A);
+    if (is_needed)
+        tma_load_3d(shared_address(s->panels[stage][warp]), &a->h, col,
+                    tile.row + panel * PANEL_ROWS, warp / A_PANELS, &s->steps.full[stage]);
+    mbarrier_arrive_expect_tx(&s->steps.full[stage], is_needed ? PANEL_BYTES : 0);
 }
 
 template <gemm_kind KIND>
-DEVICE_FN void gather_depth(const gemm_args *a, const gemm_tile &tile, int stage,
-                            const int (&sources)[PANEL_COPIES]) {
-    UNROLL for (int side = 0; side < FACTORS; side++) {
-        if (!a->factors[side].gather) continue;
-        UNROLL for (int panel = 0; panel < (side == FACTOR_A ? A_PANELS : B_PANELS); panel++)
-            if (panel < panels_of(tile, side))
-                gather_panel(shared_of<KIND>()->panels[stage][side * A_PANELS + panel],
-                             a->factors[side], sources, 2u * start_of_panel(a, tile, side, panel));
-    }
-}
-
-/* ---- Scales. Those that are left out are 0. ---- */
-
-/* The row of a's data whose scales the thread copies, or -1. */
-DEVICE_FN int scaled_row(const gemm_args *a, const gemm_tile &tile) {
-    const gemm_factor &factor = a->factors[FACTOR_A];
-    const int row = tile.row + (int)threadIdx.x;
-    if ((int)threadIdx.x >= tile.rows) return -1;
-    return !factor.gather                                      ? row
-           : (uint32_t)factor.gather[row] < factor.source_rows ? factor.gather[row]
-                                                               : -1;
-}
-
-template <gemm_kind KIND>
-DEVICE_FN void copy_scales(const gemm_args *a, const gemm_tile &tile, int step, int stage,
-                           int a_row) {
-    auto *scales = &shared_of<KIND>()->scales[stage];
-    const int thread = (int)threadIdx.x, block = block_of_step<KIND>(a, tile, step);
-    const auto copy = [&](float *to, const gemm_factor &factor, int row, bool wanted) {
-        const uint32_t index = (uint32_t)tile.group * factor.by_group +
-                               (uint32_t)row * factor.by_row + (uint32_t)block * factor.by_block;
-        cp_async_if<4>(wanted && tile.depth.count > 0, shared_address(to), factor.scales + index);
+DEVICE_FN void load_tile(const gemm_args *a, const gemm_tile &tile, int warp, pipeline_state *at) {
+    gemm_shared<KIND> *s = shared_of<KIND>();
+    const auto end_step = [&] {
+        if (threads_copy<KIND>(a)) mbarrier_arrive_after_copies(&s->steps.full[at->stage]);
+        *at = pipeline_next(&s->steps, *at);
     };
-    copy(&scales->a[thread], a->factors[FACTOR_A], a_row, a_row >= 0);
-    if (KIND == GEMM_FP8_BLOCKS) {
-        UNROLL for (int half = 0; half < TILE_COLS; half += WARPGROUP) {
-            const int row = tile.col + half + thread;
-            copy(&scales->b[half + scale_place(thread)], a->factors[FACTOR_B], row, row < a->n);
-        }
-    } else if (thread < B_PANELS) {
-        const int row = start_of_panel(a, tile, FACTOR_B, thread);
-        copy(&scales->b[thread], a->factors[FACTOR_B], row >> 7, row < a->n && !a->column_scales);
-    }
-}
-
-/* ---- The loop ---- */
-
-template <gemm_kind KIND>
-DEVICE_FN void load_tile(const gemm_args *a, const gemm_tile &tile, bool is_first_warp,
-                         pipeline_state *at) {
-    auto *steps = &shared_of<KIND>()->steps;
-    const int32_t *gather = a->factors[FACTOR_A].gather;
-    const bool gathers_depth = KIND == GEMM_RAGGED_K && all_producers_copy<KIND>(a);
-    const bool gathers_rows = (KIND == GEMM_RAGGED_M || KIND == GEMM_FP8) && gather;
-    int sources[SOURCES] = {};
-    if (gathers_depth) load_later_sources(a, tile, 0, sources);
-    if (gathers_rows)
-        load_sources<SOURCES>(sources, gather, tile.row,
-                              {tile.row, tile.depth.count ? tile.rows : 0});
+    std::conditional_t<KIND == GEMM_RAGGED_K, gathered_depth, gathered_rows> gathered = {};
+    if (gathers<KIND>(a)) start_gather(&gathered, a, tile);
     const int a_row = IS_FP8<KIND> ? scaled_row(a, tile) : 0;
+    const panel_load loads[] = {plan_panel<KIND>(a, tile, FACTOR_A, warp),
+                                plan_panel<KIND>(a, tile, FACTOR_B, warp)};
 
-    NO_UNROLL for (int step = 0; step < tile.steps + epilogue_steps<KIND>(a); step++) {
-        const bool is_product = KIND != GEMM_RAGGED_M || step < tile.steps;
-        int step_sources[PANEL_COPIES] = {};
-        if (gathers_depth) {
-            if (step % ROW_THREADS == 0) load_later_sources(a, tile, step + ROW_THREADS, sources);
-            UNROLL for (int i = 0; i < PANEL_COPIES; i++)
-                step_sources[i] = __shfl_sync(~0u, sources[i], step % ROW_THREADS, ROW_THREADS);
-        }
-        pipeline_wait_empty(steps, *at);
-        if (is_first_warp && elect_one()) {
-            if (is_product) load_panels<KIND>(a, tile, step, at->stage);
-            if (!is_product) load_h<KIND>(a, tile, step - tile.steps, at->stage);
-            const uint32_t soon = step + H_LEAD - tile.steps;
-            if (soon % 2 == 0 && soon < 2u * epilogue_steps<KIND>(a)) prefetch_h(a, tile, soon / 2);
-        }
-        if (all_producers_copy<KIND>(a)) {
-            if (gathers_depth) gather_depth<KIND>(a, tile, at->stage, step_sources);
-            if (gathers_rows && is_product) gather_rows<KIND>(a, tile, step, at->stage, sources);
-            if constexpr (IS_FP8<KIND>) copy_scales<KIND>(a, tile, step, at->stage, a_row);
-            mbarrier_arrive_after_copies(&steps->full[at->stage]);
-        }
-        *at = pipeline_next(steps, *at);
+    NO_UNROLL for (int step = 0; step < tile.steps; step++) {
+        pipeline_wait_empty(&s->steps, *at);
+        if (elect_one()) load_panels<KIND>(a, tile, warp, step, at->stage, loads);
+        if (gathers<KIND>(a)) gather_step(&gathered, a, tile, step, s->panels[at->stage][0]);
+        if constexpr (IS_FP8<KIND>) copy_scales<KIND>(a, tile, step, at->stage, a_row);
+        end_step();
+    }
+    NO_UNROLL for (int step = 0; step < epilogue_steps<KIND>(a); step++) {
+        pipeline_wait_empty(&s->steps, *at);
+        if (elect_one()) load_h<KIND>(a, tile, warp, step, at->stage);
+        end_step();
     }
 }
 
-template <gemm_kind KIND> DEVICE_FN void produce(const gemm_args *a, bool is_first_warp) {
+template <gemm_kind KIND> DEVICE_FN void produce(const gemm_args *a, int warp) {
     scheduler schedule = start_schedule();
     pipeline_state at = {};
     NO_UNROLL for (uint32_t number = 0;; number++) {
-        if (is_first_warp) {
+        if (warp == PRODUCER_WARPS - 1) {
             if (elect_one())
                 mbarrier_arrive_expect_tx(&shared_of<KIND>()->published[number % TILE_SLOTS],
                                           sizeof(gemm_tile));
@@ -249,6 +109,6 @@ template <gemm_kind KIND> DEVICE_FN void produce(const gemm_args *a, bool is_fir
         }
         const gemm_tile tile = *await_tile<KIND>(number);
         if (tile.steps == 0) return;
-        load_tile<KIND>(a, tile, is_first_warp, &at);
+        load_tile<KIND>(a, tile, warp, &at);
     }
 }

@@ -21,20 +21,16 @@ DEVICE_FN scheduler start_schedule() { return {blockIdx.x / GEMM_CLUSTER - clust
 
 DEVICE_FN uint32_t tiles_along(int size, uint32_t tile) { return (size + tile - 1) / tile; }
 
-/* Tiles go to and fro within bands that are 2048 wide, or for the last up to twice that, so the
- * factors of those in flight stay in L2. Neighbours then mostly share b. If that is gathered, they
- * go the other way and share a. */
-DEVICE_FN uint2 place_of_tile(const gemm_args *a, uint32_t tile, uint32_t down) {
-    const bool goes_across = a->factors[FACTOR_B].gather;
-    const uint32_t inner = goes_across ? a->tiles_across : down;
-    const uint32_t outer = goes_across ? down : a->tiles_across;
-    const uint32_t band_log2 = goes_across ? 3 : 4, last = max(inner >> band_log2, 1u) - 1;
-    const uint32_t band = min(tile / outer >> band_log2, last), start = band << band_log2;
-    const uint32_t width = band == last ? inner - start : 1 << band_log2;
-    const uint32_t line = (tile - start * outer) / width,
-                   rest = tile - start * outer - line * width;
-    const uint32_t along = start + (line % 2 ? width - 1 - rest : rest);
-    return goes_across ? make_uint2(line, along) : make_uint2(along, line);
+/* Tiles go down and up within bands of 16, or for the last up to 31, so that the factors of those
+ * in flight stay in L2. Neighbours then share b, or where they turn a. Gives the row and the
+ * column. */
+DEVICE_FN uint2 place_of_tile(uint32_t tile, uint32_t down, uint32_t across) {
+    enum : uint32_t { BAND = 16 };
+    const uint32_t last = max(down / BAND, 1u) - 1, band = min(tile / across / BAND, last);
+    const uint32_t height = band == last ? down - band * BAND : BAND;
+    const uint32_t within = tile - band * BAND * across, column = within / height;
+    const uint32_t along = within - column * height;
+    return make_uint2(band * BAND + (column % 2 ? height - 1 - along : along), column);
 }
 
 /* Even lanes get the first block's tile, and odd ones the second's. */
@@ -45,11 +41,11 @@ DEVICE_FN gemm_tile tile_of_unit(const gemm_args *a, int group, row_span span, u
     const row_span depth = in_k ? span : row_span{0, group < a->groups.count ? a->k : 0};
     const uint32_t down = tiles_along(rows.count, TILE_ROWS), last = down * a->tiles_across - 1;
     const uint32_t number = GEMM_CLUSTER * unit + lane_index() % GEMM_CLUSTER;
-    const uint2 place = place_of_tile(a, min(number, last), down);
+    const uint2 place = place_of_tile(min(number, last), down, a->tiles_across);
     const bool same_rows = shuffle_xor(place.x, 1) == place.x;
     const bool same_cols = shuffle_xor(place.y, 1) == place.y;
     const int shared = same_rows ? FACTOR_A : FACTOR_B, row = (int)place.x * TILE_ROWS;
-    const bool is_gathered = same_rows ? a->factors[FACTOR_A].gather : a->factors[FACTOR_B].gather;
+    const bool is_gathered = same_rows && gathers<KIND>(a);
     return {.group = group,
             .row = rows.first + row,
             .col = (int)place.y * a->tile_cols,

@@ -11,7 +11,11 @@ enum {
     PANEL_BYTES = PANEL_ROWS * PANEL_ROW_BYTES,
     A_PANELS = TILE_ROWS / PANEL_ROWS,
     B_PANELS = TILE_COLS / PANEL_ROWS,
-    CONSUMER_WARPS = TILE_ROWS / CHUNK_ROWS,
+    PRODUCER_WARPS = WARPGROUP / LANES,
+    CONSUMERS = 2,
+    WARP_ROWS = 16,
+    CONSUMER_WARPS = CONSUMERS * PANEL_ROWS / WARP_ROWS,
+    ROUND_PANELS = 2,
     /* Each tile has a step, so no warp is as many tiles behind the scheduler. */
     TILE_SLOTS = 8,
 };
@@ -28,12 +32,12 @@ struct alignas(16) gemm_tile {
 };
 
 template <gemm_kind KIND> struct gemm_shared {
-    static constexpr int STAGES = KIND == GEMM_FP8_BLOCKS ? 3 : 4, BUFFERS = STAGES == 3 ? 4 : 2;
+    static constexpr int STAGES = KIND == GEMM_FP8_BLOCKS ? 3 : 4, ROUNDS = STAGES == 3 ? 2 : 1;
 
     uint8_t panels[STAGES][A_PANELS + B_PANELS][PANEL_BYTES];
-    uint8_t chunks[CONSUMER_WARPS][BUFFERS][CHUNK_ROWS * PANEL_ROW_BYTES];
+    uint8_t rounds[CONSUMERS][ROUNDS][ROUND_PANELS][PANEL_BYTES];
     struct {
-        float a[TILE_ROWS], b[KIND == GEMM_FP8_BLOCKS ? TILE_COLS : B_PANELS];
+        float a[TILE_ROWS], b[KIND == GEMM_FP8_BLOCKS ? (int)TILE_COLS : (int)B_PANELS];
     } scales[STAGES];
     gemm_tile tiles[TILE_SLOTS];
     mbarrier published[TILE_SLOTS];
@@ -59,9 +63,28 @@ template <gemm_kind KIND> DEVICE_FN bool is_ragged_in_k(const gemm_args *a) {
     return KIND == GEMM_FP8 ? a->ragged == TFAN_RAGGED_K : KIND != GEMM_RAGGED_M;
 }
 
-/* Whether all of the producer's warps copy, with cp.async, beside the first one's TMA. */
-template <gemm_kind KIND> DEVICE_FN bool all_producers_copy(const gemm_args *a) {
-    return IS_FP8<KIND> || a->factors[FACTOR_A].gather || a->factors[FACTOR_B].gather;
+template <gemm_kind KIND> DEVICE_FN bool gathers(const gemm_args *a) {
+    return KIND != GEMM_FP8_BLOCKS && a->gather.sources;
+}
+
+/* Whether the producer's threads fill a part of each stage, with cp.async. */
+template <gemm_kind KIND> DEVICE_FN bool threads_copy(const gemm_args *a) {
+    return IS_FP8<KIND> || gathers<KIND>(a);
+}
+
+/* A tile with no more than 64 rows leaves out a's second panel. */
+DEVICE_FN int panels_of(const gemm_tile &tile, int side) {
+    return tile.rows == 0 ? 0 : side == FACTOR_B ? B_PANELS : tile.rows > PANEL_ROWS ? A_PANELS : 1;
+}
+
+/* GEMM_RAGGED_K's steps end with the group, so the first may start before it. */
+DEVICE_FN int first_of_step(const gemm_tile &tile, int step) {
+    return tile.depth.first + tile.depth.count - (tile.steps - step) * PANEL_ROWS;
+}
+
+/* The number of the first FP8 step's block of scales, and ragged in K of its band. */
+template <gemm_kind KIND> DEVICE_FN int first_block(const gemm_args *a, const gemm_tile &tile) {
+    return is_ragged_in_k<KIND>(a) ? first_band(tile.depth, tile.group) : 0;
 }
 
 /* The GLU's backward has h brought through the pipeline, in a step for each panel of columns. */

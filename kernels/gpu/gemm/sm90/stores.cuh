@@ -1,102 +1,148 @@
-/* How a consumer warp's 16 rows leave. It stages a chunk in a buffer of its own and has TMA store
- * that, so warps never wait for each other, and go on to the next tile while their last is stored.
- */
+/* How a warpgroup's results leave: in rounds, each of which stages two panels for TMA to store.
+ *
+ * An SM writes only some 25 bytes a cycle, so whatever the buffers do not hold is waited for. TMA
+ * also takes few boxes before it makes their thread wait, hence whole panels and one thread. */
 #pragma once
 
 #include "products.cuh"
 
-enum { CHUNK_PAIRS = PANEL_SUMS / 2 };
+enum { PANEL_PAIRS = PANEL_SUMS / 2 };
 
-/* The warp's part of a tile. */
-struct strip {
+/* The warpgroup's part of a tile. */
+struct tile_part {
     int group, row, col;
     int rows;      /* that exist */
-    int y, z;      /* of its chunks, in a result's tensor map */
+    int y, z;      /* of its first row, in a result's tensor map */
     bool has_sums; /* or it is all zeros */
 };
 
-/* Ragged in M, a result's window starts 16 rows before its position, so that no coordinate is
+/* Ragged in M, a result's window starts a panel before its position, so that no coordinate is
  * negative. The rows that do not exist hang over its end. */
 template <gemm_kind KIND>
-DEVICE_FN strip strip_of(const gemm_args *a, const consumer<KIND> *c, const gemm_tile *tile) {
-    const int row = tile->row + c->warp * CHUNK_ROWS;
-    const int rows = min(max(tile->rows - c->warp * CHUNK_ROWS, 0), (int)CHUNK_ROWS);
+DEVICE_FN tile_part part_of_tile(const gemm_args *a, const consumer<KIND> *c,
+                                 const gemm_tile *tile) {
+    const int row = tile->row + first_row(c),
+              rows = min(tile->rows - first_row(c), (int)PANEL_ROWS);
     const bool in_k = is_ragged_in_k<KIND>(a);
     return {.group = tile->group,
             .row = row,
-            .col = tile->col,
+            .col = tile->col + first_column(c),
             .rows = rows,
-            .y = in_k ? row : CHUNK_ROWS - rows,
+            .y = in_k ? row : PANEL_ROWS - rows,
             .z = in_k ? tile->group : row + rows,
             .has_sums = tile->depth.count > 0};
 }
 
-/* Waits until the next buffer's last chunk has been read. */
-template <gemm_kind KIND> DEVICE_FN uint8_t *claim_chunk(const consumer<KIND> *c) {
-    tma_wait_group_read<gemm_shared<KIND>::BUFFERS - 1>();
-    __syncwarp();
-    return shared_of<KIND>()->chunks[c->warp][c->buffer];
+/* Where a panel goes. It is left out unless that result is wanted, and has the column. */
+struct panel_target {
+    int result, x, y;
+};
+
+DEVICE_FN bool is_wanted(const gemm_args *a, panel_target to) {
+    return a->writes[to.result] && to.x < a->result_cols;
 }
 
-template <gemm_kind KIND>
-DEVICE_FN void send_chunk(const gemm_args *a, consumer<KIND> *c, const strip &place, int result,
-                          int col) {
-    const uint32_t from = shared_address(shared_of<KIND>()->chunks[c->warp][c->buffer]);
+template <gemm_kind KIND> DEVICE_FN void meet_warpgroup(const consumer<KIND> *c) {
+    named_barrier_sync(1 + c->warp / 4, WARPGROUP);
+}
+
+template <gemm_kind KIND> DEVICE_FN uint8_t *round_buffer(const consumer<KIND> *c) {
+    return shared_of<KIND>()->rounds[c->warp / 4][c->round][0];
+}
+
+/* Waits until the buffer's last round has been read. */
+template <gemm_kind KIND> DEVICE_FN uint8_t *start_round(const consumer<KIND> *c) {
+    tma_wait_group_read<gemm_shared<KIND>::ROUNDS - 1>();
+    meet_warpgroup(c);
+    return round_buffer(c);
+}
+
+template <bool MAY_ADD, gemm_kind KIND, int COUNT>
+DEVICE_FN void end_round(const gemm_args *a, consumer<KIND> *c, int z,
+                         const panel_target (&to)[COUNT]) {
     fence_proxy_async();
-    __syncwarp();
-    if (elect_one()) {
-        if (result == RESULT_GATE && a->accumulates) {
-            tma_reduce_add_3d(&a->results[result], col, place.y, place.z, from);
-        } else {
-            tma_store_3d(&a->results[result], col, place.y, place.z, from);
+    meet_warpgroup(c);
+    if (c->warp % 4 == 0 && elect_one()) {
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            const tensor_map *map = &a->results[to[i].result];
+            const uint32_t from = shared_address(round_buffer(c) + i * PANEL_BYTES);
+            const bool adds = MAY_ADD && a->accumulates;
+            if (is_wanted(a, to[i]) && adds) tma_reduce_add_3d(map, to[i].x, to[i].y, z, from);
+            if (is_wanted(a, to[i]) && !adds) tma_store_3d(map, to[i].x, to[i].y, z, from);
         }
         tma_commit_group();
     }
-    c->buffer = (c->buffer + 1) & (gemm_shared<KIND>::BUFFERS - 1);
+    c->round = (c->round + 1) & (gemm_shared<KIND>::ROUNDS - 1);
 }
 
-/* The strip's panel of that number, in 16 bits, if the result is wanted and has those columns. */
-template <gemm_kind KIND>
-DEVICE_FN void store_pairs(const gemm_args *a, consumer<KIND> *c, const strip &place, int result,
-                           int panel, const uint32_t (&pairs)[CHUNK_PAIRS]) {
-    const int col = place.col + panel * PANEL_ROWS;
-    if (!a->writes[result] || col >= a->cols) return;
-    stage_rows<CHUNK_ROWS>(claim_chunk(c), pairs, opaque_lane_index());
-    send_chunk(a, c, place, result, col);
+/* A round of 16-bit panels. If the first is not wanted, neither is the second. */
+template <bool MAY_ADD = false, bool TRANSPOSES = false, gemm_kind KIND>
+DEVICE_FN void store_pairs(const gemm_args *a, consumer<KIND> *c, int z,
+                           const panel_target (&to)[ROUND_PANELS],
+                           const uint32_t (&pairs)[ROUND_PANELS][PANEL_PAIRS]) {
+    if (!is_wanted(a, to[0])) return;
+    const int lane = opaque_lane_index(), row = warp_row(c);
+    uint8_t *panels = start_round(c);
+    UNROLL for (int i = 0; i < ROUND_PANELS; i++, panels += PANEL_BYTES) {
+        if (!TRANSPOSES) stage_rows<PANEL_ROWS>(panels + row * PANEL_ROW_BYTES, pairs[i], lane);
+        /* Matrix m has the rows from 8 * (m % 2) on, and the columns from 8 * (m / 2) on. */
+        const int first = swizzled(lane / 16 * 8 + lane % 8, 2 * (row + lane / 8 % 2 * 8));
+        UNROLL for (int j = 0; TRANSPOSES && j < PANEL_PAIRS; j += 4)
+            stmatrix<true>(shared_address(panels) + first + 4 * j * PANEL_ROW_BYTES, pairs[i] + j);
+    }
+    end_round<MAY_ADD>(a, c, z, to);
 }
 
 template <tfan_dtype T>
-DEVICE_FN void pack_panel(uint32_t (&pairs)[CHUNK_PAIRS], const float (&sums)[SUMS], int panel) {
+DEVICE_FN void pack_panel(uint32_t (&pairs)[PANEL_PAIRS], const float (&sums)[SUMS], int panel) {
     const float *values = sums + panel * PANEL_SUMS;
-    UNROLL for (int i = 0; i < CHUNK_PAIRS; i++)
+    UNROLL for (int i = 0; i < PANEL_PAIRS; i++)
         pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
 }
 
-/* Where the thread's pair of that number goes, in a chunk of such elements. */
-template <typename Pair> DEVICE_FN Pair *pair_in_chunk(uint8_t *chunk, int lane, int pair) {
-    const int byte = (pair / 2 * 4 + lane % 4) * (int)sizeof(Pair);
-    return (Pair *)(chunk + swizzled(lane / 4, byte) + pair % 2 * 8 * PANEL_ROW_BYTES);
+/* Of an element in staged panels, whose rows go on from one to the next. */
+template <typename Element>
+DEVICE_FN Element *staged_element(uint8_t *panels, int row, int column) {
+    const uint32_t byte = column * sizeof(Element);
+    return (Element *)(panels + byte / PANEL_ROW_BYTES * PANEL_BYTES +
+                       swizzled(row, (int)(byte % PANEL_ROW_BYTES)));
 }
 
-template <tfan_dtype T, gemm_kind KIND>
-DEVICE_FN void store_sums(const gemm_args *a, consumer<KIND> *c, const strip &place,
+/* In fp32, a panel of sums is a whole round. */
+template <bool TRANSPOSES, gemm_kind KIND>
+DEVICE_FN void store_floats(const gemm_args *a, consumer<KIND> *c, int z, panel_target to,
+                            const float *sums) {
+    if (!is_wanted(a, to)) return;
+    const int lane = opaque_lane_index(), first = lane % LANES_IN_ROW * COLUMN_RUN;
+    uint8_t *panels = start_round(c);
+    UNROLL for (int i = 0; i < PANEL_SUMS; i++) {
+        const int row = warp_row(c) + thread_row(lane) + 8 * register_half(i);
+        const int column = first + register_column(i);
+        if (TRANSPOSES) *staged_element<float>(panels, column, row) = sums[i];
+        if (!TRANSPOSES && i % 2 == 0)
+            *staged_element<float2>(panels, row, column / 2) = make_float2(sums[i], sums[i + 1]);
+    }
+    end_round<true>(a, c, z, {to, {to.result, to.x + PANEL_ROW_BYTES / 4, to.y}});
+}
+
+template <tfan_dtype T, bool TRANSPOSES, gemm_kind KIND>
+DEVICE_FN void store_sums(const gemm_args *a, consumer<KIND> *c, const tile_part &part,
                           const float (&sums)[SUMS]) {
-    enum { FLOATS = PANEL_ROW_BYTES / sizeof(float) };
-    if (!a->sums_in_fp32) {
-        UNROLL for (int panel = 0; panel < B_PANELS; panel++) {
-            uint32_t pairs[CHUNK_PAIRS];
-            pack_panel<T>(pairs, sums, panel);
-            store_pairs(a, c, place, RESULT_GATE, panel, pairs);
-        }
+    const auto target = [&](int panel) {
+        constexpr int ACROSS = SPLITS_COLUMNS<KIND> ? B_PANELS / 2 : B_PANELS;
+        const int x = part.col + panel % ACROSS * PANEL_ROWS,
+                  y = part.y + panel / ACROSS * PANEL_ROWS;
+        return TRANSPOSES ? panel_target{RESULT_GATE, y, x} : panel_target{RESULT_GATE, x, y};
+    };
+    if (a->sums_in_fp32) {
+        UNROLL for (int panel = 0; panel < B_PANELS; panel++)
+            store_floats<TRANSPOSES>(a, c, part.z, target(panel), sums + panel * PANEL_SUMS);
         return;
     }
-    const int lane = opaque_lane_index();
-    UNROLL for (int first = 0; first < TILE_COLS; first += FLOATS) {
-        if (place.col + first >= a->cols) break;
-        uint8_t *chunk = claim_chunk(c);
-        UNROLL for (int i = 0; i < FLOATS / 2; i += 2)
-            *pair_in_chunk<float2>(chunk, lane, i / 2) =
-                make_float2(sums[first / 2 + i], sums[first / 2 + i + 1]);
-        send_chunk(a, c, place, RESULT_GATE, place.col + first);
+    UNROLL for (int panel = 0; panel < B_PANELS; panel += ROUND_PANELS) {
+        uint32_t pairs[ROUND_PANELS][PANEL_PAIRS];
+        UNROLL for (int i = 0; i < ROUND_PANELS; i++)
+            pack_panel<T>(pairs[i], sums, panel + i);
+        store_pairs<true, TRANSPOSES>(a, c, part.z, {target(panel), target(panel + 1)}, pairs);
     }
 }

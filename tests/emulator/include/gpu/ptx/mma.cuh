@@ -7,7 +7,9 @@ template <bool TRANSPOSED> DEVICE_FN void ldmatrix(uint32_t *pairs, uint32_t row
     emulator::ldmatrix(pairs, row, TRANSPOSED);
 }
 
-DEVICE_FN void stmatrix(uint32_t row, const uint32_t *pairs) { emulator::stmatrix(row, pairs); }
+template <bool TRANSPOSED = false> DEVICE_FN void stmatrix(uint32_t row, const uint32_t *pairs) {
+    emulator::stmatrix(row, pairs, TRANSPOSED);
+}
 
 DEVICE_FN uint32_t movmatrix(uint32_t pair) { return emulator::movmatrix(pair); }
 

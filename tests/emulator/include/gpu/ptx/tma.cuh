@@ -22,10 +22,6 @@ DEVICE_FN void tma_multicast_3d(uint32_t to, const void *map, int x, int y, int 
     emulator::tma_load_box(to, map, {x, y, z}, shared_address(done), true);
 }
 
-DEVICE_FN void tma_prefetch_3d(const void *map, int x, int y, int z) {
-    emulator::check_box(map, {x, y, z});
-}
-
 DEVICE_FN void tma_prefetch_4d(const void *map, int x, int y, int z, int w) {
     emulator::check_box(map, {x, y, z, w});
 }
