@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import turbofan
-from tests.attention.cases import BF16, FP16, FP32
+from tests.attention.cases import BF16, FP16, FP32, GPU, Maker, on_gpu
 from tests.experts import reference
 from tests.experts.cases import EDGES, RECIPES, assert_accurate, grouped, results_of, transposed
 from tests.linear.reference import FP8, assert_same_products
@@ -103,16 +103,17 @@ def test_sums_of_no_terms(make, rows, k, n, recipe):
 BAD_SIZES = [[4, -1, 2], [4, 4, 1], [2**31 - 1] * 3, [-(2**31), 9, 1]]
 
 
+@pytest.mark.parametrize("where", ["cpu", GPU])  # not `device`: the emulator's CPU is a GPU
 @pytest.mark.parametrize("sizes", BAD_SIZES, ids=str)
-def test_bad_sizes_are_named_on_the_cpu_and_when_debugging(make, monkeypatch, sizes):
-    if make.device != "cpu":
+def test_bad_sizes_are_named_on_the_cpu_and_when_debugging(where, monkeypatch, sizes):
+    make = Maker(where, BF16)
+    if where != "cpu":
         monkeypatch.setenv("TURBOFAN_DEBUG", "1")
     with pytest.raises(ValueError, match=r"group_sizes\[\d\]"):
         turbofan.grouped_linear(**grouped(make, [2, 3, 3], 16, 8) | {"group_sizes": make.ints(sizes)})
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda"])
+@on_gpu
 @pytest.mark.parametrize("recipe", PRECISIONS)
 @pytest.mark.parametrize("sizes", BAD_SIZES, ids=str)
 def test_bad_sizes_read_nothing_around_the_tensors(make, sizes, recipe):

@@ -1,5 +1,6 @@
 """A quantised linear layer's three products in float64, from the reference quantisers."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -61,7 +62,7 @@ def assert_same_products(actual, expected):
     """Each element, to its dtype's rounding and that of the sum. FP8 tensor cores sum in about 14 bits."""
     for name, a, e in zip(("y", "dx", "dweight", "dbias"), actual, expected, strict=False):
         assert a.shape == e.shape, name
-        summing = 2e-3 if a.is_cuda else 1e-5
+        summing = 2e-3 if a.is_cuda or "TURBOFAN_EMULATOR_LIBRARY" in os.environ else 1e-5
         largest = e.abs().max().item() if e.numel() else 0
         eps = torch.finfo(a.dtype).eps
         # A bias may be added after the product is rounded.
