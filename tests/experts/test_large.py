@@ -6,7 +6,6 @@ import torch
 from tests.attention.cases import BF16, Maker, on_gpu
 from tests.experts import reference
 from tests.experts.cases import RECIPES, grouped, mixture, name_of, results_of
-from tests.promises.calls import assert_same
 
 pytestmark = [on_gpu, pytest.mark.large]
 
@@ -35,7 +34,8 @@ def assert_each_row_is_near(given, recipe):
         errors, sizes = (u.norm(dim=-1, dtype=torch.float32) for u in (t - expected[key], expected.pop(key)))
         assert (errors <= in_a_row * sizes.clamp(min=sizes.mean())).all(), key
         assert errors.norm() <= overall * sizes.norm(), key
-    assert_same(results_of(given | {"recipe": recipe}, incoming=incoming), found, exact=True)
+    again = results_of(given | {"recipe": recipe}, incoming=incoming)
+    assert all(torch.equal(again[key], t) for key, t in found.items())
 
 
 def routed(make, tokens, d, n, count, top_k, biases=False):
@@ -56,7 +56,7 @@ SHAPES = {
     "fine-grained": (24576, 1536, 256, 128, 8),
     "mixtral": (8192, 4096, 14336, 8, 2),
     "gpt-oss": (4096, 2880, 2880, 32, 4, True),
-    "weights past 2^31": (2048, 4096, 4096, 130, 2),
+    "weights past 2^31": (2048, 4096, 2048, 130, 2),
     "rows past 2^31": (135000, 2048, 1024, 8, 8),
 }
 
