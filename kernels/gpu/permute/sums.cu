@@ -98,8 +98,10 @@ static __global__ void __launch_bounds__(PERMUTE_THREADS) sum_bands(KERNEL_ARGS(
     store_element(element_at(a.p.sums, a.p.sums_dtype, thread_number()), a.p.sums_dtype, 0, sum);
 }
 
+enum { DOT_ITEMS = 4 };
+
 /* A token's routes are neighbours, so they mostly find its row of x in L1. */
-template <tfan_dtype T, int N, int ITEMS, int TERMS>
+template <tfan_dtype T, int N>
 static __global__ void __launch_bounds__(PERMUTE_THREADS, 3) row_dots(
     KERNEL_ARGS(tfan_row_dots_params) p) {
     const int route = (int)(thread_number() / LANES), token = token_of_route(route, p.top_k);
@@ -110,14 +112,14 @@ static __global__ void __launch_bounds__(PERMUTE_THREADS, 3) row_dots(
     const int64_t place = index_at(&p.places, route);
     const int cols = is_row(&p.table, place) ? (int)p.x.cols : 0;
     float sum = 0;
-    NO_UNROLL for (int first = lane_index() * N; first < cols; first += ITEMS * LANES * N) {
-        packet<T, N> xs[ITEMS], rows[ITEMS];
-        UNROLL for (int i = 0; i < ITEMS; i++) {
+    NO_UNROLL for (int first = lane_index() * N; first < cols; first += DOT_ITEMS * LANES * N) {
+        packet<T, N> xs[DOT_ITEMS], rows[DOT_ITEMS];
+        UNROLL for (int i = 0; i < DOT_ITEMS; i++) {
             const int column = first + i * LANES * N;
             xs[i] = load_packet<T, N>(table_row(&p.x, token), column, column < cols);
             rows[i] = load_packet<T, N>(table_row(&p.table, place), column, column < cols);
         }
-        UNROLL for (int i = 0; i < ITEMS; i++) {
+        UNROLL for (int i = 0; i < DOT_ITEMS; i++) {
             float x[N], row[N];
             unpack(x, xs[i]);
             unpack(row, rows[i]);
@@ -129,12 +131,11 @@ static __global__ void __launch_bounds__(PERMUTE_THREADS, 3) row_dots(
     if (lane_index() == 0) p.dots[route] = sum;
 }
 
-#define VARIANT(kernel, T, N, ITEMS, TERMS)                                                        \
-    {T, N, ITEMS, TERMS, (const void *)kernel<T, N, ITEMS, TERMS>}
-#define SUMS(T)                                                                                    \
-    VARIANT(sum_terms, T, PACKET<T>, 4, 2), VARIANT(sum_terms, T, PACKET<T>, 1, 8),                \
-        VARIANT(sum_terms, T, 1, 1, 8)
-#define DOTS(T) VARIANT(row_dots, T, PACKET<T>, 4, 1), VARIANT(row_dots, T, 1, 4, 1)
+#define VARIANT(T, N, ITEMS, TERMS)                                                                \
+    {T, N, ITEMS, TERMS, (const void *)sum_terms<T, N, ITEMS, TERMS>}
+#define SUMS(T) VARIANT(T, PACKET<T>, 4, 2), VARIANT(T, PACKET<T>, 1, 8), VARIANT(T, 1, 1, 8)
+#define DOT(T, N) {T, N, DOT_ITEMS, 1, (const void *)row_dots<T, N>}
+#define DOTS(T) DOT(T, PACKET<T>), DOT(T, 1)
 
 const permute_variant sum_terms_variants[] = {SUMS(TFAN_BF16), SUMS(TFAN_F16), SUMS(TFAN_F32), {}};
 const permute_variant row_dots_variants[] = {DOTS(TFAN_BF16), DOTS(TFAN_F16), DOTS(TFAN_F32), {}};

@@ -2,6 +2,7 @@
 #include "harness.h"
 
 static tfan_status offsets(const void *p, const tfan_device *device, tfan_workspace workspace) {
+    (void)workspace;
     return tfan_group_offsets(p, device);
 }
 
@@ -14,10 +15,12 @@ static tfan_status sort_query(const void *p, const tfan_device *device, size_t *
 }
 
 static tfan_status combine(const void *p, const tfan_device *device, tfan_workspace workspace) {
+    (void)workspace;
     return tfan_combine(p, device);
 }
 
 static tfan_status dots(const void *p, const tfan_device *device, tfan_workspace workspace) {
+    (void)workspace;
     return tfan_row_dots(p, device);
 }
 
@@ -41,8 +44,8 @@ static void set_index(const tfan_indices *indices, int64_t number, int64_t value
 
 static tfan_indices draw_indices(int64_t count, int64_t limit) {
     tfan_indices indices = {.is_int64 = one_in(2)};
-    indices.data =
-        strided(INPUT, indices.is_int64 ? LONGS : INTS, (extents){1, {count}, 1}, &indices.stride);
+    indices.data = strided(INPUT, indices.is_int64 ? LONGS : INTS, (extents){1, {count}, 1, false},
+                           &indices.stride);
     for (int64_t i = 0; i < count; i++) set_index(&indices, i, draw_index(limit));
     return indices;
 }
@@ -62,7 +65,7 @@ static tfan_table draw_table(tfan_dtype dtype, int64_t rows, int64_t cols) {
 }
 
 static tfan_terms draw_terms(int64_t count) {
-    tfan_terms terms = {draw_table(draw_dtype(), draw_size(40), draw_width())};
+    tfan_terms terms = {.table = draw_table(draw_dtype(), draw_size(40), draw_width())};
     if (!one_in(3)) terms.places = draw_places(count, terms.table.rows);
     if (one_in(2)) terms.weights = dense(INPUT, FLOATS, count);
     return terms;
@@ -77,16 +80,17 @@ static void refuse_table(api_call call, tfan_table *table) {
 
 TRIAL(group_offsets) {
     tfan_group_offsets_params p = {.count = 1 + draw_size(1100)};
-    const api_call call = {&p, offsets};
+    const api_call call = {&p, offsets, NULL};
     p.sizes = draw_indices(p.count, 9);
     p.offsets = dense(OUTPUT, INTS, p.count + 1);
     p.rows = 9 * p.count;
     set_index(&p.sizes, between(0, p.count - 1), one_in(2) ? -1 : p.rows + 1);
     if (on_gpu) {
-        expect_results(call);
+        expect_success(call);
         for (int64_t i = 0; i < p.count; i++) EXPECT(p.offsets[i] <= p.offsets[i + 1]);
         EXPECT(p.offsets[0] == 0 && p.offsets[p.count] <= p.rows);
     } else {
+        prepare_buffers(0);
         expect_refusal(call, "a bad size");
     }
     for (int64_t i = 0; i < p.count; i++) set_index(&p.sizes, i, between(0, 9));
@@ -98,7 +102,8 @@ TRIAL(group_offsets) {
 }
 
 TRIAL(sort_routes) {
-    tfan_sort_routes_params p = {draw_size(200), draw_size(6), 1 + draw_size(one_in(30) ? 300 : 9)};
+    tfan_sort_routes_params p = {.tokens = draw_size(200), .top_k = draw_size(6)};
+    p.expert_count = 1 + draw_size(one_in(30) ? 300 : 9);
     const api_call call = {&p, sort, sort_query};
     const int64_t routes = p.tokens * p.top_k;
     p.experts = draw_indices(routes, p.expert_count);
@@ -124,8 +129,8 @@ TRIAL(sort_routes) {
 }
 
 TRIAL(combine) {
-    tfan_combine_params p = {draw_size(20), draw_size(10)};
-    const api_call call = {&p, combine};
+    tfan_combine_params p = {.tokens = draw_size(20), .top_k = draw_size(10)};
+    const api_call call = {&p, combine, NULL};
     tfan_table *table = &p.terms.table;
     p.terms = draw_terms(p.tokens * p.top_k);
     p.y = (one_in(3) ? dense : aligned)(OUTPUT, table->dtype, p.tokens * table->cols);
@@ -140,8 +145,8 @@ TRIAL(combine) {
 }
 
 TRIAL(row_dots) {
-    tfan_row_dots_params p = {draw_table(draw_dtype(), draw_size(9), draw_width())};
-    const api_call call = {&p, dots};
+    tfan_row_dots_params p = {.x = draw_table(draw_dtype(), draw_size(9), draw_width())};
+    const api_call call = {&p, dots, NULL};
     p.table = draw_table(p.x.dtype, draw_size(9), p.x.cols);
     p.top_k = draw_size(4);
     p.places = draw_indices(p.x.rows * p.top_k, p.table.rows);
