@@ -23,6 +23,7 @@ from tests.usp.cases import Grid, attend, own_problem
 from turbofan.ops._glu import packed_glu
 from turbofan.ops._linear.amax_history import LOG_BYTES
 from turbofan.ops._permute import permute, unpermute
+from turbofan.ops._router import balanced_route, gating
 
 GENERAL = "mask+bias+softcap+alibi+dropout+probs+deterministic"
 
@@ -182,6 +183,17 @@ def permutations(make):
         ops._group_sums(rows, ops._group_offsets(counts, len(rows)), None, None, 6)
 
 
+def routers(make):
+    for experts in (5, 100, 250, 1000):
+        x, weight = (t.requires_grad_() for t in (make.normal(9, 3, 24), make.normal(experts, 24)))
+        logits, history = gating(x, weight, None), make.normal(experts).abs()
+        results = [turbofan.moe_route(logits, 3)[0]]
+        choice = (2, "sigmoid", False, history, 5, 2, 1.0, True, make.coins(9, 3), True)
+        losses = ([1.0] * 4, False, 1, "", 1, "", history, history[0])
+        results += balanced_route(logits, *choice, *losses)[:4:3]
+        torch.autograd.backward(results, [t.detach() for t in results])
+
+
 def many_ranks(make):
     """Ranks are processes, since the sanitizer may run one kernel of a process at a time."""
     with contextlib.closing(Ranks(2, "cuda")) as ranks:
@@ -205,6 +217,7 @@ FAMILIES = {
         optimizer,
         rotary_embeddings,
         permutations,
+        routers,
         many_ranks,
     )
 }
