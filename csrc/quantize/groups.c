@@ -78,7 +78,7 @@ tfan_status plan_grouped(grouped_plan *plan, const tfan_quantize_groups_params *
 }
 
 tfan_status zero_grouped_maxima(const grouped_plan *plan, const tfan_device *device) {
-    if (plan->maxima.bytes == 0) return success();
+    if (!plan->maxima.data) return success();
     if (runs_on_gpu(device)) return zero_maxima_gpu(plan->maxima, device);
     memset(plan->maxima.data, 0, plan->maxima.bytes);
     return success();

@@ -1,9 +1,9 @@
 /* Writes the FP8 copies of a band's staged tile, for the grouped quantiser and for kernels that
  * compute their tiles.
  *
- * These kernels make more copies of each byte that they read than fp8_tile.cuh's, and instruction
- * issue would limit them. So a lane finds the scale of one whole line, and its warp then casts
- * those lines, with no barrier. */
+ * Gathered rows come from L2, and a GLU's backward makes five copies, so instruction issue would
+ * limit fp8_tile.cuh's writer, which finds a scale for each run. Here a lane finds that of one
+ * whole line, and its warp then casts those lines, with no barrier. */
 #pragma once
 
 #include "fp8_tile.cuh"

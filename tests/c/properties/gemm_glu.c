@@ -36,6 +36,7 @@ static void *draw_matrix(role use, const tfan_gemm_params *p, int64_t rows, int6
 /* Its n is `sides` times y's width. */
 static tfan_gemm_params draw_product(int sides) {
     is_regular = !one_in(6);
+    if (is_regular && !one_in(4)) emulate_sm90();
     tfan_gemm_params p = {.m = draw_size(one_in(3) ? 300 : 40),
                           .k = draw_size(one_in(4) ? 140 : 20)};
     const int64_t width = one_in(4) ? between(257, 300) : draw_size(140);
@@ -174,7 +175,7 @@ static void expect_backward(const tfan_gemm_glu_bwd_params *p) {
     for (int64_t i = 0; i < routed_rows(&p->gemm); i++) {
         const estimate weight = {p->weights[i], 0x1p-22 * fabsf(p->weights[i])};
         estimate sum = {0, 0};
-        for (int64_t at = i * n; at < (i + 1) * n; at++) {
+        for (int64_t j = 0, at = i * n; j < n; j++, at++) {
             const unit r = unit_of(&p->options, value_at(p->h, dtype, at + i * n),
                                    value_at(p->h, dtype, at + (i + 1) * n));
             expect_near("weighted_y", p->weighted_y, dtype, at, rounded(times(weight, r.y), dtype));

@@ -67,6 +67,8 @@ typedef struct {
 } api_call;
 
 tfan_device draw_device(void);
+/* For the rest of the trial, in place of the NVIDIA GPU that was drawn. */
+void emulate_sm90(void);
 
 /* It succeeds, writes each element of its outputs and nothing else, and gives the same bits
  * whatever the threads, and whatever its outputs and workspace held. */

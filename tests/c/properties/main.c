@@ -37,6 +37,8 @@ tfan_device draw_device(void) {
                          .run_workers = one_in(8) ? NULL : run_workers};
 }
 
+void emulate_sm90(void) { emulated.capability = 90; }
+
 static size_t run_valid(api_call call, const tfan_device *device, uint8_t fill) {
     /* The same schedule each time, since atomic additions round by their order. */
     if (on_gpu) emulator_configure(emulated.sms, emulated.capability, emulated.seed);
