@@ -1,4 +1,4 @@
-"""Forward plus backward of four transformer layers in Megatron: time, peak memory, and where the time goes.
+"""Forward plus backward of four of FLUX.1's blocks in Megatron: time, peak memory, and where the time goes.
 
 There is no embedding, head or optimiser. All candidates share their weights and inputs. Steps are timed as
 they run in training, with no CUDA graph, so the host's time counts wherever the GPU waits for it.
@@ -35,10 +35,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from flux_block import FluxBlock, flux_config  # noqa: E402
 from megatron.core import parallel_state, tensor_parallel  # noqa: E402
 from megatron.core.models.backends import LocalSpecProvider  # noqa: E402
-from megatron.core.models.common.embeddings import RotaryEmbedding  # noqa: E402
-from megatron.core.transformer import TransformerConfig  # noqa: E402
 from megatron.core.transformer.enums import AttnMaskType  # noqa: E402
-from megatron.core.transformer.transformer_block import TransformerBlock  # noqa: E402
 
 import turbofan.megatron as ours  # noqa: E402
 
@@ -82,58 +79,12 @@ USUAL = [BASELINE, "stock", *(name + end for name in ("bf16", "fp8", "mxfp4") fo
 
 @dataclass
 class Model:
-    module: nn.Module
-    layers: nn.ModuleList
+    blocks: nn.ModuleList
     forward: Callable[[Tensor], Tensor]
     width: int
 
 
-def decoder(provider: LocalSpecProvider, tokens: int, compiled: bool, **sizes: object) -> Model:
-    config = TransformerConfig(
-        num_layers=LAYERS,
-        normalization="RMSNorm",
-        gated_linear_unit=True,
-        activation_func=F.silu,
-        add_bias_linear=False,
-        attention_dropout=0.0,
-        hidden_dropout=0.0,
-        init_method_std=0.01,  # so that the layers do not amplify the quantisation's noise
-        attention_softmax_in_fp32=False,  # as under Megatron's launcher
-        bias_activation_fusion=ON_GPU and not compiled,  # Megatron's own compiled SwiGLU
-        transformer_impl="local",
-        **BF16 | sizes,
-    )
-    block = TransformerBlock(config, ours.gpt_spec(config, provider), post_layer_norm=False)
-    for layer in block.layers:
-        layer.layer_number = 1  # only a label here, for which Megatron would compile each layer anew
-    angles = RotaryEmbedding(config.kv_channels, 1.0, rotary_base=500_000)(tokens)
-    # On a GPU the stock attention makes its own mask.
-    mask = (
-        None if ON_GPU or type(provider) is not LocalSpecProvider else torch.ones(tokens, tokens).triu(1) > 0
-    )
-    return Model(block, block.layers, lambda x: block(x, mask, rotary_pos_emb=angles), config.hidden_size)
-
-
-def moe(provider: LocalSpecProvider, tokens: int, compiled: bool, shrink: int) -> Model:
-    """Qwen3-30B-A3B's layers."""
-    return decoder(
-        provider,
-        tokens,
-        compiled,
-        hidden_size=2048 // shrink,
-        num_attention_heads=32,
-        num_query_groups=4,
-        kv_channels=128 // shrink,
-        qk_layernorm=True,
-        num_moe_experts=max(128 // shrink, 8),
-        moe_router_topk=8,
-        moe_ffn_hidden_size=768 // shrink,
-        moe_grouped_gemm=False,
-        moe_token_dispatcher_type="allgather",
-    )
-
-
-def flux(provider: LocalSpecProvider, tokens: int, compiled: bool, shrink: int) -> Model:
+def flux(provider: LocalSpecProvider, tokens: int, shrink: int) -> Model:
     """FLUX.1's double-stream blocks. One token in nine is text."""
     config = flux_config(24, 128 // shrink, attention_softmax_in_fp32=False, **BF16)
     with torch.device(DEVICE):  # the CPU would take seconds to draw each candidate's modulation weights
@@ -148,17 +99,14 @@ def flux(provider: LocalSpecProvider, tokens: int, compiled: bool, shrink: int) 
             image, text = block(image, text, condition, angles)
         return torch.cat([text, image])
 
-    return Model(blocks, blocks, forward, config.hidden_size)
-
-
-MODELS = {"flux": (flux, [4608]), "moe": (moe, [8192])}
+    return Model(blocks, forward, config.hidden_size)
 
 
 class Case:
-    """One model at one length."""
+    """The candidates at one length."""
 
-    def __init__(self, model: str, tokens: int, shrink: int) -> None:
-        self.build, self.tokens, self.shrink = MODELS[model][0], tokens, shrink
+    def __init__(self, tokens: int, shrink: int) -> None:
+        self.tokens, self.shrink = tokens, shrink
         self.weights: dict[str, Tensor] = {}
         self.expected: list[Tensor] = []
         self.steps: dict[str, timing.Call] = {}
@@ -166,17 +114,17 @@ class Case:
 
     def add(self, candidate: str) -> None:
         name, _, compiled = candidate.partition("-")
-        model = self.build(PROVIDERS[name](), self.tokens, bool(compiled), self.shrink)
-        model.module.to(DEVICE, torch.bfloat16)
+        model = flux(PROVIDERS[name](), self.tokens, self.shrink)
+        model.blocks.to(DEVICE, torch.bfloat16)
         if not self.weights:
-            self.weights = {name: weight.data for name, weight in model.module.named_parameters()}
+            self.weights = {name: weight.data for name, weight in model.blocks.named_parameters()}
             self.x, self.dy = torch.randn(2, self.tokens, 1, model.width, device=DEVICE).bfloat16()
             self.x = self.x.clone().requires_grad_()
-        for name, weight in model.module.named_parameters():
+        for name, weight in model.blocks.named_parameters():
             weight.data = self.weights[name]
-        for layer in model.layers if compiled else ():
-            layer.compile(dynamic=False, backend="inductor" if ON_GPU else "aot_eager")
-        inputs = [self.x, *model.module.parameters()]
+        for block in model.blocks if compiled else ():
+            block.compile(dynamic=False, backend="inductor" if ON_GPU else "aot_eager")
+        inputs = [self.x, *model.blocks.parameters()]
 
         def step() -> list[Tensor]:
             y = model.forward(self.x)
@@ -246,12 +194,12 @@ def settled_seconds_of(step: timing.Call, budget: float) -> float:
     return seconds_of(step, budget)
 
 
-def compile_side_by_side(model: str, tokens: int, candidates: list[str]) -> None:
+def compile_side_by_side(tokens: int, candidates: list[str]) -> None:
     """One process for each fills the compiler's cache. What one fails to do is left for this process."""
     begin = time.perf_counter()
     gc.collect()
     torch.cuda.empty_cache()
-    command = [sys.executable, __file__, "--compile-only", "--models", model, "--tokens", str(tokens)]
+    command = [sys.executable, __file__, "--compile-only", "--tokens", str(tokens)]
     names = [name for name in candidates if name.endswith("-compiled")]
     processes = [
         subprocess.Popen([*command, "--candidates", name], stdout=subprocess.DEVNULL) for name in names
@@ -261,13 +209,13 @@ def compile_side_by_side(model: str, tokens: int, candidates: list[str]) -> None
     print(f"{len(names)} candidates were compiled in {time.perf_counter() - begin:.0f} s")
 
 
-def run(model: str, tokens: int, arguments: argparse.Namespace) -> bool:
+def run(tokens: int, arguments: argparse.Namespace) -> bool:
     if not arguments.compile_only:
-        print(f"\n{model}, {tokens} tokens")
+        print(f"\n{tokens} tokens")
     if arguments.parallel:
-        compile_side_by_side(model, tokens, arguments.candidates)
+        compile_side_by_side(tokens, arguments.candidates)
     torch.compiler.reset()
-    case = Case(model, tokens, 1 if ON_GPU else 32)
+    case = Case(tokens, 1 if ON_GPU else 32)
     add = case.add if arguments.compile_only else case.add_and_report
     passed = [timing.survives(name, partial(add, name)) for name in arguments.candidates]
     if arguments.compile_only:
@@ -275,7 +223,7 @@ def run(model: str, tokens: int, arguments: argparse.Namespace) -> bool:
     timers = {name: partial(settled_seconds_of, step, arguments.seconds) for name, step in case.steps.items()}
     seconds = timing.in_alternating_order(timers)
     timing.print_header(
-        [f"{model}, {tokens} tokens", "ms", f"x {BASELINE}", "Peak GiB", "dB of y, dx", "Graph breaks"]
+        [f"{tokens} tokens", "ms", f"x {BASELINE}", "Peak GiB", "dB of y, dx", "Graph breaks"]
     )
     for name, notes in case.notes.items():
         speed = f"{seconds[BASELINE] / seconds[name]:.2f}" if {name, BASELINE} <= seconds.keys() else ""
@@ -288,8 +236,7 @@ def run(model: str, tokens: int, arguments: argparse.Namespace) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["flux"])
-    parser.add_argument("--tokens", nargs="+", type=int, help="instead of each model's own lengths")
+    parser.add_argument("--tokens", nargs="+", type=int, default=[4608])
     parser.add_argument("--candidates", nargs="+", choices=CANDIDATES, default=USUAL)
     parser.add_argument(
         "--profile", nargs="+", choices=CANDIDATES, default=[], help="list these ones' kernels"
@@ -318,10 +265,9 @@ def main() -> None:
         timing.start()
         tensor_parallel.model_parallel_cuda_manual_seed(0)
     else:
-        print("No GPU: the models are shrunk, and the figures mean nothing.")
+        print("No GPU: the model is shrunk, and the figures mean nothing.")
     torch._dynamo.config.recompile_limit = 64  # every candidate's layers run the same Python code
-    cases = [(model, tokens) for model in arguments.models for tokens in arguments.tokens or MODELS[model][1]]
-    passed = [run(model, tokens, arguments) for model, tokens in cases]
+    passed = [run(tokens, arguments) for tokens in arguments.tokens]
     sys.exit(not all(passed))
 
 

@@ -49,19 +49,43 @@ def sizes(layers: int, hidden: int, ffn: int, heads: int, groups: int, **others:
     return dict(zip(names, (layers, hidden, ffn, heads, groups), strict=True)) | others
 
 
+def qwen_with_experts(experts: int) -> Model:
+    """Two of Qwen3-30B-A3B's 48 layers, and as much of its vocabulary."""
+    settings = sizes(2, 2048, 6144, 32, 4, kv_channels=128, qk_layernorm=True)
+    return Model(6400, 4096, 2, False, settings | EXPERTS | {"num_moe_experts": experts})
+
+
+EXPERTS = {
+    "moe_router_topk": 8,
+    "moe_ffn_hidden_size": 768,
+    "moe_router_dtype": "fp32",
+    "moe_aux_loss_coeff": 1e-3,
+    "moe_token_dispatcher_type": "alltoall",
+    "moe_grouped_gemm": True,
+    "moe_permute_fusion": True,
+    "moe_router_fusion": True,
+}
 MODELS = {
     # An eighth of Llama 3 8B's layers, and so of its vocabulary.
     "llama8b": Model(16128, 8192, 1, False, sizes(4, 4096, 14336, 32, 8)),
     "qwen0.6b": Model(
         151936, 4096, 2, True, sizes(28, 1024, 3072, 16, 8, kv_channels=128, qk_layernorm=True)
     ),
+    "moe128": qwen_with_experts(128),
+    "moe16": qwen_with_experts(16),  # one rank's experts and load among eight
     # Nothing was tuned for this one.
     "biased": Model(
         50304, 1500, 3, True, sizes(8, 2560, 6912, 32, 32, add_bias_linear=True, normalization="LayerNorm")
     ),
     "tiny": Model(256, 32, 2, False, sizes(1, 128, 128, 2, 2)),
+    "tiny-moe": Model(256, 32, 2, False, sizes(1, 128, 128, 2, 2, num_moe_experts=16) | EXPERTS),
 }
-USUAL = [*(f"llama8b:{precision}" for precision in PRECISIONS), "qwen0.6b:bf16"] if ON_GPU else ["tiny:bf16"]
+USUAL_ON_GPU = [
+    *(f"llama8b:{precision}" for precision in PRECISIONS),
+    "qwen0.6b:bf16",
+    *(f"{model}:{precision}" for model in ("moe16", "moe128") for precision in ("bf16", "blockwise")),
+]
+USUAL = USUAL_ON_GPU if ON_GPU else ["tiny:bf16", "tiny-moe:bf16"]
 
 SETTINGS = {
     "normalization": "RMSNorm",
@@ -113,6 +137,7 @@ def make_step(make_spec: Callable[[Any], Any], case: str, compiled: bool) -> Cal
     from megatron.core.models.gpt import GPTModel
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
 
     name, precision = case.split(":")
     shape = MODELS[name]
@@ -120,6 +145,7 @@ def make_step(make_spec: Callable[[Any], Any], case: str, compiled: bool) -> Cal
     if precision != "bf16":
         settings |= {"fp8": "e4m3" if precision == "blockwise" else "hybrid", "fp8_recipe": precision}
     config = TransformerConfig(**settings)
+    destroy_moe_metrics_tracker()  # it has the last model's number of layers
     torch.manual_seed(0)
     model = GPTModel(
         config,

@@ -67,6 +67,9 @@ FUSIONS = {
     "gradient_accumulation_fusion": True,
     "cross_entropy_loss_fusion": True,
     "cross_entropy_fusion_impl": "te",
+    "moe_grouped_gemm": True,
+    "moe_permute_fusion": True,
+    "moe_router_fusion": True,
 }
 FP8_FORMATS = {"tensorwise": "hybrid", "delayed": "hybrid", "blockwise": "e4m3"}
 
@@ -80,6 +83,7 @@ class Recipe:
     sequence: int
     batch: int
     learning_rate: float
+    experts: int | None = None
 
 
 # A low learning rate keeps rounding differences from growing, so that bf16 runs can be compared.
@@ -87,7 +91,12 @@ GPU_RECIPE = Recipe("cuda", torch.bfloat16, layers=12, heads=8, sequence=1024, b
 CPU_RECIPE = Recipe("cpu", torch.float32, layers=4, heads=2, sequence=128, batch=8, learning_rate=2e-3)
 
 # What each --model changes in the device's recipe. The large one has 101M parameters.
-MODELS = {"small": {}, "large": {"layers": 8, "heads": 16, "learning_rate": 1e-4}}
+MODELS = {
+    "small": {},
+    "large": {"layers": 8, "heads": 16, "learning_rate": 1e-4},
+    "moe": {"layers": 3, "experts": 8},
+}
+ROUTING = {"moe_router_topk": 2, "moe_router_dtype": "fp32", "moe_aux_loss_coeff": 1e-2}
 
 
 def read_tokens(path: Path | None, at_least: int) -> torch.Tensor:
@@ -129,11 +138,13 @@ def start_megatron(seed: int) -> None:
 
 
 def build_model(recipe: Recipe, provider: str, fp8: str | None = None) -> GPTModel:
-    """A Llama-like model: RMSNorm, RoPE, grouped queries and SwiGLU, with q and k norms."""
+    """A Llama-like model: RMSNorm, RoPE, grouped queries and SwiGLU, with q and k norms and maybe experts."""
+    width = recipe.heads * HEAD_SIZE
+    experts = {"num_moe_experts": recipe.experts, "moe_ffn_hidden_size": width, **ROUTING}
     config = TransformerConfig(
         num_layers=recipe.layers,
-        hidden_size=recipe.heads * HEAD_SIZE,
-        ffn_hidden_size=3 * recipe.heads * HEAD_SIZE,
+        hidden_size=width,
+        ffn_hidden_size=3 * width,
         num_attention_heads=recipe.heads,
         num_query_groups=recipe.heads // 2,
         normalization="RMSNorm",
@@ -146,6 +157,7 @@ def build_model(recipe: Recipe, provider: str, fp8: str | None = None) -> GPTMod
         bf16=recipe.dtype == torch.bfloat16,
         params_dtype=recipe.dtype,
         use_cpu_initialization=True,
+        **(experts if recipe.experts else {}),
         **(FUSIONS if provider == "fused" else {}),
         **({"fp8": FP8_FORMATS[fp8], "fp8_recipe": fp8} if fp8 else {}),
     )
@@ -262,7 +274,9 @@ def parse_arguments() -> argparse.Namespace:
         "fused is install(), with the loss and the optimizer too",
     )
     parser.add_argument("--fp8", choices=FP8_FORMATS, help="the recipe of --provider fused's linear layers")
-    parser.add_argument("--model", choices=MODELS, default="small", help="large has 101M parameters")
+    parser.add_argument(
+        "--model", choices=MODELS, default="small", help="large has 101M parameters, moe has experts"
+    )
     parser.add_argument(
         "--losses", type=Path, metavar="FILE", help="gets each step's loss, for plot_losses.py"
     )

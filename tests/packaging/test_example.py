@@ -95,14 +95,18 @@ def test_providers_end_within_one_percent_after_300_steps(capsys, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not CAN_INSTALL, reason="install() needs megatron-core 0.21")
-def test_everything_fused_follows_stock_for_500_steps(capsys, tmp_path):
-    runs = train_with(["stock", "fused"], tmp_path, "--steps", "500")
-    runs += train_with(["fused"], tmp_path, "--steps", "500", "--fp8", "delayed")
+@pytest.mark.parametrize(
+    ("model", "recipe", "allowed"), [("small", "delayed", 0.01), ("moe", "blockwise", 0.015)]
+)
+def test_everything_fused_follows_stock_for_500_steps(capsys, tmp_path, model, recipe, allowed):
+    arguments = ["--steps", "500", "--model", model]
+    runs = train_with(["stock", "fused"], tmp_path, *arguments)
+    runs += train_with(["fused"], tmp_path, *arguments, "--fp8", recipe)
     stock, bf16, fp8 = (reported(run, "mean loss of the last 50") for run in runs)
     with capsys.disabled():
         print(f"\nmean loss of the last 50 steps: stock {stock:.4f}, fused {bf16:.4f}, in FP8 {fp8:.4f}")
     assert bf16 == pytest.approx(stock, rel=0.005)
-    assert fp8 == pytest.approx(stock, rel=0.01)
+    assert fp8 == pytest.approx(stock, rel=allowed)
 
 
 @pytest.fixture(scope="module")

@@ -333,7 +333,7 @@ ENGINES_SUBMODULES = Patch(
     f"{_GPT_SPECS}:get_gpt_layer_with_transformer_engine_submodules",
     everywhere=True,
     since=(0, 21),
-    symptom="The attention and the shared experts are Megatron's, with less fused.",
+    symptom="The attention and the layer of experts are Megatron's, with less fused.",
 )
 ENGINES_LAYER = Patch(
     MEGATRON,
@@ -355,11 +355,11 @@ ENGINE_IS_REQUIRED = Patch(
     since=(0, 21),
     symptom="The specs of BERT and T5 refuse our provider.",
 )
-RECOMPUTED_FP8_NORMS = Patch(
+CONFIG_CHECKS = Patch(
     MEGATRON,
     f"{_TRANSFORMER}:TransformerConfig.__post_init__",
     since=(0, 21),
-    symptom="A config with FP8 and recomputed norms is refused.",
+    symptom="A config with moe_permute_fusion, or with FP8 and recomputed norms or activations, is refused.",
 )
 
 # ---- allow_cpu

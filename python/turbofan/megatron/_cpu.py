@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._compat import Function
 from .._compat import megatron as rows
+from .._compat import megatron_layer as dispatch_rows
 from ._context_parallel import ContextGroup
 from ._repairs import without_engines_fp8_state
 
@@ -36,6 +37,10 @@ def allow_cpu(*, force: bool = False) -> AbstractContextManager[object]:
     rows.YARNS_ANGLES_OF_RANK.replace(_angles_of_this_rank, undo)
     rows.CACHED_ANGLES.replace(_uncached_rotary_angles, undo)
     rows.OPTIMIZERS_DEVICE.wrap(_with_the_cpu_for_cuda, undo)
+    dispatch_rows.DISPATCHERS_DEVICE.wrap(_with_indices_on_the_cpu, undo)
+    dispatch_rows.DISPATCHERS_STREAM.replace(torch.cpu.current_stream(), undo)
+    dispatch_rows.DISPATCHERS_WAIT.replace(_without_a_copy, undo)
+    dispatch_rows.UNEVEN_GATHER.wrap(_also_of_unequal_shares, undo)
     return undo
 
 
@@ -44,7 +49,7 @@ class _CpuForCuda(TorchFunctionMode):
         if function is torch.Tensor.type and len(args) == 1:  # how the optimizer tells dtypes apart
             return f"torch.cuda.{function(*args).rpartition('.')[2]}"
         kwargs = kwargs or {}
-        return function(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {}))
+        return function(*args, **kwargs | ({"device": "cpu"} if str(kwargs.get("device")) == "cuda" else {}))
 
 
 def _with_the_cpu_for_cuda(method: Function) -> Function:
@@ -52,6 +57,37 @@ def _with_the_cpu_for_cuda(method: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with _CpuForCuda():
             return method(*args, **kwargs)
+
+    return wrapper
+
+
+def _with_indices_on_the_cpu(init: Function) -> Function:
+    @functools.wraps(init)
+    def wrapper(dispatcher: Any, *args: Any, **kwargs: Any) -> None:
+        _with_the_cpu_for_cuda(init)(dispatcher, *args, **kwargs)
+        dispatcher.permute_idx_device = "cpu"
+
+    return wrapper
+
+
+def _without_a_copy(dispatcher: Any, point: str, tokens_per_expert: object = None) -> object:
+    if isinstance(dispatcher.input_splits, torch.Tensor):
+        dispatcher.input_splits = dispatcher.input_splits.tolist()
+        dispatcher.output_splits = dispatcher.output_splits.tolist()
+    return tokens_per_expert
+
+
+def _also_of_unequal_shares(gather: Function) -> Function:
+    @functools.wraps(gather)
+    def wrapper(
+        x: torch.Tensor, group: Any, output_split_sizes: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if output_split_sizes is None:
+            return gather(x, group, None, *args, **kwargs)
+        whole = x.new_empty(sum(output_split_sizes), *x.shape[1:])
+        copies, sizes = torch.cat([x] * group.size()), [len(x)] * group.size()
+        torch.distributed.all_to_all_single(whole, copies, output_split_sizes, sizes, group)
+        return whole
 
     return wrapper
 

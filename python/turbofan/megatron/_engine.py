@@ -30,6 +30,8 @@ def _class_without_switches(kind: type) -> type:
     class View(kind):  # type: ignore[misc]
         __slots__ = ("whole",)
         fp8, fp4 = _reads_as_none("fp8"), _reads_as_none("fp4")
+        # Our products take any number of rows.
+        moe_router_padding_for_quantization = _reads_as_none("moe_router_padding_for_quantization")
 
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:  # for dataclasses.replace
             return kind(*args, **kwargs)

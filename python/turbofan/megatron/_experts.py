@@ -99,7 +99,7 @@ class TurboExperts(SequentialMLP):  # type: ignore[misc]
             experts = torch.bucketize(
                 torch.arange(len(rows), device=rows.device), counts.cumsum(0), right=True
             )
-            return self.forward_routes(rows, experts[:, None], probs[:, None]), None
+            return self.forward_routes(rows, experts[:, None], probs[:, None].float()), None
 
         has_bias = self.config.add_bias_linear  # which the probabilities multiply too
         inner = self._activation(self._multiply("linear_fc1", rows, counts), None if has_bias else probs)

@@ -11,7 +11,8 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 
 from .._compat import Function
 from .._compat import megatron as rows
-from . import _linear, _loss, _optimizer, _rope
+from .._compat.megatron_layer import FP8_EXPERTS_CHECK
+from . import _dispatch, _linear, _loss, _optimizer, _rope
 from ._layer import FusedResidualLayer
 from ._norm import TurboNorm
 from ._provider import QuantizingProvider
@@ -66,6 +67,9 @@ class InstalledProvider(QuantizingProvider):
     def column_parallel_layer_norm_linear(self) -> type:
         return _NormColumn
 
+    def grouped_mlp_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return functools.partial(super().grouped_mlp_modules(*args, **kwargs), engines_names=True)
+
     def linear(self) -> Any:
         """For MLA's down projections, whose class Megatron checks by identity."""
         return ColumnParallelLinear
@@ -111,18 +115,30 @@ def _passing_ours(require: Function) -> Function:
     return wrapper
 
 
-def _allowing_recomputed_norms(validate: Function) -> Function:
-    """Under FP8 it judges them by what Transformer Engine can do, so it is not shown them."""
+def _allowing_what_we_do(validate: Function) -> Function:
+    """It judges some settings by what Transformer Engine can do, so it is not shown them."""
 
     @functools.wraps(validate)
     def wrapper(config: TransformerConfig) -> None:
-        if not (config.fp8 and "layernorm" in (config.recompute_modules or ())):
-            validate(config)
-            return
-        asked = list(config.recompute_modules)
-        config.recompute_modules = [name for name in asked if name != "layernorm"]
+        asked, is_permute_fused = list(config.recompute_modules or ()), config.moe_permute_fusion
+        hidden = {"layernorm", "moe_act"}.intersection(asked) if config.fp8 else set()
+        if hidden:
+            config.recompute_modules = [name for name in asked if name not in hidden]
+        config.moe_permute_fusion = False
         validate(config)
-        config.recompute_modules = list(dict.fromkeys(asked + config.recompute_modules))
+        config.moe_permute_fusion = is_permute_fused
+        if hidden:
+            config.recompute_modules = list(dict.fromkeys(asked + config.recompute_modules))
+
+    return wrapper
+
+
+def _allowing_fp8_experts(has_engine: Function) -> Function:
+    """The config asks for these two releases of Transformer Engine for nothing else."""
+
+    @functools.wraps(has_engine)
+    def wrapper(version: str, *args: Any, **kwargs: Any) -> Any:
+        return version in ("1.7.0.dev0", "1.11.0") or has_engine(version, *args, **kwargs)
 
     return wrapper
 
@@ -146,6 +162,7 @@ def install() -> None:
     rows.ENGINES_LAYER.wrap(_with_our_layer)
     rows.ENGINES_NORMS.replace(TurboNorm)
     rows.ENGINE_IS_REQUIRED.wrap(_passing_ours)
-    rows.RECOMPUTED_FP8_NORMS.wrap(_allowing_recomputed_norms)
-    for feature in (_linear, _rope, _loss, _optimizer):
+    rows.CONFIG_CHECKS.wrap(_allowing_what_we_do)
+    FP8_EXPERTS_CHECK.wrap(_allowing_fp8_experts)
+    for feature in (_linear, _rope, _dispatch, _loss, _optimizer):
         feature.install()

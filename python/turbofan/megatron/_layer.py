@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.mlp import MLP
@@ -21,6 +22,7 @@ from .._compat.megatron import LAYER_HALVES
 from ._chain import layer_tail, norm_linear
 from ._mask import Mask
 from ._mlp import glu_of
+from ._moe import FusedMoELayer
 from ._norm import TurboNorm
 from ._norm_linear import are_fusable, norm_before
 from ._plain import is_plain, is_training_call, is_unpatched, know
@@ -61,8 +63,7 @@ class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
         return (
             self._runs_whole
             and is_training_call(args, kwargs)
-            # Megatron reshapes a pack for the router.
-            and not (self.is_moe_layer and kwargs.get("packed_seq_params") is not None)
+            and (not self.is_moe_layer or self._routes_pack_as_it_is(kwargs.get("packed_seq_params")))
             and not (self.recompute_input_layernorm or self.recompute_pre_mlp_layernorm or self.recompute_mlp)
             and self.self_attn_bda is self.mlp_bda is get_bias_dropout_add
             and is_unpatched(self, FusedResidualLayer)
@@ -72,6 +73,10 @@ class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
             and not getattr(self.input_layernorm, "returns_residual", False)
             and not getattr(self.pre_mlp_layernorm, "returns_residual", False)
         )
+
+    def _routes_pack_as_it_is(self, pack: PackedSeqParams | None) -> bool:
+        """Megatron first reshapes one that was a batch."""
+        return pack is None or (isinstance(self.mlp, FusedMoELayer) and pack.tokens_per_sample is None)
 
     def _forward_whole(
         self,
@@ -94,7 +99,10 @@ class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
         else:
             branch = attention(self.input_layernorm(hidden_states), attention_mask=attention_mask, **options)
         normed, residual = self._add_and_norm(branch, self._as_stream(residual))
-        return self._add(self.mlp(normed, padding_mask=padding_mask), residual)
+        pack = (
+            {"packed_seq_params": options["packed_seq_params"]} if isinstance(self.mlp, FusedMoELayer) else {}
+        )
+        return self._add(self.mlp(normed, padding_mask=padding_mask, **pack), residual)
 
     def _qkv_and_residual(self, x: Tensor) -> tuple[Tensor, Tensor]:
         slot, linear = self.input_layernorm, self.self_attention.linear_qkv

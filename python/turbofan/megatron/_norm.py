@@ -33,8 +33,8 @@ class TurboNorm(DropsEnginesState):
         self.fp32_residual: bool = config.fp32_residual_connection
 
         is_rms = config.normalization == "RMSNorm"
-        self.weight = _parameter(config, hidden_size)
-        self.bias = None if is_rms else _parameter(config, hidden_size)
+        self.weight = replicated_parameter(config, hidden_size)
+        self.bias = None if is_rms else replicated_parameter(config, hidden_size)
         # Megatron's optimizer applies rmsnorm_weight_decay_mult by this mark.
         vars(self.weight)["is_rmsnorm_weight"] = is_rms
         self.reset_parameters()
@@ -90,10 +90,10 @@ def is_whole(norm: Norm, x: Tensor) -> bool:
     )
 
 
-def _parameter(config: TransformerConfig, size: int) -> torch.nn.Parameter:
+def replicated_parameter(config: TransformerConfig, *shape: int) -> torch.nn.Parameter:
     on_gpu = torch.cuda.is_available() and not config.use_cpu_initialization
     device = torch.cuda.current_device() if on_gpu else None
-    parameter = torch.nn.Parameter(torch.empty(size, dtype=config.params_dtype, device=device))
+    parameter = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
     # Each tensor-parallel rank then sees only its own tokens; Megatron sums the marked gradients.
     vars(parameter)["sequence_parallel"] = config.sequence_parallel
     return parameter

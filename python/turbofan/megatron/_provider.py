@@ -9,6 +9,7 @@ from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.transformer import ModuleSpec
 
 from ._attention import TurboLocalAttention
+from ._experts import RoutedExperts
 from ._linear import (
     Float8ColumnParallelLinear,
     Float8RowParallelLinear,
@@ -21,6 +22,7 @@ from ._mlp import FusedMLP
 from ._norm import TurboNorm
 from ._norm_linear import Float8NormLinear, MXFP4NormLinear, TurboNormLinear
 from ._precision import BACKWARD_PRECISIONS, FP8_FORMATS, FP8_RECIPES
+from ._router import router_class
 from ._settings import check_choice, refuse
 
 
@@ -31,7 +33,7 @@ def _with_options(module: type, **options: object) -> type | ModuleSpec:
 
 
 class TurboLocalSpecProvider(LocalSpecProvider):  # type: ignore[misc]
-    """Megatron's `LocalSpecProvider` with Turbofan's attention, norms, linear layers and MLP.
+    """Megatron's `LocalSpecProvider` with Turbofan's attention, norms, linear layers, MLP and experts.
 
     Args:
         fp8_attention: Whether attention runs in FP8. None leaves it to `config.fp8_dot_product_attention`.
@@ -67,6 +69,18 @@ class TurboLocalSpecProvider(LocalSpecProvider):  # type: ignore[misc]
 
     def mlp_module(self, grouped: bool = False) -> type:
         return FusedMLP
+
+    def moe_router(self) -> type | None:
+        return router_class()
+
+    def grouped_mlp_modules(self, moe_use_grouped_gemm: bool, *args: Any, **kwargs: Any) -> Any:
+        linears = {"linear_fc1": self.column_parallel_linear(), "linear_fc2": self.row_parallel_linear()}
+        stock = super().grouped_mlp_modules(moe_use_grouped_gemm, *args, **kwargs)
+        if isinstance(stock, partial):
+            submodules = replace(stock.keywords["submodules"], **linears)
+            return partial(RoutedExperts, submodules=submodules, stacked=moe_use_grouped_gemm)
+        # Older releases give a pair, with no submodules for experts that do their own GEMMs.
+        return stock if stock[1] is None else (RoutedExperts, replace(stock[1], **linears))
 
     def layer_norm(
         self, rms_norm: bool = False, for_qk: bool = False, has_residual: bool = False
@@ -111,16 +125,10 @@ class QuantizingProvider(TurboLocalSpecProvider):
         return _with_options(self._norm_column, **self._linear_options)
 
     def grouped_mlp_modules(self, *args: Any, **kwargs: Any) -> Any:
-        """Megatron's routed experts, which would otherwise keep the stock linear layers."""
-        linears = {"linear_fc1": self.column_parallel_linear(), "linear_fc2": self.row_parallel_linear()}
-        stock = super().grouped_mlp_modules(*args, **kwargs)
-        if isinstance(stock, partial):
-            return partial(stock, submodules=replace(stock.keywords["submodules"], **linears))
-        # Older releases give a pair, with no submodules for experts that do their own GEMMs.
-        experts, submodules = stock
-        if submodules is None:
+        experts = super().grouped_mlp_modules(*args, **kwargs)
+        if isinstance(experts, tuple) and experts[1] is None:
             refuse(type(self).__name__, "moe_grouped_gemm", True, "set moe_grouped_gemm=False in the config")
-        return experts, replace(submodules, **linears)
+        return experts
 
     def _for_layer(self, low_precision: bool) -> TurboLocalSpecProvider:
         provider = super()._for_layer(low_precision)

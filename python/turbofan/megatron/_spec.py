@@ -28,6 +28,7 @@ from ._latent import LatentAttention
 from ._layer import FusedResidualLayer, runs_whole
 from ._linear import TurboColumnParallelLinear
 from ._mlp import FusedSharedExperts
+from ._moe import HAS_OWN_LAYER, FusedMoELayer
 from ._norm import TurboNorm
 from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider, TurboMXFP4LocalSpecProvider
 from ._self_attention import FusedSelfAttention
@@ -162,7 +163,8 @@ def with_fused_modules(slots: TransformerLayerSubmodules) -> TransformerLayerSub
     if isinstance(mlp, partial) and mlp.func is MoELayer:
         parts = mlp.keywords["submodules"]
         shared = partial(FusedSharedExperts, **parts.shared_experts.keywords)
-        mlp = partial(mlp, submodules=replace(parts, shared_experts=shared))
+        keywords = mlp.keywords | {"submodules": replace(parts, shared_experts=shared)}
+        mlp = partial(FusedMoELayer if HAS_OWN_LAYER else MoELayer, **keywords)
     return replace(slots, self_attention=replace(attention, module=module), mlp=mlp)
 
 
