@@ -1,4 +1,4 @@
-"""Routing, beside torch.compile, and Megatron's router beside its own. See timing.py for the method.
+"""Routing, beside torch, and Megatron's router beside its own. See timing.py for the method.
 
 The routers take bf16 tokens, and have fp32 logits and an auxiliary loss. Megatron's runs without Transformer
 Engine.
@@ -25,8 +25,7 @@ SHAPES = ["8192x2048x128x8", "8192x2048x16x8", "24576x1536x128x8", "4096x7168x25
 Function = Callable[..., Tensor]
 
 
-@torch.compile(dynamic=True)
-def compiled(logits: Tensor, top_k: int) -> Tensor:
+def unfused(logits: Tensor, top_k: int) -> Tensor:
     return logits.topk(top_k).values.softmax(-1)
 
 
@@ -36,7 +35,7 @@ def choices(logits: Tensor, top_k: int) -> dict[str, Function]:
 
     biased = functools.partial(ours, score="sigmoid", bias=torch.randn_like(logits[0]) / 10)
     return {
-        "torch.compile": functools.partial(compiled, top_k=top_k),
+        "torch": functools.partial(unfused, top_k=top_k),
         "softmax": ours,
         "sigmoid, bias": biased,
         "sigmoid, bias, 4 groups of 8": functools.partial(biased, groups=8, top_groups=4),
@@ -50,6 +49,7 @@ def make_router(kind: type[TopKRouter], features: int, experts: int, top_k: int,
         num_attention_heads=1,
         num_moe_experts=experts,
         moe_router_topk=top_k,
+        moe_ffn_hidden_size=features,
         moe_router_dtype="fp32",
         moe_aux_loss_coeff=1e-3,
         add_bias_linear=False,
@@ -94,6 +94,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", default=SHAPES, help="as TOKENSxFEATURESxEXPERTSxTOP_K")
     args = parser.parse_args()
     timing.start()
+    torch.compiler.set_stance("force_eager")  # Megatron would compile a function that does nothing here
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     for shape in args.shapes:

@@ -88,6 +88,7 @@ def test_gating_is_as_exact_as_fp32_products(device, dtype, tokens, experts, fea
         100 + make.normal(experts, features),
         make.normal(experts),
     ]
+    inputs[0][..., ::2] *= -1  # tensor cores cut sums toward zero, which adds up under one sign
     dlogits = make.normal(tokens, 2, experts, dtype=FP32) / 16
     for dim in (1, 2):
         dlogits -= dlogits.mean(dim, keepdim=True)
@@ -95,7 +96,7 @@ def test_gating_is_as_exact_as_fp32_products(device, dtype, tokens, experts, fea
     def widened(*factors):
         return torch.nn.functional.linear(*(t.to(torch.promote_types(t.dtype, FP32)) for t in factors))
 
-    reference.assert_matches(gating, widened, inputs, [dlogits], [100.0**2 * features * 4, 0, 0, 1])
+    reference.assert_matches(gating, widened, inputs, [dlogits], [100.0**2 * features, 0, 0, 1])
 
 
 def test_both_operators_can_be_compiled(fresh_compiler):

@@ -5,7 +5,9 @@
 #define TOKEN_FN static inline
 #define RARE_FN static
 #define ROLLED
-#define EACH(i) for (int i = 0; i < at.items; i++) /* NOLINT(bugprone-macro-parentheses) */
+/* There is always an item. Saying so spares compilers' warnings of arrays that are never set. */
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define EACH(i) for (int i = 0; i < (at.items > 1 ? at.items : 1); i++)
 enum { TOKEN_LANES = 1, MOST_ITEMS = TFAN_ROUTE_MAX_EXPERTS };
 
 typedef struct {
