@@ -153,9 +153,10 @@ Tensor checked_main_grad(const Tensor &handle, c10::SymIntArrayRef sizes, const 
 }
 
 // Where one gathered or grouped dy feeds both products, one pass makes both copies.
-Rows with_both_copies(Rows dy, const Products &products) {
+Rows with_both_copies(Rows dy, const Products &products, int64_t k) {
     const Precision &precision = products.precision;
-    if (precision.quantized_wgrad && !dy.copies.layout.has_copies() && !products.gathers_copy(dy))
+    if (precision.quantized_wgrad && !dy.copies.layout.has_copies() &&
+        !products.gathers_copy(dy, k))
         dy.copies =
             quantize_rows(dy, products.groups, precision.layout(Role::GRADIENT, true, true));
     return dy;
@@ -205,7 +206,7 @@ BackwardResults backward_kernel(const Tensor &once, const OptionalTensor &dy_val
     };
     if (!IsMeta) {
         dy = checked_rows("dy", dy, products, Role::GRADIENT, once);
-        if (multiplies && wants_dweight) dy = with_both_copies(dy, products);
+        if (multiplies && wants_dweight) dy = with_both_copies(dy, products, k.expect_int());
         if (activation || wants_dweight) x = checked_rows("x", x, products, Role::INPUT, once);
         // First, so that x's copy is gone before dx is allocated.
         if (wants_dweight && !activation) weight_gradient(x);

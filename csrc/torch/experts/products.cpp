@@ -36,11 +36,11 @@ Factor source_factor(Quantized matrix, const Rows &x) {
 }
 
 // A token that goes to several experts is quantised once, unless the scales are each expert's.
-Factor plain_factor(const Products &products, const Rows &x, Role role) {
+Factor plain_factor(const Products &products, const Rows &x, Role role, int64_t n) {
     const QuantizedLayout layout = products.precision.layout(role, true, false);
     if (!layout.has_copies()) return source_factor(linear::unquantized(x.values), x);
     if (x.copies.layout.plain.is_wanted()) return {x.copies};
-    if (!products.gathers_copy(x)) return {quantize_rows(x, products.groups, layout)};
+    if (!products.gathers_copy(x, n)) return {quantize_rows(x, products.groups, layout)};
     return source_factor(quantize_rows({x.cols, x.values}, {{}, x.values.size(0)}, layout), x);
 }
 
@@ -60,7 +60,7 @@ struct RaggedRows {
     RaggedRows(const Products &products, const Products::Operands &operands, int64_t n,
                const Tensor &c, tfan_dtype dtype) {
         const bool has_factors = operands.b.plain.data.defined() && operands.a.cols != 0;
-        if (has_factors) a = plain_factor(products, operands.a, operands.role);
+        if (has_factors) a = plain_factor(products, operands.a, operands.role, n);
         if (operands.bias.defined()) bias = operands.bias.contiguous();
         params = {.ragged = TFAN_RAGGED_M,
                   .groups = products.groups.params(),

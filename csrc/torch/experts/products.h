@@ -76,9 +76,10 @@ struct Products {
     void weight_gradient(const Rows &dy, const Rows &x, const Tensor &dweight,
                          bool accumulates) const;
 
-    // Whether a product reads the FP8 copy of the rows from which `x` is gathered.
-    [[nodiscard]] bool gathers_copy(const Rows &x) const {
-        return x.tokens.defined() && precision.recipe.scaling != TFAN_PER_TENSOR;
+    // Whether a product of `n` columns gathers from the FP8 copy of the rows that `x` comes from.
+    // That slows it by up to a tenth, which in a wide one is more than a gathered copy costs.
+    [[nodiscard]] bool gathers_copy(const Rows &x, int64_t n) const {
+        return x.tokens.defined() && precision.recipe.scaling != TFAN_PER_TENSOR && n < 2048;
     }
 };
 

@@ -107,7 +107,7 @@ DEVICE_FN void differentiate_pairs(const gemm_args *a, uint32_t (&y)[PANEL_PAIRS
                                    const uint32_t (&dy)[PANEL_PAIRS], routing *r) {
     UNROLL for (int i = 0; i < PANEL_PAIRS; i++) {
         /* ptxas would overlap them all, and run out of predicates and registers. */
-        if (FORM != GLU_PLAIN && i % 4 == 0) end_basic_block(a->m < -i);
+        if (FORM != GLU_PLAIN && i % 4 == 0) end_basic_block(a->m == -1 - i);
         const float weight = r->weights[i % LANE_ROWS];
         glu_results results[2];
         UNROLL for (int j = 0; j < 2; j++) {
@@ -124,12 +124,12 @@ DEVICE_FN void differentiate_pairs(const gemm_args *a, uint32_t (&y)[PANEL_PAIRS
 
 /* Before the products, which hide its wait. */
 template <gemm_kind KIND>
-DEVICE_FN routing load_routing(const gemm_args *a, const consumer<KIND> *c, const gemm_tile *tile) {
+DEVICE_FN routing load_routing(const gemm_args *a, const consumer<KIND> *c, const tile_part &part) {
     routing r = {};
     UNROLL for (int half = 0; half < LANE_ROWS; half++) {
-        const int row = c->warp * WARP_ROWS + thread_row() + 8 * half;
-        if (epilogue_steps<KIND>(a) && row < tile->rows)
-            r.weights[half] = a->weights[tile->row + row];
+        const int row = warp_row(c) + thread_row() + 8 * half;
+        if (epilogue_steps<KIND>(a) && row < part.rows)
+            r.weights[half] = a->weights[part.row + row];
     }
     return r;
 }

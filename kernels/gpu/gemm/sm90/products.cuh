@@ -95,8 +95,8 @@ DEVICE_FN void multiply(const gemm_args *a, consumer<KIND> *c, float (&sums)[SUM
 /* ---- FP8 ----
  *
  * The tensor cores keep about 14 bits, so they sum only one step, for half the sums at a time. That
- * is scaled and added in fp32, while the other warpgroup's products run. The limit is the bandwidth
- * of shared memory, so each kind keeps in registers what both of its halves need. */
+ * is scaled and added in fp32, while the other warpgroup's products run. Shared memory is nearly
+ * saturated, so each kind keeps in registers what both of its halves need. */
 
 template <gemm_kind KIND> struct fp8_step;
 

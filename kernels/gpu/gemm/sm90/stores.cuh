@@ -1,7 +1,7 @@
 /* How a warpgroup's results leave: in rounds, each of which stages two panels for TMA to store.
  *
- * An SM writes only some 25 bytes a cycle, so whatever the buffers do not hold is waited for. TMA
- * also takes few boxes before it makes their thread wait, hence whole panels and one thread. */
+ * An SM writes only some 25 bytes a cycle, so whatever the buffers do not hold is waited for. A
+ * round's fence and barriers take some 500 cycles more. Its first two warps each store a panel. */
 #pragma once
 
 #include "products.cuh"
@@ -62,16 +62,17 @@ DEVICE_FN void end_round(const gemm_args *a, consumer<KIND> *c, int z,
                          const panel_target (&to)[COUNT]) {
     fence_proxy_async();
     meet_warpgroup(c);
-    if (c->warp % 4 == 0 && elect_one()) {
-        UNROLL for (int i = 0; i < COUNT; i++) {
-            const tensor_map *map = &a->results[to[i].result];
-            const uint32_t from = shared_address(round_buffer(c) + i * PANEL_BYTES);
-            const bool adds = MAY_ADD && a->accumulates;
-            if (is_wanted(a, to[i]) && adds) tma_reduce_add_3d(map, to[i].x, to[i].y, z, from);
-            if (is_wanted(a, to[i]) && !adds) tma_store_3d(map, to[i].x, to[i].y, z, from);
+    const int own = c->warp % 4;
+    const auto [result, x, y] = own ? to[COUNT - 1] : to[0];
+    const uint32_t from = shared_address(round_buffer(c) + own % COUNT * PANEL_BYTES);
+    if (own < COUNT && is_wanted(a, {result, x, y}) && elect_one()) {
+        if (MAY_ADD && a->accumulates) {
+            tma_reduce_add_3d(&a->results[result], x, y, z, from);
+        } else {
+            tma_store_3d(&a->results[result], x, y, z, from);
         }
-        tma_commit_group();
     }
+    tma_commit_group();
     c->round = (c->round + 1) & (gemm_shared<KIND>::ROUNDS - 1);
 }
 
