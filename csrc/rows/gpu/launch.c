@@ -21,7 +21,12 @@ tfan_status add_up_partials(partial_sum_args sums, const tfan_device *device) {
         .kernel = partial_sum_kernel, .args = &sums, .threads = COLUMN_THREADS, .pdl = true};
     for (int i = 0; i < COLUMN_SUMS * ROW_JOBS; i++) {
         partial_sum *sum = &sums.sums[i];
-        sum->blocks = sum->result.data ? (int)ceil_div(sum->cols, COLUMN_SPAN) : 0;
+        /* Down to a sector of each row, until all of a thread's loads are in flight at once. */
+        sum->span = COLUMN_SPAN;
+        while (sum->span > 2 * COLUMN_PACKET &&
+               sum->rows > COLUMN_LOADS * COLUMN_ROWS * COLUMN_SPAN / sum->span)
+            sum->span /= 2;
+        sum->blocks = sum->result.data ? (int)ceil_div(sum->cols, sum->span) : 0;
         launch.blocks += sum->blocks;
     }
     return gpu_run(&launch, device);

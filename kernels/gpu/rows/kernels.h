@@ -48,6 +48,7 @@ enum {
     COLUMN_PACKET = 4,
     COLUMN_SPAN = 64,
     COLUMN_ROWS = 16,
+    COLUMN_LOADS = 8, /* that a thread has in flight over partial sums */
     COLUMN_THREADS = COLUMN_ROWS * COLUMN_SPAN / COLUMN_PACKET,
 };
 
@@ -63,6 +64,7 @@ typedef struct {
     tfan_vector result;
     const float *partials;
     int rows, cols, blocks;
+    int span; /* a block's columns: COLUMN_SPAN, or fewer so that more threads share tall ones */
 } partial_sum;
 
 typedef struct {
