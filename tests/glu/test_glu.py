@@ -61,6 +61,13 @@ def test_bias_and_its_gradient(device, dtype, interleaved, options):
         check(packed_glu, reference.packed_glu, [h, bias], dy, terms, interleaved=interleaved, **options)
 
 
+@pytest.mark.parametrize("rows", [17000, 33000, 66000])
+def test_a_bias_under_many_rows(device, rows):
+    """Their partial sums are added in ever narrower blocks."""
+    h, bias, dy = (randn(device, BF16, *shape) for shape in [(rows, 48), (48,), (rows, 24)])
+    check(packed_glu, reference.packed_glu, [h, bias], dy, [0, 0, 8 * math.sqrt(rows)])
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_a_packed_tensor_in_any_layout(device, interleaved):
     h, bias, dy = (randn(device, BF16, *shape) for shape in [(3, 5, 2, 32), (64,), (3, 5, 2, 16)])

@@ -21,8 +21,8 @@ tfan_status plan_glu_gpu(glu_gpu_plan *plan, const glu_job *job, const tfan_devi
     const tfan_dtype dtype = job->inputs[GATE].dtype;
     const int tiles = job->is_backward ? SIDES : 1;
     plan->in_packets = is_in_packets(job);
-    if (plan->in_packets && dtype != TFAN_F32 && job->shape.fold[0] == 0)
-        plan->tile_bytes = tiles * staged_bytes(dtype, facts.shared_bytes / tiles);
+    plan->in_tiles = plan->in_packets && dtype != TFAN_F32 && job->shape.fold[0] == 0;
+    if (plan->in_tiles) plan->tile_bytes = tiles * staged_bytes(dtype, facts.shared_bytes / tiles);
     /* A backward's second tile starts half a row on, which has to suit the copies' tiles. */
     const bool has_whole_tiles = !job->is_backward || job->shape.cols % QUANT_TILE == 0;
     if (plan->tile_bytes > 0) plan->most = has_whole_tiles ? PRODUCER_CASTS : PRODUCER_MEASURES;
@@ -39,12 +39,13 @@ tfan_status glu_gpu(const glu_gpu_plan *plan, const glu_job *job, const quantize
     const bool produces = quantize->producer != PRODUCER_COMPUTES;
     glu_args args = {.job = *job, .partials = partials};
     gpu_launch launch = {.args = &args, .threads = GLU_THREADS, .pdl = true};
-    if (produces || (job->dbias && plan->tile_bytes > 0)) {
-        args.quantize = produces ? *quantize : (quantize_job){.keeps_values = true};
+    if (produces || (job->dbias && plan->in_tiles)) {
+        args.quantize = *quantize;
         args.across = (uint32_t)ceil_div(cols, QUANT_TILE);
-        launch.kernel = glu_tiles_kernels[job->is_backward][dtype];
+        launch.kernel =
+            produces ? glu_tiles_kernels[job->is_backward][dtype] : glu_sums_kernels[dtype];
         launch.blocks = tiles_down(job) * args.across;
-        launch.shared_bytes = plan->tile_bytes;
+        launch.shared_bytes = produces ? plan->tile_bytes : 0;
     } else if (plan->in_packets && !job->dbias) {
         args.across = (uint32_t)(cols / packet_elements(dtype));
         args.inverse_across = (uint64_t)(INT64_MAX / max_i64(args.across, 1)) + 1;

@@ -4,8 +4,8 @@
 #include "shared/glu.h"
 
 typedef struct {
-    bool in_packets;
-    int tile_bytes;         /* the shared memory of the kernel over tiles; 0 if that cannot run */
+    bool in_packets, in_tiles;
+    int tile_bytes; /* the shared memory of the kernel that stages tiles; 0 if that cannot run */
     producer_role most;     /* for plan_production() */
     int64_t partials_bytes; /* dbias's */
 } glu_gpu_plan;

@@ -37,6 +37,58 @@ static __global__ void __launch_bounds__(GLU_THREADS, BACKWARD ? 5 : 6)
         store_result<T, BACKWARD>(job, side, row, column, piece.sides[side]);
 }
 
+/* ---- With dbias ----
+ *
+ * A block takes a tile in each half of dh's rows, and sums in the order of the kernel that stages
+ * them: each thread its own rows, and then the threads pairwise. */
+
+template <tfan_dtype T>
+static __global__ void __launch_bounds__(GLU_THREADS, 3) glu_sums(KERNEL_ARGS(glu_args) a) {
+    constexpr int N = PACKET<T>;
+    __shared__ packet<TFAN_F32, N> table[ROW_GROUPS<T>][SIDES][ROW_PACKETS<T>];
+    /* A load from global memory would come back only after the next row's. */
+    __shared__ x_packet<T> bias[SIDES][GLU_THREADS];
+    const glu_job &job = a.job;
+    const corner tile = corner_of_block(a, blockIdx.x);
+    const int column = loaded_column<T>(job, tile), cols = within_tile(job.shape.cols - tile.col);
+    const int first = my_row_group<T>() * THREAD_ROWS<T>;
+    const int end = min(first + THREAD_ROWS<T>,
+                        my_packet<T>() * N < cols ? within_tile(job.shape.rows - tile.row) : 0);
+    const piece_source source = source_of<T, true>(job, {tile.row, 0, 0, false}, column);
+    wait_with_addresses(source.sides[GATE], source.sides[UP]);
+    pdl_launch_dependents();
+
+    float sums[SIDES][N] = {}, values[N];
+    glu_piece<T> next = {};
+    if (first < end) next = load_piece<T, true>(job, source, first);
+    UNROLL for (int side = 0; side < SIDES; side++)
+        bias[side][threadIdx.x] = load_bias<T, true>(job, side, column);
+    NO_UNROLL for (int row = first; row < end; row++) {
+        glu_piece<T> piece = next;
+        if (row + 1 < end) next = load_piece<T, true>(job, source, row + 1);
+        evaluate_with<T, true>(job, &piece, [&](int side) { return bias[side][threadIdx.x]; });
+        UNROLL for (int side = 0; side < SIDES; side++) {
+            store_packet(element_at(job.results[GATE], T, (tile.row + row) * result_cols(&job)),
+                         packet_column<T, true>(job, side, column), true, piece.sides[side]);
+            unpack(values, piece.sides[side]);
+            combine<SUM>(sums[side], values);
+        }
+    }
+    UNROLL for (int side = 0; side < SIDES; side++)
+        table[my_row_group<T>()][side][my_packet<T>()] = rounded<TFAN_F32>(sums[side]);
+    __syncthreads();
+
+    const int side = (int)threadIdx.x / QUANT_TILE, col = (int)threadIdx.x % QUANT_TILE;
+    float groups[ROW_GROUPS<T>];
+    UNROLL for (int i = 0; i < ROW_GROUPS<T>; i++)
+        groups[i] = ((const float *)table[i])[threadIdx.x];
+    UNROLL for (int apart = 1; apart < ROW_GROUPS<T>; apart *= 2) {
+        UNROLL for (int i = 0; i < ROW_GROUPS<T>; i += 2 * apart)
+            groups[i] += groups[i + apart];
+    }
+    if (col < cols) partials_of(a, tile.row)[side * job.shape.cols + tile.col + col] = groups[0];
+}
+
 /* ---- Single elements ----
  *
  * A block takes COLUMN_SPAN columns of QUANT_TILE rows. A thread has every COLUMN_ROWS-th of those
@@ -105,5 +157,7 @@ static __global__ void __launch_bounds__(GLU_THREADS, 4) glu_elements(KERNEL_ARG
      (const void *)glu_packets<TFAN_F16, BACKWARD>}
 
 const void *const glu_packets_kernels[][3] = {BY_DTYPE(false), BY_DTYPE(true)};
+const void *const glu_sums_kernels[] = {nullptr, (const void *)glu_sums<TFAN_BF16>,
+                                        (const void *)glu_sums<TFAN_F16>};
 const void *const glu_elements_kernels[] = {(const void *)glu_elements<false>,
                                             (const void *)glu_elements<true>};

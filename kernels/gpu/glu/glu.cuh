@@ -10,6 +10,21 @@
 #include "gpu/common/staged_tile.cuh"
 #include "kernels.h"
 
+/* ---- Tiles ----
+ *
+ * They go last to first. The inputs' end is what their GEMM has left in the cache, and the
+ * result's start is what the next kernel reads first. */
+
+DEVICE_FN corner corner_of_block(const glu_args &a, uint32_t block) {
+    const uint32_t number = gridDim.x - 1 - block;
+    return {(int64_t)(number / a.across) * QUANT_TILE, (int64_t)(number % a.across) * QUANT_TILE};
+}
+
+/* Outside the matrix a thread loads the nearest piece. */
+template <tfan_dtype T> DEVICE_FN int loaded_column(const glu_job &job, corner tile) {
+    return min((int)tile.col + my_packet<T>() * PACKET<T>, (int)job.shape.cols - PACKET<T>);
+}
+
 DEVICE_FN float *partials_of(const glu_args &a, int64_t first_row) {
     return a.partials + first_row / QUANT_TILE * partial_row_stride(result_cols(&a.job));
 }
@@ -90,17 +105,20 @@ DEVICE_FN glu_piece<T> load_piece(const glu_job &job, piece_source source, uint3
     return piece;
 }
 
-template <tfan_dtype T, bool BACKWARD, glu_form FORM>
-DEVICE_FN void evaluate_packets(const glu_job &job, glu_piece<T> *piece, int column) {
+template <tfan_dtype T, bool BACKWARD>
+DEVICE_FN x_packet<T> load_bias(const glu_job &job, int side, int column) {
+    return load_packet<T, PACKET<T>>(job.bias, packet_column<T, BACKWARD>(job, side, column),
+                                     job.bias);
+}
+
+template <tfan_dtype T, bool BACKWARD, glu_form FORM, typename Bias>
+DEVICE_FN void evaluate_packets(const glu_job &job, glu_piece<T> *piece, Bias bias_of) {
     constexpr int N = PACKET<T>;
     float values[SIDES][N], dy[N];
     unpack(values[GATE], piece->sides[GATE]), unpack(values[UP], piece->sides[UP]);
     unpack(dy, piece->dy);
     if (FORM != GLU_PLAIN) {
-        x_packet<T> stored[SIDES];
-        UNROLL for (int side = 0; side < SIDES; side++)
-            stored[side] = load_packet<T, N>(
-                job.bias, packet_column<T, BACKWARD>(job, side, column), job.bias);
+        x_packet<T> stored[] = {bias_of(GATE), bias_of(UP)};
         if (job.interleaved) rearrange<T, false>(stored);
         UNROLL for (int side = 0; side < SIDES; side++) {
             float bias[N];
@@ -118,16 +136,22 @@ DEVICE_FN void evaluate_packets(const glu_job &job, glu_piece<T> *piece, int col
     if (BACKWARD) piece->sides[UP] = rounded<T>(values[UP]);
 }
 
-/* Leaves y's packet, or the gradients' two as they are stored. */
-template <tfan_dtype T, bool BACKWARD>
-DEVICE_FN void evaluate_piece(const glu_job &job, glu_piece<T> *piece, int column) {
+/* Leaves y's packet, or the gradients' two as they are stored. `bias_of(side)` is load_bias()'s. */
+template <tfan_dtype T, bool BACKWARD, typename Bias>
+DEVICE_FN void evaluate_with(const glu_job &job, glu_piece<T> *piece, Bias bias_of) {
     if (job.interleaved) rearrange<T, false>(piece->sides);
     if (job.formula.form == GLU_PLAIN) {
-        evaluate_packets<T, BACKWARD, GLU_PLAIN>(job, piece, column);
+        evaluate_packets<T, BACKWARD, GLU_PLAIN>(job, piece, bias_of);
     } else if (job.formula.form == GLU_SIGMOID) {
-        evaluate_packets<T, BACKWARD, GLU_SIGMOID>(job, piece, column);
+        evaluate_packets<T, BACKWARD, GLU_SIGMOID>(job, piece, bias_of);
     } else {
-        evaluate_packets<T, BACKWARD, GLU_NORMAL>(job, piece, column);
+        evaluate_packets<T, BACKWARD, GLU_NORMAL>(job, piece, bias_of);
     }
     if (BACKWARD && job.interleaved && job.packs) rearrange<T, true>(piece->sides);
+}
+
+template <tfan_dtype T, bool BACKWARD>
+DEVICE_FN void evaluate_piece(const glu_job &job, glu_piece<T> *piece, int column) {
+    evaluate_with<T, BACKWARD>(job, piece,
+                               [&](int side) { return load_bias<T, BACKWARD>(job, side, column); });
 }

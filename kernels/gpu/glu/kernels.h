@@ -16,7 +16,10 @@ typedef struct {
     quantize_job quantize;
 } glu_args;
 
+/* By dtype: a backward with dbias; no fp32. */
+EXTERN_C const void *const glu_sums_kernels[3];
+
 /* By is_backward, and then by dtype. */
 EXTERN_C const void *const glu_packets_kernels[2][3]; /* a packet for each thread; no dbias */
-EXTERN_C const void *const glu_tiles_kernels[2][3];   /* produces, or sums dbias; no fp32 */
+EXTERN_C const void *const glu_tiles_kernels[2][3];   /* produces; no fp32 */
 EXTERN_C const void *const glu_elements_kernels[2];   /* any alignment, COLUMN_SPAN to a block */

@@ -1,22 +1,9 @@
-/* Gated linear units that stage their results, to quantise them or to sum dbias. A block makes one
- * tile of y, or one in each half of dh's rows.
- *
- * Tiles go last to first. The inputs' end is what their GEMM has left in the cache, and the
- * result's start is what the next kernel reads first. */
+/* Gated linear units that stage their results, to quantise them. A block makes one
+ * tile of y, or one in each half of dh's rows. */
 #include "glu.cuh"
 #include "gpu/common/fp8_tile.cuh"
 
 enum { ROWS_IN_FLIGHT = 4, BLOCKS_AHEAD = 32, TILE_BYTES = 2 * QUANT_TILE * QUANT_TILE };
-
-DEVICE_FN corner corner_of_block(const glu_args &a, uint32_t block) {
-    const uint32_t number = gridDim.x - 1 - block;
-    return {(int64_t)(number / a.across) * QUANT_TILE, (int64_t)(number % a.across) * QUANT_TILE};
-}
-
-/* Outside the matrix a thread loads the nearest piece. */
-template <tfan_dtype T> DEVICE_FN int loaded_column(const glu_job &job, corner tile) {
-    return min((int)tile.col + my_packet<T>() * PACKET<T>, (int)job.shape.cols - PACKET<T>);
-}
 
 /* Asks L2 for what a backward's thread loads after `done` of its rows. The two threads that share a
  * sector take every other row. */
@@ -79,14 +66,15 @@ DEVICE_FN void write_values(const glu_job &job, const uint8_t *staged, corner ti
                      *(const x_packet<T> *)(staged + i * ROW_BYTES<T>));
 }
 
+/* In the order of glu_sums. */
 template <tfan_dtype T> DEVICE_FN void sum_columns(float *sums, const uint8_t *staged, int cols) {
     NO_UNROLL for (int done = 0; done < cols; done += QUANT_THREADS / LINE_RUNS) {
         const uint32_t col = done + threadIdx.x / LINE_RUNS, run = threadIdx.x % LINE_RUNS;
-        float values[RUN], sum = 0;
+        float values[RUN], halves[2] = {};
         unpack(values, read_column_run<T, RUN>(staged, col, run));
-        UNROLL for (const float value : values)
-            sum += value;
-        sum = lane_reduction<SUM>(sum, LINE_RUNS);
+        UNROLL for (int i = 0; i < RUN; i++)
+            halves[i / THREAD_ROWS<T>] += values[i];
+        const float sum = lane_reduction<SUM>(halves[0] + halves[1], LINE_RUNS);
         if (run == 0 && (int)col < cols) sums[col] = sum;
     }
 }
