@@ -48,7 +48,12 @@ tfan_status loss_fwd_gpu(const tfan_loss_fwd_params *p, const tfan_device *devic
 tfan_status loss_bwd_gpu(const tfan_loss_bwd_params *p, const tfan_device *device) {
     gpu_facts facts;
     TRY(gpu_select(device, &facts));
-    const int threads = row_threads(packets_of(&p->shape, &p->logits), USUAL_THREADS, &facts);
+    const int64_t packets = packets_of(&p->shape, &p->logits);
+    int threads = row_threads(packets, USUAL_THREADS, &facts);
+    /* Rows too few to fill the GPU take more. In a forward that would change a row's last bits. */
+    while (threads < LOSS_MAX_THREADS && threads * LOSS_BATCH < packets &&
+           p->shape.rows * threads <= (int64_t)facts.sms * USUAL_THREADS)
+        threads *= 2;
     return gpu_run(&(gpu_launch){.kernel = loss_bwd_kernels[p->logits.dtype],
                                  .args = p,
                                  .blocks = p->shape.rows,

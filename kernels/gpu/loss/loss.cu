@@ -182,29 +182,25 @@ DEVICE_FN tfan_loss_stats stats_of_thread(const loss_fwd_args *a, const logit_ro
     return stats;
 }
 
-/* Of the first `lanes`, for lane 0. */
-DEVICE_FN tfan_loss_stats merge_lanes(tfan_loss_stats stats, int lanes, float outer) {
-    NO_UNROLL for (int mask = 1; mask < lanes; mask *= 2) {
-        const tfan_loss_stats other = {shuffle_xor(stats.maximum, mask),
-                                       shuffle_xor(stats.sum, mask),
-                                       shuffle_xor(stats.gap, mask),
-                                       shuffle_xor(stats.count, mask),
-                                       0,
-                                       shuffle_xor(stats.argmax, mask)};
-        stats = merged_stats(stats, other, outer);
-    }
-    return stats;
+/* merged_stats() of the whole warp's, with one exponential. */
+DEVICE_FN tfan_loss_stats merge_lanes(tfan_loss_stats stats, float outer) {
+    const float maximum = lane_reduction<MAX>(stats.maximum);
+    float sums[] = {stats.sum * expf(outer * (stats.maximum - maximum)), gap_under(&stats, maximum),
+                    stats.count};
+    reduce_lanes<SUM>(sums, LANES);
+    const uint32_t argmax = ~warp_reduction<MAX>(stats.maximum == maximum ? ~stats.argmax : 0u);
+    return {maximum, sums[0], sums[1], sums[2], 0, argmax};
 }
 
 /* For thread 0. */
 DEVICE_FN tfan_loss_stats merge_block(tfan_loss_stats stats, float outer) {
     __shared__ tfan_loss_stats by_warp[LOSS_MAX_THREADS / LANES];
     const int warps = (int)blockDim.x / LANES;
-    stats = merge_lanes(stats, LANES, outer);
+    stats = merge_lanes(stats, outer);
     if (lane_index() == 0) by_warp[warp_index()] = stats;
     __syncthreads();
     if (warp_index() > 0) return stats;
-    return merge_lanes(lane_index() < warps ? by_warp[lane_index()] : no_stats(), warps, outer);
+    return merge_lanes(lane_index() < warps ? by_warp[lane_index()] : no_stats(), outer);
 }
 
 template <tfan_dtype T>
