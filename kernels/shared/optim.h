@@ -56,6 +56,7 @@ typedef struct {
     chunked_list list;
     const float *skip;
     bool trusts_weights;
+    int parts; /* on a GPU: the blocks that share a chunk, a power of two */
 } adamw_args;
 
 SHARED_FN bool is_skipped(const adamw_args *a) { return a->skip && *a->skip != 0.0f; }

@@ -1,5 +1,7 @@
 #include "launch.h"
 
+enum { FEW_CHUNKS = 1 << 14, CHUNK_PARTS = 8 };
+
 static tfan_status run_blocks(const void *kernel, const void *args, int64_t blocks,
                               const tfan_device *device) {
     gpu_facts facts = {0};
@@ -16,5 +18,10 @@ tfan_status scan_gradients_gpu(const scan_args *a, const tfan_device *device) {
 
 tfan_status adamw_gpu(const adamw_args *a, const tfan_device *device) {
     TRY(run_blocks(count_steps_kernel, a, ceil_div(a->list.count, OPTIM_THREADS), device));
-    return run_blocks(update_chunks_kernel, a, a->list.chunks, device);
+    /* A whole chunk takes a block so long that a short list would spend much of its time in the
+     * last wave. */
+    adamw_args parted = *a;
+    parted.parts = a->list.chunks < FEW_CHUNKS ? CHUNK_PARTS : 1;
+    return run_blocks(update_chunks_kernel, &parted, (int64_t)a->list.chunks * parted.parts,
+                      device);
 }

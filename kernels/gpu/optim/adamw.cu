@@ -72,7 +72,10 @@ static __global__ void __launch_bounds__(OPTIM_THREADS, 4) update_chunks(
     KERNEL_ARGS(adamw_args) a) {
     pdl_wait();
     if (is_skipped(&a)) return;
-    const chunk c = this_blocks_chunk(a.list);
+    chunk c = find_chunk(a.list, blockIdx.x / a.parts);
+    const int share = TFAN_CHUNK_ELEMENTS / a.parts, skipped = (int)(blockIdx.x % a.parts) * share;
+    c.first += skipped, c.count = min(c.count - skipped, share);
+    if (c.count <= 0) return;
     const tfan_adamw_tensor *t = (const tfan_adamw_tensor *)c.entry;
     const tfan_vector values = t->gradient.values, copy = t->rounded;
     const void *gradient = element_at(values.data, values.dtype, c.first);
@@ -94,6 +97,7 @@ static __global__ void __launch_bounds__(OPTIM_THREADS, 4) update_chunks(
 static __global__ void __launch_bounds__(OPTIM_THREADS) count_steps(KERNEL_ARGS(adamw_args) a) {
     const int64_t index = (int64_t)blockIdx.x * OPTIM_THREADS + threadIdx.x;
     pdl_wait();
+    pdl_launch_dependents();
     if (index < a.list.count && !is_skipped(&a)) count_step(&a, index);
 }
 

@@ -4,13 +4,13 @@
 #include "kernels.h"
 
 /* Each lane probes an entry, so two rounds search a thousand tensors. */
-DEVICE_FN chunk this_blocks_chunk(const chunked_list &list) {
+DEVICE_FN chunk find_chunk(const chunked_list &list, uint32_t number) {
     uint32_t index = 0;
     for (uint32_t span = list.count; span > 1;) {
         span = (span + LANES - 1) / LANES;
         const uint32_t probe = min(index + lane_index() * span, (uint32_t)list.count - 1);
-        const bool has_begun = entry_at(&list, probe)->first_chunk <= blockIdx.x;
+        const bool has_begun = entry_at(&list, probe)->first_chunk <= number;
         index = warp_reduction<MAX>(has_begun ? probe : index);
     }
-    return chunk_of(&list, (int)index, (int)blockIdx.x);
+    return chunk_of(&list, (int)index, (int)number);
 }

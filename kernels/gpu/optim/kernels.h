@@ -9,6 +9,6 @@ enum { OPTIM_THREADS = 256 };
 EXTERN_C const void *const scan_chunks_kernel;
 EXTERN_C const void *const sum_chunks_kernel;
 
-/* These take adamw_args: a thread for each tensor, and then a block for each chunk. */
+/* These take adamw_args: a thread for each tensor, and then a block for each part of a chunk. */
 EXTERN_C const void *const count_steps_kernel;
 EXTERN_C const void *const update_chunks_kernel;

@@ -49,7 +49,8 @@ DEVICE_FN void scan_chunk(float (&sums)[SCAN_SUMS], const chunk &c, bool overwri
 
 static __global__ void __launch_bounds__(OPTIM_THREADS, 6) scan_chunks(KERNEL_ARGS(scan_args) a) {
     pdl_wait();
-    const chunk c = this_blocks_chunk(a.list);
+    pdl_launch_dependents();
+    const chunk c = find_chunk(a.list, blockIdx.x);
     const tfan_dtype dtype = c.entry->values.dtype;
     float sums[SCAN_SUMS] = {};
     if (dtype == TFAN_F32) scan_chunk<TFAN_F32>(sums, c, a.overwrite);
