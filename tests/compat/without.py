@@ -360,8 +360,9 @@ def exchanges(row):
 
 @on_megatron
 def lone_ranks_sum(row):
+    config = mc.make_config(**SMALL | EXPERTS | {"add_bias_linear": True})
     with pytest.raises(RuntimeError, match=r"view.*inplace"):
-        mc.forward_and_backward(gpt(**EXPERTS | {"add_bias_linear": True}))
+        mc.forward_and_backward(mc.make_model(mc.stock_spec, config))
 
 
 @on_megatron

@@ -92,8 +92,8 @@ def test_layer_compiles_as_one_graph(on_device, fresh_compiler, provider, settin
         ]
 
 
-def test_only_megatrons_code_breaks_the_graph_of_a_layer_with_experts(on_cpu, fresh_compiler):
-    layer = make_model(gpt_spec, make_config(**MOE)).decoder.layers[1]
+def test_only_megatrons_code_breaks_the_graph_of_a_layer_with_limited_experts(on_cpu, fresh_compiler):
+    layer = make_model(gpt_spec, make_config(**MOE, moe_expert_capacity_factor=1.0)).decoder.layers[1]
     with torch.compiler.set_stance("default"):
         breaks = torch._dynamo.explain(layer)(torch.randn(8, 2, 64, requires_grad=True), None).break_reasons
     assert breaks
@@ -119,7 +119,6 @@ def test_layers_compiled_one_by_one_by_inductor_match_eager(fresh_compiler, prov
 
 
 def test_layers_with_experts_compiled_one_by_one_match_eager(on_cpu, fresh_compiler):
-    """Megatron's breaks cut the graph into pieces."""
     ours, eager = (make_model(gpt_spec, make_config(**MOE)) for _ in range(2))
     layer = ours.decoder.layers[1]
     layer.compile(backend="eager")

@@ -15,8 +15,8 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer.moe import moe_logging
 from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
 from tests.megatron import models as megatron_models
 from tests.megatron.models import (
@@ -77,6 +77,8 @@ LENGTH = 16
 @pytest.fixture(autouse=True)
 def fresh_tracker():
     """It has the first model's number of layers."""
+    from megatron.core.transformer.moe import moe_logging
+
     yield
     moe_logging.destroy_moe_metrics_tracker()
 
@@ -355,3 +357,38 @@ def test_a_graph_replays_with_other_routing(on_device, settings):
         graph.replay()
         actual = copy.deepcopy(replayed)
         torch.testing.assert_close(actual, step(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("has_losses", [False, True], ids=["one graph", "auxiliary losses"])
+def test_a_compiled_transformer_layer_matches_eager(on_device, fresh_compiler, monkeypatch, has_losses):
+    settings = LOSSES if has_losses else DEEPSEEK | {"moe_aux_loss_coeff": 0.0}
+    layer = make_gpt(gpt_spec, on_device, **settings).decoder.layers[0]
+    x, dy = tokens_and_gradient(on_device)
+    monkeypatch.setattr(MoEAuxLossAutoScaler, "main_loss_backward_scale", torch.ones((), device=on_device))
+
+    def results(function):
+        def as_in_a_schedule(x):
+            output = function(x, None)
+            MoEAuxLossAutoScaler.set_loss_scale(torch.tensor(64.0))
+            return output
+
+        layer.zero_grad()
+        return both_passes(layer, x, dy, as_in_a_schedule) | gradients_of(layer)
+
+    backend = "inductor" if on_device == "cuda" else "aot_eager"
+    with torch.compiler.set_stance("default"):
+        actual = results(torch.compile(layer, fullgraph=not has_losses, backend=backend))
+    assert_near(actual, results(layer), 1e-4)
+
+
+def test_an_observer_sees_the_router_of_a_compiled_layer(on_cpu, fresh_compiler):
+    from megatron.core.tensor_observation import capture_tensor_observations
+
+    layer, seen = torch.compile(make_layer(gpt_spec), backend="eager"), []
+    with torch.compiler.set_stance("default"):
+        layer(x := tokens_and_gradient("cpu")[0])
+        with capture_tensor_observations(
+            lambda *report: seen.append(report[2]), frozenset({"router_logits"})
+        ):
+            layer(x)
+    assert seen == ["router_logits"]

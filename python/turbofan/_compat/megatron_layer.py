@@ -27,6 +27,13 @@ LATENT_LINEAR = Patch(
 LATENT_NORM = Patch(
     MEGATRON, f"{_LAYER}:TENorm", since=(0, 21), symptom="The latent norm is Transformer Engine's."
 )
+OBSERVED_SCOPE = Patch(
+    MEGATRON,
+    "megatron.core.tensor_observation:capture_tensor_observations",
+    everywhere=True,
+    since=(0, 21),
+    symptom="Asking whether the router is observed breaks a compiled graph.",
+)
 
 # ---- install()
 

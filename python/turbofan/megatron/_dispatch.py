@@ -74,6 +74,7 @@ def through_all_to_all(
     """Each route is a row, sent to its expert's rank. The host waits once, for the numbers of rows."""
     config, ranks, rank = dispatcher.config, dispatcher.ep_size, dispatcher.ep_rank
     x, probs, counts, order = permute(x, experts, weights, config.num_moe_experts)
+    assert probs is not None
     probs = probs if config.moe_router_dtype else probs.to(x.dtype)
     counts = gather_from_sequence_parallel_region(counts.long(), group=dispatcher.tp_ep_group)
     # [tensor-parallel rank, sender, receiver, the receiver's expert]
@@ -116,7 +117,7 @@ def _permute(
 
 
 def _unpermute(permuted: Tensor, both: Tensor, *, routing_map: Tensor, **_: object) -> Tensor:
-    places, tokens = both.split([routing_map.numel(), len(permuted)])
+    places, tokens = torch.split(both, [routing_map.numel(), len(permuted)])
     return unpermute(permuted, Order(places.view(routing_map.shape), tokens))
 
 
@@ -132,7 +133,7 @@ def _sorted(
     x: Tensor, keys: Tensor, probs: Tensor | None, key_count: int, row_count: int
 ) -> tuple[Tensor, Tensor | None, Order]:
     x, weights, _, order = permute(x, keys, None if probs is None else probs.float(), key_count, row_count)
-    return x, None if probs is None else weights.to(probs.dtype), order
+    return x, None if probs is None or weights is None else weights.to(probs.dtype), order
 
 
 def _ours_where_fused(stock: Function) -> Function:

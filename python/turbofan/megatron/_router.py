@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .._compat import megatron_router as rows
-from .._compat.megatron_loss import BATCH_INVARIANCE, OBSERVERS
+from .._compat.megatron_loss import BATCH_INVARIANCE
 from ..ops._group import group_arguments
 from ..ops._router import MOST_EXPERTS, balanced_route, gating
+from ._observers import is_observed
 from ._plain import is_unpatched, know
 
 _is_batch_invariant = BATCH_INVARIANCE.get(lambda: True)
-_is_observed = OBSERVERS.get(lambda kind: True)
 
 # In the order of tfan_router_loss, which ends with the z-loss: each one's setting, and its name in the log.
 _BALANCES = {
@@ -30,6 +30,12 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 def _name_unless_alone(group: ProcessGroup) -> str:
     return group_arguments("group", group if group.size() > 1 else None)[0]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attach_loss(weights: Tensor, loss: Tensor) -> Tensor:
+    """Megatron's schedules set its scale between the passes, and a graph would read that in the forward."""
+    return moe_utils.MoEAuxLossAutoScaler.apply(weights, loss)  # type: ignore[no-any-return]
 
 
 class Router(TopKRouter):  # type: ignore[misc]
@@ -51,7 +57,7 @@ class Router(TopKRouter):  # type: ignore[misc]
             and (packed_seq_params is None or packed_seq_params.local_cp_size is None)
             and is_unpatched(self, Router)
             and not _is_batch_invariant()
-            and not any(_is_observed(kind) for kind in _OBSERVED)
+            and not is_observed(*_OBSERVED)
         )
 
     def _groups(self) -> tuple[int, int]:
@@ -92,8 +98,8 @@ class Router(TopKRouter):  # type: ignore[misc]
         weight = self.weight
         is_widened = self.config.moe_router_dtype == "fp32" and input.dtype in _HALVES
         is_alike = (weight.dtype, weight.device) == (input.dtype, input.device)
-        if is_widened and is_alike and not _is_batch_invariant():
-            return gating(input, weight, self.bias)
+        if is_alike and self.config.moe_router_dtype != "fp64" and not _is_batch_invariant():
+            return (gating if is_widened else torch.nn.functional.linear)(input, weight, self.bias)
         logits: Tensor = super().gating(input)
         return logits
 
@@ -144,7 +150,7 @@ class Router(TopKRouter):  # type: ignore[misc]
             self.ga_steps.add_(1)
         if loss is not None:
             self._log(metrics, coefficients)
-            weights = moe_utils.MoEAuxLossAutoScaler.apply(weights, loss)
+            weights = _attach_loss(weights, loss)
         return weights, experts if sparse else chosen
 
     def _log(self, metrics: Tensor, coefficients: list[float]) -> None:
