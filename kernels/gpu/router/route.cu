@@ -62,7 +62,7 @@ static __global__ void __launch_bounds__(ROUTE_THREADS) route_fwd(KERNEL_ARGS(ro
     const int warps = (int)blockDim.x / LANES, warp = uniform(warp_index());
     const int width = p->batch.sequences ? TFAN_SUMS_WIDTH(at.experts) : 0;
     float *sums = (float *)block_shared_memory();
-    for (int i = (int)threadIdx.x; i < warps * width; i += (int)blockDim.x) sums[i] = 0;
+    for (uint32_t i = threadIdx.x; i < (uint32_t)(warps * width); i += blockDim.x) sums[i] = 0;
     __syncthreads();
     pdl_wait();
     pdl_launch_dependents();
