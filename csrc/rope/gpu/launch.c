@@ -47,9 +47,14 @@ static void plan_block(rope_args *args, gpu_launch *launch, const gpu_facts *fac
     const int dim = (int)p->dim, heads = all_heads(p), pairs = (int)p->rotation.features / 2;
     while (share << args->team_log2 < dim && 1 << args->team_log2 < facts->lanes) args->team_log2++;
     const int teams = (int)min_i64(ROPE_THREADS >> args->team_log2, BLOCK_SUMS / dim);
-    args->head_blocks = (int)ceil_div(heads, teams);
-    args->block_heads = (int)ceil_div(heads, args->head_blocks);
     const int most_tokens = (int)min_i64(max_i64(TILE_PAIRS / max_i64(pairs, 1), 1), ROPE_THREADS);
+    args->head_blocks = (int)ceil_div(heads, teams);
+    /* A norm is short of instruction slots, which idle teams take too. So a block has half as many
+     * heads of two tokens, if two tokens then need fewer blocks. */
+    if (kind != ROPE_PLAIN && heads > teams && teams > 1 && most_tokens > 1 &&
+        ceil_div(heads, teams / 2) < 2 * (int64_t)args->head_blocks)
+        args->head_blocks = (int)ceil_div(heads, teams / 2);
+    args->block_heads = (int)ceil_div(heads, args->head_blocks);
     args->block_tokens = (int)min_i64(teams / args->block_heads, most_tokens);
 
     const int used = args->block_heads * args->block_tokens;
