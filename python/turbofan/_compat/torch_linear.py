@@ -43,6 +43,6 @@ def number_of_function(backward: bool) -> int:
             node = next(iter((caller if backward else frame).f_locals.values()), None)
             node = node[0] if isinstance(node, tuple) and node else node  # a decorator's *args
             if isinstance(node, BackwardCFunction):
-                number = node._sequence_nr() + 1  # type: ignore[attr-defined]
+                number = node._sequence_nr() + 1
         frame = caller
     return number
