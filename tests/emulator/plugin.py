@@ -40,7 +40,8 @@ def holds_on_a_gpu(item: pytest.Item) -> bool:
 def adds_no_kernel(item: pytest.Item) -> bool:
     """Attention in fp32 runs on the CPU here too, and compiled code makes the launches that eager does."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    is_fp32_attention = "make" in item.fixturenames and str(parameters.get("dtype")) == "torch.float32"
+    is_attention = "make" in item.fixturenames and item.path.parent.name in ("attention", "usp")
+    is_fp32_attention = is_attention and str(parameters.get("dtype")) == "torch.float32"
     return "fresh_compiler" in item.fixturenames or (is_fp32_attention and "fp8" not in item.nodeid)
 
 
