@@ -174,3 +174,16 @@ def test_a_graph_replays_with_new_routing(make, name, recipe):
             given[key].copy_(t)
         graph.replay()
         assert_same(captured, results_of(given), exact=True)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_empty_weights_take_no_memory_in_fp8(make, recipe):
+    def empty(*shape):
+        return torch.empty(shape, dtype=make.dtype, device=make.device, requires_grad=True)
+
+    x, sizes, routes = empty(0, 0), make.ints([0] * 512), make.ints([]).view(0, 2)
+    tall, wide = empty(512, 2**30, 0), empty(512, 0, 2**29)
+    y = turbofan.grouped_linear(x, tall, sizes, recipe=recipe)
+    z = turbofan.moe_experts(x, routes, empty(0, 2), tall, wide, recipe=recipe)
+    (y.sum() + z.sum()).backward()
+    assert [t.shape for t in (y, z, tall.grad, wide.grad)] == [(0, 2**30), (0, 0), tall.shape, wide.shape]

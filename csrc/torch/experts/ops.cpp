@@ -61,6 +61,12 @@ void check_stack_sizes(const char *name, c10::SymIntArrayRef sizes, c10::SymIntA
                       "; it must have ", expected, ", ", reason);
 }
 
+// Empty weights leave nothing to quantise, yet FP8's scales and bands would grow with other sizes.
+Precision precision_for(c10::SymIntArrayRef sizes, const Precision &asked) {
+    const auto is_zero = [](const c10::SymInt &size) { return size.maybe_as_int() == 0; };
+    return std::ranges::any_of(sizes, is_zero) ? Precision{} : asked;
+}
+
 Tensor checked_grouped_linear(const Tensor &x, const Tensor &group_sizes, const Stack &stack,
                               const Precision &precision) {
     check_input(x, "[rows, k]");
@@ -68,7 +74,7 @@ Tensor checked_grouped_linear(const Tensor &x, const Tensor &group_sizes, const 
     check_stack_sizes("weight", sizes, {sizes[0], sizes[1], x.sym_size(1)}, "to match x");
     check_on_device("group_sizes", group_sizes, "x", x);
     check_shape("group_sizes", group_sizes, sizes[0], "one for each matrix of weight");
-    return apply_grouped_linear(x, group_sizes, stack, precision);
+    return apply_grouped_linear(x, group_sizes, stack, precision_for(sizes, precision));
 }
 
 Tensor checked_experts(const Tensor &x, const Tensor &experts, const Tensor &weights,
@@ -86,7 +92,7 @@ Tensor checked_experts(const Tensor &x, const Tensor &experts, const Tensor &wei
     const c10::SymInt &count = first[0], &n = second[2], d = x.sym_size(1);
     check_stack_sizes("gate_up", first, {count, 2 * n, d}, "to match x and down");
     check_stack_sizes("down", second, {count, d, n}, "to match x and gate_up");
-    return apply_experts(x, experts, weights, gate_up, down, glu, precision);
+    return apply_experts(x, experts, weights, gate_up, down, glu, precision_for(first, precision));
 }
 
 Tensor grouped_linear(const Tensor &x, const Tensor &weight, const Tensor &group_sizes,
