@@ -119,10 +119,7 @@ Sorted sort_kernel(const Tensor &experts, const OptionalTensor &weights, c10::Sy
                                     .places = elements_of<int32_t>(places),
                                     .row_tokens = elements_of<int32_t>(tokens),
                                     .row_weights = elements_of<float>(row_weights)};
-    Call call(experts);
-    size_t bytes = 0;
-    raise_unless_ok(tfan_sort_routes_workspace(&p, &call.device, &bytes));
-    raise_unless_ok(tfan_sort_routes(&p, &call.device, call.workspace(bytes)));
+    call_c<tfan_sort_routes_workspace, tfan_sort_routes>(p, experts);
     return results;
 }
 
@@ -209,10 +206,7 @@ Tensor sums_kernel(const Tensor &x, const Tensor &offsets, const OptionalTensor 
                                    .terms = terms.params(),
                                    .sums = data_of(sums),
                                    .sums_dtype = dtype_of(sums)};
-    Call call(x);
-    size_t bytes = 0;
-    raise_unless_ok(tfan_group_sums_workspace(&p, &call.device, &bytes));
-    raise_unless_ok(tfan_group_sums(&p, &call.device, call.workspace(bytes)));
+    call_c<tfan_group_sums_workspace, tfan_group_sums>(p, x);
     return sums;
 }
 

@@ -19,19 +19,14 @@ static bool suits_tma(int64_t stride, tfan_dtype dtype) {
 
 static bool takes_factor(const tfan_gemm_params *p, factor_side side) {
     const tfan_factor *factor = side == FACTOR_A ? &p->a : &p->b;
-    if (!aligned_16(factor->data) || (factor->gather && factor->source_rows > INT32_MAX))
-        return false;
+    if (!aligned_16(factor->data)) return false;
     if (factor->scales) return !fp8_is_fnuz(factor->format);
     const bool is_stack = p->ragged == TFAN_RAGGED_M && side == FACTOR_B;
     const bool transposed = is_transposed(p, side);
     const int64_t stride = transposed ? factor->depth_stride : factor->stride;
     /* Gathered rows go in whole packets, with strides of 32 bits. */
-    const bool suits_gather = (side == FACTOR_B ? p->n
-                               : transposed     ? p->m
-                                                : p->k) %
-                                      8 ==
-                                  0 &&
-                              stride < (1 << 30);
+    const int64_t length = side == FACTOR_B ? p->n : transposed ? p->m : p->k;
+    const bool suits_gather = length % 8 == 0 && stride < (1 << 30);
     return factor->dtype != TFAN_F32 && (transposed ? factor->stride : factor->depth_stride) == 1 &&
            suits_tma(stride, factor->dtype) && (!factor->gather || suits_gather) &&
            (!is_stack || suits_tma(factor->group_stride, factor->dtype));
