@@ -59,7 +59,7 @@ def moe_experts(
 
     Args:
         experts: int32 or int64 `[T, top_k]`. An index outside 0 to E - 1 is no route.
-        weights: `[T, top_k]`, in any floating dtype.
+        weights: `[T, top_k]`, in fp32, bf16 or fp16, whatever x has.
     """
     return call(
         _moe_experts,
