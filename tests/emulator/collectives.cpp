@@ -75,7 +75,8 @@ void store_columns(Warp &warp, LaneSet lanes) {
 constexpr Collective SYNC = {"__syncwarp", nullptr, true}, ELECT = {"elect", nullptr},
                      SHUFFLE = {"a shuffle", exchange_values}, VOTE = {"a vote", count_votes},
                      STORE_ROWS = {"stmatrix", store_rows}, LOAD_ROWS = {"ldmatrix", load_rows},
-                     STORE_COLUMNS = {"stmatrix.trans", store_columns}, LOAD_COLUMNS = {"ldmatrix.trans", load_columns},
+                     STORE_COLUMNS = {"stmatrix.trans", store_columns},
+                     LOAD_COLUMNS = {"ldmatrix.trans", load_columns},
                      TRANSPOSE = {"movmatrix", [](Warp &warp, LaneSet) { transpose(warp, 0); }},
                      SET_REGISTERS = {"setmaxnreg", nullptr};
 

@@ -122,7 +122,7 @@ uint16_t add_bf16(uint16_t a, uint16_t b) {
 
 void add_elements(void *to, const void *from, int64_t bytes, tfan_dtype dtype) {
     const auto add = [&]<typename T>(T (*sum)(T, T)) {
-        std::transform((T *)to, (T *)to + bytes / sizeof(T), (const T *)from, (T *)to, sum);
+        std::transform((T *)to, (T *)((char *)to + bytes), (const T *)from, (T *)to, sum);
     };
     if (dtype == TFAN_F32) add(+[](float a, float b) { return a + b; });
     if (dtype == TFAN_F16) add(+[](Half a, Half b) { return (Half)((float)a + (float)b); });

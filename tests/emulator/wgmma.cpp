@@ -146,8 +146,9 @@ void accumulate_e4m3(const Product &product, const Warp &warp, Column *d) {
     /* Register r of a lane has four neighbours along K, in row lane / 4 + 8 * (r % 2). */
     for (int lane = 0; form.a_in_registers && lane < LANES; lane++)
         for (int r = 0; r < 4; r++)
-            (form.a_is_e5m2 ? widen_e5m2 : widen_e4m3)((const uint8_t *)&product.a[lane][r], 4,
-                       operand + (lane / 4 + r % 2 * 8) * E4M3_DEPTH + r / 2 * 16 + lane % 4 * 4);
+            (form.a_is_e5m2 ? widen_e5m2 : widen_e4m3)(
+                (const uint8_t *)&product.a[lane][r], 4,
+                operand + (lane / 4 + r % 2 * 8) * E4M3_DEPTH + r / 2 * 16 + lane % 4 * 4);
     if (!form.a_in_registers) read_fp8_operand(left_of(form, warp), form.a_is_e5m2, operand);
     Floats a[2][E4M3_DEPTH];
     for (int row = 0; row < ROWS; row++)

@@ -32,7 +32,8 @@ DEVICE_FN int opaque_lane_index() {
 /* Keeps the compiler from holding in registers what has been stored. */
 DEVICE_FN void compiler_fence() { asm volatile("" ::: "memory"); }
 
-/* ptxas moves few instructions across a branch. It must not be able to tell that this is not taken. */
+/* ptxas moves few instructions across a branch. It must not be able to tell that this is not taken.
+ */
 DEVICE_FN void end_basic_block(bool never) {
     if (never) __trap();
 }

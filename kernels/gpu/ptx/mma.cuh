@@ -20,9 +20,10 @@ template <bool TRANSPOSED> DEVICE_FN void ldmatrix(uint32_t *pairs, uint32_t row
 
 /* From sm_90 on. */
 template <bool TRANSPOSED = false> DEVICE_FN void stmatrix(uint32_t row, const uint32_t *pairs) {
-#define STMATRIX(flags) \
-    asm volatile("stmatrix.sync.aligned.m8n8.x4" flags ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), \
-                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) \
+#define STMATRIX(flags)                                                                            \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" flags                                             \
+                 ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),                                 \
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])                        \
                  : "memory")
     if constexpr (TRANSPOSED) STMATRIX(".trans");
     if constexpr (!TRANSPOSED) STMATRIX("");

@@ -55,12 +55,13 @@ tfan_status describe_factor(gemm_args *args, const tfan_gemm_params *p, factor_s
     const tfan_factor *given = side == FACTOR_A ? &p->a : &p->b;
     const factor_scales scales = given->scales ? scales_of_factor(p, side) : (factor_scales){0};
     const matrices m = matrices_of(p, side);
-    args->factors[side] = (gemm_factor){.is_transposed = is_transposed(p, side),
-                                        .scales = given->scales,
-                                        .by_group = (uint32_t)scales.by_group,
-                                        .by_row = (uint32_t)scales.by_row,
-                                        .by_block = (uint32_t)scales.by_block};
-    if (!given->gather) return map_source(&args->factors[side].map, m);
+    gemm_factor *factor = &args->factors[side != FACTOR_A];
+    *factor = (gemm_factor){.is_transposed = is_transposed(p, side),
+                            .scales = given->scales,
+                            .by_group = (uint32_t)scales.by_group,
+                            .by_row = (uint32_t)scales.by_row,
+                            .by_block = (uint32_t)scales.by_block};
+    if (!given->gather) return map_source(&factor->map, m);
     args->gather = (gemm_gather){.sources = given->gather,
                                  .data = given->data,
                                  .rows = (uint32_t)given->source_rows,

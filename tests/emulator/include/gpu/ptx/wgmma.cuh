@@ -19,8 +19,15 @@ DEVICE_FN void wgmma_ss_e4m3(float *d, uint32_t a, uint32_t b, bool add) {
                     d, nullptr);
 }
 
-template <int N, bool A_IS_E5M2 = false> DEVICE_FN void wgmma_rs_e4m3(float *d, const uint32_t *a, uint32_t b, bool add) {
-    emulator::wgmma({.width = N, .b = b, .a_in_registers = true, .add = add, .e4m3 = true, .a_is_e5m2 = A_IS_E5M2}, d, a);
+template <int N, bool A_IS_E5M2 = false>
+DEVICE_FN void wgmma_rs_e4m3(float *d, const uint32_t *a, uint32_t b, bool add) {
+    emulator::wgmma({.width = N,
+                     .b = b,
+                     .a_in_registers = true,
+                     .add = add,
+                     .e4m3 = true,
+                     .a_is_e5m2 = A_IS_E5M2},
+                    d, a);
 }
 
 DEVICE_FN void wgmma_fence() { emulator::wgmma_fence(); }
