@@ -12,4 +12,4 @@ def buffer_layout(row):
 
 
 saved_buckets = saved_buffers = loaded_buffers = saved_states = loaded_states = buffer_layout
-formats_by_name = parameter_groups = buffer_layout
+reloaded_weights = upcycled_state = formats_by_name = parameter_groups = buffer_layout

@@ -3,9 +3,11 @@
 Megatron's own spec writes the same files as the last release did, and reads them with no help of ours.
 """
 
-import argparse
+import copy
+import io
 import itertools
 import zlib
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -18,6 +20,7 @@ pytest.importorskip("megatron.core")
 
 from megatron.core import dist_checkpointing
 from megatron.core.optimizer import OptimizerConfig, _get_param_groups, get_megatron_optimizer
+from megatron.core.transformer.moe.upcycling_utils import upcycle_state_dict
 
 from tests.megatron import models as megatron_models
 from tests.megatron import test_engine
@@ -275,6 +278,22 @@ def test_a_partial_state_dict_loads_what_it_has_and_names_the_rest(on_cpu):
     assert_same(weights_of(ours), expected)
 
 
+def test_a_copy_of_the_model_stores_the_same(on_cpu):
+    gpt = make_gpt(gpt_spec)
+    shared = {id(group): group for group in dist.distributed_c10d._world.pg_map}
+    assert_same(copy.deepcopy(gpt, shared).state_dict(), gpt.state_dict())
+
+
+@pytest.mark.parametrize("key", [None, "model"])
+def test_main_weights_are_taken_from_the_local_specs_state_dict(on_cpu, key):
+    stock = scrambled(make_gpt(stock_spec, torch.float32), 1)
+    with cuda_on_cpu():
+        run = Run(make_gpt(gpt_spec), "dp_reshardable").step(0)
+        run.optimizer.reload_model_params({key: stock.state_dict()} if key else stock.state_dict())
+        found = run.contents()
+    assert_same({name: found[f"{name}:main"] for name in weights_of(stock)}, weights_of(stock))
+
+
 def test_a_key_for_each_expert_loads_both_ways(on_cpu, tmp_path):
     models = [scrambled(make_gpt(spec), seed) for seed, spec in enumerate((stock_spec, gpt_spec, stock_spec))]
     for gpt in models:
@@ -347,6 +366,14 @@ def test_an_optimizer_that_reads_shapes_is_refused(on_cpu):
         _get_param_groups([make_gpt(gpt_spec)], OptimizerConfig(optimizer="muon"), {})
 
 
+def test_megatrons_fsdp_is_refused(on_cpu):
+    """Its wrapper needs a GPU, and the optimizer knows it by this setting."""
+    model = in_ddp(make_gpt(gpt_spec))
+    model.ddp_config.use_megatron_fsdp = True
+    with pytest.raises(NotImplementedError, match=r"use_megatron_fsdp=True; set moe_grouped_gemm=False"):
+        get_megatron_optimizer(OptimizerConfig(lr=1e-2), [model])
+
+
 # ---- Transformer Engine's names and order
 
 
@@ -371,6 +398,21 @@ def test_after_install_a_state_dict_has_the_engines_keys(on_cpu, saved):
         assert_same(weights_of(local), weights_of(gpt))
         gpt.load_state_dict(scrambled(local, 1).state_dict(), strict=True)
         assert_same(weights_of(gpt), weights_of(local))
+
+
+@needs_install
+def test_after_install_a_dense_model_is_upcycled(on_cpu):
+    with installed():
+        dense = make_model(
+            engine_spec, make_config(**SMALL | {"num_moe_experts": None, "moe_grouped_gemm": False})
+        )
+        stacked, separate = (
+            make_model(engine_spec, make_config(**SMALL | {"moe_grouped_gemm": each}))
+            for each in (True, False)
+        )
+    for gpt in (stacked, separate):
+        gpt.load_state_dict(upcycle_state_dict([gpt], [dense])["model"], strict=True)
+    assert_same(weights_of(stacked), weights_of(separate))
 
 
 @needs_install
@@ -401,9 +443,24 @@ def test_moments_in_another_order_are_refused(on_cpu, saved, tmp_path):
         Run(engines_model(moe_grouped_gemm=False), "dp_reshardable").step(0).save(tmp_path)
         with refused:
             Run(engines_model(), "dp_reshardable").load(tmp_path)
-        common = {"args": argparse.Namespace(moe_grouped_gemm=False)}
-        reader = mock.patch(
-            "megatron.core.dist_checkpointing.serialization.load_common_state_dict", return_value=common
-        )
-        with reader, refused:
-            Run(engines_model(), "dp_reshardable").load(saved / "qwen3-moe-run")
+
+
+@needs_install
+@pytest.mark.parametrize("held", ["grouped", "ungrouped", "single"])
+def test_with_no_record_the_main_weights_tell_how_the_engine_held_its_experts(on_cpu, tmp_path, held):
+    """The experts are nearly equal, as after upcycling. With no gate, their layers have one size too."""
+    settings = {"gated_linear_unit": False, "num_layers": 1}
+    with installed(), cuda_on_cpu():
+        gpt = engines_model(moe_grouped_gemm=held != "ungrouped", **settings)
+        for name, weight in weights_of(gpt).items():
+            weight.data.copy_(noise(name[-17:], weight, 0))
+        writer, reader = (Run(each, "dp_reshardable") for each in (gpt, engines_model(**settings)))
+        with mock.patch("turbofan.megatron._stacks._layers", ()) if held == "single" else nullcontext():
+            state = writer.step(0).sharded(is_loading=False)
+        del state["optimizer"]["optimizer"].data["parameter_order"]
+        state["model"]["decoder.layers.0.self_attention.linear_proj._extra_state"].data = io.BytesIO()
+        dist_checkpointing.save(state, str(tmp_path))
+        before, is_ours = reader.step(1).contents(), held == "grouped"
+        with nullcontext() if is_ours else pytest.raises(NotImplementedError, match="positions"):
+            reader.load(tmp_path, "assume_ok_unexpected")
+        assert_same(reader.contents(), writer.contents() if is_ours else before)

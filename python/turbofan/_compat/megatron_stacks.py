@@ -41,10 +41,24 @@ LOADED_BUFFERS = Patch(
     symptom="Loading that file permutes the moments of stacked experts.",
     **_STACKED,
 )
+RELOADED_WEIGHTS = Patch(
+    MEGATRON,
+    f"{_DISTRIBUTED}._build_model_param_to_state_dict_param_map",
+    needs=LOADED_BUFFERS,
+    symptom="reload_model_params does not find stacked experts in a state dict.",
+    **_STACKED,
+)
+UPCYCLED_STATE = Patch(
+    MEGATRON,
+    "megatron.core.transformer.moe.upcycling_utils:_convert_to_moe_state_dict",
+    needs=RELOADED_WEIGHTS,
+    symptom="After install(), upcycling leaves stacked experts at their initial values.",
+    **_STACKED,
+)
 SAVED_STATES = Patch(
     MEGATRON,
     *(f"{kind}.state_dict" for kind in _PLAIN),
-    needs=LOADED_BUFFERS,
+    needs=UPCYCLED_STATE,
     symptom="The local spec refuses a plain optimizer's state dict of stacked experts.",
     **_STACKED,
 )

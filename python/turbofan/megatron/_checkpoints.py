@@ -16,6 +16,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedBase
 
 from .._compat import Function
 from .._compat import megatron as rows
+from .._compat.megatron_stacks import UPCYCLED_STATE
 from .._compat.torch import LOAD_STATE
 from ._order import (
     check_order,
@@ -109,6 +110,21 @@ def _also_by_other_names(load: Function) -> Function:
     return wrapper
 
 
+def _upcycling_to_own_names(convert: Function) -> Function:
+    """It adds the dense weights under `SequentialMLP`'s names to the model's own state dict."""
+
+    @functools.wraps(convert)
+    def wrapper(moe_model: torch.nn.Module, dense_model: torch.nn.Module) -> Any:
+        state = convert(moe_model, dense_model)
+        given = {name for name in state if ".local_experts." in name}
+        for name in stored_parameters(moe_model):
+            if (other := _stored_name(name, given)) != name:
+                state[name] = state.pop(other)
+        return state
+
+    return wrapper
+
+
 class DropsEnginesState(torch.nn.Module):
     """For a module that saves no `_extra_state`, where Transformer Engine's does."""
 
@@ -126,3 +142,4 @@ def read_engines_checkpoints() -> None:
     rows.UNCHECKED_RESUME.replace(rows.LOAD_CHECKPOINT.refuse)
     rows.SPARE_STATES.wrap(_not_missing_spare_states)
     rows.LOAD_LAYER.wrap(_also_by_other_names)
+    UPCYCLED_STATE.wrap(_upcycling_to_own_names)

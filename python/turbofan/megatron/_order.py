@@ -17,10 +17,13 @@ from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedObject
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat import Function
+from ._main_weights import are_in_place, witness_of
 from ._stacks import stored_parameters
 
 # Beside the parameter groups, where Megatron ignores it, so that a checkpoint has no new key.
 _RECORD = "parameter_order"
+_WITNESS = "witness"  # beside the data, so not saved
+_GROUPED = ".linear_fc1.weight0"
 _BUCKET_SIZES = ".per_bucket_numel_unpadded"
 # Every spec has this one: None in Megatron's layers, fp32 in ours, and bytes in Transformer Engine's.
 _TELLING_STATE = "linear_proj._extra_state"
@@ -37,6 +40,7 @@ def recording_the_order(sharded_state_dict: Function) -> Function:
                 for name, piece in stored_parameters(chunk).items()
                 if piece.parameter.requires_grad
             ]
+            vars(groups)[_WITNESS] = witness_of(optimizer)
         return state
 
     return wrapper
@@ -52,7 +56,11 @@ def check_order(load: Function, folder: str, wanted: list[ShardedBase], stored: 
     samples = {shard.key: copy.copy(asked[shard.key]) for shard in stored if shard.key in asked}
     if telling := _telling_states(stored):
         samples[_TELLING_STATE] = telling[0]
-    saved = load(dict(samples), folder, validate_access_integrity=False)
+
+    def read(shards: dict[str, Any]) -> Any:
+        return load(dict(shards), folder, validate_access_integrity=False)
+
+    saved = read(samples)
     model_is_engines = any(_is_engines(shard.data) for shard in _telling_states(wanted))
     for key in records.keys() & samples.keys():
         names = records[key].data[_RECORD]
@@ -60,15 +68,10 @@ def check_order(load: Function, folder: str, wanted: list[ShardedBase], stored: 
             fits = _without_wrappers(saved[key][_RECORD]) == _without_wrappers(names)
         else:
             fits = _TELLING_STATE not in saved or _has_order_of(
-                names, model_is_engines, _is_engines(saved[_TELLING_STATE]), saved.get("args")
+                names, model_is_engines, _is_engines(saved[_TELLING_STATE])
             )
         if not fits:
-            raise NotImplementedError(
-                f"The optimizer's state in {folder} goes by the parameters' positions, and this model has "
-                "them in another order. gpt_spec has the local spec's, and Transformer Engine's spec, also "
-                "after install(), has its own. Resume with the spec that saved it, and change over from a "
-                "checkpoint in the format fully_reshardable; or load the weights alone (--no-load-optim)."
-            )
+            _refuse_order(folder)
     for key in sizes.keys() & samples.keys():
         found, own = ([[*buffer.values()] for buffer in t] for t in (saved[key], sizes[key].data))
         if found != own:
@@ -76,24 +79,33 @@ def check_order(load: Function, folder: str, wanted: list[ShardedBase], stored: 
                 f"The optimizer's state in {folder} is in buckets of {found} elements, where this run stores "
                 f"{own}. Resume with the model, the ranks and the bucket size that saved it."
             )
+    for key in records.keys() & samples.keys():
+        if _RECORD not in saved[key] and (witness := vars(records[key]).get(_WITNESS)):
+            in_place = are_in_place(witness, key.removesuffix("optimizer"), read, wanted, stored)
+            # The local spec has one way to hold experts, and Transformer Engine has three.
+            if in_place is False or (in_place is None and _has(records[key].data[_RECORD], _GROUPED)):
+                _refuse_order(folder)
 
 
-def _has_order_of(names: list[str], model_is_engines: bool, saved_by_engine: bool, launchers: object) -> bool:
-    """For state with no record, which has Transformer Engine's order or the local spec's. `launchers` are
-    the arguments of the run that saved it, if it saved any."""
+def _refuse_order(folder: str) -> None:
+    raise NotImplementedError(
+        f"The optimizer's state in {folder} goes by the parameters' positions, and this model may have "
+        "them in another order. gpt_spec has the local spec's, and Transformer Engine's spec, also after "
+        "install(), has one for each way to group experts. Resume with the spec that saved it, and change "
+        "over from a checkpoint in the format fully_reshardable; or load the weights alone (--no-load-optim)."
+    )
 
-    def has(*parts: str) -> bool:
-        return any(part in name for name in names for part in parts)
 
-    is_grouped = has(".linear_fc1.weight0")
-    if model_is_engines or not (has(".layer_norm_") or is_grouped):
-        return saved_by_engine == model_is_engines or not has(".linear_proj.")
-    # That library may have grouped its experts otherwise, or joined MLA's down projections.
-    was_grouped = getattr(launchers, "moe_grouped_gemm", True)
-    was_stacked = getattr(launchers, "moe_single_grouped_weight", False)
-    if is_grouped and (was_stacked or not was_grouped):
-        return False
-    return saved_by_engine and not has(".local_experts.", "_down_proj.")
+def _has_order_of(names: list[str], model_is_engines: bool, saved_by_engine: bool) -> bool:
+    """For state with no record, which has Transformer Engine's order or the local spec's."""
+    if model_is_engines or not _has(names, ".layer_norm_", _GROUPED):
+        return saved_by_engine == model_is_engines or not _has(names, ".linear_proj.")
+    # That library may have grouped these experts, or joined MLA's down projections.
+    return saved_by_engine and not _has(names, ".local_experts.", "_down_proj.")
+
+
+def _has(names: list[str], *parts: str) -> bool:
+    return any(part in name for name in names for part in parts)
 
 
 def _without_wrappers(names: list[str]) -> list[list[str]]:

@@ -21,7 +21,7 @@ from .._compat import Function
 from .._compat import megatron_stacks as rows
 from ._scattered import Span, scattered
 from ._settings import refuse
-from ._stacks import join_stack, split_stack, unstacked
+from ._stacks import join_stack, split_stack, unstacked, with_stacks
 
 _REMEDY = "set moe_grouped_gemm=False in the config, which gives each expert its own parameters"
 # The formats that go by name begin with one that goes by position, and need it in the model's order.
@@ -45,7 +45,7 @@ class _Place(NamedTuple):
     padding: int
 
 
-def _stored_layouts(optimizer: Any) -> Iterator[tuple[int, Any, Any, dict[Tensor, list[_Place]]]]:
+def stored_layouts(optimizer: Any) -> Iterator[tuple[int, Any, Any, dict[Tensor, list[_Place]]]]:
     """For each buffer that has stacks: its number, itself, its layout without them, and the places there."""
     bucket_sizes = {
         buffer: chunk.bucket_size
@@ -96,7 +96,7 @@ def _with_stored_buckets(describe: Function) -> Function:
     @functools.wraps(describe)
     def wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         state = describe(optimizer, *args, **kwargs)
-        for number, _, layout, places in _stored_layouts(optimizer):
+        for number, _, layout, places in stored_layouts(optimizer):
             sizes = layout.per_bucket_numel_unpadded
             padded = [end - start for start, end in layout.bucket_indices]
             for name, stored in (("per_bucket_numel", padded), ("per_bucket_numel_unpadded", sizes)):
@@ -131,7 +131,7 @@ def _moved_buffers(optimizer: Any, state: dict[Any, Any] | None, is_loading: boo
     if state is None or _is_by_name.get():
         return state
     state = dict(state)
-    for number, buffer, layout, places in _stored_layouts(optimizer):
+    for number, buffer, layout, places in stored_layouts(optimizer):
         own_starts = [0, *accumulate(bucket.numel_unpadded for bucket in buffer.buckets)]
         stored_starts = [0, *accumulate(layout.per_bucket_numel_unpadded)]
         before, after = (
@@ -167,6 +167,20 @@ def _taking_stored_buffers(scatter: Function) -> Function:
     @functools.wraps(scatter)
     def wrapper(optimizer: Any, state_dict: Any, **kwargs: Any) -> Any:
         return scatter(optimizer, _moved_buffers(optimizer, state_dict, is_loading=True), **kwargs)
+
+    return wrapper
+
+
+def _finding_stacks(match: Function) -> Function:
+    """For main weights that are taken from a state dict: one chunk's, or each chunk's under its key."""
+
+    @functools.wraps(match)
+    def wrapper(optimizer: Any, state: dict[str, Any]) -> Any:
+        chunks, nested = optimizer.model_chunks, {}
+        for number, chunk in enumerate(chunks):
+            for key in state.keys() & {"model", f"model{number}", f"model_{number}"}:
+                nested[key] = with_stacks(chunk, state[key])
+        return match(optimizer, nested or with_stacks(chunks[0], state))
 
     return wrapper
 
@@ -291,6 +305,7 @@ def store_moments_by_expert() -> None:
     rows.SAVED_BUCKETS.wrap(_with_stored_buckets)
     rows.SAVED_BUFFERS.wrap(_giving_stored_buffers)
     rows.LOADED_BUFFERS.wrap(_taking_stored_buffers)
+    rows.RELOADED_WEIGHTS.wrap(_finding_stacks)
     rows.SAVED_STATES.wrap(_giving_stored_states)
     rows.LOADED_STATES.wrap(_taking_stored_states)
     rows.FORMATS_BY_NAME.wrap(_by_name)

@@ -6,6 +6,7 @@ Whatever is stored has a parameter for each expert, with the names and in the or
 
 import re
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -59,6 +60,11 @@ class StackedLinear(KeepsWeight):
         self.weight = _stacked([layer.weight for layer in layers])
         self.bias = None if first.bias is None else _stacked([layer.bias for layer in layers])
         vars(self)["pattern"] = experts  # which is no submodule
+        _layers.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy is a stack too."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         _layers.add(self)
 
     def as_stack(self) -> Stack:
@@ -137,6 +143,24 @@ def stored_parameters(module: Module, prefix: str = "") -> dict[str, Piece]:
     """`named_parameters`, as it would be without stacks."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters(prefix)}
     return {piece.name(names[piece.parameter]): piece for piece in unstacked(names)}
+
+
+def with_stacks(model: Module, state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a state dict, with each stack of which it has all parts. Names lose their wrappers'."""
+
+    def bare(name: str) -> str:
+        return re.sub(r"^(module\.)*", "", name)
+
+    state = {bare(name): value for name, value in state.items()}
+    parts: dict[Tensor, list[Any]] = defaultdict(list)
+    for name, piece in stored_parameters(model).items():
+        if piece.layer:
+            parts[piece.parameter].append(state.get(bare(name)))
+    return state | {
+        bare(name): join_stack(parts[stack])
+        for name, stack in _stacks_in(model, "").items()
+        if all(part is not None for part in parts[stack])
+    }
 
 
 def split_stack(stack: Tensor, count: int) -> list[Tensor]:
