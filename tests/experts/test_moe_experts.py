@@ -44,6 +44,12 @@ def test_experts_around_a_tile(make, widths, biases):
     assert_accurate(mixture(make, routes_with(EDGES, 4), len(EDGES), *widths, biases))
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [BF16], ids=str)
+def test_wide_experts_gather_in_advance(make):
+    assert_accurate(mixture(make, routes_with([3, 0, 5], 2), 3, 8, 8192, True))
+
+
 @pytest.mark.parametrize("widths", WIDTHS[1:3], ids=str)
 def test_transposed_weights_get_transposed_gradients(make, widths):
     given = with_transposed_weights(mixture(make, routes_with(EDGES, 4), len(EDGES), *widths))

@@ -107,11 +107,12 @@ forward_kernel(const Tensor &x, const OptionalTensor &x_scales, const Tensor &of
     }
     const Rows given =
         x_scales ? Rows{k, {}, {.plain = {x, *x_scales}}} : Rows{k, x, {}, or_undefined(tokens)};
-    const Products::Operands operands{checked_rows("x", given, products, Role::INPUT, weight),
-                                      Role::INPUT,
-                                      weight_copies(products.precision, weight, keeper,
-                                                    wants_dx || wants_dweight, true, saves_weight),
-                                      or_undefined(bias)};
+    const Products::Operands operands{
+        products.ready_for(checked_rows("x", given, products, Role::INPUT, weight), n.expect_int()),
+        Role::INPUT,
+        weight_copies(products.precision, weight, keeper, wants_dx || wants_dweight, true,
+                      saves_weight),
+        or_undefined(bias)};
     if (activation)
         products.multiply_and_gate(operands, glu::options_of(*activation, alpha, limit, offset), h,
                                    y, dtype_of(weight));
@@ -202,10 +203,12 @@ BackwardResults backward_kernel(const Tensor &once, const OptionalTensor &dy_val
     (activation ? dy : x).tokens = or_undefined(tokens);
     const auto weight_gradient = [&](const Rows &input) {
         const Tensor total = main_grad ? checked_main_grad(*main_grad, sizes, once) : dweight;
-        products.weight_gradient(dy, input, total, main_grad.has_value());
+        products.weight_gradient(dy, products.ready_for(input, n.expect_int()), total,
+                                 main_grad.has_value());
     };
     if (!IsMeta) {
-        dy = checked_rows("dy", dy, products, Role::GRADIENT, once);
+        dy = products.ready_for(checked_rows("dy", dy, products, Role::GRADIENT, once),
+                                k.expect_int());
         if (multiplies && wants_dweight) dy = with_both_copies(dy, products, k.expect_int());
         if (activation || wants_dweight) x = checked_rows("x", x, products, Role::INPUT, once);
         // First, so that x's copy is gone before dx is allocated.

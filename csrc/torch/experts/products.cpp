@@ -1,6 +1,8 @@
 // From a grouped layer's tensors to the C API's products.
 #include "products.h"
 
+#include "permute/permute.h"
+
 namespace turbofan::experts {
 namespace {
 
@@ -75,6 +77,13 @@ struct RaggedRows {
 };
 
 } // namespace
+
+// Gathering as it loads slows a product by about 3%.
+Rows Products::ready_for(const Rows &x, int64_t n) const {
+    if (!x.tokens.defined() || !x.values.defined() || precision.recipe.quantizes || n < 8192)
+        return x;
+    return {x.cols, permute::gather(x.values, x.tokens)};
+}
 
 void Products::multiply(const Operands &operands, const Tensor &c, bool zeros_rest) const {
     if (c.numel() == 0) return;

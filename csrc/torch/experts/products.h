@@ -76,6 +76,9 @@ struct Products {
     void weight_gradient(const Rows &dy, const Rows &x, const Tensor &dweight,
                          bool accumulates) const;
 
+    // `x`, gathered in advance if that pays in 16-bit products of `n` columns.
+    [[nodiscard]] Rows ready_for(const Rows &x, int64_t n) const;
+
     // Whether a product of `n` columns gathers from the FP8 copy of the rows that `x` comes from.
     // That slows it by up to a tenth, which in a wide one is more than a gathered copy costs.
     [[nodiscard]] bool gathers_copy(const Rows &x, int64_t n) const {
