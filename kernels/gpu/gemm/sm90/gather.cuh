@@ -49,7 +49,7 @@ DEVICE_FN void start_gather(gathered_rows *g, const gemm_args *a, const gemm_til
 DEVICE_FN void gather_step(gathered_rows *g, const gemm_args *a, const gemm_tile &tile, int step,
                            const uint8_t *stage) {
     UNROLL for (int i = 0; i < A_PANELS * PANEL_COPIES; i++)
-        if (i / PANEL_COPIES < panels_of(tile, FACTOR_A))
+        if (i / PANEL_COPIES < panels_of_a(tile))
             gather_row(a->gather, stage, i, g->sources[i], step * PANEL_ROW_BYTES);
 }
 

@@ -21,7 +21,7 @@ template <tfan_dtype T, gemm_kind KIND> DEVICE_FN void consume(const gemm_args *
         const tile_part part = part_of_tile(a, &c, tile);
         const routing r = load_routing(a, &c, part);
         float sums[SUMS];
-        sum_tile<T>(a, &c, sums, steps);
+        sum_tile<T>(a, &c, sums, steps, is_narrow<KIND>(a, uniform(tile->col)));
         /* FP8's products have no registers to keep it in. */
         finish_part<T>(a, &c, IS_FP8<KIND> ? part_of_tile(a, &c, tile) : part, sums, r);
     }

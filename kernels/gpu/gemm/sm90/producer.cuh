@@ -23,7 +23,9 @@ template <gemm_kind KIND>
 DEVICE_FN panel_load plan_panel(const gemm_args *a, const gemm_tile &tile, int side, int panel) {
     const int start = side == FACTOR_A ? tile.row + panel * PANEL_ROWS
                                        : row_of_b(a, tile.col, panel * PANEL_ROWS);
-    const bool arrives = !(side == FACTOR_A && gathers<KIND>(a)) && panel < panels_of(tile, side);
+    const int b_panels = tile.rows == 0 ? 0 : B_PANELS >> is_narrow<KIND>(a, tile.col);
+    const bool arrives =
+        side == FACTOR_B ? panel < b_panels : panel < panels_of_a(tile) && !gathers<KIND>(a);
     const bool is_own = arrives && (tile.shared != side || panel % GEMM_CLUSTER == block_rank());
     const int matrix = tile.depth.count == 0 ? -1 : side == FACTOR_B ? tile.group : 0;
     if (KIND == GEMM_RAGGED_K)
@@ -63,7 +65,7 @@ template <gemm_kind KIND>
 DEVICE_FN void load_h(const gemm_args *a, const gemm_tile &tile, int warp, int step, int stage) {
     gemm_shared<KIND> *s = shared_of<KIND>();
     const int col = tile.col + step * PANEL_ROWS, panel = warp % A_PANELS;
-    const bool is_needed = col < a->result_cols && panel < panels_of(tile, FACTOR_A);
+    const bool is_needed = col < a->result_cols && panel < panels_of_a(tile);
     if (is_needed)
         tma_load_3d(shared_address(s->panels[stage][warp]), &a->h, col,
                     tile.row + panel * PANEL_ROWS, warp / A_PANELS, &s->steps.full[stage]);

@@ -65,20 +65,20 @@ DEVICE_FN step_descriptors await_factors(const gemm_args *a, const consumer<KIND
 
 /* ---- 16 bits. A step starts before the one ahead of it has ended. ---- */
 
-template <tfan_dtype T, bool B_TRANSPOSED, bool IS_FIRST, gemm_kind KIND>
-DEVICE_FN void start_step(const gemm_args *a, consumer<KIND> *c, float (&sums)[SUMS]) {
+template <tfan_dtype T, bool B_TRANSPOSED, bool IS_FIRST, gemm_kind KIND, int COUNT>
+DEVICE_FN void start_step(const gemm_args *a, consumer<KIND> *c, float (&sums)[COUNT]) {
     constexpr bool A_TRANSPOSED = KIND == GEMM_RAGGED_K;
     const auto [left, right] = await_factors(a, c);
     wgmma_fence();
     UNROLL for (int i = 0; i < STEP_PRODUCTS; i++)
-        wgmma_ss<T, TILE_COLS, B_TRANSPOSED, A_TRANSPOSED>(
+        wgmma_ss<T, 2 * COUNT, B_TRANSPOSED, A_TRANSPOSED>(
             sums, left + (A_TRANSPOSED ? row_step(i) : column_step<PANEL_ROWS>(i)),
             right + (B_TRANSPOSED ? row_step(i) : column_step<PANEL_ROWS>(i)), !IS_FIRST || i > 0);
     wgmma_commit();
 }
 
-template <tfan_dtype T, bool B_TRANSPOSED, gemm_kind KIND>
-DEVICE_FN void multiply(const gemm_args *a, consumer<KIND> *c, float (&sums)[SUMS], int steps) {
+template <tfan_dtype T, bool B_TRANSPOSED, gemm_kind KIND, int COUNT>
+DEVICE_FN void run_steps(const gemm_args *a, consumer<KIND> *c, float (&sums)[COUNT], int steps) {
     start_step<T, B_TRANSPOSED, true>(a, c, sums);
     NO_UNROLL for (int step = 1; step < steps; step++) {
         const int earlier = c->at.stage;
@@ -90,6 +90,15 @@ DEVICE_FN void multiply(const gemm_args *a, consumer<KIND> *c, float (&sums)[SUM
     wgmma_wait<0>();
     fence_registers(sums);
     end_step(c);
+}
+
+template <tfan_dtype T, gemm_kind KIND, int COUNT>
+DEVICE_FN void multiply(const gemm_args *a, consumer<KIND> *c, float (&sums)[COUNT], int steps) {
+    if (KIND == GEMM_RAGGED_K || a->factors[FACTOR_B].is_transposed) {
+        run_steps<T, true>(a, c, sums, steps);
+    } else {
+        run_steps<T, false>(a, c, sums, steps);
+    }
 }
 
 /* ---- FP8 ----
@@ -192,7 +201,8 @@ DEVICE_FN void multiply_fp8(const gemm_args *a, consumer<KIND> *c, float (&sums)
 }
 
 template <tfan_dtype T, gemm_kind KIND>
-DEVICE_FN void sum_tile(const gemm_args *a, consumer<KIND> *c, float (&sums)[SUMS], int steps) {
+DEVICE_FN void sum_tile(const gemm_args *a, consumer<KIND> *c, float (&sums)[SUMS], int steps,
+                        bool narrow) {
     if constexpr (IS_FP8<KIND>) {
         clear(sums);
         if (a->a_is_e5m2) {
@@ -200,9 +210,13 @@ DEVICE_FN void sum_tile(const gemm_args *a, consumer<KIND> *c, float (&sums)[SUM
         } else {
             multiply_fp8<false>(a, c, sums, steps);
         }
-    } else if (KIND == GEMM_RAGGED_K || a->factors[FACTOR_B].is_transposed) {
-        multiply<T, true>(a, c, sums, steps);
+    } else if (narrow) {
+        /* The addition keeps the two accumulators apart, or ptxas would serialise the products. */
+        float half[HALF_SUMS];
+        multiply<T>(a, c, half, steps);
+        UNROLL for (int i = 0; i < SUMS; i++)
+            sums[i] = i < HALF_SUMS ? half[i] + 0.0f : 0;
     } else {
-        multiply<T, false>(a, c, sums, steps);
+        multiply<T>(a, c, sums, steps);
     }
 }

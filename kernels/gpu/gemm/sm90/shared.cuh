@@ -72,9 +72,14 @@ template <gemm_kind KIND> DEVICE_FN bool threads_copy(const gemm_args *a) {
     return IS_FP8<KIND> || gathers<KIND>(a);
 }
 
-/* A tile with no more than 64 rows leaves out a's second panel. */
-DEVICE_FN int panels_of(const gemm_tile &tile, int side) {
-    return tile.rows == 0 ? 0 : side == FACTOR_B ? B_PANELS : tile.rows > PANEL_ROWS ? A_PANELS : 1;
+/* Of a. A tile with no more than 64 rows leaves out the second. */
+DEVICE_FN int panels_of_a(const gemm_tile &tile) {
+    return (tile.rows + PANEL_ROWS - 1) / PANEL_ROWS;
+}
+
+/* Whether the second half of the tile at `col` lies past b's end, and is left out. */
+template <gemm_kind KIND> DEVICE_FN bool is_narrow(const gemm_args *a, int col) {
+    return !IS_FP8<KIND> && col + a->half_step >= a->n;
 }
 
 /* GEMM_RAGGED_K's steps end with the group, so the first may start before it. */
