@@ -167,6 +167,9 @@ SHARED_FN bool can_tell_apart(const tfan_amax_predict_params *p, const log_entry
 SHARED_FN bool can_share(const tfan_amax_predict_params *p, const log_entry *entry,
                          const log_position *now) {
     if (awaits_recompute(entry) && !can_tell_apart(p, entry, now)) return true;
+    /* Or the backwards that renew the entry would carry it from each step into the next. */
+    if (((const amax_log *)p->history.log)->caller_ends_steps && now->step != entry->step)
+        return false;
     return is_in_flight(entry, now) && now->forward - entry->forward <= FORWARDS_ON_ONE_ENTRY;
 }
 
@@ -182,15 +185,19 @@ SHARED_FN void retire(log_entry *entry, uint64_t number) {
         entry->key = entry->in_flight = 0;
 }
 
-/* A step's end may be another model's, so a checkpoint of an earlier step is the last to go. */
+/* A step's end may be another model's, so checkpoints of earlier steps go last, oldest first. */
 SHARED_FN int take_free_slot(amax_log *log, const log_position *now) {
-    for (int tried = 0; tried < 2 * LOG_SLOTS; tried++) {
+    int oldest = NO_SLOT;
+    uint32_t longest_wait = 0;
+    for (int tried = 0; tried < LOG_SLOTS; tried++) {
         const int slot = (int)(log->next_slot++ % LOG_SLOTS);
         const log_entry *entry = &log->entries[slot];
-        if (!is_in_flight(entry, now) && (tried >= LOG_SLOTS || !awaits_recompute(entry)))
-            return slot;
+        if (is_in_flight(entry, now)) continue;
+        if (!awaits_recompute(entry)) return slot;
+        const uint32_t wait = now->forward - entry->latest;
+        if (wait >= longest_wait) oldest = slot, longest_wait = wait;
     }
-    return NO_SLOT;
+    return oldest;
 }
 
 /* While a forward that overflowed is in flight, any new key may be its own, and gets its amaxes. */

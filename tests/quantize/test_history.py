@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -400,6 +401,130 @@ def test_a_dropped_checkpoint_in_a_replayed_graph_holds_no_scale(is_reentrant):
         graph.replay()
         assert all(map(torch.equal, outputs[1:3], outputs[3:]))
     assert snr(outputs[1], x @ layer.weight.T) > 25
+
+
+class Outgrown:
+    """A layer whose x is four times its prediction, so that a later forward gives other bits."""
+
+    def __init__(self, device):
+        self.layer, x = Linear(16, 16, device=device), torch.randn(8, 16, device=device)
+        self.layer._start_history(1, device)
+        self.layer(x).sum().backward()
+        self.x, self.runs = (4 * x).requires_grad_(), []
+        self.end_step = torch.optim.SGD([torch.ones(1, requires_grad=True)]).step
+
+    def start(self, run):
+        def block(x):
+            outputs.append(self.layer(x))
+            return outputs[-1].sin()
+
+        self.runs.append(outputs := [])
+        return run(block, self.x)
+
+    def learn(self):
+        self.layer(-self.x).sum().backward()
+        self.end_step()
+
+    def assert_recomputes_alike(self, ys):
+        for y in ys:
+            y.backward(torch.ones_like(y))
+        assert all(
+            len(again) > 0 and all(torch.equal(first, y) for y in again) for first, *again in self.runs
+        )
+
+
+@pytest.mark.parametrize("kind", ["hooks", "reentrant"])
+def test_a_step_between_each_forward_and_its_backward_holds_no_scale(device, kind):
+    case = Outgrown(device)
+    dropped = case.start(CHECKPOINTS[kind])
+    for _ in range(4):
+        y = case.start(CHECKPOINTS[kind])
+        case.end_step()
+        y.sum().backward()
+    case.assert_recomputes_alike([dropped])
+    assert snr(case.runs[-1][0], case.x @ case.layer.weight.T) > 25
+
+
+def test_a_log_full_of_dropped_checkpoints_gives_up_the_oldest(device):
+    layer, xs, used = Layer(device), torch.randn(260, 4, 8, device=device), []
+    for i, x in enumerate(xs):
+        used.append(layer.checkpointed(x))
+        layer.backward(layer.recompute(xs[256]) if i == 257 else torch.full_like(used[0], -1), 1.0 + i)
+        layer.end_step()
+    assert all(torch.equal(layer.recompute(xs[i]), used[i]) for i in (257, 258, 259))
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_a_retained_checkpoint_keeps_its_amaxes_from_a_later_forward(device, kind):
+    case = Outgrown(device)
+    y = case.start(CHECKPOINTS[kind])
+    y.sum().backward(retain_graph=True)
+    case.assert_recomputes_alike([case.start(CHECKPOINTS[kind]), y])
+
+
+def on_a_new_thread(function, *args):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args).result()
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_a_backward_may_run_on_another_thread(device, kind):
+    case = Outgrown(device)
+    first = case.start(CHECKPOINTS[kind])
+    case.learn()
+    on_a_new_thread(case.assert_recomputes_alike, [case.start(CHECKPOINTS[kind]), first])
+    assert not torch.equal(case.runs[0][0], case.runs[1][0])
+
+
+def test_another_threads_nodes_may_have_the_same_numbers(device):
+    def catch_up(case, run, node):
+        while case.x.view(-1).grad_fn._sequence_nr() < node._sequence_nr():
+            pass
+        return case.start(run)
+
+    with ThreadPoolExecutor(1) as thread:
+        for run in CHECKPOINTS.values():
+            case = Outgrown(device)
+            first = case.start(run)
+            case.learn()
+            ys = [case.start(run), first, thread.submit(catch_up, case, run, first.grad_fn).result()]
+            case.assert_recomputes_alike(ys)
+
+
+class Stage(torch.autograd.Function):
+    """Hides a graph, and recomputes nothing."""
+
+    @staticmethod
+    def forward(node, block, x):
+        with torch.enable_grad():
+            node.y = block(x.detach())
+        return node.y.detach()
+
+    @staticmethod
+    def backward(node, dy):
+        node.y.backward(dy)
+        return None, None
+
+
+def test_a_checkpoint_may_lie_in_a_function_that_is_none(device):
+    case, ys = Outgrown(device), []
+    for _ in range(2):
+        ys.append(case.start(lambda block, x: Stage.apply(functools.partial(hooks, block), x)))
+        case.learn()
+    case.assert_recomputes_alike(ys)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_forward_with_no_node_may_follow_a_checkpoint(device):
+    case = Outgrown(device)
+    compiled = torch.no_grad(torch.compile(case.layer, fullgraph=True, backend="aot_eager"))
+    with torch.compiler.set_stance("default"):
+        compiled(case.x / 4)
+        loss, y = case.layer(-case.x).sum(), case.start(hooks)
+        on_a_new_thread(loss.backward)
+        case.end_step()
+        compiled(case.x)
+    case.assert_recomputes_alike([y])
 
 
 def test_checkpoints_alone_leave_a_prediction_that_x_outgrew():

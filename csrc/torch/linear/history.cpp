@@ -3,10 +3,12 @@
 // Their schemas leave out the writes to the history and its log, as native_batch_norm's does for
 // its running statistics. A compiler that knew of them would refuse a checkpointed forward, and the
 // backward of a second microbatch in flight.
-#include <thread>
+#include <atomic>
+#include <mutex>
 
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "common/registration.h"
@@ -44,29 +46,46 @@ bool in_reentrant_checkpoint(bool grad_mode) { return !grad_mode && in_custom_fu
 
 // A call's number is one more than the sequence number of an autograd node, or 0 for none.
 //
-// This kernel is in Python: the number of the outermost custom function whose forward, or whose
-// backward, is running.
+// This kernel is in Python: the number of the outermost custom function whose forward is running,
+// or of the outermost one in its backward that gave a number so.
 int64_t function_in_python(bool) { return 0; }
 
 uint64_t number_of_function(bool backward) {
     return dispatched<function_in_python>("turbofan::_number_of_function").call(backward);
 }
 
-// The node that it is part of. Threads count their nodes apart, so only one can have numbers.
-uint64_t number_of_forward(bool grad_mode) {
-    static const std::thread::id numbered = std::this_thread::get_id();
-    if (at::GradMode::is_enabled() || std::this_thread::get_id() != numbered) return 0;
-    return in_reentrant_checkpoint(grad_mode) ? number_of_function(false)
-                                              : at::sequence_number::peek();
+// Threads count their nodes apart, so only one can have numbers: the first to run a checkpoint.
+// This is autograd's id for it, which no later thread gets again.
+std::atomic<uint64_t> numbered_thread;
+
+// The node that it is part of. A compiled forward that records nothing has none, and takes the
+// next: the last one is an earlier checkpoint's.
+void describe_forward(tfan_amax_predict_params &p, bool grad_mode) {
+    const bool is_reentrant = in_reentrant_checkpoint(grad_mode);
+    p.is_checkpointed = is_reentrant || at::SavedTensorDefaultHooks::get_hooks().has_value();
+    if (at::GradMode::is_enabled()) return;
+    const uint64_t thread = at::RecordFunction::currentThreadId();
+    uint64_t numbered = numbered_thread;
+    if (!numbered && p.is_checkpointed) numbered_thread.compare_exchange_strong(numbered, thread);
+    if (numbered && numbered != thread) return;
+    p.number = is_reentrant ? number_of_function(false) : at::sequence_number::peek() + !grad_mode;
 }
 
 // The node that asks for it, unless an outer recompute made that. A leaf's has none, and wraps to
-// 0.
-uint64_t number_of_recompute() {
-    if (const uint64_t number = number_of_function(true)) return number;
+// 0. The backward that an outer recompute starts never keeps its graph, though the outer one may.
+void describe_recompute(tfan_amax_predict_params &p) {
+    thread_local bool outermost_keeps_graph = false;
     const auto node = torch::autograd::get_current_node();
-    return node ? node->sequence_nr() + 1 : 0;
+    const uint64_t own = node && node->thread_id() == numbered_thread ? node->sequence_nr() + 1 : 0;
+    const uint64_t function = number_of_function(true);
+    const bool keeps_graph = torch::autograd::get_current_graph_task_keep_graph();
+    p.number = function ? function : own;
+    if (p.number == own) outermost_keeps_graph = keeps_graph;
+    p.keeps_graph = keeps_graph || outermost_keeps_graph;
 }
+
+// On the CPU, nothing else keeps two threads from writing to a log at once.
+std::mutex log_mutex;
 
 // Every kind of checkpointing recomputes inside a backward pass. That is asked here and not while
 // tracing, since a compiled forward serves both runs.
@@ -82,18 +101,17 @@ Tensor amaxes_in_force(const Tensor &x, const Tensor &weight, const Tensor &stat
     Tensor in_force = at::empty({3}, state.options());
     if (IsMeta) return in_force;
     const Call call(x);
-    const bool is_recompute = torch::autograd::get_current_graph_task_id() != -1;
-    const tfan_amax_predict_params p{
-        .history = history_of(state, log),
-        .most_recent = most_recent,
-        .margin = margin,
-        .operands = {operand_of(x), operand_of(weight)},
-        .is_checkpointed = at::SavedTensorDefaultHooks::get_hooks().has_value() ||
-                           in_reentrant_checkpoint(grad_mode),
-        .is_recompute = is_recompute,
-        .keeps_graph = is_recompute && torch::autograd::get_current_graph_task_keep_graph(),
-        .in_force = floats_of(in_force),
-        .number = is_recompute ? number_of_recompute() : number_of_forward(grad_mode)};
+    tfan_amax_predict_params p{.history = history_of(state, log),
+                               .most_recent = most_recent,
+                               .margin = margin,
+                               .operands = {operand_of(x), operand_of(weight)},
+                               .is_recompute = torch::autograd::get_current_graph_task_id() != -1,
+                               .in_force = floats_of(in_force)};
+    if (p.is_recompute)
+        describe_recompute(p);
+    else
+        describe_forward(p, grad_mode);
+    const std::scoped_lock lock(log_mutex);
     raise_unless_ok(tfan_amax_predict(&p, &call.device));
     return in_force;
 }
@@ -136,6 +154,7 @@ void record_kernel(const Tensor &state, const OptionalTensor &log, bool most_rec
                                     {floats_of(x_amax), floats_of(weight_amax), floats_of(dy_amax)},
                                     most_recent,
                                     margin};
+    const std::scoped_lock lock(log_mutex);
     raise_unless_ok(tfan_amax_record(&p, &call.device));
 }
 

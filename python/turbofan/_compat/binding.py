@@ -79,7 +79,9 @@ GRAPH_TASK = Declared(
     "torch/csrc/autograd/graph_task.h:get_current_graph_task_keep_graph",
     "ATen/SavedTensorHooks.h:get_hooks",
     "ATen/SequenceNumber.h:peek",
+    "ATen/record_function.h:currentThreadId",
     "torch/csrc/autograd/*.h:sequence_nr",
+    "torch/csrc/autograd/*.h:thread_id",
     symptom="A recomputed forward takes new delayed scales, and not its first pass's.",
     if_gone=_NO_BUILD,
 )

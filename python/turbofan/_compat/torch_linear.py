@@ -29,20 +29,23 @@ NODE_NUMBERS = Name(
     symptom="A reentrant checkpoint that gets no backward holds the delayed scales of later ones like it.",
     if_gone="They share its scales, so each recompute still gives the same bits.",
 )
+_NUMBER = "turbofan_number"
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def number_of_function(backward: bool) -> int:
-    """1 + the sequence number of the outermost `autograd.Function` in its forward, or its backward, or 0.
+    """1 + the sequence number of the outermost `autograd.Function` in its forward, or 0.
 
-    torch's own frame has the node as `self` in a backward, and passes it first to a forward.
+    In a backward, the same for the outermost one that has given its number so: no other is a checkpoint.
     """
-    number, frame, torchs = 0, sys._getframe(), vars(torch.autograd.function)
-    while (caller := frame.f_back) and not NODE_NUMBERS.missing:
-        if caller.f_globals is torchs and ("self" in caller.f_code.co_varnames) == backward:
-            node = next(iter((caller if backward else frame).f_locals.values()), None)
-            node = node[0] if isinstance(node, tuple) and node else node  # a decorator's *args
-            if isinstance(node, BackwardCFunction):
-                number = node._sequence_nr() + 1
-        frame = caller
-    return number
+    name, outermost, frame = "backward" if backward else "forward", None, sys._getframe()
+    while caller := frame.f_back:
+        frame, code = caller, caller.f_code
+        # A module's forward is passed over by its name for itself, since reading locals is slow.
+        if code.co_name == name and code.co_argcount and code.co_varnames[0] != "self":
+            node = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(node, BackwardCFunction) and (not backward or _NUMBER in vars(node)):
+                outermost = node
+    if outermost is None or NODE_NUMBERS.missing:
+        return 0
+    return int(vars(outermost).setdefault(_NUMBER, outermost._sequence_nr() + 1))
