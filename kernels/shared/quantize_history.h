@@ -46,7 +46,8 @@ typedef struct {
     uint32_t forwards, steps, next_slot;
     uint32_t forwards_since_backward, backwards_in_entry;
     uint32_t caller_ends_steps;
-    uint32_t lacks_numbers; /* a checkpoint has come with none */
+    bool lacks_numbers; /* a checkpoint has come with none */
+    bool has_stopped;   /* predicting */
     /* Counts the forwards that found every slot in flight. They take their own amaxes, as a
      * recompute does that finds no entry. */
     log_entry overflow;
@@ -203,7 +204,8 @@ SHARED_FN int take_free_slot(amax_log *log, const log_position *now) {
 /* While a forward that overflowed is in flight, any new key may be its own, and gets its amaxes. */
 SHARED_FN log_entry new_entry(const tfan_amax_predict_params *p, const history_summary *whole,
                               const log_position *now) {
-    const bool predicts = !is_in_flight(&((amax_log *)p->history.log)->overflow, now);
+    const amax_log *log = (const amax_log *)p->history.log;
+    const bool predicts = !log->has_stopped && !is_in_flight(&log->overflow, now);
     log_entry entry = {key_of(p, whole),
                        p->number,
                        0,
@@ -254,6 +256,7 @@ SHARED_FN void write_prediction(const tfan_amax_predict_params *p, const history
     if (!p->in_force) return;
     if (uses_log(p) && !p->number && (p->is_checkpointed || p->is_recompute))
         ((amax_log *)p->history.log)->lacks_numbers = true;
+    if (uses_log(p) && p->stops_predicting) ((amax_log *)p->history.log)->has_stopped = true;
     if (uses_log(p) && p->is_recompute) {
         log_entry *entry = entry_at((amax_log *)p->history.log, slot);
         entry->is_recomputed = true, entry->keeps_graph = p->keeps_graph;

@@ -476,6 +476,44 @@ def test_a_backward_may_run_on_another_thread(device, kind):
     assert not torch.equal(case.runs[0][0], case.runs[1][0])
 
 
+def assert_an_unnumbered_checkpoint_holds_no_scale(device, is_reentrant, run):
+    """x grows, and its first checkpoint never gets a backward."""
+    layer, x = Linear(16, 16, device=device), torch.randn(8, 16, device=device, requires_grad=True)
+    layer._start_history(1, device)
+    outputs = []
+
+    def block(x):
+        outputs.append(layer(x))
+        return outputs[-1].sin()
+
+    def step(x, drops=False):
+        loss = checkpoint(block, x, use_reentrant=is_reentrant).sum()
+        return loss if drops else loss.backward()
+
+    checkpoint(block, x, use_reentrant=is_reentrant)
+    run(step, x / 4)
+    dropped = run(step, 2 * x, True)
+    for _ in range(4):
+        run(step, 2 * x)
+    assert dropped.requires_grad and torch.equal(*outputs[-2:])
+    assert snr(outputs[-1], 2 * x @ layer.weight.T) > 25
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_dropped_checkpoint_on_another_thread_holds_no_scale(device, is_reentrant):
+    assert_an_unnumbered_checkpoint_holds_no_scale(device, is_reentrant, on_a_new_thread)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_dropped_checkpoint_holds_no_scale_under_compiled_autograd(device, is_reentrant):
+    def run(step, *args):
+        with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+            return step(*args)
+
+    assert_an_unnumbered_checkpoint_holds_no_scale(device, is_reentrant, run)
+
+
 def test_another_threads_nodes_may_have_the_same_numbers(device):
     def catch_up(case, run, node):
         while case.x.view(-1).grad_fn._sequence_nr() < node._sequence_nr():

@@ -167,6 +167,9 @@ typedef struct {
     /* Optional, from 1 to 2^55: rises from one checkpoint to the next. A recompute's is at least
      * its forward's, and below that of the next checkpoint's first. */
     uint64_t number;
+    /* From this call on, the log's new entries have unknown amaxes, which cannot go stale. For a
+     * caller that has no numbers, and may drop a checkpointed forward. */
+    bool stops_predicting;
 } tfan_amax_predict_params;
 
 /* Ends a backward pass. A step's first adds an entry for x and for the weight, and its others raise

@@ -67,6 +67,7 @@ void describe_forward(tfan_amax_predict_params &p, bool grad_mode) {
     const uint64_t thread = at::RecordFunction::currentThreadId();
     uint64_t numbered = numbered_thread;
     if (!numbered && p.is_checkpointed) numbered_thread.compare_exchange_strong(numbered, thread);
+    p.stops_predicting = p.is_checkpointed && numbered && numbered != thread;
     if (numbered && numbered != thread) return;
     p.number = is_reentrant ? number_of_function(false) : at::sequence_number::peek() + !grad_mode;
 }
@@ -80,6 +81,7 @@ void describe_recompute(tfan_amax_predict_params &p) {
     const uint64_t function = number_of_function(true);
     const bool keeps_graph = torch::autograd::get_current_graph_task_keep_graph();
     p.number = function ? function : own;
+    p.stops_predicting = !p.number && !node; // compiled autograd
     if (p.number == own) outermost_keeps_graph = keeps_graph;
     p.keeps_graph = keeps_graph || outermost_keeps_graph;
 }

@@ -37,7 +37,8 @@ static void predict_trial(void) {
                                   .keeps_graph = one_in(2),
                                   .in_force = is_forward ? dense(OUTPUT, FLOATS, 3) : NULL,
                                   .gradient_amax = one_in(2) ? NULL : dense(OUTPUT, FLOATS, 1),
-                                  .number = ONE_OF(uint64_t, 0, 1, 1000, UINT64_MAX)};
+                                  .number = ONE_OF(uint64_t, 0, 1, 1000, UINT64_MAX),
+                                  .stops_predicting = one_in(4)};
     for (tfan_amax_operand *t = p.operands; t < p.operands + 2; t++) {
         int64_t strides[2];
         t->rows = draw_size(40), t->cols = draw_size(40), t->dtype = draw_dtype();
