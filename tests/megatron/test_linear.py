@@ -350,7 +350,6 @@ def test_first_and_last_layers_stay_in_bf16(on_cpu, dtype, kind):
 
 
 REFUSED = {
-    "fp8_param": True,
     "fp4_param": True,
     "fp8_quantizer_factory": "a.b",
     "fp4_quantizer_factory": "a.b",

@@ -1,5 +1,9 @@
 """Turbofan in Megatron Core: `install()`, or `GPTModel(config, gpt_spec(config), ...)`."""
 
+from . import _script  # noqa: F401
+
+# isort: split
+
 from .._compat import megatron as _rows  # noqa: F401
 
 # isort: split

@@ -5,15 +5,19 @@ import sys
 from pathlib import Path
 
 from . import install
+from ._launcher import RefusedFlags
 
 
 def main() -> None:
-    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
-        sys.exit("usage: torchrun ... -m turbofan.megatron SCRIPT [ARGS ...]")
-    install()
-    del sys.argv[0]
-    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)  # as `python SCRIPT` has it
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    try:
+        install()
+    except RuntimeError as error:  # for this release of Megatron
+        sys.exit(str(error))
+    sys.argv.pop(0)
+    try:
+        runpy.run_path(str(Path(sys.argv[0]).absolute()), run_name="__main__")
+    except RefusedFlags as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":

@@ -19,18 +19,14 @@ from ..ops._attention import _flash_attn_varlen_fp8_func
 from ..ops._usp import _flash_attn_varlen_fp8_usp_func
 from ._checkpoints import DropsEnginesState
 from ._context_parallel import ContextGroup, group_of_call, group_of_layer
+from ._flags import supported_by
 from ._mask import Mask, check_broadcast, hide_later_keys, is_causal, read_mask, split_pair
 from ._rng import advancing_as_te, mimics_te, model_parallel_generator
 from ._settings import refuse, require_quantizing_provider, require_settings, stays_in_bf16
 
 _NAME = "TurboLocalAttention"
 
-_SUPPORTED_SETTINGS = {
-    "qk_clip": False,
-    "log_max_attention_logit": False,
-    "fp8_multi_head_attention": False,
-    "batch_invariant_mode": False,
-}
+_SUPPORTED_SETTINGS = supported_by("attention")
 _COMPILES_ACROSS_RANKS = not EXCHANGES.missing
 
 

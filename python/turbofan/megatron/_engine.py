@@ -30,6 +30,7 @@ def _class_without_switches(kind: type) -> type:
     class View(kind):  # type: ignore[misc]
         __slots__ = ("whole",)
         fp8, fp4 = _reads_as_none("fp8"), _reads_as_none("fp4")
+        fp8_param = _reads_as_none("fp8_param")
         # Our products take any number of rows.
         moe_router_padding_for_quantization = _reads_as_none("moe_router_padding_for_quantization")
 

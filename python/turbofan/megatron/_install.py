@@ -12,14 +12,22 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from .._compat import Function
 from .._compat import megatron as rows
 from .._compat.megatron_layer import FP8_EXPERTS_CHECK
-from . import _dispatch, _linear, _loss, _optimizer, _rope
+from . import _dispatch, _launcher, _linear, _loss, _optimizer, _rope
+from ._attention import TurboLocalAttention
 from ._layer import FusedResidualLayer
 from ._norm import TurboNorm
 from ._provider import QuantizingProvider
 from ._settings import stays_in_bf16
 from ._spec import check_layer_settings, provider_of_run, with_fused_modules
 
+_UNCHECKED_SWITCHES = ("moe_permute_fusion", "moe_single_grouped_weight", "moe_single_grouped_bias")
 _layer_being_built: ContextVar[TransformerLayer | None] = ContextVar("layer", default=None)
+
+
+def _stays_in_bf16(layer: TransformerLayer) -> bool:
+    if layer.is_mtp_layer:
+        return bool(layer.config.keep_mtp_in_bf16)
+    return stays_in_bf16(layer.config, layer.layer_number - 1)
 
 
 class LinearOfConfig:
@@ -30,10 +38,10 @@ class LinearOfConfig:
     def __new__(cls, *args: Any, config: TransformerConfig, **kwargs: Any) -> Any:
         check_layer_settings("install()", config)
         layer = _layer_being_built.get()
-        in_bf16 = (
-            layer is not None and not layer.is_mtp_layer and stays_in_bf16(config, layer.layer_number - 1)
-        )
+        in_bf16 = layer is not None and _stays_in_bf16(layer)
         provider = provider_of_run(config, "install()")._for_layer(low_precision=not in_bf16)
+        if isinstance(provider, QuantizingProvider) and not in_bf16:
+            kwargs["_knows_its_layer"] = True
         return build_module(getattr(provider, cls.slot)(), *args, config=config, **kwargs)
 
 
@@ -77,12 +85,16 @@ class InstalledProvider(QuantizingProvider):
 
 def _known_to_its_linears(init: Function) -> Function:
     @functools.wraps(init)
-    def wrapper(layer: TransformerLayer, *args: Any, **kwargs: Any) -> None:
+    def wrapper(layer: TransformerLayer, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
+        _launcher.switch_off_and_tell(config)  # what was set after the config's checks
         outside = _layer_being_built.set(layer)
         try:
-            init(layer, *args, **kwargs)
+            init(layer, config, *args, **kwargs)
         finally:
             _layer_being_built.reset(outside)
+        for attention in layer.modules() if _stays_in_bf16(layer) else ():
+            if isinstance(attention, TurboLocalAttention):
+                attention.fp8 = False
 
     return wrapper
 
@@ -120,25 +132,26 @@ def _allowing_what_we_do(validate: Function) -> Function:
 
     @functools.wraps(validate)
     def wrapper(config: TransformerConfig) -> None:
-        asked, is_permute_fused = list(config.recompute_modules or ()), config.moe_permute_fusion
+        asked = list(config.recompute_modules or ())
         hidden = {"layernorm", "moe_act"}.intersection(asked) if config.fp8 else set()
         if hidden:
             config.recompute_modules = [name for name in asked if name not in hidden]
-        config.moe_permute_fusion = False
+        switches = {name: getattr(config, name) for name in _UNCHECKED_SWITCHES}
+        vars(config).update(dict.fromkeys(switches, False))
         validate(config)
-        config.moe_permute_fusion = is_permute_fused
+        vars(config).update(switches)
         if hidden:
             config.recompute_modules = list(dict.fromkeys(asked + config.recompute_modules))
 
     return wrapper
 
 
-def _allowing_fp8_experts(has_engine: Function) -> Function:
-    """The config asks for these two releases of Transformer Engine for nothing else."""
+def _allowing_our_kernels(has_engine: Function) -> Function:
+    """The config asks for these releases of Transformer Engine only for FP8 experts and packed sequences."""
 
     @functools.wraps(has_engine)
     def wrapper(version: str, *args: Any, **kwargs: Any) -> Any:
-        return version in ("1.7.0.dev0", "1.11.0") or has_engine(version, *args, **kwargs)
+        return version in ("1.7.0.dev0", "1.11.0", "2.9.0") or has_engine(version, *args, **kwargs)
 
     return wrapper
 
@@ -163,6 +176,6 @@ def install() -> None:
     rows.ENGINES_NORMS.replace(TurboNorm)
     rows.ENGINE_IS_REQUIRED.wrap(_passing_ours)
     rows.CONFIG_CHECKS.wrap(_allowing_what_we_do)
-    FP8_EXPERTS_CHECK.wrap(_allowing_fp8_experts)
-    for feature in (_linear, _rope, _dispatch, _loss, _optimizer):
+    FP8_EXPERTS_CHECK.wrap(_allowing_our_kernels)
+    for feature in (_linear, _rope, _dispatch, _loss, _optimizer, _launcher):
         feature.install()

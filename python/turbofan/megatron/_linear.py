@@ -20,7 +20,7 @@ from ..ops._linear.chain import Layer, run_chain
 from ._kept_weights import KeepsWeight
 from ._main_grad import leave_to_the_hook, main_grad_handle
 from ._precision import check_settings, fp8_choices, mxfp4_choices
-from ._settings import refuse
+from ._settings import refuse, require_settings
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _HAS_APEX = bool(look_up(HAS_APEX_FUSION.targets[0]))
@@ -114,9 +114,16 @@ class _UnquantizedLinear(FusableLinear):
 
 class _QuantizedLinear(FusableLinear, KeepsWeight):
     def __init__(
-        self, *args: Any, config: TransformerConfig, _placed_by_gpt_spec: bool = False, **kwargs: Any
+        self,
+        *args: Any,
+        config: TransformerConfig,
+        _placed_by_gpt_spec: bool = False,
+        _knows_its_layer: bool = False,
+        **kwargs: Any,
     ) -> None:
         PRODUCT.require()
+        if not _knows_its_layer:
+            require_settings(type(self).__name__, config, {"keep_mtp_in_bf16": False})
         if getattr(config, "first_last_layers_bf16", False) and not _placed_by_gpt_spec:
             remedy = (
                 "a linear layer cannot tell where it is, so build the spec with gpt_spec(config, provider)"

@@ -10,6 +10,7 @@ from .._compat.megatron import may_be_sharded
 from ..ops import add_layernorm, add_rmsnorm, layernorm, rmsnorm
 from ._chain import Norm
 from ._checkpoints import DropsEnginesState
+from ._flags import supported_by
 from ._plain import know
 from ._settings import refuse, require_settings
 
@@ -27,7 +28,7 @@ class TurboNorm(DropsEnginesState):
         super().__init__()
         if config.normalization not in ("RMSNorm", "LayerNorm"):
             refuse("TurboNorm", "normalization", config.normalization, "use 'RMSNorm' or 'LayerNorm'")
-        require_settings("TurboNorm", config, {"memory_efficient_layer_norm": False})
+        require_settings("TurboNorm", config, supported_by("norm"))
         self.eps = eps
         self.zero_centered: bool = config.layernorm_zero_centered_gamma
         self.fp32_residual: bool = config.fp32_residual_connection

@@ -2,31 +2,20 @@
 
 from megatron.core.transformer import TransformerConfig
 
+from ._flags import supported_by
 from ._settings import check_choice, refuse, require_settings, setting_of
 
 FP8_RECIPES = ("tensorwise", "rowwise", "blockwise", "delayed")
 FP8_FORMATS = ("e4m3", "hybrid")
 BACKWARD_PRECISIONS = ("mxfp4", "fp8")
 
-_SUPPORTED_SETTINGS = {
-    "fp8_param": False,
-    "fp4_param": False,
-    "fp8_quantizer_factory": None,
-    "fp4_quantizer_factory": None,
-    "fp8_recipe_attrs": None,
-    "fp4_recipe_attrs": None,
-    "fp8_interval": 1,
-    "fp8_output_proj": False,
-    "tp_only_amax_red": False,
-    "keep_mtp_in_bf16": False,
-}
+_SUPPORTED_SETTINGS = supported_by("quantized linear")
 
 
 def check_settings(who: str, config: TransformerConfig, switch: str) -> None:
     """`switch` is the setting, "fp8" or "fp4", that may ask for this layer's precision."""
     require_settings(who, config, _SUPPORTED_SETTINGS | {"fp4" if switch == "fp8" else "fp8": None})
-    if switch == "fp4":
-        require_settings(who, config, {"fp8_margin": 0})
+    require_settings(who, config, {"fp8_margin": 0} if switch == "fp4" else {"fp4_recipe_attrs": None})
 
 
 def fp8_choices(
@@ -59,7 +48,15 @@ def fp8_choices(
 def mxfp4_choices(
     config: TransformerConfig, backward_precision: str | None, stochastic_rounding: bool | None
 ) -> tuple[str, bool]:
-    """As given, else by the fields that Primus adds to a config, else the defaults."""
+    """As given, else by `fp4_recipe_attrs` or the fields that Primus adds to a config, else the defaults."""
+    attributes = getattr(config, "fp4_recipe_attrs", None) or {}
+    if attributes.keys() - {"backward_precision", "stochastic_rounding"}:
+        remedy = "it may only have 'backward_precision' and 'stochastic_rounding'"
+        refuse("MXFP4", "fp4_recipe_attrs", attributes, remedy)
+    if backward_precision is None:
+        backward_precision = attributes.get("backward_precision")
+    if stochastic_rounding is None:
+        stochastic_rounding = attributes.get("stochastic_rounding")
     if backward_precision is None:
         backward_precision = getattr(config, "mxfp4_backward_precision", None) or "mxfp4"
     if stochastic_rounding is None:

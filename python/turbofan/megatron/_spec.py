@@ -24,6 +24,7 @@ from megatron.core.transformer.transformer_layer import (
 
 from .._compat import Function
 from .._compat import megatron as rows
+from ._flags import supported_by
 from ._latent import LatentAttention
 from ._layer import FusedResidualLayer, runs_whole
 from ._linear import TurboColumnParallelLinear
@@ -34,18 +35,7 @@ from ._provider import TurboFloat8LocalSpecProvider, TurboLocalSpecProvider, Tur
 from ._self_attention import FusedSelfAttention
 from ._settings import refuse, require_quantizing_provider, require_settings, setting_of, stays_in_bf16
 
-# Other values need layer classes that the local spec lacks.
-_SUPPORTED_SETTINGS = {
-    "experimental_attention_variant": None,
-    "heterogeneous_block_specs": False,
-    "enable_mhc_connections": False,
-    "wide_residual": None,
-    "moe_shortcut_connection": False,
-    "use_kitchen": False,
-    "quant_recipe": None,
-    "use_te_activation_func": False,
-    "use_transformer_engine_op_fuser": False,
-}
+_SUPPORTED_SETTINGS = supported_by("layer")
 
 
 def check_layer_settings(who: str, config: TransformerConfig) -> None:
@@ -96,7 +86,7 @@ def provider_of_run(config: TransformerConfig, who: str = "layer_spec") -> Turbo
     """Megatron's own FP4 is NVFP4, so MXFP4 is used only where the run names it, as Primus's flags do."""
     fp4 = setting_of(config, "fp4")
     if fp4 and "mxfp4" not in (fp4, config.fp4_recipe):
-        remedy = "Turbofan's FP4 is MXFP4, for which call gpt_spec(config, TurboMXFP4LocalSpecProvider())"
+        remedy = "Turbofan's FP4 is MXFP4, so set fp4_recipe='mxfp4' or pass TurboMXFP4LocalSpecProvider()"
         refuse(who, "fp4", fp4, remedy)
     return TurboMXFP4LocalSpecProvider() if fp4 else _default_provider(config)
 
