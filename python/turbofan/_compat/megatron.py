@@ -5,6 +5,7 @@ Importing this imports megatron-core. The ranges were checked in the last releas
 
 import importlib
 from contextlib import ExitStack
+from pathlib import Path
 
 from . import Mention, Name, Patch, Row, Table, look_up
 from .torch import JIT_SCRIPT
@@ -47,6 +48,10 @@ def _is_no_class(target: str) -> bool:
 
 def _has_torchs_adam() -> bool:
     return not look_up(f"{_OPTIMIZERS}:HAVE_APEX_OR_TE")
+
+
+def _has_makefile() -> bool:
+    return Path(look_up("megatron.core.datasets:__file__")).with_name("Makefile").exists()
 
 
 # ---- Faults without Transformer Engine and Apex
@@ -162,6 +167,12 @@ STORED_STRIDES = Patch(
     needs=METADATA_READER,
     before=(0, 20),
     symptom="Under torch 2.16, reading a distributed checkpoint's keys fails.",
+)
+BUILT_HELPERS = Patch(
+    MEGATRON,
+    "megatron.core.datasets.utils:compile_helpers",
+    when=lambda: look_up("megatron.core.datasets.helpers_cpp") and not _has_makefile(),
+    symptom="The launcher runs make for a helper that the wheel has built, and has no Makefile for.",
 )
 AVERAGED_GRADIENT = Mention(
     MEGATRON,
@@ -367,6 +378,11 @@ CONFIG_CHECKS = Patch(
 CURRENT_DEVICE = Patch(MEGATRON, "torch.cuda:current_device", symptom="Megatron allocates on a GPU.")
 CURRENT_STREAM = Patch(MEGATRON, "torch.cuda:current_stream", symptom="Megatron asks for a GPU's stream.")
 SYNCHRONIZE = Patch(MEGATRON, "torch.cuda:synchronize", symptom="Saving a checkpoint waits for a GPU.")
+IS_CAPTURING = Patch(
+    MEGATRON,
+    "torch.cuda:is_current_stream_capturing",
+    symptom="A pipeline asks whether it is being captured.",
+)
 FORK_GENERATOR = Patch(
     MEGATRON,
     f"{_PARALLEL}.random:CudaRNGStatesTracker.fork",

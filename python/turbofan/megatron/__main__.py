@@ -5,12 +5,14 @@ import sys
 from pathlib import Path
 
 from . import install
+from ._cpu_launcher import follow_backend
 from ._launcher import RefusedFlags
 
 
 def main() -> None:
     try:
         install()
+        follow_backend()
     except RuntimeError as error:  # for this release of Megatron
         sys.exit(str(error))
     sys.argv.pop(0)

@@ -28,6 +28,7 @@ def allow_cpu(*, force: bool = False) -> AbstractContextManager[object]:
     # Not torch.cpu's own functions: torch.compile fails if it meets one function under two names.
     rows.CURRENT_STREAM.replace(lambda device=None: torch.cpu.current_stream(), undo)
     rows.SYNCHRONIZE.replace(lambda device=None: None, undo)
+    rows.IS_CAPTURING.replace(lambda: False, undo)
     # Random numbers come from torch's CPU generator, which Megatron's recompute saves by itself.
     rows.FORK_GENERATOR.replace(lambda *args, **kwargs: nullcontext(), undo)
     rows.GENERATOR_STATE.replace(lambda *args, **kwargs: None, undo)
@@ -44,18 +45,30 @@ def allow_cpu(*, force: bool = False) -> AbstractContextManager[object]:
     return undo
 
 
-class _CpuForCuda(TorchFunctionMode):
+def _cpu_for_cuda(value: object) -> object:
+    return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+
+class CpuForCuda(TorchFunctionMode):
+    """Runs code that names the device "cuda" outright, such as Megatron's schedules and launcher."""
+
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.Tensor.cuda, torch.Tensor.pin_memory):
+            return args[0]
         if function is torch.Tensor.type and len(args) == 1:  # how the optimizer tells dtypes apart
             return f"torch.cuda.{function(*args).rpartition('.')[2]}"
-        kwargs = kwargs or {}
-        return function(*args, **kwargs | ({"device": "cpu"} if str(kwargs.get("device")) == "cuda" else {}))
+        if function is torch.Tensor.to:
+            args = map(_cpu_for_cuda, args)
+        kwargs = {
+            name: _cpu_for_cuda(value) for name, value in (kwargs or {}).items() if name != "pin_memory"
+        }
+        return function(*args, **kwargs)
 
 
 def _with_the_cpu_for_cuda(method: Function) -> Function:
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with _CpuForCuda():
+        with CpuForCuda():
             return method(*args, **kwargs)
 
     return wrapper

@@ -165,3 +165,4 @@ def repair_megatron() -> None:
     rows.EXPERTS_BIAS.wrap(_summing_an_experts_bias_once)
     rows.RECOMPUTED_BIAS.wrap(lambda forward: staticmethod(_returning_no_parameter(forward)))
     rows.STORED_STRIDES.wrap(_by_dtype_alone)
+    rows.BUILT_HELPERS.replace(lambda: None)
