@@ -21,7 +21,7 @@ from turbofan.megatron._linear import TurboColumnParallelLinear, TurboRowParalle
 from turbofan.ops._glu import packed_glu
 
 TOKENS, WIDTH, INNER = (20, 2), 64, 96
-FUSIONS = ("norm_linear", "mlp", "residual_mlp", "norm_mlp", "residual_norm_mlp", "layer_tail")
+FUSIONS = ("norm_linear", "mlp", "residual_mlp", "norm_mlp", "residual_norm_mlp", "layer_tail", "project")
 UNQUANTIZED = {
     "stock": (ColumnParallelLinear, RowParallelLinear),
     "none": (TurboColumnParallelLinear, TurboRowParallelLinear),
@@ -60,6 +60,8 @@ class Block(MegatronModule):
         norm = _chain.Norm(self.norm.weight, self.norm.bias, self.norm.eps, self.norm.zero_centered)
         if self.fusion == "norm_linear":
             return _chain.norm_linear(x, norm, self.fc1)
+        if self.fusion == "project":
+            return (_chain.project(context, self.proj, x),)
         if self.fusion == "layer_tail":
             return (_chain.layer_tail(context, self.proj, x, norm, self.fc1, GLU, self.fc2),)
         stages = {"norm": norm if "norm" in self.fusion else None, "residual": "residual" in self.fusion}
@@ -69,6 +71,8 @@ class Block(MegatronModule):
         def added(stream, branch):
             return stream + sum(t.to(stream.dtype) for t in branch if t is not None)
 
+        if self.fusion == "project":
+            return (added(x, self.proj(context)),)
         is_tail = self.fusion == "layer_tail"
         stream = added(x, self.proj(context)) if is_tail else x
         h, bias = self.fc1(self.normed(stream) if is_tail or "norm" in self.fusion else stream)

@@ -53,7 +53,7 @@ def test_unquantised_it_is_megatrons_layers_with_torchs_norm_and_glu(on_device, 
     assert_near(run(ours), run(stock), 1e-5)
 
 
-@pytest.mark.parametrize("fusion", ["norm_linear", "residual_norm_mlp", "layer_tail"])
+@pytest.mark.parametrize("fusion", ["norm_linear", "residual_norm_mlp", "layer_tail", "project"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("fp32_residual", [False, True])
 def test_in_16_bits_it_is_its_parts(on_device, dtype, fusion, fp32_residual):
@@ -68,7 +68,7 @@ def test_in_16_bits_it_is_its_parts(on_device, dtype, fusion, fp32_residual):
     assert_near(*map(run, blocks), 4 * torch.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("fusion", ["norm_linear", "residual_mlp", "layer_tail"])
+@pytest.mark.parametrize("fusion", ["norm_linear", "residual_mlp", "layer_tail", "project"])
 @pytest.mark.parametrize(
     "recipe", [*PROVIDERS, ("none", "mxfp4", "delayed"), ("delayed", "none", "rowwise")], ids=str
 )
@@ -114,6 +114,22 @@ def test_one_gradient_alone_takes_only_its_products(on_cpu, recipe, learns, prod
         with Watcher() as watcher:
             assert_same(*torch.autograd.grad(score, leaves[learns]), expected)
         assert sum("quantized_mm" in str(op) for op, *_ in watcher.turbofan_calls) == products
+
+
+@pytest.mark.parametrize("learns", ["x", "context"])
+def test_a_projection_may_train_either_input_alone(on_cpu, learns):
+    block = Block("none", "project").requires_grad_(False)
+    inputs = dict(zip(("x", "context"), (t.detach() for t in inputs_of(block)), strict=True))
+    inputs[learns].requires_grad_()
+    score_of(block(**inputs)).backward()
+    assert_near({learns: inputs[learns].grad}, {learns: run(Block("stock", "project"))[learns]}, 1e-5)
+
+
+def test_a_projections_residual_has_its_results_shape(on_cpu):
+    block = Block("none", "project")
+    x, context = inputs_of(block)
+    with pytest.raises(ValueError, match=r"residual has shape.*like the result"):
+        block(x[:1], context)
 
 
 @pytest.mark.parametrize("used", [0, 1])
@@ -181,9 +197,10 @@ def test_a_second_derivative_raises(on_cpu, fusion):
     block = Block("none", fusion)
     x, context = inputs_of(block)
     score = score_of(block(x, context))
-    (dx,) = torch.autograd.grad(score, x, create_graph=True)
+    source, layer = (context, block.proj) if fusion == "project" else (x, block.fc1)
+    (dx,) = torch.autograd.grad(score, source, create_graph=True)
     with pytest.raises(RuntimeError, match="is not implemented"):
-        torch.autograd.grad(score + dx.square().sum(), block.fc1.weight)
+        torch.autograd.grad(score + dx.square().sum(), layer.weight)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

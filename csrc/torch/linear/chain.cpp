@@ -60,9 +60,10 @@ std::pair<Tensor, Tensor> run_forward(const Chain &chain, Inputs needed, Trail &
                              c10::SymDimVector(chain.x.sym_sizes()));
     }
 
-    first = start_pass(chain, FIRST, needed, chain.residual.value_or(stream));
+    first = start_pass(chain, FIRST, needed, chain.gain ? chain.residual.value_or(stream) : stream);
+    if (!chain.gain) stream = chain.residual.value_or(stream);
     const auto input_of_first = [&] {
-        if (!chain.gain) return produce(stream, request_input(first));
+        if (!chain.gain) return produce(chain.x, request_input(first));
         auto [y, sum] = norm::produce(stream, chain.residual, chain.gain, chain.shift, chain.norm,
                                       request_input(first));
         if (chain.residual) stream = sum;
@@ -148,7 +149,7 @@ struct Backward {
         if (ranks.split_tokens) shape[0] /= ranks.count;
         dx = unflattened(dx, shape);
         if (given[GAIN]) return through_norm(dx, dstream);
-        return dstream.defined() ? dx.add(dstream) : dx;
+        return dstream.defined() && !given[RESIDUAL] ? dx.add(dstream) : dx;
     }
 
     // All the gradients but that of the last layer's bias.
@@ -215,6 +216,7 @@ struct LinearChain : torch::autograd::Function<LinearChain> {
             refuse_second_order("turbofan::_quantized_mm", grads,
                                 {dy, dstream.defined() ? dstream : dy});
             if (pass.needed[bias_of(last)]) grads[bias_of(last)] = sum_of_rows(dy);
+            if (pass.needed[RESIDUAL] && !pass.given[GAIN]) grads[RESIDUAL] = dy;
         } else {
             for (const Input input : {X, RESIDUAL})
                 if (pass.needed[input]) grads[input] = dstream;
@@ -254,13 +256,21 @@ void check_chain(const Chain &chain) {
     c10::SymInt features = check_layer(chain.layers[FIRST], x, width);
     if (chain.has(SECOND)) features = check_layer(chain.layers[SECOND], x, features / 2);
 
-    const bool fits = (chain.gain || !(chain.residual || chain.shift)) &&
-                      (!chain.has(PROJECTION) || (chain.residual && !chain.returns_stream));
-    TORCH_CHECK_VALUE(fits, "a residual or a shift needs a gain, and a projection needs a residual "
-                            "and returns no stream");
+    const bool fits =
+        (chain.gain || (!chain.shift && (!chain.residual || chain.adds_stream))) &&
+        (!chain.has(PROJECTION) || (chain.gain && chain.residual && !chain.returns_stream));
+    TORCH_CHECK_VALUE(fits, "a shift needs a gain, a residual needs a gain or adds_stream, and a "
+                            "projection needs a residual and a gain and returns no stream");
     if (!chain.adds_stream) return;
-    TORCH_CHECK_VALUE(holds(features.sym_eq(width)), "the result has ", features,
-                      " features; it must have ", width, ", like the residual that is added to it");
+    if (chain.residual && !chain.gain) {
+        c10::SymDimVector shape(x.sym_sizes());
+        shape.back() = features;
+        check_shape("residual", *chain.residual, shape, "like the result that it is added to");
+    } else {
+        TORCH_CHECK_VALUE(holds(features.sym_eq(width)), "the result has ", features,
+                          " features; it must have ", width,
+                          ", like the residual that is added to it");
+    }
     TORCH_CHECK_VALUE(!splits_tokens && !chain.returns_stream,
                       "a stream that is added can be neither split over ranks nor returned");
     if (chain.residual) check_same_dtype("residual", *chain.residual, "x", x);

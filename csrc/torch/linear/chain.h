@@ -4,8 +4,9 @@
 //   x -> [projection] -> [add the residual] -> [norm] -> first -> [GLU -> second] -> [add the
 //   stream]
 //
-// The stream is what enters the norm, or else x. The norm and GLU write the next layer's operand as
-// its recipe wants it, and in the backward the previous layer's.
+// The stream is what enters the norm. With no norm it is the residual, which then goes around the
+// layers, or else x. The norm and GLU write the next layer's operand as its recipe wants it, and in
+// the backward the previous layer's.
 #pragma once
 
 #include "glu/glu.h"
@@ -25,7 +26,7 @@ struct Layer {
 struct Chain {
     Tensor x;
     std::array<Layer, STAGES> layers{};
-    OptionalTensor residual{}; // needs a norm; a projection needs it
+    OptionalTensor residual{}; // needs a norm or adds_stream; a projection needs it and a norm
     OptionalTensor gain{}, shift{};
     norm::Options norm{}; // applies if there is a gain
     glu::Options glu{};   // applies if there is a second layer

@@ -20,7 +20,7 @@ from ..ops._linear.chain import Glu, Layer, Norm, run_chain
 from ._linear import DTYPES, FusableLinear
 from ._main_grad import main_grad_handle
 
-__all__ = ["Glu", "Norm", "can_chain", "layer_tail", "mlp", "norm_linear"]
+__all__ = ["Glu", "Norm", "can_chain", "layer_tail", "mlp", "norm_linear", "project"]
 
 _CAN_WAIT = GATHERED_PARAMETERS.applies and not GATHERED_PARAMETERS.missing
 _wait_for = GATHERED_PARAMETERS.get(lambda parameters: None)
@@ -65,6 +65,13 @@ def mlp(
     return _summed_over_ranks(y, fc2)
 
 
+def project(context: Tensor, proj: Any, residual: Tensor) -> Tensor:
+    """`residual + proj(context)`, with proj's bias."""
+    if _can_add_in_gemm(residual, proj):
+        return _run(context, None, [_layer_of(proj, proj.bias)], None, residual=residual, adds_stream=True)[0]
+    return _added(_run(context, None, [_layer_of(proj, None)], None)[0], proj, residual)
+
+
 def layer_tail(
     context: Tensor, proj: Any, residual: Tensor, norm: Norm, fc1: Any, glu: Glu, fc2: Any
 ) -> Tensor:
@@ -88,10 +95,13 @@ def _residual_mlp(
     y, stream = _run(
         x, fc1, layers, norm, glu=glu, residual=residual, adds_stream=is_fused, returns_stream=not is_fused
     )
-    if is_fused:
-        return y
-    y = _summed_over_ranks(y, fc2)
-    return stream + (y if fc2.bias is None else y.to(stream.dtype) + fc2.bias)
+    return y if is_fused else _added(y, fc2, stream)
+
+
+def _added(partial: Tensor, row: Any, stream: Tensor) -> Tensor:
+    """`partial` is this rank's product of `row`, without the bias."""
+    y = _summed_over_ranks(partial, row)
+    return stream + (y if row.bias is None else y.to(stream.dtype) + row.bias)
 
 
 def _can_add_in_gemm(stream: Tensor, row: Any) -> bool:
