@@ -188,8 +188,9 @@ def test_its_fp8_run_gives_its_weights_but_no_optimizer_state_out_of_order(on_cp
 def engine_is_forbidden(monkeypatch):
     """Megatron's ways into Transformer Engine, whether or not that is installed."""
 
-    def enter(config, *_, **__):
-        assert (config.fp8, config.fp4) == (None, None), "this would be its autocast"
+    def enter(config, *_, is_init=False, **__):
+        switches = (config.fp8_param, config.fp4_param) if is_init else (config.fp8, config.fp4)
+        assert not any(switches), "this would be its autocast"
         return nullcontext()
 
     doors = dict.fromkeys(["get_fp8_context", "get_fp4_context"], enter)

@@ -19,6 +19,7 @@ from megatron.core.distributed import (
 )
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
+from tests.megatron.hybrids import make_hybrid, name_in_gpt
 from tests.megatron.models import (
     BATCH,
     MLA,
@@ -65,7 +66,7 @@ def batch(documents):
     return tokens, torch.randn(BATCH, LENGTH, VOCABULARY, generator=generator), torch.stack(masks)
 
 
-def name_in_whole(model, name):
+def name_in_whole(model, name, is_hybrid=False):
     """Pipeline stages number their layers from 0, and expert-parallel ranks their experts."""
     if found := re.match(r"decoder\.layers\.(\d+)", name):
         layer = model.decoder.layers[int(found[1])]
@@ -73,7 +74,7 @@ def name_in_whole(model, name):
         name = re.sub(
             r"(?<=local_experts\.)\d+", lambda n: str(layer.mlp.local_expert_indices[int(n[0])]), name
         )
-    return local_name(name)
+    return name_in_gpt(name) if is_hybrid else local_name(name)
 
 
 def share(whole, weight, is_gated):
@@ -124,8 +125,12 @@ def compare_with_whole(
     naming="local",
     dtype=None,
     has_labels=False,
+    pattern=None,
 ):
-    """The whole model is in fp32. By default so is the split one, except on a GPU."""
+    """The whole model is in fp32. By default so is the split one, except on a GPU.
+
+    With `pattern` the split one is a HybridModel.
+    """
     dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
     allowed = 0.2 if "fp8" in only_split else 2e-5 if dtype == torch.float32 else 0.05
     tokens, dy, mask = (t.to(device) for t in batch(list(documents)))
@@ -136,15 +141,17 @@ def compare_with_whole(
 
     spec = until_the_end.enter_context(spec_with_names_of(naming))
     regroup(**sizes)
-    config = make_config(dtype, **settings | sizes | only_split, pipeline_dtype=dtype)
+    settings = settings | sizes | only_split | {"pipeline_dtype": dtype}
     is_first, is_last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
-    model = make_model(
-        spec, config, device, pre_process=is_first, post_process=is_last, parallel_output=has_labels
-    )
-    gradients = {}
+    stage = {"pre_process": is_first, "post_process": is_last, "parallel_output": has_labels}
+    if pattern:
+        model = make_hybrid(naming, pattern, settings, device, dtype, **stage)
+    else:
+        model = make_model(spec, make_config(dtype, **settings), device, **stage)
+    gradients, names = {}, {name: name_in_whole(model, name, pattern) for name, _ in model.named_parameters()}
     for name, weight in model.named_parameters():
-        source = whole.get_parameter(name_in_whole(model, name))
-        is_gated = config.gated_linear_unit and "linear_fc1" in name
+        source = whole.get_parameter(names[name])
+        is_gated = model.config.gated_linear_unit and "linear_fc1" in name
         weight.detach().copy_(share(source.detach(), weight, is_gated))
         gradients[name] = share(source.grad, weight, is_gated)
 
@@ -169,7 +176,7 @@ def compare_with_whole(
     assert all(relative_error(actual, expected) < allowed for actual in logits)
     for name, weight in model.named_parameters():
         assert relative_error(weight.main_grad, gradients[name]) < allowed, name
-    return {name_in_whole(model, name) for name in gradients}, {name for name, _ in whole.named_parameters()}
+    return set(names.values()), {name for name, _ in whole.named_parameters()}
 
 
 def check(ranks, size, *arguments, device="cpu", **options):

@@ -229,6 +229,12 @@ LOAD_LAYER = Patch(
     f"{_LAYER}._load_from_state_dict",
     symptom="load_state_dict reports Transformer Engine's norms and experts as missing keys.",
 )
+LOAD_MAMBA_LAYER = Patch(
+    MEGATRON,
+    "megatron.core.ssm.mamba_layer:MambaLayer._load_from_state_dict",
+    since=(0, 21),
+    symptom="load_state_dict reports the norm of a Mamba layer under its other name as a missing key.",
+)
 
 # ---- What our modules need beyond their slots
 
@@ -282,6 +288,7 @@ MAMBA_PASSES = Patch(
 HYBRID_PASSES = Patch(
     MEGATRON,
     "megatron.core.models.hybrid.hybrid_block:HybridStack.forward",
+    "megatron.core.models.hybrid.hybrid_model:HybridModel.forward",
     since=(0, 18),
     symptom=MAMBA_PASSES.symptom,
 )
@@ -334,7 +341,7 @@ ENGINES_PROVIDER = Patch(
 )
 LAYER_BEING_BUILT = Patch(
     MEGATRON,
-    f"{_LAYER}.__init__",
+    *(f"{_LAYER}.__init__", "megatron.core.ssm.mamba_layer:MambaLayer.__init__"),
     since=(0, 21),
     symptom="A linear layer cannot tell whether first_last_layers_bf16 means it.",
     if_gone="install() raises.",

@@ -4,6 +4,7 @@ from . import Name, Patch
 from .megatron import MEGATRON
 
 _GPT = "megatron.core.models.gpt.gpt_model"
+_HYBRID = "megatron.core.models.hybrid.hybrid_model"
 _LOSSES = "megatron.core.ops.loss"
 _UNFUSED = "The output layer is called as usual, and only the loss is ours."
 
@@ -58,13 +59,13 @@ OBSERVERS = Name(
 )
 HEAD = Patch(
     MEGATRON,
-    f"{_GPT}:GPTModel._postprocess",
+    *(f"{_GPT}:GPTModel._postprocess", f"{_HYBRID}:HybridModel.forward"),
     since=(0, 21),
     symptom="The output layer is not fused with the loss, which takes twice the memory.",
 )
 MTP_HEADS = Patch(
     MEGATRON,
-    f"{_GPT}:process_mtp_loss",
+    *(f"{_GPT}:process_mtp_loss", f"{_HYBRID}:process_mtp_loss"),
     since=(0, 21),
     symptom="The heads of multi-token prediction are not fused with their losses.",
 )

@@ -8,9 +8,10 @@ from .._compat import megatron as _rows  # noqa: F401
 
 # isort: split
 
-from . import _checkpoints, _engine, _mask, _repairs, _spec, _stacked_moments
+from . import _checkpoints, _engine, _hybrid, _mask, _repairs, _spec, _stacked_moments
 from ._attention import TurboLocalAttention
 from ._cpu import allow_cpu
+from ._hybrid import hybrid_spec
 from ._install import install
 from ._linear import (
     Float8ColumnParallelLinear,
@@ -30,6 +31,7 @@ _stacked_moments.store_moments_by_expert()
 _engine.keep_engine_out()
 _mask.watch_forward_passes()
 _spec.serve_multi_token_prediction()
+_hybrid.check_hybrid_models()
 
 __all__ = [
     "Float8ColumnParallelLinear",
@@ -45,6 +47,7 @@ __all__ = [
     "TurboRowParallelLinear",
     "allow_cpu",
     "gpt_spec",
+    "hybrid_spec",
     "install",
     "layer_spec",
 ]

@@ -34,6 +34,8 @@ _NORMS = [
     ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
     ("self_attention.q_layernorm.", "self_attention.linear_q_up_proj.layer_norm_"),
     ("self_attention.kv_layernorm.", "self_attention.linear_kv_up_proj.layer_norm_"),
+    ("input_layernorm.", "self_attention.in_proj.layer_norm_"),  # of a gated delta net
+    ("norm.", "mixer.in_proj.layer_norm_"),  # of a Mamba layer
 ]
 _EXPERTS = r"(linear_fc[12]\.(?:weight|bias))"
 # A pattern of names, and the other name of each.
@@ -142,4 +144,5 @@ def read_engines_checkpoints() -> None:
     rows.UNCHECKED_RESUME.replace(rows.LOAD_CHECKPOINT.refuse)
     rows.SPARE_STATES.wrap(_not_missing_spare_states)
     rows.LOAD_LAYER.wrap(_also_by_other_names)
+    rows.LOAD_MAMBA_LAYER.wrap(_also_by_other_names)
     UPCYCLED_STATE.wrap(_upcycling_to_own_names)

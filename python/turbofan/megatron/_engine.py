@@ -7,18 +7,22 @@ such a block gets a config in which both are None, and only Turbofan's modules r
 
 import copy
 import functools
+from contextvars import ContextVar
 from typing import Any
 
 from megatron.core.transformer import TransformerConfig
 
 from .._compat import Function
 from .._compat.megatron import ENGINE_SWITCHES
+from .._compat.megatron_hybrid import HYBRID_SWITCHES, STACKS_CONTEXTS
 from ._install import LinearOfConfig
 from ._linear import _QuantizedLinear
 from ._provider import _AttentionBesideQuantizedLinears
 from ._spec import _LayerOfRun, classes_in
 
 _OURS = (_QuantizedLinear, _AttentionBesideQuantizedLinears, _LayerOfRun, LinearOfConfig)
+# A hybrid stack gives each layer a config of its own, also a layer that stays in 16 bits.
+_is_in_our_block: ContextVar[bool] = ContextVar("is_in_our_block", default=False)
 
 
 def _reads_as_none(name: str) -> property:
@@ -64,12 +68,29 @@ def _hiding_the_switches(init: Function) -> Function:
     @functools.wraps(init)
     def wrapper(self: Any, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
         spec = args[0] if args else kwargs.get("spec", kwargs.get("submodules"))  # a block's, or a layer's
-        if (config.fp8 or config.fp4) and _quantizes_without_engine(spec):
-            config = _without_switches(config)
-        init(self, config, *args, **kwargs)
+        specs = [spec, kwargs.get("hybrid_submodules")]
+        if not ((config.fp8 or config.fp4) and (_is_in_our_block.get() or _quantizes_without_engine(specs))):
+            return init(self, config, *args, **kwargs)  # type: ignore[no-any-return]
+        outside = _is_in_our_block.set(True)
+        try:
+            init(self, _without_switches(config), *args, **kwargs)
+        finally:
+            _is_in_our_block.reset(outside)
+
+    return wrapper
+
+
+def _told_no_switches(make_context: Function) -> Function:
+    """A hybrid stack goes by the exact class of each layer's config, so it holds no views of those."""
+
+    @functools.wraps(make_context)
+    def wrapper(config: TransformerConfig, *args: Any, **kwargs: Any) -> Any:
+        return make_context(_without_switches(config) if _is_in_our_block.get() else config, *args, **kwargs)
 
     return wrapper
 
 
 def keep_engine_out() -> None:
     ENGINE_SWITCHES.wrap(_hiding_the_switches)
+    HYBRID_SWITCHES.wrap(_hiding_the_switches)
+    STACKS_CONTEXTS.wrap(_told_no_switches)

@@ -1,8 +1,9 @@
 """Megatron's transformer layer, with a forward of its own for training.
 
 A plain dense layer is four calls: norm and QKV; split, q and k norms and RoPE; attention; and the rest, with
-both residual adds. Where other code could tell that a module was not called, that module is called, and the
-others are fused as far as they can be. Megatron's forward takes whatever this one does not know.
+both residual adds. A layer of a HybridModel has only the attention or only the MLP, whose last product adds
+the residual. Where other code could tell that a module was not called, that module is called, and the others
+are fused as far as they can be. Megatron's forward takes whatever this one does not know.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from megatron.core.utils import make_viewless_tensor
 from torch import Tensor
 
 from .._compat.megatron import LAYER_HALVES
-from ._chain import layer_tail, norm_linear
+from ._chain import Glu, Norm, layer_tail, mlp, norm_linear, project
 from ._mask import Mask
 from ._mlp import glu_of
 from ._moe import FusedMoELayer
@@ -48,6 +49,11 @@ def runs_whole(config: TransformerConfig) -> bool:
     )
 
 
+def _is_left_out(norm: Any, module: Any, add: Any) -> bool:
+    """Of one half of a layer."""
+    return is_plain(add, IdentityFuncOp) and is_plain(norm, IdentityOp) and is_plain(module, IdentityOp)
+
+
 class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
     def __init__(self, *args: Any, chain: "Chain | None" = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -64,14 +70,22 @@ class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
             self._runs_whole
             and is_training_call(args, kwargs)
             and (not self.is_moe_layer or self._routes_pack_as_it_is(kwargs.get("packed_seq_params")))
-            and not (self.recompute_input_layernorm or self.recompute_pre_mlp_layernorm or self.recompute_mlp)
-            and self.self_attn_bda is self.mlp_bda is get_bias_dropout_add
+            and not (self.recompute_input_layernorm or self.recompute_pre_mlp_layernorm)
+            and self._knows_the_halves()
             and is_unpatched(self, FusedResidualLayer)
             and is_plain(self.pre_cross_attn_layernorm, IdentityOp)
             and is_plain(self.cross_attention, IdentityOp)
             and is_plain(self.cross_attn_bda, IdentityFuncOp)
             and not getattr(self.input_layernorm, "returns_residual", False)
             and not getattr(self.pre_mlp_layernorm, "returns_residual", False)
+        )
+
+    def _knows_the_halves(self) -> bool:
+        attends = self.self_attn_bda is get_bias_dropout_add
+        if self.mlp_bda is not get_bias_dropout_add:
+            return attends and _is_left_out(self.pre_mlp_layernorm, self.mlp, self.mlp_bda)
+        return not self.recompute_mlp and (
+            attends or _is_left_out(self.input_layernorm, self.self_attention, self.self_attn_bda)
         )
 
     def _routes_pack_as_it_is(self, pack: PackedSeqParams | None) -> bool:
@@ -90,19 +104,32 @@ class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
         options = {
             name: others.get(name) for name in ("rotary_pos_emb", "attention_bias", "packed_seq_params")
         }
+        pack = options["packed_seq_params"]
+        if self.self_attn_bda is not get_bias_dropout_add:
+            return self._mlp_alone(hidden_states, padding_mask, pack)
+        has_mlp = self.mlp_bda is get_bias_dropout_add
         if is_plain(attention, FusedSelfAttention) and attention.can_attend(options["rotary_pos_emb"]):
             mixed_qkv, residual = self._qkv_and_residual(hidden_states)
             context = attention.attend(mixed_qkv, attention_mask, **options)
-            if (y := self._fused_tail(context, residual)) is not None:
+            if (y := self._fused_tail(context, residual, has_mlp)) is not None:
                 return y
             branch = attention.linear_proj(context)
         else:
             branch = attention(self.input_layernorm(hidden_states), attention_mask=attention_mask, **options)
+        if not has_mlp:
+            return self._add(branch, self._as_stream(residual))
         normed, residual = self._add_and_norm(branch, self._as_stream(residual))
-        pack = (
-            {"packed_seq_params": options["packed_seq_params"]} if isinstance(self.mlp, FusedMoELayer) else {}
-        )
-        return self._add(self.mlp(normed, padding_mask=padding_mask, **pack), residual)
+        return self._add(self._call_mlp(normed, padding_mask, pack), residual)
+
+    def _mlp_alone(self, x: Tensor, padding_mask: Tensor | None, pack: PackedSeqParams | None) -> Tensor:
+        if not self._drops() and (parts := self._mlp_for_chain(x)) is not None:
+            norm, fc1, glu, fc2 = parts
+            return mlp(self._as_stream(x), fc1, glu, fc2, norm=norm, residual=True)
+        return self._add(self._call_mlp(self.pre_mlp_layernorm(x), padding_mask, pack), self._as_stream(x))
+
+    def _call_mlp(self, normed: Tensor, padding_mask: Tensor | None, pack: PackedSeqParams | None) -> Branch:
+        options = {"packed_seq_params": pack} if isinstance(self.mlp, FusedMoELayer) else {}
+        return self.mlp(normed, padding_mask=padding_mask, **options)  # type: ignore[no-any-return]
 
     def _qkv_and_residual(self, x: Tensor) -> tuple[Tensor, Tensor]:
         slot, linear = self.input_layernorm, self.self_attention.linear_qkv
@@ -110,18 +137,23 @@ class FusedResidualLayer(TransformerLayer):  # type: ignore[misc]
             return norm_linear(x, norm, linear)
         return linear(slot(x))[0], x
 
-    def _fused_tail(self, context: Tensor, residual: Tensor) -> Tensor | None:
+    def _fused_tail(self, context: Tensor, residual: Tensor, has_mlp: bool) -> Tensor | None:
         """All that follows the attention, if that can be one call."""
-        mlp = self.mlp
-        if self._drops() or not is_plain(mlp, MLP) or (glu := glu_of(mlp)) is None:
+        proj = self.self_attention.linear_proj
+        parts = self._mlp_for_chain(residual) if has_mlp else None
+        if self._drops() or (has_mlp and parts is None) or not are_fusable(proj):
             return None
-        proj, fc1, fc2 = self.self_attention.linear_proj, mlp.linear_fc1, mlp.linear_fc2
-        if (
-            not are_fusable(proj, fc1, fc2)
-            or (norm := norm_before(self.pre_mlp_layernorm, fc1, residual)) is None
-        ):
+        stream = self._as_stream(residual)
+        return project(context, proj, stream) if parts is None else layer_tail(context, proj, stream, *parts)
+
+    def _mlp_for_chain(self, x: Tensor) -> tuple[Norm, Any, Glu, Any] | None:
+        """The MLP's norm, first layer, activation and second layer, if a chain can take them."""
+        if not is_plain(self.mlp, MLP) or (glu := glu_of(self.mlp)) is None:
             return None
-        return layer_tail(context, proj, self._as_stream(residual), norm, fc1, glu, fc2)
+        fc1, fc2 = self.mlp.linear_fc1, self.mlp.linear_fc2
+        if not are_fusable(fc1, fc2) or (norm := norm_before(self.pre_mlp_layernorm, fc1, x)) is None:
+            return None
+        return norm, fc1, glu, fc2
 
     def _add_and_norm(self, branch: Branch, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The MLP's input and the new residual, from one kernel if that saves one."""

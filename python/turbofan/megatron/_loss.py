@@ -1,6 +1,7 @@
-"""Megatron's cross-entropy on our kernels, and GPTModel's output layer fused with it."""
+"""Megatron's cross-entropy on our kernels, and a model's output layer fused with it."""
 
 import functools
+import inspect
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -149,15 +150,18 @@ def _token_losses(
 
 
 def _fusing_the_head(postprocess: Function) -> Function:
+    _, *names = inspect.signature(postprocess).parameters
+
     @functools.wraps(postprocess)
     def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
         def process(hidden_states: Tensor, output_weight: Tensor | None, labels: Tensor, **_: Any) -> Any:
             return _token_losses(model, hidden_states, output_weight, labels)
 
-        given = {name for name, value in kwargs.items() if value is not None}
-        is_for_loss = "labels" in given and not given & {"output_processor", "inference_context"}
+        call = dict(zip(names, args, strict=False)) | kwargs
+        others = ("output_processor", "inference_context", "inference_params")
+        is_for_loss = call.get("labels") is not None and all(call.get(name) is None for name in others)
         if is_for_loss and _can_fuse(model, "output_logits"):
-            gathers = kwargs.get("runtime_gather_output")
+            gathers = call.get("runtime_gather_output")
             gathers = model.output_layer.gather_output if gathers is None else gathers
             if not gathers or model.tp_group.size() == 1:
                 kwargs["output_processor"] = process

@@ -16,6 +16,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import (
     TransformerLayerSubmodules,
@@ -38,8 +39,16 @@ from ._settings import refuse, require_quantizing_provider, require_settings, se
 _SUPPORTED_SETTINGS = supported_by("layer")
 
 
+# In a HybridModel these only choose the kind of its gated delta nets, which stay Megatron's.
+_DELTA_NETS = ("gdn", "gdn2", "gated_delta_net")
+_FUSED_ATTENTION = {SelfAttention: FusedSelfAttention, MLASelfAttention: LatentAttention}
+
+
 def check_layer_settings(who: str, config: TransformerConfig) -> None:
-    require_settings(who, config, _SUPPORTED_SETTINGS)
+    variant = setting_of(config, "experimental_attention_variant")
+    is_honoured = config.is_hybrid_model and variant in _DELTA_NETS
+    honoured = {"experimental_attention_variant": variant} if is_honoured else {}
+    require_settings(who, config, _SUPPORTED_SETTINGS | honoured)
     if config.transformer_impl == "inference_optimized":
         refuse(who, "transformer_impl", config.transformer_impl, "set transformer_impl='local'")
     if config.num_moe_experts and config.add_bias_linear and config.sequence_parallel:
@@ -56,15 +65,7 @@ def gpt_spec(
     `TurboFloat8LocalSpecProvider()` if `config.fp8` is set.
     `vp_stage` is the virtual pipeline stage, where there are any.
     """
-    check_layer_settings("gpt_spec", config)
-    if provider is None:
-        provider = _default_provider(config)
-    if provider.column_parallel_linear() in (ColumnParallelLinear, TurboColumnParallelLinear):
-        require_quantizing_provider(f"gpt_spec with {type(provider).__name__}", config)
-    if provider.fuse_layernorm_and_linear():
-        remedy = "pass one whose norms are separate from its linear layers, such as TurboLocalSpecProvider()"
-        refuse("gpt_spec", "provider", type(provider).__name__, remedy)
-
+    provider = checked_provider("gpt_spec", config, provider)
     # Megatron decides which layers this stage holds, and which of them have experts.
     stock = get_gpt_decoder_block_spec(
         config,
@@ -76,6 +77,21 @@ def gpt_spec(
     layers = [_layer_of(layer, config, _provider_of(index, config, provider)) for index, layer in numbered]
     final_norm = provider.layer_norm(rms_norm=config.normalization == "RMSNorm")
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=final_norm)
+
+
+def checked_provider(
+    who: str, config: TransformerConfig, provider: BackendSpecProvider | None
+) -> BackendSpecProvider:
+    """`provider` or the default one, if a spec with the local names can honour it and `config`."""
+    check_layer_settings(who, config)
+    if provider is None:
+        provider = _default_provider(config)
+    if provider.column_parallel_linear() in (ColumnParallelLinear, TurboColumnParallelLinear):
+        require_quantizing_provider(f"{who} with {type(provider).__name__}", config)
+    if provider.fuse_layernorm_and_linear():
+        remedy = "pass one whose norms are separate from its linear layers, such as TurboLocalSpecProvider()"
+        refuse(who, "provider", type(provider).__name__, remedy)
+    return provider
 
 
 def _default_provider(config: TransformerConfig) -> TurboLocalSpecProvider:
@@ -127,6 +143,7 @@ def _provider_of(index: int, config: TransformerConfig, provider: BackendSpecPro
 
 
 def _layer_of(stock: ModuleSpec, config: TransformerConfig, provider: BackendSpecProvider) -> ModuleSpec:
+    """A layer of the local spec, with `provider`'s modules."""
     slots = stock.submodules
     # The MLP's slot holds a partial, or in older releases of Megatron a ModuleSpec.
     has_experts = (slots.mlp.func if isinstance(slots.mlp, partial) else slots.mlp.module) is MoELayer
@@ -138,7 +155,7 @@ def _layer_of(stock: ModuleSpec, config: TransformerConfig, provider: BackendSpe
         pre_mlp_layernorm=norm,
         mlp=get_mlp_module_spec_for_backend(
             backend=provider,
-            num_experts=config.num_moe_experts if has_experts else None,
+            num_experts=1 if has_experts else None,  # the layer takes their number from its config
             moe_grouped_gemm=has_experts and config.moe_grouped_gemm,
         ),
     )
@@ -146,30 +163,41 @@ def _layer_of(stock: ModuleSpec, config: TransformerConfig, provider: BackendSpe
     return replace(stock, module=module, submodules=with_fused_modules(slots))
 
 
+def layer_class(stock: type, config: TransformerConfig) -> type:
+    """In place of the class of a hybrid stack's layer, or of any plain one."""
+    if not stock.__module__.startswith("megatron.") or not runs_whole(config):
+        return stock
+    if stock.__name__ == "MoETransformerLayer":  # which differs only in how Megatron graphs it
+        return stock if config.cuda_graph_impl == "local" else FusedResidualLayer
+    return FusedResidualLayer if stock.__name__ in ("TransformerLayer", "MLPLayer") else stock
+
+
 def with_fused_modules(slots: TransformerLayerSubmodules) -> TransformerLayerSubmodules:
     """Names our classes where a provider has no slot for them."""
     attention, mlp = slots.self_attention, slots.mlp
-    module = FusedSelfAttention if attention.module is SelfAttention else LatentAttention
+    if isinstance(attention, ModuleSpec):
+        attention = replace(attention, module=_FUSED_ATTENTION.get(attention.module, attention.module))
     if isinstance(mlp, partial) and mlp.func is MoELayer:
         parts = mlp.keywords["submodules"]
         shared = partial(FusedSharedExperts, **parts.shared_experts.keywords)
         keywords = mlp.keywords | {"submodules": replace(parts, shared_experts=shared)}
         mlp = partial(FusedMoELayer if HAS_OWN_LAYER else MoELayer, **keywords)
-    return replace(slots, self_attention=replace(attention, module=module), mlp=mlp)
+    return replace(slots, self_attention=attention, mlp=mlp)
 
 
 def _attention_spec(
     stock: ModuleSpec, config: TransformerConfig, provider: BackendSpecProvider
 ) -> ModuleSpec:
-    if config.multi_latent_attention:
+    if stock.module is MLASelfAttention:
         # The down projections stay stock: Megatron checks their class by identity.
         linears = ["linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj"]
         norms = ["q_layernorm", "kv_layernorm"]
-        if config.qk_layernorm and config.q_lora_rank is None and rows.MLA_NEEDS_Q_RANK.applies:
+        lacks_q_rank = config.multi_latent_attention and config.q_lora_rank is None
+        if config.qk_layernorm and lacks_q_rank and rows.MLA_NEEDS_Q_RANK.applies:
             remedy = (
                 "Megatron builds that only with Transformer Engine, so set q_lora_rank or qk_layernorm=False"
             )
-            refuse("gpt_spec with qk_layernorm=True", "q_lora_rank", None, remedy)
+            refuse("gpt_spec or hybrid_spec with qk_layernorm=True", "q_lora_rank", None, remedy)
     else:
         linears = ["linear_qkv"]
         norms = ["q_layernorm", "k_layernorm"]
@@ -183,19 +211,23 @@ def _attention_spec(
     return replace(stock, submodules=replace(stock.submodules, **slots))
 
 
-def classes_in(spec: object) -> Iterator[type]:
-    """Every class that a spec names, at any depth."""
-    parts: list[object] = []
-    if isinstance(spec, type):
-        yield spec
-    elif isinstance(spec, partial):
+def parts_of(spec: object) -> Iterator[object]:
+    """All that a spec names, at any depth."""
+    if isinstance(spec, partial):
         parts = [spec.func, *spec.keywords.values()]
     elif isinstance(spec, list):
         parts = spec
-    elif is_dataclass(spec):
+    elif is_dataclass(spec) and not isinstance(spec, type | TransformerConfig):
         parts = list(vars(spec).values())
+    else:
+        yield spec
+        return
     for part in parts:
-        yield from classes_in(part)
+        yield from parts_of(part)
+
+
+def classes_in(spec: object) -> Iterator[type]:
+    return (part for part in parts_of(spec) if isinstance(part, type))
 
 
 # ---- Multi-token prediction behind Turbofan's layers
