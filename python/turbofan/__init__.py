@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from . import nn as nn
 from . import ops as ops
 from . import optim as optim
+from ._accelerate import accelerate as accelerate
 from .ops import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -13,7 +14,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from . import hf as hf
 else:
-    __all__ = [*ops.__all__, "nn"]
+    __all__ = [*ops.__all__, "accelerate", "nn"]
 
     def __getattr__(name):
         """`turbofan.hf` imports transformers, so it waits for its first use."""

@@ -164,6 +164,9 @@ def parameters(row):
         assert turbofan.hf.replace_norms(torch.nn.Sequential(torch.nn.LayerNorm(4))).keys() == {"0"}
 
 
+buffers = submodules = parameters
+
+
 @on_megatron
 def does_not_fuse_the_add(row):
     model = gpt(**mc.RMS | mc.SWIGLU)
@@ -252,14 +255,6 @@ def capturing_hook(row):
     layer.register_forward_hook(lambda *_: None)
     _active_collector.set({"attentions": []})
     assert compiled(lambda x: x + turbofan.hf._layer.is_recorded(layer))(torch.zeros(1)) == 1
-
-
-def device_map_hook(row):
-    from accelerate import cpu_offload
-
-    model = cpu_offload(torch.nn.Sequential(torch.nn.LayerNorm(4)), torch.device("cpu"))
-    with pytest.warns(UserWarning, match="replaced its forward"):
-        assert turbofan.hf.replace_norms(model).keys() == {"0"}
 
 
 # ---- Megatron's faults

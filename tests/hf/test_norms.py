@@ -56,6 +56,10 @@ REPLACED = {
     "Nemotron's LayerNorm, which adds 1": lambda: upstream("nemotron", "NemotronLayerNorm1P")(WIDTH),
     "ConvNeXt with channels last": lambda: upstream("convnext", "ConvNextLayerNorm")(WIDTH),
     "unnamed": Unnamed,
+    "torch LayerNorm without a weight": lambda: nn.LayerNorm(WIDTH, elementwise_affine=False),
+    "torch RMSNorm without a weight": lambda: nn.RMSNorm(WIDTH, elementwise_affine=False),
+    "OLMo, with no weight": lambda: upstream("olmo", "OlmoLayerNorm")(WIDTH),
+    "NanoChat, with no weight or width": lambda: upstream("nanochat", "NanoChatRMSNorm")(),
 }
 OTHER_RESULTS = "its results are not those of"
 LEFT = {
@@ -71,7 +75,6 @@ LEFT = {
         "it fails on an input",
     ),
     "a gate": (lambda: upstream("qwen3_next", "Qwen3NextRMSNormGated")(WIDTH), "also takes gate"),
-    "no weight": (lambda: nn.LayerNorm(WIDTH, elementwise_affine=False), "no weight"),
     "two dimensions": (lambda: nn.LayerNorm((2, WIDTH)), r"shapes [(2, 24), (2, 24)]"),
     "batch norm": (lambda: nn.BatchNorm1d(WIDTH), "buffers"),
     "no norm at all": (lambda: upstream("mobilebert", "NoNorm")(WIDTH), OTHER_RESULTS),

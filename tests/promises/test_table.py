@@ -16,7 +16,7 @@ NAMES = {op.name for op in TABLE}
 
 
 def test_every_public_operator_has_a_row():
-    assert set(turbofan.ops.__all__) == set(turbofan.__all__) - {"nn"}
+    assert set(turbofan.ops.__all__) == set(turbofan.__all__) - {"accelerate", "nn"}
     for module in (turbofan, turbofan.ops):
         functions = {name for name, value in vars(module).items() if inspect.isfunction(value)}
         assert {name for name in functions if not name.startswith("_")} == NAMES

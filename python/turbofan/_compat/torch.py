@@ -111,6 +111,18 @@ PARAMETERS = Name(
     symptom="A norm's copy shares its parameters, and so cannot be probed.",
     if_gone="replace_norms leaves the norms as they are, and says why.",
 )
+BUFFERS = Name(
+    TORCH,
+    "torch.nn:Module()._buffers",
+    symptom="A module's copy shares its buffers, and so cannot be probed.",
+    if_gone="accelerate leaves the modules as they are, and says why.",
+)
+SUBMODULES = Name(
+    TORCH,
+    "torch.nn:Module()._modules",
+    symptom="A module's copy shares its children, and so cannot be probed.",
+    if_gone="accelerate leaves the modules as they are, and says why.",
+)
 GLOBAL_HOOKS = Name(
     TORCH,
     "torch.nn.modules.module:_has_any_global_hook",

@@ -1,4 +1,4 @@
-"""The private names of transformers and accelerate that `turbofan.hf` uses."""
+"""The private names of transformers that `turbofan.hf` uses."""
 
 import transformers
 
@@ -18,10 +18,4 @@ CAPTURING_HOOK = Mention(
     "transformers.utils.output_capturing:output_capturing_hook",
     symptom="A compiled layer that collects attention weights gets none.",
     if_gone="Any forward hook counts as that one, and breaks a compiled graph.",
-)
-DEVICE_MAP_HOOK = Mention(
-    TRANSFORMERS,
-    *("accelerate.hooks:_hf_hook", "accelerate.hooks:_old_forward"),
-    symptom="Under a device map, a norm goes on calling its old forward.",
-    if_gone="replace_norms leaves such norms as they are, and says why.",
 )

@@ -1,0 +1,40 @@
+"""Puts Turbofan's kernels into a model that someone else wrote.
+
+A part is a function of the model and the report. It replaces what it can show to be ours, skips what it has
+replaced before, and notes every module of its kind. `hf/_parts.py` lists those that need transformers.
+"""
+
+from torch.nn import Module
+
+from .norms import fuse_norms
+from .report import Report
+
+
+def accelerate(model: Module, *, fp8: str | None = None) -> Report:
+    """Makes `model` run on the fused kernels, in place, wherever they are shown to compute what it does.
+
+    Parameters, their names, checkpoints, hooks and tied weights stay as they are, and so do other models.
+
+    Args:
+        fp8: One of `fp8_linear`'s recipes, for the linear layers in the model's blocks.
+
+    Returns:
+        What was replaced, and what was left and why. Print it, or read its `replaced` and `left`.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    if fp8 is not None:
+        raise NotImplementedError(f"fp8 is {fp8!r}; it must be None")
+    parts = [fuse_norms]
+    if any(map(_is_from_transformers, {type(module) for module in model.modules()})):
+        from ..hf._parts import PARTS
+
+        parts += PARTS
+    report = Report()
+    for part in parts:
+        part(model, report)
+    return report
+
+
+def _is_from_transformers(kind: type) -> bool:
+    return any(base.__module__.startswith("transformers.") for base in kind.__mro__)

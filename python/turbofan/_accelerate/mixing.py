@@ -1,0 +1,80 @@
+"""Changes one module's behaviour, by giving it a subclass of its class.
+
+The module stays an instance of that class, by which Trainer exempts norms from weight decay, and keeps its
+parameters, children and hooks. No other module notices.
+"""
+
+import functools
+from types import MethodType
+from typing import Any
+
+from torch.nn import Module
+
+from .._compat.torch import CLASS_NAME
+from .report import Unrecognised
+
+
+class Mixin(Module):
+    """Comes ahead of a module's own class, whose forward is `super().forward`."""
+
+    _made_of: tuple[type["Mixin"], type[Module]]
+
+    @classmethod
+    def _members_for(cls, original: type[Module]) -> dict[str, object]:
+        """Further attributes of the class that is made of this one and `original`."""
+        return {}
+
+    @CLASS_NAME.override
+    def _printed_name(self) -> str:
+        return f"Turbofan{type(self).__name__}"
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """pickle cannot find the mixed class by its name."""
+        return blank, _ingredients(type(self)), self.__getstate__()  # type: ignore[no-untyped-call]
+
+
+def _ingredients(kind: type[Module]) -> tuple[type[Module], ...]:
+    if "_made_of" not in vars(kind):
+        return (kind,)
+    mixin, original = vars(kind)["_made_of"]
+    return *_ingredients(original), mixin
+
+
+def blank(original: type[Module], *mixins: type[Mixin]) -> Module:
+    for mixin in mixins:
+        original = _mixed(mixin, original, original.forward)
+    return object.__new__(original)
+
+
+@functools.cache
+def _mixed(mixin: type[Mixin], original: type[Module], forward: object) -> type[Module]:
+    """`forward` is the original's, which may have been patched since the last call."""
+    # transformers initialises, shards and records modules by their class's name.
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    members = names | {"_made_of": (mixin, original)} | mixin._members_for(original)
+    return type(original.__name__, (mixin, original), members)
+
+
+def check_forward(module: Module) -> list[str]:
+    """Raises unless a call reaches the class's forward. Returns the attributes that hold that, bound.
+
+    A device map's hook wraps the bound method, and calls it through another attribute.
+    """
+    state = vars(module)
+    if "forward" not in state:
+        return []
+    bound = MethodType(type(module).forward, module)
+    holders = [name for name, value in state.items() if isinstance(value, MethodType) and value == bound]
+    # The wrapper's __wrapped__ is the method from before any mixin.
+    wrapped = getattr(state["forward"], "__wrapped__", None)
+    if not ("forward" in holders or (holders and getattr(wrapped, "__self__", None) is module)):
+        raise Unrecognised("something else has replaced its forward")
+    return holders
+
+
+def mix_in(module: Module, mixin: type[Mixin], **state: object) -> None:
+    """Also sets the attributes `state`. If it raises `Unrecognised`, the module is unchanged."""
+    holders = check_forward(module)
+    original = type(module)
+    module.__class__ = _mixed(mixin, original, original.forward)
+    vars(module).update(state, **dict.fromkeys(holders, MethodType(type(module).forward, module)))
