@@ -22,8 +22,7 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from megatron.core.enums import ModelType
 from megatron.core.utils import get_batch_on_this_cp_rank
-from megatron.training import get_args, get_tokenizer, global_vars, pretrain
-from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
+from megatron.training import argument_utils, get_args, get_tokenizer, global_vars, pretrain
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.utils import get_blend_and_blend_per_split
 from torch import Tensor
@@ -82,7 +81,11 @@ def main() -> None:
     for flag in ("sft", "fim_data"):
         if getattr(args, flag):
             sys.exit(f"error: --{flag.replace('_', '-')} needs Megatron-LM's own pretrain_gpt.py")
-    config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
+    if args.hybrid_layer_pattern:
+        model = argument_utils.hybrid_config_from_args(args)
+    else:
+        model = argument_utils.gpt_config_from_args(args)
+    config = argument_utils.pretrain_cfg_container_from_args(args, model)
     if hasattr(global_vars, "set_run_config"):  # 0.19 has none
         global_vars.set_run_config(config)
     pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step)

@@ -22,6 +22,7 @@ from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSub
 from megatron.core.models.hybrid.layers.utils import create_layer_config
 from megatron.core.models.mamba import mamba_layer_specs
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.ssm.gated_delta_net import common as delta_nets
 from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules, build_module
 from megatron.core.transformer.experimental_attention_variant import dsa_layer_specs
 from megatron.core.transformer.module import MegatronModule
@@ -29,6 +30,7 @@ from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelpe
 
 from tests.megatron import models, test_engine
 from tests.megatron.hybrids import hybrid_config, make_hybrid, name_in_gpt
+from tests.megatron.launcher import TINY, Launch, launch
 from tests.megatron.models import (
     MLA,
     MODELS,
@@ -52,6 +54,7 @@ from tests.megatron.test_engine import selective
 from tests.megatron.test_fusion import assert_same
 from tests.megatron.test_install import Run
 from tests.megatron.test_kept_weights import times_quantised
+from tests.megatron.test_launcher import first_model
 from tests.megatron.test_parallel import ALL_TO_ALL, CP, EP, EXPERTS, FUSIONS, PP, RECOMPUTE, SP, TP, check
 from tests.support.cuda_on_cpu import cuda_on_cpu
 from turbofan._compat import megatron_hybrid as rows
@@ -330,7 +333,7 @@ def test_each_layer_may_have_a_config_of_its_own(on_cpu, naming):
 
 
 class ToyMixer(MegatronModule):
-    """Megatron's mixers need packages that run only on a GPU. This one has their two slots."""
+    """Megatron's mixer needs a package that runs only on a GPU. This one has its two slots."""
 
     def __init__(self, config, submodules, d_model, **_):
         super().__init__(config)
@@ -367,6 +370,29 @@ def test_a_mamba_layer_gets_our_linear_layers_and_norm(on_cpu, naming):
     )
     actual = results_of(ours, lambda name: name.replace("mixer.in_proj.layer_norm_", "norm."))
     assert_same(actual, results_of(stock))
+
+
+def test_a_gated_delta_net_gets_our_linear_layers_and_norms(on_cpu, monkeypatch, tmp_path, naming):
+    monkeypatch.setattr(delta_nets, "HAVE_FLA", True)  # whose kernels deterministic_mode does without
+    settings = QWEN | {"deterministic_mode": True, "gdn_kernel_backend": "torch", "is_hybrid_model": True}
+    settings |= {
+        "experimental_attention_variant": "gdn",
+        "linear_attention_freq": 1,
+        "linear_conv_kernel_dim": 4,
+    }
+    settings |= {f"linear_{side}_head_dim": 16 for side in ("key", "value")}
+    settings |= {f"linear_num_{side}_heads": 2 for side in ("key", "value")}
+    stock = roughen(make_hybrid(partial(hybrid_spec, provider=LocalSpecProvider()), "G-G", settings))
+    ours = copy_through_files(stock, make_hybrid(naming, "G-G", settings), tmp_path)
+    net = ours.decoder.layers[0].self_attention
+    assert all(
+        type(part).__module__.startswith("turbofan.") for part in (net.in_proj, net.out_norm, net.out_proj)
+    )
+    actual = results_of(
+        ours, lambda name: name.replace("self_attention.in_proj.layer_norm_", "input_layernorm.")
+    )
+    expected = results_of(stock)
+    assert [name for name in expected if not relative_error(actual[name], expected[name]) < 1e-4] == []
 
 
 @pytest.fixture
@@ -504,3 +530,32 @@ ROUTED = EXPERTS | LLAMA | {"moe_router_topk": 4}  # to every expert, whatever t
 def test_split_model_matches_the_stock_gpt(ranks, device, naming, pattern, settings, sizes, only_split):
     options = {"naming": naming, "pattern": pattern, "device": device, "has_labels": naming == "engine"}
     check(ranks, 2, settings, sizes, only_split, **options)
+
+
+# ---- Under the launcher
+
+
+@pytest.mark.programs
+def test_the_launcher_trains_saves_and_resumes_it(device, tmp_path):
+    flags = f"""{TINY} --hybrid-layer-pattern '*-|*E/*E' --pipeline-model-parallel-size 2 --num-experts 4
+        --moe-ffn-hidden-size 128 --qk-layernorm --fp8-format hybrid --fp8-recipe tensorwise
+        --untie-embeddings-and-output-weights --cross-entropy-loss-fusion --save-interval 2"""
+    named = "--spec megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec"
+    first, resumed = launch(
+        Launch(f"{flags} --save {tmp_path}", 2, device, probe=first_model),
+        Launch(f"{flags} {named} --load {tmp_path} --ckpt-step 2", 2, device),
+    )
+    classes = {kind for probe in first.probes for kind in probe["classes"].values()}
+    assert {"HybridModel", "FusedResidualLayer", "Float8NormLinear", "StackedExperts"} <= classes
+    assert first.losses[4] < first.losses[1]
+    later = {step: first.losses[step] for step in (3, 4)}
+    assert resumed.losses == pytest.approx(later, rel=0 if device == "cpu" else 0.02)
+
+
+@pytest.mark.programs
+def test_the_launcher_refuses_other_kinds_among_its_other_flags():
+    (run,) = launch(Launch(f"{TINY} --hybrid-layer-pattern 'K-D-' --qk-clip"), check=False)
+    assert run.failed
+    assert all(
+        name in run.log for name in ("Kimi delta attention", "DeepSeek sparse attention", "--qk-clip:")
+    )

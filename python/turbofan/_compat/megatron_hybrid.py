@@ -16,6 +16,12 @@ HYBRID_PATTERN = Patch(
 HYBRID_SWITCHES = Patch(
     MEGATRON, f"{_STACK}.__init__", f"{_MAMBA_LAYER}.__init__", since=(0, 21), symptom=ENGINE_SWITCHES.symptom
 )
+PROJECTORS_SWITCHES = Patch(
+    MEGATRON,
+    "megatron.core.models.vision.multimodal_projector:MultimodalProjector.__init__",
+    since=(0, 21),
+    symptom="With fp8 set, a multimodal projector runs our layers under Transformer Engine's autocast.",
+)
 STACKS_CONTEXTS = Patch(
     MEGATRON,
     "megatron.core.models.hybrid.hybrid_block:get_fp8_context",
@@ -35,6 +41,7 @@ SPEC_TAKERS = Patch(
     MEGATRON,
     *ENGINE_SWITCHES.targets,
     *HYBRID_SWITCHES.targets,
+    *PROJECTORS_SWITCHES.targets,
     since=(0, 21),
     symptom="A spec that names Transformer Engine's classes builds those.",
 )

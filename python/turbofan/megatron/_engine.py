@@ -14,7 +14,7 @@ from megatron.core.transformer import TransformerConfig
 
 from .._compat import Function
 from .._compat.megatron import ENGINE_SWITCHES
-from .._compat.megatron_hybrid import HYBRID_SWITCHES, STACKS_CONTEXTS
+from .._compat.megatron_hybrid import HYBRID_SWITCHES, PROJECTORS_SWITCHES, STACKS_CONTEXTS
 from ._install import LinearOfConfig
 from ._linear import _QuantizedLinear
 from ._provider import _AttentionBesideQuantizedLinears
@@ -91,6 +91,6 @@ def _told_no_switches(make_context: Function) -> Function:
 
 
 def keep_engine_out() -> None:
-    ENGINE_SWITCHES.wrap(_hiding_the_switches)
-    HYBRID_SWITCHES.wrap(_hiding_the_switches)
+    for row in (ENGINE_SWITCHES, HYBRID_SWITCHES, PROJECTORS_SWITCHES):
+        row.wrap(_hiding_the_switches)
     STACKS_CONTEXTS.wrap(_told_no_switches)

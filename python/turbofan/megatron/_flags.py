@@ -7,7 +7,7 @@ A row is asked of the launcher's arguments and of configs alike, so it names its
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch.nn.functional as F
@@ -17,6 +17,15 @@ from .._compat.megatron_flags import FLEX_LIBRARIES, PACKED_INDICES
 from ._settings import setting_of
 
 Part = Literal["layer", "attention", "norm", "quantized linear"]
+
+# The kinds of a HybridModel's layer that Megatron builds only from Transformer Engine.
+LACKING_LAYERS = {
+    "K": "Kimi delta attention",
+    "D": "DeepSeek sparse attention",
+    "C": "compressed sparse attention",
+    "H": "heavily compressed attention",
+    "W": "DeepSeek-V4's window attention",
+}
 
 
 class Settings:
@@ -108,6 +117,11 @@ def _splits_packs_without_engine(run: Settings) -> bool:
     is_packed = run.sft or run.dataloader_inter_document_masking or run.use_varlen_dataset
     is_split = (is_packed or run.sequence_packing_scheduler) and run.attention_cp_layout != "contiguous"
     return is_split and not look_up(PACKED_INDICES.targets[0])
+
+
+def _has_layers(symbol: str, run: Settings) -> bool:
+    """A spec of the user's may have modules for them."""
+    return symbol in run.hybrid_layer_pattern and (not run.spec or run.spec[0].startswith("megatron."))
 
 
 def _builds_variant_as_gpt(run: Settings) -> bool:
@@ -316,6 +330,15 @@ REFUSED = (
     *_each("--qk-clip --log-max-attention-logit", _NO_MAXIMUM, part="attention"),
     Flag("--batch-invariant-mode", "Our kernels are chosen by the batch's shape", part="attention"),
     _valued("--experimental-attention-variant", _OTHER_LAYERS, when=_builds_variant_as_gpt, part="layer"),
+    *(
+        Flag(
+            f"--hybrid-layer-pattern with {symbol}",
+            f"Megatron builds {kind} only with Transformer Engine",
+            {"hybrid_layer_pattern": None},
+            when=partial(_has_layers, symbol),
+        )
+        for symbol, kind in LACKING_LAYERS.items()
+    ),
     *_each("--enable-mhc-connections --moe-shortcut-connection", _OTHER_LAYERS, part="layer"),
     Flag(
         "--wide-residual",

@@ -18,18 +18,11 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from .._compat import Function
 from .._compat import megatron_hybrid as rows
 from .._compat.megatron import MEGATRON
+from ._flags import LACKING_LAYERS
 from ._provider import TurboLocalSpecProvider
 from ._settings import refuse, setting_of, stays_in_bf16
 from ._spec import _layer_of, checked_provider, classes_in, layer_class
 
-# These need Transformer Engine's layer that every rank holds whole, and its switches for FP8.
-LACKING_LAYERS = {
-    "K": "Kimi delta attention",
-    "D": "DeepSeek sparse attention",
-    "C": "compressed sparse attention",
-    "H": "heavily compressed attention",
-    "W": "DeepSeek-V4's window attention",
-}
 _NAMES = LACKING_LAYERS | {"M": "Mamba", "G": "gated delta net", "*": "attention", "+": "MLA"}
 _NAMES |= {"-": "MLP", "E": "MoE"}
 _SLOTS = {"M": "mamba_layer", "G": "gdn_layer", "K": "kda_layer", "D": "dsa_layer", "*": "attention_layer"}
