@@ -4,6 +4,7 @@
 
 The megatron-core wheel has the launcher (from 0.19 on) but not Megatron-LM's pretrain_gpt.py, whose part this
 plays. Turbofan's modules come in through --spec alone.
+With --hybrid-layer-pattern it builds a HybridModel, as Megatron-LM's pretrain_hybrid.py does.
 """
 
 import sys
