@@ -11,7 +11,8 @@ HYBRID_PATTERN = Patch(
     MEGATRON,
     f"{_MODEL}.__init__",
     since=(0, 21),
-    symptom="A kind of layer that we lack fails after other weights are made, and only on its own stage.",
+    symptom="A layer whose own config differs from the spec's is built with the spec's precision and norms.",
+    if_gone="hybrid_spec raises.",
 )
 HYBRID_SWITCHES = Patch(
     MEGATRON, f"{_STACK}.__init__", f"{_MAMBA_LAYER}.__init__", since=(0, 21), symptom=ENGINE_SWITCHES.symptom
@@ -43,7 +44,8 @@ SPEC_TAKERS = Patch(
     *HYBRID_SWITCHES.targets,
     *PROJECTORS_SWITCHES.targets,
     since=(0, 21),
-    symptom="A spec that names Transformer Engine's classes builds those.",
+    symptom="A spec that names Transformer Engine's classes builds those, beside ours.",
+    if_gone="install() raises.",
 )
 RESIDUAL_NORM = Name(
     MEGATRON,

@@ -46,6 +46,7 @@ def hybrid_spec(config: TransformerConfig, provider: BackendSpecProvider | None 
             f"turbofan.megatron.hybrid_spec needs the HybridModel of megatron-core 0.21 or later, not "
             f"{MEGATRON.version}. Upgrade it, or build a GPTModel with gpt_spec(config)."
         )
+    rows.HYBRID_PATTERN.require()
     from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 
     provider = checked_provider("hybrid_spec", config, provider)

@@ -167,6 +167,7 @@ def _translating_the_stack(translate: _Translator, init: Function) -> Function:
 
 
 def install(provider: Any) -> None:
+    rows.SPEC_TAKERS.require()
     translate = _Translator(provider)
     rows.SPEC_TAKERS.wrap(partial(_translating, translate))
     rows.DEFAULT_STACK.wrap(partial(_translating_the_stack, translate))
