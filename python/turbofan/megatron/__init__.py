@@ -8,7 +8,7 @@ from .._compat import megatron as _rows  # noqa: F401
 
 # isort: split
 
-from . import _checkpoints, _engine, _hybrid, _mask, _repairs, _spec, _stacked_moments
+from . import _checkpoints, _engine, _hybrid, _layer_graphs, _mask, _repairs, _rng, _spec, _stacked_moments
 from ._attention import TurboLocalAttention
 from ._cpu import allow_cpu
 from ._hybrid import hybrid_spec
@@ -30,6 +30,8 @@ _checkpoints.read_engines_checkpoints()
 _stacked_moments.store_moments_by_expert()
 _engine.keep_engine_out()
 _mask.watch_forward_passes()
+_layer_graphs.graph_our_layers()
+_rng.rewind_for_recompute()
 _spec.serve_multi_token_prediction()
 _hybrid.check_hybrid_models()
 

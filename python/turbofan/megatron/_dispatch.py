@@ -63,7 +63,7 @@ def through_all_gather(
     top_k = min(config.moe_router_topk, held)
     weights, experts = routes_of_map(routing_map, probs, top_k)
     is_wasteful = dispatcher.ep_size * top_k > _MOST_ROOM * config.moe_router_topk
-    count = int(routing_map.sum()) if is_wasteful and config.cuda_graph_impl == "none" else None
+    count = int(routing_map.sum()) if is_wasteful and config.cuda_graph_impl != "full_iteration" else None
     y = run_local_experts(module, x, experts, weights, count)
     return reduce_scatter_to_sequence_parallel_region(y.to(probs.dtype), group).to(x.dtype)  # type: ignore[no-any-return]
 

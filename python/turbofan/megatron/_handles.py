@@ -22,12 +22,14 @@ class Handle:
 
     is_in_ddp = False  # so a hook takes the weight's gradient, and heeds the marks on it
     may_be_kept = False
+    signal_was_captured = False
 
     def __init__(self, weight: Tensor) -> None:
         number = next(_numbers)
         with torch.inference_mode(False):
             self.number = torch.tensor(number, device="cpu")
         self.weight = weakref.ref(weight)
+        self.pinned: dict[tuple[int, ...], tuple[Tensor | None, ...]] = {}  # its copies in graphs, by layout
         _handles[number] = self
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:

@@ -23,7 +23,7 @@ from .._compat.megatron import LAYER_HALVES
 from ._chain import Glu, Norm, layer_tail, mlp, norm_linear, project
 from ._mask import Mask
 from ._mlp import glu_of
-from ._moe import FusedMoELayer
+from ._moe import GRAPHS_OF_OUR_FORWARDS, FusedMoELayer
 from ._norm import TurboNorm
 from ._norm_linear import are_fusable, norm_before
 from ._plain import is_plain, is_training_call, is_unpatched, know
@@ -42,7 +42,7 @@ _SPLITTING_SETTINGS = (
 
 def runs_whole(config: TransformerConfig) -> bool:
     return (
-        config.cuda_graph_impl in ("none", "full_iteration")
+        config.cuda_graph_impl in GRAPHS_OF_OUR_FORWARDS
         and not any(getattr(config, setting, False) for setting in _SPLITTING_SETTINGS)
         and getattr(config, "mlp_chunks_for_training", 1) == 1
         and not LAYER_HALVES.missing

@@ -15,15 +15,19 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from torch import Tensor
 
 from .._compat import megatron_layer as rows
+from .._compat.megatron_graphs import GRAPHED_CALLS
 from ._checkpoints import DropsEnginesState
 from ._dispatch import DISPATCHERS, run_local_experts, through_all_gather, through_all_to_all
 from ._experts import TurboExperts
 from ._norm import TurboNorm, replicated_parameter
 from ._plain import is_plain, is_unpatched, know
 from ._router import Router
+from ._settings import setting_of
 
 HAS_OWN_LAYER = rows.RECOMPUTED_EXPERTS.applies and not rows.RECOMPUTED_EXPERTS.missing
 _checkpoint = rows.RECOMPUTED_EXPERTS.get()
+# Values of cuda_graph_impl under which Megatron does not take a layer apart.
+GRAPHS_OF_OUR_FORWARDS = ("none", "full_iteration", *["local"] * GRAPHED_CALLS.applies)
 
 # Under these Megatron runs the layer in pieces, or in other kernels.
 _FOREIGN_SETTINGS = (
@@ -37,8 +41,26 @@ _FOREIGN_SETTINGS = (
 def _may_fuse(config: TransformerConfig) -> bool:
     return (
         config.moe_token_dispatcher_type in ("allgather", "alltoall")
-        and config.cuda_graph_impl in ("none", "full_iteration")
+        and config.cuda_graph_impl in GRAPHS_OF_OUR_FORWARDS
         and not any(getattr(config, setting, False) for setting in _FOREIGN_SETTINGS)
+    )
+
+
+def may_wait(config: TransformerConfig) -> bool:
+    """Whether the settings show that these layers make the host wait, before any is built."""
+    ranks = config.expert_model_parallel_size * config.expert_tensor_parallel_size
+    balancing = config.moe_router_load_balancing_type
+    return bool(
+        not _may_fuse(config)
+        or (ranks > 1 and config.moe_token_dispatcher_type != "allgather")
+        # These take Megatron's router or its loop over the experts, and with them its dispatcher.
+        or "sinkhorn" in balancing
+        or "quantile_balancing" in balancing
+        or config.moe_expert_capacity_factor is not None
+        or config.moe_router_dtype == "fp64"
+        or config.moe_enable_routing_replay
+        or setting_of(config, "fp4")
+        or (setting_of(config, "fp8") and config.fp8_recipe == "delayed")
     )
 
 
@@ -57,6 +79,10 @@ class FusedMoELayer(MoELayer):  # type: ignore[misc]
                 config.moe_shared_expert_overlap = False
             super().__init__(config, submodules, *args, **kwargs)
         self._may_fuse = may_fuse
+        # Under local graphs Megatron leaves it to a cut of the layer that we do not use.
+        self.moe_layer_recompute = (
+            config.recompute_granularity == "selective" and "moe" in config.recompute_modules
+        )
         self._lacks_sequence_parallelism = self.attn_tp_group.size() > 1 and not config.sequence_parallel
         self._exchange: Callable[..., Tensor] | None = None
         if may_fuse and self.token_dispatcher.ep_size * self.token_dispatcher.tp_size > 1:
@@ -95,14 +121,25 @@ class FusedMoELayer(MoELayer):  # type: ignore[misc]
             and experts.is_grouped()
         )
 
+    def never_waits(self) -> bool:
+        """Whether a call now would make the host wait for nothing."""
+        return self._exchange is None and self._can_fuse(None)
+
+    def route_and_share(
+        self, x: Tensor, padding_mask: Tensor | None, packed_seq_params: PackedSeqParams | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The router's results and the shared experts', which a CUDA graph can take before any exchange."""
+        shared = self.shared_experts_compute(x)
+        padding = None if padding_mask is None else padding_mask.T.bool()
+        is_sparse = self._exchange is not through_all_gather
+        weights, routes = self.router(x, padding, packed_seq_params=packed_seq_params, sparse=is_sparse)
+        return weights, routes, shared
+
     def _fused(
         self, x: Tensor, padding_mask: Tensor | None, packed_seq_params: PackedSeqParams | None
     ) -> Tensor:
-        shared, exchange = self.shared_experts_compute(x), self._exchange
-        padding = None if padding_mask is None else padding_mask.T.bool()
-        is_sparse = exchange is not through_all_gather
-        weights, routes = self.router(x, padding, packed_seq_params=packed_seq_params, sparse=is_sparse)
-        is_latent = self.config.moe_latent_size
+        weights, routes, shared = self.route_and_share(x, padding_mask, packed_seq_params)
+        exchange, is_latent = self._exchange, self.config.moe_latent_size
         if is_latent:
             x, _ = self.fc1_latent_proj(x)
         if exchange is None:

@@ -61,6 +61,13 @@ def is_plain(module: Module, kind: type[Module]) -> bool:
     )
 
 
+def is_unhooked(module: Module) -> bool:
+    """Whether no hook sees its tensors, nor those of any module in it."""
+    return not (
+        _has_global_hooks() or any(may_be_hooked(part, _WEIGHT_GATHERER) for part in module.modules())
+    )
+
+
 def is_training_call(args: tuple[object, ...], kwargs: Mapping[str, object]) -> bool:
     """Whether a layer or its attention gets nothing for inference, cross attention or a later feature."""
     return len(args) <= 2 and all(value is None or name in _OF_TRAINING for name, value in kwargs.items())

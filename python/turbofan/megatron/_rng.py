@@ -1,15 +1,21 @@
-"""Which generator attention draws on, and how far it moves it under `mimic_te_rng`."""
+"""Which generator attention draws on, how far `mimic_te_rng` moves it, and how generators are put back."""
 
+import functools
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from .._compat import Function
+from .._compat.megatron_graphs import GENERATOR_REWIND, RECOMPUTED_DRAWS
 from ._settings import check_choice
+
+_generators_now, _drawing_as_at = GENERATOR_REWIND.get_all()
 
 
 def model_parallel_generator(config: TransformerConfig) -> AbstractContextManager[object]:
@@ -51,3 +57,32 @@ def _generator_and_warp_size(device: torch.device) -> tuple[torch.Generator, int
             "does not run; use a GPU, or pass mimic_te_rng=False"
         )
     return torch.cuda.default_generators[device.index], torch.cuda.get_device_properties(device).warp_size
+
+
+def keeping_generators() -> AbstractContextManager[object]:
+    """What is drawn inside moves no generator."""
+    return _drawing_as_at(*_generators_now())  # type: ignore[no-any-return]
+
+
+def _drawing_alike(forward: Function) -> Function:
+    """Of a graph-safe tracker Megatron saves the generators themselves, which move on."""
+
+    @functools.wraps(forward)
+    def wrapper(ctx: Any, *args: Any) -> Any:
+        states, contents = _generators_now()
+        results = forward(ctx, *args)
+        if contents:
+            run = ctx.run_function
+
+            def recompute(*inputs: Any) -> Any:
+                with _drawing_as_at(states, contents):
+                    return run(*inputs)
+
+            ctx.run_function = recompute
+        return results
+
+    return wrapper
+
+
+def rewind_for_recompute() -> None:
+    RECOMPUTED_DRAWS.wrap(lambda forward: staticmethod(_drawing_alike(forward)))

@@ -167,9 +167,9 @@ def layer_class(stock: type, config: TransformerConfig) -> type:
     """In place of the class of a hybrid stack's layer, or of any plain one."""
     if not stock.__module__.startswith("megatron.") or not runs_whole(config):
         return stock
-    if stock.__name__ == "MoETransformerLayer":  # which differs only in how Megatron graphs it
-        return stock if config.cuda_graph_impl == "local" else FusedResidualLayer
-    return FusedResidualLayer if stock.__name__ in ("TransformerLayer", "MLPLayer") else stock
+    # The last differs only in how Megatron would graph it.
+    is_known = stock.__name__ in ("TransformerLayer", "MLPLayer", "MoETransformerLayer")
+    return FusedResidualLayer if is_known else stock
 
 
 def with_fused_modules(slots: TransformerLayerSubmodules) -> TransformerLayerSubmodules:
