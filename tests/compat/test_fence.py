@@ -25,7 +25,7 @@ TARGETS = [
     for target in row.targets
 ]
 IN_ROWS = set(re.findall(r"\w+", " ".join(TARGETS)))
-PYTHONS = {*dir(type), *dir(lambda: 0), *dir(classmethod), "_getframe"}
+PYTHONS = {*dir(type), *dir(lambda: 0), *dir(classmethod), "_getframe", "_replace"}
 PYTHONS |= {"__all__", "__file__", "__func__", "__main__", "__future__", "__setstate__", "__getstate__"}
 STORED = {"_extra_state"}  # a key in state dicts, which torch documents
 VERSIONS = {"package_info", "__version__", "release"}

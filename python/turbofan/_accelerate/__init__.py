@@ -6,8 +6,11 @@ replaced before, and notes every module of its kind. `hf/_parts.py` lists those 
 
 from torch.nn import Module
 
+from .mlps import fuse_mlps
 from .norms import fuse_norms
 from .report import Report
+from .residuals import fuse_residuals
+from .rope import fuse_rope
 
 
 def accelerate(model: Module, *, fp8: str | None = None) -> Report:
@@ -25,7 +28,7 @@ def accelerate(model: Module, *, fp8: str | None = None) -> Report:
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
     if fp8 is not None:
         raise NotImplementedError(f"fp8 is {fp8!r}; it must be None")
-    parts = [fuse_norms]
+    parts = [fuse_norms, fuse_rope, fuse_mlps, fuse_residuals]
     if any(map(_is_from_transformers, {type(module) for module in model.modules()})):
         from ..hf._parts import PARTS
 

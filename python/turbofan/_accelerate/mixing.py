@@ -11,13 +11,14 @@ from typing import Any
 from torch.nn import Module
 
 from .._compat.torch import CLASS_NAME
+from .plain import is_unobserved
 from .report import Unrecognised
 
 
 class Mixin(Module):
     """Comes ahead of a module's own class, whose forward is `super().forward`."""
 
-    _made_of: tuple[type["Mixin"], type[Module]]
+    _made_of: tuple[type["Mixin"], type[Module], object]  # the mixin, the original, and its forward then
 
     @classmethod
     def _members_for(cls, original: type[Module]) -> dict[str, object]:
@@ -36,7 +37,7 @@ class Mixin(Module):
 def _ingredients(kind: type[Module]) -> tuple[type[Module], ...]:
     if "_made_of" not in vars(kind):
         return (kind,)
-    mixin, original = vars(kind)["_made_of"]
+    mixin, original, _ = vars(kind)["_made_of"]
     return *_ingredients(original), mixin
 
 
@@ -51,8 +52,19 @@ def _mixed(mixin: type[Mixin], original: type[Module], forward: object) -> type[
     """`forward` is the original's, which may have been patched since the last call."""
     # transformers initialises, shards and records modules by their class's name.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    members = names | {"_made_of": (mixin, original)} | mixin._members_for(original)
+    members = names | {"_made_of": (mixin, original, forward)} | mixin._members_for(original)
     return type(original.__name__, (mixin, original), members)
+
+
+def is_current(module: Mixin) -> bool:
+    """False once the forward that was probed has been patched in its class."""
+    _, original, forward = module._made_of
+    return original.forward is forward
+
+
+def is_passable(module: Module, mixin: type[Mixin]) -> bool:
+    """Whether a fusion may do the mixin's work for it, without calling the module."""
+    return isinstance(module, mixin) and type(module).forward is mixin.forward and is_unobserved(module)
 
 
 def check_forward(module: Module) -> list[str]:

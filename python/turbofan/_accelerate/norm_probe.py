@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .. import ops
-from .probing import Facts, Twin, agree, probing, randn, running
+from .probing import Facts, Twin, agree, have_same_gradients, probing, randn, running
 from .report import Unrecognised
 
 # A row's size, from where a clamp would show down to where each usual eps does.
@@ -41,6 +41,14 @@ class Formula(NamedTuple):
         if not self.subtracts_mean:
             return ops.rmsnorm(x, weight, self.eps, zero_centered=self.zero_centered)
         return ops.layernorm(x, weight, self.bias(module), self.eps, zero_centered=self.zero_centered)
+
+    def apply_to_sum(self, module: Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The norm of the sum in x's dtype, and the sum."""
+        weight = self.weight(module)
+        if not self.subtracts_mean:
+            return ops.add_rmsnorm(x, residual, weight, self.eps, zero_centered=self.zero_centered)
+        bias = self.bias(module)
+        return ops.add_layernorm(x, residual, weight, bias, self.eps, zero_centered=self.zero_centered)
 
 
 def _check_form(module: Module) -> None:
@@ -106,7 +114,14 @@ def recognise(module: Module) -> tuple[Formula, Facts]:
     with probing():
         twin, weight = Twin(module), next(module.parameters(), None)
         observations = _observe_weightless(twin, module) if weight is None else _observe(twin, len(weight))
-        for formula in _candidates(module):
-            if all(agree(formula.apply(twin.module, x), y) for x, y in observations):
-                return formula, twin.facts
-    raise Unrecognised("its results are not those of a LayerNorm or an RMSNorm over the last dimension")
+        norm = twin.module
+        fitting = (f for f in _candidates(module) if all(agree(f.apply(norm, x), y) for x, y in observations))
+        if (formula := next(fitting, None)) is None:
+            raise Unrecognised(
+                "its results are not those of a LayerNorm or an RMSNorm over the last dimension"
+            )
+        x = randn(2, 3, observations[0][0].shape[-1])
+        inputs = [x, *norm.parameters()]
+        if not have_same_gradients(lambda: formula.apply(norm, x), lambda: norm.forward(x), inputs):
+            raise Unrecognised("its gradients are not those of its formula")
+        return formula, twin.facts

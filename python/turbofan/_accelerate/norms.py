@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .mixing import Mixin, check_forward, mix_in
+from .mixing import Mixin, check_forward, is_current, mix_in
 from .norm_probe import Formula, recognise
 from .plain import autocast_dtype, still_hold, suits_kernels
-from .probing import Facts, once_for_each_kind
+from .probing import Facts, Verdicts
 from .report import Report
 
 
@@ -29,24 +29,25 @@ class FusedNorm(Mixin):
 
     def _takes(self, x: Tensor) -> bool:
         weight = self._formula.weight(self)
-        return (
-            suits_kernels(x) and (weight is None or suits_kernels(weight)) and still_hold(self._facts, self)
-        )
+        return suits_kernels(x) and (weight is None or suits_kernels(weight)) and self._is_as_probed()
 
-    def _result_dtype(self, x: Tensor) -> torch.dtype:
+    def _is_as_probed(self) -> bool:
+        return is_current(self) and still_hold(self._facts, self)
+
+    def _result_dtype(self, x: Tensor, width: int | None = None) -> torch.dtype:
         """Classes differ on mixed dtypes and under autocast, so the original is asked, on a single row."""
         # In a graph this is dead code. torch.jit.trace runs twice, and both runs must do the same.
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-            return self._ask_dtype(x)
+            return self._ask_dtype(x, width)
         weight = self._formula.weight(self)
         key = (x.dtype, None if weight is None else weight.dtype, x.device.type, autocast_dtype(x))
         if key not in self._result_dtypes:
-            self._result_dtypes[key] = self._ask_dtype(x)
+            self._result_dtypes[key] = self._ask_dtype(x, width)
         return self._result_dtypes[key]
 
-    def _ask_dtype(self, x: Tensor) -> torch.dtype:
+    def _ask_dtype(self, x: Tensor, width: int | None) -> torch.dtype:
         with torch.no_grad():
-            result: Tensor = super().forward(x.new_ones(1, 1, x.shape[-1]))
+            result: Tensor = super().forward(x.new_ones(1, 1, x.shape[-1] if width is None else width))
         return result.dtype
 
 
@@ -66,7 +67,7 @@ def _may_be_a_norm(module: Module) -> bool:
 
 
 def fuse_norms(model: Module, report: Report) -> None:
-    recognised = once_for_each_kind(recognise)
+    recognised = Verdicts(recognise)
     for name, module in model.named_modules():
         if isinstance(module, FusedNorm):
             report.add("norm", name, module)

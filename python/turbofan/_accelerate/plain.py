@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._compat.torch import GLOBAL_HOOKS, may_be_hooked
-from .probing import Facts
+from .probing import Facts, look_up
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _has_global_hooks = GLOBAL_HOOKS.get(lambda: True)
@@ -37,9 +37,7 @@ def is_unobserved(module: Module) -> bool:
 def still_hold(facts: Facts, module: Module) -> bool:
     """Whether the settings are those that were probed, and the submodules among them can be passed over."""
     for path, expected in facts:
-        value: object = module
-        for name in path:
-            value = getattr(value, name, None)
+        value = look_up(module, path)
         if isinstance(value, Module):
             if type(value) is not expected or not is_unobserved(value):
                 return False

@@ -2,8 +2,9 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -26,6 +27,7 @@ _OF_EVERY_MODULE = frozenset(vars(Module())) | {"forward"}
 def probing() -> Iterator[None]:
     """On the CPU, with a fixed seed, and with no effect on the caller's random numbers."""
     with (
+        torch.inference_mode(False),
         torch.no_grad(),
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
@@ -46,6 +48,19 @@ def agree(ours: Tensor, theirs: object) -> bool:
     if not (isinstance(theirs, Tensor) and theirs.shape == ours.shape):
         return False
     return bool(((ours - theirs).abs() <= 1e-4 * theirs.abs().amax(-1, keepdim=True)).all())
+
+
+def have_same_gradients(
+    ours: Callable[[], Tensor], theirs: Callable[[], Tensor], inputs: Sequence[Tensor]
+) -> bool:
+    """Equal results can hide a `detach()`. The inputs should be of ordinary sizes."""
+    with torch.enable_grad(), running("a backward"):
+        for t in inputs:
+            t.requires_grad_()
+        results = ours(), theirs()
+        weights = randn(*results[0].shape)
+        actual, wanted = (torch.autograd.grad((y * weights).sum(), inputs) for y in results)
+    return all(agree(a.flatten(), b.flatten()) for a, b in zip(actual, wanted, strict=True))
 
 
 @contextmanager
@@ -72,7 +87,8 @@ class Twin:
         for row in (PARAMETERS, BUFFERS, SUBMODULES):
             if row.missing:
                 raise Unrecognised(str(row))
-        self.read: dict[Path, object] = {}
+        self.original = module
+        self.read: dict[Path, None] = {}
         self.module = self.copy(module, (), stand_ins or {})
 
     def copy(self, module: Module, path: Path, stand_ins: Mapping[str, object]) -> Any:
@@ -80,6 +96,9 @@ class Twin:
         Module.__init__(twin)
         state = vars(twin)
         settings = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
+        for name, value in settings.items():
+            if isinstance(value, MethodType) and value.__self__ is module:
+                settings[name] = MethodType(value.__func__, twin)
         state.update(settings, _watch=(self.read, path, settings))
         for name, old in PARAMETERS.of(module).items():
             new = stand_ins[name] if name in stand_ins else _random_like(old)
@@ -90,7 +109,7 @@ class Twin:
                 state[name] = stand_ins.get(name)
             else:
                 SUBMODULES.of(twin)[name] = self.copy(child, (*path, name), {})
-                self.read[(*path, name)] = type(child)
+                self.read[(*path, name)] = None
         return twin
 
     def modes(self) -> Iterator[Any]:
@@ -102,7 +121,25 @@ class Twin:
 
     @property
     def facts(self) -> Facts:
-        return tuple(self.read.items())
+        return facts_about(self.original, self.read)
+
+
+def look_up(module: Module, path: Path) -> object:
+    value: object = module
+    for name in path:
+        value = getattr(value, name, None)
+    return value
+
+
+def facts_about(module: Module, paths: Iterable[Path]) -> Facts:
+    values = ((path, look_up(module, path)) for path in paths)
+    return tuple((path, _as_fact(value)) for path, value in values)
+
+
+def _as_fact(value: object) -> object:
+    if isinstance(value, Module):
+        return type(value)
+    return value.copy() if isinstance(value, list | dict) else value
 
 
 def _random_like(old: Tensor | None) -> Tensor | None:
@@ -114,7 +151,7 @@ def _random_like(old: Tensor | None) -> Tensor | None:
 class _Settings:
     """Stands for an object of settings, such as a config."""
 
-    def __init__(self, settings: object, read: dict[Path, object], path: Path) -> None:
+    def __init__(self, settings: object, read: dict[Path, None], path: Path) -> None:
         self._watch = settings, read, path
 
     def __getattr__(self, name: str) -> object:
@@ -122,11 +159,11 @@ class _Settings:
         return _noted(getattr(settings, name), read, (*path, name))
 
 
-def _noted(value: object, read: dict[Path, object], path: Path) -> object:
+def _noted(value: object, read: dict[Path, None], path: Path) -> object:
     if isinstance(value, Tensor):
         raise Unrecognised(f"it reads the tensor {'.'.join(path)}, which is neither a parameter nor a buffer")
     if isinstance(value, _PLAIN) or callable(value) or not hasattr(value, "__dict__"):
-        read[path] = value
+        read[path] = None
         return value
     return _Settings(value, read, path)
 
@@ -142,18 +179,14 @@ def _watched(kind: type[Module]) -> type[Module]:
     return type(kind.__name__, (kind,), {"__getattribute__": get, "__module__": kind.__module__})
 
 
-def once_for_each_kind(recognise: Callable[[Module], Result]) -> Callable[[Module], Result]:
-    return _Verdicts(recognise)
+class Verdicts(Generic[Result]):
+    """Probes only one of each set of modules that are alike in all but their weights' values."""
 
-
-class _Verdicts(Generic[Result]):
-    """Probes one of each set of modules that are alike in all but their weights' values."""
-
-    def __init__(self, recognise: Callable[[Module], Result]) -> None:
+    def __init__(self, recognise: Callable[[Module], tuple[Result, Facts]]) -> None:
         self.recognise = recognise
-        self.known: dict[Hashable, Result | Unrecognised] = {}
+        self.known: dict[Hashable, tuple[Result, Facts] | Unrecognised] = {}
 
-    def __call__(self, module: Module) -> Result:
+    def __call__(self, module: Module) -> tuple[Result, Facts]:
         key = tuple(_likeness(name, each) for name, each in module.named_modules())
         if key not in self.known:
             try:
@@ -163,14 +196,27 @@ class _Verdicts(Generic[Result]):
         verdict = self.known[key]
         if isinstance(verdict, Unrecognised):
             raise verdict
-        return verdict
+        return verdict[0], facts_about(module, dict(verdict[1]))
 
 
 def _likeness(name: str, module: Module) -> Hashable:
-    settings = tuple(
-        (key, repr(value) if isinstance(value, (bool, int, float, str, tuple)) else id(value))
-        for key, value in vars(module).items()
-        if key not in _OF_EVERY_MODULE
-    )
+    state = vars(module)
+    settings = tuple((key, _token(state[key], module)) for key in state if key not in _OF_EVERY_MODULE)
     tensors = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-    return name, type(module), "forward" in vars(module), settings, tuple((k, t.shape) for k, t in tensors)
+    return name, type(module), settings, tuple((key, _shape(t)) for key, t in tensors)
+
+
+def _shape(t: Tensor) -> torch.Size:
+    if torch.nn.parameter.is_lazy(t):
+        raise Unrecognised("its weights have no shape yet")
+    return t.shape
+
+
+def _token(value: object, owner: Module) -> Hashable:
+    if isinstance(value, MethodType) and value.__self__ is owner:
+        return value.__func__
+    if isinstance(value, functools.partial):
+        value = (value.func, *value.args, *value.keywords.items())
+    if isinstance(value, tuple):
+        return tuple(_token(item, owner) for item in value)
+    return repr(value) if isinstance(value, bool | int | float | str) else id(value)

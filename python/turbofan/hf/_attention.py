@@ -28,7 +28,8 @@ UNRELATED_KEYWORDS = frozenset(
 
 def _refuse_unknown(keywords: dict[str, object], unrelated: frozenset[str], module: torch.nn.Module) -> None:
     for name, value in keywords.items():
-        if value is not None and name not in unrelated:
+        # accelerate has seen that a probed layer's eager attention ignores the keyword.
+        if value is not None and name not in unrelated and not hasattr(module, "turbofan_probed"):
             raise NotImplementedError(
                 f"{type(module).__name__} passes {name!r} to attention, and turbofan does not know that "
                 f"keyword. If attention does not depend on it, call turbofan.hf.register(ignore=[{name!r}]); "

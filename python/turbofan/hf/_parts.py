@@ -5,5 +5,7 @@ from collections.abc import Callable
 from torch.nn import Module
 
 from .._accelerate.report import Report
+from ._attention_probe import fuse_attention
+from ._experts import fuse_experts
 
-PARTS: list[Callable[[Module, Report], None]] = []
+PARTS: list[Callable[[Module, Report], None]] = [fuse_attention, fuse_experts]

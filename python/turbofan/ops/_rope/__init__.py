@@ -11,6 +11,7 @@ from .._dispatch import call, operator
 
 _rope: Callable[..., Tensor] = operator("rope")
 _qk_norm_rope: Callable[..., tuple[Tensor, Tensor]] = operator("qk_norm_rope")
+_megatron_rope: Callable[..., list[Tensor]] = operator("_megatron_rope")
 
 
 def rope(
@@ -57,5 +58,37 @@ def qk_norm_rope(
         number("eps", eps),
         positions=positions,
         interleaved=interleaved,
+        zero_centered=zero_centered,
+    )
+
+
+def rotate_fused(
+    qkv: Tensor,
+    group_queries: int,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float | None,
+    interleaved: bool,
+    zero_centered: bool,
+) -> list[Tensor]:
+    """For modules: `qk_norm_rope`'s q and k, and v, of one projection, whose gradient comes in one piece.
+
+    Args:
+        qkv: `[b, s, groups, (group_queries + 2) * d]`: in each group the queries, a key and a value.
+        cos: `[b or 1, s, r / 2]`, like sin.
+        eps: None for no norms.
+    """
+    # The operator treats its first two dimensions alike, but broadcasts a table only over the second.
+    cos, sin = (table.unsqueeze(2).expand(qkv.shape[0], -1, -1, -1) for table in (cos, sin))
+    return _megatron_rope(
+        *(qkv, cos, sin),
+        reads_adjacent=interleaved,
+        writes_adjacent=interleaved,
+        group_queries=group_queries,
+        q_weight=q_weight,
+        k_weight=k_weight,
+        eps=eps,
         zero_centered=zero_centered,
     )

@@ -1,0 +1,77 @@
+"""Linear layers as stages of a chain, and several with one input as a single product."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import Linear, Module
+
+from ..ops._linear.chain import Layer
+from .plain import autocast_dtype, is_ordinary, is_unobserved
+
+_FORWARD = Linear.forward
+
+
+def layer_of(module: Module) -> Layer | None:
+    """What a call of the module would do, or None if it has to be called: for a hook or an adapter, say."""
+    if type(module) is not Linear or Linear.forward is not _FORWARD or not is_unobserved(module):
+        return None
+    weight, bias = module.weight, module.bias
+    return Layer(weight, bias) if is_ordinary(weight) and (bias is None or is_ordinary(bias)) else None
+
+
+def layers_of(modules: Sequence[Module], x: Tensor) -> list[Layer] | None:
+    """Only if all can be described, and have x's device and, but for autocast, its dtype."""
+    if not is_ordinary(x):
+        return None
+    layers, casts = [], autocast_dtype(x) is not None
+    for module in modules:
+        layer = layer_of(module)
+        if layer is None or layer.weight.device != x.device or not (casts or layer.weight.dtype == x.dtype):
+            return None
+        layers.append(layer)
+    return layers
+
+
+def cast(layer: Layer, dtype: torch.dtype) -> Layer:
+    if layer.weight.dtype == dtype:
+        return layer
+    return layer._replace(
+        weight=layer.weight.to(dtype), bias=None if layer.bias is None else layer.bias.to(dtype)
+    )
+
+
+def gains_from_stacking(layers: Sequence[Layer], x: Tensor) -> bool:
+    """One product spares the adds of x's gradients, but copies the weights, and the backward keeps the copy.
+
+    So that must be at most half of x's size, unless each call copies them anyway, to cast or quantise them.
+    """
+    first = layers[0]
+    if any(_traits(layer) != _traits(first) for layer in layers) or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        return False
+    if first.recipe != "none":
+        return True
+    size = sum([layer.weight.numel() for layer in layers])
+    is_cast = autocast_dtype(x) not in (None, first.weight.dtype)
+    return bool(statically_known_true(x.numel() >= (size if is_cast else 2 * size)))
+
+
+def _traits(layer: Layer) -> tuple[object, ...]:
+    return layer.recipe, layer.variant, layer.bias is None, layer.weight.requires_grad
+
+
+def stack(layers: Sequence[Layer], dtype: torch.dtype, groups: int = 1) -> Layer:
+    """The layer whose result has, for each group in turn, that group's share of each layer's features."""
+    layers = [cast(layer, dtype) for layer in layers]
+    if len(layers) == 1:
+        return layers[0]
+    biases = [layer.bias for layer in layers if layer.bias is not None]
+    weight = _joined([layer.weight for layer in layers], groups)
+    return layers[0]._replace(weight=weight, bias=_joined(biases, groups) if biases else None)
+
+
+def _joined(tensors: list[Tensor], groups: int) -> Tensor:
+    if groups == 1:
+        return torch.cat(tensors)
+    return torch.cat([t.unflatten(0, (groups, -1)) for t in tensors], 1).flatten(0, 1)
