@@ -138,7 +138,8 @@ HONOURED = (
     Flag("--moe-grouped-gemm", "[Stacked experts](experts.md#the-experts)"),
     *_each(
         "--fp8-format --fp8-recipe --fp8-margin --fp8-amax-history-len --fp8-amax-compute-algo "
-        "--no-fp8-wgrad --fp4-format --fp4-recipe --first-last-layers-bf16 --keep-mtp-in-bf16",
+        "--no-fp8-wgrad --fp4-format --fp4-recipe --fp8-dot-product-attention --first-last-layers-bf16 "
+        "--keep-mtp-in-bf16",
         "[Our recipes](#fp8-and-mxfp4), with experts and every kind of recompute",
     ),
     *_each(
@@ -193,6 +194,14 @@ IDLE = (
             "moe_enable_deepep": False,
         },
         when=_lacks_flex_library,
+    ),
+    Flag(
+        "--moe-shared-expert-overlap",
+        "With the all-to-all dispatcher, shared experts run ahead of the router",
+        when=lambda run: (
+            run.moe_token_dispatcher_type == "alltoall" and run.cuda_graph_impl in ("none", "full_iteration")
+        ),
+        stays=True,
     ),
     Flag("--moe-virtual-expert-load-balance", "Each expert stays on its own rank"),
     Flag(
@@ -268,6 +277,7 @@ _OTHER_LAYERS = "It needs layers that we lack"
 _ENGINES_RECIPES = "It describes a recipe of Transformer Engine's"
 _NO_MAXIMUM = "Our attention does not report its largest logit"
 _PLAIN_HEAD = "The output layer is not quantised"
+_SPLIT_PACKS = "Megatron splits packed sequences over ranks only where Transformer Engine is installed"
 _SHARDED_WEIGHTS = "Our linear layers do not gather a weight's shards"
 
 REFUSED = (
@@ -388,11 +398,12 @@ REFUSED = (
     ),
     _valued(
         "--context-parallel-size",
-        "Megatron splits packed sequences over ranks only with Transformer Engine",
+        _SPLIT_PACKS,
         1,
         when=_splits_packs_without_engine,
         remedy="--context-parallel-size 1",
     ),
+    Flag("--dynamic-context-parallel", _SPLIT_PACKS, when=lambda _: not look_up(PACKED_INDICES.targets[0])),
     Flag(
         "--optimizer",
         "Any but adam, sgd and lion takes a stack of experts for one matrix",

@@ -12,7 +12,19 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from .._compat import Function
 from .._compat import megatron as rows
 from .._compat.megatron_layer import FP8_EXPERTS_CHECK
-from . import _dispatch, _graphs, _launcher, _linear, _loss, _optimizer, _other_models, _rope, _translation
+from . import (
+    _dispatch,
+    _graphs,
+    _launcher,
+    _linear,
+    _loss,
+    _optimizer,
+    _other_models,
+    _rope,
+    _summary,
+    _training,
+    _translation,
+)
 from ._attention import TurboLocalAttention
 from ._layer import FusedResidualLayer
 from ._norm import TurboNorm
@@ -179,5 +191,5 @@ def install() -> None:
     FP8_EXPERTS_CHECK.wrap(_allowing_our_kernels)
     _translation.install(InstalledProvider())
     _other_models.install(InstalledProvider())
-    for feature in (_linear, _rope, _dispatch, _loss, _optimizer, _launcher, _graphs):
+    for feature in (_linear, _rope, _dispatch, _loss, _optimizer, _launcher, _summary, _training, _graphs):
         feature.install()

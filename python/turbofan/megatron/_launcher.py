@@ -9,7 +9,6 @@ from typing import Any
 
 from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import log_single_rank
-from torch import Tensor
 
 from .._compat import Function
 from .._compat import megatron_flags as rows
@@ -94,25 +93,6 @@ def _checking_settings(validate: Function) -> Function:
     return wrapper
 
 
-def _unless_no_weight_is_quantized(quantize: Function) -> Function:
-    @functools.wraps(quantize)
-    def wrapper(weights: list[Tensor], *args: Any, **kwargs: Any) -> None:
-        if weights:
-            quantize(weights, *args, **kwargs)
-
-    return wrapper
-
-
-def _keeping_histories(is_needed: Function) -> Function:
-    """It looks for Transformer Engine's names in a tensor of bytes."""
-
-    @functools.wraps(is_needed)
-    def wrapper(state: object) -> Any:
-        return (isinstance(state, Tensor) and state.is_floating_point()) or is_needed(state)
-
-    return wrapper
-
-
 def _allowing_fp4(has_engine: Function) -> Function:
     """The launcher asks for this release of Transformer Engine for nothing else."""
 
@@ -181,5 +161,3 @@ def install() -> None:
     rows.ARGUMENT_CHECKS.wrap(_checking_flags)
     rows.FP4_CHECK.wrap(_allowing_fp4)
     CONFIG_CHECKS.wrap(_checking_settings)
-    rows.WEIGHT_QUANTIZERS.wrap(_unless_no_weight_is_quantized)
-    rows.NEEDED_EXTRA_STATE.wrap(_keeping_histories)

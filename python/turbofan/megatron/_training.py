@@ -1,0 +1,40 @@
+"""What the launcher's steps and checkpoints ask of Transformer Engine or Apex, beyond the model."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import Function
+from .._compat import megatron_flags as rows
+from ..ops._optim import Scaling, squares_and_zeros
+
+
+def _unless_no_weight_is_quantized(quantize: Function) -> Function:
+    @functools.wraps(quantize)
+    def wrapper(weights: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        if weights:
+            quantize(weights, *args, **kwargs)
+
+    return wrapper
+
+
+def _keeping_histories(is_needed: Function) -> Function:
+    """It looks for Transformer Engine's names in a tensor of bytes."""
+
+    @functools.wraps(is_needed)
+    def wrapper(state: object) -> Any:
+        return (isinstance(state, Tensor) and state.is_floating_point()) or is_needed(state)
+
+    return wrapper
+
+
+def _squared_norm(tensors: list[Tensor]) -> Tensor:
+    return squares_and_zeros(tensors, Scaling(), torch.cuda.current_device())[0].reshape(1)
+
+
+def install() -> None:
+    rows.WEIGHT_QUANTIZERS.wrap(_unless_no_weight_is_quantized)
+    rows.NEEDED_EXTRA_STATE.wrap(_keeping_histories)
+    rows.PARAMETERS_NORM.replace(_squared_norm)
