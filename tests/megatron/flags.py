@@ -26,6 +26,8 @@ def launch(flags, ranks=1, connections="1", **options):
         mock.patch.object(global_vars, "_GLOBAL_ARGS", None),
         mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
         mock.patch("torch.cuda.get_device_properties", return_value=mock.Mock(major=9)),
+        # Reading the help texts from the source is most of the parser's time.
+        mock.patch.object(argument_utils.ArgumentGroupFactory, "_get_field_docstrings", return_value={}),
         redirect_stdout(io.StringIO()),
     ):
         args = arguments.parse_and_validate_args(**options)

@@ -43,6 +43,7 @@ from turbofan.megatron import (
     TurboLocalSpecProvider,
     gpt_spec,
 )
+from turbofan.megatron._flags import IDLE, REFUSED
 
 on_cpu, on_device = megatron_models.on_cpu, megatron_models.on_device
 
@@ -399,15 +400,16 @@ def settings_read_by(module, *classes):
 
 
 def test_no_setting_of_megatrons_attention_or_norms_is_overlooked():
-    """Each is read or refused by name in our code, or docs/megatron.md says why it need not be."""
+    """Each is read or refused by name in our code, or the manual says why it need not be."""
     read = settings_read_by(transformer_engine, "TEDotProductAttention", "TENorm")
     for stock in (DotProductAttention, WrappedTorchNorm):
         read |= settings_read_by(inspect.getmodule(stock), stock.__name__)
     assert {"qk_clip", "masked_softmax_fusion", "persist_layer_norm"} < read
     seen_in_the_tensors = {"bf16", "fp16", "kv_channels", "num_query_groups"}
     code = "".join(path.read_text() for path in Path(turbofan.megatron.__file__).parent.glob("*.py"))
-    manual = (ROOT / "docs/megatron.md").read_text()
+    manual = (ROOT / "docs/megatron-core.md").read_text()
     known = set(re.findall(r'(?:config\.|")(\w+)', code)) | set(re.findall(r"`(\w+)`", manual))
+    known |= {name for row in (*IDLE, *REFUSED) for name in row.off}
     assert read - known - seen_in_the_tensors == set()
 
 

@@ -2,14 +2,13 @@
 
 import functools
 import inspect
-import logging
 import pickle
 import re
 from argparse import ArgumentParser
 from dataclasses import fields
 from itertools import groupby
 from pathlib import Path
-from unittest import mock
+from unittest import TestCase, mock
 
 import pytest
 
@@ -47,6 +46,7 @@ IDLE_RUNS = {
     "--defer-embedding-wgrad-compute": (PP, "--defer-embedding-wgrad-compute"),
     "--fp4-param-gather": (MXFP4, "--fp4-param-gather"),
     FLEX: (MOE, f"{FLEX} --moe-flex-dispatcher-backend ncclep"),
+    "--moe-router-fusion": (f"{MOE} --transformer-impl local", "--moe-router-fusion"),
     "--moe-megakernel-backend": (MOE, "--moe-megakernel-backend mok"),
     "--cpu-offloading-num-layers": (DENSE, "--cpu-offloading-num-layers 2"),
     "--fine-grained-activation-offloading": (
@@ -78,6 +78,7 @@ REFUSED_RUNS = {
     "--moe-expert-rank-capacity-factor": (MOE, "--moe-expert-rank-capacity-factor 1.5"),
     "--use-te-activation-func": ("", "--use-te-activation-func"),
     "--experimental-attention-variant": (DENSE, "--experimental-attention-variant gdn"),
+    "--hybrid-layer-pattern": (DENSE, "--hybrid-layer-pattern K-*-"),
     "--wide-residual": (DENSE, "--wide-residual 2"),
     "--heterogeneous-layers-config-path": (DENSE, "--heterogeneous-layers-config-path blocks.json"),
     "--keep-mtp-in-bf16": (f"{FP8} --spec turbofan.megatron layer_spec", "--keep-mtp-in-bf16"),
@@ -143,6 +144,7 @@ def test_a_refusals_remedy_works(row):
     (line,) = str(refusal.value).splitlines()[1:]
     assert line.startswith(f"  {row.name}: ")
     remedy = re.search(r"Pass (.*)\.$|Leave it out\.$", line)[1]
+    remedy = remedy and remedy.replace("with * in their place", "*-*-")
     launch_on_two(f"{run} {flags} {remedy}" if remedy else run)
 
 
@@ -241,17 +243,17 @@ def test_a_config_is_refused_in_one_message_whose_remedies_work():
     TransformerConfig(**SIZES, **asked | remedies)
 
 
-def test_a_config_that_is_checked_later_loses_its_idle_settings_and_says_so(caplog):
+def test_a_config_that_is_checked_later_loses_its_idle_settings_and_says_so():
     """As Megatron-Bridge does, which sets fields and then runs the checks, more than once."""
     config = MLATransformerConfig(**SIZES, fp8="e4m3", activation_func=F.silu, gated_linear_unit=True)
     idle = ["tp_comm_overlap", "delay_wgrad_compute", "tp_only_amax_red", "memory_efficient_layer_norm"]
     idle += ["use_fused_mla_q_uproj", "use_fused_mla_kv_rope_quant", "use_te_activation_func"]
     vars(config).update(dict.fromkeys(idle, True))
-    with caplog.at_level(logging.WARNING):
+    with TestCase().assertLogs("turbofan") as logs:
         config.__post_init__()
         config.__post_init__()
     assert not any(getattr(config, name) for name in idle)
-    assert sorted(re.findall(r"Turbofan: (\w+) has no effect", caplog.text)) == sorted(idle)
+    assert sorted(re.findall(r"Turbofan: (\w+) has no effect", str(logs.output))) == sorted(idle)
 
 
 # ---- The tables are whole, and are the manual's
@@ -295,7 +297,8 @@ def test_no_setting_that_transformer_engines_modules_read_is_overlooked():
 
 def table_of_flags():
     def outcome(verdict, row):
-        return f"{verdict} | {row.note}" + (f". Pass `{row.remedy}`" if row.remedy else "")
+        remedy = re.sub(r"^--\S+( \S+$)?|\*", r"`\g<0>`", row.remedy or "")
+        return f"{verdict} | {row.note}" + (f". Pass {remedy}" if remedy else "")
 
     lines = ["| Flags | Outcome | |", "|---|---|---|"]
     for verdict, rows in {"Honoured": HONOURED, "No effect": IDLE, "Refused": REFUSED}.items():

@@ -61,6 +61,12 @@ PARAMETERS_NORM = Patch(
     symptom="Without Transformer Engine and Apex, --log-params-norm waits for each parameter.",
     **_INSTALLED,
 )
+WIDER_PRODUCT = Patch(
+    MEGATRON,
+    "megatron.core.tensor_parallel.layers:_linear_forward",
+    symptom="With --output-logit-dtype fp32, the first forward asks for Transformer Engine's GEMM.",
+    **_INSTALLED,
+)
 FLEX_BACKENDS = Name(
     MEGATRON,
     *(f"{_EXCHANGES}:HAVE_{library}" for library in ("DEEP_EP", "DEEP_EP_V2", "HYBRIDEP")),

@@ -7,7 +7,7 @@ A row is asked of the launcher's arguments and of configs alike, so it names its
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal
 
 import torch.nn.functional as F
@@ -119,11 +119,6 @@ def _splits_packs_without_engine(run: Settings) -> bool:
     return is_split and not look_up(PACKED_INDICES.targets[0])
 
 
-def _has_layers(symbol: str, run: Settings) -> bool:
-    """A spec of the user's may have modules for them."""
-    return symbol in run.hybrid_layer_pattern and (not run.spec or run.spec[0].startswith("megatron."))
-
-
 def _builds_variant_as_gpt(run: Settings) -> bool:
     return not (run.hybrid_layer_pattern or run.hybrid_override_pattern or run.is_hybrid_model)
 
@@ -131,9 +126,9 @@ def _builds_variant_as_gpt(run: Settings) -> bool:
 HONOURED = (
     Flag("--transformer-impl transformer_engine", "Our layers, with that library's parameter names"),
     *_each(
-        "--no-rope-fusion --moe-permute-fusion --moe-router-fusion --cross-entropy-loss-fusion "
-        "--cross-entropy-fusion-impl --mla-down-proj-fusion --no-gradient-accumulation-fusion",
-        "Each fusion runs on [our kernels](fusions.md)",
+        "apply_rope_fusion gradient_accumulation_fusion --moe-permute-fusion --moe-router-fusion "
+        "--cross-entropy-loss-fusion --cross-entropy-fusion-impl --mla-down-proj-fusion",
+        "On [our kernels](fusions.md). The first two are the launcher's defaults",
     ),
     Flag("--moe-grouped-gemm", "[Stacked experts](experts.md#the-experts)"),
     *_each(
@@ -147,10 +142,11 @@ HONOURED = (
         "--sequence-packing-scheduler",
         "[Our attention](megatron-core.md#what-is-honoured)",
     ),
+    Flag("--output-logit-dtype", "The output layer's product is not rounded to 16 bits, and is not fused"),
     *_each("--log-params-norm --log-num-zeros-in-grad", "One pass of our kernels over all tensors"),
 )
 
-_NO_OVERLAP = "Collectives and products run one after the other"
+_NO_OVERLAP = "It only overlaps communication, by a schedule that we lack"
 _WHOLE_WEIGHTS = "Weights are kept and gathered in 16 bits"
 _ON_DEVICE = "Activations stay on the GPU"
 _OUR_KERNELS = "Our kernels run instead"
@@ -203,6 +199,7 @@ IDLE = (
         ),
         stays=True,
     ),
+    Flag("--moe-router-fusion", "With `--transformer-impl local`, the router is Megatron's", when=_is_stock),
     Flag("--moe-virtual-expert-load-balance", "Each expert stays on its own rank"),
     Flag(
         "--moe-megakernel-backend",
@@ -277,7 +274,7 @@ _OTHER_LAYERS = "It needs layers that we lack"
 _ENGINES_RECIPES = "It describes a recipe of Transformer Engine's"
 _NO_MAXIMUM = "Our attention does not report its largest logit"
 _PLAIN_HEAD = "The output layer is not quantised"
-_SPLIT_PACKS = "Megatron splits packed sequences over ranks only where Transformer Engine is installed"
+_SPLIT_PACKS = "With packed sequences, which Megatron splits only where Transformer Engine is installed"
 _SHARDED_WEIGHTS = "Our linear layers do not gather a weight's shards"
 
 REFUSED = (
@@ -340,14 +337,12 @@ REFUSED = (
     *_each("--qk-clip --log-max-attention-logit", _NO_MAXIMUM, part="attention"),
     Flag("--batch-invariant-mode", "Our kernels are chosen by the batch's shape", part="attention"),
     _valued("--experimental-attention-variant", _OTHER_LAYERS, when=_builds_variant_as_gpt, part="layer"),
-    *(
-        Flag(
-            f"--hybrid-layer-pattern with {symbol}",
-            f"Megatron builds {kind} only with Transformer Engine",
-            {"hybrid_layer_pattern": None},
-            when=partial(_has_layers, symbol),
-        )
-        for symbol, kind in LACKING_LAYERS.items()
+    Flag(
+        "--hybrid-layer-pattern",
+        f"We lack the layers {', '.join(LACKING_LAYERS)}",
+        {"hybrid_layer_pattern": None, "hybrid_override_pattern": None},
+        when=lambda run: LACKING_LAYERS.keys() & {*(run.hybrid_layer_pattern or run.hybrid_override_pattern)},
+        remedy="--hybrid-layer-pattern with * in their place",
     ),
     *_each("--enable-mhc-connections --moe-shortcut-connection", _OTHER_LAYERS, part="layer"),
     Flag(
@@ -406,14 +401,14 @@ REFUSED = (
     Flag("--dynamic-context-parallel", _SPLIT_PACKS, when=lambda _: not look_up(PACKED_INDICES.targets[0])),
     Flag(
         "--optimizer",
-        "Any but adam, sgd and lion takes a stack of experts for one matrix",
+        "With experts, any but adam, sgd and lion would take their stack for one matrix",
         {"moe_grouped_gemm": False},
         when=lambda run: run.optimizer not in (None, "adam", "sgd", "lion") and _stacks_experts(run),
         remedy="--no-moe-grouped-gemm",
     ),
     Flag(
         "--use-megatron-fsdp",
-        "It cannot shard a stack of experts",
+        "With experts, whose stack it cannot shard",
         {"moe_grouped_gemm": False},
         when=lambda run: run.use_megatron_fsdp and _stacks_experts(run),
         remedy="--no-moe-grouped-gemm",

@@ -1,4 +1,4 @@
-"""What the launcher's steps and checkpoints ask of Transformer Engine or Apex, beyond the model."""
+"""What the launcher's steps and checkpoints ask of Transformer Engine or Apex, beyond the layers."""
 
 import functools
 from typing import Any
@@ -34,7 +34,24 @@ def _squared_norm(tensors: list[Tensor]) -> Tensor:
     return squares_and_zeros(tensors, Scaling(), torch.cuda.current_device())[0].reshape(1)
 
 
+def _widening_by_torch(multiply: Function) -> Function:
+    @functools.wraps(multiply)
+    def wrapper(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Any:
+        if dtype in (None, x.dtype):
+            return multiply(x, weight, bias, dtype)
+        # No view, since a loss may write into it.
+        y = x.new_empty(*x.shape[:-1], len(weight), dtype=dtype)
+        if x.is_cuda:
+            torch.mm(x.flatten(0, -2), weight.t(), out_dtype=dtype, out=y.flatten(0, -2))
+        else:
+            torch.mm(x.flatten(0, -2).to(dtype), weight.t().to(dtype), out=y.flatten(0, -2))
+        return y if bias is None else y.add_(bias)
+
+    return wrapper
+
+
 def install() -> None:
     rows.WEIGHT_QUANTIZERS.wrap(_unless_no_weight_is_quantized)
     rows.NEEDED_EXTRA_STATE.wrap(_keeping_histories)
     rows.PARAMETERS_NORM.replace(_squared_norm)
+    rows.WIDER_PRODUCT.wrap(_widening_by_torch)
