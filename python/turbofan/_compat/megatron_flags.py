@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import Name, Patch, Row
+from . import Name, Patch, Row, look_up
 from .megatron import MEGATRON
 
 _ARGUMENTS = "megatron.training.arguments"
@@ -14,6 +14,8 @@ ARGUMENT_CHECKS = Patch(
     f"{_ARGUMENTS}:validate_args",
     everywhere=True,
     symptom="The launcher acts on flags that need Transformer Engine, and refusals come one at a time.",
+    if_gone="install() raises.",
+    when=lambda: look_up("megatron.training"),
     **_INSTALLED,
 )
 FP4_CHECK = Patch(

@@ -119,6 +119,13 @@ def _splits_packs_without_engine(run: Settings) -> bool:
     return is_split and not look_up(PACKED_INDICES.targets[0])
 
 
+def _has_lacking_layers(run: Settings) -> bool:
+    """A spec of the user's may have modules for them."""
+    is_megatrons = not run.spec or run.spec[0].startswith("megatron.")
+    pattern = run.hybrid_layer_pattern or run.hybrid_override_pattern
+    return is_megatrons and not LACKING_LAYERS.keys().isdisjoint(pattern)
+
+
 def _builds_variant_as_gpt(run: Settings) -> bool:
     return not (run.hybrid_layer_pattern or run.hybrid_override_pattern or run.is_hybrid_model)
 
@@ -341,7 +348,7 @@ REFUSED = (
         "--hybrid-layer-pattern",
         f"We lack the layers {', '.join(LACKING_LAYERS)}",
         {"hybrid_layer_pattern": None, "hybrid_override_pattern": None},
-        when=lambda run: LACKING_LAYERS.keys() & {*(run.hybrid_layer_pattern or run.hybrid_override_pattern)},
+        when=_has_lacking_layers,
         remedy="--hybrid-layer-pattern with * in their place",
     ),
     *_each("--enable-mhc-connections --moe-shortcut-connection", _OTHER_LAYERS, part="layer"),

@@ -11,6 +11,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 
 from .._compat import Function
 from .._compat import megatron as rows
+from .._compat.megatron_flags import ARGUMENT_CHECKS
 from .._compat.megatron_layer import FP8_EXPERTS_CHECK
 from . import (
     _dispatch,
@@ -181,6 +182,7 @@ def install() -> None:
         )
     rows.ENGINES_PROVIDER.require()
     rows.LAYER_BEING_BUILT.require()
+    ARGUMENT_CHECKS.require()
     rows.ENGINES_PROVIDER.replace(InstalledProvider)
     rows.LAYER_BEING_BUILT.wrap(_known_to_its_linears)
     rows.ENGINES_SUBMODULES.wrap(_with_our_modules)
