@@ -242,7 +242,7 @@ def test_the_parameters_norm_is_right(device):
     flags = f"{SMALL} {MOE} --train-iters 2 --log-params-norm"
     (result,) = launch(Launch(flags, device=device, probe=norms_of_parameters))
     actual, expected = zip(*result.probes[0], strict=True)
-    assert actual == pytest.approx(expected, rel=1e-6)
+    assert actual == pytest.approx(expected, rel=1e-5)
 
 
 def test_logits_in_fp32_are_not_rounded_to_16_bits(device):

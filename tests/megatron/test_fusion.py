@@ -253,7 +253,9 @@ def test_a_layer_that_megatron_takes_apart_runs_its_forward(on_cpu, our_spec, se
     stock = make_model(stock_spec, make_config(**QWEN)).decoder.layers[0]
     layer, x = make_model(our_spec, config).decoder.layers[0], torch.randn(8, 2, 64)
     (y, _), fused = fusions_in(lambda: layer(x, None))
-    is_switched_off = our_spec is not gpt_spec and setting == "fine_grained_activation_offloading"
+    is_switched_off = (
+        our_spec is megatron_models.engine_spec and setting == "fine_grained_activation_offloading"
+    )
     assert ("layer_tail" in fused) == is_switched_off  # by install()
     assert relative_error(y, stock(x, causal_mask(8))[0]) < 2e-5
 
