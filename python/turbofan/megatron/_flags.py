@@ -201,9 +201,7 @@ IDLE = (
     Flag(
         "--moe-shared-expert-overlap",
         "With the all-to-all dispatcher, shared experts run ahead of the router",
-        when=lambda run: (
-            run.moe_token_dispatcher_type == "alltoall" and run.cuda_graph_impl in ("none", "full_iteration")
-        ),
+        when=lambda run: run.moe_token_dispatcher_type == "alltoall",
         stays=True,
     ),
     Flag("--moe-router-fusion", "With `--transformer-impl local`, the router is Megatron's", when=_is_stock),
