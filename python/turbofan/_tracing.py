@@ -17,6 +17,12 @@ def in_backward() -> bool:
     return bool(_tracker.is_bw)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Traced, torch 2.11's function would say True under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def traces_any_size() -> bool:
     """Whether a graph is being traced in which a tensor's size may depend on the data."""
     return bool(torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]

@@ -7,5 +7,6 @@ from torch.nn import Module
 from .._accelerate.report import Report
 from ._attention_probe import fuse_attention
 from ._experts import fuse_experts
+from ._loss import fuse_loss
 
-PARTS: list[Callable[[Module, Report], None]] = [fuse_attention, fuse_experts]
+PARTS: list[Callable[[Module, Report], None]] = [fuse_attention, fuse_experts, fuse_loss]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..._compat.torch import CONVERT, FOREACH_ZERO
-from ..._tracing import in_backward
+from ..._tracing import in_backward, is_exporting
 
 LOG_BYTES = 14424  # TFAN_AMAX_LOG_BYTES
 
@@ -47,12 +47,6 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_end_steps)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_exporting() -> bool:
-    """Traced, torch 2.11's function would say True under `torch.compile` too."""
-    return torch.compiler.is_exporting()
-
-
 class AmaxHistory(torch.nn.Module):
     """Goes ahead of a layer's other base classes. The history is saved as its `_extra_state`."""
 
@@ -82,7 +76,7 @@ class AmaxHistory(torch.nn.Module):
 
     def _history_for(self, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """The history and its log, or None for both where no training step would move them."""
-        if self.amax_log is None or not (self.training and weight.requires_grad) or _is_exporting():
+        if self.amax_log is None or not (self.training and weight.requires_grad) or is_exporting():
             return None, None
         if self.amax_log.device != weight.device:
             if weight.is_meta:
