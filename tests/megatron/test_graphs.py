@@ -21,6 +21,7 @@ from megatron.core.distributed import (
 )
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import cuda_graphs
 from megatron.core.transformer.module import Float16Module
@@ -82,6 +83,7 @@ class Case:
     steps_in_graph: bool = False
     decays: tuple = (0.1,) * STEPS
     overlaps: bool = False
+    is_packed: bool = False
     pattern: str | None = None
     warns: str | None = None
 
@@ -94,13 +96,19 @@ def batches_of(case, step, device):
         if case.documents is not None:
             batch["mask"] = models.causal_mask(LENGTH, device=device)
             batch["mask"][..., 5 + step :, : 5 + step] = (step, index) in case.documents
+        if case.is_packed:
+            offsets = torch.tensor([0, 5 + step + index, LENGTH, BATCH * LENGTH], device=device).int()
+            longest = {"max_seqlen_q": LENGTH, "max_seqlen_kv": LENGTH}
+            batch = {name: t.reshape(1, -1) for name, t in batch.items()}
+            batch["pack"] = PackedSeqParams("thd", cu_seqlens_q=offsets, cu_seqlens_kv=offsets, **longest)
         yield batch
 
 
 def forward_step(batches, model):
     batch = next(batches)
-    positions = torch.arange(LENGTH, device=batch["tokens"].device).expand(BATCH, -1)
-    losses = model(batch["tokens"], positions, batch.get("mask"), labels=batch["labels"])
+    tokens, options = batch["tokens"], {"labels": batch["labels"], "packed_seq_params": batch.get("pack")}
+    positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+    losses = model(tokens, positions, batch.get("mask"), **options)
     return losses, lambda losses: (losses.mean(), {"loss": losses.detach().mean()})
 
 
@@ -287,6 +295,7 @@ CASES = {
     "layers, overlapped": Case(TENSORWISE, LOCAL, 8, overlaps=True),
     "layers, a new mask": Case({}, LOCAL, 4, documents=((2, 0), (3, 1)), warns="unlike"),
     "layers, documents": Case({}, LOCAL, 8, documents=[(s, m) for s in range(STEPS) for m in (0, 1)]),
+    "layers, packed": Case(MOE, LOCAL, 8, documents=None, is_packed=True),
     "routers": Case(MOE, scoped("moe_router moe_preprocess"), 8, False),
     "attention, recomputed experts": Case(MOE | recomputing("moe"), scoped("attn", "local"), 8, False),
     "attention, dropped tokens": Case(MOE | {"moe_expert_capacity_factor": 1.0}, LOCAL, 8, False),
@@ -309,7 +318,7 @@ CASES_OF_TWO = {
     "pipeline": Case(DELAYED, LOCAL, 8, sizes=PP, microbatches=(3, 3, 2, 4)),
     "interleaved": Case(MOE | {"num_layers": 4}, LOCAL, 24, sizes=INTERLEAVED, microbatches=(4, 4, 2, 6)),
     "experts": Case(MOE, scoped("attn moe_router moe_preprocess"), 16, False, sizes=EP),
-    "tensor": Case({"sequence_parallel": True}, LOCAL, 8, sizes=TP),
+    "tensor": Case(DROPOUT | {"sequence_parallel": True}, LOCAL, 8, sizes=TP),
 }
 
 

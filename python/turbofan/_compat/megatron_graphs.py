@@ -1,6 +1,6 @@
 """The rows of Megatron's CUDA graphs."""
 
-from . import Name, Patch
+from . import Mention, Name, Patch
 from .megatron import MEGATRON
 
 _TRANSFORMER = "megatron.core.transformer"
@@ -22,6 +22,13 @@ RECOMPUTED_DRAWS = Patch(
     needs=GENERATOR_REWIND,
     symptom="With a graph-safe generator tracker, a recompute draws other dropout masks than its forward.",
 )
+GENERATOR_IN_USE = Mention(
+    MEGATRON,
+    f"{_RANDOM}:_current_state_name",
+    since=(0, 21),
+    needs=GENERATOR_REWIND,
+    symptom="Under sequence parallelism, the graphs of all tensor-parallel ranks draw the same dropout.",
+)
 
 # ---- A layer's graphs
 
@@ -29,7 +36,7 @@ CAPTURED_YET = Name(
     MEGATRON,
     f"{_GRAPHS}:_CudagraphGlobalRecord",
     since=(0, 21),
-    needs=GENERATOR_REWIND,
+    needs=GENERATOR_IN_USE,
     symptom="A call that has no graph cannot tell whether it may still get one.",
 )
 GRAPH_CREATION = Patch(

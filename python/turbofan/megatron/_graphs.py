@@ -53,6 +53,8 @@ def _against_one_graph(config: TransformerConfig) -> str | None:
 
 
 def _against_layers_graphs(config: TransformerConfig) -> str | None:
+    if config.dynamic_context_parallel:
+        return "A graph keeps to one group of ranks"
     return "A layer that is recomputed runs eagerly" if config.recompute_granularity == "full" else None
 
 

@@ -7,6 +7,7 @@ A slot has the graphs of one microbatch in flight, in a pool of its own. A pool'
 the order of their capture, which a pass keeps whatever the pipeline's schedule does between passes.
 """
 
+import copy
 import functools
 import warnings
 from collections import Counter
@@ -17,6 +18,7 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.cuda_graphs import CudaGraphManager
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe import moe_utils
@@ -25,18 +27,19 @@ from megatron.core.utils import make_viewless_tensor
 from torch import Tensor
 from torch.nn import Module
 
-from .._compat import Function
+from .._compat import Function, look_up
 from .._compat import megatron_graphs as rows
-from .._compat.megatron import FORWARD_PASSES, HYBRID_PASSES, LAYER_HALVES
+from .._compat.megatron import ENGINES_PROVIDER, FORWARD_PASSES, HYBRID_PASSES, LAYER_HALVES
 from .._tracing import in_backward
 from ..ops._linear.amax_history import AmaxHistory
 from . import _kept_weights
 from ._attention import TurboLocalAttention
+from ._install import InstalledProvider
 from ._linear import FusableLinear
 from ._mask import is_causal, read_mask
 from ._moe import FusedMoELayer
 from ._plain import is_unhooked
-from ._rng import keeping_generators
+from ._rng import generator_in_use, keeping_generators
 
 _record = rows.CAPTURED_YET.get()
 _PLAN = "turbofan_graph_slots"
@@ -61,13 +64,23 @@ class _Pass:
     def __init__(self, slot: _Slot | None) -> None:
         self.slot = slot  # None from the first eager call on, since a graph may expect the last one's output
         self.calls: Counter[_Region] = Counter()
-        self.aliases: dict[Tensor, Tensor] = {}
+        self.aliases: dict[int, tuple[object, object]] = {}  # by identity: an argument, and its alias
 
     def own(self, value: Any) -> Any:
-        """Graphs that are given one tensor share a buffer for it, which those of two slots must not."""
-        if not isinstance(value, Tensor) or value.requires_grad:
+        """Megatron gives one buffer to all uses of a tensor, even by two slots or two fields of a pack."""
+        if getattr(value, "requires_grad", False):
             return value
-        return self.aliases.setdefault(value, value.detach())
+        if id(value) not in self.aliases:
+            self.aliases[id(value)] = value, _alias_of(value)
+        return self.aliases[id(value)][1]
+
+
+def _alias_of(value: Any) -> Any:
+    if isinstance(value, PackedSeqParams):
+        pack = copy.copy(value)
+        vars(pack).update({name: _alias_of(field) for name, field in vars(value).items()})
+        return pack
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 _pass: ContextVar[_Pass | None] = ContextVar("pass", default=None)
@@ -118,7 +131,17 @@ class _Region:
             pg_collection=getattr(self.layer, "pg_collection", None),
             num_warmup_steps=max(config.cuda_graph_warmup_steps, 1),
         )
-        manager.func = self.method
+        generator, device = generator_in_use(config), next(self.layer.parameters()).device.type
+        autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+        def as_in_its_pass(*args: Any, **kwargs: Any) -> Any:
+            """It is captured after the step, outside the model's forward."""
+            if _pass.get() is not None:
+                return self.method(*args, **kwargs)
+            with generator(), torch.autocast(device, *autocast, cache_enabled=False):
+                return self.method(*args, **kwargs)
+
+        manager.func = as_in_its_pass
         return manager
 
     def _call_for(
@@ -132,9 +155,10 @@ class _Region:
             return _run_eagerly("the first step had no such call")
         if runner is None and not all(hasattr(p, "main_grad") for p in _trained_in(self.layer)):
             return _run_eagerly("its parameters have no main_grad to which a replay could add")
+        kwargs = {name: value for name, value in kwargs.items() if value is not None}  # fewer to compare
         choices = [kwargs]
         if _needs_no_mask(self.layer, args[0] if args else kwargs["hidden_states"], kwargs):
-            choices.insert(0, kwargs | {"attention_mask": None})
+            choices.insert(0, {name: value for name, value in kwargs.items() if name != "attention_mask"})
         for choice in choices:
             if runner is None or not runner.get_mismatch_errors(args, choice):
                 return tuple(map(now.own, args)), {name: now.own(value) for name, value in choice.items()}
@@ -193,10 +217,16 @@ def _only_for_inference(stock: Function, *args: Any, **kwargs: Any) -> bool:
     return kwargs.get("inference_context") is not None and bool(stock(*args, **kwargs))
 
 
+def _is_installed() -> bool:
+    """Then `cuda_graph_impl="transformer_engine"` has come here, whoever's the layers are."""
+    return look_up(ENGINES_PROVIDER.targets[0]) is InstalledProvider
+
+
 def _plan(model: Module) -> list[_Slot] | None:
     """The model's slots, or None if it is left to Megatron."""
     modules = list(model.modules())
-    if not any(isinstance(module, FusableLinear | TurboLocalAttention) for module in modules):
+    is_ours = any(isinstance(module, FusableLinear | TurboLocalAttention) for module in modules)
+    if not (is_ours or _is_installed()):
         return None
     rows.GRAPHED_CALLS.require()
     LAYER_HALVES.require()

@@ -12,7 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from .._compat import Function
-from .._compat.megatron_graphs import GENERATOR_REWIND, RECOMPUTED_DRAWS
+from .._compat.megatron_graphs import GENERATOR_IN_USE, GENERATOR_REWIND, RECOMPUTED_DRAWS
 from ._settings import check_choice
 
 _generators_now, _drawing_as_at = GENERATOR_REWIND.get_all()
@@ -62,6 +62,15 @@ def _generator_and_warp_size(device: torch.device) -> tuple[torch.Generator, int
 def keeping_generators() -> AbstractContextManager[object]:
     """What is drawn inside moves no generator."""
     return _drawing_as_at(*_generators_now())  # type: ignore[no-any-return]
+
+
+def generator_in_use(config: TransformerConfig) -> Callable[[], AbstractContextManager[object]]:
+    """For a later block to draw on the generator that is current now."""
+    tracker = tensor_parallel.get_cuda_rng_tracker()
+    if not hasattr(tracker, GENERATOR_IN_USE.names[0]):  # Transformer Engine's
+        return tracker.fork if config.sequence_parallel else nullcontext
+    name = getattr(tracker, GENERATOR_IN_USE.names[0])
+    return functools.partial(tracker.fork, name) if name in tracker.get_states() else nullcontext
 
 
 def _drawing_alike(forward: Function) -> Function:
