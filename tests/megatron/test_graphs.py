@@ -71,6 +71,8 @@ class Case:
         replays: In the last step, on each rank. A region has two for each microbatch.
         rounds_alike: False where a graph cuts a fusion or a sum in two, or leaves a mask to the kernels.
         documents: The (step, microbatch) pairs whose mask is not the plain causal one. None passes no mask.
+        hooks_from: The first step in which DistributedDataParallel's hooks gather the weights. They have
+            just been gathered, as for a checkpoint.
     """
 
     settings: dict
@@ -83,6 +85,7 @@ class Case:
     steps_in_graph: bool = False
     decays: tuple = (0.1,) * STEPS
     overlaps: bool = False
+    hooks_from: int = 0
     is_packed: bool = False
     pattern: str | None = None
     warns: str | None = None
@@ -219,6 +222,11 @@ def train(case, graphs, device, dtype):
 
         for step in range(len(case.microbatches)):
             counts.clear()
+            if step < case.hooks_from and stages[0].remove_forward_pre_hook_handles:
+                stages[0].disable_forward_pre_hook(param_sync=False)
+            if step == case.hooks_from > 0:
+                stages[0].start_param_sync(force_sync=True)
+                stages[0].enable_forward_pre_hook()
             for group in optimizer.param_groups:
                 rate, group["weight_decay"] = 2.0 ** (-(8 if is_exact else 14) - step % 2), case.decays[step]
                 group["lr"] = group["lr"].fill_(rate) if steps_in_graph else rate
@@ -283,7 +291,7 @@ def check(case, device, results):
         assert [case.warns in message for message in told] == ([True] if case.warns else [])
 
 
-MTP = {"mtp_num_layers": 1}
+MTP, LATENT = {"mtp_num_layers": 1}, models.MLA | {"apply_rope_fusion": False}
 CASES = {
     "layers": Case({}, LOCAL, 8),
     "layers, delayed": Case(DELAYED, {"enable_cuda_graph": True}, 8),
@@ -291,7 +299,8 @@ CASES = {
     "layers, dropout": Case(DROPOUT | recomputing("core_attn"), scoped("attn mlp"), 8),
     "layers, experts": Case(MOE, scoped("moe", "local"), 8),
     "layers, blockwise experts": Case(MOE | BLOCKWISE, scoped("attn moe_router moe_preprocess"), 8),
-    "layers, MLA and later tokens": Case(models.MLA | MOE | MTP | {"apply_rope_fusion": False}, LOCAL, 12),
+    "layers, MLA and later tokens": Case(LATENT | MOE | MTP, LOCAL, 12),
+    "layers, recomputed latents": Case(LATENT | BLOCKWISE | recomputing("mla_up_proj layernorm"), LOCAL, 8),
     "layers, overlapped": Case(TENSORWISE, LOCAL, 8, overlaps=True),
     "layers, a new mask": Case({}, LOCAL, 4, documents=((2, 0), (3, 1)), warns="unlike"),
     "layers, documents": Case({}, LOCAL, 8, documents=[(s, m) for s in range(STEPS) for m in (0, 1)]),
@@ -303,6 +312,7 @@ CASES = {
     "iteration": Case(DROPOUT, WHOLE, 2, documents=None),
     "iteration, delayed": Case(DELAYED, scoped("full_iteration", "local"), 2, documents=None),
     "iteration, tensorwise": Case(TENSORWISE | FULL_RECOMPUTE, WHOLE, 2, documents=None),
+    "iteration, delayed and recomputed": Case(DELAYED | FULL_RECOMPUTE, WHOLE, 2, documents=None),
     "iteration, experts": Case(MOE, WHOLE, 2, False, documents=((2, 0),)),
     "iteration, blockwise experts": Case(MOE | BLOCKWISE | MTP, WHOLE, 2, documents=None),
     "iteration, overlapped": Case(TENSORWISE, WHOLE, 1, documents=None, overlaps=True),
@@ -315,6 +325,7 @@ CASES = {
 INTERLEAVED = PP | {"virtual_pipeline_model_parallel_size": 2}
 CASES_OF_TWO = {
     "data": Case(TENSORWISE, LOCAL, 8, overlaps=True),
+    "data, iteration": Case({}, WHOLE, 1, documents=None, overlaps=True, hooks_from=2),
     "pipeline": Case(DELAYED, LOCAL, 8, sizes=PP, microbatches=(3, 3, 2, 4)),
     "interleaved": Case(MOE | {"num_layers": 4}, LOCAL, 24, sizes=INTERLEAVED, microbatches=(4, 4, 2, 6)),
     "experts": Case(MOE, scoped("attn moe_router moe_preprocess"), 16, False, sizes=EP),
@@ -335,7 +346,7 @@ def test_recorded_graphs_give_the_eager_run(name):
         check(CASES[name], "cpu", [both_runs(CASES[name], "cpu")])
 
 
-@pytest.mark.parametrize("name", ["interleaved", "experts"])
+@pytest.mark.parametrize("name", ["interleaved", "experts", "data, iteration"])
 def test_recorded_graphs_on_two_ranks(ranks, name):
     check(CASES_OF_TWO[name], "cpu", ranks(2).run(both_runs, CASES_OF_TWO[name], "cpu"))
 
@@ -363,6 +374,7 @@ ENGINES = {"cuda_graph_impl": "transformer_engine"}
         (ENGINES | FULL_RECOMPUTE, "none", "recomputed"),
         (WHOLE | FULL_RECOMPUTE, "full_iteration", None),
         (WHOLE | FULL_RECOMPUTE | DROPOUT, "none", "dropout"),
+        (WHOLE | {"fp16": True}, "local", "loss scale"),
         (WHOLE | MOE | EP, "local", "each layer has its own"),
         (WHOLE | MOE | EP | {"moe_token_dispatcher_type": "allgather"}, "full_iteration", None),
     ],
@@ -375,6 +387,8 @@ def test_which_graphs_a_config_gets(monkeypatch, settings, expected, idle):
         assert config.cuda_graph_warmup_steps == 1
         assert [idle in flag.note for flag in idle_flags.values()] == ([True] if idle else [])
 
+        with mock.patch.dict("os.environ", TURBOFAN_MIMIC_TE_RNG="1"):
+            assert models.make_config(**DENSE | settings).cuda_graph_impl == "none"
         monkeypatch.setattr(_graphs, "has_gpu", lambda: False)
         assert models.make_config(**DENSE | settings).cuda_graph_impl == "none"
 

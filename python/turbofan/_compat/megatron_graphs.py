@@ -88,7 +88,7 @@ ITERATION_GRAPH = Patch(
     MEGATRON,
     "megatron.core.full_cuda_graph:FullCudaGraphWrapper.__call__",
     since=(0, 21),
-    symptom="A whole iteration's graph goes on with the number of microbatches that it was captured with.",
+    symptom="An iteration's graph keeps its number of microbatches, and may lack the gather of the weights.",
 )
 OPTIMIZER_GRAPH_SETTINGS = Patch(
     MEGATRON,

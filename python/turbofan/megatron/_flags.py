@@ -150,6 +150,16 @@ HONOURED = (
         "[Our attention](megatron-core.md#what-is-honoured)",
     ),
     Flag("--output-logit-dtype", "The output layer's product is not rounded to 16 bits, and is not fused"),
+    *(
+        Flag(name, "[Graphs of each layer](#cuda-graphs)")
+        for name in (
+            "--cuda-graph-impl local",
+            "--cuda-graph-impl transformer_engine",
+            "--cuda-graph-modules",
+        )
+    ),
+    Flag("--cuda-graph-impl full_iteration", "[One graph](#cuda-graphs) of all microbatches"),
+    Flag("--optimizer-cuda-graph", "[One graph](#cuda-graphs) of the optimiser's step"),
     *_each("--log-params-norm --log-num-zeros-in-grad", "One pass of our kernels over all tensors"),
 )
 
@@ -265,6 +275,7 @@ IDLE = (
         "Megatron's own tracker has the same seeds",
         when=lambda run: run.cuda_graph_impl == "none",
     ),
+    Flag("--cuda-graph-pair-hybrid-layers", "Each layer has its own graphs"),
     _valued("--fp8-interval", _UNREAD, 1, part="quantized linear"),
     Flag("tp_only_amax_red", _UNREAD, part="quantized linear"),
     _valued(

@@ -10,6 +10,7 @@ import warnings
 from typing import Any
 
 import torch
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import log_single_rank
 from torch import Tensor
@@ -19,6 +20,7 @@ from .._compat import megatron_graphs as rows
 from ._flags import Flag
 from ._launcher import idle_flags
 from ._moe import may_wait
+from ._rng import mimics_te
 
 _NO_GPU = "Graphs need a GPU"
 # A recompute inside a graph cannot put the generators back for these.
@@ -47,6 +49,8 @@ def _tell(flag: str, note: str) -> None:
 def _against_one_graph(config: TransformerConfig) -> str | None:
     if config.num_moe_experts and may_wait(config):
         return "These experts make the host wait"
+    if config.fp16:  # Megatron's scaler replaces its tensor
+        return "A graph would keep its first loss scale"
     if config.recompute_granularity and any(getattr(config, name) for name in _DRAWS):
         return "A graph cannot recompute dropout"
     return None
@@ -71,6 +75,9 @@ def _choose_graphs(config: TransformerConfig) -> None:
     if not has_gpu():
         kind = "none"
         _tell("--cuda-graph-impl", _NO_GPU)
+    elif mimics_te(None):
+        kind = "none"
+        _tell("--cuda-graph-impl", "A graph cannot move a generator as TURBOFAN_MIMIC_TE_RNG asks")
     elif kind == "full_iteration" and (reason := _against_one_graph(config)):
         kind = "none" if _against_layers_graphs(config) else "local"
         _tell(
@@ -139,8 +146,37 @@ def _capturing_each_size(call: Function) -> Function:
         stage = "validation" if kwargs["forward_only"] else "training"
         if graphs.cuda_graph[stage] is not None and sizes.get(stage) != kwargs["num_microbatches"]:
             graphs.reset_cuda_graph(stage)
+            graphs.use_single_mempool = False  # a pool whose last graph is gone may take no other
         sizes[stage] = kwargs["num_microbatches"]
         return call(graphs, *args, **kwargs)
+
+    return wrapper
+
+
+def _capturing_the_gathers(call: Function) -> Function:
+    """Under `overlap_param_gather`, hooks gather the weights unless a mark says that it has been done.
+
+    A checkpoint or an evaluation sets the marks, and no replay clears them.
+    """
+
+    @functools.wraps(call)
+    def wrapper(graphs: Any, *args: Any, **kwargs: Any) -> Any:
+        model, trains = kwargs["model"], not kwargs["forward_only"]
+        chunks = [
+            chunk
+            for chunk in (model if isinstance(model, list) else [model])
+            if isinstance(chunk, DistributedDataParallel)
+            and chunk.ddp_config.overlap_param_gather
+            and not chunk.overlap_param_gather_with_optimizer_step
+        ]
+        for chunk in chunks:
+            chunk.reset_param_sync_dispatch_state()
+            if trains and graphs.cuda_graph["training"] is None and not chunk.remove_forward_pre_hook_handles:
+                graphs.curr_iteration["training"] = 0  # the warm-up lasts until the hooks are on
+        results = call(graphs, *args, **kwargs)
+        for chunk in chunks if trains else ():
+            chunk.reset_param_sync_dispatch_state()
+        return results
 
     return wrapper
 
@@ -196,6 +232,6 @@ def _while_its_constants_hold(call: Function) -> Function:
 def install() -> None:
     rows.GRAPH_SETTINGS.wrap(_with_graphs_that_work)
     rows.ENGINES_TRACKER.wrap(_with_megatrons_tracker)
-    rows.ITERATION_GRAPH.wrap(_capturing_each_size)
+    rows.ITERATION_GRAPH.wrap(lambda call: _capturing_each_size(_capturing_the_gathers(call)))
     rows.OPTIMIZER_GRAPH_SETTINGS.wrap(_with_a_graph_that_works)
     rows.OPTIMIZER_GRAPH.wrap(_while_its_constants_hold)
