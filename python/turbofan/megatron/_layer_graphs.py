@@ -100,9 +100,10 @@ class _Region:
             return self.method(*args, **kwargs)
         slot, key = now.slot, (self, now.calls[self])
         now.calls[self] += 1
-        manager = slot.managers.get(key)
+        manager: Any = slot.managers.get(key)
         call = self._call_for(manager, now, args, kwargs)
-        if call is None:
+        if isinstance(call, str):
+            _warn_of_eager_run(call)
             now.slot = None
             return self.method(*args, **kwargs)
 
@@ -146,15 +147,15 @@ class _Region:
 
     def _call_for(
         self, manager: Any, now: _Pass, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        """The arguments for the graph, or None if the call must run eagerly."""
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | str:
+        """The arguments for the graph, or why the call must run eagerly."""
         runner = None if manager is None else manager.cudagraph_runners[0]
         if not is_unhooked(self.layer):
-            return _run_eagerly("it has a hook, which no replay would call")
+            return "it has a hook, which no replay would call"
         if _record.cudagraph_created and (runner is None or runner.bwd_graph is None):
-            return _run_eagerly("the first step had no such call")
+            return "the first step had no such call"
         if runner is None and not all(hasattr(p, "main_grad") for p in _trained_in(self.layer)):
-            return _run_eagerly("its parameters have no main_grad to which a replay could add")
+            return "its parameters have no main_grad to which a replay could add"
         kwargs = {name: value for name, value in kwargs.items() if value is not None}  # fewer to compare
         choices = [kwargs]
         if _needs_no_mask(self.layer, args[0] if args else kwargs["hidden_states"], kwargs):
@@ -162,14 +163,14 @@ class _Region:
         for choice in choices:
             if runner is None or not runner.get_mismatch_errors(args, choice):
                 return tuple(map(now.own, args)), {name: now.own(value) for name, value in choice.items()}
-        return _run_eagerly("its arguments are unlike those that were captured")
+        return "its arguments are unlike those that were captured"
 
 
 def _trained_in(layer: Module) -> Iterator[Tensor]:
     return (parameter for parameter in layer.parameters() if parameter.requires_grad)
 
 
-def _run_eagerly(reason: str) -> None:
+def _warn_of_eager_run(reason: str) -> None:
     warnings.warn(f"A layer runs without its CUDA graph, since {reason}.", stacklevel=1)
 
 
@@ -246,8 +247,8 @@ def _free_slot(slots: list[_Slot]) -> _Slot | None:
     slots[:] = [slot for slot in slots if not slot.is_deleted()]
     slot = next(filter(_Slot.is_free, slots), None)
     if slot is None and _record.cudagraph_created:
-        return _run_eagerly("the first step had fewer microbatches in flight")
-    if slot is None:
+        _warn_of_eager_run("the first step had fewer microbatches in flight")
+    elif slot is None:
         slots.append(slot := _Slot())
     return slot
 
