@@ -1,4 +1,4 @@
-"""Norm modules that both serve and train.
+"""Modules. The norms both serve and train.
 
 Only `FusedRMSNorm` overwrites an input without being told to. A call that is told to raises if a gradient
 is needed. Results are always returned. With `elementwise_affine=False` a norm has no parameters.
@@ -12,12 +12,13 @@ from torch.nn import Module, Parameter
 
 from . import ops
 from ._compat.torch import CONVERT, LOAD_STATE, keep_if_unused
+from ._float8_linear import Float8Linear
 from ._self_attention import SelfAttention
 from .ops._checks import check_eps, check_size, optional_dtype, wrong_type
 from .ops._dispatch import operator, overload
 from .ops._group import Group, name_group
 
-__all__ = ["FusedRMSNorm", "GemmaRMSNorm", "LayerNorm", "RMSNorm", "SelfAttention"]
+__all__ = ["Float8Linear", "FusedRMSNorm", "GemmaRMSNorm", "LayerNorm", "RMSNorm", "SelfAttention"]
 
 Device = torch.device | str | int | None
 

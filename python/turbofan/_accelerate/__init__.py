@@ -6,6 +6,9 @@ replaced before, and notes every module of its kind. `hf/_parts.py` lists those 
 
 from torch.nn import Module
 
+from ..ops._checks import check_choice
+from ..ops._linear.recipes import FP8_RECIPES
+from .float8 import use_fp8
 from .mlps import fuse_mlps
 from .norms import fuse_norms
 from .report import Report
@@ -19,15 +22,15 @@ def accelerate(model: Module, *, fp8: str | None = None) -> Report:
     Parameters, their names, checkpoints, hooks and tied weights stay as they are, and so do other models.
 
     Args:
-        fp8: One of `fp8_linear`'s recipes, for the linear layers in the model's blocks.
+        fp8: One of `Float8Linear`'s recipes, for the linear layers and experts in the model's blocks that
+            are large enough to gain from it.
 
     Returns:
         What was replaced, and what was left and why. Print it, or read its `replaced` and `left`.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    if fp8 is not None:
-        raise NotImplementedError(f"fp8 is {fp8!r}; it must be None")
+    check_choice("fp8", fp8, (None, *FP8_RECIPES))
     parts = [fuse_norms, fuse_rope, fuse_mlps, fuse_residuals]
     if any(map(_is_from_transformers, {type(module) for module in model.modules()})):
         from ..hf._parts import PARTS
@@ -36,6 +39,8 @@ def accelerate(model: Module, *, fp8: str | None = None) -> Report:
     report = Report()
     for part in parts:
         part(model, report)
+    if fp8 is not None:
+        use_fp8(model, report, fp8)
     return report
 
 

@@ -1,24 +1,33 @@
 """Linear layers as stages of a chain, and several with one input as a single product."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import Linear, Module
 
+from .._float8_linear import Float8Linear
 from ..ops._linear.chain import Layer
 from .plain import autocast_dtype, is_ordinary, is_unobserved
 
-_FORWARD = Linear.forward
+_FORWARD, _FP8_FORWARD = Linear.forward, Float8Linear.forward
 
 
-def layer_of(module: Module) -> Layer | None:
+def is_stock_linear(module: Module) -> bool:
+    return type(module) is Linear and Linear.forward is _FORWARD
+
+
+def layer_of(module: Any, x: Tensor) -> Layer | None:
     """What a call of the module would do, or None if it has to be called: for a hook or an adapter, say."""
-    if type(module) is not Linear or Linear.forward is not _FORWARD or not is_unobserved(module):
+    is_fp8 = type(module) is Float8Linear and Float8Linear.forward is _FP8_FORWARD
+    if not (is_fp8 or is_stock_linear(module)) or not is_unobserved(module):
         return None
     weight, bias = module.weight, module.bias
-    return Layer(weight, bias) if is_ordinary(weight) and (bias is None or is_ordinary(bias)) else None
+    if not (is_ordinary(weight) and (bias is None or is_ordinary(bias))):
+        return None
+    return module._describe(x) if is_fp8 else Layer(weight, bias)
 
 
 def layers_of(modules: Sequence[Module], x: Tensor) -> list[Layer] | None:
@@ -27,7 +36,7 @@ def layers_of(modules: Sequence[Module], x: Tensor) -> list[Layer] | None:
         return None
     layers, casts = [], autocast_dtype(x) is not None
     for module in modules:
-        layer = layer_of(module)
+        layer = layer_of(module, x)
         if layer is None or layer.weight.device != x.device or not (casts or layer.weight.dtype == x.dtype):
             return None
         layers.append(layer)
@@ -58,7 +67,8 @@ def gains_from_stacking(layers: Sequence[Layer], x: Tensor) -> bool:
 
 
 def _traits(layer: Layer) -> tuple[object, ...]:
-    return layer.recipe, layer.variant, layer.bias is None, layer.weight.requires_grad
+    delay = layer.history is None, layer.most_recent, layer.margin  # a stack has its first layer's history
+    return layer.recipe, layer.variant, *delay, layer.bias is None, layer.weight.requires_grad
 
 
 def stack(layers: Sequence[Layer], dtype: torch.dtype, groups: int = 1) -> Layer:

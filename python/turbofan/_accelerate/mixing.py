@@ -86,7 +86,12 @@ def check_forward(module: Module) -> list[str]:
 
 def mix_in(module: Module, mixin: type[Mixin], **state: object) -> None:
     """Also sets the attributes `state`. If it raises `Unrecognised`, the module is unchanged."""
-    holders = check_forward(module)
     original = type(module)
-    module.__class__ = _mixed(mixin, original, original.forward)
-    vars(module).update(state, **dict.fromkeys(holders, MethodType(type(module).forward, module)))
+    change_class(module, _mixed(mixin, original, original.forward))
+    vars(module).update(state)
+
+
+def change_class(module: Module, kind: type[Module]) -> None:
+    holders = check_forward(module)
+    module.__class__ = kind
+    vars(module).update(dict.fromkeys(holders, MethodType(kind.forward, module)))

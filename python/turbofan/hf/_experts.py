@@ -8,6 +8,7 @@ from torch.nn import Module
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .. import ops
+from .._accelerate.float8 import options_of_experts
 from .._accelerate.glu_probe import Gating, recognise_gating, wide_ranging
 from .._accelerate.mixing import check_forward
 from .._accelerate.plain import autocast_dtype, is_ordinary, still_hold
@@ -51,7 +52,8 @@ def experts_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
         if is_ordinary(x) and all(
             t is None or (is_ordinary(t) and (casts or t.dtype == x.dtype)) for t in tensors
         ):
-            return _run(plan.gating, module.is_transposed, *args, *tensors).to(x.dtype)
+            fp8 = options_of_experts(module, x)
+            return _run(plan.gating, module.is_transposed, *args, *tensors, **fp8).to(x.dtype)
     fallback = ALL_EXPERTS_FUNCTIONS.get_interface(
         "eager" if plan is None else plan.fallback, _eager_of(module)
     )
@@ -85,19 +87,22 @@ def _run(
     down: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    **fp8: Any,
 ) -> Tensor:
     if is_transposed:
         gate_up, down = gate_up.mT, down.mT
     if gating.is_gate_first and not gating.is_interleaved:
         activation, alpha, limit, offset = gating.glu
         tensors = x, experts, weights, gate_up, down, gate_up_bias, down_bias
-        return ops.moe_experts(*tensors, activation=activation, alpha=alpha, limit=limit, offset=offset)
+        return ops.moe_experts(
+            *tensors, activation=activation, alpha=alpha, limit=limit, offset=offset, **fp8
+        )
     # moe_experts would need a copy of gate_up in another order, and would keep it for the backward.
     rows, row_weights, counts, order = permute(
         x.to(autocast_dtype(x) or x.dtype), experts, weights, len(down)
     )
-    activated = gating.apply([ops.grouped_linear(rows, gate_up, counts, gate_up_bias)])
-    return unpermute(ops.grouped_linear(activated, down, counts, down_bias), order, row_weights)
+    activated = gating.apply([ops.grouped_linear(rows, gate_up, counts, gate_up_bias, **fp8)])
+    return unpermute(ops.grouped_linear(activated, down, counts, down_bias, **fp8), order, row_weights)
 
 
 def _small_twin(module: Any, width: int, features: int) -> Twin:

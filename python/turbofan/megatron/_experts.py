@@ -15,6 +15,7 @@ from .._compat.megatron import may_be_sharded
 from .._compat.megatron_stacks import PARAMETER_GROUPS
 from .._compat.torch import may_be_hooked
 from ..ops._experts.stacks import Precision, Stack, run_experts, run_grouped
+from ..ops._linear.chain import under_autocast
 from . import _linear
 from ._chain import _CAN_WAIT, _wait_for
 from ._main_grad import leave_to_the_hook
@@ -80,7 +81,7 @@ class TurboExperts(SequentialMLP):  # type: ignore[misc]
     def forward_routes(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """`turbofan.moe_experts`, with the numbers that the experts have on this rank."""
         gate_up, down = (self._stack_of(name) for name in _LAYERS)
-        x, glu = _linear._under_autocast(x)[0], glu_of(self._activation)
+        x, glu = under_autocast(x)[0], glu_of(self._activation)
         assert glu is not None
         return run_experts(x, experts, weights, gate_up, down, glu, self._precision())
 
@@ -142,11 +143,11 @@ class TurboExperts(SequentialMLP):  # type: ignore[misc]
         if layers[0].gradient_accumulation_fusion:
             for weight in weights:
                 leave_to_the_hook(weight)
-        *weights, bias = _linear._under_autocast(*weights, torch.stack(biases) if biases else None)
+        *weights, bias = under_autocast(*weights, torch.stack(biases) if biases else None)
         return Stack(weights, bias)
 
     def _multiply(self, name: str, rows: Tensor, counts: Tensor) -> Tensor:
-        return run_grouped(_linear._under_autocast(rows)[0], counts, self._stack_of(name), self._precision())
+        return run_grouped(under_autocast(rows)[0], counts, self._stack_of(name), self._precision())
 
 
 def _on_device_of(rows: Tensor, counts: Tensor, experts: int) -> Tensor:

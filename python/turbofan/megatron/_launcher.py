@@ -13,8 +13,9 @@ from megatron.core.utils import log_single_rank
 from .._compat import Function
 from .._compat import megatron_flags as rows
 from .._compat.megatron import CONFIG_CHECKS
+from ..ops._linear.recipes import FP8_RECIPES
 from ._flags import IDLE, REFUSED, Flag
-from ._precision import BACKWARD_PRECISIONS, FP8_RECIPES
+from ._precision import BACKWARD_PRECISIONS
 
 idle_flags: dict[str, Flag] = {}  # those that this process was given, by name
 

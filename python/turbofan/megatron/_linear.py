@@ -16,7 +16,8 @@ from .._compat.megatron import PRODUCT, may_be_sharded
 from .._compat.megatron_linear import HAS_APEX_FUSION, STOCK_PRODUCT
 from .._compat.torch_linear import FUNCTIONAL_COLLECTIVES
 from ..ops._linear.amax_history import AmaxHistory
-from ..ops._linear.chain import Layer, run_chain
+from ..ops._linear.chain import Layer, run_chain, under_autocast
+from ..ops._linear.recipes import scaling_of
 from ._kept_weights import KeepsWeight
 from ._main_grad import leave_to_the_hook, main_grad_handle
 from ._precision import check_settings, fp8_choices, mxfp4_choices
@@ -27,17 +28,9 @@ _HAS_APEX = bool(look_up(HAS_APEX_FUSION.targets[0]))
 _DEFERRAL = "defer_embedding_wgrad_compute"
 
 
-def _under_autocast(*tensors: Tensor | None) -> list[Any]:
-    device = tensors[0].device.type  # type: ignore[union-attr]
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return list(tensors)
-    dtype = torch.get_autocast_dtype(device)
-    return [t if t is None or t.dtype not in DTYPES else t.to(dtype) for t in tensors]
-
-
 def _multiply(x: Tensor, layer: Layer, call: dict[str, Any]) -> Tensor:
     """`call` has the other arguments of Megatron's product."""
-    x, weight, bias = _under_autocast(x, layer.weight, layer.bias)
+    x, weight, bias = under_autocast(x, layer.weight, layer.bias)
     group = call["tp_group"] if call["allreduce_dgrad"] or call["sequence_parallel"] else None
     settings: tuple[Any, ...] = tuple(layer)[2:]
     return run_chain(
@@ -193,7 +186,7 @@ class _Float8Linear(_ShardedAmaxHistory, _QuantizedLinear):
             *(weight, bias, main_grad, self._keeper_of(weight)),
             history=history,
             log=log,
-            recipe="tensorwise" if self.recipe == "delayed" else self.recipe,
+            recipe=scaling_of(self.recipe),
             variant=self.format,
             quantized_wgrad=self.quantized_wgrad,
             most_recent=self.most_recent,

@@ -2,11 +2,10 @@
 
 from megatron.core.transformer import TransformerConfig
 
+from ..ops._linear.recipes import FP8_FORMATS, FP8_RECIPES, check_delayed, default_format
 from ._flags import supported_by
 from ._settings import check_choice, refuse, require_settings, setting_of
 
-FP8_RECIPES = ("tensorwise", "rowwise", "blockwise", "delayed")
-FP8_FORMATS = ("e4m3", "hybrid")
 BACKWARD_PRECISIONS = ("mxfp4", "fp8")
 
 _SUPPORTED_SETTINGS = supported_by("quantized linear")
@@ -29,8 +28,7 @@ def fp8_choices(
             refuse(who, "fp8_recipe", recipe, "set fp8_recipe='tensorwise', 'blockwise' or 'delayed'")
     recipe = "tensorwise" if recipe is None else recipe
     if format is None:
-        # One scale for a whole gradient needs E5M2's range.
-        format = asked or ("hybrid" if recipe in ("tensorwise", "delayed") else "e4m3")
+        format = asked or default_format(recipe)
     check_choice("recipe", recipe, FP8_RECIPES)
     check_choice("format", format, FP8_FORMATS)
 
@@ -38,10 +36,7 @@ def fp8_choices(
         require_settings(f"{who} with recipe={recipe!r}", config, {"fp8_margin": 0})
         return recipe, format
     check_choice("fp8_amax_compute_algo", config.fp8_amax_compute_algo, ("most_recent", "max"))
-    if config.fp8_amax_history_len < 1:
-        raise ValueError(f"fp8_amax_history_len is {config.fp8_amax_history_len}; it must be at least 1")
-    if not -126 <= config.fp8_margin <= 127:
-        raise ValueError(f"fp8_margin is {config.fp8_margin}; it must be from -126 to 127")
+    check_delayed(("fp8_amax_history_len", config.fp8_amax_history_len), ("fp8_margin", config.fp8_margin))
     return recipe, format
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.transformer import ModuleSpec
 
+from ..ops._linear.recipes import FP8_FORMATS, FP8_RECIPES
 from ._attention import TurboLocalAttention
 from ._experts import RoutedExperts
 from ._linear import (
@@ -21,7 +22,7 @@ from ._linear import (
 from ._mlp import FusedMLP
 from ._norm import TurboNorm
 from ._norm_linear import Float8NormLinear, MXFP4NormLinear, TurboNormLinear
-from ._precision import BACKWARD_PRECISIONS, FP8_FORMATS, FP8_RECIPES
+from ._precision import BACKWARD_PRECISIONS
 from ._router import router_class
 from ._settings import check_choice, refuse
 

@@ -1,18 +1,15 @@
 """Reading Megatron's settings, and one wording for those that Turbofan refuses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from megatron.core.transformer import TransformerConfig
 
+from ..ops._checks import check_choice as check_choice
+
 
 def refuse(who: str, setting: str, value: object, remedy: str) -> NoReturn:
     raise NotImplementedError(f"{who} does not support {setting}={value!r}; {remedy}")
-
-
-def check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
-    if value not in allowed:
-        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
 
 
 def setting_of(config: TransformerConfig, name: str) -> Any:

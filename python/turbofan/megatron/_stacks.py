@@ -18,8 +18,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn import Module, Parameter
 
 from ..ops._experts.stacks import Precision, Stack, run_grouped
+from ..ops._linear.chain import under_autocast
 from ._kept_weights import KeepsWeight
-from ._linear import _under_autocast
 from ._main_grad import main_grad_handle
 from ._plain import know
 from ._scattered import sharded_stack
@@ -68,7 +68,7 @@ class StackedLinear(KeepsWeight):
         _layers.add(self)
 
     def as_stack(self) -> Stack:
-        weight, bias = _under_autocast(self.weight, self.bias)
+        weight, bias = under_autocast(self.weight, self.bias)
         return Stack(
             weight,
             None if bias is None else bias.view(self.count, -1),
@@ -78,7 +78,7 @@ class StackedLinear(KeepsWeight):
 
     def forward(self, rows: Tensor, tokens_per_expert: Tensor) -> tuple[Tensor, None]:
         """With the bias added."""
-        return run_grouped(_under_autocast(rows)[0], tokens_per_expert, self.as_stack(), self.precision), None
+        return run_grouped(under_autocast(rows)[0], tokens_per_expert, self.as_stack(), self.precision), None
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Any = (), metadata: dict[str, Any] | None = None

@@ -1,7 +1,9 @@
 """Checks of arguments that torch would convert silently, or that a module keeps for later."""
 
 import reprlib
+from collections.abc import Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 
@@ -25,9 +27,18 @@ def optional_dtype(value: torch.dtype | None) -> torch.dtype | None:
     return value
 
 
-def check_size(name: str, value: object) -> None:
+def check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
+
+
+def check_int(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
         raise wrong_type(name, value, "an int")
+
+
+def check_size(name: str, value: Any) -> None:
+    check_int(name, value)
     if value < 0:
         raise ValueError(f"{name} is {value}; it must not be negative")
 

@@ -18,7 +18,7 @@ from ..._tracing import in_backward, is_exporting
 
 LOG_BYTES = 14424  # TFAN_AMAX_LOG_BYTES
 
-_layers: "weakref.WeakSet[AmaxHistory]" = weakref.WeakSet()
+_layers: "weakref.WeakSet[KeepsAmaxes]" = weakref.WeakSet()
 # A CUDA graph that has captured an optimiser's step writes to these in every replay.
 _captured: list[Tensor] = []
 _zero_all = FOREACH_ZERO.get(lambda tensors: [t.zero_() for t in tensors])
@@ -47,8 +47,8 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_end_steps)
 
 
-class AmaxHistory(torch.nn.Module):
-    """Goes ahead of a layer's other base classes. The history is saved as its `_extra_state`."""
+class KeepsAmaxes(torch.nn.Module):
+    """Goes ahead of a layer's other base classes."""
 
     amax_history: Tensor | None
     amax_log: Tensor | None
@@ -56,7 +56,10 @@ class AmaxHistory(torch.nn.Module):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.register_buffer("amax_history", None, persistent=False)
+        self._make_room_for_history(False)
+
+    def _make_room_for_history(self, persistent: bool) -> None:
+        self.register_buffer("amax_history", None, persistent=persistent)
         self.amax_log = None  # no buffer, which DistributedDataParallel would replace by rank 0's
 
     def _start_history(self, length: int, device: torch.device | int) -> None:
@@ -92,7 +95,7 @@ class AmaxHistory(torch.nn.Module):
                 setattr(self, name, torch.zeros_like(t, device=device) if t.is_meta else t.to(device))
 
     @CONVERT.override
-    def _convert(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "AmaxHistory":
+    def _convert(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "KeepsAmaxes":
         """The history follows the layer to a device, but not to a dtype or to uninitialised memory."""
         before = self.amax_history
         CONVERT.of(super())(fn, recurse)
@@ -101,6 +104,25 @@ class AmaxHistory(torch.nn.Module):
             self._move_history(device)
         return self
 
+    def _restore_history(self, state: object) -> None:
+        """Any other layer's state starts the history afresh, since it came with other weights."""
+        if self.amax_history is None or self.amax_log is None:
+            return
+        state = state.clone() if isinstance(state, Tensor) else None  # it may be the history itself
+        self.amax_history.zero_()
+        self.amax_log.zero_()
+        if self.weight is not None and not self.weight.is_meta:  # assign=True may have moved it
+            self._move_history(self.weight.device)
+        if state is None or state.is_meta:
+            return
+        if state.dtype == torch.float32 and state.shape[:-1] == (3,):
+            length = min(state.shape[1], self.amax_history.shape[1])
+            self.amax_history[:, :length] = state[:, :length]
+
+
+class AmaxHistory(KeepsAmaxes):
+    """The history is saved as the layer's `_extra_state`."""
+
     def get_extra_state(self) -> Tensor | None:
         history = self.amax_history
         if history is None:
@@ -108,15 +130,4 @@ class AmaxHistory(torch.nn.Module):
         return torch.zeros_like(history, device="cpu") if history.is_meta else history.to("cpu", copy=True)
 
     def set_extra_state(self, state: object) -> None:
-        """Any other layer's state starts the history afresh, since it came with other weights."""
-        if self.amax_history is None or self.amax_log is None:
-            return
-        self.amax_history.zero_()
-        self.amax_log.zero_()
-        if self.weight is not None and not self.weight.is_meta:  # assign=True may have moved it
-            self._move_history(self.weight.device)
-        if not isinstance(state, Tensor) or state.is_meta:
-            return
-        if state.dtype == torch.float32 and state.shape[:-1] == (3,):
-            length = min(state.shape[1], self.amax_history.shape[1])
-            self.amax_history[:, :length] = state[:, :length]
+        self._restore_history(state)

@@ -4,14 +4,16 @@ csrc/torch/linear/chain.h has the stages.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .._dispatch import operator
 
 _linear_chain: Callable[..., list[Tensor]] = operator("_linear_chain")
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Layer(NamedTuple):
@@ -47,6 +49,14 @@ class Glu(NamedTuple):
     alpha: float = 1.0
     limit: float | None = None
     offset: float = 0.0
+
+
+def under_autocast(*tensors: Tensor | None) -> list[Any]:
+    device = tensors[0].device.type  # type: ignore[union-attr]
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(device)
+    return [t if t is None or t.dtype not in _DTYPES else t.to(dtype) for t in tensors]
 
 
 def run_chain(
