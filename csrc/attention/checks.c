@@ -4,7 +4,7 @@
 
 #include "shared/attention.h"
 
-static tfan_status check_size(const char *name, int64_t size, int64_t least, int64_t most) {
+tfan_status check_attn_size(const char *name, int64_t size, int64_t least, int64_t most) {
     REQUIRE(size >= least && size <= most, TFAN_INVALID, "%s is %lld; it must be from %lld to %lld",
             name, (long long)size, (long long)least, (long long)most);
     return success();
@@ -24,10 +24,11 @@ tfan_status check_attn_score_shape(const tfan_attn_params *p) {
     REQUIRE(!p->queries.offsets == !p->keys.offsets, TFAN_INVALID,
             "only %s is given; a packed batch needs both cu_seqlens_q and cu_seqlens_k",
             p->queries.offsets ? "cu_seqlens_q" : "cu_seqlens_k");
-    TRY(check_size("the batch size", p->batch, 0, attn_is_packed(p) ? ATTN_MAX_SEQ : INT32_MAX));
-    TRY(check_size("q's sequence length", p->seq_q, 0, ATTN_MAX_SEQ));
-    TRY(check_size("k's sequence length", p->seq_k, 0, ATTN_MAX_SEQ));
-    return check_size("q's number of heads", p->heads, 0, INT32_MAX);
+    TRY(check_attn_size("the batch size", p->batch, 0,
+                        attn_is_packed(p) ? ATTN_MAX_SEQ : INT32_MAX));
+    TRY(check_attn_size("q's sequence length", p->seq_q, 0, ATTN_MAX_SEQ));
+    TRY(check_attn_size("k's sequence length", p->seq_k, 0, ATTN_MAX_SEQ));
+    return check_attn_size("q's number of heads", p->heads, 0, INT32_MAX);
 }
 
 static tfan_status check_row_count(const tfan_attn_params *p, int64_t heads) {
@@ -65,8 +66,8 @@ tfan_status check_attn_reaches(int64_t left, int64_t right) {
 
 tfan_status tfan_attn_check_scalars(const tfan_attn_scalars *s) {
     REQUIRE(s, TFAN_INVALID, "scalars must not be NULL");
-    TRY(check_size("q's head dim", s->dim, 1, TFAN_ATTN_MAX_DIM));
-    TRY(check_size("v's head dim", s->dim_v, 1, TFAN_ATTN_MAX_DIM));
+    TRY(check_attn_size("q's head dim", s->dim, 1, TFAN_ATTN_MAX_DIM));
+    TRY(check_attn_size("v's head dim", s->dim_v, 1, TFAN_ATTN_MAX_DIM));
     REQUIRE(s->kv_heads > 0 ? s->heads % s->kv_heads == 0 : s->heads == 0, TFAN_INVALID,
             "k and v have %lld heads, which must divide q's %lld", (long long)s->kv_heads,
             (long long)s->heads);
@@ -83,7 +84,7 @@ static tfan_status check_problem(const tfan_attn_params *p, tfan_attn_scalars sc
                                  const tfan_device *device) {
     TRY(check_dtype("q", p->dtype));
     TRY(check_attn_score_shape(p));
-    TRY(check_size("k's number of heads", p->kv_heads, 0, INT32_MAX));
+    TRY(check_attn_size("k's number of heads", p->kv_heads, 0, INT32_MAX));
     scalars.heads = p->heads;
     scalars.kv_heads = p->kv_heads;
     scalars.dim = p->dim;
@@ -138,8 +139,8 @@ int64_t tfan_attn_padded_dim(int64_t dim, const tfan_device *device) {
     return pads ? round_up(dim, 8) : dim;
 }
 
-static tfan_status check_tensor(const char *name, const tfan_attn_tensor *tensor, int64_t rows,
-                                const tfan_device *device) {
+tfan_status check_attn_tensor(const char *name, const tfan_attn_tensor *tensor, int64_t rows,
+                              const tfan_device *device) {
     if (rows == 0) return success();
     REQUIRE(tensor->data, TFAN_INVALID, "%s must not be NULL", name);
     REQUIRE(tfan_attn_layout_ok(tensor, device), TFAN_INVALID,
@@ -151,13 +152,12 @@ static tfan_status check_tensor(const char *name, const tfan_attn_tensor *tensor
 }
 
 static tfan_status check_qkv(const tfan_attn_params *p, const tfan_device *device) {
-    TRY(check_tensor("q", &p->q, query_rows(p), device));
-    TRY(check_tensor("k", &p->k, key_rows(p), device));
-    return check_tensor("v", &p->v, key_rows(p), device);
+    TRY(check_attn_tensor("q", &p->q, query_rows(p), device));
+    TRY(check_attn_tensor("k", &p->k, key_rows(p), device));
+    return check_attn_tensor("v", &p->v, key_rows(p), device);
 }
 
-tfan_status check_attn_fwd(const tfan_attn_params *p, const tfan_device *device) {
-    TRY(check_call(p, device));
+tfan_status check_attn_options(const tfan_attn_params *p, const tfan_device *device) {
     REQUIRE(device->kind == TFAN_CPU || p->dtype != TFAN_F32, TFAN_UNSUPPORTED,
             "q is float32; attention on a GPU takes bfloat16 or float16. Cast q, k and v, or use "
             "autocast");
@@ -167,9 +167,14 @@ tfan_status check_attn_fwd(const tfan_attn_params *p, const tfan_device *device)
                                        .reach_left = p->reach_left,
                                        .reach_right = p->reach_right};
     TRY(check_problem(p, options, device));
-    TRY(check_optional_tensors(p));
+    return check_optional_tensors(p);
+}
+
+tfan_status check_attn_fwd(const tfan_attn_params *p, const tfan_device *device) {
+    TRY(check_call(p, device));
+    TRY(check_attn_options(p, device));
     TRY(check_qkv(p, device));
-    TRY(check_tensor("out", &p->out, query_rows(p), device));
+    TRY(check_attn_tensor("out", &p->out, query_rows(p), device));
     REQUIRE(p->lse || query_rows(p) == 0, TFAN_INVALID, "lse must not be NULL");
     return success();
 }
@@ -206,10 +211,10 @@ static tfan_status check_dbias(const tfan_attn_params *p, const tfan_attn_matrix
 tfan_status check_attn_bwd(const tfan_attn_bwd_params *p, const tfan_device *device) {
     TRY(check_call(p, device));
     TRY(check_attn_fwd(&p->fwd, device));
-    TRY(check_tensor("dout", &p->dout, query_rows(&p->fwd), device));
-    if (p->dq.data) TRY(check_tensor("dq", &p->dq, query_rows(&p->fwd), device));
-    if (p->dk.data) TRY(check_tensor("dk", &p->dk, key_rows(&p->fwd), device));
-    if (p->dv.data) TRY(check_tensor("dv", &p->dv, key_rows(&p->fwd), device));
+    TRY(check_attn_tensor("dout", &p->dout, query_rows(&p->fwd), device));
+    if (p->dq.data) TRY(check_attn_tensor("dq", &p->dq, query_rows(&p->fwd), device));
+    if (p->dk.data) TRY(check_attn_tensor("dk", &p->dk, key_rows(&p->fwd), device));
+    if (p->dv.data) TRY(check_attn_tensor("dv", &p->dv, key_rows(&p->fwd), device));
     if (p->dbias.data) TRY(check_dbias(&p->fwd, &p->dbias));
     REQUIRE(!p->dsink || p->fwd.sink, TFAN_INVALID, "dsink is given, but there is no sink");
     return success();
@@ -231,9 +236,9 @@ tfan_status check_attn_round_fp8(const tfan_attn_params *p, const tfan_attn_tens
     TRY(check_problem(p, (tfan_attn_scalars){0}, device));
     TRY(check_qkv(p, device));
     REQUIRE(rounded, TFAN_INVALID, "rounded must not be NULL");
-    TRY(check_tensor("rounded[0]", &rounded[0], query_rows(p), device));
-    TRY(check_tensor("rounded[1]", &rounded[1], key_rows(p), device));
-    return check_tensor("rounded[2]", &rounded[2], key_rows(p), device);
+    TRY(check_attn_tensor("rounded[0]", &rounded[0], query_rows(p), device));
+    TRY(check_attn_tensor("rounded[1]", &rounded[1], key_rows(p), device));
+    return check_attn_tensor("rounded[2]", &rounded[2], key_rows(p), device);
 }
 
 /* `side` is "q" or "k", and `rows` that tensor's second dimension. */

@@ -13,6 +13,7 @@
 #include "turbofan/gemm.h"
 #include "turbofan/glu.h"
 #include "turbofan/groups.h"
+#include "turbofan/kvcache.h"
 #include "turbofan/loss.h"
 #include "turbofan/norm.h"
 #include "turbofan/optim.h"

@@ -57,13 +57,17 @@ typedef struct {
     int left, right;
 } attn_window;
 
-SHARED_FN attn_window attn_window_of(const tfan_attn_params *p) {
-    const attn_window window = {
-        (int)(p->reach_left ? min_i64(p->reach_left - 1, ATTN_MAX_SEQ) : ATTN_MAX_SEQ),
-        (int)(p->causal        ? 0
-              : p->reach_right ? min_i64(p->reach_right - 1, ATTN_MAX_SEQ)
-                               : ATTN_MAX_SEQ)};
+SHARED_FN int window_side(int64_t reach) {
+    return (int)(reach ? min_i64(reach - 1, ATTN_MAX_SEQ) : ATTN_MAX_SEQ);
+}
+
+SHARED_FN attn_window window_of_reaches(int64_t left, int64_t right, bool causal) {
+    const attn_window window = {window_side(left), causal ? 0 : window_side(right)};
     return window;
+}
+
+SHARED_FN attn_window attn_window_of(const tfan_attn_params *p) {
+    return window_of_reaches(p->reach_left, p->reach_right, p->causal);
 }
 
 /* `shifts` is optional. Only a sequence with real rows is sure to have an entry. */

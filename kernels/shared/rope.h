@@ -105,6 +105,11 @@ typedef struct __attribute__((aligned(16))) {
     float matrix[2][2];
 } rope_turn;
 
+SHARED_FN rope_turn turn_by(float cosine, float sine) {
+    const rope_turn turn = {{{cosine, -sine}, {sine, cosine}}};
+    return turn;
+}
+
 SHARED_FN float turned(const rope_turn *turn, int side, float a, float b) {
     return turn->matrix[side][0] * a + turn->matrix[side][1] * b;
 }

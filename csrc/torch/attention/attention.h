@@ -13,6 +13,8 @@ using InputGradients = std::array<Tensor, 5>; // of q, k, v, bias and sink
 
 void check_backend_name(const char *source, std::string_view name);
 void check_arguments(const Arguments &x);
+void check_options(const Arguments &x); // of q, k and v, only the heads and their dims
+Results empty_results(const Arguments &x);
 Results forward_meta(const Arguments &x);
 InputGradients backward_meta(const Arguments &x, const BackwardArguments &b);
 c10::SymDimVector lse_shape(const Arguments &x);
@@ -21,6 +23,10 @@ c10::SymDimVector lse_shape(const Arguments &x);
 c10::DimVector memory_order(const Tensor &t);
 
 // ---- run.cpp: real tensors
+
+inline float scale_of(std::optional<double> given, const Tensor &q) {
+    return static_cast<float>(given.value_or(1 / std::sqrt(static_cast<double>(q.size(-1)))));
+}
 
 // A checked call. q, k, v and out are [batch, seq, heads, dim] views, and lse is
 // [batch, heads, seq], with a batch of 1 in a varlen call.
@@ -32,10 +38,7 @@ struct Problem {
     bool is_block = false;
     OptionalTensor shifts; // as in tfan_attn_params
 
-    [[nodiscard]] float scale() const {
-        return static_cast<float>(
-            given.scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3)))));
-    }
+    [[nodiscard]] float scale() const { return scale_of(given.scale, q); }
 };
 
 // Shaped as in Problem. All but dout are optional; dbias and dsink are contiguous and fp32.
@@ -83,6 +86,8 @@ torch::CppFunction boxed(std::function<void(const c10::OperatorHandle &, Stack &
 using Kernel = void (*)(Stack &);
 void push_results(Stack &stack, c10::ArrayRef<Tensor> results);
 
+void define_private(torch::Library &library, const char *name, const std::string &arguments,
+                    const char *results, Kernel real, Kernel meta);
 // `record` applies the autograd Function, and runs only if a gradient is needed.
 void define_forward(torch::Library &library, const char *name, const std::string &arguments,
                     const char *results, Kernel real, Kernel meta, Kernel record);

@@ -36,17 +36,6 @@ torch::CppFunction autograd_kernel(Kernel record) {
     });
 }
 
-void define_private(torch::Library &library, const char *name, const std::string &arguments,
-                    const char *results, Kernel real, Kernel meta) {
-    using c10::DispatchKey;
-    define(library, c10::str(name, "(", arguments, ") -> (", results, ")").c_str());
-    for (const DispatchKey key : {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::Meta}) {
-        const Kernel kernel = key == DispatchKey::Meta ? meta : real;
-        library.impl(name, key,
-                     boxed([=](const c10::OperatorHandle &, Stack &stack) { kernel(stack); }));
-    }
-}
-
 struct Attention : torch::autograd::Function<Attention> {
     // The first five are x's differentiable tensors again, where autograd can see them.
     static variable_list forward(AutogradContext *ctx, const Tensor &, const OptionalTensor &,
@@ -117,6 +106,17 @@ torch::CppFunction boxed(std::function<void(const c10::OperatorHandle &, Stack &
 
 void push_results(Stack &stack, c10::ArrayRef<Tensor> results) {
     for (const Tensor &result : results) stack.emplace_back(if_defined(result));
+}
+
+void define_private(torch::Library &library, const char *name, const std::string &arguments,
+                    const char *results, Kernel real, Kernel meta) {
+    using c10::DispatchKey;
+    define(library, c10::str(name, "(", arguments, ") -> (", results, ")").c_str());
+    for (const DispatchKey key : {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::Meta}) {
+        const Kernel kernel = key == DispatchKey::Meta ? meta : real;
+        library.impl(name, key,
+                     boxed([=](const c10::OperatorHandle &, Stack &stack) { kernel(stack); }));
+    }
 }
 
 void define_forward(torch::Library &library, const char *name, const std::string &arguments,

@@ -202,11 +202,15 @@ void check_backend_name(const char *source, std::string_view name) {
                       "'; it must be 'auto', 'native', 'portable', 'cudnn' or 'unfused'");
 }
 
-void check_arguments(const Arguments &x) {
-    check_qkv(x);
+void check_options(const Arguments &x) {
     check_scalars(x);
     check_sequences(x);
     check_optional_tensors(x);
+}
+
+void check_arguments(const Arguments &x) {
+    check_qkv(x);
+    check_options(x);
     if (x.backend != AUTO_WITHOUT_CUDNN) check_backend_name("backend", x.backend);
     TORCH_CHECK_VALUE(!x.wants_probs || !x.is_varlen(),
                       "return_attn_probs is True; with cu_seqlens it must be False");
@@ -219,12 +223,16 @@ c10::SymDimVector lse_shape(const Arguments &x) {
     return {x.q.sym_size(0), x.q.sym_size(-2), x.q.sym_size(1)};
 }
 
-Results forward_meta(const Arguments &x) {
-    check_arguments(x);
+Results empty_results(const Arguments &x) {
     const at::TensorOptions fp32 = x.q.options().dtype(at::kFloat);
     return {empty_in_order_of(x.q, query_dimensions(x), x.values().sym_size(-1)),
             at::empty_symint(lse_shape(x), fp32),
             x.wants_probs ? at::empty_symint(scores_shape(x), fp32) : Tensor()};
+}
+
+Results forward_meta(const Arguments &x) {
+    check_arguments(x);
+    return empty_results(x);
 }
 
 // The gradients of bias and sink are fp32, and autograd casts them.

@@ -11,6 +11,7 @@ from ._collective.peer_memory import *
 from ._experts import *
 from ._fp8_config import *
 from ._glu import *
+from ._kvcache import *
 from ._linear import *
 from ._loss import *
 from ._norm import *
