@@ -18,6 +18,7 @@ from tests.attention.fp8_reference import attend_fp8
 from tests.collective.cases import every_option
 from tests.experts.cases import RECIPES, grouped, mixture, results_of, routes_with
 from tests.glu.cases import as_for_a_gemm, produce
+from tests.kvcache.cases import step
 from tests.support.ranks import Ranks
 from tests.usp.cases import Grid, attend, own_problem
 from turbofan.ops._glu import packed_glu
@@ -41,6 +42,12 @@ def many_key_tiles(make):
     """Enough for the backward's main kernel to zero and round dq."""
     for d, dv in TUNED_DIMS:
         run(make.dense(1, 130, 900, 70, 70, d, dv))
+
+
+def caches(make):
+    for d in (40, 128, 256):
+        for sq, page in ((1, 7), (9, 16), (40, 0)):
+            turbofan.flash_attn_with_kvcache(**step(make, [300, 0, 77], sq, d=d, new=2, page=page, pairs=8))
 
 
 def norms_and_softmax(make):
@@ -208,6 +215,7 @@ FAMILIES = {
         attention_options,
         portable_attention,
         fp8_attention,
+        caches,
         norms_and_softmax,
         losses,
         gated_units,

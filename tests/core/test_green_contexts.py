@@ -18,12 +18,12 @@ from tests.attention.cases import BF16, TUNED_DIMS, Maker
 from tests.collective.cases import each_kind
 from tests.norm import reference as norm_reference
 from tests.norm import test_norm
-from tests.promises import test_tensors as test_promise_tensors
-from tests.promises.calls import Promise
+from tests.promises.calls import Promise, run, waves
 from tests.promises.table import TABLE
 from tests.rows import test_kernels as test_row_kernels
 from tests.softmax import test_softmax
 from tests.support.ranks import Ranks
+from tests.support.watcher import Watcher
 
 pytestmark = [
     pytest.mark.ranks,
@@ -96,13 +96,6 @@ WAYS = {
 }
 
 
-def every_operator(make):
-    for op in TABLE:
-        if Promise.ACCURACY not in op.exempt and op.ranks <= 2:
-            torch.manual_seed(0)
-            test_promise_tensors.check(op, op.arguments(make, 2, 35))
-
-
 def attention_whose_blocks_wait(make):
     """The dQ warp, clusters and ordered dq, with many more tiles than SMs. The last call splits its keys."""
     for d, dv in TUNED_DIMS:
@@ -152,7 +145,23 @@ def test_the_first_call_of_a_process_keeps_torchs_green_context():
         fresh.run(first_call)
 
 
-@pytest.mark.parametrize("family", [every_operator, attention_whose_blocks_wait, rows_over_clusters])
+def every_operator(way):
+    """The references run outside, since cuBLAS fails to launch some of their products on scattered SMs."""
+    for op in TABLE:
+        if Promise.ACCURACY not in op.exempt and op.ranks <= 2:
+            torch.manual_seed(0)
+            given = op.arguments(Maker("cuda", BF16), 2, 35)
+            with WAYS[way](), Watcher():
+                found = run(op, given)
+            op.judge(given, found, waves)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_operator(process, way):
+    process.run(every_operator, way)
+
+
+@pytest.mark.parametrize("family", [attention_whose_blocks_wait, rows_over_clusters])
 @pytest.mark.parametrize("way", WAYS)
 def test_results_and_gradients(process, way, family):
     process.run(check_inside, way, family)
