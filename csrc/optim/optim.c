@@ -74,13 +74,26 @@ tfan_status tfan_scan_gradients(const tfan_scan_gradients_params *p, const tfan_
     return scan_gradients(p, device, (scratch){.given = workspace});
 }
 
+static tfan_status check_state(const char *name, const tfan_state *s, int64_t elements,
+                               bool takes_remainders) {
+    REQUIRE((int)s->format >= TFAN_STATE_F32 && (int)s->format <= TFAN_STATE_REMAINDER,
+            TFAN_INVALID_DTYPE, "%s has format code %d; it must be a tfan_state_format", name,
+            (int)s->format);
+    REQUIRE(s->format != TFAN_STATE_REMAINDER || takes_remainders, TFAN_INVALID_DTYPE,
+            "%s is remainders; only a weight beside its bfloat16 parameter may be", name);
+    REQUIRE(elements == 0 || (s->data && (s->scales || s->format != TFAN_STATE_SCALED_F16)),
+            TFAN_INVALID, "%s's data must not be NULL, nor its scales in fp16", name);
+    return success();
+}
+
 static tfan_status check_tensor(const tfan_adamw_tensor *t) {
     TRY(tfan_check_adamw_options(&t->options));
     REQUIRE(t->step, TFAN_INVALID, "step must not be NULL");
-    REQUIRE(t->gradient.elements == 0 || (t->weight && t->exp_avg.data && t->exp_avg_sq.data),
-            TFAN_INVALID, "weight, exp_avg and exp_avg_sq must not be NULL");
-    REQUIRE(t->exp_avg.dtype == TFAN_F32 && t->exp_avg_sq.dtype == TFAN_F32, TFAN_INVALID_DTYPE,
-            "exp_avg and exp_avg_sq must be float32");
+    const int64_t elements = t->gradient.elements;
+    TRY(check_state("weight", &t->weight, elements,
+                    (t->rounded.data || elements == 0) && t->rounded.dtype == TFAN_BF16));
+    TRY(check_state("exp_avg", &t->exp_avg, elements, false));
+    TRY(check_state("exp_avg_sq", &t->exp_avg_sq, elements, false));
     if (!t->rounded.data) return success();
     const tfan_dtype dtype = t->rounded.dtype, gradient = t->gradient.values.dtype;
     REQUIRE(dtype == TFAN_BF16 || dtype == TFAN_F16, TFAN_INVALID_DTYPE,
@@ -96,8 +109,25 @@ tfan_status tfan_adamw(const tfan_adamw_params *p, const tfan_device *device) {
     adamw_args a = {.skip = p->skip, .trusts_weights = p->trusts_weights};
     TRY(check_list(&p->tensors, sizeof(tfan_adamw_tensor), device, &a.list));
     const tfan_adamw_tensor *tensors = p->tensors.entries;
-    for (int64_t i = 0; i < p->tensors.count; i++) TRY(check_tensor(&tensors[i]));
+    for (int64_t i = 0; i < p->tensors.count; i++) {
+        const tfan_adamw_tensor *t = &tensors[i];
+        TRY(check_tensor(t));
+        a.has_16_bit_state |= t->weight.format != TFAN_STATE_F32 ||
+                              t->exp_avg.format != TFAN_STATE_F32 ||
+                              t->exp_avg_sq.format != TFAN_STATE_F32;
+    }
     if (runs_on_gpu(device)) return adamw_gpu(&a, device);
     adamw_cpu(&a, device);
+    return success();
+}
+
+tfan_status tfan_copy_state(const tfan_copy_state_params *p, const tfan_device *device) {
+    TRY(check_call(p, device));
+    REQUIRE(p->elements >= 0 && p->elements <= INT64_C(1) << 40, TFAN_INVALID,
+            "elements is %lld; it must be from 0 to 2^40", (long long)p->elements);
+    TRY(check_state("to", &p->to, p->elements, p->rounded || p->elements == 0));
+    TRY(check_state("from", &p->from, p->elements, p->rounded || p->elements == 0));
+    if (runs_on_gpu(device)) return copy_state_gpu(p, device);
+    copy_state_cpu(p, device);
     return success();
 }

@@ -1,10 +1,7 @@
 /* The optimiser's chunks and arithmetic, for every device. */
 #pragma once
 
-#include <math.h>
-
-#include "common.h"
-#include "turbofan/optim.h"
+#include "optim_state.h"
 
 /* A list in the memory of the device that runs. Every kind of entry starts with its gradient. */
 typedef struct {
@@ -56,6 +53,7 @@ typedef struct {
     chunked_list list;
     const float *skip;
     bool trusts_weights;
+    bool has_16_bit_state;
     int parts; /* on a GPU: the blocks that share a chunk, a power of two */
 } adamw_args;
 
@@ -90,6 +88,10 @@ SHARED_FN adamw_terms adamw_terms_of(const tfan_adamw_tensor *t) {
     terms.root_factor = 1.0f / sqrtf(bias_correction(terms.v_rate, *t->step));
     terms.eps = (float)o->eps;
     return terms;
+}
+
+SHARED_FN bool looks_for_edits(const adamw_args *a, const tfan_adamw_tensor *t) {
+    return t->rounded.data && !a->trusts_weights && t->weight.format != TFAN_STATE_REMAINDER;
 }
 
 /* `expected` is the weight's rounding, and `found` what the 16-bit parameter holds. */

@@ -22,6 +22,10 @@ tfan_status adamw_gpu(const adamw_args *a, const tfan_device *device) {
      * last wave. */
     adamw_args parted = *a;
     parted.parts = a->list.chunks < FEW_CHUNKS ? CHUNK_PARTS : 1;
-    return run_blocks(update_chunks_kernel, &parted, (int64_t)a->list.chunks * parted.parts,
-                      device);
+    return run_blocks(a->has_16_bit_state ? update_16_bit_chunks_kernel : update_chunks_kernel,
+                      &parted, (int64_t)a->list.chunks * parted.parts, device);
+}
+
+tfan_status copy_state_gpu(const tfan_copy_state_params *p, const tfan_device *device) {
+    return run_blocks(copy_state_kernel, p, ceil_div(p->elements, OPTIM_TILE), device);
 }

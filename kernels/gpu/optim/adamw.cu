@@ -1,8 +1,7 @@
-/* AdamW. A thread has four elements of every operand in flight: neighbours where all operands are
- * aligned for that, and else a block's width apart. H is the type of those that have 16 bits. */
+/* AdamW on fp32 state. A thread has four elements of every operand in flight: neighbours where all
+ * operands are aligned for that, and else a block's width apart. H is the type of those that have
+ * 16 bits. */
 #include "chunks.cuh"
-
-enum { THREAD_ELEMENTS = 4 };
 
 /* Where a chunk starts in each. Those that it lacks are NULL, as one of the gradients is. */
 struct operands {
@@ -72,14 +71,12 @@ static __global__ void __launch_bounds__(OPTIM_THREADS, 4) update_chunks(
     KERNEL_ARGS(adamw_args) a) {
     pdl_wait();
     if (is_skipped(&a)) return;
-    chunk c = find_chunk(a.list, blockIdx.x / a.parts);
-    const int share = TFAN_CHUNK_ELEMENTS / a.parts, skipped = (int)(blockIdx.x % a.parts) * share;
-    c.first += skipped, c.count = min(c.count - skipped, share);
+    const chunk c = find_part(a);
     if (c.count <= 0) return;
     const tfan_adamw_tensor *t = (const tfan_adamw_tensor *)c.entry;
     const tfan_vector values = t->gradient.values, copy = t->rounded;
     const void *gradient = element_at(values.data, values.dtype, c.first);
-    const operands o = {t->weight + c.first,
+    const operands o = {(float *)t->weight.data + c.first,
                         element_at(t->exp_avg.data, TFAN_F32, c.first),
                         element_at(t->exp_avg_sq.data, TFAN_F32, c.first),
                         copy.data ? element_at(copy.data, copy.dtype, c.first) : nullptr,

@@ -14,3 +14,11 @@ DEVICE_FN chunk find_chunk(const chunked_list &list, uint32_t number) {
     }
     return chunk_of(&list, (int)index, (int)number);
 }
+
+/* This block's part of a chunk, whose count may be 0 or less. */
+DEVICE_FN chunk find_part(const adamw_args &a) {
+    chunk c = find_chunk(a.list, blockIdx.x / a.parts);
+    const int share = TFAN_CHUNK_ELEMENTS / a.parts, skipped = (int)(blockIdx.x % a.parts) * share;
+    c.first += skipped, c.count = min(c.count - skipped, share);
+    return c;
+}
