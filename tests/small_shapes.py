@@ -168,7 +168,8 @@ def optimizer(make):
     params = [make.normal(size)[offset:] for size in (1, 1030, 16390) for offset in (0, 1)]
     for param in params:
         param.grad = torch.randn_like(param)
-    turbofan.optim.AdamW(params, max_grad_norm=1.0).step()
+    for moment_dtype in (torch.float32, torch.bfloat16):
+        turbofan.optim.AdamW(params, max_grad_norm=1.0, moment_dtype=moment_dtype).step()
 
 
 def rotary_embeddings(make):

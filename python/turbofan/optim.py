@@ -14,6 +14,7 @@ from .ops._optim import Scaling, adamw, shards
 __all__ = ["AdamW"]
 
 _MOMENTS, _MASTER = ("exp_avg", "exp_avg_sq"), "master_param"
+_FOR_ALL_GROUPS = ("max_grad_norm", "moment_dtype")
 _LACKING = ("amsgrad", "maximize", "differentiable")
 
 
@@ -21,8 +22,9 @@ def _check_group(group: Mapping[str, Any]) -> None:
     for name in _LACKING:
         if group.get(name):
             raise NotImplementedError(f"{name} is {group[name]}; turbofan's AdamW has only {name}=False")
-    if group.get("max_grad_norm") is not None:
-        raise ValueError("a parameter group has max_grad_norm; it is for all groups, so pass it to AdamW")
+    for name in _FOR_ALL_GROUPS:
+        if group.get(name) is not None:
+            raise ValueError(f"a parameter group has {name}; it is for all groups, so pass it to AdamW")
     if len(group["betas"]) != 2:
         raise ValueError(f"betas are {group['betas']}; there must be two")
     for beta in group["betas"]:
@@ -45,17 +47,6 @@ def _rate_of(group: Mapping[str, Any], params: Sequence[Tensor]) -> tuple[float,
     return float(lr), None
 
 
-def _loaded(state: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
-    """In fp32, and on the parameter's device. Others may share the saved step."""
-    loaded = dict(state)
-    for name in state.keys() & {*_MOMENTS, _MASTER}:
-        loaded[name] = shards.placed_like(state[name], param).to(param.device, torch.float32)
-    if state:
-        step = torch.as_tensor(state["step"], dtype=torch.float32)
-        loaded["step"] = step.to(param.device, copy=True).reshape(())
-    return loaded
-
-
 class AdamW(UnscalesInItsStep, torch.optim.AdamW):
     """`torch.optim.AdamW` with clipping, in two passes over the gradients and without waiting for the GPU.
 
@@ -64,6 +55,7 @@ class AdamW(UnscalesInItsStep, torch.optim.AdamW):
 
     Args:
         max_grad_norm: Clips as `clip_grad_norm_` over all groups would, after `GradScaler`'s unscaling.
+        moment_dtype: `torch.bfloat16` halves the moments' memory. They are then rounded stochastically.
         options: torch's others. `foreach`, `fused` and `capturable` change nothing. `amsgrad`, `maximize`
             and `differentiable` are refused.
 
@@ -82,17 +74,20 @@ class AdamW(UnscalesInItsStep, torch.optim.AdamW):
         weight_decay: float = 1e-2,
         *,
         max_grad_norm: float | None = None,
+        moment_dtype: torch.dtype = torch.float32,
         **options: Any,
     ) -> None:
         if max_grad_norm is not None:
             check_real("max_grad_norm", max_grad_norm)
             if not max_grad_norm > 0:
                 raise ValueError(f"max_grad_norm is {max_grad_norm}; it must be above 0, or None")
-        self.max_grad_norm = max_grad_norm
+        if moment_dtype not in (torch.float32, torch.bfloat16):
+            raise TypeError(f"moment_dtype is {moment_dtype!r}; it must be torch.float32 or torch.bfloat16")
+        self.max_grad_norm, self.moment_dtype = max_grad_norm, moment_dtype
         super().__init__(params, lr, betas, eps, weight_decay, **options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"max_grad_norm": self.max_grad_norm}
+        return super().__getstate__() | {name: getattr(self, name) for name in _FOR_ALL_GROUPS}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -117,8 +112,24 @@ class AdamW(UnscalesInItsStep, torch.optim.AdamW):
                 saved_group["lr"] = torch.as_tensor(saved_group["lr"], dtype=lr.dtype, device=lr.device)
             for param, number in zip(group["params"], saved_group["params"], strict=False):
                 if number in states:
-                    states[param] = _loaded(states.pop(number), param)
+                    states[param] = self._loaded(states.pop(number), param)
         return saved | {"state": states, "param_groups": groups}
+
+    def _loaded(self, state: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
+        """In our dtypes, and on the parameter's device. Others may share the saved step."""
+        loaded = dict(state)
+        for name in state.keys() & {*_MOMENTS, _MASTER}:
+            self._put(loaded, name, shards.placed_like(state[name], param).to(param.device), param)
+        if state:
+            step = torch.as_tensor(state["step"], dtype=torch.float32)
+            loaded["step"] = step.to(param.device, copy=True).reshape(())
+        return loaded
+
+    def _dtype_of(self, name: str, param: Tensor) -> torch.dtype:
+        return torch.float32 if name == _MASTER else self.moment_dtype
+
+    def _put(self, state: dict[str, Any], name: str, values: Tensor, param: Tensor) -> None:
+        state[name] = values.to(self._dtype_of(name, param))
 
     def _state_of(self, param: Tensor) -> dict[str, Tensor]:
         state: dict[str, Tensor] = self.state[param]
@@ -128,9 +139,9 @@ class AdamW(UnscalesInItsStep, torch.optim.AdamW):
             raise RuntimeError("a parameter has no state, which each replay would reset; take a step first")
         for name in _MOMENTS:
             if name not in state:
-                state[name] = torch.zeros_like(param, dtype=torch.float32)
+                self._put(state, name, torch.zeros_like(param, dtype=self._dtype_of(name, param)), param)
         if param.itemsize == 2 and _MASTER not in state:
-            state[_MASTER] = param.float()
+            self._put(state, _MASTER, param, param)
         if "step" not in state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
         return state
@@ -147,6 +158,16 @@ class AdamW(UnscalesInItsStep, torch.optim.AdamW):
         """For a subclass whose parameters are master weights: the tensors to round them into."""
         return None
 
+    def _having_gradients(self, params: Sequence[Tensor]) -> list[Tensor]:
+        return [param for param in params if param.grad is not None]
+
+    def _gradients_of(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
+        return shards.local_gradients(params)
+
+    def _scales_of(self, states: Sequence[Mapping[str, Tensor]]) -> list[Tensor] | None:
+        """For a subclass that has state in fp16."""
+        return None
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One step, as torch's. Returns what `closure` does."""
@@ -157,9 +178,9 @@ class AdamW(UnscalesInItsStep, torch.optim.AdamW):
         return loss
 
     def _update(self) -> None:
-        by_group = [[p for p in group["params"] if p.grad is not None] for group in self.param_groups]
+        by_group = [self._having_gradients(group["params"]) for group in self.param_groups]
         params = list(chain.from_iterable(by_group))
-        grads = shards.local_gradients(params)
+        grads = self._gradients_of(params)
         scaling = self._scaling_of(params, grads)  # first, so that the GPU works while the host goes on
         if not params:
             return
@@ -184,5 +205,6 @@ class AdamW(UnscalesInItsStep, torch.optim.AdamW):
             *scaling,
             getattr(self, "found_inf", None),
             copies is not None,
+            self._scales_of(states),
         )
         torch.autograd.graph.increment_version(params)

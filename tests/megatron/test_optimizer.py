@@ -65,10 +65,13 @@ def running(device, is_ours):
 
 
 class Run:
-    def __init__(self, device="cpu", dtype=BF16, model=None, wide_grads=True, provider=None, **settings):
+    def __init__(
+        self, device="cpu", dtype=BF16, model=None, wide_grads=True, provider=None, is_tied=False, **settings
+    ):
         config = make_config(dtype, **SMALL | (model or {}))
         parallel = {"pre_process": parallel_state.is_pipeline_first_stage()}
         parallel["post_process"] = parallel_state.is_pipeline_last_stage()
+        parallel["share_embeddings_and_output_weights"] = is_tied
         self.gpt = make_model(lambda c: gpt_spec(c, provider), config, device, **parallel)
         if ADAM_BUILDER.applies:  # older releases cannot save a model that keeps some weights in fp32
             self.gpt.decoder.layers[0].input_layernorm.float()

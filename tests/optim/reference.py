@@ -61,3 +61,9 @@ def assert_near(actual, expected):
     torch.testing.assert_close(
         actual.double(), expected.to(actual.device).double(), rtol=0, atol=3e-6 * largest
     )
+
+
+def joined(param, remainders):
+    """The fp32 weight, as Transformer Engine's Adam puts it together."""
+    high = param.view(torch.int16) - (remainders < 0).short()
+    return torch.stack([remainders, high], -1).view(torch.float32).squeeze(-1)

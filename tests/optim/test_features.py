@@ -32,10 +32,12 @@ def assert_same(first, second):
         torch.testing.assert_close((ours, first.state[ours]), (theirs, second.state[theirs]), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("moment_dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_resumed_run_has_the_same_bits(device, dtype):
+def test_a_resumed_run_has_the_same_bits(device, dtype, moment_dtype):
     """The model is loaded after the optimiser, and the master weights keep their low bits all the same."""
-    first, second = (AdamW(parameters(SIZES, dtype, device), lr=lr, max_grad_norm=1.0) for lr in (0.01, 1.0))
+    options = {"max_grad_norm": 1.0, "moment_dtype": moment_dtype}
+    first, second = (AdamW(parameters(SIZES, dtype, device), lr=lr, **options) for lr in (0.01, 1.0))
     train(second, 1)
     saved = train(first, 3)
     second.load_state_dict(stored(first.state_dict()))
@@ -46,6 +48,7 @@ def test_a_resumed_run_has_the_same_bits(device, dtype):
         train(optimizer, 2)
     assert_same(first, second)
     assert_same(first, third)
+    assert {state["exp_avg_sq"].dtype for state in second.state.values()} == {moment_dtype}
 
 
 @pytest.mark.parametrize("kinds", [(AdamW, torch.optim.AdamW), (torch.optim.AdamW, AdamW)])
@@ -222,6 +225,8 @@ def test_options_that_it_lacks(name):
         (lambda p: AdamW([p], max_grad_norm=True), TypeError, "max_grad_norm"),
         (lambda p: AdamW([{"params": p, "max_grad_norm": 1.0}]), ValueError, "for all groups"),
         (lambda p: AdamW([p], betas=(torch.tensor(0.9), torch.tensor(0.9))), TypeError, "beta"),
+        (lambda p: AdamW([p], moment_dtype=torch.float16), TypeError, "moment_dtype is torch.float16"),
+        (lambda p: AdamW([{"params": p, "moment_dtype": torch.bfloat16}]), ValueError, "for all groups"),
         (lambda p: AdamW([p, p]), ValueError, "twice"),
     ],
 )

@@ -85,3 +85,62 @@ OPTIMIZER_STEPS = Patch(
     symptom="Unscaling, clipping and the copies each take a pass of their own.",
     **_INSTALLED,
 )
+
+# The precision-aware optimizer is ours only if the last of these holds, which needs all the others.
+
+SAVED_STATE = Patch(
+    MEGATRON,
+    f"{_DISTRIBUTED}._get_main_param_and_optimizer_states",
+    needs=OPTIMIZER_STEPS,
+    symptom="Checkpoints take 16-bit state from Transformer Engine's Adam, or without its scales.",
+    **_INSTALLED,
+)
+LOADED_STATE = Patch(
+    MEGATRON,
+    f"{_DISTRIBUTED}._set_main_param_and_optimizer_states",
+    needs=SAVED_STATE,
+    symptom="The same for loading, and a checkpoint's remainders are taken for master weights.",
+    **_INSTALLED,
+)
+SAVED_REMAINDERS = Patch(
+    MEGATRON,
+    f"{_DISTRIBUTED}.sharded_param_state_dp_reshardable",
+    needs=LOADED_STATE,
+    symptom="The default format has whole master weights, where Transformer Engine expects remainders.",
+    **_INSTALLED,
+)
+RELOADED_MASTERS = Patch(
+    MEGATRON,
+    f"{_DISTRIBUTED}._copy_model_params_to_main_params",
+    needs=SAVED_REMAINDERS,
+    symptom="reload_model_params leaves the master weights that Adam holds as they were.",
+    **_INSTALLED,
+)
+OFFLOADED_SHARDS = Patch(
+    MEGATRON,
+    f"{_CLASSES}:MegatronOptimizer.offload_to_cpu",
+    needs=RELOADED_MASTERS,
+    symptom="After offloading, Adam updates copies of the model's parameters.",
+    **_INSTALLED,
+)
+PRECISION_CHECKS = Patch(
+    MEGATRON,
+    f"{_PACKAGE}:OptimizerConfig.validate",
+    needs=OFFLOADED_SHARDS,
+    symptom="The precision-aware optimizer needs Transformer Engine.",
+    **_INSTALLED,
+)
+PRECISION_DEFAULTS = Patch(
+    MEGATRON,
+    f"{_PACKAGE}:OptimizerConfig.finalize_optimizer_config",
+    needs=PRECISION_CHECKS,
+    symptom="Without Transformer Engine, store_param_remainders is switched off.",
+    **_INSTALLED,
+)
+
+WEIGHTS_FOR_NORM = Patch(
+    MEGATRON,
+    "megatron.training.utils.common_utils:_get_param_data",
+    symptom="With the precision-aware optimizer, --log-params-norm leaves out all bf16 parameters.",
+    **_INSTALLED,
+)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+import torch
 import torch.nn.functional as F
 
 from .._compat import look_up
@@ -160,6 +161,11 @@ HONOURED = (
     ),
     Flag("--cuda-graph-impl full_iteration", "[One graph](#cuda-graphs) of all microbatches"),
     Flag("--optimizer-cuda-graph", "[One graph](#cuda-graphs) of the optimiser's step"),
+    *_each(
+        "--use-precision-aware-optimizer --exp-avg-dtype --exp-avg-sq-dtype --main-params-dtype "
+        "--main-grads-dtype",
+        "Our Adam, with [state in 16 bits](fusions.md#state-in-16-bits)",
+    ),
     *_each("--log-params-norm --log-num-zeros-in-grad", "One pass of our kernels over all tensors"),
 )
 
@@ -286,6 +292,7 @@ IDLE = (
     ),
 )
 
+_ENGINES_ADAM = "transformer_engine.pytorch.optimizers:FusedAdam"
 _OTHER_LAYERS = "It needs layers that we lack"
 _ENGINES_RECIPES = "It describes a recipe of Transformer Engine's"
 _NO_MAXIMUM = "Our attention does not report its largest logit"
@@ -415,6 +422,21 @@ REFUSED = (
         remedy="--context-parallel-size 1",
     ),
     Flag("--dynamic-context-parallel", _SPLIT_PACKS, when=lambda _: not look_up(PACKED_INDICES.targets[0])),
+    *(
+        _valued(
+            f"{flag} fp8",
+            "Our moments have at least 16 bits",
+            "bf16",
+            when=lambda run, flag=flag: getattr(run, _name_in_config(flag)) in ("fp8", torch.uint8),
+            remedy=f"{flag} bf16",
+        )
+        for flag in ("--exp-avg-dtype", "--exp-avg-sq-dtype")
+    ),
+    Flag(
+        "--use-precision-aware-optimizer",
+        "With `--use-megatron-fsdp` it needs Transformer Engine's Adam",
+        when=lambda run: run.use_megatron_fsdp and not (run.optimizer_cpu_offload or look_up(_ENGINES_ADAM)),
+    ),
     Flag(
         "--optimizer",
         "With experts, any but adam, sgd and lion would take their stack for one matrix",

@@ -68,8 +68,18 @@ def scaling_of(grads: Sequence[Tensor]) -> Scaling:
     )
 
 
+def gradient_of(param: Tensor, is_decoupled: bool) -> Any:
+    return getattr(param, "decoupled_grad", None) if is_decoupled else param.grad
+
+
 def _pairs(firsts: list[list[Tensor]], seconds: list[list[Tensor]]) -> Iterator[tuple[Any, Any]]:
     return zip(chain.from_iterable(firsts), chain.from_iterable(seconds), strict=True)
+
+
+def shards_of_model(optimizer: DistributedOptimizer) -> Iterator[tuple[Any, Any]]:
+    """This rank's view of a parameter, and the parameter."""
+    yield from _pairs(optimizer.shard_float16_groups, optimizer.model_float16_groups)
+    yield from _pairs(optimizer.shard_fp32_groups, optimizer.model_fp32_groups)
 
 
 def _members(optimizer: Any) -> Iterator[Any]:
@@ -80,7 +90,7 @@ def _members(optimizer: Any) -> Iterator[Any]:
 
 
 def _copies_of(member: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    if type(member) is DistributedOptimizer:
+    if type(member) is DistributedOptimizer and not member.optimizer.holds_masters:
         return _pairs(member.shard_fp32_from_float16_groups, member.shard_float16_groups)
     if type(member) is Float16OptimizerWithFloat16Params:
         return _pairs(member.fp32_from_float16_groups, member.float16_groups)
@@ -91,11 +101,12 @@ def _can_defer(member: Any, adam: type) -> bool:
     if type(member) not in WRAPPERS or type(member.optimizer) is not adam:
         return False
     ddp = getattr(member, "ddp_config", None)
+    may_quantize = ddp is not None and (ddp.fp8_param_gather or ddp.fp4_param_gather)
     return not (
         may_have_step_hooks(member.optimizer)
         or member.config.embedding_min_norm is not None  # which edits master weights after Adam
         or member.config.reuse_grad_buf_for_mxfp8_param_ag
-        or (ddp is not None and (ddp.fp8_param_gather or ddp.fp4_param_gather))
+        or (may_quantize and not all(shards.are_plain(buffer.params) for buffer in member.buffers))
     )
 
 
@@ -140,6 +151,10 @@ def lending_gradients(self: Any, step: Deferred) -> None:
     """The master weights take the model's gradients as they are, in any dtype."""
     if type(self) is DistributedOptimizer:
         shard_of = GRADIENT_SHARD.of(self)
+        if self.optimizer.holds_masters:
+            for shard, param in shards_of_model(self):
+                shard.decoupled_grad = shard_of(param)
+            return
         for master, param in _pairs(self.shard_fp32_from_float16_groups, self.model_float16_groups):
             step.lend(master, shard_of(param))
         for shard, param in _pairs(self.shard_fp32_groups, self.model_fp32_groups):
@@ -154,7 +169,8 @@ def lending_gradients(self: Any, step: Deferred) -> None:
 
 @_when_deferring
 def only_finding_overflow(self: Any, step: Deferred) -> bool:
-    grads = [param.grad for param in self.get_parameters() if param.grad is not None]
+    is_decoupled = self.optimizer.holds_masters
+    grads = [grad for p in self.get_parameters() if (grad := gradient_of(p, is_decoupled)) is not None]
     step.loss_scales |= dict.fromkeys(grads, self.grad_scaler.scale.clone())  # it moves before Adam runs
     squares, _ = squares_and_zeros(grads, scaling_of(grads), self.found_inf.device)
     self.found_inf.copy_(torch.logical_not(squares.isfinite()))
@@ -163,7 +179,7 @@ def only_finding_overflow(self: Any, step: Deferred) -> bool:
 
 
 def unless_adam_has_copied(stock: Function) -> Function:
-    """Adam passes over a weight that has no gradient."""
+    """Adam passes over a weight that has no gradient. Where it holds the masters, the stock one is idle."""
 
     @functools.wraps(stock)
     def wrapper(self: Any) -> None:

@@ -9,7 +9,10 @@ from torch import Tensor
 from .._dispatch import overload
 
 adamw = overload("_adamw")
+_copy_state = overload("_copy_state")
 _scan, _scale = overload("_scan_gradients"), overload("_scale_gradients")
+
+_GROUP = 128  # TFAN_STATE_GROUP
 
 
 class Scaling(NamedTuple):
@@ -21,6 +24,27 @@ class Scaling(NamedTuple):
     loss_scales: Sequence[Tensor | None] = ()
     norms: Sequence[Tensor | None] = ()
     max_norms: Sequence[float] = ()
+
+
+class State(NamedTuple):
+    """A moment or a master weight: fp32, bf16, fp16 with scales, or a bf16 parameter's int16 remainders."""
+
+    values: Tensor
+    scales: Tensor | None = None
+
+    @classmethod
+    def empty(cls, param: Tensor, dtype: torch.dtype) -> "State":
+        groups = -(-param.numel() // _GROUP)
+        scales = param.new_empty(groups, dtype=torch.float32) if dtype == torch.float16 else None
+        return cls(torch.empty_like(param, dtype=dtype), scales)
+
+    def copy_(self, source: "State", param: Tensor) -> "State":
+        """Rounds to nearest. The source may be anywhere, and fp16 without scales."""
+        values, scales = (t if t is None else t.to(param.device) for t in source)
+        if source.values.dtype == torch.float16 and scales is None:
+            values = source.values.to(param.device, torch.float32)
+        _copy_state(*self, values, scales, param)
+        return self
 
 
 def squares_and_zeros(
