@@ -1,4 +1,4 @@
-"""The precision-aware optimizer on our Adam: against Megatron's plain one, its memory, and its checkpoints."""
+"""The precision-aware optimizer on our Adam: against Megatron's plain one, its memory and its checkpoints."""
 
 import copy
 from unittest import mock
@@ -333,7 +333,8 @@ def test_the_parameters_norm_has_every_weight(on_cpu):
 def test_the_launchers_flags():
     with installed():
         _, run = flags.launch(
-            "--use-precision-aware-optimizer --main-grads-dtype bf16 --exp-avg-dtype bf16 --exp-avg-sq-dtype fp16"
+            "--use-precision-aware-optimizer --main-grads-dtype bf16 "
+            "--exp-avg-dtype bf16 --exp-avg-sq-dtype fp16"
         )
         adam = run.optimizer
         assert (adam.exp_avg_dtype, adam.exp_avg_sq_dtype, adam.store_param_remainders) == (BF16, FP16, True)
