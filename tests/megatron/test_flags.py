@@ -36,6 +36,8 @@ FP4 = f"{DENSE} --fp4-format e2m1"
 MXFP4 = f"{FP4} --fp4-recipe mxfp4"
 FLEX = "--moe-token-dispatcher-type flex"
 OVERLAP = "--overlap-moe-expert-parallel-comm"
+AWARE = f"{DENSE} --use-precision-aware-optimizer"
+FSDP = "--use-megatron-fsdp --ckpt-format fsdp_dtensor --grad-reduce-in-bf16"
 
 # For each row that needs more than its name, a run without it and the flags that bring it in.
 IDLE_RUNS = {
@@ -86,8 +88,11 @@ REFUSED_RUNS = {
     "--expert-tensor-parallel-num-weight-shards": (MOE, "--expert-tensor-parallel-num-weight-shards 2"),
     "--context-parallel-size": (f"{DENSE} --dataloader-inter-document-masking", "--context-parallel-size 2"),
     "--dynamic-context-parallel": (DENSE, "--dynamic-context-parallel"),
+    "--exp-avg-dtype fp8": (AWARE, "--exp-avg-dtype fp8"),
+    "--exp-avg-sq-dtype fp8": (AWARE, "--exp-avg-sq-dtype fp8"),
+    "--use-precision-aware-optimizer": (f"{DENSE} {FSDP}", "--use-precision-aware-optimizer"),
     "--optimizer": (MOE, "--optimizer muon"),
-    "--use-megatron-fsdp": (MOE, "--use-megatron-fsdp --ckpt-format fsdp_dtensor --grad-reduce-in-bf16"),
+    "--use-megatron-fsdp": (MOE, FSDP),
 }
 KITCHENS = {"--kitchen-config-file", "--kitchen-recipe-number"}  # which the parser has only beside Kitchen
 
@@ -137,8 +142,10 @@ def test_an_idle_flag_is_accepted_and_leaves_no_trace_in_the_run(row):
 def test_a_refusals_remedy_works(row):
     if "context-parallel" in row.name and look_up("megatron.core.utils:tex"):
         pytest.skip("Transformer Engine splits packed sequences")
+    if "precision-aware" in row.name and look_up("transformer_engine.pytorch.optimizers:FusedAdam"):
+        pytest.skip("Transformer Engine's Adam takes it")
     run, flags = REFUSED_RUNS.get(row.name, (FP8, row.name))
-    launch_on_two = functools.partial(launch, ranks=2, connections="8" if "fsdp" in flags else "1")
+    launch_on_two = functools.partial(launch, ranks=2, connections="8" if "fsdp" in run + flags else "1")
     with pytest.raises(RefusedFlags) as refusal:
         launch_on_two(f"{run} {flags}")
     (line,) = str(refusal.value).splitlines()[1:]
