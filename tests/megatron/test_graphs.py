@@ -83,6 +83,7 @@ class Case:
     microbatches: tuple = (2,) * STEPS
     documents: tuple | None = ()
     steps_in_graph: bool = False
+    adam: dict = field(default_factory=dict)
     decays: tuple = (0.1,) * STEPS
     overlaps: bool = False
     hooks_from: int = 0
@@ -201,7 +202,7 @@ def train(case, graphs, device, dtype):
         steps_in_graph = case.steps_in_graph and graphs is not None
         options = {"bf16": config.bf16, "params_dtype": dtype, "optimizer_cuda_graph": steps_in_graph}
         options |= {"use_distributed_optimizer": True, "overlap_param_gather": case.overlaps}
-        optimizer = get_megatron_optimizer(OptimizerConfig(lr=1.0, **options), stages)
+        optimizer = get_megatron_optimizer(OptimizerConfig(lr=1.0, **options, **case.adam), stages)
         take_step = OptimizerCudaGraphWrapper(optimizer.step) if steps_in_graph else optimizer.step
         schedule = get_forward_backward_func()
         if config.cuda_graph_impl == "full_iteration":
@@ -292,6 +293,8 @@ def check(case, device, results):
 
 
 MTP, LATENT = {"mtp_num_layers": 1}, models.MLA | {"apply_rope_fusion": False}
+IN_16_BITS = {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.float16}
+IN_16_BITS |= {"use_precision_aware_optimizer": True}
 CASES = {
     "layers": Case({}, LOCAL, 8),
     "layers, delayed": Case(DELAYED, {"enable_cuda_graph": True}, 8),
@@ -318,6 +321,7 @@ CASES = {
     "iteration, overlapped": Case(TENSORWISE, WHOLE, 1, documents=None, overlaps=True),
     "iteration, growing": Case({}, WHOLE, 1, microbatches=(1, 1, 2, 2, 2), decays=(0.1,) * 5, documents=None),
     "iteration and step": Case(MOE | BLOCKWISE, WHOLE, 3, documents=None, steps_in_graph=True),
+    "step in 16 bits": Case({}, WHOLE, 3, documents=None, steps_in_graph=True, adam=IN_16_BITS),
     "layers and step": Case(DELAYED, LOCAL, 9, steps_in_graph=True),
     "step, new decay": Case({}, {}, 0, steps_in_graph=True, decays=(0.1, 0.1, 0.1, 0.5), warns="settings"),
     "none, recomputed dropout": Case(DROPOUT | FULL_RECOMPUTE, WHOLE, 0),
