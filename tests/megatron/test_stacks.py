@@ -387,14 +387,15 @@ def test_after_install_a_state_dict_has_the_engines_keys(on_cpu, saved):
     state = test_engine.its_state_dict(saved / "qwen3-moe")
     with installed():
         gpt = engines_model(dtype=torch.float32).eval()
-    assert [name for name in gpt.state_dict() if ".experts." in name] == [
-        name for name in state if ".experts." in name
-    ]
+    assert list(gpt.state_dict()) == list(state)
     gpt.load_state_dict(state, strict=True)
     test_engine.assert_gives_its_logits(gpt, saved / "qwen3-moe")
     for spec in (gpt_spec, stock_spec):
         local = engines_model(spec, torch.float32)
-        local.load_state_dict(gpt.state_dict(), strict=True)
+        # Megatron's own norms and attention take no _extra_state, as from that library's state dict.
+        spare = [name for name in state if name.endswith(("norm._extra_state", "attention._extra_state"))]
+        missing, unexpected = local.load_state_dict(gpt.state_dict(), strict=False)
+        assert (missing, sorted(unexpected)) == ([], sorted(spare) if spec is stock_spec else [])
         assert_same(weights_of(local), weights_of(gpt))
         gpt.load_state_dict(scrambled(local, 1).state_dict(), strict=True)
         assert_same(weights_of(gpt), weights_of(local))

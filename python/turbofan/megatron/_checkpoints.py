@@ -8,16 +8,18 @@ A weight that is not stored under its own name is therefore looked for under its
 import copy
 import functools
 import re
-from collections.abc import Collection
+import string
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing.mapping import ShardedBase
+from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
 
 from .._compat import Function
 from .._compat import megatron as rows
 from .._compat.megatron_stacks import UPCYCLED_STATE
 from .._compat.torch import LOAD_STATE
+from ._extra_state import is_packed
 from ._order import (
     check_order,
     ending_the_loads,
@@ -26,11 +28,12 @@ from ._order import (
     noting_the_state,
     recording_the_order,
 )
-from ._stacks import stored_parameters
+from ._stacks import stacks_in, stored_parameters, unstacked
 
 # A norm on its own, and inside a linear layer. Each is followed by "weight" or "bias".
 _NORMS = [
     ("input_layernorm.", "self_attention.linear_qkv.layer_norm_"),
+    ("input_layernorm.", "self_attention.linear_qkv_down_proj.layer_norm_"),
     ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
     ("self_attention.q_layernorm.", "self_attention.linear_q_up_proj.layer_norm_"),
     ("self_attention.kv_layernorm.", "self_attention.linear_kv_up_proj.layer_norm_"),
@@ -48,8 +51,8 @@ _SYNONYMS = [
     (re.compile(rf"\.{_EXPERTS}(\d+)$"), r".local_experts.\2.\1"),
 ]
 
-# Transformer Engine saves an `_extra_state` for each of its modules. These hold no scales of a linear layer.
-_SPARE_STATE = re.compile(r"(norm|core_attention)\._extra_state$")
+# Transformer Engine saves an `_extra_state` for each of its modules. These hold nothing that we use.
+_SPARE_STATE = re.compile(r"(norm|core_attention|latent_proj)\._extra_state$")
 
 
 def _stored_name(name: str, stored: Collection[str]) -> str:
@@ -71,9 +74,12 @@ def _also_by_other_keys(load: Function) -> Function:
         keys = {shard.key for shard in stored}
 
         def as_stored(shard: Any) -> Any:
-            if isinstance(shard, ShardedBase) and (key := _stored_name(shard.key, keys)) != shard.key:
-                shard = copy.copy(shard)
-                shard.key = key
+            if not isinstance(shard, ShardedBase) or shard.key in keys:
+                return shard
+            if _SPARE_STATE.search(shard.key) or is_packed(shard.data):
+                return LocalNonpersistentObject(None)
+            shard = copy.copy(shard)
+            shard.key = _stored_name(shard.key, keys)
             return shard
 
         return load(map_values(as_stored, sharded_state_dict), checkpoint_dir, *args, **kwargs)
@@ -90,6 +96,24 @@ def _not_missing_spare_states(compare: Function) -> Function:
     return wrapper
 
 
+def _held_otherwise(stacks: dict[str, torch.Tensor], state: dict[str, Any]) -> Iterator[torch.Tensor]:
+    """Those that are single here and not in the state dict, or the other way. A distributed checkpoint gives
+    each stack whole, but never with an `_extra_state` beside it."""
+    for name, stack in stacks.items():
+        is_single = not unstacked([stack])[0].is_part
+        if f"{name.rpartition('.')[0]}._extra_state" in state and (name in state) != is_single:
+            yield stack
+
+
+def _split_down_projection(own: dict[str, torch.Tensor], state: dict[str, Any], prefix: str) -> None:
+    """That of `mla_down_proj_fusion`. Megatron's layer does the reverse."""
+    q, kv, joined = (f"{prefix}self_attention.linear_{part}_down_proj." for part in ("q", "kv", "qkv"))
+    if f"{q}weight" in own and f"{joined}weight" in state:
+        state.pop(f"{joined}_extra_state", None)
+        parts = state.pop(f"{joined}weight").tensor_split([len(own[f"{q}weight"])])
+        state[f"{q}weight"], state[f"{kv}weight"] = parts
+
+
 def _also_by_other_names(load: Function) -> Function:
     """For `load_state_dict`, which hands a module its own copy of its part of the state."""
 
@@ -97,16 +121,20 @@ def _also_by_other_names(load: Function) -> Function:
     def wrapper(
         layer: torch.nn.Module, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        own = {name: piece.parameter for name, piece in stored_parameters(layer, prefix[:-1]).items()}
-        own |= layer.named_parameters(prefix[:-1])
+        pieces = stored_parameters(layer, prefix[:-1], by_expert=True)
+        own = {name: piece.parameter for name, piece in pieces.items()}
+        stacks = stacks_in(layer, prefix)
         others = {name: other for name in own if (other := _stored_name(name, state)) != name}
-        forget_loads((own[name] for name in own if name in state), "renamed weight")
-        note_load((own[name] for name in others), "renamed weight")
+        forget_loads((weight for name, weight in (own | stacks).items() if name in state), "renamed weight")
+        note_load([*map(own.__getitem__, others), *_held_otherwise(stacks, state)], "renamed weight")
         for name, other in others.items():
             state[name] = state.pop(other)
+            its_state = f"{other.rpartition('.')[0]}._extra_state"
+            if ".local_experts." in name or _SPARE_STATE.search(its_state):
+                state.pop(its_state, None)
             if ".local_experts." in name:
-                state.pop(f"{other.rpartition('.')[0]}._extra_state", None)
                 state[f"{name.rpartition('.')[0]}._extra_state"] = None
+        _split_down_projection(own, state, prefix)
         load(layer, state, prefix, *args, **kwargs)
 
     return wrapper
@@ -119,9 +147,10 @@ def _upcycling_to_own_names(convert: Function) -> Function:
     def wrapper(moe_model: torch.nn.Module, dense_model: torch.nn.Module) -> Any:
         state = convert(moe_model, dense_model)
         given = {name for name in state if ".local_experts." in name}
-        for name in stored_parameters(moe_model):
+        for name in stored_parameters(moe_model, by_expert=True):
             if (other := _stored_name(name, given)) != name:
                 state[name] = state.pop(other)
+                state.pop(name.rstrip(string.digits), None)  # a single stack
         return state
 
     return wrapper

@@ -18,13 +18,14 @@ from ..ops._experts.stacks import Precision, Stack, run_experts, run_grouped
 from ..ops._linear.chain import under_autocast
 from . import _linear
 from ._chain import _CAN_WAIT, _wait_for
+from ._looped import LAYERS, StoredAsGrouped
 from ._main_grad import leave_to_the_hook
 from ._mlp import glu_of
 from ._plain import is_plain, know
+from ._settings import require_settings
 from ._stacks import StackedLinear, load_each_expert, precision_of, save_each_expert
 
 _CAN_STACK = PARAMETER_GROUPS.applies and not PARAMETER_GROUPS.missing
-_LAYERS = ("linear_fc1", "linear_fc2")
 _GROUPABLE = (
     *(_linear.TurboColumnParallelLinear, _linear.TurboRowParallelLinear),
     *(_linear.Float8ColumnParallelLinear, _linear.Float8RowParallelLinear),
@@ -80,7 +81,7 @@ class TurboExperts(SequentialMLP):  # type: ignore[misc]
 
     def forward_routes(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """`turbofan.moe_experts`, with the numbers that the experts have on this rank."""
-        gate_up, down = (self._stack_of(name) for name in _LAYERS)
+        gate_up, down = (self._stack_of(name) for name in LAYERS)
         x, glu = under_autocast(x)[0], glu_of(self._activation)
         assert glu is not None
         return run_experts(x, experts, weights, gate_up, down, glu, self._precision())
@@ -114,7 +115,7 @@ class TurboExperts(SequentialMLP):  # type: ignore[misc]
         if not all(type(expert) is MLP for expert in self.local_experts):
             return False
         precision = self._precision()
-        layers = [getattr(expert, name) for expert in self.local_experts for name in _LAYERS]
+        layers = [getattr(expert, name) for expert in self.local_experts for name in LAYERS]
         return (
             precision.recipe != "delayed"
             and all(expert.activation_func is self.config.activation_func for expert in self.local_experts)
@@ -159,14 +160,29 @@ def _on_device_of(rows: Tensor, counts: Tensor, experts: int) -> Tensor:
     return counts.to(rows.device, non_blocking=True)
 
 
+def _take_over(new: TurboExperts, experts: TurboExperts) -> None:
+    MegatronModule.__init__(new, experts.config)
+    for name in ("num_local_experts", "ep_group", "tp_group", "dp_group", "_activation"):
+        setattr(new, name, getattr(experts, name))
+
+
+class LoopedExperts(StoredAsGrouped, TurboExperts):
+    """Takes over `experts`, which cannot be stacked, and stores what Transformer Engine's grouped ones do."""
+
+    def __init__(self, experts: TurboExperts) -> None:
+        singles = dict.fromkeys(["moe_single_grouped_weight", "moe_single_grouped_bias"], False)
+        require_settings("Megatron's loop over experts", experts.config, singles)
+        _take_over(self, experts)
+        self.local_experts = experts.local_experts
+        self._store_as_grouped()
+
+
 class StackedExperts(TurboExperts):
     """Takes over the parameters of `experts`, and stores what they would."""
 
     def __init__(self, experts: TurboExperts, engines_names: bool) -> None:
-        MegatronModule.__init__(self, experts.config)
-        for name in ("num_local_experts", "ep_group", "tp_group", "dp_group", "_activation"):
-            setattr(self, name, getattr(experts, name))
-        self.linear_fc1, self.linear_fc2 = (StackedLinear(experts, name, engines_names) for name in _LAYERS)
+        _take_over(self, experts)
+        self.linear_fc1, self.linear_fc2 = (StackedLinear(experts, name, engines_names) for name in LAYERS)
         experts.to("meta")
         self.register_state_dict_post_hook(save_each_expert)
         self.register_load_state_dict_pre_hook(load_each_expert)
@@ -196,6 +212,7 @@ class StackedExperts(TurboExperts):
 
 
 know(TurboExperts)
+know(LoopedExperts)
 know(StackedExperts)
 
 
@@ -206,4 +223,4 @@ class RoutedExperts:
         experts = TurboExperts(*args, **kwargs)
         if stacked and _CAN_STACK and experts._are_alike():
             return StackedExperts(experts, engines_names)
-        return experts
+        return LoopedExperts(experts) if stacked and engines_names else experts

@@ -5,16 +5,17 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
 from .._compat import Function
 from .._compat import megatron as rows
+from .._compat.megatron_engine import NORMED_PROJECTION, WHOLE_PROJECTIONS
 from .._compat.megatron_flags import ARGUMENT_CHECKS
-from .._compat.megatron_layer import FP8_EXPERTS_CHECK
+from .._compat.megatron_layer import FP8_EXPERTS_CHECK, LATENT_LINEAR, LATENT_NORM
 from . import (
     _dispatch,
+    _engines_adam,
     _graphs,
     _launcher,
     _linear,
@@ -27,10 +28,12 @@ from . import (
     _translation,
 )
 from ._attention import TurboLocalAttention
+from ._extra_state import SavesEnginesState, stand_in_for_engines
 from ._layer import FusedResidualLayer
 from ._norm import TurboNorm
-from ._provider import QuantizingProvider
-from ._settings import stays_in_bf16
+from ._plain import know
+from ._provider import QuantizingProvider, _AttentionBesideQuantizedLinears
+from ._settings import setting_of, stays_in_bf16
 from ._spec import check_layer_settings, provider_of_run, with_fused_modules
 
 _UNCHECKED_SWITCHES = ("moe_permute_fusion", "moe_single_grouped_weight", "moe_single_grouped_bias")
@@ -55,7 +58,9 @@ class LinearOfConfig:
         provider = provider_of_run(config, "install()")._for_layer(low_precision=not in_bf16)
         if isinstance(provider, QuantizingProvider) and not in_bf16:
             kwargs["_knows_its_layer"] = True
-        return build_module(getattr(provider, cls.slot)(), *args, config=config, **kwargs)
+        linear = build_module(getattr(provider, cls.slot)(), *args, config=config, **kwargs)
+        stand_in_for_engines(linear, is_quantized=bool(setting_of(config, "fp8")) and not in_bf16)
+        return linear
 
 
 class _Column(LinearOfConfig):
@@ -70,8 +75,25 @@ class _NormColumn(LinearOfConfig):
     slot = "_norm_linear"
 
 
+class _Whole(LinearOfConfig):
+    slot = "_whole_linear"
+
+
+class InstalledNorm(SavesEnginesState, TurboNorm):
+    pass
+
+
+class InstalledAttention(SavesEnginesState, _AttentionBesideQuantizedLinears):
+    pass
+
+
+know(InstalledNorm)
+
+
 class InstalledProvider(QuantizingProvider):
-    """In place of `TESpecProvider`, and with its modules' parameters, except for grouped experts."""
+    """In place of `TESpecProvider`. Its modules store what that one's do."""
+
+    _attention = InstalledAttention
 
     def __init__(self, use_te_op_fuser: bool = False, **options: Any) -> None:
         super().__init__(**options)
@@ -92,8 +114,10 @@ class InstalledProvider(QuantizingProvider):
         return functools.partial(super().grouped_mlp_modules(*args, **kwargs), engines_names=True)
 
     def linear(self) -> Any:
-        """For MLA's down projections, whose class Megatron checks by identity."""
-        return ColumnParallelLinear
+        return _Whole
+
+    def layer_norm(self, *args: Any, **kwargs: Any) -> type[TurboNorm]:
+        return InstalledNorm
 
 
 def _known_to_its_linears(init: Function) -> Function:
@@ -115,8 +139,7 @@ def _known_to_its_linears(init: Function) -> Function:
 def _with_our_modules(build: Function) -> Function:
     @functools.wraps(build)
     def wrapper(*args: Any, **kwargs: Any) -> TransformerLayerSubmodules:
-        # That fusion only chooses among Transformer Engine's kernels, and saves under the same keys.
-        return with_fused_modules(build(*args, **kwargs | {"mla_down_proj_fusion": False}))
+        return with_fused_modules(build(*args, **kwargs))
 
     return wrapper
 
@@ -187,7 +210,11 @@ def install() -> None:
     rows.LAYER_BEING_BUILT.wrap(_known_to_its_linears)
     rows.ENGINES_SUBMODULES.wrap(_with_our_modules)
     rows.ENGINES_LAYER.wrap(_with_our_layer)
-    rows.ENGINES_NORMS.replace(TurboNorm)
+    rows.ENGINES_NORMS.replace(InstalledNorm)
+    LATENT_NORM.replace(InstalledNorm)
+    LATENT_LINEAR.replace(_Whole)
+    WHOLE_PROJECTIONS.replace(_Whole)
+    NORMED_PROJECTION.replace(_NormColumn)
     rows.ENGINE_IS_REQUIRED.wrap(_passing_ours)
     rows.CONFIG_CHECKS.wrap(_allowing_what_we_do)
     FP8_EXPERTS_CHECK.wrap(_allowing_our_kernels)
@@ -195,3 +222,4 @@ def install() -> None:
     _other_models.install(InstalledProvider())
     for feature in (_linear, _rope, _dispatch, _loss, _optimizer, _launcher, _summary, _training, _graphs):
         feature.install()
+    _engines_adam.install()

@@ -18,6 +18,7 @@ from .._compat.torch_linear import FUNCTIONAL_COLLECTIVES
 from ..ops._linear.amax_history import AmaxHistory
 from ..ops._linear.chain import Layer, run_chain, under_autocast
 from ..ops._linear.recipes import scaling_of
+from ._extra_state import unpacked
 from ._kept_weights import KeepsWeight
 from ._main_grad import leave_to_the_hook, main_grad_handle
 from ._precision import check_settings, fp8_choices, mxfp4_choices
@@ -145,6 +146,9 @@ class _ShardedAmaxHistory(AmaxHistory):
         if is_delayed:
             device = torch.cuda.current_device() if self.weight is None else self.weight.device
             self._start_history(getattr(config, "fp8_amax_history_len", 1), device)
+
+    def set_extra_state(self, state: object) -> None:
+        super().set_extra_state(unpacked(state))
 
     def sharded_state_dict(
         self,

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
@@ -16,13 +15,13 @@ from torch import Tensor
 
 from .._compat import megatron_layer as rows
 from .._compat.megatron_graphs import GRAPHED_CALLS
-from ._checkpoints import DropsEnginesState
 from ._dispatch import DISPATCHERS, run_local_experts, through_all_gather, through_all_to_all
 from ._experts import TurboExperts
-from ._norm import TurboNorm, replicated_parameter
+from ._norm import TurboNorm
 from ._plain import is_plain, is_unpatched, know
 from ._router import Router
 from ._settings import setting_of
+from ._whole_linear import WholeLinear
 
 HAS_OWN_LAYER = rows.RECOMPUTED_EXPERTS.applies and not rows.RECOMPUTED_EXPERTS.missing
 _checkpoint = rows.RECOMPUTED_EXPERTS.get()
@@ -72,7 +71,9 @@ class FusedMoELayer(MoELayer):  # type: ignore[misc]
         with ExitStack() as undo:
             if config.moe_latent_size:
                 rows.LATENT_ENGINE.replace(True, undo)
-                rows.LATENT_LINEAR.replace(LatentProjection, undo)
+            # Beside experts with Transformer Engine's names, install()'s modules are in place.
+            if config.moe_latent_size and "engines_names" not in getattr(submodules.experts, "keywords", ()):
+                rows.LATENT_LINEAR.replace(WholeLinear, undo)
                 rows.LATENT_NORM.replace(TurboNorm, undo)
             if may_fuse and config.moe_shared_expert_overlap:  # which takes them apart, for a dispatcher
                 undo.callback(setattr, config, "moe_shared_expert_overlap", True)
@@ -153,31 +154,3 @@ class FusedMoELayer(MoELayer):  # type: ignore[misc]
 
 
 know(FusedMoELayer, "route", "preprocess", "dispatch", "routed_experts_compute", "combine", "postprocess")
-
-
-class LatentProjection(DropsEnginesState):
-    """Into or out of `moe_latent_size`. Every tensor-parallel rank has all of it, in the weights' dtype."""
-
-    def __init__(
-        self,
-        input_size: int,
-        output_size: int,
-        *,
-        config: TransformerConfig,
-        init_method: Callable[[Tensor], object],
-        bias: bool,
-        **_: object,
-    ) -> None:
-        super().__init__()
-        self.weight = replicated_parameter(config, output_size, input_size)
-        self.bias = replicated_parameter(config, output_size) if bias else None
-        if config.perform_initialization:
-            init_method(self.weight)
-        if self.bias is not None:
-            torch.nn.init.zeros_(self.bias)
-
-    def forward(self, x: Tensor) -> tuple[Tensor, None]:
-        return torch.nn.functional.linear(x, self.weight, self.bias), None
-
-    def backward_dw(self) -> None:
-        """No gradient is deferred."""

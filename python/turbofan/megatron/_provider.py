@@ -25,6 +25,7 @@ from ._norm_linear import Float8NormLinear, MXFP4NormLinear, TurboNormLinear
 from ._precision import BACKWARD_PRECISIONS
 from ._router import router_class
 from ._settings import check_choice, refuse
+from ._whole_linear import WholeLinear
 
 
 def _with_options(module: type, **options: object) -> type | ModuleSpec:
@@ -67,6 +68,9 @@ class TurboLocalSpecProvider(LocalSpecProvider):  # type: ignore[misc]
     def _norm_linear(self) -> Any:
         """For specs with Transformer Engine's names."""
         return TurboNormLinear
+
+    def _whole_linear(self) -> Any:
+        return WholeLinear
 
     def mlp_module(self, grouped: bool = False) -> type:
         return FusedMLP

@@ -25,8 +25,9 @@ from megatron.core.transformer.transformer_layer import (
 
 from .._compat import Function
 from .._compat import megatron as rows
+from ._extra_state import SavesEnginesState
 from ._flags import supported_by
-from ._latent import LatentAttention
+from ._latent import JoinedAttention, JoinedLatentAttention, LatentAttention
 from ._layer import FusedResidualLayer, runs_whole
 from ._linear import TurboColumnParallelLinear
 from ._mlp import FusedSharedExperts
@@ -41,7 +42,11 @@ _SUPPORTED_SETTINGS = supported_by("layer")
 
 # In a HybridModel these only choose the kind of its gated delta nets, which stay Megatron's.
 _DELTA_NETS = ("gdn", "gdn2", "gated_delta_net")
-_FUSED_ATTENTION = {SelfAttention: FusedSelfAttention, MLASelfAttention: LatentAttention}
+_FUSED_ATTENTION = {
+    SelfAttention: FusedSelfAttention,
+    JoinedAttention: JoinedLatentAttention,
+    MLASelfAttention: LatentAttention,
+}
 
 
 def check_layer_settings(who: str, config: TransformerConfig) -> None:
@@ -240,7 +245,10 @@ def _with_our_provider(build: Function) -> Function:
     def wrapper(
         config: TransformerConfig, spec: Any, use_transformer_engine: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        if {TurboNorm, FusedResidualLayer}.isdisjoint(classes_in(spec)):
+        classes = set(classes_in(spec))
+        if any(issubclass(kind, SavesEnginesState) for kind in classes):  # which install()'s provider made
+            return build(config, spec, True, *args, **kwargs)
+        if classes.isdisjoint({TurboNorm, FusedResidualLayer}):
             return build(config, spec, use_transformer_engine, *args, **kwargs)
         provider = TurboLocalSpecProvider()
         return gpt_layer_specs.get_gpt_mtp_block_spec_for_backend(config, spec, provider, *args, **kwargs)

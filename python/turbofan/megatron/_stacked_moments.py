@@ -7,23 +7,23 @@ their own, and the plain optimizers' state dicts. Each is converted on its way o
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import accumulate, chain, count
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor
 from torch import Tensor
 
 from .._compat import Function
 from .._compat import megatron_stacks as rows
+from ._buffers import Place, StoredBuffer, stored_layout
 from ._scattered import Span, scattered
 from ._settings import refuse
-from ._stacks import join_stack, split_stack, unstacked, with_stacks
+from ._stacks import join_stack, split_stack, under_own_names, unstacked
 
 _REMEDY = "set moe_grouped_gemm=False in the config, which gives each expert its own parameters"
+_KEY = re.compile(r"(.*\.)(gbuf_idx_\d+\.(.*)\.bucket_idx_\d+\.(.*))")
 # The formats that go by name begin with one that goes by position, and need it in the model's order.
 _is_by_name = ContextVar("is_by_name", default=False)
 
@@ -35,55 +35,19 @@ def _has_stacks(parameters: Any) -> bool:
 # ---- The distributed optimizer
 
 
-class _Place(NamedTuple):
-    """Of a piece: its elements in its parameter, and where they are stored, before some padding."""
-
-    start: int
-    size: int
-    bucket: int
-    offset: int
-    padding: int
-
-
-def stored_layouts(optimizer: Any) -> Iterator[tuple[int, Any, Any, dict[Tensor, list[_Place]]]]:
-    """For each buffer that has stacks: its number, itself, its layout without them, and the places there."""
-    bucket_sizes = {
-        buffer: chunk.bucket_size
-        for chunk in optimizer.model_chunks
-        for buffer in chunk.buffers + chunk.expert_parallel_buffers
-    }
-    for number, buffer in enumerate(optimizer.buffers):
-        if not _has_stacks(buffer.params):
-            continue
-        pieces = {
-            torch.empty(piece.size, device="meta") if piece.layer else piece.parameter: piece
-            for piece in unstacked(buffer.params)
-        }
-        ranks = buffer.data_parallel_group.size()
-        layout = rows.BUFFER_LAYOUT.get()(list(pieces), bucket_sizes[buffer], ranks, buffer.ddp_config)
-        places, limits = defaultdict(list), list(layout.per_bucket_numel_unpadded)
-        for own, piece in pieces.items():  # from the buffer's end to its start
-            start, _, bucket = layout.param_index_map[own]
-            offset = start - layout.bucket_indices[bucket][0]
-            padding, limits[bucket] = limits[bucket] - offset - piece.size, offset
-            places[piece.parameter].append(
-                _Place(piece.expert * piece.size, piece.size, bucket, offset, padding)
-            )
-        yield number, buffer, layout, places
-
-
-def _in_stored_buckets(shard: Any, held: Any, places: list[_Place], sizes: list[int]) -> Any:
+def _in_stored_buckets(shard: Any, held: Any, places: list[Place], buffers: list[StoredBuffer]) -> Any:
     """`shard` has the range `held` of a parameter. The rank that holds a piece's end stores its padding."""
     if not isinstance(shard, ShardedTensor):
         return shard
-    stem, ending, moment = re.fullmatch(r"(.*\.)(bucket_idx_\d+\.(.*))", shard.key).groups()  # type: ignore[union-attr]
+    stem, ending, dtype, moment = _KEY.fullmatch(shard.key).groups()  # type: ignore[union-attr]
     spans = []
-    for start, size, bucket, offset, padding in places:
+    for start, size, buffer, bucket, offset, padding in places:
         begin, end = max(start, held.start), min(start + size, held.end)
         ranges: list[tuple[int | None, int, int]] = [(begin - held.start, begin - start, end - begin)]
         if begin < end == start + size:
             ranges.append((None, size, padding))
-        key, shape = f"bucket_idx_{bucket}.{moment}", (sizes[bucket],)
+        key = f"gbuf_idx_{buffer}.{buffers[buffer].renamed(dtype)}.bucket_idx_{bucket}.{moment}"
+        shape = (buffers[buffer].sizes[bucket],)
         spans += [
             Span(first, ShardedTensor(key, None, shard.dtype, (length,), shape, (offset + skipped,), None))
             for first, skipped, length in ranges
@@ -96,26 +60,29 @@ def _with_stored_buckets(describe: Function) -> Function:
     @functools.wraps(describe)
     def wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         state = describe(optimizer, *args, **kwargs)
-        for number, _, layout, places in stored_layouts(optimizer):
-            sizes = layout.per_bucket_numel_unpadded
-            padded = [end - start for start, end in layout.bucket_indices]
-            for name, stored in (("per_bucket_numel", padded), ("per_bucket_numel_unpadded", sizes)):
-                # Under its own name, loading would compare it with the model's. `check_order` compares.
-                entry = state.pop(name) if name in state else state[f"stored_{name}"]
-                data = [
-                    *entry.data[:number],
-                    dict.fromkeys(entry.data[number], stored),
-                    *entry.data[number + 1 :],
-                ]
-                state[f"stored_{name}"] = replace(entry, data=data)
+        buffers, places, is_own = stored_layout(optimizer)
+        if is_own:
+            return state
+        for name in ("per_bucket_numel", "per_bucket_numel_unpadded"):
+            # Under its own name, loading would compare it with the model's. `check_order` compares.
+            entry = state.pop(name)
+            data = [
+                {
+                    buffer.renamed(dtype): buffer.sizes if name.endswith("unpadded") else buffer.padded_sizes
+                    for dtype in entry.data[buffer.source]
+                }
+                for buffer in buffers
+            ]
+            state[f"stored_{name}"] = replace(entry, data=data)
 
-            (dtype,), (ranges,) = state[number], optimizer.gbuf_ranges[number].values()
+        for number, ranges_by_dtype in enumerate(optimizer.gbuf_ranges):
+            (dtype,), (ranges,) = state[number], ranges_by_dtype.values()
             buckets = {}
             for bucket, entries in enumerate(state[number][dtype]):
                 own = [entry for entry in entries if not entry["padding"].unwrap()]
                 buckets[bucket] = [
                     {
-                        moment: _in_stored_buckets(shard, held["param"], places[parameter], sizes)
+                        moment: _in_stored_buckets(shard, held["param"], places[parameter], buffers)
                         for moment, shard in entry.items()
                     }
                     for entry, (parameter, held) in zip(own, ranges[bucket]["param_map"].items(), strict=True)
@@ -130,29 +97,36 @@ def _moved_buffers(optimizer: Any, state: dict[Any, Any] | None, is_loading: boo
     """Each buffer is its buckets end to end, without their last padding. Only one rank has them."""
     if state is None or _is_by_name.get():
         return state
-    state = dict(state)
-    for number, buffer, layout, places in stored_layouts(optimizer):
-        own_starts = [0, *accumulate(bucket.numel_unpadded for bucket in buffer.buckets)]
-        stored_starts = [0, *accumulate(layout.per_bucket_numel_unpadded)]
-        before, after = (
-            (stored_starts[-1], own_starts[-1]) if is_loading else (own_starts[-1], stored_starts[-1])
+    given = [pair for number in state if isinstance(number, int) for pair in state[number].items()]
+    has_fp8_weights = any("uint8" in str(dtype) for dtype, _ in given) if is_loading else None
+    buffers, places, is_own = stored_layout(optimizer, has_fp8_weights)
+    if is_own:
+        return state
+    dtypes = [dtype for ranges in optimizer.gbuf_ranges for dtype in ranges]
+    own = [(dtype, buffer.numel_unpadded) for dtype, buffer in zip(dtypes, optimizer.buffers, strict=True)]
+    stored = [(buffer.renamed(dtypes[buffer.source]), sum(buffer.sizes)) for buffer in buffers]
+    before, after = (stored, own) if is_loading else (own, stored)
+    found, expected = [moments.get("numel_unpadded") for _, moments in given], [size for _, size in before]
+    if found != expected:
+        raise ValueError(
+            f"The optimizer's state has buffers of {found} elements, where this model stores {expected}. "
+            "Resume with the model and the bucket size that saved it."
         )
-        ((dtype, moments),) = state[number].items()
-        if moments.get("numel_unpadded") != before:
-            raise ValueError(
-                f"The optimizer's state has a buffer of {moments.get('numel_unpadded')} elements, where this "
-                f"model stores {before}. Resume with the model and the bucket size that saved it."
-            )
-        moved = {name: t.new_zeros(after) for name, t in moments.items() if isinstance(t, Tensor)}
+    kinds = {name: t for name, t in given[0][1].items() if isinstance(t, Tensor)}
+    moved = [{name: t.new_zeros(size) for name, t in kinds.items()} for _, size in after]
+    for number, buffer in enumerate(optimizer.buffers):
+        starts = [0, *accumulate(bucket.numel_unpadded for bucket in buffer.buckets)]
         for parameter, (first, _, bucket) in buffer.param_index_map.items():
             for place in places[parameter]:
-                own = own_starts[bucket] + first - buffer.buckets[bucket].offset + place.start
-                stored = stored_starts[place.bucket] + place.offset
-                source, target = (stored, own) if is_loading else (own, stored)
-                for name, t in moved.items():
-                    t[target : target + place.size] = moments[name][source : source + place.size]
-        state[number] = {dtype: moments | moved | {"numel_unpadded": after}}
-    return state
+                ours = number, starts[bucket] + first - buffer.buckets[bucket].offset + place.start
+                theirs = place.buffer, sum(buffers[place.buffer].sizes[: place.bucket]) + place.offset
+                (source, begin), (target, to) = (theirs, ours) if is_loading else (ours, theirs)
+                for name, t in moved[target].items():
+                    t[to : to + place.size] = given[source][1][name][begin : begin + place.size]
+    return {name: entry for name, entry in state.items() if not isinstance(name, int)} | {
+        number: {dtype: given[0][1] | moved[number] | {"numel_unpadded": size}}
+        for number, (dtype, size) in enumerate(after)
+    }
 
 
 def _giving_stored_buffers(gather: Function) -> Function:
@@ -179,8 +153,8 @@ def _finding_stacks(match: Function) -> Function:
         chunks, nested = optimizer.model_chunks, {}
         for number, chunk in enumerate(chunks):
             for key in state.keys() & {"model", f"model{number}", f"model_{number}"}:
-                nested[key] = with_stacks(chunk, state[key])
-        return match(optimizer, nested or with_stacks(chunks[0], state))
+                nested[key] = under_own_names(chunk, state[key])
+        return match(optimizer, nested or under_own_names(chunks[0], state))
 
     return wrapper
 
@@ -211,7 +185,7 @@ def _joined(values: list[Any]) -> Any:
 def _regrouped(parameters: list[Tensor], values: list[Any], is_loading: bool) -> list[Any]:
     """From a value for each parameter to one for each piece, or back."""
     pieces = unstacked(parameters)
-    experts = {piece.parameter: piece.layer.count for piece in pieces if piece.layer}
+    experts = {piece.parameter: piece.layer.count for piece in pieces if piece.layer and piece.is_part}
     parts: dict[Tensor, list[Any]] = defaultdict(list)
     if is_loading:
         for piece, value in zip(pieces, values, strict=True):
@@ -219,7 +193,7 @@ def _regrouped(parameters: list[Tensor], values: list[Any], is_loading: bool) ->
         return [_joined(parts[own]) if own in experts else parts[own][0] for own in parameters]
     for own, value in zip(parameters, values, strict=True):
         parts[own] = _split(value, experts[own]) if own in experts else [value]
-    return [parts[piece.parameter][piece.expert] for piece in pieces]
+    return [parts[piece.parameter][piece.expert or 0] for piece in pieces]
 
 
 def _regrouped_state(optimizer: Any, state: dict[str, Any], is_loading: bool) -> dict[str, Any]:

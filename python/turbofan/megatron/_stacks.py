@@ -4,6 +4,7 @@ Whatever is stored has a parameter for each expert, with the names and in the or
 `SequentialMLP` or of Transformer Engine's grouped layers. `unstacked` gives that order.
 """
 
+import functools
 import re
 import weakref
 from collections import defaultdict
@@ -19,7 +20,9 @@ from torch.nn import Module, Parameter
 
 from ..ops._experts.stacks import Precision, Stack, run_grouped
 from ..ops._linear.chain import under_autocast
+from ._extra_state import packed
 from ._kept_weights import KeepsWeight
+from ._looped import StoredAsGrouped, grouped_name
 from ._main_grad import main_grad_handle
 from ._plain import know
 from ._scattered import sharded_stack
@@ -57,6 +60,7 @@ class StackedLinear(KeepsWeight):
         self.name, self.count, self.engines_names = name, len(layers), engines_names
         self.config, self.precision = first.config, precision_of(first)
         self.gradient_accumulation_fusion: bool = first.gradient_accumulation_fusion
+        self.engine_quantizes = getattr(first, "engine_quantizes", None)
         self.weight = _stacked([layer.weight for layer in layers])
         self.bias = None if first.bias is None else _stacked([layer.bias for layer in layers])
         vars(self)["pattern"] = experts  # which is no submodule
@@ -66,6 +70,11 @@ class StackedLinear(KeepsWeight):
         """A copy is a stack too."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         _layers.add(self)
+
+    def is_single(self, stack: Tensor) -> bool:
+        """Whether Transformer Engine too would have one parameter for all experts."""
+        kind = "weight" if stack is self.weight else "bias"
+        return self.engines_names and getattr(self.config, f"moe_single_grouped_{kind}", False)
 
     def as_stack(self) -> Stack:
         weight, bias = under_autocast(self.weight, self.bias)
@@ -102,26 +111,37 @@ know(StackedLinear, "as_stack")
 
 
 class Piece(NamedTuple):
-    """One expert's part of a stack, or with no `layer` the whole of an ordinary parameter."""
+    """One expert's part of a stack, or with no `expert` a whole parameter. Only a stack has a `layer`."""
 
     parameter: Tensor
     layer: StackedLinear | None = None
-    expert: int = 0
+    expert: int | None = None
+
+    @property
+    def is_part(self) -> bool:
+        return self.expert is not None
 
     @property
     def size(self) -> int:
-        return self.parameter.numel() // (self.layer.count if self.layer else 1)
+        return self.parameter.numel() // (self.layer.count if self.layer and self.is_part else 1)
+
+    @property
+    def start(self) -> int:
+        return (self.expert or 0) * self.size
 
     def name(self, of_parameter: str) -> str:
-        if self.layer is None:
+        if self.layer is None or not self.is_part:
             return of_parameter
         if self.layer.engines_names:
             return f"{of_parameter}{self.expert}"
         return re.sub(r"[^.]+\.[^.]+$", rf"local_experts.{self.expert}.\g<0>", of_parameter)
 
 
-def unstacked(parameters: Iterable[Tensor]) -> list[Piece]:
-    """Of parameters in the model's order. Each expert's follow each other: in a layer, or in both layers."""
+def unstacked(parameters: Iterable[Tensor], by_expert: bool = False) -> list[Piece]:
+    """Of parameters in the model's order. Each expert's follow each other: in a layer, or in both layers.
+
+    Single stacks come after those, and whole, unless `by_expert` is set.
+    """
     layer_of: dict[Tensor, Any] = {stack: layer for layer in _layers for stack in layer.parameters(False)}
 
     def scope_of(parameter: Tensor) -> object:
@@ -133,34 +153,46 @@ def unstacked(parameters: Iterable[Tensor]) -> list[Piece]:
         if scope is None:
             pieces += map(Piece, run)
             continue
-        stacks = list(run)
-        count = layer_of[stacks[0]].count
-        pieces += [Piece(stack, layer_of[stack], expert) for expert in range(count) for stack in stacks]
+        stacks = {stack: not by_expert and layer_of[stack].is_single(stack) for stack in run}
+        experts, cut = range(layer_of[next(iter(stacks))].count), [s for s in stacks if not stacks[s]]
+        pieces += [Piece(stack, layer_of[stack], expert) for expert in experts for stack in cut]
+        pieces += [Piece(stack, layer_of[stack]) for stack, is_single in stacks.items() if is_single]
     return pieces
 
 
-def stored_parameters(module: Module, prefix: str = "") -> dict[str, Piece]:
-    """`named_parameters`, as it would be without stacks."""
-    names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters(prefix)}
-    return {piece.name(names[piece.parameter]): piece for piece in unstacked(names)}
+def stored_parameters(module: Module, prefix: str = "", by_expert: bool = False) -> dict[str, Piece]:
+    """`named_parameters`, as it would be in the spec whose names the model has."""
+    grouped = {
+        own for each in module.modules() if isinstance(each, StoredAsGrouped) for own in each.parameters()
+    }
+    names: dict[Tensor, str] = {
+        own: grouped_name(name) if own in grouped else name for name, own in module.named_parameters(prefix)
+    }
+    return {piece.name(names[piece.parameter]): piece for piece in unstacked(names, by_expert)}
 
 
-def with_stacks(model: Module, state: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a state dict, with each stack of which it has all parts. Names lose their wrappers'."""
+def under_own_names(model: Module, state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a state dict, with each parameter of which it has all parts. Names lose their wrappers'."""
 
     def bare(name: str) -> str:
         return re.sub(r"^(module\.)*", "", name)
 
     state = {bare(name): value for name, value in state.items()}
     parts: dict[Tensor, list[Any]] = defaultdict(list)
-    for name, piece in stored_parameters(model).items():
-        if piece.layer:
-            parts[piece.parameter].append(state.get(bare(name)))
+    for name, piece in stored_parameters(model, by_expert=True).items():
+        parts[piece.parameter].append(state.get(bare(name)))
+    stacks = stacks_in(model, "")
+    state |= {own: _as_stack(state[own], t) for name, t in stacks.items() if (own := bare(name)) in state}
     return state | {
-        bare(name): join_stack(parts[stack])
-        for name, stack in _stacks_in(model, "").items()
-        if all(part is not None for part in parts[stack])
+        bare(name): join_stack(parts[own]) if name in stacks else parts[own][0]
+        for name, own in model.named_parameters()
+        if all(part is not None for part in parts[own])
     }
+
+
+def _as_stack(single: Tensor, stack: Tensor) -> Tensor:
+    """A single bias is stored with a row for each expert."""
+    return single.flatten() if single.dim() > stack.dim() else single
 
 
 def split_stack(stack: Tensor, count: int) -> list[Tensor]:
@@ -188,16 +220,18 @@ def _viewed(t: Tensor, shape: tuple[int, ...], sharded_along: int) -> Tensor:
 
 
 def save_each_expert(experts: Module, state: dict[str, Any], prefix: str, _: object) -> None:
-    parts = {
-        stack: split_stack(state.pop(name), experts.num_local_experts)  # type: ignore[arg-type]
-        for name, stack in _stacks_in(experts, prefix).items()
-        if name in state
-    }
-    for name, piece in stored_parameters(experts, prefix[:-1]).items():
-        if piece.parameter in parts:
-            state[name] = parts[piece.parameter][piece.expert]
+    count: int = experts.num_local_experts  # type: ignore[assignment]
+    stacks = {stack: state.pop(name) for name, stack in stacks_in(experts, prefix).items() if name in state}
+    parts = functools.cache(lambda stack: split_stack(stacks[stack], count))
+    for name, (stack, layer, expert) in stored_parameters(experts, prefix[:-1]).items():
+        if layer and stack in stacks:
+            whole = stacks[stack]
+            state[name] = (
+                whole.view(count, *whole.shape[1:] or [-1]) if expert is None else parts(stack)[expert]
+            )
             extra_state = f"{name.rpartition('.')[0]}._extra_state"
-            state[extra_state] = state.pop(extra_state, None)  # which follows its layer's parameters
+            state.pop(extra_state, None)  # It follows its layer's parameters.
+            state[extra_state] = packed(None) if layer.engines_names else None
 
 
 def load_each_expert(
@@ -207,9 +241,10 @@ def load_each_expert(
     for name in [name for name in state if re.search(r"linear_fc[12]\._extra_state$", name)]:
         if name.startswith(prefix):
             del state[name]
-    stored = stored_parameters(experts, prefix[:-1])
-    for name, stack in _stacks_in(experts, prefix).items():
+    stored = stored_parameters(experts, prefix[:-1], by_expert=True)
+    for name, stack in stacks_in(experts, prefix).items():
         if name in state:
+            state[name] = _as_stack(state[name], stack)
             continue
         names = [own for own, piece in stored.items() if piece.parameter is stack]
         given = [state[own] for own in names if own in state]
@@ -220,7 +255,7 @@ def load_each_expert(
         state[name] = join_stack([state.pop(own).detach() for own in names])
 
 
-def _stacks_in(experts: Module, prefix: str) -> dict[str, Tensor]:
+def stacks_in(experts: Module, prefix: str) -> dict[str, Tensor]:
     layers = [
         pair for pair in experts.named_modules(prefix=prefix[:-1]) if isinstance(pair[1], StackedLinear)
     ]

@@ -22,7 +22,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayerSubmodul
 from .._compat import Function, look_up
 from .._compat import megatron_hybrid as rows
 from ._experts import RoutedExperts
-from ._latent import LatentAttention
+from ._latent import JoinedLatentAttention, LatentAttention
 from ._mlp import FusedMLP
 from ._self_attention import FusedSelfAttention
 from ._spec import check_layer_settings, layer_class, parts_of, with_fused_modules
@@ -109,6 +109,7 @@ class _Translator:
                 IdentityOp,
                 FusedSelfAttention,
                 LatentAttention,
+                JoinedLatentAttention,
             )
             return {"module": layer_class(spec.module, config)} if is_known else {}
         if isinstance(spec, MLASelfAttentionSubmodules):
@@ -120,9 +121,7 @@ class _Translator:
             lacking = [
                 name for name, slot in slots.items() if name.endswith("layer") and _engines_parts(slot)
             ]
-            # That fusion only chooses among Transformer Engine's kernels, and saves under the same keys.
-            unfused = None if "mla_layer" in lacking else slots["mla_layer"]
-            return dict.fromkeys(lacking) | {"mla_fused_down_proj_layer": unfused}
+            return dict.fromkeys(lacking)
         return {}
 
     def _with_our_experts(self, mlp: Any, config: TransformerConfig) -> Any:
