@@ -174,6 +174,10 @@ class Recorder(TorchDispatchMode):
         self.shapes |= {tuple(t.shape) for t in tree_leaves(results) if isinstance(t, torch.Tensor)}
         return results
 
+    @property
+    def ours(self):
+        return [name.removeprefix("turbofan::") for name in self.calls if name.startswith("turbofan::")]
+
 
 @contextlib.contextmanager
 def attention_calls():

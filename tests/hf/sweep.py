@@ -50,7 +50,11 @@ BYTES = {"hidden_size_global": 32}
 INDEXER = {f"indexer_{name}": 2 for name in ("n_heads", "budget", "compress_ratio")}
 INDEXER |= {"indexer_kv_heads": 1, "indexer_head_dim": 8}
 CODEBOOKS = {"num_codebooks": 1, "audio_channels": 1}
+LATENT_WINDOWS = {f"swa_{name}": TINY[name] for name in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim")}
+LATENT_WINDOWS |= {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_v_head_dim": 8}
+LATENT_WINDOWS |= {"swa_head_dim": 16, "head_dim": 16, "shared_experts_intermediate_size": 24}
 CHANGES = {
+    "bamba": {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 31, "encoder_config": BYTES, "decoder_config": BYTES},
     "cohere_compass_text": {
         "rope_parameters": {
@@ -59,16 +63,21 @@ CHANGES = {
     },
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 2.0}},
     "dots1": {"n_shared_experts": 1},
+    "dots3_note": LATENT_WINDOWS,
+    "dots3_note_text": LATENT_WINDOWS,
     "falcon_h1": {"mamba_d_ssm": 64},
     "git": {"vision_config": {"image_size": 8, "patch_size": 4}},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"head_dim": 16},
     "musicgen": CODEBOOKS,
     "musicgen_melody": CODEBOOKS,
-    "qwen4_exp": {"text_config": INDEXER},
+    "qwen4_exp": INDEXER,
     "qwen4_exp_text": INDEXER,
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 23},
     "xmod": {"default_language": "en_XX"},
     "zamba": {
@@ -166,7 +175,8 @@ def assert_same_step(actual, expected):
 
 def check(model_type):
     """Returns the report, and our operators that ran."""
-    batches = [labelled("right") | {"use_cache": False}, labelled("none", rows=4) | {"use_cache": False}]
+    padding = "left" if model_type == "kolibri1_1" else "right"  # its indexer takes no other
+    batches = [labelled(padding) | {"use_cache": False}, labelled("none", rows=4) | {"use_cache": False}]
     for inputs in batches:
         if model_type.startswith("musicgen"):
             inputs["labels"] = inputs["labels"][..., None]
@@ -182,7 +192,7 @@ def check(model_type):
     assert_same_step(loss_and_gradients(model, batches[0]), expected[0])
     with Recorder() as recorder:
         assert_same_step(loss_and_gradients(model, batches[1]), expected[1])
-    return report, {name.removeprefix("turbofan::") for name in recorder.calls if "turbofan::" in name}
+    return report, recorder.ours
 
 
 def main(model_types):

@@ -82,15 +82,31 @@ def _observe(twin: Twin, width: int) -> list[tuple[Tensor, Tensor]]:
     """Inputs, and the results."""
     scales = torch.tensor(_ROW_SCALES, dtype=torch.float32)[:, None]
     observations = []
-    for norm, leading in zip(twin.modes(), ((2,), (2, 3)), strict=True):
-        x = (randn(*leading, len(scales), width) + 0.5) * scales
-        given = x.clone()
-        with running(f"an input of shape {list(x.shape)}"):
-            y = norm.forward(given)
-        if not (isinstance(y, Tensor) and y.shape == x.shape and torch.equal(given, x)):
-            raise Unrecognised("it does not return one new tensor of its input's shape")
-        observations.append((x, y))
+    for norm in twin.modes():
+        for leading in ((2,), (2, 3), (), (2, 1, 2)):
+            x = (randn(*leading, len(scales), width) + 0.5) * scales
+            given = x.clone()
+            try:
+                with running(f"an input of shape {list(x.shape)}"):
+                    y = norm.forward(given)
+            except Unrecognised:
+                if x.ndim in (3, 4):
+                    raise
+                continue
+            if not (isinstance(y, Tensor) and y.shape == x.shape and torch.equal(given, x)):
+                raise Unrecognised("it does not return one new tensor of its input's shape")
+            observations.append((x, y))
     return observations
+
+
+def _holds_in_16_bits(formula: Formula, norm: Module, x: Tensor) -> bool:
+    """Some norms take their eps from the dtype. This casts `norm`."""
+    norm, x = norm.bfloat16(), x.bfloat16()
+    try:
+        theirs = norm.forward(x.clone()).float()
+    except Exception:  # the model's own code, which will then never get such an input
+        return True
+    return agree(formula.apply(norm, x).float(), theirs, 2**-4)
 
 
 def _observe_weightless(twin: Twin, module: Module) -> list[tuple[Tensor, Tensor]]:
@@ -124,4 +140,6 @@ def recognise(module: Module) -> tuple[Formula, Facts]:
         inputs = [x, *norm.parameters()]
         if not have_same_gradients(lambda: formula.apply(norm, x), lambda: norm.forward(x), inputs):
             raise Unrecognised("its gradients are not those of its formula")
+        if not _holds_in_16_bits(formula, norm, observations[0][0]):
+            raise Unrecognised("its formula depends on the dtype")
         return formula, twin.facts

@@ -1,7 +1,10 @@
 """Runs a copy of a module on test inputs, and notes which of its settings the results depended on."""
 
+import copy
+import enum
 import functools
 import warnings
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MethodType
@@ -19,7 +22,8 @@ Path = tuple[str, ...]
 # The attributes that a probed forward read, with their values. A submodule's value is its class.
 Facts = tuple[tuple[Path, object], ...]
 
-_PLAIN = (bool, int, float, str, tuple, list, dict, torch.Size, torch.dtype, type(None))
+_PLAIN = (bool, int, float, str, tuple, list, dict, set, enum.Enum, torch.dtype, type(None))
+_CONTAINERS = (list, dict, set, deque)
 _OF_EVERY_MODULE = frozenset(vars(Module())) | {"forward"}
 
 
@@ -43,11 +47,11 @@ def randn(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.float32)
 
 
-def agree(ours: Tensor, theirs: object) -> bool:
-    """Row by row, to well within fp16's precision."""
+def agree(ours: Tensor, theirs: object, tolerance: float = 1e-4) -> bool:
+    """Row by row, and by default to well within fp16's precision."""
     if not (isinstance(theirs, Tensor) and theirs.shape == ours.shape):
         return False
-    return bool(((ours - theirs).abs() <= 1e-4 * theirs.abs().amax(-1, keepdim=True)).all())
+    return bool(((ours - theirs).abs() <= tolerance * theirs.abs().amax(-1, keepdim=True)).all())
 
 
 def have_same_gradients(
@@ -90,6 +94,7 @@ class Twin:
         self.original = module
         self.read: dict[Path, None] = {}
         self.module = self.copy(module, (), stand_ins or {})
+        self.at_first = _state_of(self.module)
 
     def copy(self, module: Module, path: Path, stand_ins: Mapping[str, object]) -> Any:
         twin = object.__new__(_watched(type(module)))
@@ -99,6 +104,8 @@ class Twin:
         for name, value in settings.items():
             if isinstance(value, MethodType) and value.__self__ is module:
                 settings[name] = MethodType(value.__func__, twin)
+            elif isinstance(value, _CONTAINERS):
+                settings[name] = copy.copy(value)
         state.update(settings, _watch=(self.read, path, settings))
         for name, old in PARAMETERS.of(module).items():
             new = stand_ins[name] if name in stand_ins else _random_like(old)
@@ -121,7 +128,39 @@ class Twin:
 
     @property
     def facts(self) -> Facts:
+        """Raises if the runs have left a trace, such as an auxiliary loss, which a kernel would not leave."""
+        now = _state_of(self.module)
+        for name in {**now, **self.at_first}:
+            if now.get(name) != self.at_first.get(name):
+                raise Unrecognised(f"its forward changes its {name}")
         return facts_about(self.original, self.read)
+
+
+class _Same:
+    """Equals another if both hold the very same object, and keeps that alive."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+def _state_of(module: Module) -> dict[str, object]:
+    state: dict[str, object] = {}
+    for path, each in module.named_modules():
+        for name, value in (vars(each) | BUFFERS.of(each)).items():
+            if name not in _OF_EVERY_MODULE:
+                state[f"{path}.{name}".lstrip(".")] = _Same(value), _contents(value, name in vars(each))
+    return state
+
+
+def _contents(value: object, is_setting: bool) -> object:
+    if isinstance(value, Tensor) and not is_setting:
+        return value.sum().item()
+    if isinstance(value, _CONTAINERS):
+        return [_Same(item) for item in (value.values() if isinstance(value, dict) else value)]
+    return None
 
 
 def look_up(module: Module, path: Path) -> object:
@@ -139,7 +178,7 @@ def facts_about(module: Module, paths: Iterable[Path]) -> Facts:
 def _as_fact(value: object) -> object:
     if isinstance(value, Module):
         return type(value)
-    return value.copy() if isinstance(value, list | dict) else value
+    return copy.copy(value) if isinstance(value, _CONTAINERS) else value
 
 
 def _random_like(old: Tensor | None) -> Tensor | None:
@@ -149,20 +188,44 @@ def _random_like(old: Tensor | None) -> Tensor | None:
 
 
 class _Settings:
-    """Stands for an object of settings, such as a config."""
+    """Stands for an object of settings, such as a config. A test of the whole object makes that a fact."""
+
+    _watch: tuple[object, dict[Path, None], Path]
 
     def __init__(self, settings: object, read: dict[Path, None], path: Path) -> None:
-        self._watch = settings, read, path
+        vars(self)["_watch"] = settings, read, path
 
     def __getattr__(self, name: str) -> object:
         settings, read, path = self._watch
         return _noted(getattr(settings, name), read, (*path, name))
 
+    def __setattr__(self, name: str, value: object) -> None:
+        raise Unrecognised(f"its forward changes its {'.'.join((*self._watch[2], name))}")
+
+    def _whole(self) -> object:
+        settings, read, path = self._watch
+        read[path] = None
+        return settings
+
+    def __eq__(self, other: object) -> bool:
+        return self._whole() == other
+
+    def __hash__(self) -> int:
+        return hash(self._whole())
+
+    def __bool__(self) -> bool:
+        return bool(self._whole())
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For isinstance."""
+        return type(self._whole())
+
 
 def _noted(value: object, read: dict[Path, None], path: Path) -> object:
     if isinstance(value, Tensor):
         raise Unrecognised(f"it reads the tensor {'.'.join(path)}, which is neither a parameter nor a buffer")
-    if isinstance(value, _PLAIN) or callable(value) or not hasattr(value, "__dict__"):
+    if isinstance(value, _PLAIN) or callable(value) or not getattr(value, "__dict__", None):
         read[path] = None
         return value
     return _Settings(value, read, path)

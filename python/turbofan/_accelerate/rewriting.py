@@ -44,9 +44,10 @@ class Rewritten(Mixin):
 
     @classmethod
     def _members_for(cls, original: type[Module]) -> dict[str, object]:
+        original, earlier = _unrewritten(original)
         stock = original.forward
         try:
-            rewritten, _ = rewrite(stock, cls._rules)
+            rewritten, _ = rewrite(stock, earlier + cls._rules)
         except Unrecognised:  # in a pickle's class, which has changed since
             return {}
 
@@ -56,6 +57,19 @@ class Rewritten(Mixin):
             return (rewritten if current is stock else current)(self, *args, **kwargs)
 
         return {"forward": forward}
+
+
+def _unrewritten(kind: type[Module]) -> tuple[type[Module], tuple[Rule, ...]]:
+    """The class under any `Rewritten` mixins, and their rules."""
+    mixin, original, _ = vars(kind).get("_made_of", (Mixin, kind, None))
+    if not issubclass(mixin, Rewritten):
+        return kind, ()
+    original, rules = _unrewritten(original)
+    return original, rules + mixin._rules
+
+
+def stock_class(kind: type[Module]) -> type[Module]:
+    return _unrewritten(kind)[0]
 
 
 @functools.cache
@@ -205,9 +219,9 @@ def _assigned(statements: list[ast.stmt]) -> set[str]:
 
 def _is_read_later(variables: set[str], old: list[ast.stmt], function: ast.FunctionDef) -> bool:
     """Also by `+=`, by `del` or from an inner function, wherever that is."""
-    end = old[-1].end_lineno or 0
+    end = old[-1].end_lineno or 0, old[-1].end_col_offset or 0
     inner = [
         n for n in ast.walk(function) if isinstance(n, ast.FunctionDef | ast.Lambda) and n is not function
     ]
-    later = [name for name in names_in([function], ast.expr_context) if name.lineno > end]
+    later = [name for name in names_in([function], ast.expr_context) if (name.lineno, name.col_offset) >= end]
     return any(name.id in variables for name in (*later, *names_in(inner, ast.Load)))

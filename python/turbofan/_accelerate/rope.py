@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .. import ops
+from .._compat.torch import ASSERT_ASYNC
 from ..ops._linear.chain import Layer, run_chain
 from ..ops._rope import rotate_fused
 from .linear import gains_from_stacking, layers_of, stack
@@ -17,14 +18,21 @@ from .mixing import check_forward, is_passable, mix_in
 from .norms import FusedNorm, is_called_a_norm
 from .plain import autocast_dtype, is_ordinary
 from .report import Report, Unrecognised
-from .rewriting import Rewritten, rewrite
-from .rope_probe import Rotation, layouts_made_by, makes_tables, our_columns, rotations_of
+from .rewriting import Rewritten, rewrite, stock_class
+from .rope_probe import Rotation, has_layout, layouts_made_by, makes_tables, our_columns, rotations_of
 from .rope_rules import ROPE_NAME, RULES
+
+_assert_on_device = ASSERT_ASYNC.get()
+_OTHER_TABLES = (
+    "cos and sin give the two features of a pair different angles, unlike the tables that "
+    "turbofan.accelerate probed. Make such a change before that call, in the module that makes the tables"
+)
 
 
 class FusedRope(Rewritten):
     _rules = RULES
     _rotation: Rotation
+    _checks_tables = False
     _probed: tuple[object, ...] = ()  # the function, which would be bound as a method if it stood alone
 
     @classmethod
@@ -51,6 +59,8 @@ class FusedRope(Rewritten):
         )
         if not is_fit:
             return None
+        if self._checks_tables and self._rotation.layout != "once":
+            _assert_on_device(has_layout(torch.stack([cos, sin]), self._rotation.layout), _OTHER_TABLES)
         cos, sin = our_columns(cos, self._rotation.layout), our_columns(sin, self._rotation.layout)
         return (cos, sin) if 2 * cos.shape[2] <= shape[2] else None
 
@@ -174,7 +184,7 @@ def _weights(norms: Sequence[Any]) -> list[Tensor | None]:
 
 
 def _function_of(kind: type[Module]) -> Any:
-    _, matches = rewrite(kind.forward, RULES)
+    _, matches = rewrite(stock_class(kind).forward, RULES)
     names = {bindings["ROPE"] for bindings in matches if "ROPE" in bindings}
     if len(names) != 1:
         raise Unrecognised("its forward has none of the known forms")
@@ -190,19 +200,26 @@ def _calls_rope(module: Module) -> bool:
     )
 
 
-def _recognise(module: Module, name: str, layouts: dict[str, set[str]]) -> Rotation:
-    """`layouts` are those of each maker of tables. This layer's are in the nearest parent that has any."""
+def _makers_for(name: str, makers: Iterable[str]) -> list[str]:
+    """The children of the layer's nearest parent that has any. Those of another branch serve that branch."""
+    nearest: list[str] = []
+    while name and not nearest:
+        name = name.rpartition(".")[0]
+        nearest = [maker for maker in makers if re.sub(r"(\.\d+)+$", "", maker).rpartition(".")[0] == name]
+    return nearest
+
+
+def _recognise(module: Module, layouts: list[set[str]]) -> Rotation:
+    """`layouts` are those of each module that may make its tables."""
     function = _function_of(type(module))
     if not (rotations := rotations_of(function)):
         raise Unrecognised("its RoPE function is none of turbofan.rope's")
     if "once" in rotations:
         return rotations["once"]
-    nearest: list[set[str]] = []
-    while name and not nearest:
-        name = name.rpartition(".")[0]
-        nearest = [made for maker, made in layouts.items() if not name or maker.startswith(f"{name}.")]
+    if ASSERT_ASYNC.missing:
+        raise Unrecognised(str(ASSERT_ASYNC))
     for layout, rotation in rotations.items():
-        if nearest and all(layout in made for made in nearest):
+        if layouts and all(layout in made for made in layouts):
             return rotation
     raise Unrecognised("its tables cannot be shown to give both features of a pair one angle")
 
@@ -215,7 +232,7 @@ def _report_norms(module: Module, name: str, report: Report) -> None:
     with report.attempt("qk_norm", name, module):
         if not isinstance(module, FusedRope):
             raise Unrecognised("its RoPE is left")
-        _, matches = rewrite(module._made_of[1].forward, RULES)
+        _, matches = rewrite(stock_class(type(module)).forward, RULES)
         pairs = [
             [getattr(module, m[key], None) for key in ("Q_NORM", "K_NORM")] for m in matches if "Q_NORM" in m
         ]
@@ -238,9 +255,15 @@ def fuse_rope(model: Module, report: Report) -> None:
     layouts = {
         name: _layouts_made_by(module) for name, module in modules.items() if layers and makes_tables(module)
     }
+    # Code or a hook between a maker and its layers could edit the tables, so one layer of each kind checks.
+    checked = set()
     for name, module in layers.items():
+        makers = _makers_for(name, layouts)
+        kind = (*makers, stock_class(type(module)), getattr(module, "layer_type", None))
         with report.attempt("rope", name, module):
             if not isinstance(module, FusedRope):
                 check_forward(module)
-                mix_in(module, FusedRope, _rotation=_recognise(module, name, layouts))
+                rotation = _recognise(module, [layouts[maker] for maker in makers])
+                mix_in(module, FusedRope, _rotation=rotation, _checks_tables=kind not in checked)
+            checked.add(kind)
         _report_norms(module, name, report)

@@ -31,6 +31,11 @@ def our_columns(table: Tensor, layout: str) -> Tensor:
     return table[..., : table.shape[-1] // 2] if layout == "twice" else table[..., ::2]
 
 
+def has_layout(table: Tensor, layout: str) -> Tensor:
+    """One bool, on the table's device."""
+    return (_LAYOUTS[layout](our_columns(table, layout)) == table).all()
+
+
 class Rotation(NamedTuple):
     layout: str
     interleaved: bool
@@ -118,8 +123,6 @@ def layouts_made_by(module: Module) -> set[str]:
                     tables += made
     if not tables:
         return set()
-    return {
-        layout
-        for layout, spread in _LAYOUTS.items()
-        if all(torch.equal(spread(our_columns(table, layout)), table) for table in tables)
-    }
+    if any(table.shape[-1] % 2 for table in tables):
+        return {"once"}
+    return {layout for layout in _LAYOUTS if all(has_layout(table, layout) for table in tables)}

@@ -77,7 +77,7 @@ ASSERT_ASYNC = Name(
     TORCH,
     "torch:_assert_async",
     symptom="Bad cu_seq_lens mix documents where the host cannot wait to check them.",
-    if_gone="Such a call raises.",
+    if_gone="Such a call raises, and accelerate leaves RoPE whose tables it would have to check.",
 )
 TREE_MAP_ONLY = Name(
     TORCH,

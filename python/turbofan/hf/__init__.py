@@ -16,6 +16,7 @@ except ModuleNotFoundError as error:
 from ._attention import UNRELATED_KEYWORDS, attention
 from ._mask import make_mask
 from ._norms import replace_norms
+from ._towers import pack_new_towers
 
 __all__ = ["register", "replace_norms"]
 
@@ -31,3 +32,4 @@ def register(*, ignore: Iterable[str] = ()) -> None:
         raise TypeError(f"ignore is the string {ignore!r}; it must be a list of keywords")
     AttentionInterface.register("turbofan", functools.partial(attention, UNRELATED_KEYWORDS | set(ignore)))
     AttentionMaskInterface.register("turbofan", make_mask)
+    pack_new_towers()

@@ -198,6 +198,7 @@ def attention(
     max_length_k: object = None,
     deterministic: bool | None = None,
     output_attentions: bool | None = None,
+    turbofan_packing: Packing | None = None,  # a tower's own, ahead of the markers above
     **others: object,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes `[batch, heads, tokens, d]`. Returns `[batch, tokens, heads, dv]`, and the weights if asked."""
@@ -216,7 +217,7 @@ def attention(
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     offsets = (cu_seq_lens_q, cu_seq_lens_k)
-    packing = _find_documents(
+    packing = turbofan_packing or _find_documents(
         module, attention_mask, q, k, options, is_causal, offsets, seq_idx, position_ids
     )
 

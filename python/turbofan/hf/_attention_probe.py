@@ -21,7 +21,7 @@ from .._accelerate.probing import Facts, Twin, Verdicts, agree, probing, randn, 
 from .._accelerate.report import Report, Unrecognised
 from .._accelerate.rewriting import syntax_of
 from ._attention import UNRELATED_KEYWORDS, attention
-from ._configs import ATTENTION, NAME, implementation_of, switch
+from ._configs import ATTENTION, NAME, family, implementation_of, switch
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _KNOWN = UNRELATED_KEYWORDS | set(inspect.signature(attention).parameters)
@@ -136,6 +136,8 @@ def _recognise(module: Module) -> tuple[None, Facts]:
 
 def fuse_attention(model: Module, report: Report) -> None:
     recognised = Verdicts(_recognise)
+    models = (module for module in model.modules() if isinstance(module, PreTrainedModel))
+    governed = {id(config) for each in models for config in family(each.config)}
 
     def check(module: Module) -> None:
         current = implementation_of(module, ATTENTION)
@@ -144,6 +146,10 @@ def fuse_attention(model: Module, report: Report) -> None:
             current in ("eager", NAME) or (_STOCK.fullmatch(current) and source.startswith("transformers."))
         ):
             raise Unrecognised(f"its implementation, {current!r}, is not one of transformers' own")
+        if current != NAME and id(module.config) not in governed:
+            raise Unrecognised("the model that makes its mask is not within the one that was given")
+        if getattr(module.config, "output_attentions", False) and current != NAME:
+            raise Unrecognised("its config asks for attention weights")
         recognised(module)
         module.turbofan_probed = _Probed()
 

@@ -26,11 +26,11 @@ def _configs_in(model: Module) -> Iterator[tuple[Module, str, PreTrainedConfig]]
         yield from ((module, name, v) for name, v in vars(module).items() if isinstance(v, PreTrainedConfig))
 
 
-def _family(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+def family(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
     yield config
     for child in vars(config).values():
         if isinstance(child, PreTrainedConfig):
-            yield from _family(child)
+            yield from family(child)
 
 
 def _own_configs(model: Module) -> None:
@@ -68,6 +68,6 @@ def switch(
     ours = {id(layer.config) for layer in chosen}
     left = {id(getattr(layers[name], "config", None)) for name in reasons}
     for config in {id(config): config for _, _, config in _configs_in(model)}.values():
-        members = set(map(id, _family(config)))
+        members = set(map(id, family(config)))
         if id(config) in ours or (members & ours and not members & left):
             setattr(config, setting, NAME)
