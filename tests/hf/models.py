@@ -9,10 +9,9 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import turbofan.hf
+from tests.support.watcher import Recorder as Recorder
 
 turbofan.hf.register()
 
@@ -159,24 +158,6 @@ def assert_as_accurate(ours, eager, run):
         )
         error, eager_error = ((t - wanted).norm() / wanted.norm() for t in rounded)
         assert error <= 2 * eager_error + 2**-7, names[0]
-
-
-class Recorder(TorchDispatchMode):
-    """Notes each operator that runs, and the shapes of its results."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.shapes = [], set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        results = func(*args, **(kwargs or {}))
-        self.calls.append(func.name())
-        self.shapes |= {tuple(t.shape) for t in tree_leaves(results) if isinstance(t, torch.Tensor)}
-        return results
-
-    @property
-    def ours(self):
-        return [name.removeprefix("turbofan::") for name in self.calls if name.startswith("turbofan::")]
 
 
 @contextlib.contextmanager

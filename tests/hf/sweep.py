@@ -18,6 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import turbofan
 from tests.hf.models import VOCABULARY, WINDOW, Recorder, assert_same, batch
 
+SIZED_FOR = "5.27."  # a later release can have models that need more
 # A setting that has one of these names gets that value.
 SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size",

@@ -1,9 +1,28 @@
-"""Looks inside Turbofan's operators at the ATen calls that they make."""
+"""Notes the operators that run, and looks inside Turbofan's at the ATen calls that they make."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 DEVICE_KEYS = {"cpu": torch.DispatchKey.CPU, "cuda": torch.DispatchKey.CUDA}
+
+
+class Recorder(TorchDispatchMode):
+    """Notes each operator that runs, and the shapes of its results."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.shapes = [], set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results = func(*args, **(kwargs or {}))
+        self.calls.append(func.name())
+        self.shapes |= {tuple(t.shape) for t in tree_leaves(results) if isinstance(t, torch.Tensor)}
+        return results
+
+    @property
+    def ours(self):
+        return [name.removeprefix("turbofan::") for name in self.calls if name.startswith("turbofan::")]
 
 
 class Watcher(TorchDispatchMode):
