@@ -31,7 +31,8 @@ class Profile:
         on_gpu, activity = torch.cuda.is_available(), torch.profiler.ProfilerActivity
         with torch.profiler.profile(activities=[activity.CUDA if on_gpu else activity.CPU]) as profile:
             step()
-            torch.cuda.synchronize()
+            if on_gpu:
+                torch.cuda.synchronize()
         self.kernels = [
             (
                 (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e3,

@@ -56,6 +56,14 @@ def with_the_loss_alone(model):
     return ours
 
 
+def with_lora(model, **options):
+    import peft  # it is slow to load
+
+    torch.manual_seed(1)
+    options = {"target_modules": ["q_proj", "down_proj"], "init_lora_weights": False} | options
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=4, **options))
+
+
 def labelled(device="cpu", rows=3, tokens=TOKENS, seed=1):
     ids = torch.randint(1, VOCABULARY, (rows, tokens), generator=torch.Generator().manual_seed(seed))
     return {"input_ids": ids.to(device), "labels": ids.where(ids % 5 != 0, -100).to(device)}

@@ -64,6 +64,13 @@ def test_readers(name, device):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+@pytest.mark.gpu
+def test_the_array_interface_has_their_address():
+    with torch.no_grad():
+        logits = both("llama", "cuda")[0](**labelled("cuda")).logits
+    assert logits.__cuda_array_interface__["data"][0] == logits.data_ptr() != 0
+
+
 def test_they_are_computed_once_and_not_by_asking_about_them():
     ours, stock = both("llama", dtype=torch.bfloat16)
     with Work() as work:

@@ -10,11 +10,19 @@ from torch.nn.functional import cross_entropy
 
 pytest.importorskip("transformers")
 
-import peft
 import transformers
 
 import turbofan
-from tests.hf.losses import SETTINGS, Work, gradients, labelled, pair, untouched, with_the_loss_alone
+from tests.hf.losses import (
+    SETTINGS,
+    Work,
+    gradients,
+    labelled,
+    pair,
+    untouched,
+    with_lora,
+    with_the_loss_alone,
+)
 from tests.hf.models import TOKENS, VOCABULARY, assert_same
 
 FUSED, UNFUSED = (1, 0), (0, 1)
@@ -208,12 +216,6 @@ def test_a_head_that_is_replaced_later(change):
         else:
             model.lm_head = torch.nn.Linear(32, VOCABULARY)
     compare(*models, labelled(), classes=models[0].lm_head.out_features)
-
-
-def with_lora(model, **options):
-    torch.manual_seed(1)
-    options = {"target_modules": ["q_proj", "down_proj"], "init_lora_weights": False} | options
-    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=4, **options))
 
 
 @pytest.mark.parametrize("is_first", [True, False], ids=["accelerate first", "PEFT first"])

@@ -8,9 +8,9 @@ pytest.importorskip("transformers")
 
 from accelerate.utils import convert_outputs_to_fp32
 
-from tests.hf.losses import cpu_bytes, gradients, labelled, pair, untouched, with_the_loss_alone
+from tests.hf.losses import cpu_bytes, gradients, labelled, pair, untouched, with_lora, with_the_loss_alone
 from tests.hf.models import VOCABULARY, assert_same
-from tests.hf.test_loss import OWN_LOSSES, Reversed, flat, with_lora
+from tests.hf.test_loss import OWN_LOSSES, Reversed, flat
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

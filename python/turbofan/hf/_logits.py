@@ -36,6 +36,7 @@ _DESCRIBING = (
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.element_size, Tensor.__hash__),
     *(Tensor.is_floating_point, torch.is_floating_point, Tensor.is_complex, torch.is_complex),
 )
+_SHARING_STORAGE = tuple(getattr(Tensor, name).__get__ for name in ("data", "__cuda_array_interface__"))
 _WANTING_THE_GRADIENT = (Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad)
 _REFUSING_SUBCLASSES = (
     *(Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__repr__, Tensor.__format__),
@@ -80,7 +81,7 @@ class LazyLogits(Tensor):
     def __torch_function__(cls, func: Function, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
         with _as_plain_tensors():
-            if func in _DESCRIBING or (func.__name__ == "__get__" and func != Tensor.data.__get__):  # type: ignore[attr-defined]
+            if func in _DESCRIBING or (func.__name__ == "__get__" and func not in _SHARING_STORAGE):
                 return func(*args, **kwargs)
             if func in _WANTING_THE_GRADIENT:
                 if not (func is Tensor.register_hook and _is_fsdps(*args[1:], **kwargs)):
@@ -100,7 +101,7 @@ class LazyLogits(Tensor):
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_dispatch__(cls, func: Function, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Function, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         """Sees what comes from C++, such as a backward's operators."""
         if args and isinstance(first := args[0], cls) and not first.is_filled:
             if first.next_plan is not None:
@@ -108,7 +109,7 @@ class LazyLogits(Tensor):
             if func is torch.ops.aten.detach.default:  # autograd saves a result so
                 return _empty(first.plan)
         _tree_map_only(cls, cls._fill, (args, kwargs))
-        return super().__torch_dispatch__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
+        return super().__torch_dispatch__(func, types, args, kwargs or {})
 
 
 def _empty(plan: Plan) -> LazyLogits:
@@ -205,7 +206,7 @@ class TracedLogits(Tensor):
     plan: Plan
     anchor: Tensor
     parent: "TracedLogits | None"
-    twin: LazyLogits | None
+    twin: Tensor | None
 
     @classmethod
     def __torch_function__(cls, func: Function, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
@@ -243,7 +244,7 @@ class _Anchor(torch.autograd.Function):
 def _traced(plan: Plan, parent: TracedLogits | None = None) -> Tensor:
     projection = plan.projection
     anchor = _Anchor.apply(projection.x, projection.weight, projection.bias, plan.shape[-1], plan.dtype)  # type: ignore[no-untyped-call]
-    logits = anchor.expand(plan.shape).as_subclass(TracedLogits)
+    logits: TracedLogits = anchor.expand(plan.shape).as_subclass(TracedLogits)
     logits.plan, logits.anchor, logits.parent, logits.twin = plan, anchor, parent, None
     return logits
 
