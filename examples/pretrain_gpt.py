@@ -1,10 +1,10 @@
-"""Pretrain a GPT under Megatron's own launcher, which reads every flag. docs/megatron.md lists them.
+"""Pretrain a GPT under Megatron's own launcher, which reads every flag. Nothing here knows of Turbofan.
 
-    torchrun --nproc-per-node 1 examples/pretrain_gpt.py --spec turbofan.megatron layer_spec ...
+    torchrun ...                      examples/pretrain_gpt.py FLAGS    # on Transformer Engine
+    torchrun ... -m turbofan.megatron examples/pretrain_gpt.py FLAGS    # on Turbofan
 
 The megatron-core wheel has the launcher (from 0.19 on) but not Megatron-LM's pretrain_gpt.py, whose part this
-plays. Turbofan's modules come in through --spec alone.
-With --hybrid-layer-pattern it builds a HybridModel, as Megatron-LM's pretrain_hybrid.py does.
+plays. With --hybrid-layer-pattern it builds a HybridModel, as Megatron-LM's pretrain_hybrid.py does.
 """
 
 import sys
@@ -13,15 +13,17 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-import turbofan.megatron  # noqa: F401  # older Megatron releases need this first under a new torch
-
-# isort: split
 import torch
+
+if not hasattr(torch.jit, "script"):  # which megatron-core before 0.21 calls as it is imported
+    torch.jit.script = lambda function: function
+
 from megatron.core import parallel_state
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from megatron.core.enums import ModelType
+from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
 from megatron.core.utils import get_batch_on_this_cp_rank
 from megatron.training import argument_utils, get_args, get_tokenizer, global_vars, pretrain
 from megatron.training.arguments import parse_and_validate_args
@@ -74,6 +76,12 @@ def forward_step(batches: Iterator[dict[str, Tensor]], model: torch.nn.Module) -
     return losses, partial(summed_loss, batch["loss_mask"])
 
 
+def embedding_ranks(model: Any, stages: list[int]) -> list[int]:
+    """The ranks of a pipeline that hold the embedding: for the input, a tied output or later tokens."""
+    tied = stages[-1:] if model.share_embeddings_and_output_weights else []
+    return sorted({stages[0], *tied, *get_mtp_ranks(stages, model.transformer)})
+
+
 def main() -> None:
     # The launcher runs `make` for the data sets' C++ helper. The wheel has that built, and no Makefile.
     if find_spec("megatron.core.datasets.helpers_cpp"):
@@ -89,7 +97,8 @@ def main() -> None:
     config = argument_utils.pretrain_cfg_container_from_args(args, model)
     if hasattr(global_vars, "set_run_config"):  # 0.19 has none
         global_vars.set_run_config(config)
-    pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step)
+    holders = partial(embedding_ranks, model)
+    pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step, get_embedding_ranks=holders)
     torch.distributed.destroy_process_group()
 
 

@@ -34,9 +34,11 @@ import torch
 import torch.distributed as dist
 
 from tests import ROOT
+from tests.megatron import bystanders
 from tests.support.ranks import ENVIRONMENT, GRACE_SECONDS
 
 PRETRAIN = ROOT / "examples/pretrain_gpt.py"
+LIKE_UPSTREAM = ROOT / "tests/megatron/pretrain_like_upstream.py"
 MOCK_DATA = "--mock-data --tokenizer-type NullTokenizer --vocab-size 127"
 # The least that trains. Later flags override earlier ones.
 TINY = f"""{MOCK_DATA} --num-layers 2 --hidden-size 128 --ffn-hidden-size 256 --num-attention-heads 4
@@ -44,6 +46,11 @@ TINY = f"""{MOCK_DATA} --num-layers 2 --hidden-size 128 --ffn-hidden-size 256 --
     --swiglu --disable-bias-linear --attention-dropout 0 --hidden-dropout 0 --bf16 --use-distributed-optimizer
     --micro-batch-size 1 --global-batch-size 4 --train-iters 4 --lr 3e-3 --log-interval 1 --eval-iters 0
     --eval-interval 1000 --save-interval 1000 --num-workers 0"""
+# Megatron's own layers, with door=False.
+STOCK = """--transformer-impl local --no-rope-fusion --no-gradient-accumulation-fusion --no-persist-layer-norm
+    --no-masked-softmax-fusion --no-moe-grouped-gemm --log-interval 1 --eval-iters 0 --eval-interval 1000
+    --num-workers 0"""
+BY_NAME = "--save-interval 1 --dist-ckpt-optim-fully-reshardable"
 PRELOADED = ["turbofan.megatron.__main__", "megatron.training", "megatron.core.tokenizers.text", "pytest"]
 
 
@@ -53,6 +60,7 @@ class Launch:
     Args:
         flags: As a shell would split them. On the CPU, `--distributed-backend gloo` is put first.
         door: False runs the script as `torchrun SCRIPT` does, without `install()`.
+        beside_engine: Megatron finds Transformer Engine and Apex, as bystanders.py has them.
         probe: A context manager's factory, at a module's top level, inside which each rank runs. What it
             yields is pickled when the rank ends, and comes back in `Result.probes`.
     """
@@ -62,6 +70,7 @@ class Launch:
     device: str = "cpu"
     script: Path = PRETRAIN
     door: bool = True
+    beside_engine: bool = False
     probe: Callable = nullcontext
     environment: dict = field(default_factory=dict)
     seconds: float = 240
@@ -90,26 +99,37 @@ class Result:
     def losses(self):
         return self.logged("lm loss")
 
+    @property
+    def validation_losses(self):
+        found = re.findall(r"validation loss at iteration (\d+) \| lm loss value: (\S+)", self.log)
+        return {int(step): float(loss) for step, loss in found}
+
 
 def launch(*launches, check=True, together=False):
     """Runs them in turn or, if `together` and on a GPU, all at once. With `check`, a failure raises."""
-    at_once = together and all(one.device != "cpu" for one in launches)
+    at_once = together and all(one.device != "cpu" and not one.beside_engine for one in launches)
     results = []
     for batch in [launches] if at_once else [[one] for one in launches]:
         with tempfile.TemporaryDirectory(prefix="launch-") as folder:
             results += _run(batch, Path(folder))
         for one, result in zip(batch, results[-len(batch) :], strict=True):
             if check and result.failed:
-                tails = [f"---- rank {rank}\n{log[-3000:]}" for rank, log in enumerate(result.logs)]
+                tails = [f"---- rank {rank}\n{_ending(log)}" for rank, log in enumerate(result.logs)]
                 raise AssertionError("\n".join([f"{one} ended with {result.codes}", *tails]))
     return results
 
 
+def _ending(log):
+    """A dump of the stack begins with its cause."""
+    dump = re.search(r"^(Fatal Python error|Timeout \()", log, re.MULTILINE)
+    return log[max(dump.start() - 1000, 0) :][:4000] if dump else log[-3000:]
+
+
 @functools.cache
-def _server():
+def _server(beside_engine):
     # Megatron's small fused functions are not worth compiling.
     environment = os.environ | ENVIRONMENT | {"TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-c", f"from {__name__} import _serve; _serve()"]
+    command = [sys.executable, "-c", f"from {__name__} import _serve; _serve({beside_engine})"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     server = subprocess.Popen(command, cwd=ROOT, env=environment, **pipes)
     atexit.register(server.communicate)
@@ -122,7 +142,7 @@ def _run(launches, folder):
         (place := folder / str(index)).mkdir()
         (place / "launch").write_bytes(pickle.dumps(one))
         places.append((place, one.ranks, one.seconds))
-    server = _server()
+    server = _server(launches[0].beside_engine)
     try:
         pickle.dump(places, server.stdin)
         server.stdin.flush()
@@ -148,9 +168,11 @@ def _import_without_cuda():
             importlib.import_module(module)
 
 
-def _serve():
+def _serve(beside_engine):
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
+    if beside_engine:
+        bystanders.make_importable()
     _import_without_cuda()
     gc.freeze()  # or a collection would copy the server's pages
     with suppress(EOFError):
