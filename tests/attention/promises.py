@@ -6,12 +6,14 @@ import torch.distributed as dist
 import turbofan
 from tests.attention.cases import FP32, expected_of
 from tests.attention.fp8_reference import check_fp8
+from tests.attention.torch_reference import torchs_attention
 from tests.promises.calls import Operator
-from tests.promises.parts import NOT_AN_OPERATOR, activations, counting, trained_in, world_size
+from tests.promises.parts import NOT_AN_OPERATOR, activations, by_formula, counting, trained_in, world_size
 
 USP_ONLY = {"layout", "ulysses_group", "ring_group"}
 ATTENTION_HINTS = {"deterministic": "It only fixes the order of sums"}
-VARLEN_HINTS = dict.fromkeys(["max_seqlen_q", "max_seqlen_k"], "The kernels read the offsets themselves")
+READS_OFFSETS = "The kernels read the offsets themselves"
+VARLEN_HINTS = dict.fromkeys(["max_seqlen_q", "max_seqlen_k"], READS_OFFSETS)
 FP8_HINTS = {"fp8_config": "The only configs that are accepted mean the same as None"}
 GENERAL = {"softcap": 4.0, "window_size": (90, 7), "deterministic": True}
 CAUSAL = {"causal": True, "return_lse": True}
@@ -20,11 +22,13 @@ CAUSAL = {"causal": True, "return_lse": True}
 def as_attention(given, found, incoming):
     """The problem and the results, as cases.py has them."""
     problem = {name: value for name, value in given.items() if name not in USP_ONLY}
+    for shared in problem.keys() & {"cu_seqlens", "max_seqlen"}:
+        problem |= dict.fromkeys([f"{shared}_q", f"{shared}_k"], problem.pop(shared))
     named = {{0: "out", 1: "lse"}.get(key, f"d{key}"): t for key, t in found.items()}
     for stacked in problem.keys() & {"qkv", "kv"}:
-        problem |= zip(stacked, problem.pop(stacked).unbind(2), strict=True)
+        problem |= zip(stacked, problem.pop(stacked).unbind(-3), strict=True)
         if stacked in found:
-            named |= zip((f"d{name}" for name in stacked), named.pop(f"d{stacked}").unbind(2), strict=True)
+            named |= zip((f"d{name}" for name in stacked), named.pop(f"d{stacked}").unbind(-3), strict=True)
     problem |= {"dout": None, "return_lse": "lse" in named}
     if trained_in(found):
         problem |= {f"d{name}": incoming(named[name]) for name in named.keys() & {"out", "lse"}}
@@ -78,16 +82,32 @@ def varlen(make, b, s, d=20, dv=36):
     return inputs | packing(make, b, s, s + 3) | head_options(make, b, 8) | GENERAL
 
 
+def varlen_qkvpacked(make, b, s):
+    inputs = {"qkv": activations(make, b * s, 3, 4, 64), "cu_seqlens": counting(make, b + 1) * s}
+    return inputs | {"max_seqlen": s} | CAUSAL
+
+
+def varlen_kvpacked(make, b, s):
+    inputs = {"q": activations(make, b * s, 8, 64), "kv": make.normal(b * (s + 3), 2, 4, 64)}
+    return inputs | packing(make, b, s, s + 3) | GENERAL
+
+
+def as_in_torch(make, b, s):
+    query, key, value = (activations(make, b, heads, s, 64) for heads in (8, 4, 4))
+    return {"query": query, "key": key, "value": value, "is_causal": True, "enable_gqa": True}
+
+
 def score_options(make, given):
     """Those of windows, lengths and heads and, for one rank's dense batch, the matrices."""
     q, k = given.get("q", given.get("qkv")), given.get("k", given.get("kv", given.get("qkv")))
-    b = len(given["cu_seqlens_q"]) - 1 if "cu_seqlens_q" in given else len(q)
-    room = given.get("max_seqlen_q", q.shape[1] * world_size())
+    offsets = given.get("cu_seqlens_q", given.get("cu_seqlens"))
+    b = len(q) if offsets is None else len(offsets) - 1
+    room = given.get("max_seqlen_q", given.get("max_seqlen", q.shape[1] * world_size()))
     options = head_options(make, b, q.shape[-2]) | {
         f"seqlens_{n}": room - 1 - counting(make, b) for n in "qk"
     }
     options["window_size"] = (6, 2)
-    if given.keys() & {"cu_seqlens_q", "layout"}:
+    if offsets is not None or "layout" in given:
         return options
     return options | {"bias": make.normal(q.shape[1], k.shape[1]), "mask": make.coins(k.shape[1])}
 
@@ -127,6 +147,17 @@ ROWS = [
     attention("flash_attn_qkvpacked_func", qkvpacked, "qkv"),
     attention("flash_attn_kvpacked_func", kvpacked, "q kv bias sink"),
     attention("flash_attn_varlen_func", varlen, "q k v sink", VARLEN_HINTS),
+    attention("flash_attn_varlen_qkvpacked_func", varlen_qkvpacked, "qkv", {"max_seqlen": READS_OFFSETS}),
+    attention("flash_attn_varlen_kvpacked_func", varlen_kvpacked, "q kv", VARLEN_HINTS),
+    Operator(
+        "scaled_dot_product_attention",
+        as_in_torch,
+        by_formula(torchs_attention),
+        trains=("query", "key", "value"),
+        casts=("query", "key", "value"),
+        optional=lambda make, given: {"attn_mask": make.coins(*given["query"].shape[2:3] * 2)},
+        random={"dropout_p": 0.3},
+    ),
     attention(
         "flash_attn_fp8_func",
         lambda make, b, s: dense(make, b, s) | {"deterministic": True},

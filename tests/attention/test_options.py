@@ -3,9 +3,11 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 
+import turbofan
 from tests.attention import reference as attention_reference
 from tests.attention.cases import (
     BASE_OPTIONS,
@@ -145,3 +147,15 @@ def test_what_is_returned(make, lse, probs):
     assert type(actual) is type(expected)
     if lse or probs:
         assert [(t.shape, t.requires_grad) for t in actual] == [(t.shape, t.requires_grad) for t in expected]
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [[9, 2], torch.tensor([9, 2]), (torch.tensor(9), 2), np.array([9, 2]), torch.Size([9, 2])],
+    ids=repr,
+)
+def test_a_window_is_any_pair_of_integers(make, pair):
+    inputs = make.normal(3, 2, 30, 2, 32)
+    for function in (turbofan.flash_attn_func, turbofan.flash_attn_with_kvcache):
+        assert torch.equal(function(*inputs, window_size=pair), function(*inputs, window_size=(9, 2)))
+    assert turbofan.attention_backend(*inputs, window_size=pair) == turbofan.attention_backend(*inputs)

@@ -119,6 +119,29 @@ def test_entry_points_with_every_option(ranks, device, name):
     ranks(4, device).run(entry_point, device, name)
 
 
+def other_forms(device):
+    mesh, offsets = mesh_of(device), torch.tensor([0, 5, 9], dtype=torch.int32, device=device)
+    inputs = {name: (whole.transpose(1, 2), "01") for name, (whole, _) in qkv(device, sk=12).items()}
+    compare(
+        lambda q, k, v: (turbofan.scaled_dot_product_attention(q, k, v, is_causal=True),),
+        inputs,
+        mesh,
+        results="01",
+        collectives=0,
+    )
+    compare(
+        lambda qkv: with_settings(turbofan.flash_attn_varlen_qkvpacked_func)(qkv, offsets, 5),
+        {"qkv": (randn(device, 9, 3, 4, DIM), "R2")},
+        mesh,
+        results="R1 R0",
+        collectives=0,
+    )
+
+
+def test_torchs_signature_and_a_packed_varlen_form(ranks, device):
+    ranks(4, device).run(other_forms, device)
+
+
 def varlen(device, fp8, code, collectives):
     offsets = torch.tensor([0, 5, 5, 12], dtype=torch.int32, device=device)
     inputs = {name: (whole[0], code) for name, (whole, _) in qkv(device, sq=14, sk=14, kv_heads=2).items()}

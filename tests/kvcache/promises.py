@@ -7,6 +7,7 @@ from tests.promises.calls import Operator, Promise
 from tests.promises.parts import activations, counting, exempt
 
 INFERENCE = "It writes `k` and `v` to the caches, and raises if a gradient is needed"
+MEAN = "Its output is a mean of the values, and so fits"
 
 
 def arguments(make, b, s):
@@ -46,7 +47,7 @@ ROWS = [
         writes=("k_cache", "v_cache"),
         optional=optional,
         others=lambda make, given: {"window_size": (2, 0)},
-        exempt=exempt(INFERENCE, Promise.UNTOUCHED, Promise.BACKWARD),
+        exempt=exempt(INFERENCE, Promise.UNTOUCHED, Promise.BACKWARD) | exempt(MEAN, Promise.OVERFLOW),
         hints={"num_splits": "It only fixes the order of sums"},
     )
 ]

@@ -19,7 +19,7 @@ def test_every_public_operator_has_a_row():
     assert set(turbofan.ops.__all__) == set(turbofan.__all__) - {"accelerate", "nn"}
     for module in (turbofan, turbofan.ops):
         functions = {name for name, value in vars(module).items() if inspect.isfunction(value)}
-        assert {name for name in functions if not name.startswith("_")} == NAMES
+        assert {name for name in functions if not name.startswith("_")} - {"accelerate"} == NAMES
     registered = {name for name in torch._C._dispatch_get_all_op_names() if re.match("turbofan::[^_]", name)}
     assert registered == {f"turbofan::{name}" for name in NAMES - {"enable_peer_memory"}}
 

@@ -67,7 +67,7 @@ def test_strided_offset_and_expanded_tensors(op, make):
         print(name)  # pytest shows it on a failure
         given = op.arguments(make, 2, 10)
         # A target cannot be expanded, and constant offsets would leave no tokens.
-        spared = (*op.writes, "cu_seqlens_q", "cu_seqlens_k") if name.startswith("one") else ()
+        spared = (*op.writes, "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k") if name.startswith("one") else ()
         check(op, given | {n: arrange(t) for n, t in tensors_of(given).items() if n not in spared})
         if op.trains:
             check(op, given, lambda result, arrange=arrange: arrange(waves(result)))

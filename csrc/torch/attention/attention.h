@@ -114,6 +114,9 @@ struct Form {
 };
 extern const Form DENSE, VARLEN;
 
+std::string_view automatic_backend(); // what "auto" means under torch's switches
+at::ScalarType dtype_under_autocast(const Tensor &t);
+
 // The arguments are `inputs`, which `kernel` pops, and then PUBLIC_OPTIONS, which fill its request.
 void define_public(torch::Library &library, const char *name, const std::string &inputs,
                    const char *result, std::function<c10::IValue(Request &, Stack &)> kernel);

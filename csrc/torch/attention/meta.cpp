@@ -11,31 +11,49 @@ namespace {
 
 // ---- Checks
 
+// The first `count` sizes of `t`, and then `rest`.
+c10::SymDimVector sizes_then(const Tensor &t, int64_t count, c10::SymIntArrayRef rest) {
+    c10::SymDimVector shape(t.sym_sizes().begin(), t.sym_sizes().begin() + count);
+    shape.append(rest.begin(), rest.end());
+    return shape;
+}
+
 void check_qkv_shapes(const Arguments &x) {
     const Tensor &q = x.q, &k = x.keys(), &v = x.values();
+    // Before the heads come the tokens, or the batch and the sequence.
+    const bool is_dense = !x.is_varlen();
+    const int64_t rows = is_dense ? 2 : 1;
+    const char *plain =
+        is_dense ? "batch, sequence, heads and head dim" : "tokens, heads and head dim";
     if (!x.k) {
-        check_dimensions("qkv", q, 5, "batch, sequence, 3, heads and head dim");
-        check_shape("qkv", q, {q.sym_size(0), q.sym_size(1), 3, q.sym_size(3), q.sym_size(4)},
-                    "with q, k and v along dimension 2");
-    } else if (x.is_varlen()) {
-        for (const auto &[name, t] : {std::pair{"q", &q}, {"k", &k}, {"v", &v}})
-            check_dimensions(name, *t, 3, "tokens, heads and head dim");
-        check_shape("k", k, {k.sym_size(0), k.sym_size(1), q.sym_size(2)}, "with q's head dim");
-        check_shape("v", v, {k.sym_size(0), k.sym_size(1), v.sym_size(2)},
-                    "with k's length and heads");
-    } else if (!x.v) {
-        check_dimensions("q", q, 4, "batch, sequence, heads and head dim");
-        check_dimensions("kv", k, 5, "batch, sequence, 2, heads and head dim");
-        check_shape("kv", k, {q.sym_size(0), k.sym_size(1), 2, k.sym_size(3), q.sym_size(3)},
-                    "with q's batch size and head dim, and k and v along dimension 2");
-    } else {
-        for (const auto &[name, t] : {std::pair{"q", &q}, {"k", &k}, {"v", &v}})
-            check_dimensions(name, *t, 4, "batch, sequence, heads and head dim");
-        check_shape("k", k, {q.sym_size(0), k.sym_size(1), k.sym_size(2), q.sym_size(3)},
-                    "with q's batch size and head dim");
-        check_shape("v", v, {k.sym_size(0), k.sym_size(1), k.sym_size(2), v.sym_size(3)},
-                    "with k's batch size, length and heads");
+        check_dimensions("qkv", q, rows + 3,
+                         is_dense ? "batch, sequence, 3, heads and head dim"
+                                  : "tokens, 3, heads and head dim");
+        check_shape("qkv", q, sizes_then(q, rows, {3, q.sym_size(-2), q.sym_size(-1)}),
+                    "with q, k and v along the dimension before the heads");
+        return;
     }
+    check_dimensions("q", q, rows + 2, plain);
+    const auto key_shape = [&](c10::SymIntArrayRef rest) {
+        c10::SymDimVector shape = sizes_then(k, rows, rest);
+        if (is_dense) shape[0] = q.sym_size(0);
+        return shape;
+    };
+    if (!x.v) {
+        check_dimensions("kv", k, rows + 3,
+                         is_dense ? "batch, sequence, 2, heads and head dim"
+                                  : "tokens, 2, heads and head dim");
+        check_shape("kv", k, key_shape({2, k.sym_size(-2), q.sym_size(-1)}),
+                    is_dense ? "with q's batch size and head dim, and k and v before the heads"
+                             : "with q's head dim, and k and v before the heads");
+        return;
+    }
+    check_dimensions("k", k, rows + 2, plain);
+    check_dimensions("v", v, rows + 2, plain);
+    check_shape("k", k, key_shape({k.sym_size(-2), q.sym_size(-1)}),
+                is_dense ? "with q's batch size and head dim" : "with q's head dim");
+    check_shape("v", v, sizes_then(k, rows + 1, v.sym_size(-1)),
+                is_dense ? "with k's batch size, length and heads" : "with k's length and heads");
 }
 
 void check_qkv(const Arguments &x) {
@@ -43,8 +61,7 @@ void check_qkv(const Arguments &x) {
     TORCH_CHECK_VALUE(x.offsets_q.has_value() == x.offsets_k.has_value(), "only ",
                       x.offsets_q ? "cu_seqlens_q" : "cu_seqlens_k",
                       " is given; a packed batch needs both cu_seqlens_q and cu_seqlens_k");
-    TORCH_CHECK_VALUE((x.k || !x.v) && (x.v || !x.is_varlen()),
-                      "v needs k, and a packed batch needs both");
+    TORCH_CHECK_VALUE(x.k || !x.v, "v needs k");
     check_floating(x.k ? "q" : "qkv", q, "q", q);
     if (x.k) check_same_dtype(x.v ? "k" : "kv", *x.k, "q", q);
     if (x.v) check_same_dtype("v", *x.v, "q", q);
@@ -190,7 +207,7 @@ Tensor empty_in_order_of(const Tensor &like) {
 
 // Those of q that the output has too.
 Dimensions query_dimensions(const Arguments &x) {
-    return x.is_varlen() ? Dimensions{0, 1} : Dimensions{0, 1, x.q.dim() - 2};
+    return x.is_varlen() ? Dimensions{0, x.q.dim() - 2} : Dimensions{0, 1, x.q.dim() - 2};
 }
 
 } // namespace
@@ -219,7 +236,7 @@ void check_arguments(const Arguments &x) {
 c10::DimVector memory_order(const Tensor &t) { return order_in_memory(t, leading_dimensions(t)); }
 
 c10::SymDimVector lse_shape(const Arguments &x) {
-    if (x.is_varlen()) return {x.q.sym_size(1), x.q.sym_size(0)};
+    if (x.is_varlen()) return {x.q.sym_size(-2), x.q.sym_size(0)};
     return {x.q.sym_size(0), x.q.sym_size(-2), x.q.sym_size(1)};
 }
 

@@ -38,7 +38,7 @@ Request pop_options(Stack &stack) {
     for (const Setter &set : setters) set(x, std::move(*value++));
     torch::jit::drop(stack, setters.size());
     check_backend_name("backend", x.backend);
-    if (x.backend == "auto" && !cudnn_is_switched_on()) x.backend = AUTO_WITHOUT_CUDNN;
+    if (x.backend == "auto") x.backend = automatic_backend();
     return x;
 }
 
@@ -74,17 +74,31 @@ void pop_kvpacked(Stack &stack, Arguments &x) {
 }
 
 // The kernels find their work from the offsets, so the longest lengths go no further.
-void pop_varlen(Stack &stack, Arguments &x) {
+void check_longest(const char *name, const c10::SymInt &longest) {
+    TORCH_CHECK_VALUE(!TORCH_GUARD_OR_FALSE(longest.sym_lt(0)), name, " is ", longest,
+                      "; it must not be negative");
+}
+
+template <auto PopInputs> void pop_varlen(Stack &stack, Arguments &x) {
     Tensor offsets_q, offsets_k;
     c10::SymInt longest_q, longest_k;
     torch::jit::pop(stack, offsets_q, offsets_k, longest_q, longest_k);
-    pop_dense(stack, x);
+    PopInputs(stack, x);
     x.offsets_q = required("cu_seqlens_q", offsets_q, x.q);
     x.offsets_k = required("cu_seqlens_k", offsets_k, x.q);
-    for (const auto &[name, longest] :
-         {std::pair{"max_seqlen_q", longest_q}, {"max_seqlen_k", longest_k}})
-        TORCH_CHECK_VALUE(!TORCH_GUARD_OR_FALSE(longest.sym_lt(0)), name, " is ", longest,
-                          "; it must not be negative");
+    check_longest("max_seqlen_q", longest_q);
+    check_longest("max_seqlen_k", longest_k);
+}
+
+void pop_varlen_qkvpacked(Stack &stack, Arguments &x) {
+    Tensor offsets;
+    c10::SymInt longest;
+    torch::jit::pop(stack, offsets, longest);
+    pop_qkvpacked(stack, x);
+    check_dtype("cu_seqlens", offsets, at::kInt, "qkv", x.q);
+    check_dimensions("cu_seqlens", offsets, 1, "sequences + 1");
+    check_longest("max_seqlen", longest);
+    x.offsets_q = x.offsets_k = offsets;
 }
 
 // ---- Operators
@@ -99,12 +113,8 @@ void define_attention(torch::Library &library, const char *name, Form form, bool
 
 // A tensor with the shape and dtype that autocast would give `t`, and no contents.
 Tensor as_autocast_would(const Tensor &t) {
-    const c10::DeviceType device = t.device().type();
-    if (t.is_meta() || !at::autocast::is_autocast_enabled(device) ||
-        !at::autocast::is_eligible(t, device))
-        return t;
-    return at::empty({}, t.options().dtype(at::autocast::get_autocast_dtype(device)))
-        .expand(t.sizes());
+    const at::ScalarType dtype = dtype_under_autocast(t);
+    return dtype == t.scalar_type() ? t : at::empty({}, t.options().dtype(dtype)).expand(t.sizes());
 }
 
 std::string attention_backend(Request &x, Stack &stack) {
@@ -126,6 +136,12 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define_attention(library, "flash_attn_qkvpacked_func", {"Tensor qkv", pop_qkvpacked});
     define_attention(library, "flash_attn_kvpacked_func", {"Tensor q, Tensor kv", pop_kvpacked});
     define_attention(library, "flash_attn_varlen_func", VARLEN);
+    define_attention(library, "flash_attn_varlen_qkvpacked_func",
+                     {"Tensor qkv, Tensor cu_seqlens, SymInt max_seqlen", pop_varlen_qkvpacked});
+    define_attention(library, "flash_attn_varlen_kvpacked_func",
+                     {"Tensor q, Tensor kv, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
+                      "SymInt max_seqlen_q, SymInt max_seqlen_k",
+                      pop_varlen<pop_kvpacked>});
     define_attention(library, "flash_attn_fp8_func", DENSE, /*fp8=*/true);
     define_attention(library, "_flash_attn_varlen_fp8_func", VARLEN, /*fp8=*/true);
     define_public(library, "attention_backend",
@@ -138,7 +154,18 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
 constexpr Form DENSE{"Tensor q, Tensor k, Tensor v", pop_dense};
 constexpr Form VARLEN{"Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
                       "SymInt max_seqlen_q, SymInt max_seqlen_k",
-                      pop_varlen};
+                      pop_varlen<pop_dense>};
+
+std::string_view automatic_backend() {
+    return cudnn_is_switched_on() ? "auto" : AUTO_WITHOUT_CUDNN;
+}
+
+at::ScalarType dtype_under_autocast(const Tensor &t) {
+    const c10::DeviceType device = t.device().type();
+    const bool is_cast = !t.is_meta() && at::autocast::is_autocast_enabled(device) &&
+                         at::autocast::is_eligible(t, device);
+    return is_cast ? at::autocast::get_autocast_dtype(device) : t.scalar_type();
+}
 
 void define_public(torch::Library &library, const char *name, const std::string &inputs,
                    const char *result, std::function<c10::IValue(Request &, Stack &)> kernel) {

@@ -9,7 +9,7 @@ namespace turbofan::attention {
 // An option is in use unless it has the default that it has here.
 struct Arguments {
     // Without k, q is [b, s, 3, h, d] and holds all three. Without v, k is [b, sk, 2, hk, d] and
-    // holds both. With offsets, they are [tokens, heads, d].
+    // holds both. With offsets, [tokens] stands in place of [b, s].
     Tensor q;
     OptionalTensor k, v, bias, sink;
     OptionalTensor mask, slopes, seed, offsets_q, offsets_k, lengths_q, lengths_k;

@@ -46,14 +46,13 @@ std::string_view requested_backend(const Arguments &x) {
 
 std::array<Tensor, 3> separate(const Arguments &x, const Tensor &q, const Tensor &k,
                                const Tensor &v) {
-    const auto part = [](const Tensor &t, int index) {
-        return t.defined() ? t.select(2, index) : t;
+    const auto whole = [&](const Tensor &t) { return with_batch(x, t); };
+    const auto part = [&](const Tensor &t, int index) {
+        return t.defined() ? whole(t.select(-3, index)) : t;
     };
-    const auto batch = [](const Tensor &t) { return t.defined() ? t.unsqueeze(0) : t; };
-    if (x.is_varlen()) return {batch(q), batch(k), batch(v)};
     if (!x.k) return {part(q, 0), part(q, 1), part(q, 2)};
-    if (!x.v) return {q, part(k, 0), part(k, 1)};
-    return {q, k, v};
+    if (!x.v) return {whole(q), part(k, 0), part(k, 1)};
+    return {whole(q), whole(k), whole(v)};
 }
 
 Tensor with_batch(const Arguments &x, const Tensor &t) {

@@ -6,6 +6,7 @@ import typing as _typing
 
 from . import _dispatch
 from ._attention import *
+from ._attention.sdpa import *
 from ._collective import *
 from ._collective.peer_memory import *
 from ._experts import *

@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Sequence
 from numbers import Integral, Real
+from operator import index
 from typing import Any
 
 import torch
@@ -18,6 +19,19 @@ def number(name: str, value: float | None) -> float | None:
     if isinstance(value, (bool, torch.Tensor)):
         raise wrong_type(name, value, "a number")
     return value
+
+
+def window(pair: Any) -> tuple[int, int]:
+    """Any two integers: FlashAttention's callers also pass a list, an array or a tensor."""
+    if type(pair) is tuple and len(pair) == 2 and type(pair[0]) is type(pair[1]) is int:
+        return pair
+    try:
+        sides = [index(side) for side in (pair.tolist() if isinstance(pair, torch.Tensor) else pair)]
+    except TypeError:
+        raise wrong_type("window_size", pair, "a pair of ints") from None
+    if len(sides) != 2:
+        raise ValueError(f"window_size is {sides}; it must be (left, right)")
+    return sides[0], sides[1]
 
 
 def optional_dtype(value: torch.dtype | None) -> torch.dtype | None:

@@ -7,6 +7,8 @@ __all__ = [
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
 ]
 
 import inspect
@@ -15,7 +17,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._checks import check_size, number
+from .._checks import check_size, number, window
 from .._dispatch import call, operator
 from .._fp8_config import Float8QuantConfig, check_attention_config
 
@@ -23,6 +25,8 @@ _dense = operator("flash_attn_func")
 _varlen = operator("flash_attn_varlen_func")
 _qkvpacked = operator("flash_attn_qkvpacked_func")
 _kvpacked = operator("flash_attn_kvpacked_func")
+_varlen_qkvpacked = operator("flash_attn_varlen_qkvpacked_func")
+_varlen_kvpacked = operator("flash_attn_varlen_kvpacked_func")
 _fp8 = operator("flash_attn_fp8_func")
 _varlen_fp8 = operator("_flash_attn_varlen_fp8_func")
 _backend: Callable[..., str] = operator("attention_backend")
@@ -87,7 +91,7 @@ def attend(
             "dropout_seed": dropout_seed,
         }
     results = call(
-        op, *inputs, dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes, deterministic,
+        op, *inputs, dropout_p, softmax_scale, causal, window(window_size), bias, alibi_slopes, deterministic,
         return_lse, return_attn_probs, sink, **named,
     )  # fmt: skip
     return as_returned(results)
@@ -277,6 +281,76 @@ def flash_attn_kvpacked_func(
     )  # fmt: skip
 
 
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    sink: Tensor | None = None,
+    *,
+    softcap: float = 0.0,
+    mask: Tensor | None = None,
+    bias_before_scale: bool = False,
+    seqlens_q: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    backend: str = "auto",
+    dropout_seed: Tensor | None = None,
+) -> Any:
+    """`flash_attn_varlen_func` on `qkv` of `[total, 3, heads, d]`, whose gradient is one piece."""
+    return attend(
+        _varlen_qkvpacked, (qkv, cu_seqlens, number("max_seqlen", max_seqlen)),
+        dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes, deterministic, return_lse,
+        return_attn_probs, sink,
+        softcap=softcap, mask=mask, bias_before_scale=bias_before_scale, seqlens_q=seqlens_q,
+        seqlens_k=seqlens_k, backend=backend, dropout_seed=dropout_seed,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    sink: Tensor | None = None,
+    *,
+    softcap: float = 0.0,
+    mask: Tensor | None = None,
+    bias_before_scale: bool = False,
+    seqlens_q: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    backend: str = "auto",
+    dropout_seed: Tensor | None = None,
+) -> Any:
+    """`flash_attn_varlen_func` on `kv` of `[total_k, 2, kv_heads, d]`, whose gradient is one piece."""
+    longest = number("max_seqlen_q", max_seqlen_q), number("max_seqlen_k", max_seqlen_k)
+    return attend(
+        _varlen_kvpacked, (q, kv, cu_seqlens_q, cu_seqlens_k, *longest),
+        dropout_p, softmax_scale, causal, window_size, bias, alibi_slopes, deterministic, return_lse,
+        return_attn_probs, sink,
+        softcap=softcap, mask=mask, bias_before_scale=bias_before_scale, seqlens_q=seqlens_q,
+        seqlens_k=seqlens_k, backend=backend, dropout_seed=dropout_seed,
+    )  # fmt: skip
+
+
 def flash_attn_fp8_func(
     q: Tensor,
     k: Tensor,
@@ -348,4 +422,6 @@ def attention_backend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
         options.get("softcap", 0),
         options.get("bias"),
     )
+    if "window_size" in options:
+        options["window_size"] = window(options["window_size"])
     return call(_backend, q, k, v, **options)

@@ -58,4 +58,6 @@ shards("_attn_bwd", partial(attention, is_backward=True), MAY_BE_PLAIN)
 composites(
     *("flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_kvpacked_func", "flash_attn_fp8_func"),
     *("flash_attn_varlen_func", "_flash_attn_varlen_fp8_func", "attention_backend"),
+    *("flash_attn_varlen_qkvpacked_func", "flash_attn_varlen_kvpacked_func"),
+    *("scaled_dot_product_attention", "_lower_right_attention"),
 )

@@ -8,7 +8,7 @@ from ..._tracing import is_fake
 from .._dispatch import Count, counts_flops
 
 
-def packed_pairs(call: Any, shards: int) -> Count:
+def packed_pairs(call: Any, k: torch.Tensor, shards: int) -> Count:
     """Reading the offsets waits for the GPU, as torch's own count does."""
     queries, keys = (
         (offsets.full_tensor() if hasattr(offsets, "full_tensor") else offsets).diff()
@@ -16,7 +16,7 @@ def packed_pairs(call: Any, shards: int) -> Count:
     )
     if queries.is_meta or is_fake(queries):  # as if all sequences were equally long
         sequences = torch.sym_max(queries.size(0), 1)  # type: ignore[no-untyped-call]
-        return call.q.size(0) * call.k.size(0) * shards**2 // sequences
+        return call.q.size(0) * k.size(0) * shards**2 // sequences
     return sum(m * n for m, n in zip(queries.tolist(), keys.tolist(), strict=True))
 
 
@@ -24,7 +24,7 @@ def scores(call: Any, shards: int) -> Count:
     """One shard's even share, where q and k are one of `shards` along the sequence."""
     q, k = call.q, call.q if call.k is None else call.k
     is_dense = call.offsets_q is None
-    pairs = q.size(0) * q.size(1) * k.size(1) * shards**2 if is_dense else packed_pairs(call, shards)
+    pairs = q.size(0) * q.size(1) * k.size(1) * shards**2 if is_dense else packed_pairs(call, k, shards)
     return q.size(-2) * pairs // shards
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from .._attention import as_returned
-from .._checks import check_size, number
+from .._checks import check_size, number, window
 from .._dispatch import call, operator
 
 _with_kvcache = operator("flash_attn_with_kvcache")
@@ -69,7 +69,7 @@ def flash_attn_with_kvcache(
         named["cache_length"], cache_seqlens = cache_seqlens, None
     results = call(
         _with_kvcache, q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
-        cache_leftpad, block_table, number("softmax_scale", softmax_scale), causal, window_size,
+        cache_leftpad, block_table, number("softmax_scale", softmax_scale), causal, window(window_size),
         number("softcap", softcap), rotary_interleaved, alibi_slopes, number("num_splits", num_splits),
         return_softmax_lse, **named,
     )  # fmt: skip
