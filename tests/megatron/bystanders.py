@@ -10,6 +10,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Protocol
 
+import torch
+
 PACKAGES = {
     *("transformer_engine", "transformer_engine_torch", "apex", "amp_C", "fused_weight_gradient_mlp_cuda"),
     *("scaled_softmax_cuda", "scaled_masked_softmax_cuda", "scaled_upper_triang_masked_softmax_cuda"),
@@ -19,7 +21,17 @@ ANSWERS = {"get_cpu_offload_context": (nullcontext(), None)}
 _calls = set()  # each as "NAME in CALLER"
 
 
+class FusedAdam(torch.optim.Optimizer):
+    """Megatron builds it, and ours takes over its groups. It cannot step."""
+
+    def __init__(self, params, lr, betas, eps, weight_decay, **_):
+        defaults = {"lr": lr, "bias_correction": True, "betas": betas, "eps": eps}
+        super().__init__(params, defaults | {"weight_decay": weight_decay})
+
+
 def _member(owner, path, name):
+    if name == "FusedAdam":
+        return FusedAdam
     if name.startswith("__") or name in ("_is_protocol", "_is_runtime_protocol"):
         raise AttributeError(name)
     setattr(owner, name, _Name(name, (), {"__module__": path}))

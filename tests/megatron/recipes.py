@@ -164,8 +164,9 @@ DEEPSEEK_V3 = Recipe(
     f"""{_BRIDGES_MODEL} --num-layers 61 --hidden-size 7168 --ffn-hidden-size 18432 --num-attention-heads 128
     --multi-latent-attention --q-lora-rank 1536 --kv-lora-rank 512 --qk-head-dim 128 --qk-pos-emb-head-dim 64
     --v-head-dim 128 --kv-channels 128 --qk-layernorm --norm-epsilon 1e-6 --swiglu --disable-bias-linear
-    --position-embedding-type rope --rope-type yarn --rotary-base 10000 --rotary-scaling-factor 40 --mscale 1.0
-    --mscale-all-dim 1.0 --max-position-embeddings 163840 --make-vocab-size-divisible-by 1280
+    --position-embedding-type rope --rope-type yarn --rotary-base 10000 --rotary-scaling-factor 40
+    --mscale 1.0 --mscale-all-dim 1.0 --max-position-embeddings 163840
+    --make-vocab-size-divisible-by 1280
     --num-experts 256 --moe-layer-freq [0]*3+[1]*58 --moe-ffn-hidden-size 2048 --moe-router-topk 8
     --moe-shared-expert-intermediate-size 2048 --moe-router-num-groups 8 --moe-router-group-topk 4
     --moe-router-topk-scaling-factor 2.5 --moe-router-score-function sigmoid --moe-router-pre-softmax
@@ -195,7 +196,8 @@ DEEPSEEK_V3_FP8 = DEEPSEEK_V3._replace(
 GPT_OSS_20B = Recipe(
     f"""{_BRIDGES_MODEL} --num-layers 24 --hidden-size 2880 --ffn-hidden-size 2880 --num-attention-heads 64
     --group-query-attention --num-query-groups 8 --kv-channels 64 --add-qkv-bias --quick-geglu
-    --glu-linear-offset 1.0 --activation-func-clamp-value 7.0 --no-bias-dropout-fusion --softmax-type learnable
+    --glu-linear-offset 1.0 --activation-func-clamp-value 7.0 --no-bias-dropout-fusion
+    --softmax-type learnable
     --window-size 127,0 --window-attn-skip-freq 2 --position-embedding-type yarn --rotary-base 150000
     --rotary-scaling-factor 32 --yarn-original-max-position-embeddings 4096 --yarn-beta-fast 32
     --yarn-beta-slow 1 --no-yarn-correction-range-round-to-int --max-position-embeddings 131072

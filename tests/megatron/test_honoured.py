@@ -1,4 +1,4 @@
-"""Flags that Megatron leaves to Transformer Engine take effect under `-m turbofan.megatron`, and are right."""
+"""Flags that Megatron leaves to Transformer Engine take effect under the command, and are right."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -61,8 +61,6 @@ def test_fusions_run_and_follow_stock_megatron(device, tmp_path):
         Launch(f"{MOE} {unfused} {load}", 1, device, probe=last_step),
         Launch(f"{MOE} {STOCK} {load}", door=False, probe=last_step),
     )
-    for run in (ours, plain, stock):
-        print(run.losses, run.validation_losses, run.logged("grad norm"), run.logged("z_loss"), {k: v for k, v in run.probes[0]["calls"].items() if not k.startswith("autograd")})
     for run in (ours, plain):
         assert list(run.validation_losses) == [2, 3]
         assert run.validation_losses == pytest.approx(stock.validation_losses, rel=2e-3)
@@ -73,7 +71,7 @@ def test_fusions_run_and_follow_stock_megatron(device, tmp_path):
     found, unfused_calls = ours.probes[0], stock.probes[0]["calls"]
     for operator, replaced in {
         "_megatron_rope": "aten::neg",
-        "_permute": "aten::index_select",
+        "_permute": "aten::argsort",
         "_balanced_route": "aten::topk",
         "_head_loss": "_VocabParallelCrossEntropy",
         "_run_experts": "aten::silu",
@@ -105,14 +103,21 @@ def test_fp8_with_experts_and_full_recompute(device, recipe):
     assert twice == 2 * once > 0
     assert kept.losses[3] < kept.losses[1] - 0.3
     for metric in ("lm loss", "grad norm"):
-        assert recomputed.logged(metric) == pytest.approx(kept.logged(metric), rel=0 if device == "cpu" else 0.02)
+        assert recomputed.logged(metric) == pytest.approx(
+            kept.logged(metric), rel=0 if device == "cpu" else 0.02
+        )
 
 
 def test_first_and_last_layers_stay_in_bf16_over_all_stages(device):
     flags = f"{MOE} --num-layers 4 --pipeline-model-parallel-size 2 --moe-grouped-gemm --train-iters 2"
     fp8 = "--fp8-format hybrid --fp8-recipe tensorwise --first-last-layers-bf16"
     mixed, bf16 = launch(
-        Launch(f"{flags} {fp8} --num-layers-at-start-in-bf16 1 --num-layers-at-end-in-bf16 1", 2, device, probe=last_step),
+        Launch(
+            f"{flags} {fp8} --num-layers-at-start-in-bf16 1 --num-layers-at-end-in-bf16 1",
+            2,
+            device,
+            probe=last_step,
+        ),
         Launch(flags, 2, device),
         together=True,
     )
@@ -151,15 +156,21 @@ def overlaps():
 
         return mock.patch.object(schedules, name, spy)
 
-    with counting("start_grad_sync"), counting("start_param_sync"), inside("forward_step"), inside("backward_step"):
+    with (
+        counting("start_grad_sync"),
+        counting("start_param_sync"),
+        inside("forward_step"),
+        inside("backward_step"),
+    ):
         yield found
 
 
 @pytest.mark.parametrize("precision", ["", "--fp8-format hybrid"], ids=["bf16", "fp8"])
 def test_overlap_and_evaluation_change_no_loss(device, precision):
     """Without clipping, whose norm is summed bucket by bucket. Each weight has a bucket to wait for."""
-    flags = f"""{MOE} {precision} --moe-grouped-gemm --expert-model-parallel-size 1 --qk-layernorm --clip-grad 0
-        --moe-shared-expert-intermediate-size 128 --moe-layer-freq [0,1] --global-batch-size 4 --train-iters 4"""
+    flags = f"""{MOE} {precision} --moe-grouped-gemm --expert-model-parallel-size 1 --qk-layernorm
+        --clip-grad 0 --moe-shared-expert-intermediate-size 128 --moe-layer-freq [0,1]
+        --global-batch-size 4 --train-iters 4"""
     overlapping = "--overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 1"
     plain, overlapped = launch(
         Launch(flags, 2, device, probe=overlaps),

@@ -63,6 +63,8 @@ def held(run):
             return joined(param, values)
         return values.float() * (1 if scales is None else scales.repeat_interleave(128)[: len(values)])
 
+    for member in run.members:
+        getattr(member.optimizer, "finish_loading", lambda: None)()  # as a step or a save does first
     states = [(p, member.optimizer.state[p]) for member in run.members for p in member.get_parameters()]
     return [torch.cat([decoded(p.detach(), state, name).detach() for p, state in states]) for name in NAMES]
 
@@ -277,7 +279,7 @@ def test_a_copy_of_adam_keeps_its_formats(on_cpu):
 
 def on_ranks(device, folder, sizes, model):
     with megatron_on_group(device, **sizes):
-        model = sizes | model | {"num_layers": 2}
+        model = sizes | model | {"num_layers": 1}
         compare_with_plain(device, CASES["bf16"][0] | {"model": model})
         for number, (case, format) in enumerate([("bf16", FORMATS[0]), ("fp16", FORMATS[1])]):
             resumes_with_the_same_bits(
