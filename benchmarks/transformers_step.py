@@ -1,9 +1,9 @@
 """Training steps of transformers models after `turbofan.accelerate`, beside the stock model and Liger.
 
 A step is the forward with its loss, the backward and torch's fused AdamW, on random bf16 weights. It is timed
-by the clock, with the host's share. Peak memory counts all that torch has allocated. Every library starts from
-the same weights and tokens, so their losses should agree. Each has a process of its own, since Liger patches
-transformers.
+by the clock, with the host's share. Peak memory counts all that torch has allocated. Every library starts
+from the same weights and tokens, so their losses should agree. Each has a process of its own, since Liger
+patches transformers.
 """
 
 import argparse

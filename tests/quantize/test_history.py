@@ -495,7 +495,8 @@ def assert_an_unnumbered_checkpoint_holds_no_scale(device, is_reentrant, run):
     dropped = run(step, 2 * x, True)
     for _ in range(4):
         run(step, 2 * x)
-    assert dropped.requires_grad and torch.equal(*outputs[-2:])
+    assert dropped.requires_grad
+    assert torch.equal(*outputs[-2:])
     assert snr(outputs[-1], 2 * x @ layer.weight.T) > 25
 
 

@@ -4,6 +4,8 @@ A part is a function of the model and the report. It replaces what it can show t
 replaced before, and notes every module of its kind. `hf/_parts.py` lists those that need transformers.
 """
 
+from collections.abc import Callable
+
 from torch.nn import Module
 
 from ..ops._checks import check_choice
@@ -31,7 +33,7 @@ def accelerate(model: Module, *, fp8: str | None = None) -> Report:
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
     check_choice("fp8", fp8, (None, *FP8_RECIPES))
-    parts = [fuse_norms, fuse_rope, fuse_mlps, fuse_residuals]
+    parts: list[Callable[[Module, Report], None]] = [fuse_norms, fuse_rope, fuse_mlps, fuse_residuals]
     if any(map(_is_from_transformers, {type(module) for module in model.modules()})):
         from ..hf._parts import PARTS
 

@@ -84,4 +84,4 @@ def stack(layers: Sequence[Layer], dtype: torch.dtype, groups: int = 1) -> Layer
 def _joined(tensors: list[Tensor], groups: int) -> Tensor:
     if groups == 1:
         return torch.cat(tensors)
-    return torch.cat([t.unflatten(0, (groups, -1)) for t in tensors], 1).flatten(0, 1)
+    return torch.cat([t.unflatten(0, (groups, -1)) for t in tensors], 1).flatten(0, 1)  # type: ignore[no-untyped-call]

@@ -43,7 +43,7 @@ def _ingredients(kind: type[Module]) -> tuple[type[Module], ...]:
 
 def blank(original: type[Module], *mixins: type[Mixin]) -> Module:
     for mixin in mixins:
-        original = _mixed(mixin, original, original.forward)
+        original = _mixed(mixin, original, original.forward)  # type: ignore[arg-type]
     return object.__new__(original)
 
 
@@ -87,7 +87,7 @@ def check_forward(module: Module) -> list[str]:
 def mix_in(module: Module, mixin: type[Mixin], **state: object) -> None:
     """Also sets the attributes `state`. If it raises `Unrecognised`, the module is unchanged."""
     original = type(module)
-    change_class(module, _mixed(mixin, original, original.forward))
+    change_class(module, _mixed(mixin, original, original.forward))  # type: ignore[arg-type]
     vars(module).update(state)
 
 

@@ -97,7 +97,7 @@ class Twin:
         self.at_first = _state_of(self.module)
 
     def copy(self, module: Module, path: Path, stand_ins: Mapping[str, object]) -> Any:
-        twin = object.__new__(_watched(type(module)))
+        twin = object.__new__(_watched(type(module)))  # type: ignore[arg-type]
         Module.__init__(twin)
         state = vars(twin)
         settings = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
@@ -266,7 +266,7 @@ def _likeness(name: str, module: Module) -> Hashable:
     state = vars(module)
     settings = tuple((key, _token(state[key], module)) for key in state if key not in _OF_EVERY_MODULE)
     tensors = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-    return name, type(module), settings, tuple((key, _shape(t)) for key, t in tensors)
+    return name, type(module), settings, tuple((key, _shape(t)) for key, t in tensors)  # type: ignore[return-value]
 
 
 def _shape(t: Tensor) -> torch.Size:

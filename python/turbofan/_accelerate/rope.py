@@ -150,7 +150,7 @@ class FusedRope(Rewritten):
         tables = self._tables(function, cos, sin, x, (*x.shape[:2], dim))
         if tables is None:
             return None
-        qkv = run_chain(x, [stack(layers, x.dtype, keys // dim)])[0].unflatten(2, (keys // dim, -1))
+        qkv = run_chain(x, [stack(layers, x.dtype, keys // dim)])[0].unflatten(2, (keys // dim, -1))  # type: ignore[no-untyped-call]
         eps, zero_centered = (
             (norms[0]._formula.eps, norms[0]._formula.zero_centered) if norms else (None, False)
         )

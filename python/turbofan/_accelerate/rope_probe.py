@@ -111,7 +111,7 @@ def layouts_made_by(module: Module) -> set[str]:
     """Those that all its tables have: for positions on one axis or several, and for each type of layer."""
     takes_type = "layer_type" in inspect.signature(type(module).forward).parameters
     types = vars(module).get("layer_types") if takes_type else None
-    tables = []
+    tables: list[Any] = []
     with probing():
         twin = Twin(module).module
         for shape in ((2, 5), (2, 2, 5), (3, 2, 5), (4, 2, 5)):

@@ -117,7 +117,7 @@ def _compare(layer: Any, eager: Any, keywords: dict[str, ast.expr]) -> None:
 
 
 def _recognise(module: Module) -> tuple[None, Facts]:
-    calls = [call for method in _callers_in(type(module)) for call in _calls_in(method)]
+    calls = [call for method in _callers_in(type(module)) for call in _calls_in(method)]  # type: ignore[arg-type]
     if not calls:
         raise Unrecognised("its call of the attention interface cannot be found")
     for name, size in vars(module).items():
@@ -151,10 +151,10 @@ def fuse_attention(model: Module, report: Report) -> None:
         if getattr(module.config, "output_attentions", False) and current != NAME:
             raise Unrecognised("its config asks for attention weights")
         recognised(module)
-        module.turbofan_probed = _Probed()
+        vars(module)["turbofan_probed"] = _Probed()
 
     modules = dict(model.named_modules())
-    layers = {name: module for name, module in modules.items() if _callers_in(type(module))}
+    layers = {name: module for name, module in modules.items() if _callers_in(type(module))}  # type: ignore[arg-type]
     switch(model, layers, check, ATTENTION, "attention", report)
     for name, module in modules.items():
         if type(module).__name__.endswith("Attention"):

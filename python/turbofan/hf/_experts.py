@@ -128,7 +128,7 @@ def _recognise(module: Any) -> tuple[Gating, Facts]:
         twin = _small_twin(module, width, features)
         gating = recognise_gating(twin, [2 * features], getattr(twin.module, _GATE))
         x = wide_ranging(width).flatten(0, 1)
-        choices = torch.tensor([0, count // 2, count - 1]).unique()
+        choices = torch.tensor([0, count // 2, count - 1]).unique()  # type: ignore[no-untyped-call]
         routes = choices[torch.rand(len(x), len(choices)).argsort()[:, :2]]
         weights = randn(*routes.shape)
 

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from ..ops._optim import Scaling, State
-from ..optim import _MASTER as MASTER
-from ..optim import _MOMENTS as MOMENTS
-from ..optim import AdamW
+from ..optim import _MASTER, _MOMENTS, AdamW
 from ._fused_step import deferred, scaling_of
 
+MASTER, MOMENTS = _MASTER, _MOMENTS
 _SCALES = {name: f"{name}_scales" for name in (MASTER, *MOMENTS)}  # in the operator's order
 
 

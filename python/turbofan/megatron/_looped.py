@@ -23,8 +23,8 @@ class StoredAsGrouped(Module):
     num_local_experts: int
 
     def _store_as_grouped(self) -> None:
-        self.register_state_dict_post_hook(_save_as_grouped)
-        self.register_load_state_dict_pre_hook(_load_from_grouped)
+        self.register_state_dict_post_hook(_save_as_grouped)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_load_from_grouped)  # type: ignore[no-untyped-call]
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Module]]:
         """The parameters come in this order too."""
@@ -50,7 +50,7 @@ def _save_as_grouped(experts: StoredAsGrouped, state: dict[str, Any], prefix: st
         state[f"{prefix}{layer}._extra_state"] = packed(histories)
 
 
-def _load_from_grouped(experts: StoredAsGrouped, state: dict[str, Any], prefix: str, *_: object) -> None:
+def _load_from_grouped(experts: StoredAsGrouped, state: dict[str, Any], prefix: str, *rest: object) -> None:
     """A distributed checkpoint gives each expert's history by itself."""
     for name, _ in experts.named_parameters(prefix[:-1]):
         if grouped_name(name) in state:
