@@ -102,15 +102,19 @@ void narrow_to_stream(const tfan_device *device, gpu_facts *facts) {
     facts->max_cluster = (int)min_i64(facts->max_cluster, min_i64(GREEN_MAX_CLUSTER, facts->sms));
 }
 
+static tfan_status reserve_shared_memory(const gpu_launch *launch) {
+    if (launch->shared_bytes <= DEFAULT_SHARED_LIMIT) return success();
+    return from_cuda(cudaFuncSetAttribute(launch->kernel,
+                                          cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                          launch->shared_bytes),
+                     "reserving shared memory");
+}
+
 static tfan_status configure(const gpu_launch *launch, const tfan_device *device,
                              cudaLaunchConfig_t *config, cudaLaunchAttribute attributes[2]) {
     REQUIRE(launch->blocks <= INT32_MAX, TFAN_UNSUPPORTED,
             "the call needs %lld blocks; a launch can have 2^31 - 1", (long long)launch->blocks);
-    if (launch->shared_bytes > DEFAULT_SHARED_LIMIT)
-        TRY(from_cuda(cudaFuncSetAttribute(launch->kernel,
-                                           cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                           launch->shared_bytes),
-                      "reserving shared memory"));
+    TRY(reserve_shared_memory(launch));
     *config = (cudaLaunchConfig_t){
         .gridDim = {(unsigned)launch->blocks, 1, 1},
         .blockDim = {(unsigned)launch->threads, 1, 1},
@@ -154,6 +158,7 @@ tfan_status ask_resident_blocks(const gpu_launch *launch, const tfan_device *dev
                       "counting resident clusters"));
         *blocks = count * launch->cluster;
     } else {
+        TRY(reserve_shared_memory(launch)); /* or the answer is 0 */
         TRY(from_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
                           &count, launch->kernel, launch->threads, (size_t)launch->shared_bytes),
                       "counting resident blocks"));
