@@ -1,5 +1,6 @@
 """torch's own attention functions after activate_flash_attention_impl("turbofan")."""
 
+import copy
 from contextlib import contextmanager
 from functools import partial
 
@@ -56,7 +57,7 @@ def flash(q, k, v, dropout_p=0.0, **options):
     return aten._flash_attention_forward(q, k, v, None, None, 0, 0, dropout_p, False, False, **options)[0]
 
 
-def test_importing_only_registers_it():
+def test_importing_only_registers_it(capfd):
     assert "turbofan" in attention.list_flash_attention_impls()
     for _ in range(2):
         assert attention.current_flash_attention_impl() is None
@@ -64,6 +65,7 @@ def test_importing_only_registers_it():
             flash(*torch.zeros(3, 1, 2, 2, 8))
         with ours_runs(1):
             flash(*torch.zeros(3, 1, 2, 2, 8))
+    assert "Overriding" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (20, 3)])
@@ -157,10 +159,10 @@ def test_a_lower_right_bias_and_nested_tensors(make):
 
 @on_gpu
 def test_an_argument_that_we_lack_leaves_the_call_to_torch(make):
-    inputs, slopes = make.normal(3, 2, 40, 2, 64), make.normal(2).float()
-    expected = flash(*inputs, alibi_slopes=slopes)
+    inputs = make.normal(3, 2, 40, 2, 64)
+    expected = flash(*inputs, scale=-0.1)
     with ours_runs(0):
-        assert torch.equal(flash(*inputs, alibi_slopes=slopes), expected)
+        assert torch.equal(flash(*inputs, scale=-0.1), expected)
 
 
 @on_gpu
@@ -185,17 +187,16 @@ def test_a_diffusers_model(make):
         "hidden_states": make.normal(2, 256, 64),
         "encoder_hidden_states": make.normal(2, 40, 32),
         "pooled_projections": make.normal(2, 32),
-        "timestep": make.normal(2).abs(),
+        "timestep": torch.tensor([0.125, 0.25], device=make.device),  # 1000 times these are exact in bf16
         "img_ids": make.normal(256, 3),
         "txt_ids": make.normal(40, 3),
     }
 
-    def step():
-        out = model(**inputs).sample
-        gradients = torch.autograd.grad(out.float().square().sum(), model.parameters())
+    def step(model):
+        out = model(**{name: t.to(model.dtype) for name, t in inputs.items()}).sample
+        gradients = torch.autograd.grad(out.float().square().sum(), list(model.parameters()))
         return out, torch.cat([gradient.flatten() for gradient in gradients])
 
-    expected = step()
+    exact = step(copy.deepcopy(model).float())
     with ours_runs(4):
-        found = step()
-    assert min(map(snr, found, expected)) > 35
+        assert min(map(snr, step(model), exact)) > 40

@@ -149,3 +149,20 @@ def test_a_compiled_call_follows_the_lengths(make, fresh_compiler):
     query, key = inputs[1], inputs[0]
     bias = causal_lower_right(5, 12)
     assert torch.equal(compiled(query, key, key, bias), ours(query, key, key, bias))
+
+
+@in_fp32_on_cpu
+def test_a_length_that_depends_on_data(make, fresh_compiler):
+    def attend(function, query, key, length):
+        length = length.item()
+        torch._check(length >= 0)
+        torch._check(length <= query.size(2))
+        return function(query[:, :, :length], key, key, is_causal=True)
+
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    for length in (3, 5, 8):
+        functions = (
+            partial(f, g, length=torch.tensor(length))
+            for f, g in [(compiled, ours), (attend, torchs_attention)]
+        )
+        assert_matches(*functions, [make.normal(1, 2, s, 8) for s in (9, 5)], [make.normal(1, 2, length, 8)])

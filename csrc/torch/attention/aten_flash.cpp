@@ -154,6 +154,11 @@ void replace_flash_attention(bool is_on) {
     TORCH_CHECK_NOT_IMPLEMENTED(!at::globalContext().hasROCM(),
                                 "torch's flash attention has other layouts on ROCm. Call "
                                 "turbofan.scaled_dot_product_attention instead");
+    // torch warns of each kernel that is covered.
+    struct : c10::WarningHandler {
+        void process(const c10::Warning &) override {}
+    } silence;
+    const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
     active.emplace(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
     stand_in(*active, "aten::_flash_attention_forward", flash_forward);
     stand_in(*active, "aten::_flash_attention_backward", flash_backward);

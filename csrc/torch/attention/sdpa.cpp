@@ -1,5 +1,6 @@
 // scaled_dot_product_attention: torch's shapes and masks, as views for _attn_fwd.
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/where.h>
 
@@ -72,20 +73,32 @@ void add_to_scores(Arguments &x, const Tensor &bias) {
     x.q = at::where(shift.to(at::kFloat).gt(-0x1p29).transpose(1, 2), x.q, 0);
 }
 
-// Query i sees the keys up to i.
-void align_top_left(Arguments &x) {
-    const c10::SymInt queries = x.q.sym_size(1), keys = x.keys().sym_size(1);
-    if (are_equal(queries, keys)) return;
-    if (TORCH_GUARD_OR_FALSE(queries.sym_gt(keys))) {
-        x.causal = false;
-        x.window_right = (queries - keys).guard_int(__FILE__, __LINE__);
-        return;
+// Of `count` queries from `first` on, over the first `keys` keys.
+Tensor attend_to_part(Request x, const c10::SymInt &first, const c10::SymInt &count,
+                      const c10::SymInt &keys) {
+    const auto part = [](const Tensor &t, int64_t dim, const c10::SymInt &start,
+                         const c10::SymInt &size) {
+        return are_equal(t.sym_size(dim), size) ? t : t.narrow_symint(dim, start, size);
+    };
+    x.q = part(x.q, 1, first, count);
+    x.k = part(x.keys(), 1, 0, keys);
+    x.v = part(x.values(), 1, 0, keys);
+    for (OptionalTensor *matrix : {&x.mask, &x.bias}) {
+        if (*matrix && !is_one((*matrix)->sym_size(2))) *matrix = part(**matrix, 2, first, count);
+        if (*matrix && !is_one((*matrix)->sym_size(3))) *matrix = part(**matrix, 3, 0, keys);
     }
-    x.k = x.keys().narrow_symint(1, 0, queries);
-    x.v = x.values().narrow_symint(1, 0, queries);
-    for (OptionalTensor *matrix : {&x.mask, &x.bias})
-        if (*matrix && !is_one((*matrix)->sym_size(3)))
-            *matrix = (*matrix)->narrow_symint(3, 0, queries);
+    return attend(x, dispatch_forward)[0];
+}
+
+// Query i sees the keys up to i: a square, and below it any queries that see every key. Sizes that
+// depend on data take both parts.
+Tensor attend_top_left(Request x) {
+    const c10::SymInt queries = x.q.sym_size(1), keys = x.keys().sym_size(1);
+    if (TORCH_GUARD_OR_FALSE(queries.sym_le(keys))) return attend_to_part(x, 0, queries, queries);
+    const c10::SymInt side = queries.min(keys);
+    const Tensor square = attend_to_part(x, 0, side, side);
+    x.causal = false;
+    return at::cat({square, attend_to_part(x, side, queries - side, side)}, 1);
 }
 
 void check_mask(const Tensor &mask, const Tensor &query, c10::SymDimVector shape,
@@ -154,9 +167,9 @@ Tensor sdpa(const Tensor &query, const Tensor &key, const Tensor &value, const O
             add_to_scores(x, matrix);
         }
     }
-    if (IsTopLeft && is_causal) align_top_left(x);
 
-    const Tensor out = attend(x, dispatch_forward)[0].transpose(1, 2);
+    Tensor out = (IsTopLeft && is_causal ? attend_top_left(x) : attend(x, dispatch_forward)[0])
+                     .transpose(1, 2);
     if (shape.size() == 2) return out;
     shape.append({out.sym_size(2), out.sym_size(3)});
     return out.reshape_symint(shape);

@@ -26,7 +26,7 @@ def window(pair: Any) -> tuple[int, int]:
     if type(pair) is tuple and len(pair) == 2 and type(pair[0]) is type(pair[1]) is int:
         return pair
     try:
-        sides = [index(side) for side in (pair.tolist() if isinstance(pair, torch.Tensor) else pair)]
+        sides = [index(side) for side in (pair.tolist() if isinstance(pair, torch.Tensor) else pair[:])]
     except TypeError:
         raise wrong_type("window_size", pair, "a pair of ints") from None
     if len(sides) != 2:

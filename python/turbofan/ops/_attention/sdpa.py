@@ -2,7 +2,6 @@
 
 __all__ = ["scaled_dot_product_attention"]
 
-import warnings
 from collections.abc import Callable
 
 from torch import Tensor
@@ -56,9 +55,7 @@ class _FlashAttention:
     """Our kernels stand in for torch's flash attention until torch calls `remove`."""
 
     def __init__(self) -> None:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            _replace_flash_attention(True)
+        _replace_flash_attention(True)
 
     def remove(self) -> None:
         _replace_flash_attention(False)
