@@ -33,7 +33,9 @@ SETTINGS = {
 def untouched(name="llama", device="cpu", dtype=torch.float32, **changes):
     config = transformers.AutoConfig.for_model(name, **(SETTINGS[name] | {"num_hidden_layers": 1} | changes))
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    # In 5.17, sdpa leaves out Gemma 2's softcap.
+    attention = {"attn_implementation": "eager"} if name == "gemma2" else {}
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager", **attention)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:

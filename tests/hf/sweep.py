@@ -181,6 +181,8 @@ def check(model_type):
     for inputs in batches:
         if model_type.startswith("musicgen"):
             inputs["labels"] = inputs["labels"][..., None]
+        if model_type == "moshi":  # in 5.17, its eager attention is not causal without a mask
+            inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
         if model_type == "git":  # its loss skips the image's tokens
             inputs["pixel_values"] = torch.randn(len(inputs["labels"]), 3, 8, 8)
     try:

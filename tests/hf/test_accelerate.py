@@ -297,7 +297,8 @@ def test_it_compiles_as_one_graph(name, rows, device, fresh_compiler):
 
 def test_attention_that_asks_for_more_is_left():
     report, kernels = check("deepseek_v32")
-    assert set(report.left["attention"].values()) == {"its attention also takes indices"}
+    (reason,) = set(report.left["attention"].values())
+    assert reason == "its attention also takes indices" or "another route for sdpa" in reason  # as in 5.17
     assert "_attn_fwd" not in kernels
 
 

@@ -30,6 +30,8 @@ TOWERS = {
 def tower(name, implementation, device="cpu"):
     kind, settings, _, _ = TOWERS[name]
     kind = getattr(importlib.import_module(f"transformers.models.{name}.modeling_{name}"), kind)
+    if name == "pixtral" and not _packs_for_flash(kind.forward):
+        pytest.skip("this release's Pixtral has no offsets, and keeps its mask")
     config = kind.config_class(**settings) if name != "qwen2_5_vl" else _qwen_config().vision_config
     torch.manual_seed(0)
     return kind._from_config(config, attn_implementation=implementation).to(device)

@@ -60,6 +60,8 @@ def _calls_in(method: Any) -> Iterator[tuple[Any, dict[str, ast.expr]]]:
     tree = syntax_of(method)
     if "sdpa" in _strings_in(tree):
         raise Unrecognised("its code takes another route for sdpa than for other implementations")
+    if re.search(r"isinstance\(\w*mask,", ast.unparse(tree)):
+        raise Unrecognised("its code asks whether its mask is a tensor, and ours is none")
     eager = {}
     for node in ast.walk(tree):
         match node:
