@@ -362,7 +362,7 @@ REFUSED = (
     _valued("--experimental-attention-variant", _OTHER_LAYERS, when=_builds_variant_as_gpt, part="layer"),
     Flag(
         "--hybrid-layer-pattern",
-        f"We lack the layers {', '.join(LACKING_LAYERS)}",
+        "We lack " + ", ".join(f"{name} ({symbol})" for symbol, name in LACKING_LAYERS.items()),
         {"hybrid_layer_pattern": None, "hybrid_override_pattern": None},
         when=_has_lacking_layers,
         remedy="--hybrid-layer-pattern with * in their place",

@@ -60,7 +60,7 @@ class LatentAttention(MLASelfAttention):  # type: ignore[misc]
         return (stock if torch.compiler.is_compiling() else _with_our_rope(stock))(self, *args, **kwargs)
 
 
-JoinedAttention: Any = look_up(JOINED_PROJECTION.targets[0].rpartition(".")[0], MLASelfAttention)
+JoinedAttention: Any = look_up(f"{MLASelfAttention.__module__}:FusedMLASelfAttention", MLASelfAttention)
 
 
 class JoinedLatentAttention(LatentAttention, JoinedAttention):  # type: ignore[misc]
