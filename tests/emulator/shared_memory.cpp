@@ -18,6 +18,7 @@ struct Variables {
     uint8_t *data;
     size_t bytes;
     SharedMemory *owner;
+    const uint8_t *anchor; /* a later thread's segment may overlap a dead one's */
 };
 
 Variables variables;
@@ -37,7 +38,8 @@ void find_variables() {
         }
         return 0;
     };
-    if ((uintptr_t)&anchor - (uintptr_t)variables.data < variables.bytes) return;
+    if (&anchor == variables.anchor) return;
+    variables.anchor = &anchor;
     if (!dl_iterate_phdr(holds_anchor, &anchor)) fault("the library's TLS segment was not found");
 }
 
