@@ -13,6 +13,7 @@ import sys
 import traceback
 import warnings
 from importlib.machinery import SourceFileLoader
+from importlib.util import find_spec
 from types import ModuleType
 from unittest import mock
 
@@ -56,9 +57,10 @@ def deleted(target):
 
 
 def checks_for(table):
-    """Those of the rows in `megatron_loss` are in `without_loss`."""
+    """Those of the rows in `megatron_loss` are in `without_loss`, if any of them needs its own."""
     _, mark, feature = table.rpartition(".")[2].partition("_")
-    return importlib.import_module(f"tests.compat.without{mark}{feature}")
+    name = f"tests.compat.without{mark}{feature}"
+    return importlib.import_module(name if find_spec(name) else "tests.compat.without")
 
 
 def check_without(table, name, identity, is_deleted):

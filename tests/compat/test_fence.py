@@ -27,7 +27,7 @@ TARGETS = [
 IN_ROWS = set(re.findall(r"\w+", " ".join(TARGETS)))
 PYTHONS = {*dir(type), *dir(lambda: 0), *dir(classmethod), "_getframe", "_replace"}
 PYTHONS |= {"__all__", "__file__", "__func__", "__main__", "__future__", "__setstate__", "__getstate__"}
-STORED = {"_extra_state"}  # a key in state dicts, which torch documents
+STORED = {"_extra_state", "_scales"}  # in state dicts: a key that torch documents, and the ending of ours
 VERSIONS = {"package_info", "__version__", "release"}
 
 

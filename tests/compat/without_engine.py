@@ -6,7 +6,8 @@ from tests.megatron.models import MLA, engine_spec, installed, make_config, make
 
 @on_megatron
 def joined_projection(row):
+    settings = MLA | {"transformer_impl": "transformer_engine"}
     with installed():
-        make_model(engine_spec, make_config(**MLA))
+        make_model(engine_spec, make_config(**settings))
         with refused(row):
-            make_model(engine_spec, make_config(**MLA, mla_down_proj_fusion=True))
+            make_model(engine_spec, make_config(**settings, mla_down_proj_fusion=True))

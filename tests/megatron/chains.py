@@ -127,7 +127,7 @@ def run(block, function=None, seed=0):
 
 def assert_near(actual, expected, tolerance):
     """Each element, beside the largest of its tensor."""
-    assert actual.keys() == expected.keys()
+    assert actual.keys() == expected.keys(), actual.keys() ^ expected.keys()
     for name, wanted in expected.items():
         room = tolerance * wanted.abs().max().item()
         torch.testing.assert_close(
@@ -181,6 +181,7 @@ def split_blocks(device, sequence_parallel):
         for fusion in FUSIONS:
             stock = run(Block("stock", fusion, **split))
             pairs["none", fusion] = run(Block("none", fusion, **split)), stock
+        stock = pairs["none", "layer_tail"][1]
         pairs["none", "unchained"] = run(Block("none", is_chained=False, **split)), stock
         for recipe in ("delayed", "blockwise"):
             fused = Block(recipe, gradient_accumulation_fusion=True, **split)

@@ -129,6 +129,8 @@ def _ending(log):
 def _server(beside_engine):
     # Megatron's small fused functions are not worth compiling.
     environment = os.environ | ENVIRONMENT | {"TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
+    # A model that this process has built leaves its choice of Transformer Engine's attention there.
+    environment = {name: value for name, value in environment.items() if not name.startswith("NVTE_")}
     command = [sys.executable, "-c", f"from {__name__} import _serve; _serve({beside_engine})"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     server = subprocess.Popen(command, cwd=ROOT, env=environment, **pipes)

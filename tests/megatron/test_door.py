@@ -109,9 +109,8 @@ def test_refusals_come_without_a_traceback_and_before_any_model():
 
 def test_a_script_that_installs_by_itself_behaves_alike(tmp_path):
     script = tmp_path / "installs.py"
-    script.write_text(
-        PRETRAIN.read_text().replace("\n    main()", "\n    turbofan.megatron.install()\n    main()")
-    )
+    lines = ["", "import turbofan.megatron", "turbofan.megatron.install()", "main()"]
+    script.write_text(PRETRAIN.read_text().replace("\n    main()", "\n    ".join(lines)))
     flags = f"{SMALL} --train-iters 2 {FP8} --fp8-recipe rowwise --fp8-param-gather"
     door, own = launch(Launch(flags), Launch(flags, script=script, door=False))
     assert (own.losses, table_of(own.log)) == (door.losses, table_of(door.log))

@@ -1,6 +1,7 @@
 """The FP8 and MXFP4 layers and their providers, in the real Megatron Core."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import pytest
@@ -215,7 +216,7 @@ def test_compiled_autograd_gives_eagers_results(on_device, provider, fused, way)
             with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
                 y.backward(dy)
 
-    def train(backward):
+    def train(backward, call=lambda forward, x: forward(x)):
         config, results = make_config(gradient_accumulation_fusion=fused), []
         for layer in [make_linear(PROVIDERS[provider], config=config, device=on_device) for _ in range(2)]:
             layer.weight.main_grad = torch.ones_like(layer.weight)
@@ -224,7 +225,7 @@ def test_compiled_autograd_gives_eagers_results(on_device, provider, fused, way)
             )
             xs = [(size * torch.randn(40, 64, device=on_device)).requires_grad_() for size in (1, 3, 2, 5)]
             for pair in (xs[:2], xs[2:]):
-                for y in [forward(x)[0] for x in pair]:
+                for y in [call(forward, x)[0] for x in pair]:
                     backward(y, torch.randn_like(y))
             results += [
                 [t.grad for t in (*xs, *layer.parameters())],
@@ -238,7 +239,10 @@ def test_compiled_autograd_gives_eagers_results(on_device, provider, fused, way)
     with torch.compiler.set_stance("default"):
         actual = train(compiled)
     assert counter["captures"] > before
-    torch.testing.assert_close(actual, train(torch.Tensor.backward), rtol=0, atol=0)
+    # Its recomputes have no numbers, so x is then scaled by its own amax. So it is on a second thread.
+    with ThreadPoolExecutor(1) as thread:
+        elsewhere = [lambda *call: thread.submit(*call).result()] if way == "recompute" else []
+        torch.testing.assert_close(actual, train(torch.Tensor.backward, *elsewhere), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -396,6 +400,7 @@ def test_no_fp8_or_fp4_setting_is_overlooked():
         "fp8_amax_history_len",
         "fp8_amax_compute_algo",
         "fp8_wgrad",
+        "fp8_param",  # in how the optimizer's state is stored
         "fp4",
         "fp4_recipe",
     }

@@ -173,7 +173,7 @@ def variants(op, make, given):
     yield {}
     if optional := op.optional(make, given):
         yield optional
-    if op.ranks == 1 and "v" in given and "cu_seqlens_q" not in given:
+    if op.ranks == 1 and given.keys() & {"k", "v", "k_cache", "cu_seqlens_q"} == {"k", "v"}:
         yield {"return_attn_probs": True, "softmax_scale": 0.2, "backend": "unfused"}
     if "enable_pdl" in op.parameters:
         yield {"enable_pdl": False}

@@ -125,6 +125,7 @@ TRIAL(kvcache) {
         expect_success(call);
     else
         expect_results(call);
+    prepare_buffers(0xFF);
     refuse_step(call, &p);
 
     /* A GPU cannot refuse the layout's values, so it must stay within its tensors whatever they
