@@ -16,7 +16,7 @@ pytest.importorskip("megatron.training", reason="this megatron-core has no launc
 import torch
 from megatron import core
 
-from tests.megatron.launcher import PRETRAIN, TINY, Launch, launch
+from tests.megatron.launcher import BY_NAME, PRETRAIN, TINY, Launch, launch
 from tests.megatron.models import installed, needs_install
 
 pytestmark = [pytest.mark.programs, needs_install]
@@ -197,6 +197,15 @@ def test_each_recipe_is_chosen_by_its_flags_and_resumes(device, flags, recipe, t
     expected = {step: first.losses[step] for step in (3, 4)}
     assert resumed.losses == pytest.approx(expected, rel=0 if device == "cpu" else 0.02)
     assert [path.name for path in tmp_path.rglob("*.*") if b"turbofan.megatron" in path.read_bytes()] == []
+
+
+def test_experts_in_mxfp4_are_saved_beside_stacked_ones_in_bf16(tmp_path):
+    flags = f"{SMALL} {MOE} {MXFP4} --first-last-layers-bf16 --num-layers-at-end-in-bf16 0 --train-iters 2"
+    first, resumed = launch(
+        Launch(f"{flags} --save {tmp_path} {BY_NAME}"), Launch(f"{flags} --load {tmp_path} --ckpt-step 1")
+    )
+    assert re.findall("grouped|one by one", table_of(first.log)["experts"]) == ["grouped", "one by one"]
+    assert resumed.losses == {2: first.losses[2]}
 
 
 def test_later_tokens_layers_can_stay_in_bf16():

@@ -64,14 +64,16 @@ def sharded_stack(stack: Tensor, entries: list[Any], stem: str, ending: str) -> 
             offset[axes] = (
                 offset[axes] + (begin - start) // width if begin < end else shard.global_shape[axes]
             )
+            # Layers share a key, so a whole shard keeps the form that an unstacked layer's has.
+            ones = (1,) * axes if is_sharded else ()
             held = replace(
                 shard,
                 key=shard.key.removeprefix(stem),
                 data=None,
-                local_shape=(*(1,) * axes, max(end - begin, 0) // width, *columns),
+                local_shape=(*ones, max(end - begin, 0) // width, *columns),
                 global_offset=tuple(offset),
                 axis_fragmentations=None if is_sharded else shard.axis_fragmentations,
-                prepend_axis_num=0,
+                prepend_axis_num=axes - len(ones),
             )
             spans.append(Span(begin, held))
             start += rows * width
