@@ -69,6 +69,12 @@ def test_each_activation_matches_stock(on_device, kind, activation):
     assert not actual["local_experts.1.linear_fc1.weight"].any()
 
 
+def test_the_launchers_default_gelu_is_a_dense_layers_approximation(on_cpu):
+    experts = with_biases(make_experts("separate", **ACTIVATIONS["gelu"], bias_activation_fusion=True))
+    approximation = {"activation_func": torch.nn.GELU("tanh").forward}
+    assert_near(results_of(experts), stock_results(**ACTIVATIONS["gelu"] | approximation), 2e-5)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_routes_in_any_order_match_stock(on_device, kind):
     experts = with_biases(make_experts(kind, device=on_device, **CLAMPED | BIASES))

@@ -10,6 +10,7 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.nn.functional import gelu
 
 from .._compat.megatron import may_be_sharded
 from .._compat.megatron_stacks import PARAMETER_GROUPS
@@ -45,6 +46,11 @@ class _Activation:
         self.linear_fc1 = self.linear_fc2 = _Skipped()
 
     def __call__(self, x: Tensor, probs: Tensor | None) -> Tensor:
+        config = self.config
+        # Megatron's fused GELU is the approximation, and wants the bias that x has already.
+        is_fused_gelu = config.bias_activation_fusion and self.activation_func is gelu
+        if is_fused_gelu and not config.gated_linear_unit and probs is None:
+            return gelu(x, approximate="tanh")
         return MLP.forward(self, x, probs)[0]  # type: ignore[no-any-return]
 
 
