@@ -137,12 +137,12 @@ def test_rank_0_prints_what_all_stages_run(device):
 
 
 def test_the_table_names_what_is_not_ours():
-    local = "--transformer-impl local --no-persist-layer-norm --no-masked-softmax-fusion"
-    (result,) = launch(Launch(f"{SMALL} {MOE} {local} --train-iters 1"))
+    (result,) = launch(Launch(f"{SMALL} {MOE} --transformer-impl local --train-iters 1"))
     table = table_of(result.log)
     assert table["attention"] == "Megatron's DotProductAttention"
     assert table["linear layers"] == "Megatron's RowParallelLinear; Megatron's ColumnParallelLinear"
-    assert (table["experts"], table["no effect"]) == ("Megatron's SequentialMLP", [])
+    assert table["experts"] == "Megatron's SequentialMLP"
+    assert table["no effect"] == ["persist_layer_norm", "masked_softmax_fusion"]
     assert (table["norms"], table["optimizer"]) == ("torch's RMSNorm", "Turbofan's Adam")
 
 

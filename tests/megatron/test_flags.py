@@ -78,6 +78,8 @@ REFUSED_RUNS = {
     "--moe-dispatch-fwd-dtype": (MOE, "--moe-dispatch-fwd-dtype mxfp8"),
     "--moe-combine-bwd-dtype": (MOE, "--moe-combine-bwd-dtype mxfp8"),
     "--moe-expert-rank-capacity-factor": (MOE, "--moe-expert-rank-capacity-factor 1.5"),
+    "--moe-single-grouped-weight": (f"{MOE} --fp8-format hybrid", "--moe-single-grouped-weight"),
+    "--moe-single-grouped-bias": (f"{MOE} {MXFP4}", "--moe-single-grouped-bias"),
     "--use-te-activation-func": ("", "--use-te-activation-func"),
     "--experimental-attention-variant": (DENSE, "--experimental-attention-variant gdn"),
     "--hybrid-layer-pattern": (DENSE, "--hybrid-layer-pattern K-*-"),
@@ -160,6 +162,12 @@ def test_one_message_has_every_refusal_ahead_of_megatrons_own():
     with pytest.raises(RefusedFlags) as refusal:
         launch(f"{FP8} --tp-comm-overlap --fp8-param-gather {' '.join(offending)}", ranks=2)
     assert re.findall(r"^  (.*?): ", str(refusal.value), re.MULTILINE) == offending
+
+
+def test_megatrons_fsdp_is_not_asked_for_the_fusion_that_needs_transformer_engine():
+    _, run = launch(f"{DENSE} {FSDP}", ranks=2, connections="8")
+    assert not run.model.transformer.gradient_accumulation_fusion
+    assert list(idle_flags) == ["gradient_accumulation_fusion"]
 
 
 def test_a_scripts_defaults_count_as_flags():

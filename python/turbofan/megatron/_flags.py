@@ -98,9 +98,12 @@ def _is_stock(run: Settings) -> bool:
     return run.are_flags and run.spec in (None, ["local"]) and run.transformer_impl == "local"
 
 
+def _loops_over_experts(run: Settings) -> bool:
+    return _has_experts(run) and bool(run.fp4 or (run.fp8 and run.fp8_recipe == "delayed"))
+
+
 def _stacks_experts(run: Settings) -> bool:
-    is_delayed = run.fp8 and run.fp8_recipe == "delayed"
-    return _has_experts(run) and not (is_delayed or run.fp4 or _is_stock(run))
+    return _has_experts(run) and not (_loops_over_experts(run) or _is_stock(run))
 
 
 def _lacks_flex_library(run: Settings) -> bool:
@@ -175,6 +178,7 @@ _ON_DEVICE = "Activations stay on the GPU"
 _OUR_KERNELS = "Our kernels run instead"
 _OUR_LAYOUT = "Experts keep our own layout"
 _STORED_ALIKE = "Keep it as it was when resuming"
+_NO_APEX = "With `--transformer-impl local` and no Apex, torch's kernels run instead"
 _UNREAD = "The recipe does not use it"
 
 # These change neither the model nor what a checkpoint holds of it.
@@ -221,6 +225,22 @@ IDLE = (
         stays=True,
     ),
     Flag("--moe-router-fusion", "With `--transformer-impl local`, the router is Megatron's", when=_is_stock),
+    Flag(
+        "gradient_accumulation_fusion",
+        "With `--use-megatron-fsdp`, gradients are added after their product",
+        when=lambda run: run.use_megatron_fsdp,
+    ),
+    Flag(
+        "persist_layer_norm",
+        _NO_APEX,
+        {"no_persist_layer_norm": True},
+        when=lambda run: _is_stock(run) and not look_up("apex"),
+    ),
+    Flag(
+        "masked_softmax_fusion",
+        _NO_APEX,
+        when=lambda run: _is_stock(run) and not look_up("scaled_masked_softmax_cuda"),
+    ),
     Flag("--moe-virtual-expert-load-balance", "Each expert stays on its own rank"),
     Flag(
         "--moe-megakernel-backend",
@@ -351,6 +371,11 @@ REFUSED = (
     Flag("fp8_multi_head_attention", "Our FP8 attention takes and gives 16 bits", part="attention"),
     _valued("--moe-dispatch-fwd-dtype", "Tokens are sent unquantised", "bf16"),
     _valued("--moe-combine-bwd-dtype", "Tokens are sent unquantised", "bf16"),
+    *_each(
+        "--moe-single-grouped-weight --moe-single-grouped-bias",
+        "With delayed scaling or MXFP4, each expert has its own parameters",
+        when=_loops_over_experts,
+    ),
     _valued("--moe-expert-rank-capacity-factor", "No token is dropped for a rank's budget"),
     Flag(
         "--use-te-activation-func",
