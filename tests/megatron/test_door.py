@@ -208,6 +208,20 @@ def test_experts_in_mxfp4_are_saved_beside_stacked_ones_in_bf16(tmp_path):
     assert resumed.losses == {2: first.losses[2]}
 
 
+def test_activations_and_their_gradients_are_saved(tmp_path):
+    flags = f"{SMALL} {MOE} --moe-layer-freq [0,1] --train-iters 1 --save {tmp_path}"
+    plain, logged = launch(
+        Launch(flags), Launch(f"{flags} --save-activations-interval 1 --save-dgrads-interval 1")
+    )
+    assert logged.losses == pytest.approx(plain.losses, rel=1e-3)
+    assert logged.logged("grad norm") == pytest.approx(plain.logged("grad norm"), rel=0.02)
+    modules = ["0.self_attention.linear_qkv", "0.mlp.linear_fc2", "1.pre_mlp_layernorm"]
+    for kind in ("activations", "dgrads"):
+        saved = torch.load(tmp_path / kind / "iter_0000001/mp_rank_00.pth")["model_chunk0"]
+        for module in (*modules, "1.mlp.experts.linear_fc1"):
+            assert saved[f"decoder.layers.{module}/output0"].any(), (kind, module)
+
+
 def test_later_tokens_layers_can_stay_in_bf16():
     flags = f"{SMALL} {FP8} --fp8-dot-product-attention --mtp-num-layers 1 --train-iters 1"
     (result,) = launch(Launch(f"{flags} --keep-mtp-in-bf16", probe=precisions))

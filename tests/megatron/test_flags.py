@@ -65,6 +65,7 @@ IDLE_RUNS = {
         MOE,
         "--use-grouped-gemm-for-shared-expert --moe-shared-expert-glu-interleave-size 32",
     ),
+    "--save-tokens-per-expert-interval": (MOE, "--save-tokens-per-expert-interval 1"),
     "--fp8-interval": (FP8, "--fp8-interval 2"),
     "--fp8-margin": (FP8, "--fp8-margin 1"),
 }

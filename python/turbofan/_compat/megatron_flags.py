@@ -69,6 +69,12 @@ WIDER_PRODUCT = Patch(
     symptom="With --output-logit-dtype fp32, the first forward asks for Transformer Engine's GEMM.",
     **_INSTALLED,
 )
+LOGGED_MODULES = Patch(
+    MEGATRON,
+    *(f"megatron.training.{kind}_logging:LINEAR_TYPES" for kind in ("activation", "dgrad")),
+    symptom="--save-activations-interval and --save-dgrads-interval fail without Transformer Engine.",
+    **_INSTALLED,
+)
 FLEX_BACKENDS = Name(
     MEGATRON,
     *(f"{_EXCHANGES}:HAVE_{library}" for library in ("DEEP_EP", "DEEP_EP_V2", "HYBRIDEP")),

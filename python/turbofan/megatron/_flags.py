@@ -170,6 +170,10 @@ HONOURED = (
         "Our Adam, with [state in 16 bits](fusions.md#state-in-16-bits)",
     ),
     *_each("--log-params-norm --log-num-zeros-in-grad", "One pass of our kernels over all tensors"),
+    *_each(
+        "--save-activations-interval --save-dgrads-interval",
+        "In those steps, our linear layers and norms are called one by one",
+    ),
 )
 
 _NO_OVERLAP = "It only overlaps communication, by a schedule that we lack"
@@ -301,6 +305,7 @@ IDLE = (
         "Megatron's own tracker has the same seeds",
         when=lambda run: run.cuda_graph_impl == "none",
     ),
+    _valued("--save-tokens-per-expert-interval", "Our experts do not record their counts"),
     Flag("--cuda-graph-pair-hybrid-layers", "Each layer has its own graphs"),
     _valued("--fp8-interval", _UNREAD, 1, part="quantized linear"),
     Flag("tp_only_amax_red", _UNREAD, part="quantized linear"),

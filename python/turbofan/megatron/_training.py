@@ -9,6 +9,9 @@ from torch import Tensor
 from .._compat import Function
 from .._compat import megatron_flags as rows
 from ..ops._optim import Scaling, squares_and_zeros
+from ._norm import TurboNorm
+from ._stacks import StackedLinear
+from ._whole_linear import WholeLinear
 
 
 def _unless_no_weight_is_quantized(quantize: Function) -> Function:
@@ -50,7 +53,13 @@ def _widening_by_torch(multiply: Function) -> Function:
     return wrapper
 
 
+def _with_our_modules(kinds: tuple[object, ...]) -> tuple[type, ...]:
+    """Those of Transformer Engine's that are absent are mocks. Our other layers extend Megatron's."""
+    return (*(kind for kind in kinds if isinstance(kind, type)), TurboNorm, WholeLinear, StackedLinear)
+
+
 def install() -> None:
+    rows.LOGGED_MODULES.wrap(_with_our_modules)
     rows.WEIGHT_QUANTIZERS.wrap(_unless_no_weight_is_quantized)
     rows.NEEDED_EXTRA_STATE.wrap(_keeping_histories)
     rows.PARAMETERS_NORM.replace(_squared_norm)
