@@ -315,6 +315,19 @@ def test_attention_with_another_formula_is_left(monkeypatch):
     assert_alike(model, eager_model("qwen3"))
 
 
+def test_attention_that_negates_its_mask_keeps_the_results_of_sdpa():
+    """This model's eager attention hides the keys that it should see."""
+    if not hasattr(transformers, "NemotronAsrStreamingEncoder"):
+        pytest.skip("this release lacks the model")
+    kind = transformers.NemotronAsrStreamingEncoder
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = kind(kind.config_class(**sizes, subsampling_conv_channels=4)).eval()
+    features = torch.randn(1, 256, model.config.num_mel_bins)
+    expected = model(features).last_hidden_state
+    assert "boolean" in turbofan.accelerate(model).left["attention"]["layers.0.self_attn"]
+    torch.testing.assert_close(model(features).last_hidden_state, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_attention_is_left_without_the_model_that_makes_its_mask():
     model = eager_model("qwen3")
     assert "makes its mask" in turbofan.accelerate(model.model.layers).left["attention"]["0.self_attn"]

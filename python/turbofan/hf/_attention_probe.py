@@ -55,6 +55,11 @@ def _strings_in(tree: ast.AST) -> set[str]:
     return {n.value for n in ast.walk(tree) if isinstance(n, ast.Constant) and isinstance(n.value, str)}
 
 
+def _makes_masks(method: Any) -> bool:
+    """Whether its file has transformers make them, in the implementation's form."""
+    return any(re.fullmatch(r"create_\w+_mask", name) for name in method.__globals__)
+
+
 def _calls_in(method: Any) -> Iterator[tuple[Any, dict[str, ast.expr]]]:
     """The eager function and the keywords of each call."""
     tree = syntax_of(method)
@@ -62,6 +67,10 @@ def _calls_in(method: Any) -> Iterator[tuple[Any, dict[str, ast.expr]]]:
         raise Unrecognised("its code takes another route for sdpa than for other implementations")
     if re.search(r"isinstance\(\w*mask,", ast.unparse(tree)):
         raise Unrecognised("its code asks whether its mask is a tensor, and ours is none")
+    if re.search(r"attention_mask\.logical_not\(|~attention_mask\b", ast.unparse(tree)) and _makes_masks(
+        method
+    ):
+        raise Unrecognised("its code takes its mask for a boolean one, and ours is additive")
     eager = {}
     for node in ast.walk(tree):
         match node:
