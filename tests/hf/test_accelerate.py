@@ -328,6 +328,12 @@ def test_attention_that_negates_its_mask_keeps_the_results_of_sdpa():
     torch.testing.assert_close(model(features).last_hidden_state, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_model_in_float64_keeps_its_attention():
+    model = eager_model("qwen3").double()
+    assert "float64" in turbofan.accelerate(model).left["attention"]["model.layers.0.self_attn"]
+    assert not assert_alike(model, eager_model("qwen3").double())
+
+
 def test_attention_is_left_without_the_model_that_makes_its_mask():
     model = eager_model("qwen3")
     assert "makes its mask" in turbofan.accelerate(model.model.layers).left["attention"]["0.self_attn"]

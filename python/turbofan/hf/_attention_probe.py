@@ -161,6 +161,9 @@ def fuse_attention(model: Module, report: Report) -> None:
             raise Unrecognised("the model that makes its mask is not within the one that was given")
         if getattr(module.config, "output_attentions", False) and current != NAME:
             raise Unrecognised("its config asks for attention weights")
+        for weight in module.parameters():
+            if weight.dtype == torch.float64 or weight.device.type not in ("cuda", "cpu", "meta"):
+                raise Unrecognised(f"we have no kernels for {weight.dtype} on {weight.device.type}")
         recognised(module)
         vars(module)["turbofan_probed"] = _Probed()
 
