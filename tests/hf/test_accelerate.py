@@ -362,6 +362,18 @@ def test_a_later_change_of_the_experts_is_honoured():
     assert assert_alike(*models).count("_grouped_fwd") == 2
 
 
+def test_a_replaced_modules_class_builds_the_original():
+    models = model, eager = ours_and_eager("qwen3")
+    for each in models:
+        torch.manual_seed(0)
+        layer = each.model.layers[0]
+        layer.self_attn, layer.mlp = type(layer.self_attn)(each.config, 0), type(layer.mlp)(each.config)
+        each.model.norm = type(each.model.norm)(each.config.hidden_size)
+        each.lm_head = type(each.lm_head)(each.config.hidden_size, each.config.vocab_size)
+    assert type(model.model.norm) is type(eager.model.norm)
+    assert_alike(*models)
+
+
 def test_a_model_from_the_same_config():
     model, eager = ours_and_eager("gpt_oss")
     other = type(model)(model.config)

@@ -50,8 +50,20 @@ def blank(original: type[Module], *mixins: type[Mixin]) -> Module:
 @functools.cache
 def _mixed(mixin: type[Mixin], original: type[Module], forward: object) -> type[Module]:
     """`forward` is the original's, which may have been patched since the last call."""
+
+    @functools.wraps(original.__init__)
+    def build_original(self: Module, *args: Any, **kwargs: Any) -> None:
+        """Nothing has probed what `type(module)(...)` builds."""
+        if "_made_of" in vars(type(self)):
+            self.__class__ = original
+        original.__init__(self, *args, **kwargs)
+
     # transformers initialises, shards and records modules by their class's name.
-    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    names = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__init__": build_original,
+    }
     members = names | {"_made_of": (mixin, original, forward)} | mixin._members_for(original)
     return type(original.__name__, (mixin, original), members)
 
