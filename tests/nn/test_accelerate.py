@@ -368,6 +368,16 @@ def test_lazy_and_meta_weights():
     assert "no shape yet" in turbofan.accelerate(lazy).left["norm"]["1"]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_within_a_model_is_left_alone():
+    traced = torch.jit.trace(nn.Sequential(nn.LayerNorm(WIDTH), MLP()), torch.randn(3, 5, WIDTH))
+    original = nn.Sequential(traced, nn.LayerNorm(WIDTH))
+    model = copy.deepcopy(original)
+    assert turbofan.accelerate(model, fp8="tensorwise").replaced == {"norm": ["1"]}
+    x = torch.randn(3, 5, WIDTH)
+    torch.testing.assert_close(model(x), original(x))
+
+
 def test_only_a_module_is_taken():
     with pytest.raises(TypeError, match="model is a dict"):
         turbofan.accelerate({})

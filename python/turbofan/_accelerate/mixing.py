@@ -8,6 +8,7 @@ import functools
 from types import MethodType
 from typing import Any
 
+from torch.jit import ScriptModule
 from torch.nn import Module
 
 from .._compat.torch import CLASS_NAME
@@ -66,6 +67,11 @@ def _mixed(mixin: type[Mixin], original: type[Module], forward: object) -> type[
     }
     members = names | {"_made_of": (mixin, original, forward)} | mixin._members_for(original)
     return type(original.__name__, (mixin, original), members)
+
+
+def python_modules(model: Module) -> dict[str, Module]:
+    """By name. TorchScript's have no forward in their class, and would not run another."""
+    return {name: module for name, module in model.named_modules() if not isinstance(module, ScriptModule)}
 
 
 def is_current(module: Mixin) -> bool:

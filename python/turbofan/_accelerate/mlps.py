@@ -12,7 +12,7 @@ from torch.nn import Module
 from ..ops._linear.chain import Layer, run_chain
 from .glu_probe import Gating, recognise_gating, wide_ranging
 from .linear import cast, gains_from_stacking, layers_of, stack
-from .mixing import Mixin, check_forward, is_current, mix_in
+from .mixing import Mixin, check_forward, is_current, mix_in, python_modules
 from .plain import autocast_dtype, still_hold, suits_kernels
 from .probing import Facts, Twin, Verdicts, probing, running
 from .report import Report, Unrecognised
@@ -125,7 +125,7 @@ def _recognise(module: Module) -> tuple[Plan, Facts]:
 
 def fuse_mlps(model: Module, report: Report) -> None:
     recognised = Verdicts(_recognise)
-    for name, module in model.named_modules():
+    for name, module in python_modules(model).items():
         widths = list(_linear_children(module).values())
         is_named = bool(widths and re.search("(?i)mlp|feed_?forward|ffn|glu", type(module).__name__))
         if isinstance(module, FusedMLP):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .mixing import Mixin, check_forward, is_current, mix_in
+from .mixing import Mixin, check_forward, is_current, mix_in, python_modules
 from .norm_probe import Formula, recognise
 from .plain import autocast_dtype, still_hold, suits_kernels
 from .probing import Facts, Verdicts
@@ -68,7 +68,7 @@ def _may_be_a_norm(module: Module) -> bool:
 
 def fuse_norms(model: Module, report: Report) -> None:
     recognised = Verdicts(recognise)
-    for name, module in model.named_modules():
+    for name, module in python_modules(model).items():
         if isinstance(module, FusedNorm):
             report.add("norm", name, module)
         elif _may_be_a_norm(module):

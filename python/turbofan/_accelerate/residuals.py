@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..ops._linear.chain import Norm, run_chain
-from .mixing import check_forward, is_passable, mix_in
+from .mixing import check_forward, is_passable, mix_in, python_modules
 from .mlps import FusedMLP
 from .norms import FusedNorm
 from .plain import autocast_dtype, is_ordinary
@@ -83,7 +83,7 @@ def _can_add(stream: Tensor, branch: Tensor, norm: Any) -> bool:
 
 
 def fuse_residuals(model: Module, report: Report) -> None:
-    for name, module in model.named_modules():
+    for name, module in python_modules(model).items():
         if isinstance(module, FusedResiduals):
             report.add("residual", name, module)
         elif not isinstance(module, Rewritten) and any(isinstance(c, FusedNorm) for c in module.children()):

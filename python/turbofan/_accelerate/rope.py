@@ -14,7 +14,7 @@ from .._compat.torch import ASSERT_ASYNC
 from ..ops._linear.chain import Layer, run_chain
 from ..ops._rope import rotate_fused
 from .linear import gains_from_stacking, layers_of, stack
-from .mixing import check_forward, is_passable, mix_in
+from .mixing import check_forward, is_passable, mix_in, python_modules
 from .norms import FusedNorm, is_called_a_norm
 from .plain import autocast_dtype, is_ordinary
 from .report import Report, Unrecognised
@@ -250,7 +250,7 @@ def _layouts_made_by(module: Module) -> set[str]:
 
 
 def fuse_rope(model: Module, report: Report) -> None:
-    modules = dict(model.named_modules())
+    modules = python_modules(model)
     layers = {name: module for name, module in modules.items() if _calls_rope(module)}
     layouts = {
         name: _layouts_made_by(module) for name, module in modules.items() if layers and makes_tables(module)
