@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "shared/attention.h"
+#include "shared/attention_remainder.h"
 
 tfan_status check_attn_size(const char *name, int64_t size, int64_t least, int64_t most) {
     REQUIRE(size >= least && size <= most, TFAN_INVALID, "%s is %lld; it must be from %lld to %lld",
@@ -139,6 +139,10 @@ int64_t tfan_attn_padded_dim(int64_t dim, const tfan_device *device) {
     return pads ? round_up(dim, 8) : dim;
 }
 
+int64_t tfan_attn_remainder_bytes(int64_t dim_v) {
+    return dim_v > 0 && dim_v <= TFAN_ATTN_MAX_DIM ? remainder_row_bytes((int)dim_v) : 0;
+}
+
 tfan_status check_attn_tensor(const char *name, const tfan_attn_tensor *tensor, int64_t rows,
                               const tfan_device *device) {
     if (rows == 0) return success();
@@ -176,6 +180,10 @@ tfan_status check_attn_fwd(const tfan_attn_params *p, const tfan_device *device)
     TRY(check_qkv(p, device));
     TRY(check_attn_tensor("out", &p->out, query_rows(p), device));
     REQUIRE(p->lse || query_rows(p) == 0, TFAN_INVALID, "lse must not be NULL");
+    REQUIRE(!p->remainder || p->dtype != TFAN_F32, TFAN_INVALID,
+            "remainder is given; in float32 it must be NULL");
+    REQUIRE(aligned_16(p->remainder), TFAN_INVALID,
+            "remainder is at %p; it must be 16-byte aligned", (void *)p->remainder);
     return success();
 }
 

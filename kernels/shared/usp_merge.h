@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "attention.h"
+#include "attention_remainder.h"
 #include "turbofan/usp.h"
 
 /* The parts, and then `earlier`. */
@@ -36,6 +36,28 @@ SHARED_FN void *part_row(const tfan_attn_part *part, tfan_dtype dtype, merge_row
 
 SHARED_FN int64_t merge_lse_index(const tfan_attn_merge_params *p, tfan_range rows, merge_row row) {
     return (row.batch * p->heads + row.head) * rows.count + row.position - rows.first;
+}
+
+SHARED_FN int64_t merge_remainder_offset(const tfan_attn_merge_params *p, tfan_range rows,
+                                         merge_row row) {
+    return merge_lse_index(p, rows, row) * remainder_row_bytes((int)p->dim);
+}
+
+/* To `count` of a part's values, from column `first` on, if it covers the row and has them. */
+SHARED_FN void add_part_remainders(float *values, const tfan_attn_merge_params *p,
+                                   const tfan_attn_part *part, merge_row row, int first,
+                                   int count) {
+    if (part->remainder && part_covers(part, row))
+        add_remainders(values, part->remainder + merge_remainder_offset(p, part->rows, row), first,
+                       count, p->dtype);
+}
+
+/* For as many sums, and what they were rounded to. */
+SHARED_FN void write_merged_remainders(const tfan_attn_merge_params *p, merge_row row, int first,
+                                       int count, const float *sums, const float *rounded) {
+    const tfan_range all = {0, p->seq};
+    write_remainders(p->remainder + merge_remainder_offset(p, all, row), (int)p->dim, first, count,
+                     sums, rounded, p->dtype);
 }
 
 /* Sets each term's weight, and the row's lse if the result has one and `writes_lse`. */

@@ -132,6 +132,29 @@ def fill_padding(problem):
     return problem
 
 
+SHARED_PARTS = ["vector", "constant", "identical"]
+
+
+def with_shared_parts(problem, kind="vector"):
+    """Queries, keys and values each share a vector, as in trained models."""
+    for name, size in (("q", 0.5), ("k", 4), ("v", 4)):
+        t = problem[name]
+        if (kind, name) == ("identical", "v"):
+            t *= 0
+        t += size * torch.randn(t.shape[-2:]).to(t)
+    if kind == "constant":  # along the head dim, so that all of a row's rounding errors agree
+        problem |= {name: problem[name][..., :1].expand_as(problem[name]).clone() for name in ("v", "dout")}
+    return problem
+
+
+def assert_as_close_as_unfused(problem, actual):
+    """In the root mean square, with no floor: that is most of the promise where terms cancel."""
+    expected = expected_of(problem)
+    for name in ("dq", "dk"):
+        ours, unfused = ((t - expected.exact[name]).norm() for t in (actual[name], expected.unfused[name]))
+        assert ours <= 2 * unfused, f"{name} is {ours / unfused:.1f} times as far off as unfused PyTorch's"
+
+
 def stored_as(t, layout):
     """A copy whose memory order is `layout`. A packed tensor has no b."""
     axes = "bshd"[-t.dim() :]

@@ -4,6 +4,7 @@ import pytest
 ON_BOTH_KERNELS = {
     "test_attention",
     "test_bias",
+    "test_cancellation",
     "test_determinism",
     "test_dropout",
     "test_layouts",

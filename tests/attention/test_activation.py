@@ -13,7 +13,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.profiler import profile
 
 import turbofan
-from tests.attention.cases import on_gpu
+from tests.attention.cases import assert_as_close_as_unfused, expected_of, on_gpu, with_shared_parts
 from tests.attention.torch_reference import torchs_attention
 from tests.support.reference import assert_matches, results_and_gradients, snr
 
@@ -84,6 +84,32 @@ def test_varlen_attn(make, prepare, window):
 
     with ours_runs(2):
         assert_matches(prepare(packed), definition, [make.normal(130, 3, 4, 64)], [make.normal(130, 4, 64)])
+
+
+def test_keys_and_values_that_share_a_vector(make):
+    problem = with_shared_parts(make.dense(1, 200, 300, 2, 2, 64))
+    with ours_runs(2):
+        _, dq, dk, _ = results_and_gradients(flash, [problem[name] for name in "qkv"], [problem["dout"]])
+    assert_as_close_as_unfused(problem, {"dq": dq, "dk": dk})
+
+
+def test_a_backward_of_some_keys_takes_the_results_of_all(make):
+    """As in torch's context parallelism."""
+    problem = make.dense(1, 50, 200, 2, 2, 64)
+    q, k, v, dout = problem.values()
+    with activated():
+        out, lse, state, unused, _ = aten._flash_attention_forward(
+            q, k, v, None, None, 0, 0, 0.0, False, False
+        )
+        parts = [
+            aten._flash_attention_backward(
+                dout, q, *keys, out, lse, None, None, 0, 0, 0.0, False, state, unused
+            )
+            for keys in zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)
+        ]
+    dq, dk, dv = zip(*parts, strict=True)
+    found = {"out": out, "lse": lse, "dq": sum(dq), "dk": torch.cat(dk, 1), "dv": torch.cat(dv, 1)}
+    expected_of(problem).assert_met_by(found)
 
 
 def test_a_backward_drops_what_its_forward_dropped(make):

@@ -231,6 +231,27 @@ def test_128k_keys_do_not_drift(make, d, uniform):
     assert abs(long.mean() - short.mean()) < 0.15 * allowed
 
 
+@fp8_dims
+@pytest.mark.parametrize("large_value", [0, 1])
+def test_no_order_of_keys_loses_the_small_weights(make, d, large_value):
+    """In each head, one key stands above the others by a gap, in nats, that differs from query to query."""
+    keys, gaps = 2**17 if make.device == "cuda" else 2**12, torch.arange(4.0, 20)
+    places = [0, keys // 2 + 77, keys - 200, keys - 1]
+    # So many queries on a GPU that the keys are not split.
+    q = torch.zeros(1, 4480 if make.device == "cuda" else 16, len(places), d)
+    k = torch.zeros(1, keys, len(places), d)
+    v = torch.ones_like(k)
+    q[0, :, :, 0] = gaps.repeat(q.shape[1] // 16)[:, None]
+    for head, place in enumerate(places):
+        k[0, place, head, 0], v[0, place, head] = 1, large_value
+    q, k, v = (t.to(make.device, make.dtype) for t in (q, k, v))
+    out = turbofan.flash_attn_fp8_func(q, k, v, softmax_scale=1.0)
+    large = rounded(q)[..., :1].double().exp()
+    exact = (keys - 1 + large * large_value) / (keys - 1 + large)
+    # Equal weights round alike, by up to 1/16, and the large key's own tile loses up to 127 of them.
+    assert (out / exact - 1).abs().max() < 1 / 16 + 128 / keys
+
+
 @pytest.mark.gpu
 @fp8_dims
 @pytest.mark.parametrize("causal", [False, True])

@@ -165,13 +165,15 @@ def test_an_overflowed_gradient_is_not_hidden(make, d):
         assert results[name].isfinite().all((0, 1, 3)).tolist() == [True, False]
 
 
-def test_only_the_inputs_are_saved_and_they_are_left_alone(make):
+def test_no_rounded_copy_is_saved_and_the_inputs_are_left_alone(make):
     inputs = [make.normal(1, 70, 2, 64).requires_grad_() for _ in range(3)]
     before, saved = [t.detach().clone() for t in inputs], []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()) or t, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         out, lse = turbofan.flash_attn_fp8_func(*inputs, return_lse=True)
     out.sum().backward()
-    assert sorted(saved) == sorted(t.data_ptr() for t in (*inputs, out, lse))
+    known = [t.data_ptr() for t in (*inputs, out, lse)]
+    (remainder,) = (t for t in saved if t.data_ptr() not in known)
+    assert (len(saved), remainder.nbytes) == (len(known) + 1, out.numel())
     assert all(map(torch.equal, inputs, before))
 
 

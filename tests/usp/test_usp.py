@@ -26,6 +26,14 @@ def test_in_fp32(ranks, device, options):
     check(ranks, EVERY_GRID, Maker(device, FP32).dense(1, 16, 16, 4, 4, 64, words="sink+dlse", **options))
 
 
+@pytest.mark.parametrize("backend", ["native", "unfused"])
+@pytest.mark.parametrize("dv", [20, 64])
+def test_keys_and_values_that_share_a_vector(ranks, make, backend, dv):
+    problem = attention_cases.with_shared_parts(make.dense(1, 256, 256, 2, 2, 64, dv, "causal"))
+    for grid in (Grid(2, 1), Grid(2, 2), Grid(1, 4, "zigzag")):
+        attention_cases.assert_as_close_as_unfused(problem, run(ranks, grid, problem, backend=backend))
+
+
 @pytest.mark.parametrize("window", [(70, 0), (200, 30), (-1, 100), (0, 0)], ids=str)
 def test_windows_that_trim_the_pieces(ranks, make, window):
     check(ranks, grids((1, 2), (1, 4)), make.dense(1, 1104, 1104, 1, 1, 16, window_size=window))

@@ -103,6 +103,7 @@ tfan_status run_prepare(const tfan_attn_bwd_params *bwd, const bwd_plan *plan, i
     const float gain = p->dropout < 1 ? dropout_rule_of(p->dropout).gain : 1;
     const attn_bwd_prepare_args args = {.out = p->out,
                                         .dout = bwd->dout,
+                                        .remainder = p->remainder,
                                         .lse = p->lse,
                                         .dlse = bwd->dlse,
                                         .stats = plan->stats,

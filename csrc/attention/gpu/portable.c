@@ -71,6 +71,7 @@ tfan_status attn_fwd_portable(const tfan_attn_params *p, const tfan_device *devi
                                   problem_of(p, heads, tiles, resident_blocks(variant, facts)),
                               .out = p->out,
                               .lse = p->lse,
+                              .remainder = p->remainder,
                               .sink = p->sink,
                               .group = (int)(p->heads / p->kv_heads)};
     args.problem.marks = marking.by_query;

@@ -85,10 +85,16 @@ typedef struct {
     /* Optional [batch], on the call's device and clamped to +-2^28: added to each sequence's
      * `ahead`, which makes the call one block of a longer problem. Not with probs. */
     const int32_t *shifts;
+
+    /* Optional result of a 16-bit forward, for its backward: what rounding took off `out`. It is
+     * dense and 16-byte aligned, with tfan_attn_remainder_bytes for each element of lse. Zeros mean
+     * that nothing was taken off. Without it, dq and dk lose accuracy where the values share a
+     * large part. */
+    int8_t *remainder;
 } tfan_attn_params;
 
 typedef struct {
-    tfan_attn_params fwd;        /* as given to tfan_attn_fwd; out and lse are read */
+    tfan_attn_params fwd;        /* as given to tfan_attn_fwd; its results are read */
     tfan_attn_tensor dout;       /* gradient of out */
     const float *dlse;           /* gradient of lse, dense; optional */
     tfan_attn_tensor dq, dk, dv; /* results, each optional */
@@ -121,6 +127,9 @@ TFAN_API bool tfan_attn_layout_ok(const tfan_attn_tensor *tensor, const tfan_dev
 
 /* The smallest head dim from `dim` on that the device's kernels take. Pad with zeros up to it. */
 TFAN_API int64_t tfan_attn_padded_dim(int64_t dim, const tfan_device *device);
+
+/* A byte for each column, in whole groups of 32. It is 0 for a head dim that is out of range. */
+TFAN_API int64_t tfan_attn_remainder_bytes(int64_t dim_v);
 
 /* Writes 1 where dropout keeps a weight, else 0, and 0 for padding and between sequences. `keep` is
  * dense: [batch, heads, seq_q, seq_k], or [heads, seq_q, seq_k] when packed. Only those sizes, the

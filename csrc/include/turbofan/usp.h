@@ -27,7 +27,7 @@ typedef struct {
     int64_t first, count;
 } tfan_range;
 
-/* One call of tfan_attn_fwd. Its tfan_attn_bwd takes the merged out and lse of these queries. */
+/* One call of tfan_attn_fwd. Its tfan_attn_bwd takes the merged results of these queries. */
 typedef struct {
     tfan_range queries, keys;   /* among the held rows of this rank, and of the step's source */
     int query_piece, key_piece; /* of their first rows */
@@ -72,6 +72,7 @@ typedef struct {
     tfan_attn_tensor values; /* [batch, rows.count, heads, dim] */
     const float *lse;        /* [batch, heads, rows.count], dense; given if the result has one */
     tfan_range rows;         /* with a count of 0, the part is absent */
+    const int8_t *remainder; /* of 16-bit values, as in tfan_attn_params; optional */
 } tfan_attn_part;
 
 enum { TFAN_MERGED_PARTS = 4 };
@@ -86,6 +87,7 @@ typedef struct {
     float *lse;             /* [batch, heads, seq], dense; optional */
     int64_t batch, seq, heads, dim;
     tfan_dtype dtype, out_dtype; /* of the parts, and of out: the same or fp32 */
+    int8_t *remainder;           /* of a 16-bit out, as in tfan_attn_params; optional */
 } tfan_attn_merge_params;
 
 TFAN_API tfan_status tfan_attn_merge(const tfan_attn_merge_params *p, const tfan_device *device);

@@ -85,6 +85,15 @@ Tensor strided_like(const Tensor &t, const Tensor &like) {
     return t;
 }
 
+// torch saves no remainder, so the forward runs again. A row whose lse then differs has been merged
+// with other keys' results, as in torch's context parallelism, and its out is not this call's.
+OptionalTensor recomputed_remainder(Arguments x, const Tensor &lse) {
+    if (x.q.scalar_type() == at::kFloat) return {};
+    x.wants_remainder = true;
+    const auto [out, own_lse, no_probs, remainder] = forward(x);
+    return remainder.mul_(own_lse.eq(lse).unsqueeze(-1));
+}
+
 constexpr const char *PROFILED_AS = "turbofan::flash_attention";
 
 // Each gives its results, or the name of an argument that leaves the call to torch.
@@ -100,17 +109,17 @@ Outcome flash_forward(AtenCall &call) {
         seed_from(state, x);
     }
     RECORD_FUNCTION(PROFILED_AS, std::vector<c10::IValue>());
-    const auto [out, lse, probs] = forward(x);
+    const auto [out, lse, no_probs, no_remainder] = forward(x);
     return Stack{strided_like(out, x.q), lse, state, at::empty({}, unsigned_words),
                  at::empty({0}, x.q.options())};
 }
 
 Outcome flash_backward(AtenCall &call) {
     Arguments x = arguments_of(call);
-    const BackwardArguments b{.out = call["out"].toTensor(),
-                              .lse = call["logsumexp"].toTensor(),
-                              .dout = call["grad_out"].toTensor(),
-                              .wanted = {true, true, true}};
+    BackwardArguments b{.out = call["out"].toTensor(),
+                        .lse = call["logsumexp"].toTensor(),
+                        .dout = call["grad_out"].toTensor(),
+                        .wanted = {true, true, true}};
     const Tensor state = call["rng_state"].toTensor();
     call["unused"];
     if (const char *name = argument_we_lack(call, x)) return name;
@@ -119,6 +128,7 @@ Outcome flash_backward(AtenCall &call) {
         seed_from(state, x);
     }
     RECORD_FUNCTION(PROFILED_AS, std::vector<c10::IValue>());
+    b.remainder = recomputed_remainder(x, b.lse);
     const auto [dq, dk, dv, dbias, dsink] = backward(x, b);
     return Stack{strided_like(dq, x.q), strided_like(dk, x.keys()), strided_like(dv, x.values())};
 }

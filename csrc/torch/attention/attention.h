@@ -8,7 +8,7 @@ namespace turbofan::attention {
 
 // ---- meta.cpp: checks, and the results' shapes and strides. Sizes may be symbolic.
 
-using Results = std::array<Tensor, 3>;        // out, lse, probs
+using Results = std::array<Tensor, 4>;        // out, lse, probs, remainder
 using InputGradients = std::array<Tensor, 5>; // of q, k, v, bias and sink
 
 void check_backend_name(const char *source, std::string_view name);
@@ -18,6 +18,7 @@ Results empty_results(const Arguments &x);
 Results forward_meta(const Arguments &x);
 InputGradients backward_meta(const Arguments &x, const BackwardArguments &b);
 c10::SymDimVector lse_shape(const Arguments &x);
+Tensor empty_remainder(const Arguments &x); // undefined unless x wants and has one
 
 // A tensor's dimensions, from outermost to innermost in memory. The last stays last.
 c10::DimVector memory_order(const Tensor &t);
@@ -37,6 +38,7 @@ struct Problem {
     // A block of a ring runs beside an exchange, and its backward has the whole ring's out and lse.
     bool is_block = false;
     OptionalTensor shifts; // as in tfan_attn_params
+    Tensor remainder;      // optional, contiguous: [batch, heads, seq, bytes]
 
     [[nodiscard]] float scale() const { return scale_of(given.scale, q); }
 };
@@ -50,7 +52,8 @@ struct Gradients {
 std::array<Tensor, 3> separate(const Arguments &x, const Tensor &q, const Tensor &k,
                                const Tensor &v);
 Tensor with_batch(const Arguments &x, const Tensor &t);
-Problem problem_of(const Arguments &x, const Tensor &out = {}, const Tensor &lse = {});
+Problem problem_of(const Arguments &x, const Tensor &out = {}, const Tensor &lse = {},
+                   const Tensor &remainder = {});
 
 inline tfan_attn_tensor view_of(const Tensor &t) {
     if (!t.defined()) return {};
@@ -98,7 +101,11 @@ c10::OperatorHandle handle_of(const char *name);
 variable_list results_of(const c10::OperatorHandle &op, Stack &arguments);
 variable_list dispatch_forward(const Arguments &x); // _attn_fwd
 
-void save_call(AutogradContext *ctx, const Arguments &x, const Tensor &out, const Tensor &lse);
+// x, wanting a remainder if its backward will sum dout * out.
+Arguments for_training(Arguments x);
+
+void save_call(AutogradContext *ctx, const Arguments &x, const Tensor &out, const Tensor &lse,
+               const Tensor &remainder);
 std::pair<Arguments, BackwardArguments> saved_call(AutogradContext *ctx); // without dout and dlse
 
 // ---- ops.cpp: public operators

@@ -37,19 +37,17 @@ torch::CppFunction autograd_kernel(Kernel record) {
 }
 
 struct Attention : torch::autograd::Function<Attention> {
-    // The first five are x's differentiable tensors again, where autograd can see them.
+    // The first five are x's differentiable tensors again, where autograd can see them. The results
+    // are out and lse; `all` gets the operator's.
     static variable_list forward(AutogradContext *ctx, const Tensor &, const OptionalTensor &,
                                  const OptionalTensor &, const OptionalTensor &,
-                                 const OptionalTensor &, const Arguments &x) {
+                                 const OptionalTensor &, const Arguments &x, Results *all) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
-        variable_list results = dispatch_forward(x);
-        save_call(ctx, x, results[0], results[1]);
+        std::ranges::move(dispatch_forward(x), all->begin());
+        const auto &[out, lse, probs, remainder] = *all;
+        save_call(ctx, x, out, lse, remainder);
         ctx->set_materialize_grads(false);
-        if (x.wants_probs)
-            ctx->mark_non_differentiable({results[2]});
-        else
-            results.pop_back();
-        return results;
+        return {out, lse};
     }
 
     static variable_list backward(AutogradContext *ctx, const variable_list &grads) {
@@ -61,14 +59,16 @@ struct Attention : torch::autograd::Function<Attention> {
         push_fields(stack, SHARED_FIELDS, x);
         push_fields(stack, BACKWARD_FIELDS, b);
         variable_list results = results_of(op, stack);
-        results.emplace_back(); // for x
+        results.resize(DIFFERENTIABLE_FIELDS + 2);
         return results;
     }
 };
 
 Results record_forward(const Arguments &x) {
-    const variable_list results = Attention::apply(x.q, x.k, x.v, x.bias, x.sink, x);
-    return {results[0], results[1], x.wants_probs ? results[2] : Tensor()};
+    Results all;
+    std::ranges::move(Attention::apply(x.q, x.k, x.v, x.bias, x.sink, for_training(x), &all),
+                      all.begin());
+    return all;
 }
 
 template <auto Forward> void forward_kernel(Stack &stack) {
@@ -82,8 +82,9 @@ template <auto Backward> void backward_kernel(Stack &stack) {
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define_forward(library, "_attn_fwd", schema_of(FIELDS),
-                   "Tensor? out, Tensor? lse, Tensor? probs", forward_kernel<forward>,
-                   forward_kernel<forward_meta>, forward_kernel<record_forward>);
+                   "Tensor? out, Tensor? lse, Tensor? probs, Tensor? remainder",
+                   forward_kernel<forward>, forward_kernel<forward_meta>,
+                   forward_kernel<record_forward>);
     define_backward(library, "_attn_bwd",
                     c10::str(schema_of(SHARED_FIELDS), ", ", schema_of(BACKWARD_FIELDS)),
                     backward_kernel<backward>, backward_kernel<backward_meta>);
@@ -153,13 +154,19 @@ variable_list dispatch_forward(const Arguments &x) {
     return results_of(op, stack);
 }
 
+Arguments for_training(Arguments x) {
+    x.wants_remainder |= any_needs_gradient(x.q, x.k, x.bias, x.sink);
+    return x;
+}
+
 // Autograd keeps the tensors, each of which leaves `true` in its place among the other values.
-void save_call(AutogradContext *ctx, const Arguments &x, const Tensor &out, const Tensor &lse) {
+void save_call(AutogradContext *ctx, const Arguments &x, const Tensor &out, const Tensor &lse,
+               const Tensor &remainder) {
     Stack values;
     push_fields(values, SHARED_FIELDS, x);
     variable_list tensors;
     tensors.reserve(values.size());
-    tensors.insert(tensors.end(), {out, lse});
+    tensors.insert(tensors.end(), {out, lse, remainder});
     for (c10::IValue &value : values)
         if (value.isTensor()) tensors.push_back(std::exchange(value, true).toTensor());
     ctx->save_for_backward(std::move(tensors));
@@ -169,13 +176,15 @@ void save_call(AutogradContext *ctx, const Arguments &x, const Tensor &out, cons
 std::pair<Arguments, BackwardArguments> saved_call(AutogradContext *ctx) {
     const variable_list tensors = ctx->get_saved_variables();
     Stack values = ctx->saved_data["call"].toTupleRef().elements().vec();
-    for (size_t i = 0, next = 2; i < values.size(); i++)
+    for (size_t i = 0, next = 3; i < values.size(); i++)
         if (SHARED_FIELDS[i].is_tensor() && !values[i].isNone()) values[i] = tensors[next++];
     auto x = pop_fields<Arguments>(values, SHARED_FIELDS);
     const auto wanted = needs_input_grads(
         ctx, {true, x.k.has_value(), x.v.has_value(), x.bias.has_value(), x.sink.has_value()});
-    return {std::move(x),
-            BackwardArguments{.out = tensors[0], .lse = tensors[1], .wanted = wanted}};
+    return {std::move(x), BackwardArguments{.out = tensors[0],
+                                            .lse = tensors[1],
+                                            .remainder = if_defined(tensors[2]),
+                                            .wanted = wanted}};
 }
 
 } // namespace turbofan::attention

@@ -53,6 +53,16 @@ constexpr std::string_view AUTO_WITHOUT_CUDNN = "auto-no-cudnn";
 // and dropout with this chance keeps their weight.
 Tensor kept_pairs(const Problem &problem, double dropout);
 
+// [batch, seq, heads, dim] values, with an optional lse and remainder that are shaped as in
+// Problem.
+struct Part {
+    tfan_range rows;
+    Tensor values, lse, remainder;
+};
+
+// tfan_attn_merge of up to four parts and an `earlier` one in fp32, which may be empty.
+void merge(c10::ArrayRef<Part> parts, const Part &earlier, const Part &result);
+
 // Replaces q, k and v with copies that are rounded as an FP8 call asks.
 void round_to_fp8(Problem &problem);
 

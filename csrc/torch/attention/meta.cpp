@@ -210,6 +210,14 @@ Dimensions query_dimensions(const Arguments &x) {
     return x.is_varlen() ? Dimensions{0, x.q.dim() - 2} : Dimensions{0, 1, x.q.dim() - 2};
 }
 
+// Its rows are tfan_attn_remainder_bytes long, with a head dim that may be symbolic.
+c10::SymDimVector remainder_shape(const Arguments &x) {
+    const int64_t group = tfan_attn_remainder_bytes(1);
+    c10::SymDimVector shape = lse_shape(x);
+    shape.push_back((x.values().sym_size(-1) + (group - 1)) / group * group);
+    return shape;
+}
+
 } // namespace
 
 void check_backend_name(const char *source, std::string_view name) {
@@ -240,11 +248,16 @@ c10::SymDimVector lse_shape(const Arguments &x) {
     return {x.q.sym_size(0), x.q.sym_size(-2), x.q.sym_size(1)};
 }
 
+Tensor empty_remainder(const Arguments &x) {
+    if (!x.wants_remainder || x.q.scalar_type() == at::kFloat) return {};
+    return at::empty_symint(remainder_shape(x), x.q.options().dtype(at::kChar));
+}
+
 Results empty_results(const Arguments &x) {
     const at::TensorOptions fp32 = x.q.options().dtype(at::kFloat);
     return {empty_in_order_of(x.q, query_dimensions(x), x.values().sym_size(-1)),
             at::empty_symint(lse_shape(x), fp32),
-            x.wants_probs ? at::empty_symint(scores_shape(x), fp32) : Tensor()};
+            x.wants_probs ? at::empty_symint(scores_shape(x), fp32) : Tensor(), empty_remainder(x)};
 }
 
 Results forward_meta(const Arguments &x) {
@@ -265,6 +278,10 @@ InputGradients backward_meta(const Arguments &x, const BackwardArguments &b) {
     for (const auto &[name, t] : {std::pair{"lse", &b.lse}, {"dlse", b.dlse ? &*b.dlse : &b.lse}}) {
         check_dtype(name, *t, at::kFloat, "q", x.q);
         check_shape(name, *t, lse_shape(x), "as in the forward");
+    }
+    if (b.remainder) {
+        check_dtype("remainder", *b.remainder, at::kChar, "q", x.q);
+        check_shape("remainder", *b.remainder, remainder_shape(x), "as in the forward");
     }
     return {b.wanted[0] ? empty_in_order_of(x.q) : Tensor(),
             b.wanted[1] && x.k ? empty_in_order_of(*x.k) : Tensor(),

@@ -68,6 +68,7 @@ class Params {
         p.k = view_of(staging.input(problem_.k));
         p.v = view_of(staging.input(problem_.v));
         p.lse = static_cast<float *>(data_of(problem_.lse));
+        p.remainder = static_cast<int8_t *>(data_of(problem_.remainder));
         return p;
     }
 
@@ -189,6 +190,27 @@ bool Staging::is_addressable(const Tensor &t) const {
     const tfan_attn_tensor view = view_of(t);
     return padded_dim(t) == t.size(3) && (t.stride(3) == 1 || t.size(3) == 1) &&
            tfan_attn_layout_ok(&view, &device_);
+}
+
+void merge(c10::ArrayRef<Part> parts, const Part &earlier, const Part &result) {
+    const auto params_of = [](const Part &part) {
+        return tfan_attn_part{view_of(part.values), static_cast<float *>(data_of(part.lse)),
+                              part.rows, static_cast<int8_t *>(data_of(part.remainder))};
+    };
+    const Tensor &out = result.values;
+    tfan_attn_merge_params p{.earlier = params_of(earlier),
+                             .out = view_of(out),
+                             .lse = static_cast<float *>(data_of(result.lse)),
+                             .batch = out.size(0),
+                             .seq = out.size(1),
+                             .heads = out.size(2),
+                             .dim = out.size(3),
+                             .dtype = dtype_of(parts.empty() ? out : parts[0].values),
+                             .out_dtype = dtype_of(out),
+                             .remainder = static_cast<int8_t *>(data_of(result.remainder))};
+    std::ranges::transform(parts, p.parts, params_of);
+    const Call call(out);
+    raise_unless_ok(tfan_attn_merge(&p, &call.device));
 }
 
 void round_to_fp8(Problem &problem) {

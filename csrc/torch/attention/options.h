@@ -21,6 +21,7 @@ struct Arguments {
     bool bias_before_scale = false, deterministic = false;
     std::string backend = "auto";
     bool fp8 = false, wants_probs = false;
+    bool wants_remainder = false; // as in tfan_attn_params; an fp32 call has none
 
     [[nodiscard]] bool is_varlen() const { return offsets_q.has_value(); }
     [[nodiscard]] bool has_lengths() const { return is_varlen() || lengths_q || lengths_k; }
@@ -58,12 +59,13 @@ inline constexpr Field<Arguments> FIELDS[] = {
     {"backend", &Arguments::backend},
     {"fp8", &Arguments::fp8},
 
-    // Only _attn_fwd takes the last one.
+    // Only _attn_fwd takes the last two.
     {"wants_probs", &Arguments::wants_probs, "return_attn_probs"},
+    {"wants_remainder", &Arguments::wants_remainder},
 };
 
 // What every private operator takes first, also USP's.
-inline constexpr std::span SHARED_FIELDS = std::span(FIELDS).first<std::size(FIELDS) - 1>();
+inline constexpr std::span SHARED_FIELDS = std::span(FIELDS).first<std::size(FIELDS) - 2>();
 
 // What follows the inputs in every public schema. Each finds its field by name.
 inline constexpr const char *PUBLIC_OPTIONS =
@@ -76,13 +78,16 @@ inline constexpr const char *PUBLIC_OPTIONS =
 // What a backward operator takes besides.
 struct BackwardArguments {
     Tensor out, lse, dout;
-    OptionalTensor dlse;
+    OptionalTensor dlse, remainder;
     std::array<bool, 5> wanted{}; // the gradients of q, k, v, bias and sink
 };
 
 inline constexpr Field<BackwardArguments> BACKWARD_FIELDS[] = {
-    {"out", &BackwardArguments::out},       {"lse", &BackwardArguments::lse},
-    {"dout", &BackwardArguments::dout},     {"dlse", &BackwardArguments::dlse},
+    {"out", &BackwardArguments::out},
+    {"lse", &BackwardArguments::lse},
+    {"dout", &BackwardArguments::dout},
+    {"dlse", &BackwardArguments::dlse},
+    {"remainder", &BackwardArguments::remainder},
     {"wanted", &BackwardArguments::wanted},
 };
 

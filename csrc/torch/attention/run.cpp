@@ -59,15 +59,19 @@ Tensor with_batch(const Arguments &x, const Tensor &t) {
     return x.is_varlen() && t.defined() ? t.unsqueeze(0) : t;
 }
 
-Problem problem_of(const Arguments &x, const Tensor &out, const Tensor &lse) {
+Problem problem_of(const Arguments &x, const Tensor &out, const Tensor &lse,
+                   const Tensor &remainder) {
     auto [q, k, v] = separate(x, x.q, x.keys(), x.values());
-    return {x, std::move(q), std::move(k), std::move(v), with_batch(x, out), with_batch(x, lse)};
+    Problem problem{
+        x, std::move(q), std::move(k), std::move(v), with_batch(x, out), with_batch(x, lse)};
+    if (remainder.defined()) problem.remainder = with_batch(x, remainder.contiguous());
+    return problem;
 }
 
 std::string Backend::objection(const Problem &problem) const {
     if (problem.is_block && !runs_blocks)
         return "cannot run a ring; use ulysses_group alone, or another backend";
-    const OptionSet taken = options | options_named({"q", "k", "v", "backend"});
+    const OptionSet taken = options | options_named({"q", "k", "v", "backend", "wants_remainder"});
     for (size_t i = 0; i < std::size(FIELDS); i++)
         if ((taken >> i & 1) == 0 && is_in_use(FIELDS[i], problem.given))
             return c10::str("does not support ", FIELDS[i].public_name);
@@ -129,13 +133,13 @@ HostSequences::HostSequences(const Arguments &x) {
 
 Results forward(const Arguments &x) {
     Results results = forward_meta(x);
-    const auto &[out, lse, probs] = results;
+    const auto &[out, lse, probs, remainder] = results;
     // The CPU's kernels check lengths themselves, if they run.
     if (x.has_lengths() && (is_debugging() || (x.q.is_cpu() && x.q.numel() == 0))) {
         const HostSequences host(x);
         raise_unless_ok(tfan_attn_check_sequences(&host.params));
     }
-    Problem problem = problem_of(x, out, lse);
+    Problem problem = problem_of(x, out, lse, remainder);
     problem.probs = probs;
     run_forward(backend_for(problem), problem);
     return results;
@@ -145,7 +149,8 @@ InputGradients backward(const Arguments &x, const BackwardArguments &b) {
     InputGradients results = backward_meta(x, b);
     const auto &[for_q, for_k, for_v, dbias, dsink] = results;
     const auto [dq, dk, dv] = separate(x, for_q, for_k, for_v);
-    const Problem problem = problem_of(x, b.out, b.lse.contiguous());
+    const Problem problem =
+        problem_of(x, b.out, b.lse.contiguous(), b.remainder.value_or(Tensor()));
     const Tensor dlse = b.dlse ? with_batch(x, b.dlse->contiguous()) : Tensor();
     run_backward(backend_for(problem), problem,
                  {with_batch(x, b.dout), dlse, dq, dk, dv, dbias, dsink});

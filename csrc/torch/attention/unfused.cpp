@@ -160,9 +160,19 @@ void unfused_check(const Problem &) {}
 void unfused_forward(const Problem &problem) {
     const Weights w(problem);
     const Tensor probs = w.drop(w.weights);
-    problem.out.copy_(probs.matmul(w.v).transpose(1, 2));
+    const tfan_range all{0, problem.out.size(1)};
+    merge({}, {all, probs.matmul(w.v).contiguous().transpose(1, 2)},
+          {all, problem.out, {}, problem.remainder});
     problem.lse.copy_(w.scores.logsumexp(3));
     if (problem.probs.defined()) problem.probs.copy_(probs);
+}
+
+Tensor unrounded_out(const Problem &problem) {
+    const tfan_range all{0, problem.out.size(1)};
+    Tensor out = empty_like_shape(problem.out, at::kFloat);
+    const Tensor rounded = problem.out.contiguous();
+    merge({{all, rounded, {}, problem.remainder}}, {}, {all, out});
+    return out;
 }
 
 void unfused_backward(const Problem &problem, const Gradients &g) {
@@ -176,10 +186,11 @@ void unfused_backward(const Problem &problem, const Gradients &g) {
 
     Tensor dweights = w.drop(dout.matmul(w.v.mT()));
     if (x.sink) dweights = at::constant_pad_nd(dweights, {0, 1});
-    Tensor dscores = problem.is_block
-                         ? dweights.sub(dout.mul(w.queries.heads_first(problem.out)).sum(3, true))
-                               .mul_(w.weights)
-                         : softmax_gradient(dweights, w.weights);
+    Tensor dscores =
+        problem.is_block
+            ? dweights.sub(dout.mul(w.queries.heads_first(unrounded_out(problem))).sum(3, true))
+                  .mul_(w.weights)
+            : softmax_gradient(dweights, w.weights);
     if (g.dlse.defined()) dscores.addcmul_(g.dlse.unsqueeze(3), w.weights);
     dscores.masked_fill_(w.visible.logical_not(), 0);
     if (g.dsink.defined()) g.dsink.copy_(dscores.select(3, w.seq_k).sum(at::IntArrayRef{0, 2}));

@@ -220,7 +220,7 @@ template <bool IS_REAL> void append(Stack &stack) {
 template <bool IS_REAL> void attend(Stack &stack) {
     const auto x = attention::pop_fields<Arguments>(stack, FIELDS);
     check_arguments(x);
-    const auto [out, lse, unused] = attention::empty_results(as_attention(x));
+    const auto [out, lse, no_probs, no_remainder] = attention::empty_results(as_attention(x));
     if (IS_REAL) {
         Step step(x);
         step.p.out = attention::view_of(out);

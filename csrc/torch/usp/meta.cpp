@@ -59,12 +59,12 @@ Tensor empty_rows_first(c10::SymIntArrayRef shape, const at::TensorOptions &opti
 Results forward_meta(const Arguments &x, const Grid &g, bool wants_lse) {
     TORCH_CHECK_VALUE(x.k && x.v, "under USP, k and v must be given");
     check_grid(x, g);
-    const auto [out, lse, no_probs] = attention::forward_meta(x);
+    const auto [out, lse, no_probs, remainder] = attention::forward_meta(x);
     const c10::SymInt heads = x.q.sym_size(-2);
     TORCH_CHECK_VALUE(holds((heads % g.ulysses_size).sym_eq(0)), "q has ", heads,
                       " heads; that must be a multiple of the ", g.ulysses_size,
                       " ranks in ulysses_group");
-    if (!g.moves_rows(x)) return {out, lse, {}, {}, {}, {}, {}};
+    if (!g.moves_rows(x)) return {out, lse, {}, {}, {}, {}, {}, remainder};
     Arguments held = x;
     held.q = empty_held(x.q, g);
     return {out,
@@ -73,7 +73,8 @@ Results forward_meta(const Arguments &x, const Grid &g, bool wants_lse) {
             empty_held(*x.k, g),
             empty_held(*x.v, g),
             empty_held(out, g),
-            at::empty_symint(attention::lse_shape(held), lse.options())};
+            at::empty_symint(attention::lse_shape(held), lse.options()),
+            attention::empty_remainder(held)};
 }
 
 InputGradients backward_meta(const Arguments &x, const Grid &g, const BackwardArguments &b,
@@ -84,7 +85,7 @@ InputGradients backward_meta(const Arguments &x, const Grid &g, const BackwardAr
                       "under USP, k, v and the memory orders of q, k and v must be given");
     check_grid(x, g);
     attention::backward_meta(held_arguments(x, g, x.q, *x.k, *x.v),
-                             {.out = b.out, .lse = b.lse, .dout = b.out});
+                             {.out = b.out, .lse = b.lse, .dout = b.out, .remainder = b.remainder});
     const c10::SymInt heads = x.q.sym_size(-2) * g.ulysses_size;
     const c10::SymDimVector out_shape = shard_shape(b.out, g, heads);
     check_same_dtype("dout", b.dout, "q", x.q);

@@ -35,7 +35,7 @@ Stack stack_of(const Arguments &x, const Grid &g) {
 variable_list dispatch_forward(const Arguments &x, const Grid &g, bool wants_lse) {
     static const c10::OperatorHandle op = attention::handle_of("turbofan::_usp_fwd");
     Stack stack = stack_of(x, g);
-    stack.emplace_back(wants_lse);
+    torch::jit::push(stack, wants_lse, x.wants_remainder);
     return attention::results_of(op, stack);
 }
 
@@ -49,11 +49,11 @@ struct UspAttention : torch::autograd::Function<UspAttention> {
                                  const Grid &g, bool wants_lse, Results *all) {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
         std::ranges::move(dispatch_forward(x, g, wants_lse), all->begin());
-        const auto &[out, lse, held_q, held_k, held_v, held_out, held_lse] = *all;
+        const auto &[out, lse, held_q, held_k, held_v, held_out, held_lse, remainder] = *all;
         Arguments saved = x;
         const bool moves = g.moves_rows(x);
         if (moves) saved.q = held_q, saved.k = held_k, saved.v = held_v;
-        attention::save_call(ctx, saved, moves ? held_out : out, moves ? held_lse : lse);
+        attention::save_call(ctx, saved, moves ? held_out : out, moves ? held_lse : lse, remainder);
 
         std::vector<int64_t> orders;
         for (const Tensor *t : {&x.q, &x.keys(), &x.values()})
@@ -86,15 +86,18 @@ struct UspAttention : torch::autograd::Function<UspAttention> {
 
 Results record_forward(const Arguments &x, const Grid &g, bool wants_lse) {
     Results all;
-    std::ranges::move(UspAttention::apply(x.q, x.k, x.v, x.sink, x, g, wants_lse, &all),
-                      all.begin());
+    std::ranges::move(
+        UspAttention::apply(x.q, x.k, x.v, x.sink, attention::for_training(x), g, wants_lse, &all),
+        all.begin());
     return all;
 }
 
 template <auto Forward> void forward_kernel(Stack &stack) {
-    const bool wants_lse = torch::jit::pop(stack).toBool();
+    bool wants_lse = false, wants_remainder = false;
+    torch::jit::pop(stack, wants_lse, wants_remainder);
     const auto g = pop_fields<Grid>(stack, GRID_FIELDS);
-    const auto x = pop_fields<Arguments>(stack, SHARED_FIELDS);
+    auto x = pop_fields<Arguments>(stack, SHARED_FIELDS);
+    x.wants_remainder = wants_remainder;
     attention::push_results(stack, Forward(x, g, wants_lse));
 }
 
@@ -144,11 +147,11 @@ void define_usp(torch::Library &library, const char *name, attention::Form form,
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     using attention::schema_of;
     const std::string call = c10::str(schema_of(SHARED_FIELDS), ", ", schema_of(GRID_FIELDS), ", ");
-    attention::define_forward(library, "_usp_fwd", call + "bool wants_lse",
-                              "Tensor? out, Tensor? lse, Tensor? held_q, Tensor? held_k, "
-                              "Tensor? held_v, Tensor? held_out, Tensor? held_lse",
-                              forward_kernel<forward>, forward_kernel<forward_meta>,
-                              forward_kernel<record_forward>);
+    attention::define_forward(
+        library, "_usp_fwd", call + "bool wants_lse, bool wants_remainder",
+        "Tensor? out, Tensor? lse, Tensor? held_q, Tensor? held_k, "
+        "Tensor? held_v, Tensor? held_out, Tensor? held_lse, Tensor? remainder",
+        forward_kernel<forward>, forward_kernel<forward_meta>, forward_kernel<record_forward>);
     attention::define_backward(
         library, "_usp_bwd", call + schema_of(BACKWARD_FIELDS) + ", SymInt kv_heads, int[] orders",
         backward_kernel<backward>, backward_kernel<backward_meta>);

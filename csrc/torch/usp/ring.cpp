@@ -3,19 +3,22 @@
 // the next step.
 #include <span>
 
+#include "attention/backend.h"
 #include "usp.h"
 
 namespace turbofan::usp {
 namespace {
+
+using attention::Part;
 
 // Collects what the blocks give for one result, in its own dtype, and merges it in fp32. Parts wait
 // until there are four, which moves a third of the bytes that adding each to an fp32 sum would, and
 // needs no such sum in a small ring.
 class Merger {
   public:
-    // [batch, seq, heads, dim], and optionally a contiguous [batch, heads, seq]. Without `out`
-    // nothing is merged.
-    explicit Merger(Tensor out, Tensor lse = {}) : out_(std::move(out)), lse_(std::move(lse)) {}
+    // As in a Part. Without `out` nothing is merged.
+    explicit Merger(Tensor out, Tensor lse = {}, Tensor remainder = {})
+        : out_(std::move(out)), lse_(std::move(lse)), remainder_(std::move(remainder)) {}
 
     // Room for a part with these rows, outermost, as they travel.
     [[nodiscard]] Tensor room(tfan_range rows) const {
@@ -25,52 +28,30 @@ class Merger {
     }
 
     // Whatever fills the part has been launched.
-    void add(tfan_range rows, const Tensor &values, const Tensor &lse = {}) {
+    void add(tfan_range rows, const Tensor &values, const Tensor &lse = {},
+             const Tensor &remainder = {}) {
         if (!values.defined() || rows.count == 0) return;
         if (parts_.size() == TFAN_MERGED_PARTS) {
             const Part sum{{0, out_.size(1)},
                            earlier_.values.defined() ? earlier_.values
                                                      : empty_like_shape(out_, at::kFloat),
                            lse_.defined() ? empty_like_shape(lse_) : Tensor()};
-            merge_into(sum.values, sum.lse);
+            attention::merge(parts_, earlier_, sum);
+            parts_.clear();
             earlier_ = sum;
         }
-        parts_.push_back({rows, values, lse});
+        parts_.push_back({rows, values, lse, remainder});
     }
 
     void finish() {
-        if (out_.defined()) merge_into(out_, lse_);
+        if (out_.defined())
+            attention::merge(parts_, earlier_, {{0, out_.size(1)}, out_, lse_, remainder_});
     }
 
   private:
-    struct Part {
-        tfan_range rows;
-        Tensor values, lse;
-
-        [[nodiscard]] tfan_attn_part params() const {
-            return {attention::view_of(values), static_cast<float *>(data_of(lse)), rows};
-        }
-    };
-
-    Tensor out_, lse_;
+    Tensor out_, lse_, remainder_;
     std::vector<Part> parts_;
     Part earlier_{};
-
-    void merge_into(const Tensor &out, const Tensor &lse) {
-        tfan_attn_merge_params p{.earlier = earlier_.params(),
-                                 .out = attention::view_of(out),
-                                 .lse = static_cast<float *>(data_of(lse)),
-                                 .batch = out.size(0),
-                                 .seq = out.size(1),
-                                 .heads = out.size(2),
-                                 .dim = out.size(3),
-                                 .dtype = dtype_of(out_),
-                                 .out_dtype = dtype_of(out)};
-        for (size_t i = 0; i < parts_.size(); i++) p.parts[i] = parts_[i].params();
-        const Call call(out);
-        raise_unless_ok(tfan_attn_merge(&p, &call.device));
-        parts_.clear();
-    }
 };
 
 Tensor rows_of(const Tensor &t, tfan_range rows) { return t.narrow(1, rows.first, rows.count); }
@@ -86,16 +67,19 @@ class Ring {
           steps_(plan.steps()) {}
 
     void forward() {
-        Merger merger(held_.out, held_.lse);
+        Merger merger(held_.out, held_.lse, held_.remainder);
         for_each_step([&](const tfan_usp_step &step, const KeyPair &keys) {
             for (const tfan_usp_block &block : blocks_of(step)) {
                 const Tensor out = merger.room(block.queries);
-                const Tensor lse =
-                    at::empty({out.size(0), out.size(2), out.size(1)}, held_.lse.options());
-                with_problem(step, block, keys, out, lse, [&](const Problem &problem) {
-                    attention::run_forward(backend_, problem);
-                });
-                merger.add(block.queries, out, lse);
+                const auto like = [&](const Tensor &whole) {
+                    return whole.defined() ? empty_like_shape(whole.narrow(2, 0, out.size(1)))
+                                           : whole;
+                };
+                const Tensor lse = like(held_.lse), remainder = like(held_.remainder);
+                with_problem(
+                    step, block, keys, {block.queries, out, lse, remainder},
+                    [&](const Problem &problem) { attention::run_forward(backend_, problem); });
+                merger.add(block.queries, out, lse, remainder);
             }
         });
         merger.finish();
@@ -183,14 +167,15 @@ class Ring {
 
     template <typename Run>
     void with_problem(const tfan_usp_step &step, const tfan_usp_block &block, const KeyPair &keys,
-                      const Tensor &out, const Tensor &lse, const Run &run) const {
+                      const Part &results, const Run &run) const {
         Arguments x = held_.given;
         if (!block.has_sink) x.sink.reset();
         if (!block.is_banded) x.causal = false, x.window_left = x.window_right = -1;
         const OptionalTensor shifts = plan_.describe(block, x);
         const tfan_range rows = among_received(step, block);
         run(Problem{x, rows_of(held_.q, block.queries), rows_of(keys[0], rows),
-                    rows_of(keys[1], rows), out, lse, /*probs=*/{}, /*is_block=*/true, shifts});
+                    rows_of(keys[1], rows), results.values, results.lse, /*probs=*/{},
+                    /*is_block=*/true, shifts, results.remainder});
     }
 
     void block_backward(const tfan_usp_step &step, const tfan_usp_block &block, const KeyPair &keys,
@@ -207,7 +192,9 @@ class Ring {
             .dv = key_gradients[1],
             .dsink = g.dsink.defined() && block.has_sink ? empty_like_shape(g.dsink) : Tensor()};
         with_problem(
-            step, block, keys, rows_of(held_.out, block.queries), statistics(held_.lse),
+            step, block, keys,
+            {block.queries, rows_of(held_.out, block.queries), statistics(held_.lse),
+             statistics(held_.remainder)},
             [&](const Problem &problem) { attention::run_backward(backend_, problem, part); });
         dq.add(block.queries, part.dq);
         if (part.dsink.defined()) g.dsink.add_(part.dsink);

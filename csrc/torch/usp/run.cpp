@@ -66,7 +66,7 @@ void check_with_waits(const Arguments &x, const Grid &g, const Groups &groups, b
 
 Results forward(const Arguments &x, const Grid &g, bool wants_lse) {
     Results results = forward_meta(x, g, wants_lse);
-    const auto &[out, lse, held_q, held_k, held_v, held_out, held_lse] = results;
+    const auto &[out, lse, held_q, held_k, held_v, held_out, held_lse, remainder] = results;
     const Groups groups(g);
     if (is_debugging()) check_with_waits(x, g, groups, wants_lse);
 
@@ -80,7 +80,8 @@ Results forward(const Arguments &x, const Grid &g, bool wants_lse) {
     const Plan plan(held, g, x.q.size(-3), x.keys().size(-3));
     const Backend &backend = checked_backend(held, g);
     const Problem shard = attention::problem_of(x, out, lse);
-    const Problem problem = moves ? attention::problem_of(held, held_out, held_lse) : shard;
+    const Problem problem =
+        attention::problem_of(held, moves ? held_out : out, moves ? held_lse : lse, remainder);
     const auto [query_order, key_order] = orders_of(plan, g, x);
     Ulysses ulysses(groups.ulysses, g);
 
@@ -105,7 +106,7 @@ Results forward(const Arguments &x, const Grid &g, bool wants_lse) {
 InputGradients backward(const Arguments &x, const Grid &g, const BackwardArguments &b,
                         const Shards &shards) {
     InputGradients results = backward_meta(x, g, b, shards);
-    const auto &[out, lse, dout, dlse, wanted] = b;
+    const auto &[out, lse, dout, dlse, remainder, wanted] = b;
     const auto &[for_q, for_k, for_v, no_dbias, dsink] = results;
     const Groups groups(g);
     if (is_debugging())
@@ -120,7 +121,8 @@ InputGradients backward(const Arguments &x, const Grid &g, const BackwardArgumen
     const Arguments held = held_arguments(x, g, x.q, x.keys(), x.values());
     const Plan plan(held, g, x.q.size(-3) / g.ulysses_size, x.keys().size(-3) / g.ulysses_size);
     const Backend &backend = checked_backend(held, g);
-    const Problem problem = attention::problem_of(held, out, lse.contiguous());
+    const Problem problem =
+        attention::problem_of(held, out, lse.contiguous(), remainder.value_or(Tensor()));
     const auto [dq, dk, dv] = attention::separate(x, for_q, for_k, for_v);
     const Tensor shard_dout = attention::with_batch(x, dout);
     const auto [query_order, key_order] = orders_of(plan, g, x);

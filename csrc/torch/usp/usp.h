@@ -35,8 +35,8 @@ struct Grid {
 };
 
 // out and lse, and then the held q, k, v, out and lse if rows move. In that case the shard's lse
-// costs an exchange, and is there only if it is wanted.
-using Results = std::array<Tensor, 7>;
+// costs an exchange, and is there only if it is wanted. Last comes the held rows' remainder.
+using Results = std::array<Tensor, 8>;
 
 // All that a backward needs of the shards of q, k and v.
 struct Shards {
@@ -49,7 +49,7 @@ struct Shards {
 void check_grid(const Arguments &x, const Grid &g);
 Results forward_meta(const Arguments &x, const Grid &g, bool wants_lse);
 
-// x has the held q, k and v, and out and lse are held too; dout and dlse are the shard's.
+// x has the held q, k and v, and their results are held too; dout and dlse are the shard's.
 InputGradients backward_meta(const Arguments &x, const Grid &g, const BackwardArguments &b,
                              const Shards &shards);
 

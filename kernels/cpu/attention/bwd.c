@@ -14,6 +14,7 @@
 
 #include "attention.h"
 #include "scores.h"
+#include "shared/attention_remainder.h"
 
 typedef struct {
     worker_pool pool;
@@ -72,6 +73,9 @@ static void row_sum_span(const void *argument, int worker, const sequence *s, ro
         const int64_t index = stat_index(p, queries) + i;
         float out[TFAN_ATTN_MAX_DIM], dout[TFAN_ATTN_MAX_DIM];
         vectors->widen(out, row_of(&p->out, p->dtype, queries, i), p->dtype, p->dim_v);
+        if (p->remainder)
+            add_remainders(out, p->remainder + index * remainder_row_bytes((int)p->dim_v), 0,
+                           (int)p->dim_v, p->dtype);
         vectors->widen(dout, row_of(&job->bwd->dout, p->dtype, queries, i), p->dtype, p->dim_v);
         job->row_sums[index] =
             vectors->dot(out, dout, p->dim_v) - (job->bwd->dlse ? job->bwd->dlse[index] : 0);

@@ -4,6 +4,7 @@
 
 #include "attention.h"
 #include "scores.h"
+#include "shared/attention_remainder.h"
 
 /* One tile of queries. */
 typedef struct {
@@ -43,6 +44,19 @@ static void add_keys(const tile_worker *w, const key_walk *walk, held_queries *a
     }
 }
 
+/* Follows store_transposed, which leaves the unrounded rows in `paired`. */
+static void store_remainders(const tile_worker *w, row_span queries) {
+    const tfan_attn_params *p = w->p;
+    const int dim = (int)p->dim_v, row_bytes = remainder_row_bytes(dim);
+    int8_t *row = p->remainder + stat_index(p, queries) * row_bytes;
+    for (int i = 0; i < queries.count; i++, row += row_bytes) {
+        float rounded[TFAN_ATTN_MAX_DIM];
+        w->vectors->widen(rounded, row_of(&p->out, p->dtype, queries, i), p->dtype, dim);
+        write_remainders(row, dim, 0, dim, w->paired + i * row_pitch(dim), rounded, p->dtype);
+    }
+    memset(row, 0, (size_t)queries.padding * row_bytes);
+}
+
 static void write_results(const tile_worker *w, const held_queries *held, row_span queries) {
     const tfan_attn_params *p = w->p;
     const float gain = dropout_gain(p);
@@ -56,6 +70,7 @@ static void write_results(const tile_worker *w, const held_queries *held, row_sp
     for (int column = 0; column < p->dim_v; column++)
         for (int i = 0; i < queries.count; i++) held->out[column * PITCH + i] *= factors[i];
     store_transposed(w, &p->out, queries, held->out, p->dim_v, 1);
+    if (p->remainder) store_remainders(w, queries);
 }
 
 /* A second walk over the keys, now that lse is known. */

@@ -15,10 +15,15 @@ static void merge_one_row(const void *argument, int64_t number) {
         const tfan_dtype dtype = part == &p->earlier ? TFAN_F32 : p->dtype;
         if (!part_covers(part, row)) continue;
         widen(values, part_row(part, dtype, row), dtype, p->dim);
+        add_part_remainders(values, p, part, row, 0, (int)p->dim);
         for (int i = 0; i < p->dim; i++) sum[i] += weights[term] * values[i];
     }
-    const int64_t offset = attn_offset(&p->out, row.batch, row.position, row.head);
-    narrow(element_at(p->out.data, p->out_dtype, offset), p->out_dtype, sum, p->dim);
+    void *out = element_at(p->out.data, p->out_dtype,
+                           attn_offset(&p->out, row.batch, row.position, row.head));
+    narrow(out, p->out_dtype, sum, p->dim);
+    if (!p->remainder) return;
+    widen(values, out, p->out_dtype, p->dim);
+    write_merged_remainders(p, row, 0, (int)p->dim, sum, values);
 }
 
 void attn_merge_cpu(const tfan_attn_merge_params *p, const tfan_device *device) {

@@ -85,6 +85,7 @@ typedef struct {
  * statistics, never `out`, so it can serve one block of a longer problem. */
 typedef struct {
     tfan_attn_tensor out, dout;
+    const int8_t *remainder; /* optional */
     const float *lse, *dlse;
     float *stats;
     float *dq_fragments; /* optional */

@@ -3,6 +3,7 @@
 #include "gpu/common/reduce.cuh"
 #include "gpu/ptx/math.cuh"
 #include "passes.h"
+#include "remainder.cuh"
 
 /* lse in base 2, for P = 2^(score - lse). Rows without keys get +inf, so that P is 0. From 2^22 on,
  * an lse's rounding error could leave it well below its largest score and make P overflow, so it
@@ -37,20 +38,25 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
     const attn_span rows =
         span_from_scratch_tile(&a.queries, QUERY_TILE, batch, tile % a.query_tiles);
 
-    uint4 out[PASSES] = {}, dout[PASSES] = {};
+    const int64_t first_stat = (int64_t)flat_head * a.queries.rows + rows.start;
+    packet<T, 8> out[PASSES] = {}, dout[PASSES] = {};
+    eight_remainders remainders[PASSES] = {};
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
         const int row = pass * PASS_ROWS + thread / ROW_LANES;
         if (row < rows.length && column < a.dim_v) {
-            out[pass] =
-                load_once((const uint4 *)((const uint16_t *)a.out.data + column +
-                                          attn_offset(&a.out, batch, rows.start + row, head)));
-            dout[pass] = *(const uint4 *)((const uint16_t *)a.dout.data + column +
-                                          attn_offset(&a.dout, batch, rows.start + row, head));
+            const auto row_of = [&](const tfan_attn_tensor *t) {
+                return element_at(t->data, T,
+                                  attn_offset(t, batch, rows.start + row, head) + column);
+            };
+            out[pass] = load_packet_once<T>(row_of(&a.out), true);
+            dout[pass] = load_packet<T, 8>(row_of(&a.dout), 0, true);
+            if (a.remainder)
+                remainders[pass] = load_remainders(
+                    a.remainder + (first_stat + row) * remainder_row_bytes(a.dim_v), column);
         }
     }
 
-    const int64_t first_stat = (int64_t)flat_head * a.queries.rows + rows.start;
     float *stats = a.stats + (int64_t)tile * 2 * QUERY_TILE;
     if (thread < QUERY_TILE)
         stats[stat_place(thread)] = thread < rows.length
@@ -67,7 +73,12 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
         const int row = pass * PASS_ROWS + thread / ROW_LANES;
-        float sum = lane_reduction<SUM>(dot_of_eights<T>(out[pass], dout[pass], 0), ROW_LANES);
+        float values[8], gradients[8], sum = 0;
+        unpack(values, out[pass], remainders[pass]);
+        unpack(gradients, dout[pass]);
+#pragma unroll
+        for (int i = 0; i < 8; i++) sum = fmaf(values[i], gradients[i], sum);
+        sum = lane_reduction<SUM>(sum, ROW_LANES);
         /* A row without keys ignores its dlse, which a loss on an lse of -inf can make NaN. */
         const bool has_dlse = a.dlse && row < rows.length && a.lse[first_stat + row] != -INFINITY;
         if (has_dlse) sum -= a.dlse[first_stat + row];

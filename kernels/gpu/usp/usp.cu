@@ -11,10 +11,8 @@ DEVICE_FN packet<T, COLUMNS> load_part(const tfan_attn_part *part, merge_row row
     return load_packet<T, COLUMNS>(part_row(part, T, row), column, true);
 }
 
-template <tfan_dtype T, int COLUMNS>
-DEVICE_FN void add_part(float (&sum)[COLUMNS], float weight, packet<T, COLUMNS> stored) {
-    float values[COLUMNS];
-    unpack(values, stored);
+template <int COLUMNS>
+DEVICE_FN void add_part(float (&sum)[COLUMNS], float weight, const float (&values)[COLUMNS]) {
     UNROLL for (int i = 0; i < COLUMNS; i++)
         sum[i] = fmaf(weight, values[i], sum[i]);
 }
@@ -33,17 +31,24 @@ static __global__ void __launch_bounds__(USP_THREADS) attn_merge(
     UNROLL for (int i = 0; i < TFAN_MERGED_PARTS; i++)
         parts[i] = load_part<T, COLUMNS>(&p.parts[i], row, column);
     const packet<TFAN_F32, COLUMNS> earlier = load_part<TFAN_F32, COLUMNS>(&p.earlier, row, column);
-    float weights[MERGE_TERMS], sum[COLUMNS] = {};
+    float weights[MERGE_TERMS], values[COLUMNS], sum[COLUMNS] = {};
     merge_weights(weights, &p, row, column == 0);
-    UNROLL for (int i = 0; i < TFAN_MERGED_PARTS; i++)
-        add_part(sum, weights[i], parts[i]);
-    add_part(sum, weights[TFAN_MERGED_PARTS], earlier);
+    UNROLL for (int i = 0; i < TFAN_MERGED_PARTS; i++) {
+        unpack(values, parts[i]);
+        add_part_remainders(values, &p, &p.parts[i], row, column, COLUMNS);
+        add_part(sum, weights[i], values);
+    }
+    unpack(values, earlier);
+    add_part(sum, weights[TFAN_MERGED_PARTS], values);
 
     const int64_t offset = attn_offset(&p.out, row.batch, row.position, row.head) + column;
     if (p.out_dtype == TFAN_F32)
         store_packet(element_at(p.out.data, TFAN_F32, offset), 0, true, rounded<TFAN_F32>(sum));
     else
         store_packet(element_at(p.out.data, T, offset), 0, true, rounded<T>(sum));
+    if (!p.remainder) return;
+    unpack(values, rounded<T>(sum));
+    write_merged_remainders(&p, row, column, COLUMNS, sum, values);
 }
 
 static __global__ void __launch_bounds__(USP_THREADS) usp_describe(

@@ -173,6 +173,10 @@ static void draw_gradients(tfan_attn_bwd_params *b) {
     if (p->sink && one_in(2)) b->dsink = dense(OUTPUT, FLOATS, p->heads);
 }
 
+int8_t *draw_remainder(role use, int64_t rows, int64_t dim) {
+    return aligned(use, BYTES, rows * tfan_attn_remainder_bytes(dim));
+}
+
 static api_call draw_call(attention_args *a) {
     tfan_attn_params *p = &a->bwd.fwd;
     if (one_in(10)) {
@@ -188,6 +192,8 @@ static api_call draw_call(attention_args *a) {
     const role use = one_in(2) ? INPUT : OUTPUT;
     p->out = like_queries(use, p, p->dim_v);
     p->lse = dense(use, FLOATS, query_count(p));
+    if (p->dtype != TFAN_F32 && one_in(2))
+        p->remainder = draw_remainder(use, query_count(p), p->dim_v);
     if (use == INPUT) return draw_gradients(&a->bwd), (api_call){a, bwd, bwd_query};
     if (!attn_is_packed(p) && !p->shifts && one_in(4))
         p->probs = dense(OUTPUT, FLOATS, query_count(p) * p->seq_k);

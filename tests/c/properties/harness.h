@@ -116,3 +116,4 @@ tfan_quantize_request draw_request(int64_t rows, int64_t cols);
 tfan_attn_sequences draw_sequences(int64_t batch, int64_t rows, bool packed, int step);
 void spoil_sequences(const tfan_attn_sequences *s, int64_t batch, int64_t rows);
 tfan_attn_tensor draw_tensor(role use, tfan_dtype dtype, extents shape);
+int8_t *draw_remainder(role use, int64_t rows, int64_t dim);

@@ -152,6 +152,7 @@ Launch active_inputs(const Problem &problem, const ActiveRows &queries, const Ac
 // ---- The passes
 
 bool forward_with(RunPlan &run_plan, const Problem &problem) {
+    if (problem.remainder.defined()) problem.remainder.zero_(); // cuDNN gives only the rounded out
     if (problem.k.numel() == 0) {
         problem.out.zero_();
         problem.lse.fill_(NO_WEIGHT);

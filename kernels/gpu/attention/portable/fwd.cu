@@ -5,6 +5,7 @@
  *
  *     load V(j);  S = Q K(j)^T;  load K(j-1);  P = softmax of S;  O += P V(j) */
 #include "gpu/attention/marks.cuh"
+#include "gpu/attention/remainder.cuh"
 #include "gpu/attention/softmax.cuh"
 #include "scores.cuh"
 #include "tiles.cuh"
@@ -51,16 +52,15 @@ DEVICE_FN void add_weighted_values(Out &out, running_softmax (&softmax)[Out::STR
     }
 }
 
-/* Divides the output by its rows' sums, and writes their lse. */
-template <typename Out>
+/* Divides the output by its rows' sums, and writes their lse and remainders. */
+template <tfan_dtype T, typename Out>
 DEVICE_FN void normalize(Out &out, const running_softmax (&softmax)[Out::STRIPS],
                          const portable_fwd_args *a, const block_work *work, int warp_query) {
     const portable_problem *p = &a->problem;
     const attn_span queries = work->sequence.queries;
     const float sink = a->sink ? __fmul_rn(a->sink[work->head], LOG2_E) : -INFINITY;
-    float *all_lse = a->lse +
-                     ((int64_t)work->batch * p->heads + work->head) * p->batch.queries.rows +
-                     queries.start;
+    const int64_t first_stat =
+        ((int64_t)work->batch * p->heads + work->head) * p->batch.queries.rows + queries.start;
 #pragma unroll
     for (int strip = 0; strip < Out::STRIPS; strip++) {
         float factor[LANE_ROWS];
@@ -70,9 +70,13 @@ DEVICE_FN void normalize(Out &out, const running_softmax (&softmax)[Out::STRIPS]
             float lse;
             factor[half] = softmax_end(&softmax[strip], half, sink, p->options.dropout.gain,
                                        query < queries.length, &lse);
-            if (query < queries.room && thread_column() == 0) all_lse[query] = lse;
+            if (query < queries.room && thread_column() == 0) a->lse[first_stat + query] = lse;
         }
         scale_rows(out.strips[strip], factor[0], factor[LOWER_ROW]);
+        const int first = warp_query + 16 * strip;
+        if (a->remainder)
+            store_remainders<T>(a->remainder + (first_stat + first) * remainder_row_bytes(p->dim_v),
+                                queries.room - first, p->dim_v, out.strips[strip]);
     }
 }
 
@@ -132,7 +136,7 @@ static __global__ void __launch_bounds__(THREADS) portable_fwd(KERNEL_ARGS(porta
         tile = next;
     }
 
-    normalize(out, softmax, &a, &work, warp_query);
+    normalize<T>(out, softmax, &a, &work, warp_query);
     stage<T>(&s->q, out);
     __syncthreads();
     store_tile<THREADS>(all_rows(&a.out, &work, queries, query, work.head, p->dim_v), &s->q);

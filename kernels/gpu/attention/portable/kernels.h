@@ -20,6 +20,7 @@ typedef struct {
     portable_problem problem;
     tfan_attn_tensor out;
     float *lse;
+    int8_t *remainder; /* optional */
     const float *sink;
     int group; /* query heads for each key head */
 } portable_fwd_args;

@@ -33,7 +33,7 @@ DEVICE_FN void wgmma_fp8_tiles_nt(float *d, const void *a, int warpgroup, const 
 
 /* wgmma_tiles_rs for an FP8 tile of values, which is stored by columns. */
 template <int DIM>
-DEVICE_FN void wgmma_fp8_tiles_rs(float *d, const uint32_t *weights, const void *b, bool add) {
+DEVICE_FN void wgmma_fp8_tiles_rs(float *d, const uint32_t *weights, const void *b) {
     constexpr int WIDTH = DIM == 64 ? 64 : 128;
     const uint32_t right = tile_descriptor<DIM>(b);
 #pragma unroll
@@ -41,6 +41,5 @@ DEVICE_FN void wgmma_fp8_tiles_rs(float *d, const uint32_t *weights, const void 
 #pragma unroll
         for (int column = 0; column < DIM; column += WIDTH)
             wgmma_rs_e4m3<WIDTH>(d + column / 2, weights + 4 * step,
-                                 right + column_step<DIM>(step) + row_step(column / 16),
-                                 add || step > 0);
+                                 right + column_step<DIM>(step) + row_step(column / 16), true);
 }

@@ -126,8 +126,9 @@ static __global__ void __launch_bounds__(DIM) attn_fp8_quantize(KERNEL_ARGS(attn
     const int block = p.row / ATTN_FP8_BLOCK_ROWS;
     if (index >= OPERAND_V) {
         scales->value_scale[block] = scale.scale;
-        scales->value_exponent[block] = (float)((int)(f32_bits(scale.scale) >> 23) - 127);
-        scales->value_inverse[block] = scale.inverse;
+        /* A scale of NaN stays so. */
+        const float exponent = (float)((int)(f32_bits(scale.scale) >> 23) - 127) + 0 * scale.scale;
+        ((uint16_t *)&scales->value_exponents)[block] = (uint16_t)(f32_bits(exponent) >> 16);
     } else {
         scales->scale[block] = scale.scale;
     }

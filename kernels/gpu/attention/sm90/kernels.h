@@ -28,9 +28,9 @@ enum { FP8_TILE_ROWS = 128, FP8_BWD_DIM = 128 };
 
 /* For each of a tile's two blocks of 64 rows. v shares the record of k, and dout that of q. */
 typedef struct __attribute__((aligned(16))) {
-    float scale[2];                            /* of q or k */
-    float value_exponent[2], value_inverse[2]; /* log2 and reciprocal of v's scale */
-    float value_scale[2];                      /* of v or dout */
+    float scale[2];           /* of q or k */
+    uint32_t value_exponents; /* log2 of v's scale, as a pair of bf16, for want of registers */
+    float value_scale[2];     /* of v or dout */
 } fp8_scales;
 
 /* An operand in E4M3, as scratch tiles (batch.h) that are copied to shared memory as they are:
@@ -83,6 +83,7 @@ typedef struct {
     tensor_map q, k, v; /* over (dim, position, head, batch) */
     tfan_attn_tensor out;
     float *lse;
+    int8_t *remainder; /* optional */
     const float *sink;
     attn_batch batch;
     tile_schedule schedule; /* heads: heads / fold * splits; tiles: of queries */
@@ -99,6 +100,7 @@ typedef struct {
     attn_partials partials;
     tfan_attn_tensor out;
     float *lse;
+    int8_t *remainder; /* optional */
     const float *sink;
     batch_side queries;
     int heads, dim_v, partial_dim;

@@ -31,6 +31,7 @@ def attention(arguments: Arguments, is_backward: bool) -> list[Work]:
     scores = (batch, HEADS, None, None)
     out = operand(3 if is_varlen else 4, HEADS)
     lse = (HEADS, None) if is_varlen else (batch, HEADS, None)
+    remainder = (*lse, None)
     differentiable = {
         "q": operand(q.dim(), HEADS),
         "k": operand(k.dim(), KV_HEADS),
@@ -47,8 +48,9 @@ def attention(arguments: Arguments, is_backward: bool) -> list[Work]:
         **dict.fromkeys(["lengths_q", "lengths_k"], (batch,)),
         **dict.fromkeys(["out", "dout"], out),
         **dict.fromkeys(["lse", "dlse"], lse),
+        "remainder": remainder,
     }
-    results = list(differentiable.values()) if is_backward else [out, lse, scores]
+    results = list(differentiable.values()) if is_backward else [out, lse, scores, remainder]
     return [Work(differentiable | others, results, partial(cut_attention, q.size(-2), k.size(-2)))]
 
 

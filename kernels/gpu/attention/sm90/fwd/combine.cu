@@ -1,6 +1,7 @@
 /* Merges the partial results of a forward whose keys were split or whose heads were folded. */
 #include <math.h>
 
+#include "gpu/attention/remainder.cuh"
 #include "gpu/attention/sm90/fragment.cuh"
 #include "gpu/attention/softmax.cuh"
 
@@ -37,11 +38,15 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_fwd_combine(
     }
 
     const float factor = sum == 0 ? 0 : __fdividef(1, sum);
-    uint32_t pairs[4];
     scale_rows(out, factor, factor);
-    pack<T>(pairs, out);
-    *(uint4 *)((uint16_t *)a.out.data + attn_offset(&a.out, batch, query, head) + column) =
-        make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    const packet<T, 8> stored = rounded<T>(out);
+    store_packet(element_at(a.out.data, T, attn_offset(&a.out, batch, query, head)), column, true,
+                 stored);
+    float values[8];
+    unpack(values, stored);
+    if (a.remainder)
+        write_remainders(a.remainder + row * remainder_row_bytes(a.dim_v), a.dim_v, column, 8, out,
+                         values, T);
     if (column == 0) a.lse[row] = fmaf(__log2f(sum), LN_2, top);
 }
 

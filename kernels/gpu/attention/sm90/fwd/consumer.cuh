@@ -15,6 +15,7 @@ template <FWD_TEMPLATE> struct fwd_consumer {
     /* P of the latest step, whose product with V is yet to start. */
     uint32_t weights[FWD_SHARED::KEY_TILE * FWD_SHARED::BYTES / 8];
     running_softmax softmax;
+    uint32_t room_to_fall;              /* FP8 only */
     promoted_accumulator<DIM> promoted; /* FP8 only */
     unsigned query_block; /* FP8 only: the warpgroup's 64 queries, among those in the Q buffer */
     pipeline_state q_at, k_at, v_at;
@@ -69,7 +70,7 @@ template <tfan_dtype T, FWD_TEMPLATE> DEVICE_FN void start_output(FWD_SHARED *s,
     fence_registers(c->weights);
     wgmma_fence();
     if constexpr (KIND == KIND_FP8)
-        wgmma_fp8_tiles_rs<DIM>(c->out, c->weights, s->v[c->v_at.stage], !c->promoted.has_all);
+        wgmma_fp8_tiles_rs<DIM>(c->out, c->weights, s->v[c->v_at.stage]);
     else
         wgmma_tiles_rs<T, FWD_SHARED::KEY_TILE, VALUE_DIM(DIM)>(c->out, c->weights,
                                                                 s->v[c->v_at.stage]);

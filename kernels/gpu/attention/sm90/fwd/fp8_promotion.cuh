@@ -16,7 +16,6 @@ enum { KEY_TILES_PER_PROMOTION = 4 };
 template <int DIM> struct promoted_accumulator {
     float sums[DIM == 128 ? DIM / 2 : 1];
     float decay[2]; /* of each row, since the last promotion */
-    bool has_all;   /* the next product overwrites the accumulator, which spares clearing it */
 };
 
 /* `memory` is the warp's own. */
@@ -27,7 +26,6 @@ DEVICE_FN uint4 *promoted_chunk(uint8_t *memory, int first_register) {
 template <int DIM>
 DEVICE_FN void begin_promotion(promoted_accumulator<DIM> *promoted, uint8_t *memory) {
     promoted->decay[0] = promoted->decay[1] = 1;
-    promoted->has_all = true;
     clear(promoted->sums);
     if constexpr (DIM != 128) {
 #pragma unroll
@@ -68,7 +66,7 @@ DEVICE_FN void promote(promoted_accumulator<DIM> *promoted, uint8_t *memory,
 #pragma unroll
         for (int i = 0; i < DIM / 2; i++)
             promoted->sums[i] = fmaf(promoted->sums[i], promoted->decay[register_half(i)], out[i]);
-        promoted->has_all = true;
+        clear(out);
     } else {
 #pragma unroll
         for (int first = 0; first < DIM / 2; first += 8) {

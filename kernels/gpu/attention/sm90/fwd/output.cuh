@@ -1,6 +1,7 @@
 /* How a consumer warp of the forward ends a query tile. */
 #pragma once
 
+#include "gpu/attention/remainder.cuh"
 #include "gpu/attention/sm90/fragment.cuh"
 #include "gpu/attention/softmax.cuh"
 #include "shared.cuh"
@@ -27,7 +28,7 @@ DEVICE_FN void store_partials(const attn_fwd_args *a, const fwd_work *work, int 
     }
 }
 
-/* Writes out and lse for the query tile at `at`. */
+/* Writes out, lse and the remainders for the query tile at `at`. */
 template <tfan_dtype T, FWD_TEMPLATE>
 DEVICE_FN void finish_tile(const attn_fwd_args *a, FWD_SHARED *s, pipeline_state at, int warp_row,
                            float (&out)[VALUE_DIM(DIM) / 2], running_softmax softmax) {
@@ -51,6 +52,10 @@ DEVICE_FN void finish_tile(const attn_fwd_args *a, FWD_SHARED *s, pipeline_state
         for (int half = 0; half < 2; half++)
             store_if(lane % 4 == 0 && lane / 4 + 8 * half < rows,
                      a->lse + work->lse_offset + warp_row + lane / 4 + 8 * half, lse[half]);
+        if (a->remainder)
+            store_remainders<T>(a->remainder +
+                                    (work->lse_offset + warp_row) * remainder_row_bytes(a->dim_v),
+                                rows, a->dim_v, out);
         const global_rows to = {(uint16_t *)a->out.data + work->out_offset +
                                     warp_row * a->out.seq_stride,
                                 a->out.seq_stride, rows, a->dim_v};

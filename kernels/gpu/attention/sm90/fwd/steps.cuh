@@ -100,7 +100,9 @@ DEVICE_FN void step_in_fp8(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *
         keys.scale[block] = fp8_score_factor(query_factor, keys.scale[block]);
 
     await_scores<PRODUCT>(s, c, scores, c->key_tile - 1);
-    if (is_at_edge(c)) {
+    /* is_at_edge would hold two more registers. */
+    if ((min(c->end, c->seq_k) < first_key_of(c, 2)) |
+        (c->begin + FRAGMENT_ROWS - 1 > first_key_of(c, 0))) {
         hide_outside_band(scores, a, c, 0);
         hide_outside_band(scores, a, c, 1);
     }
@@ -108,24 +110,28 @@ DEVICE_FN void step_in_fp8(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *
     if (PRODUCT != SAME_TILE) c->softmax = softmax_begin();
     float decay[2];
     const bool decays = fp8_softmax_step<PRODUCT != SAME_TILE, FWD_SHARED::PINGPONG_AT_EXP>(
-        &c->softmax, scores, keys, decay, pingpong_of<CONSUMERS>(c->warpgroup));
+        &c->softmax, &c->room_to_fall, scores, keys, decay, pingpong_of<CONSUMERS>(c->warpgroup));
     fence_registers(scores);
 
     if (PRODUCT != NO_PRODUCT) await_output(s, c);
     pack_fp8_weights(c->weights, scores);
     c->key_tile--;
     if (PRODUCT == SAME_TILE) {
-        c->promoted.has_all = false;
+        bool fell = false;
         if (decays) {
+            fell = any_lane(fmaxf(decay[0], decay[1]) > 1);
             scale_rows(c->out, decay[0], decay[1]);
             c->promoted.decay[0] *= decay[0];
             c->promoted.decay[1] *= decay[1];
         }
-        if ((unsigned)(c->key_tile + 2) % KEY_TILES_PER_PROMOTION == 0)
-            promote(&c->promoted, promoted_memory, c->out);
+        /* After a fall, the accumulator would cut the next terms off. */
+        const bool is_due = (unsigned)(c->key_tile + 2) % KEY_TILES_PER_PROMOTION == 0;
+        if (is_due || fell) promote(&c->promoted, promoted_memory, c->out);
     } else {
         if (PRODUCT == EARLIER_TILE) end_tile<T>(a, s, c, earlier_tile, earlier);
         begin_promotion(&c->promoted, promoted_memory);
+        clear(c->out);
+        c->room_to_fall = pack_pair<TFAN_F16>(FP8_DEEPEST_FALL, FP8_DEEPEST_FALL);
     }
 }
 
