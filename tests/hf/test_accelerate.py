@@ -379,3 +379,23 @@ def test_a_model_from_the_same_config():
     other = type(model)(model.config)
     other.load_state_dict(model.state_dict())
     assert {"_attn_fwd", "_grouped_fwd"} <= set(assert_alike(other, eager))
+
+
+@pytest.mark.parametrize("casts", [False, True])
+def test_the_backward_keeps_no_stacked_copy_of_the_weights(device, casts):
+    model, _ = ours_and_eager("qwen3", device)
+    layer, saved = model.model.layers[0], []
+    attention, mlp = layer.self_attn, layer.mlp
+    stacks = [(attention.q_proj, attention.k_proj, attention.v_proj), (mlp.gate_proj, mlp.up_proj)]
+    shapes = {(sum(part.out_features for part in parts), parts[0].in_features) for parts in stacks}
+    tokens = torch.randint(10, (16, 63), device=device)
+    with (
+        Recorder() as recorder,
+        torch.autocast(device, enabled=casts),
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+    ):
+        model.model(tokens, use_cache=False)
+    assert shapes <= recorder.shapes
+    parameters = {p.data_ptr() for p in model.parameters()}
+    assert not shapes & {t.shape for t in saved if t.data_ptr() not in parameters}
+    assert {part.weight.data_ptr() for parts in stacks for part in parts} <= {t.data_ptr() for t in saved}

@@ -3,6 +3,7 @@
 #include <bitset>
 
 #include <ATen/ops/_unsafe_view.h>
+#include <ATen/ops/cat.h>
 
 namespace turbofan::linear {
 namespace {
@@ -163,6 +164,9 @@ struct Backward {
             trail.passes[stage] = restore(ctx, STAGE_NAMES[stage], saved);
             set_wants(trail.passes[stage], stage, needed);
         }
+        if (!saved.empty())
+            trail.passes[FIRST].weight_t.data =
+                Stack{std::move(saved), ctx->saved_data["groups"].toInt()}.joined(dy.scalar_type());
         const Tensor dx = through_chain(last, dy, dstream);
         if (needed[X]) grads[X] = dx;
         for (const Stage stage : {PROJECTION, FIRST, SECOND}) {
@@ -184,10 +188,19 @@ struct LinearChain : torch::autograd::Function<LinearChain> {
         if (ranks.split_tokens) shape[0] *= ranks.count;
         const Tensor y = unflattened(product, shape);
 
+        QuantizedCopy &weight = trail.passes[FIRST].weight_t;
+        const auto &[parts, groups] = chain.first_stack;
+        const bool joins_again =
+            !parts.empty() && weight.data.defined() && !weight.scales.defined();
+        if (joins_again) weight.data.reset();
         variable_list saved{trail.stream, trail.gain, trail.pre_activation, trail.bias};
         for (const Stage stage : {PROJECTION, FIRST, SECOND})
             if (chain.has(stage))
                 save(ctx, STAGE_NAMES[stage], std::move(trail.passes[stage]), saved);
+        if (joins_again) {
+            saved.insert(saved.end(), parts.begin(), parts.end());
+            ctx->saved_data["groups"] = groups;
+        }
         ctx->save_for_backward(std::move(saved));
         ctx->saved_data["chain"] =
             std::tuple{static_cast<int64_t>(given.to_ulong()), chain.adds_stream};
@@ -277,6 +290,13 @@ void check_chain(const Chain &chain) {
 }
 
 } // namespace
+
+Tensor Stack::joined(at::ScalarType dtype) const {
+    std::vector<Tensor> shares;
+    for (const Tensor &part : parts)
+        shares.push_back(part.to(dtype).unflatten_symint(0, {groups, -1}));
+    return at::cat(shares, 1).flatten(0, 1);
+}
 
 variable_list apply_chain(const Chain &chain) {
     check_chain(chain);

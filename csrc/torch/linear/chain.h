@@ -23,6 +23,14 @@ struct Layer {
     Settings settings{};
 };
 
+// Weights or biases as one: for each group in turn, that group's share of each part's rows.
+struct Stack {
+    std::vector<Tensor> parts;
+    int64_t groups = 1;
+
+    [[nodiscard]] Tensor joined(at::ScalarType dtype) const;
+};
+
 struct Chain {
     Tensor x;
     std::array<Layer, STAGES> layers{};
@@ -33,6 +41,9 @@ struct Chain {
     bool adds_stream = false;
     // As a second result, whose gradient the norm's backward adds. Not with a projection.
     bool returns_stream = false;
+    // What the first layer's weight was joined from, if it was. The backward joins it again, so
+    // that no copy of a parameter waits for it.
+    Stack first_stack{};
 
     [[nodiscard]] bool has(Stage stage) const { return layers[stage].weight.defined(); }
 };

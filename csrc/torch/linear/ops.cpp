@@ -68,7 +68,8 @@ std::vector<Tensor> linear_chain(const Tensor &x, const OptionalTensor &residual
                                  double eps, bool zero_centered, std::string_view activation,
                                  double alpha, std::optional<double> limit, double offset,
                                  bool adds_stream, bool returns_stream, std::string_view group_name,
-                                 int64_t world_size, bool split_tokens) {
+                                 int64_t world_size, bool split_tokens, at::TensorList parts,
+                                 int64_t groups) {
     const std::vector<OptionalTensor> tensors = tensor_list.vec();
     const size_t count = recipes.size() / NAMES;
     TORCH_CHECK_VALUE(count >= 1 && count <= STAGES && tensors.size() == count * TENSORS &&
@@ -81,12 +82,17 @@ std::vector<Tensor> linear_chain(const Tensor &x, const OptionalTensor &residual
                 .norm = {eps, zero_centered, shift.has_value()},
                 .glu = glu::Options::parse(activation, alpha, limit, offset),
                 .adds_stream = adds_stream,
-                .returns_stream = returns_stream};
+                .returns_stream = returns_stream,
+                .first_stack = {parts.vec(), groups}};
     for (size_t i = 0; i < count; i++)
         chain.layers[count == STAGES ? i : FIRST + i] =
             unpack_layer(x, &tensors[i * TENSORS], &recipes[i * NAMES], &options[i * OPTIONS]);
     chain.layers[FIRST].settings.ranks = {std::string(group_name), world_size, split_tokens};
     return apply_chain(chain);
+}
+
+Tensor join_stack(at::TensorList parts, int64_t groups, at::ScalarType dtype) {
+    return Stack{parts.vec(), groups}.joined(dtype);
 }
 
 template <auto Kernel>
@@ -101,12 +107,14 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define_linear<fp8_linear>(library, "fp8_linear", "str recipe='tensorwise', str format='e4m3'");
     define_linear<mxfp4_linear>(library, "mxfp4_linear",
                                 "str backward_precision='mxfp4', bool stochastic_rounding=False");
-    define(library,
-           "_linear_chain(Tensor x, Tensor? residual, Tensor?[] tensors, str[] recipes, "
-           "int[] options, Tensor? gain, Tensor? shift, float eps, bool zero_centered, "
-           "str activation, float alpha, float? limit, float offset, bool adds_stream, "
-           "bool returns_stream, str group_name, int world_size, bool split_tokens) -> Tensor[]");
+    define(library, "_linear_chain(Tensor x, Tensor? residual, Tensor?[] tensors, str[] recipes, "
+                    "int[] options, Tensor? gain, Tensor? shift, float eps, bool zero_centered, "
+                    "str activation, float alpha, float? limit, float offset, bool adds_stream, "
+                    "bool returns_stream, str group_name, int world_size, bool split_tokens, "
+                    "Tensor[] parts, int groups) -> Tensor[]");
     library.impl("_linear_chain", TORCH_FN(linear_chain));
+    define(library, "_join_stack(Tensor[] parts, int groups, ScalarType dtype) -> Tensor");
+    library.impl("_join_stack", TORCH_FN(join_stack));
 }
 
 } // namespace

@@ -19,7 +19,7 @@ enum Share : uint8_t {
     KEPT = 80,
     SAVED_DX = 48,
     // Each chunk reads and writes the weight's gradient, so on a GPU it wants thousands of tokens.
-    GPU_CHUNK = 40,
+    GPU_CHUNK = 36,
     // There torch widens operands to fp32.
     CPU_CHUNK = 3,
 };

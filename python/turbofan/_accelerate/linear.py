@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import Linear, Module
 
 from .._float8_linear import Float8Linear
-from ..ops._linear.chain import Layer
+from ..ops._linear.chain import Layer, join_stack
 from .plain import autocast_dtype, is_ordinary, is_unobserved
 
 _FORWARD, _FP8_FORWARD = Linear.forward, Float8Linear.forward
@@ -52,9 +52,9 @@ def cast(layer: Layer, dtype: torch.dtype) -> Layer:
 
 
 def gains_from_stacking(layers: Sequence[Layer], x: Tensor) -> bool:
-    """One product spares the adds of x's gradients, but copies the weights, and the backward keeps the copy.
+    """One product spares the adds of x's gradients, but copies the weights in each pass.
 
-    So that must be at most half of x's size, unless each call copies them anyway, to cast or quantise them.
+    So they must be at most half of x's size, unless each call copies them anyway, to cast or quantise them.
     """
     first = layers[0]
     if any(_traits(layer) != _traits(first) for layer in layers) or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
@@ -73,15 +73,12 @@ def _traits(layer: Layer) -> tuple[object, ...]:
 
 def stack(layers: Sequence[Layer], dtype: torch.dtype, groups: int = 1) -> Layer:
     """The layer whose result has, for each group in turn, that group's share of each layer's features."""
-    layers = [cast(layer, dtype) for layer in layers]
     if len(layers) == 1:
-        return layers[0]
+        return cast(layers[0], dtype)
+    weights = [layer.weight for layer in layers]
     biases = [layer.bias for layer in layers if layer.bias is not None]
-    weight = _joined([layer.weight for layer in layers], groups)
-    return layers[0]._replace(weight=weight, bias=_joined(biases, groups) if biases else None)
-
-
-def _joined(tensors: list[Tensor], groups: int) -> Tensor:
-    if groups == 1:
-        return torch.cat(tensors)
-    return torch.cat([t.unflatten(0, (groups, -1)) for t in tensors], 1).flatten(0, 1)  # type: ignore[no-untyped-call]
+    return layers[0]._replace(
+        weight=join_stack(weights, groups, dtype),
+        bias=join_stack(biases, groups, dtype) if biases else None,
+        stack=(weights, groups),
+    )

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 from .._dispatch import operator
 
 _linear_chain: Callable[..., list[Tensor]] = operator("_linear_chain")
+join_stack: Callable[..., Tensor] = operator("_join_stack")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -31,6 +32,7 @@ class Layer(NamedTuple):
     quantized_wgrad: bool = True
     most_recent: bool = False
     margin: int = 0
+    stack: tuple[Sequence[Tensor], int] = ((), 1)  # what `join_stack` made a first layer's weight from
 
 
 class Norm(NamedTuple):
@@ -75,7 +77,7 @@ def run_chain(
     tensors: list[Tensor | None] = []
     recipes: list[str] = []
     options: list[int] = []
-    for weight, bias, main_grad, keeper, history, log, recipe, variant, *numbers in layers:
+    for weight, bias, main_grad, keeper, history, log, recipe, variant, *numbers, _ in layers:
         tensors += [weight, bias, main_grad, keeper, history, log]
         recipes += [recipe, variant]
         options += [int(number) for number in numbers]
@@ -85,4 +87,5 @@ def run_chain(
         *(Glu() if glu is None else glu),
         *(adds_stream, returns_stream),
         *(("", 1, False) if group is None else (group.group_name, group.size(), split_tokens)),
+        *layers[1 if len(layers) == 3 else 0].stack,
     )
