@@ -47,6 +47,8 @@ static tfan_status check_rotation(const tfan_kvcache_params *p) {
 static tfan_status check_step(const tfan_kvcache_params *p, const tfan_device *device) {
     TRY(check_call(p, device));
     TRY(check_sizes(p));
+    TRY(check_attn_size("q's head dim", p->dim, 1, TFAN_KVCACHE_MAX_DIM));
+    TRY(check_attn_size("v's head dim", p->dim_v, 1, TFAN_KVCACHE_MAX_DIM));
     const tfan_attn_params attention = as_attention(p);
     TRY(check_attn_options(&attention, device));
     REQUIRE((double)p->batch * (double)p->seq_new * (double)p->kv_heads < 0x1p48, TFAN_INVALID,

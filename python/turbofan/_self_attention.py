@@ -15,7 +15,7 @@ from .ops._group import group_arguments
 
 # Which dimension of each parameter runs over the heads, and how many times: once each for q, k and v.
 _HEAD_DIMENSIONS = {"attn_qkvw": (1, 3), "attn_qkvb": (0, 3), "attn_ow": (0, 1)}
-_LARGEST_HEAD = 256
+_LARGEST_HEAD = 512
 
 
 def _check_tensor(name: str, value: object, device: torch.device) -> None:

@@ -141,7 +141,7 @@ def _quantizer(device: str, dtype: torch.dtype, recipe: str) -> float:
 def cases(device: str) -> Iterator[tuple[str, str, Case]]:
     """Each one's family, what sets it apart there, and the case. Sizes end inside a tile."""
     for dtype in (torch.bfloat16, torch.float16):
-        for dim in (64, 128, 256):
+        for dim in (64, 128, 256, 512):
             for form in ("plain", "sequence first", "packed", "options"):
                 yield (
                     "attention",

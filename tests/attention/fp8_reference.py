@@ -66,7 +66,9 @@ def runs_on_fp8_cores(problem):
         else "TURBOFAN_EMULATOR_LIBRARY" in os.environ
     )
     is_plain = problem.get("backend", "native") == "native" and not problem.keys() & ON_ORDINARY_KERNELS
-    return on_sm90 and q.dtype != torch.float32 and is_plain
+    return (
+        on_sm90 and q.dtype != torch.float32 and is_plain and max(q.shape[-1], problem["v"].shape[-1]) <= 256
+    )
 
 
 def backward_runs_on_fp8_cores(problem):

@@ -165,8 +165,8 @@ def test_checks_leave_symbolic_sizes_symbolic():
     ("kv_heads", "d", "dv", "message"),
     [
         (4, 8, 8, "4 heads, which must divide q's 6"),
-        (3, 257, 8, "q's head dim is 257"),
-        (3, 8, 300, "is 300"),
+        (3, 513, 8, "q's head dim is 513"),
+        (3, 8, 600, "is 600"),
     ],
 )
 def test_symbolic_sizes_are_checked(kv_heads, d, dv, message):

@@ -54,6 +54,25 @@ def test_full_precision(make, sq, sk, d, dv, causal):
     check(make.dense(2, sq, sk, 2, 1, d, dv, causal=causal))
 
 
+@pytest.mark.parametrize(("d", "dv"), [(512, 512), (257, 257), (320, 64), (40, 456)])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "plain",
+        "causal+deterministic",
+        "window+seqlens+sink+dlse",
+        "mask+bias+softcap+alibi+dropout+probs+deterministic",
+    ],
+)
+def test_wide_heads(make, words, d, dv):
+    check(make.dense(2, 67, 99, 4, 2, d, dv, words))
+
+
+@both_halves
+def test_wide_heads_packed(make):
+    check(make.packed([70, 0, 1, 33], [90, 3, 17, 33], 4, 1, 512, None, "causal", 2, 5))
+
+
 @pytest.mark.parametrize("first", range(1, 257, 32))
 def test_every_head_dim(make, first):
     for d in range(first, first + 32):

@@ -23,7 +23,7 @@ def test_shared_parts(make, kind, d, dv):
     assert_as_close_as_unfused(problem, check(problem))
 
 
-@pytest.mark.parametrize("dv", [3, 24, 40, 100])
+@pytest.mark.parametrize("dv", [3, 24, 40, 100, 400])
 @pytest.mark.parametrize("words", ["causal+seqlens", "window+sink+dlse", "bias+softcap", "mask"])
 def test_with_options_and_any_head_dim(make, words, dv):
     problem = with_shared_parts(make.dense(2, 150, 290, 2, 2, 64, dv, words))

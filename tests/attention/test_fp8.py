@@ -231,6 +231,10 @@ def test_128k_keys_do_not_drift(make, d, uniform):
     assert abs(long.mean() - short.mean()) < 0.15 * allowed
 
 
+def test_wide_heads_work_on_rounded_copies(make):
+    check_fp8(make.dense(1, 70, 130, 2, 1, 512, 264, "causal"))
+
+
 @fp8_dims
 @pytest.mark.parametrize("large_value", [0, 1])
 def test_no_order_of_keys_loses_the_small_weights(make, d, large_value):

@@ -327,10 +327,10 @@ PAST = torch.zeros(BATCH, HEADS, 2, DIM)
         ({"hidden_size": 64.0}, {}, TypeError, "hidden_size is 64.0"),
         ({"heads": None}, {}, TypeError, "heads is None"),
         (
-            {"hidden_size": 600, "heads": 2},
+            {"hidden_size": 1200, "heads": 2},
             {},
             ValueError,
-            "hidden_size / heads is 300; it must be at most 256",
+            "hidden_size / heads is 600; it must be at most 512",
         ),
         ({"scale_attn_by_inverse_layer_idx": True, "layer_idx": 0.5}, {}, TypeError, "layer_idx is 0.5"),
         ({}, {"input": None}, TypeError, "input is None; it must be a tensor"),

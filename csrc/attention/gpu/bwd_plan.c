@@ -7,6 +7,7 @@
 static int choose_splits(const tfan_attn_params *p, const attn_variant *variant, int blocks) {
     const double tile_overhead = 2, partial_sum_cost = 0.05;
     const int64_t group = p->heads / p->kv_heads;
+    if (variant->key_tile < 2 * FRAGMENT_ROWS) return 1; /* a finish kernel's least */
     const int64_t key_tiles =
         attn_tensor_batch(p) * p->kv_heads * ceil_div(p->seq_k, variant->key_tile);
     const int64_t query_tiles =

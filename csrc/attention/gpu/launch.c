@@ -3,11 +3,15 @@
 
 #include "gpu/attention/passes.h"
 
+static bool suits_sm90(const tfan_attn_params *p) {
+    return !p->portable && max_i64(p->dim, p->dim_v) <= 256;
+}
+
 tfan_status attn_gpu_takes_fp8(const tfan_attn_params *fwd, const tfan_attn_bwd_params *bwd,
                                const tfan_device *device, bool *takes) {
     gpu_facts facts = {0};
     TRY(gpu_select(device, &facts));
-    *takes = runs_on_sm90(&facts) && !fwd->portable &&
+    *takes = runs_on_sm90(&facts) && suits_sm90(fwd) &&
              (bwd ? attn_bwd_sm90_takes_fp8(fwd) : attn_fwd_sm90_takes_fp8(fwd));
     return success();
 }
@@ -16,7 +20,7 @@ tfan_status attn_gpu(const tfan_attn_params *fwd, const tfan_attn_bwd_params *bw
                      const tfan_device *device, scratch memory) {
     gpu_facts facts = {0};
     TRY(gpu_select(device, &facts));
-    if (runs_on_sm90(&facts) && !fwd->portable)
+    if (runs_on_sm90(&facts) && suits_sm90(fwd))
         return bwd ? attn_bwd_sm90(bwd, device, &facts, memory)
                    : attn_fwd_sm90(fwd, device, &facts, memory);
     return bwd ? attn_bwd_portable(bwd, device, &facts, memory)

@@ -104,7 +104,7 @@ typedef struct {
     float *dsink; /* [heads]; optional result */
 } tfan_attn_bwd_params;
 
-enum { TFAN_ATTN_MAX_DIM = 256 };
+enum { TFAN_ATTN_MAX_DIM = 512 };
 
 /* The numbers of a call that are right or wrong on every device. They are as in tfan_attn_params,
  * but not yet rounded to float. */

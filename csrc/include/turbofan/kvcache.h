@@ -4,6 +4,8 @@
 
 #include "attention.h"
 
+enum { TFAN_KVCACHE_MAX_DIM = 256 };
+
 /* Where a batch's sequences lie in the cache. The arrays are optional, and on the call's device.
  *
  * Sequence b has the positions from starts[b] up to ends[b] + seq_new of the slot slots[b]. With a

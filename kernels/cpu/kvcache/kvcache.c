@@ -7,7 +7,8 @@ static void run_move(const tfan_kvcache_params *p, row_move move) {
     memcpy(move.to, move.from, (size_t)move.width * dtype_bytes(p->dtype));
     if (move.pairs == 0) return;
     const tfan_kvcache_rotation *rotation = &p->rotation;
-    float x[TFAN_ATTN_MAX_DIM], cosines[TFAN_ATTN_MAX_DIM / 2], sines[TFAN_ATTN_MAX_DIM / 2];
+    float x[TFAN_KVCACHE_MAX_DIM], cosines[TFAN_KVCACHE_MAX_DIM / 2],
+        sines[TFAN_KVCACHE_MAX_DIM / 2];
     widen(x, move.from, p->dtype, 2 * (int64_t)move.pairs);
     widen(cosines, element_at(rotation->cos, rotation->dtype, move.entry), rotation->dtype,
           move.pairs);

@@ -24,11 +24,13 @@ template <int DIM> DEVICE_FN void clear_dq(const attn_bwd_prepare_args *a, int t
         a->dq_semaphores[tile * SEMAPHORES_PER_TILE + thread] = 0;
 }
 
-/* A block takes one scratch tile of queries; DIM_V / 8 neighbouring lanes share a row. */
+/* A block takes one scratch tile of queries. Neighbouring lanes share a row, up to 256 columns at a
+ * time. */
 template <tfan_dtype T, int DIM>
-static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
+static __global__ void __launch_bounds__(PASS_THREADS, DIM >= 256 ? 2 : 4)
     attn_bwd_prepare(KERNEL_ARGS(attn_bwd_prepare_args) a) {
-    constexpr int QUERY_TILE = BWD_QUERY_TILE(DIM), ROW_LANES = VALUE_DIM(DIM) / 8;
+    constexpr int QUERY_TILE = BWD_QUERY_TILE(DIM), WIDTH = DIM > 256 ? 256 : VALUE_DIM(DIM),
+                  ROW_LANES = WIDTH / 8;
     constexpr int PASS_ROWS = PASS_THREADS / ROW_LANES, PASSES = QUERY_TILE / PASS_ROWS;
     const int tile = (int)blockIdx.x, thread = (int)threadIdx.x, flat_head = tile / a.query_tiles;
     const int batch = flat_head / a.heads, head = flat_head % a.heads;
@@ -39,23 +41,26 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
         span_from_scratch_tile(&a.queries, QUERY_TILE, batch, tile % a.query_tiles);
 
     const int64_t first_stat = (int64_t)flat_head * a.queries.rows + rows.start;
-    packet<T, 8> out[PASSES] = {}, dout[PASSES] = {};
-    eight_remainders remainders[PASSES] = {};
+    packet<T, 8> out[PASSES], dout[PASSES];
+    eight_remainders remainders[PASSES];
+    const auto load_columns = [&](int first) {
 #pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-        const int row = pass * PASS_ROWS + thread / ROW_LANES;
-        if (row < rows.length && column < a.dim_v) {
+        for (int pass = 0; pass < PASSES; pass++) {
+            const int row = pass * PASS_ROWS + thread / ROW_LANES;
             const auto row_of = [&](const tfan_attn_tensor *t) {
                 return element_at(t->data, T,
-                                  attn_offset(t, batch, rows.start + row, head) + column);
+                                  attn_offset(t, batch, rows.start + row, head) + first);
             };
+            out[pass] = dout[pass] = {}, remainders[pass] = {};
+            if (row >= rows.length || first >= a.dim_v) continue;
             out[pass] = load_packet_once<T>(row_of(&a.out), true);
             dout[pass] = load_packet<T, 8>(row_of(&a.dout), 0, true);
             if (a.remainder)
                 remainders[pass] = load_remainders(
-                    a.remainder + (first_stat + row) * remainder_row_bytes(a.dim_v), column);
+                    a.remainder + (first_stat + row) * remainder_row_bytes(a.dim_v), first);
         }
-    }
+    };
+    load_columns(column);
 
     float *stats = a.stats + (int64_t)tile * 2 * QUERY_TILE;
     if (thread < QUERY_TILE)
@@ -70,15 +75,23 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM == 256 ? 2 : 4)
     if (tile == 0)
         for (int i = thread; i < a.counter_count; i += PASS_THREADS) a.counters[i] = 0;
 
+    float sums[PASSES] = {};
+#pragma unroll
+    for (int first = 0; first < VALUE_DIM(DIM); first += WIDTH) {
+        if (first > 0) load_columns(first + column);
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            float values[8], gradients[8];
+            unpack(values, out[pass], remainders[pass]);
+            unpack(gradients, dout[pass]);
+#pragma unroll
+            for (int i = 0; i < 8; i++) sums[pass] = fmaf(values[i], gradients[i], sums[pass]);
+        }
+    }
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
         const int row = pass * PASS_ROWS + thread / ROW_LANES;
-        float values[8], gradients[8], sum = 0;
-        unpack(values, out[pass], remainders[pass]);
-        unpack(gradients, dout[pass]);
-#pragma unroll
-        for (int i = 0; i < 8; i++) sum = fmaf(values[i], gradients[i], sum);
-        sum = lane_reduction<SUM>(sum, ROW_LANES);
+        float sum = lane_reduction<SUM>(sums[pass], ROW_LANES);
         /* A row without keys ignores its dlse, which a loss on an lse of -inf can make NaN. */
         const bool has_dlse = a.dlse && row < rows.length && a.lse[first_stat + row] != -INFINITY;
         if (has_dlse) sum -= a.dlse[first_stat + row];
@@ -109,6 +122,7 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_dsink(KERNEL_ARGS(at
 const void *const attn_dsink_kernel = (const void *)attn_dsink;
 
 #define VARIANT(T, DIM) {T, DIM, (const void *)attn_bwd_prepare<T, DIM>}
-#define VARIANTS(T) VARIANT(T, 64), VARIANT(T, 128), VARIANT(T, 192), VARIANT(T, 256)
+#define VARIANTS(T)                                                                                \
+    VARIANT(T, 64), VARIANT(T, 128), VARIANT(T, 192), VARIANT(T, 256), VARIANT(T, 512)
 
 const attn_prepare_variant attn_prepare_variants[] = {VARIANTS(TFAN_BF16), VARIANTS(TFAN_F16), {}};

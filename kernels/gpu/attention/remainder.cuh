@@ -14,15 +14,16 @@ template <tfan_dtype T> DEVICE_FN uint32_t remainder_pair(const float *exact) {
 
 /* Writes the strip's first `rows` rows, from `first` on. Its columns past dim_v are zeros. */
 template <tfan_dtype T, int COUNT>
-DEVICE_FN void store_remainders(int8_t *first, int rows, int dim_v, const float (&out)[COUNT]) {
+DEVICE_FN void store_remainders(int8_t *first, int rows, int dim_v, const float (&out)[COUNT],
+                                int first_column = 0) {
     const int lane = opaque_lane_index(), row_bytes = remainder_row_bytes(dim_v);
     UNROLL for (int half = 0; half < LANE_ROWS; half++) {
         const int row = thread_row(lane) + 8 * half;
-        int8_t *to = first + row * row_bytes;
+        int8_t *to = first + row * row_bytes + first_column;
 #ifdef __HIPCC__
         UNROLL for (int i = 0; i < COUNT; i += 2) {
             const int column = thread_column() + register_column(i);
-            if (row < rows && column < row_bytes)
+            if (row < rows && first_column + column < row_bytes)
                 *(uint16_t *)(to + remainder_place(column)) = (uint16_t)remainder_pair<T>(out + i);
         }
 #else
@@ -32,8 +33,8 @@ DEVICE_FN void store_remainders(int8_t *first, int rows, int dim_v, const float 
                                                    remainder_pair<T>(out + i + 4), 0x5410));
             };
             const int i = column / 2 + 2 * half;
-            store_if(row < rows && column < row_bytes, (float2 *)(to + column) + lane % 4,
-                     make_float2(word(i), word(i + 8)));
+            store_if(row < rows && first_column + column < row_bytes,
+                     (float2 *)(to + column) + lane % 4, make_float2(word(i), word(i + 8)));
         }
 #endif
     }

@@ -46,8 +46,8 @@ static __global__ void __launch_bounds__(ROUNDING_THREADS)
 }
 
 #define VARIANT(T, DIM) {T, DIM, (const void *)attn_round_fp8<T, DIM>}
-#define VARIANTS(T) VARIANT(T, 64), VARIANT(T, 128), VARIANT(T, 256)
+#define VARIANTS(T) VARIANT(T, 64), VARIANT(T, 128), VARIANT(T, 256), VARIANT(T, 512)
 
 /* Only the unfused back end has fp32 on a GPU, and this pass is no part of its cost. */
 const attn_rounding_variant attn_rounding_variants[] = {
-    VARIANTS(TFAN_BF16), VARIANTS(TFAN_F16), VARIANT(TFAN_F32, 256), {}};
+    VARIANTS(TFAN_BF16), VARIANTS(TFAN_F16), VARIANT(TFAN_F32, 512), {}};

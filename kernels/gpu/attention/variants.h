@@ -4,7 +4,7 @@
 #include "shared/dropout.h"
 #include "tile_order.h"
 
-/* A variant is named by its head dim for q and k: 64, 128, 192 or 256. */
+/* A variant is named by its head dim for q and k: 64, 128, 192, 256 or 512. */
 #define VALUE_DIM(dim) ((dim) == 192 ? 128 : (dim))
 
 /* Every kind of variant takes bands, lengths, packing and sinks. A general one takes attn_options

@@ -26,7 +26,7 @@ from ._configs import ATTENTION, NAME, family, implementation_of, switch
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _KNOWN = UNRELATED_KEYWORDS | set(inspect.signature(attention).parameters)
 _STOCK = re.compile(r"sdpa|flex_attention|flash_attention_\d")
-_MOST_FEATURES = 256
+_MOST_FEATURES = 512
 
 
 class _Probed:

@@ -220,8 +220,8 @@ static void refuse_problem(api_call call, tfan_attn_params *p) {
     if (!on_gpu) refuse_sequences(call, &p->keys, (int)p->batch, (int)p->seq_k);
     if (call.run == dropout_mask) return;
     REFUSES(call, p->kv_heads, one_in(2) && p->heads ? p->heads + 1 : OUTSIDE(0, INT32_MAX));
-    REFUSES(call, p->dim, OUTSIDE(1, 256));
-    REFUSES(call, p->dim_v, OUTSIDE(1, 256));
+    REFUSES(call, p->dim, OUTSIDE(1, 512));
+    REFUSES(call, p->dim_v, OUTSIDE(1, 512));
     REFUSES(call, p->dtype, NOT_AN_ENUM);
     if (query_count(p) == 0) return;
     REFUSES(call, p->q.data, NULL);

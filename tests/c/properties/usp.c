@@ -139,7 +139,7 @@ TRIAL(merge) {
     tfan_attn_merge_params p = {.batch = draw_size(2),
                                 .seq = draw_size(20),
                                 .heads = draw_size(3),
-                                .dim = round_up(max_i64(draw_size(256), 1), is_aligned ? 8 : 1),
+                                .dim = round_up(max_i64(draw_size(512), 1), is_aligned ? 8 : 1),
                                 .dtype = draw_dtype()};
     const int64_t rows = p.batch * p.seq * p.heads;
     p.out_dtype = one_in(2) ? p.dtype : TFAN_F32;
@@ -153,7 +153,7 @@ TRIAL(merge) {
     expect_results(call);
 
     REFUSES(call, p.batch, BELOW(0));
-    REFUSES(call, p.dim, OUTSIDE(1, 256));
+    REFUSES(call, p.dim, OUTSIDE(1, 512));
     REFUSES(call, p.dtype, NOT_AN_ENUM);
     REFUSES(call, p.out_dtype, NOT_AN_ENUM);
     if (rows > 0) {

@@ -13,7 +13,7 @@ bool takes_head_dims(const Gpu &gpu, int64_t version, int64_t dim, int64_t dim_v
     const bool is_mla = dim == 192 && dim_v == 128;
     if (dim <= 128 && dim_v <= 128) return true;
     if (gpu.generation() == 10) return is_mla && version >= 91100;
-    if (gpu.generation() != 9) return false;
+    if (gpu.generation() != 9 || std::max(dim, dim_v) > 256) return false;
     if (is_mla || dim == dim_v || version < 91100) return true;
     // Transformer Engine excludes the backward of other unequal dims from 128 on, and
     // cudnn-frontend that of those next to MLA's before 9.13.

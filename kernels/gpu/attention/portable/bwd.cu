@@ -27,7 +27,12 @@ struct bwd_tiles {
                          THREADS = WARPS * LANES, BUFFERS = BUFFERS_;
     static constexpr bool GENERAL = GENERAL_;
     using Queries = query_buffer<DIM, QUERY_TILE>;
-    shared_tile<KEY_TILE, DIM> k, v; /* and at the end their gradients */
+    /* Small tiles have fewer squares of scores than there are warps. */
+    static constexpr int SCORE_WARPS =
+        QUERY_TILE * KEY_TILE / 256 < WARPS ? QUERY_TILE * KEY_TILE / 256 : WARPS;
+    /* In AMD's 64 KB, K and V take turns in one tile at head dim 512. */
+    static constexpr int K = 0, V = LANES == 64 && DIM == 512 ? K : 1;
+    shared_tile<KEY_TILE, DIM> keys[V + 1]; /* and at the end their gradients */
     Queries queries[BUFFERS];
     shared_tile<QUERY_TILE, KEY_TILE> p, ds;
     block_work work; /* here, since the sums leave no registers for it */
@@ -79,6 +84,27 @@ DEVICE_FN void finish_queries(const query_copy<Tiles> *copy, typename Tiles::Que
     finish_copy(&copy->dout, &to->dout);
 }
 
+template <typename Tiles>
+DEVICE_FN global_rows key_rows(const portable_bwd_args *a, const block_work *work, bool of_values) {
+    const portable_problem *p = &a->problem;
+    return real_rows(of_values ? &p->v : &p->k, work, work->sequence.keys,
+                     work->tile * Tiles::KEY_TILE, work->head / a->division.splits,
+                     of_values ? p->dim_v : p->dim);
+}
+
+/* Where K and V share a tile, puts one in the other's place. */
+template <typename Tiles>
+DEVICE_FN void take_turn(const portable_bwd_args *a, Tiles *s, const block_work *work,
+                         bool of_values) {
+    if constexpr (Tiles::K == Tiles::V) {
+        tile_copy<Tiles::THREADS, shared_tile<Tiles::KEY_TILE, Tiles::DIM>> copy;
+        __syncthreads();
+        start_copy(&copy, s->keys, key_rows<Tiles>(a, work, of_values));
+        finish_copy(&copy, s->keys);
+        __syncthreads();
+    }
+}
+
 /* The statistics of the lane's rows of a patch. */
 template <typename Patch>
 DEVICE_FN void read_stats(float (&to)[Patch::STRIPS][LANE_ROWS], const float *stats,
@@ -93,11 +119,12 @@ DEVICE_FN void read_stats(float (&to)[Patch::STRIPS][LANE_ROWS], const float *st
 
 /* Deterministic calls add one row of warps at a time, since they can share elements. */
 template <typename Scores>
-DEVICE_FN void add_patch_to_dbias(const portable_bwd_args *a, const Scores &ds, score_block block) {
+DEVICE_FN void add_patch_to_dbias(const portable_bwd_args *a, const Scores &ds, score_block block,
+                                  bool has_scores) {
     const int turns = a->deterministic && !a->dbias.query_stride ? Scores::WARPS_DOWN : 1;
 #pragma unroll 1
     for (int turn = 0; turn < turns; turn++) {
-        if (warp_index() % turns == turn) {
+        if (has_scores && warp_index() % turns == turn) {
             score_block own = block;
 #pragma unroll
             for (int strip = 0; strip < Scores::STRIPS; strip++, own.query += 16)
@@ -114,10 +141,12 @@ DEVICE_FN void add_patch_to_dbias(const portable_bwd_args *a, const Scores &ds, 
 template <tfan_dtype T, typename Tiles>
 DEVICE_FN void compute_ds(const portable_bwd_args *a, Tiles *s, const typename Tiles::Queries *from,
                           const block_work *work, query_step step, bool reads_mask) {
-    using Scores = patch<Tiles::QUERY_TILE, Tiles::KEY_TILE, Tiles::WARPS>;
+    using Scores = patch<Tiles::QUERY_TILE, Tiles::KEY_TILE, Tiles::SCORE_WARPS>;
     constexpr int STRIPS = Scores::STRIPS, COUNT = Scores::COUNT;
     constexpr bool GENERAL = Tiles::GENERAL;
     const attn_options *options = &a->problem.options;
+    const bool has_scores =
+        Tiles::SCORE_WARPS == Tiles::WARPS || uniform(warp_index()) < Tiles::SCORE_WARPS;
     Scores p = {}, ds = {};
     const score_block block = {work->sequence.index,
                                step.head,
@@ -125,41 +154,49 @@ DEVICE_FN void compute_ds(const portable_bwd_args *a, Tiles *s, const typename T
                                work->tile * Tiles::KEY_TILE + first_column(p),
                                work->band.seq_q,
                                work->band.seq_k};
-    add_product<T, false, false>(p, &from->q, &s->k);
     uint32_t cap_derivatives[STRIPS][COUNT / 2];
-    const float factor =
-        adjust_scores<GENERAL>(p, &a->problem, work->band, block, reads_mask, cap_derivatives);
-    float lse[STRIPS][LANE_ROWS], row_sums[STRIPS][LANE_ROWS];
-    read_stats(lse, from->stats[0], p);
-    /* The exponentials are spread over dP's steps, so that the tensor cores do not wait for them.
-     */
-    add_product<T, false, false>(ds, &from->dout, &s->v, [&](int part, int parts) {
-#pragma unroll
-        for (int n = 0; n < STRIPS * COUNT; n += 2) {
-            if (n * parts / (STRIPS * COUNT) != part) continue;
-            const int strip = n / COUNT, i = n % COUNT;
-            float *pair = &p.strips[strip][i];
-            pair[0] = fast_exp2(fmaf(pair[0], factor, -lse[strip][register_half(i)]));
-            pair[1] = fast_exp2(fmaf(pair[1], factor, -lse[strip][register_half(i)]));
-        }
-    });
-    read_stats(row_sums, from->stats[1], p);
-
-    const bool drops = GENERAL && options->seeds;
-    score_block own = block;
-#pragma unroll
-    for (int strip = 0; strip < STRIPS; strip++, own.query += 16) {
-        const uint64_t kept = drops ? draw_kept<COUNT>(options, own) : 0;
-        if (drops) drop(ds.strips[strip], kept);
-#pragma unroll
-        for (int i = 0; i < COUNT; i++)
-            ds.strips[strip][i] =
-                p.strips[strip][i] * (ds.strips[strip][i] - row_sums[strip][register_half(i)]);
-        if (drops) drop(p.strips[strip], kept);
+    float factor, lse[STRIPS][LANE_ROWS], row_sums[STRIPS][LANE_ROWS];
+    if (has_scores) {
+        add_product<T, false, false>(p, &from->q, &s->keys[Tiles::K]);
+        factor =
+            adjust_scores<GENERAL>(p, &a->problem, work->band, block, reads_mask, cap_derivatives);
+        read_stats(lse, from->stats[0], p);
     }
-    stage<T>(&s->p, p);
+    take_turn(a, s, work, true);
+    if (has_scores) {
+        /* The exponentials are spread over dP's steps, so that the tensor cores do not wait for
+         * them.
+         */
+        add_product<T, false, false>(ds, &from->dout, &s->keys[Tiles::V], [&](int part, int parts) {
+#pragma unroll
+            for (int n = 0; n < STRIPS * COUNT; n += 2) {
+                if (n * parts / (STRIPS * COUNT) != part) continue;
+                const int strip = n / COUNT, i = n % COUNT;
+                float *pair = &p.strips[strip][i];
+                pair[0] = fast_exp2(fmaf(pair[0], factor, -lse[strip][register_half(i)]));
+                pair[1] = fast_exp2(fmaf(pair[1], factor, -lse[strip][register_half(i)]));
+            }
+        });
+        read_stats(row_sums, from->stats[1], p);
 
-    if (GENERAL && a->dbias.data) add_patch_to_dbias(a, ds, block);
+        const bool drops = GENERAL && options->seeds;
+        score_block own = block;
+#pragma unroll
+        for (int strip = 0; strip < STRIPS; strip++, own.query += 16) {
+            const uint64_t kept = drops ? draw_kept<COUNT>(options, own) : 0;
+            if (drops) drop(ds.strips[strip], kept);
+#pragma unroll
+            for (int i = 0; i < COUNT; i++)
+                ds.strips[strip][i] =
+                    p.strips[strip][i] * (ds.strips[strip][i] - row_sums[strip][register_half(i)]);
+            if (drops) drop(p.strips[strip], kept);
+        }
+        stage<T>(&s->p, p);
+    }
+    take_turn(a, s, work, false);
+
+    if (GENERAL && a->dbias.data) add_patch_to_dbias(a, ds, block, has_scores);
+    if (!has_scores) return;
     if (GENERAL && options->cap_out != 0) {
 #pragma unroll
         for (int strip = 0; strip < STRIPS; strip++)
@@ -176,7 +213,7 @@ template <tfan_dtype T, typename Tiles>
 DEVICE_FN void add_dq(const portable_bwd_args *a, Tiles *s, const block_work *work,
                       query_step step) {
     patch<Tiles::QUERY_TILE, Tiles::DIM, Tiles::WARPS> dq = {};
-    add_product<T, false, true>(dq, &s->ds, &s->k);
+    add_product<T, false, true>(dq, &s->ds, &s->keys[Tiles::K]);
     const int64_t row = scratch_row<Tiles>(a, work, step);
     const int64_t tile = row / Tiles::QUERY_TILE;
     if (a->dq_semaphores) {
@@ -227,9 +264,8 @@ template <tfan_dtype T, typename Tiles>
 DEVICE_FN void take_key_tile(const portable_bwd_args *a, Tiles *s, const block_work *work) {
     constexpr int QUERY_TILE = Tiles::QUERY_TILE, KEY_TILE = Tiles::KEY_TILE;
     const portable_problem *p = &a->problem;
-    const int key = work->tile * KEY_TILE, kv_head = work->head / a->division.splits;
+    const int key = work->tile * KEY_TILE;
     const int first_head = work->head * a->division.heads_per_split;
-    const attn_span &keys = work->sequence.keys;
     const mark_word *marks =
         Tiles::GENERAL ? mark_line(&p->marks, work->sequence.index, work->head, work->tile) : NULL;
     /* Semaphores count every tile in the band, so then none is skipped. */
@@ -241,12 +277,13 @@ DEVICE_FN void take_key_tile(const portable_bwd_args *a, Tiles *s, const block_w
 
     query_copy<Tiles> copy;
     if (step.tile >= 0) {
-        tile_copy<Tiles::THREADS, decltype(s->k)> k_copy, v_copy;
-        start_copy(&k_copy, &s->k, real_rows(&p->k, work, keys, key, kv_head, p->dim));
-        start_copy(&v_copy, &s->v, real_rows(&p->v, work, keys, key, kv_head, p->dim_v));
+        tile_copy<Tiles::THREADS, shared_tile<KEY_TILE, Tiles::DIM>> copies[Tiles::V + 1];
+#pragma unroll
+        for (int i = 0; i <= Tiles::V; i++)
+            start_copy(&copies[i], &s->keys[i], key_rows<Tiles>(a, work, i != Tiles::K));
         start_queries(&copy, &s->queries[0], a, work, step);
-        finish_copy(&k_copy, &s->k);
-        finish_copy(&v_copy, &s->v);
+#pragma unroll
+        for (int i = 0; i <= Tiles::V; i++) finish_copy(&copies[i], &s->keys[i]);
     }
 
     /* A query tile goes through all its heads before the next. */
@@ -284,8 +321,9 @@ DEVICE_FN void take_key_tile(const portable_bwd_args *a, Tiles *s, const block_w
         if (!dq_first && a->dq_fragments) add_dq<T>(a, s, work, step);
     }
     __syncthreads();
-    store_key_gradient<T, Tiles>(a, work, &a->dk, dk, &s->k);
-    store_key_gradient<T, Tiles>(a, work, &a->dv, dv, &s->v);
+    store_key_gradient<T, Tiles>(a, work, &a->dk, dk, &s->keys[Tiles::K]);
+    if (Tiles::K == Tiles::V) __syncthreads();
+    store_key_gradient<T, Tiles>(a, work, &a->dv, dv, &s->keys[Tiles::V]);
 }
 
 template <tfan_dtype T, int DIM, int QUERY_TILE, int KEY_TILE, int WARPS, int BUFFERS, bool GENERAL>
@@ -334,7 +372,10 @@ static __global__ void __launch_bounds__(WARPS *LANES) portable_bwd(
     VARIANT(T, 64, 64, 64, 4, 1, KIND), \
     VARIANT(T, 128, 32, 64, 4, 1, KIND), \
     VARIANT(T, 256, 16, 32, 2, 1, KIND)
-#define ALL_VARIANTS(T) VARIANTS(T, KIND_PLAIN), VARIANTS(T, KIND_GENERAL)
+#define ALL_VARIANTS(T) \
+    VARIANTS(T, KIND_PLAIN), \
+    VARIANTS(T, KIND_GENERAL), \
+    VARIANT(T, 512, 16, 16, 4, 1, KIND_GENERAL)
 #else
 #define ALL_VARIANTS(T) \
     VARIANT(T, 64, 128, 128, 8, 2, KIND_PLAIN), \
@@ -346,7 +387,9 @@ static __global__ void __launch_bounds__(WARPS *LANES) portable_bwd(
     VARIANT(T, 256, 64, 64, 8, 1, KIND_PLAIN), \
     VARIANT(T, 64, 64, 64, 4, 1, KIND_GENERAL), \
     VARIANT(T, 128, 32, 64, 4, 1, KIND_GENERAL), \
-    VARIANT(T, 256, 32, 32, 4, 1, KIND_GENERAL)
+    VARIANT(T, 256, 32, 32, 4, 1, KIND_GENERAL), \
+    VARIANT(T, 512, 32, 32, 8, 2, KIND_GENERAL), \
+    VARIANT(T, 512, 16, 16, 4, 1, KIND_GENERAL)
 #endif
 // clang-format on
 

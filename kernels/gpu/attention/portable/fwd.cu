@@ -3,15 +3,16 @@
  * A block takes one tile of queries, and each warp whole rows of it. There is room for one tile of
  * K and one of V, and each loads while the other is in use:
  *
- *     load V(j);  S = Q K(j)^T;  load K(j-1);  P = softmax of S;  O += P V(j) */
+ *     load V(j);  S = Q K(j)^T;  load K(j-1);  P = softmax of S;  O += P V(j)
+ *
+ * At head dim 512 a row of O is too wide for one warp's registers. Several warps then compute the
+ * same P, each for its own columns of V. */
 #include "gpu/attention/marks.cuh"
 #include "gpu/attention/remainder.cuh"
 #include "gpu/attention/softmax.cuh"
 #include "scores.cuh"
 #include "tiles.cuh"
 #include "work.cuh"
-
-enum { WARPS = 4, THREADS = WARPS * LANES };
 
 #define FWD_TEMPLATE int DIM, int QUERY_TILE, int KEY_TILE
 
@@ -20,7 +21,13 @@ template <FWD_TEMPLATE> struct fwd_tiles {
     shared_tile<KEY_TILE, DIM> k, v;
 };
 
-template <int QUERY_TILE, int COLUMNS> using whole_rows = patch<QUERY_TILE, COLUMNS, WARPS, WARPS>;
+/* A patch of whole rows, which is the same in every DOWN-th warp. */
+template <int ROWS, int COLUMNS, int DOWN> struct whole_rows : patch<ROWS, COLUMNS, DOWN, DOWN> {};
+
+template <int ROWS, int COLUMNS, int DOWN>
+DEVICE_FN int first_column(const whole_rows<ROWS, COLUMNS, DOWN> &) {
+    return 0;
+}
 
 /* Turns the scores into weights, and adds their product with V to the output. */
 template <tfan_dtype T, bool GENERAL, typename Out, typename Scores, typename Values>
@@ -55,7 +62,8 @@ DEVICE_FN void add_weighted_values(Out &out, running_softmax (&softmax)[Out::STR
 /* Divides the output by its rows' sums, and writes their lse and remainders. */
 template <tfan_dtype T, typename Out>
 DEVICE_FN void normalize(Out &out, const running_softmax (&softmax)[Out::STRIPS],
-                         const portable_fwd_args *a, const block_work *work, int warp_query) {
+                         const portable_fwd_args *a, const block_work *work, int warp_query,
+                         int warp_column) {
     const portable_problem *p = &a->problem;
     const attn_span queries = work->sequence.queries;
     const float sink = a->sink ? __fmul_rn(a->sink[work->head], LOG2_E) : -INFINITY;
@@ -70,18 +78,21 @@ DEVICE_FN void normalize(Out &out, const running_softmax (&softmax)[Out::STRIPS]
             float lse;
             factor[half] = softmax_end(&softmax[strip], half, sink, p->options.dropout.gain,
                                        query < queries.length, &lse);
-            if (query < queries.room && thread_column() == 0) a->lse[first_stat + query] = lse;
+            if (query < queries.room && warp_column + thread_column() == 0)
+                a->lse[first_stat + query] = lse;
         }
         scale_rows(out.strips[strip], factor[0], factor[LOWER_ROW]);
         const int first = warp_query + 16 * strip;
         if (a->remainder)
             store_remainders<T>(a->remainder + (first_stat + first) * remainder_row_bytes(p->dim_v),
-                                queries.room - first, p->dim_v, out.strips[strip]);
+                                queries.room - first, p->dim_v, out.strips[strip], warp_column);
     }
 }
 
-template <tfan_dtype T, FWD_TEMPLATE, bool GENERAL>
-static __global__ void __launch_bounds__(THREADS) portable_fwd(KERNEL_ARGS(portable_fwd_args) a) {
+template <tfan_dtype T, FWD_TEMPLATE, int WARPS, bool GENERAL>
+static __global__ void __launch_bounds__(WARPS *LANES) portable_fwd(
+    KERNEL_ARGS(portable_fwd_args) a) {
+    constexpr int THREADS = WARPS * LANES, DOWN = DIM == 512 ? QUERY_TILE / 16 : WARPS;
     auto *s = (fwd_tiles<DIM, QUERY_TILE, KEY_TILE> *)block_shared_memory();
     const portable_problem *p = &a.problem;
     const block_work work = work_of(p, blockIdx.x, p->heads, false, QUERY_TILE);
@@ -95,7 +106,7 @@ static __global__ void __launch_bounds__(THREADS) portable_fwd(KERNEL_ARGS(porta
     const tile_range range = key_tiles_in_band(band, query, QUERY_TILE, KEY_TILE);
     int tile = last_shown_tile(marks, range.first, range.last);
 
-    whole_rows<QUERY_TILE, DIM> out = {};
+    patch<QUERY_TILE, DIM, WARPS, DOWN> out = {};
     running_softmax softmax[out.STRIPS];
     for (running_softmax &state : softmax) state = softmax_begin();
     const int warp_query = query + uniform(first_row(out));
@@ -114,7 +125,7 @@ static __global__ void __launch_bounds__(THREADS) portable_fwd(KERNEL_ARGS(porta
     while (tile >= 0) {
         const int next = last_shown_tile(marks, range.first, tile - 1), key = tile * KEY_TILE;
         const bool warp_sees_keys = tile >= warp_range.first && tile <= warp_range.last;
-        whole_rows<QUERY_TILE, KEY_TILE> scores;
+        whole_rows<QUERY_TILE, KEY_TILE, DOWN> scores;
         start_copy(&copy, &s->v, real_rows(&p->v, &work, keys, key, kv_head, p->dim_v));
         if (warp_sees_keys) {
             scores = {};
@@ -136,32 +147,44 @@ static __global__ void __launch_bounds__(THREADS) portable_fwd(KERNEL_ARGS(porta
         tile = next;
     }
 
-    normalize<T>(out, softmax, &a, &work, warp_query);
+    normalize<T>(out, softmax, &a, &work, warp_query, DOWN == WARPS ? 0 : first_column(out));
     stage<T>(&s->q, out);
     __syncthreads();
     store_tile<THREADS>(all_rows(&a.out, &work, queries, query, work.head, p->dim_v), &s->q);
 }
 
-#define VARIANT(T, DIM, QUERY_TILE, KEY_TILE, KIND)                                                \
+#define VARIANT(T, DIM, QUERY_TILE, KEY_TILE, WARPS, KIND)                                         \
     {T,                                                                                            \
      DIM,                                                                                          \
      KIND,                                                                                         \
      QUERY_TILE,                                                                                   \
      KEY_TILE,                                                                                     \
-     THREADS,                                                                                      \
+     (WARPS) * LANES,                                                                              \
      sizeof(fwd_tiles<DIM, QUERY_TILE, KEY_TILE>),                                                 \
-     (const void *)portable_fwd<T, DIM, QUERY_TILE, KEY_TILE, (KIND) == KIND_GENERAL>}
+     (const void *)portable_fwd<T, DIM, QUERY_TILE, KEY_TILE, WARPS, (KIND) == KIND_GENERAL>}
 
+// clang-format off
 #ifdef __HIPCC__
-#define VARIANTS(T, KIND)                                                                          \
-    VARIANT(T, 64, 128, 64, KIND), VARIANT(T, 128, 128, 32, KIND), VARIANT(T, 256, 64, 16, KIND)
-#define ALL_VARIANTS(T) VARIANTS(T, KIND_PLAIN), VARIANTS(T, KIND_GENERAL)
+#define VARIANTS(T, KIND) \
+    VARIANT(T, 64, 128, 64, 4, KIND), \
+    VARIANT(T, 128, 128, 32, 4, KIND), \
+    VARIANT(T, 256, 64, 16, 4, KIND)
+#define ALL_VARIANTS(T) \
+    VARIANTS(T, KIND_PLAIN), \
+    VARIANTS(T, KIND_GENERAL), \
+    VARIANT(T, 512, 16, 16, 4, KIND_GENERAL)
 #else
-#define ALL_VARIANTS(T)                                                                            \
-    VARIANT(T, 64, 128, 128, KIND_PLAIN), VARIANT(T, 128, 128, 64, KIND_PLAIN),                    \
-        VARIANT(T, 256, 64, 64, KIND_PLAIN), VARIANT(T, 64, 64, 64, KIND_GENERAL),                 \
-        VARIANT(T, 128, 64, 64, KIND_GENERAL), VARIANT(T, 256, 64, 32, KIND_GENERAL)
+#define ALL_VARIANTS(T) \
+    VARIANT(T, 64, 128, 128, 4, KIND_PLAIN), \
+    VARIANT(T, 128, 128, 64, 4, KIND_PLAIN), \
+    VARIANT(T, 256, 64, 64, 4, KIND_PLAIN), \
+    VARIANT(T, 64, 64, 64, 4, KIND_GENERAL), \
+    VARIANT(T, 128, 64, 64, 4, KIND_GENERAL), \
+    VARIANT(T, 256, 64, 32, 4, KIND_GENERAL), \
+    VARIANT(T, 512, 64, 32, 8, KIND_GENERAL), \
+    VARIANT(T, 512, 32, 32, 4, KIND_GENERAL)
 #endif
+// clang-format on
 
 const attn_variant attn_fwd_portable_variants[] = {
     ALL_VARIANTS(TFAN_BF16), ALL_VARIANTS(TFAN_F16), {}};

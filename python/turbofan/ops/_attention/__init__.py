@@ -127,7 +127,7 @@ def flash_attn_func(
         score = cap(softmax_scale * q[i] @ k[j]) + bias - slope * abs(ahead)
 
     Args:
-        q: `[batch, sq, heads, d]`, in any memory order. d and dv are from 1 to 256.
+        q: `[batch, sq, heads, d]`, in any memory order. d and dv are from 1 to 512.
         k: `[batch, sk, kv_heads, d]`. Query head n uses key head `n // (heads // kv_heads)`.
         v: `[batch, sk, kv_heads, dv]`.
         dropout_p: The chance that a weight is dropped, rounded to a multiple of 2^-15.

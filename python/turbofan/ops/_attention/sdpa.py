@@ -27,7 +27,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention` on our kernels, for head dims up to 256.
+    """`torch.nn.functional.scaled_dot_product_attention` on our kernels, for head dims up to 512.
 
     Args:
         query: `[..., heads, sq, d]`. The dimensions before the last two broadcast, and may be absent.
