@@ -30,6 +30,7 @@ class Case(NamedTuple):
 
 CASES = {
     "Llama 3 8B": Case(1, 32, 8, 8192, 8192, 128, "causal"),
+    "head dim 512": Case(1, 8, 8, 4096, 4096, 512, "causal"),
     "GPT-2": Case(16, 12, 12, 1024, 1024, 64, "causal"),
     "Flux": Case(1, 24, 24, 4608, 4608, 128),
     "ViT-L": Case(64, 16, 16, 257, 257, 64),

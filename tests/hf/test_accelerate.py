@@ -399,3 +399,14 @@ def test_the_backward_keeps_no_stacked_copy_of_the_weights(device, casts):
     parameters = {p.data_ptr() for p in model.parameters()}
     assert not shapes & {t.shape for t in saved if t.data_ptr() not in parameters}
     assert {part.weight.data_ptr() for parts in stacks for part in parts} <= {t.data_ptr() for t in saved}
+
+
+def test_gemma_4s_global_layers_at_their_real_head_dim(device):
+    layers = {"global_head_dim": 512, "layer_types": ["sliding_attention", "full_attention"]}
+    eager = tiny("gemma4_text", num_hidden_layers=2, **layers).to(device)
+    model = copy.deepcopy(eager)
+    turbofan.accelerate(model)
+    assert model.model.layers[1].self_attn.head_dim == 512
+    kernels, step = kernels_and_step(model, device)
+    assert kernels.count("_attn_fwd") == 2
+    assert_same_step(step, loss_and_gradients(eager, many_tokens(device)))
