@@ -47,7 +47,7 @@ ANY_FORM = [
     ("k", lambda g: g["k"][..., :32], ValueError, "k has shape .* head dim"),
     ("v", lambda g: g["v"][..., :3, :, :], ValueError, "v has shape .* length"),
     ("q", lambda g: g["q"][..., :3, :], ValueError, "2 heads, which must divide q's 3"),
-    ("v", lambda g: torch.cat([g["v"]] * 5, -1), ValueError, "v's head dim is 320"),
+    ("v", lambda g: torch.cat([g["v"]] * 9, -1), ValueError, "v's head dim is 576"),
     ("v", lambda g: g["v"][..., :0], ValueError, "v's head dim is 0"),
     ("k", lambda g: g["k"].to("meta"), ValueError, "k is on meta"),
     ("k", lambda g: g["k"].half(), TypeError, "k is torch.float16; it must be torch.bfloat16"),

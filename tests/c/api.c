@@ -225,14 +225,14 @@ static void a_ring_is_planned_and_merged(void) {
     EXPECT(fails_with(tfan_usp_check(&p, &cpu), TFAN_INVALID, "k has 3 rows on each rank"));
 
     float values[] = {1, 5, 9}, lses[] = {0, 0, logf(3)}, out[3], lse[3];
-    tfan_attn_merge_params merge = {
-        .parts = {{{values, 0, 1, 0}, lses, {0, 2}}, {{values + 2, 0, 1, 0}, lses + 2, {1, 1}}},
-        .out = {out, 0, 1, 0},
-        .lse = lse,
-        .batch = 1,
-        .seq = 3,
-        .heads = 1,
-        .dim = 1};
+    tfan_attn_merge_params merge = {.parts = {{{values, 0, 1, 0}, lses, {0, 2}, NULL},
+                                              {{values + 2, 0, 1, 0}, lses + 2, {1, 1}, NULL}},
+                                    .out = {out, 0, 1, 0},
+                                    .lse = lse,
+                                    .batch = 1,
+                                    .seq = 3,
+                                    .heads = 1,
+                                    .dim = 1};
     EXPECT(tfan_attn_merge(&merge, &cpu).code == TFAN_OK);
     EXPECT(is_close(out[0], 1) && is_close(out[1], 8) && is_close(lse[1], logf(4)));
     EXPECT(out[2] == 0 && lse[2] == -INFINITY);

@@ -16,7 +16,7 @@ def check(monkeypatch, device):
 @pytest.mark.large
 def test_it_passes(device, monkeypatch, capsys):
     check(monkeypatch, device)
-    assert "attention: 24 of 24 checks passed" in capsys.readouterr().out
+    assert "attention: 32 of 32 checks passed" in capsys.readouterr().out
 
 
 def with_wrong_gradient(out):

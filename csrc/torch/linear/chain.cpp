@@ -293,6 +293,7 @@ void check_chain(const Chain &chain) {
 
 Tensor Stack::joined(at::ScalarType dtype) const {
     std::vector<Tensor> shares;
+    shares.reserve(parts.size());
     for (const Tensor &part : parts)
         shares.push_back(part.to(dtype).unflatten_symint(0, {groups, -1}));
     return at::cat(shares, 1).flatten(0, 1);

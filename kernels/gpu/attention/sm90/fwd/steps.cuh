@@ -101,8 +101,8 @@ DEVICE_FN void step_in_fp8(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUMER *
 
     await_scores<PRODUCT>(s, c, scores, c->key_tile - 1);
     /* is_at_edge would hold two more registers. */
-    if ((min(c->end, c->seq_k) < first_key_of(c, 2)) |
-        (c->begin + FRAGMENT_ROWS - 1 > first_key_of(c, 0))) {
+    if (min(c->end, c->seq_k) < first_key_of(c, 2) ||
+        c->begin + FRAGMENT_ROWS - 1 > first_key_of(c, 0)) {
         hide_outside_band(scores, a, c, 0);
         hide_outside_band(scores, a, c, 1);
     }
