@@ -121,8 +121,8 @@ static tfan_status check_part(const tfan_attn_merge_params *p, const tfan_attn_p
     REQUIRE(!part->lse == !p->lse, TFAN_INVALID,
             "only %s has an lse; it must be given for all parts and the result, or for none",
             p->lse ? "the result" : "a part");
-    REQUIRE(!part->remainder || (part != &p->earlier && p->dtype != TFAN_F32), TFAN_INVALID,
-            "a float32 part has a remainder; it must be NULL");
+    REQUIRE(!part->remainder || p->dtype != TFAN_F32, TFAN_INVALID,
+            "a part has a remainder; in float32 it must be NULL");
     return success();
 }
 
@@ -142,8 +142,8 @@ tfan_status tfan_attn_merge(const tfan_attn_merge_params *p, const tfan_device *
             TFAN_ATTN_MAX_DIM);
     if (p->batch == 0 || p->seq == 0 || p->heads == 0) return success();
     REQUIRE(p->out.data, TFAN_INVALID, "out must not be NULL");
-    REQUIRE(!p->remainder || p->out_dtype != TFAN_F32, TFAN_INVALID,
-            "remainder is given; with a float32 out it must be NULL");
+    REQUIRE(!p->remainder || p->dtype != TFAN_F32, TFAN_INVALID,
+            "remainder is given; in float32 it must be NULL");
     for (int i = 0; i < MERGE_TERMS; i++) TRY(check_part(p, merge_term(p, i)));
     if (runs_on_gpu(device)) return attn_merge_gpu(p, device);
     attn_merge_cpu(p, device);

@@ -19,37 +19,40 @@ SHARED_FN int remainder_place(int column) {
     return (column & ~30) | (column & 6) << 2 | (column & 24) >> 2;
 }
 
-/* A remainder is signed, and counts 256ths of the rounded value's last place. In bf16 it counts
- * them along the bits of fp32, of which that is the upper half. In fp16 they stop shrinking where
- * subnormals begin, so it needs this power of 2, which is 2^10 last places. */
+/* A remainder is signed, and counts 128ths of the rounded value's last place. It so reaches a whole
+ * place, which a merge needs for its parts' rounding and its own. In bf16 it counts along the bits
+ * of fp32. In fp16 places stop shrinking where subnormals begin, so it needs this power of 2, which
+ * is 2^10 of them. */
 SHARED_FN uint32_t f16_binade(float rounded) {
     const uint32_t binade = f32_bits(rounded) & F32_INFINITY, least = f32_bits(0x1p-14f);
     return binade > least ? binade : least;
 }
 
-/* In bits 8 to 15, from which a GPU picks it with no shift. */
-SHARED_FN uint32_t remainder_word(float exact, float rounded, tfan_dtype dtype) {
-    uint32_t above = f32_bits(exact) - f32_bits(rounded);
-    if (dtype == TFAN_F16) {
-        const float factor = f32_from_bits(((254u + 26) << 23) - f16_binade(rounded));
-        above = f32_bits((exact - rounded) * factor + 0x1.8p23f) - f32_bits(0x1.8p23f);
-    }
-    return (int)(above + 0x80) < 0x7FFF ? above + 0x80 : 0x7FFF;
+/* By how much `exact` exceeds `rounded`, in 2^-16 places. */
+SHARED_FN int excess_of(float exact, float rounded, tfan_dtype dtype) {
+    if (dtype != TFAN_F16) return (int)(f32_bits(exact) - f32_bits(rounded));
+    const float factor = f32_from_bits(((254u + 26) << 23) - f16_binade(rounded));
+    return (int)(f32_bits((exact - rounded) * factor + 0x1.8p23f) - f32_bits(0x1.8p23f));
 }
+
+/* The remainder in bits 16 to 23, from which a GPU picks it with no shift. */
+SHARED_FN uint32_t remainder_word(int excess) { return (uint32_t)excess * 128 + 0x8000; }
 
 SHARED_FN float with_remainder(float rounded, int remainder, tfan_dtype dtype) {
     if (dtype == TFAN_F16)
-        return rounded + (float)remainder * f32_from_bits(f16_binade(rounded) - (18u << 23));
-    return rounded == 0 ? rounded : f32_from_bits(f32_bits(rounded) + ((uint32_t)remainder << 8));
+        return rounded + (float)remainder * f32_from_bits(f16_binade(rounded) - (17u << 23));
+    const uint32_t bits = f32_bits(rounded) + ((uint32_t)remainder << 9);
+    return fabsf(rounded) < 0x1p-126f ? rounded : f32_from_bits(bits);
 }
 
 /* Writes `count` columns of a row from `first` on, and after its last one the zeros that fill it.
  */
 SHARED_FN void write_remainders(int8_t *row, int dim_v, int first, int count, const float *exact,
                                 const float *rounded, tfan_dtype dtype) {
-    for (int i = 0; i < count; i++)
-        row[remainder_place(first + i)] =
-            (int8_t)(remainder_word(exact[i], rounded[i], dtype) >> 8);
+    for (int i = 0; i < count; i++) {
+        const int excess = clamp_int(excess_of(exact[i], rounded[i], dtype), -128 * 512, 127 * 512);
+        row[remainder_place(first + i)] = (int8_t)(remainder_word(excess) >> 16);
+    }
     for (int i = dim_v; first + count == dim_v && i < remainder_row_bytes(dim_v); i++)
         row[remainder_place(i)] = 0;
 }

@@ -10,6 +10,7 @@ import torch
 from tests.attention import cases as attention_cases
 from tests.attention.cases import BF16, FP16, FP32, Maker, differing, fill_padding, on_gpu
 from tests.attention.fp8_reference import check_fp8
+from tests.support.reference import snr
 from tests.usp.cases import EVERY_GRID, Grid, attend, check, grids, run, with_same_sequences
 
 ALL_SCORES = "window+alibi+softcap+sink+dlse"
@@ -32,6 +33,16 @@ def test_keys_and_values_that_share_a_vector(ranks, make, backend, dv):
     problem = attention_cases.with_shared_parts(make.dense(1, 256, 256, 2, 2, 64, dv, "causal"))
     for grid in (Grid(2, 1), Grid(2, 2), Grid(1, 4, "zigzag")):
         attention_cases.assert_as_close_as_unfused(problem, run(ranks, grid, problem, backend=backend))
+
+
+@attention_cases.both_halves
+def test_training_gives_the_bits_of_inference(ranks, make):
+    """The ring has more blocks than one merge takes."""
+    problem = attention_cases.with_shared_parts(make.dense(1, 256, 256, 2, 2, 64, words="causal+alibi"))
+    grid = Grid(1, 4, "zigzag")
+    trained, frozen = (run(ranks, grid, problem, frozen=names) for names in ((), ("q", "k", "v")))
+    assert torch.equal(trained["out"], frozen["out"])
+    assert snr(trained["dq"], attention_cases.expected_of(problem).exact["dq"]) > 26
 
 
 @pytest.mark.parametrize("window", [(70, 0), (200, 30), (-1, 100), (0, 0)], ids=str)

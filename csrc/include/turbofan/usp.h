@@ -72,7 +72,7 @@ typedef struct {
     tfan_attn_tensor values; /* [batch, rows.count, heads, dim] */
     const float *lse;        /* [batch, heads, rows.count], dense; given if the result has one */
     tfan_range rows;         /* with a count of 0, the part is absent */
-    const int8_t *remainder; /* of 16-bit values, as in tfan_attn_params; optional */
+    const int8_t *remainder; /* as in tfan_attn_params; optional */
 } tfan_attn_part;
 
 enum { TFAN_MERGED_PARTS = 4 };
@@ -87,7 +87,10 @@ typedef struct {
     float *lse;             /* [batch, heads, seq], dense; optional */
     int64_t batch, seq, heads, dim;
     tfan_dtype dtype, out_dtype; /* of the parts, and of out: the same or fp32 */
-    int8_t *remainder;           /* of a 16-bit out, as in tfan_attn_params; optional */
+    /* Optional, as in tfan_attn_params. If it is given, the parts' remainders go here alone, so
+     * that out has the bits of a merge without them. All count places of `dtype`, which must have
+     * 16 bits. */
+    int8_t *remainder;
 } tfan_attn_merge_params;
 
 TFAN_API tfan_status tfan_attn_merge(const tfan_attn_merge_params *p, const tfan_device *device);

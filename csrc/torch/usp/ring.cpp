@@ -35,7 +35,8 @@ class Merger {
             const Part sum{{0, out_.size(1)},
                            earlier_.values.defined() ? earlier_.values
                                                      : empty_like_shape(out_, at::kFloat),
-                           lse_.defined() ? empty_like_shape(lse_) : Tensor()};
+                           lse_.defined() ? empty_like_shape(lse_) : Tensor(),
+                           remainder_.defined() ? empty_like_shape(remainder_) : Tensor()};
             attention::merge(parts_, earlier_, sum);
             parts_.clear();
             earlier_ = sum;

@@ -8,8 +8,8 @@
 /* Of two neighbouring columns, in the low half of a word. */
 template <tfan_dtype T> DEVICE_FN uint32_t remainder_pair(const float *exact) {
     const uint32_t pair = pack_pair<T>(exact[0], exact[1]);
-    return __byte_perm(remainder_word(exact[0], low_of_pair<T>(pair), T),
-                       remainder_word(exact[1], high_of_pair<T>(pair), T), 0x0051);
+    return __byte_perm(remainder_word(excess_of(exact[0], low_of_pair<T>(pair), T)),
+                       remainder_word(excess_of(exact[1], high_of_pair<T>(pair), T)), 0x0062);
 }
 
 /* Writes the strip's first `rows` rows, from `first` on. Its columns past dim_v are zeros. */

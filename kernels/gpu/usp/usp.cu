@@ -31,15 +31,19 @@ static __global__ void __launch_bounds__(USP_THREADS) attn_merge(
     UNROLL for (int i = 0; i < TFAN_MERGED_PARTS; i++)
         parts[i] = load_part<T, COLUMNS>(&p.parts[i], row, column);
     const packet<TFAN_F32, COLUMNS> earlier = load_part<TFAN_F32, COLUMNS>(&p.earlier, row, column);
-    float weights[MERGE_TERMS], values[COLUMNS], sum[COLUMNS] = {};
+    float weights[MERGE_TERMS], values[COLUMNS], sum[COLUMNS] = {}, exact[COLUMNS] = {};
     merge_weights(weights, &p, row, column == 0);
-    UNROLL for (int i = 0; i < TFAN_MERGED_PARTS; i++) {
-        unpack(values, parts[i]);
-        add_part_remainders(values, &p, &p.parts[i], row, column, COLUMNS);
+    UNROLL for (int i = 0; i < MERGE_TERMS; i++) {
+        if (i < TFAN_MERGED_PARTS)
+            unpack(values, parts[i % TFAN_MERGED_PARTS]);
+        else
+            unpack(values, earlier);
         add_part(sum, weights[i], values);
+        add_part_remainders(values, &p, merge_term(&p, i), row, column, COLUMNS);
+        add_part(exact, weights[i], values);
     }
-    unpack(values, earlier);
-    add_part(sum, weights[TFAN_MERGED_PARTS], values);
+    UNROLL for (int i = 0; i < COLUMNS; i++)
+        sum[i] = p.remainder ? sum[i] : exact[i];
 
     const int64_t offset = attn_offset(&p.out, row.batch, row.position, row.head) + column;
     if (p.out_dtype == TFAN_F32)
@@ -47,8 +51,8 @@ static __global__ void __launch_bounds__(USP_THREADS) attn_merge(
     else
         store_packet(element_at(p.out.data, T, offset), 0, true, rounded<T>(sum));
     if (!p.remainder) return;
-    unpack(values, rounded<T>(sum));
-    write_merged_remainders(&p, row, column, COLUMNS, sum, values);
+    if (p.out_dtype != TFAN_F32) unpack(sum, rounded<T>(sum));
+    write_merged_remainders(&p, row, column, COLUMNS, exact, sum);
 }
 
 static __global__ void __launch_bounds__(USP_THREADS) usp_describe(

@@ -130,8 +130,9 @@ static tfan_attn_part draw_part(const tfan_attn_merge_params *p, tfan_dtype dtyp
         draw_tensor(INPUT, dtype, (extents){3, {p->batch, count, p->heads}, p->dim, is_aligned}),
         p->lse ? dense(INPUT, FLOATS, p->batch * p->heads * count) : NULL,
         {first, count},
-        dtype != TFAN_F32 && one_in(2) ? draw_remainder(INPUT, p->batch * p->heads * count, p->dim)
-                                       : NULL};
+        p->dtype != TFAN_F32 && one_in(2)
+            ? draw_remainder(INPUT, p->batch * p->heads * count, p->dim)
+            : NULL};
 }
 
 TRIAL(merge) {
@@ -146,7 +147,7 @@ TRIAL(merge) {
     p.out = draw_tensor(OUTPUT, p.out_dtype,
                         (extents){3, {p.batch, p.seq, p.heads}, p.dim, is_aligned});
     if (one_in(2)) p.lse = dense(OUTPUT, FLOATS, rows);
-    if (p.out_dtype != TFAN_F32 && one_in(2)) p.remainder = draw_remainder(OUTPUT, rows, p.dim);
+    if (p.dtype != TFAN_F32 && one_in(2)) p.remainder = draw_remainder(OUTPUT, rows, p.dim);
     for (int i = 0; i < TFAN_MERGED_PARTS; i++) p.parts[i] = draw_part(&p, p.dtype, is_aligned);
     p.earlier = draw_part(&p, TFAN_F32, is_aligned);
     const api_call call = {&p, merge, NULL};
@@ -160,7 +161,7 @@ TRIAL(merge) {
         tfan_attn_part *part = one_in(4) ? &p.earlier : &p.parts[between(0, 3)];
         REFUSES(call, p.out.data, NULL);
         REFUSES(call, p.heads, INT64_MAX);
-        if (p.out_dtype == TFAN_F32) REFUSES(call, p.remainder, p.out.data);
+        if (p.dtype == TFAN_F32) REFUSES(call, p.remainder, p.out.data);
         REFUSES(call, part->rows.first, OUTSIDE(0, p.seq));
         REFUSES(call, part->rows.count, OUTSIDE(0, p.seq - part->rows.first));
         if (part->rows.count > 0) REFUSES(call, part->values.data, NULL);
