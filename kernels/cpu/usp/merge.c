@@ -13,7 +13,8 @@ static void merge_one_row(const void *argument, int64_t number) {
     merge_weights(weights, p, row, true);
     for (int term = 0; term < MERGE_TERMS; term++) {
         const tfan_attn_part *part = merge_term(p, term);
-        const tfan_dtype dtype = part == &p->earlier ? TFAN_F32 : p->dtype;
+        tfan_dtype dtype = p->dtype;
+        if (part == &p->earlier) dtype = TFAN_F32;
         if (!part_covers(part, row)) continue;
         widen(values, part_row(part, dtype, row), dtype, p->dim);
         for (int i = 0; i < p->dim; i++) sum[i] += weights[term] * values[i];
