@@ -41,7 +41,7 @@ static glu_job job_for(const tfan_glu *glu) {
 }
 
 /* The request is for the job's first result. */
-static tfan_status run(glu_job *job, const tfan_quantize_request *request,
+static tfan_status run(glu_job *job, const tfan_quantize_request *request, bool is_scratch,
                        const tfan_device *device, scratch memory) {
     const tfan_row_shape *shape = &job->shape;
     const bool writes_rows = !is_empty(shape) && (job->results[GATE] || job->results[UP]);
@@ -57,7 +57,7 @@ static tfan_status run(glu_job *job, const tfan_quantize_request *request,
     glu_gpu_plan gpu = {0};
     if (runs_on_gpu(device)) TRY(plan_glu_gpu(&gpu, job, device));
     const produced_matrix result = {job->results[GATE], job->inputs[GATE].dtype, shape->rows,
-                                    result_cols(job), result_cols(job)};
+                                    result_cols(job),   result_cols(job),        is_scratch};
     scratch_divider divider = {.memory = memory.given.data};
     production plan;
     TRY(plan_production(&plan, request, result, gpu.most, &divider));
@@ -83,7 +83,7 @@ static tfan_status forward(const tfan_glu_fwd_params *p, const tfan_device *devi
             "y is NULL; it must be set unless it is to be quantised");
     glu_job job = job_for(&p->glu);
     job.results[GATE] = p->y;
-    return run(&job, &p->quantized, device, memory);
+    return run(&job, &p->quantized, false, device, memory);
 }
 
 static tfan_status backward(const tfan_glu_bwd_params *p, const tfan_device *device,
@@ -103,7 +103,7 @@ static tfan_status backward(const tfan_glu_bwd_params *p, const tfan_device *dev
     job.results[GATE] = job.packs ? p->dh : p->dgate;
     job.results[UP] = p->dup;
     job.dbias = p->dbias;
-    return run(&job, &p->quantized, device, memory);
+    return run(&job, &p->quantized, p->dh_is_scratch, device, memory);
 }
 
 tfan_status tfan_glu_fwd_workspace(const tfan_glu_fwd_params *p, const tfan_device *device,

@@ -37,8 +37,8 @@ static tfan_status plan(producer *p, const tfan_row_shape *shape, tfan_dtype dty
     if (runs_on_gpu(device)) TRY(gpu_select(device, &p->facts));
     const bool fuses = runs_on_sm90(&p->facts) && call && norm_produce_takes(call, result) &&
                        norm_produce_pays(call, result, request, &p->facts);
-    const produced_matrix matrix = {result->data, dtype, shape->rows, shape->cols,
-                                    result->stride[0]};
+    const produced_matrix matrix = {result->data,      dtype, shape->rows, shape->cols,
+                                    result->stride[0], false};
     TRY(plan_production(&p->plan, request, matrix, fuses ? PRODUCER_CASTS : PRODUCER_COMPUTES,
                         &p->divider));
     const tfan_quantize_params *planned = &p->plan.job.p;

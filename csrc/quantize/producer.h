@@ -11,6 +11,7 @@ typedef struct {
     void *data; /* NULL if the caller wants only the copies */
     tfan_dtype dtype;
     int64_t rows, cols, row_stride;
+    bool is_scratch; /* the caller wants only the copies, and lends `data` for the values */
 } produced_matrix;
 
 typedef struct {

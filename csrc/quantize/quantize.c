@@ -196,7 +196,7 @@ tfan_status plan_production(production *plan, const tfan_quantize_request *reque
     quantize_job *job = &plan->job;
     *job = job_for(&p);
     job->producer = role_for(&job->p, most);
-    job->keeps_values = x.data != NULL;
+    job->keeps_values = x.data && !x.is_scratch;
     plan->maxima = take_maxima(job, memory);
     if (!x.data && (job->producer != PRODUCER_CASTS || p.given_amax))
         job->p.x = take_scratch(memory, x.rows * x.cols * dtype_bytes(x.dtype));

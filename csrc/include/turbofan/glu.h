@@ -42,7 +42,8 @@ typedef struct {
     tfan_glu glu;
     tfan_rows dy;
     void *dgate, *dup;
-    void *dh;                        /* both gradients, in packed rows */
+    void *dh; /* both gradients, in packed rows. It may be the input, if that lies alike */
+    bool dh_is_scratch;              /* it spares workspace, and may be left as it is */
     tfan_quantize_request quantized; /* of dh */
     void *dbias; /* the fp32 sum of dh's rows, in a fixed order; it needs dh or `quantized` */
 } tfan_glu_bwd_params;

@@ -57,7 +57,7 @@ typedef struct {
 typedef struct {
     int64_t tokens, top_k;
     tfan_terms terms;
-    void *y; /* result [tokens, cols], in the table's dtype */
+    void *y; /* result [tokens, cols], in the table's dtype; the table itself only to scale it */
 
     const float *row_values; /* one for each row of the table; read only for `route_values` */
     float *route_values;     /* optional result [tokens, top_k]: row_values[places[i]], or 0 */

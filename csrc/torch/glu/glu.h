@@ -35,10 +35,12 @@ struct Gradients {
 };
 
 // h is [..., 2n], the bias [2n] in h's dtype, and dy [..., n]. A request with no copies gets the
-// original. Both can be traced, and a derivative through either raises.
+// original. Both can be traced, and a derivative through either raises. An h that
+// is spent has no later reader, so that dh may take its place.
 Operand produce(const Tensor &h, const OptionalTensor &bias, const Options &options,
                 const Request &request);
 Gradients produce_backward(const Tensor &dy, const Tensor &h, const OptionalTensor &bias,
-                           const Options &options, const Request &request, bool wants_dbias);
+                           const Options &options, const Request &request, bool wants_dbias,
+                           bool h_is_spent = false);
 
 } // namespace turbofan::glu

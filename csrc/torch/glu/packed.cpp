@@ -1,5 +1,7 @@
 // Gated linear units over one tensor h, whose packed rows hold both sides, with a bias. Their
 // results can be quantised.
+#include <ATen/TensorSubclassLikeUtils.h>
+
 #include "common/registration.h"
 #include "common/rows.h"
 #include "launch.h"
@@ -26,7 +28,7 @@ c10::SymDimVector checked_y_shape(const Tensor &h, const OptionalTensor &bias) {
 using Produced = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 // It makes dh if it is given dy, and else y.
-template <bool IsMeta>
+template <bool IsMeta, bool OverwritesH = false>
 Produced produce_kernel(const Tensor &h, const OptionalTensor &bias, const OptionalTensor &dy,
                         int64_t activation, double alpha, std::optional<double> limit,
                         double offset, bool interleaved, at::IntArrayRef layout, int64_t scale_rule,
@@ -42,15 +44,19 @@ Produced produce_kernel(const Tensor &h, const OptionalTensor &bias, const Optio
     const Rounding rounding{amax, seed, static_cast<tfan_scale_rule>(scale_rule)};
     const c10::SymIntArrayRef shape = dy ? h.sym_sizes() : y_shape;
     const Quantized q = empty_produced(layout, rounding, row_count(h), shape.back(), h);
-    const Tensor values =
-        wants_values || !q.layout.has_copies() ? at::empty_symint(shape, h.options()) : Tensor();
+    Tensor values;
+    if (wants_values || !q.layout.has_copies())
+        values = OverwritesH ? h : at::empty_symint(shape, h.options());
     const Tensor dbias = wants_dbias ? at::empty_symint(shape.back(), h.options()) : Tensor();
     if (!IsMeta) {
         const Inputs inputs{h, {}, bias.value_or(Tensor()), options};
         const tfan_quantize_request request = request_params(q, rounding);
         if (dy)
             run(inputs, *dy,
-                {.dh = data_of(values), .quantized = request, .dbias = data_of(dbias)});
+                {.dh = data_of(OverwritesH ? h : values),
+                 .dh_is_scratch = !values.defined(),
+                 .quantized = request,
+                 .dbias = data_of(dbias)});
         else
             run(inputs, {.y = data_of(values), .quantized = request});
     }
@@ -58,13 +64,18 @@ Produced produce_kernel(const Tensor &h, const OptionalTensor &bias, const Optio
 }
 
 Gradients call_producer(const Tensor &h, const OptionalTensor &bias, const OptionalTensor &dy,
-                        const Options &o, const Request &request, bool wants_dbias) {
+                        const Options &o, const Request &request, bool wants_dbias,
+                        bool overwrites_h = false) {
     const Rounding &rounding = request.rounding;
+    const auto call = [&](const auto &...arguments) {
+        return overwrites_h
+                   ? produce_kernel<false, true>(arguments...)
+                   : Adapted<produce_kernel<false>>{"turbofan::_glu_produce"}.call(arguments...);
+    };
     auto [values, dbias, data, scales, data_t, scales_t, amax] =
-        Adapted<produce_kernel<false>>{"turbofan::_glu_produce"}.call(
-            h, bias, dy, o.activation, o.alpha, o.limit, o.offset, o.interleaved,
-            request.layout.packed(), rounding.scale_rule, rounding.amax, rounding.seed,
-            request.needs_original, wants_dbias);
+        call(h, bias, dy, o.activation, o.alpha, o.limit, o.offset, o.interleaved,
+             request.layout.packed(), rounding.scale_rule, rounding.amax, rounding.seed,
+             request.needs_original, wants_dbias);
     const Quantized q{request.layout, {data, scales}, {data_t, scales_t}, amax};
     return {{q, row_count(h), h.sym_size(-1) / (dy ? 1 : 2), h.scalar_type(), values}, dbias};
 }
@@ -117,8 +128,16 @@ Operand produce(const Tensor &h, const OptionalTensor &bias, const Options &opti
 }
 
 Gradients produce_backward(const Tensor &dy, const Tensor &h, const OptionalTensor &bias,
-                           const Options &options, const Request &request, bool wants_dbias) {
-    return call_producer(h, bias, dy, options, request, wants_dbias);
+                           const Options &options, const Request &request, bool wants_dbias,
+                           bool h_is_spent) {
+    // No schema shows that write, so nothing may stand between this and the kernel.
+    const auto is_plain = [](const Tensor &t) {
+        return !at::isTensorSubclassLike(t) && !t.is_neg();
+    };
+    const bool overwrites_h = h_is_spent && is_plain(h) && is_plain(dy) &&
+                              is_plain(bias.value_or(h)) && h.is_contiguous() &&
+                              h.storage().use_count() == 1;
+    return call_producer(h, bias, dy, options, request, wants_dbias, overwrites_h);
 }
 
 } // namespace turbofan::glu

@@ -113,7 +113,8 @@ struct Backward {
         discard(ctx, trail.passes[SECOND].x_t.data);
         auto [dh, dbias] = glu::produce_backward(
             dy, trail.pre_activation, if_defined(trail.bias), glu::Options::restore(ctx),
-            request_gradient(trail.passes[FIRST], dy), needed[bias_of(FIRST)]);
+            request_gradient(trail.passes[FIRST], dy), needed[bias_of(FIRST)],
+            may_discard(ctx, trail.pre_activation));
         grads[bias_of(FIRST)] = std::move(dbias);
         dy.reset();
         discard(ctx, trail.pre_activation);

@@ -101,6 +101,7 @@ Tensor take_first(variable_list &saved);
 // Frees a tensor that the forward made and saved, unless another backward may follow. Autograd
 // would keep it until the function's whole backward has run.
 void allow_discarding(AutogradContext *ctx); // in the forward
+bool may_discard(AutogradContext *ctx, const Tensor &saved);
 void discard(AutogradContext *ctx, Tensor &saved);
 
 // ---- history.cpp

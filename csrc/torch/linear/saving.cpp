@@ -74,12 +74,15 @@ void allow_discarding(AutogradContext *ctx) {
     ctx->saved_data["is_unhooked"] = !at::SavedTensorDefaultHooks::get_hooks().has_value();
 }
 
-// With no hook, a tensor that has one other owner is autograd's alone. What is left of it fits no
-// product, so a backward that is tried again after an error raises.
+// With no hook, a tensor that has one other owner is autograd's alone.
+bool may_discard(AutogradContext *ctx, const Tensor &saved) {
+    return saved.defined() && saved.use_count() == 2 && ctx->saved_data["is_unhooked"].toBool() &&
+           !torch::autograd::get_current_graph_task_keep_graph();
+}
+
+// What is left of it fits no product, so a backward that is tried again after an error raises.
 void discard(AutogradContext *ctx, Tensor &saved) {
-    if (saved.defined() && saved.use_count() == 2 && ctx->saved_data["is_unhooked"].toBool() &&
-        !torch::autograd::get_current_graph_task_keep_graph())
-        saved.set_data(at::empty({}, saved.options()));
+    if (may_discard(ctx, saved)) saved.set_data(at::empty({}, saved.options()));
     saved.reset();
 }
 

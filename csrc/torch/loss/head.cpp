@@ -5,7 +5,6 @@
 
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
-#include <ATen/ops/mul.h>
 #include <ATen/ops/ones.h>
 
 #include "linear/linear.h"
@@ -49,10 +48,24 @@ void add_chunks(std::vector<Chunk> &chunks, const Tensor &x, int64_t most) {
         add_chunks(chunks, part.size(0) == 1 ? part[0] : part, most);
 }
 
+// Dense rows, which `result` may be. torch's product of two dtypes takes four times as long.
+void scale_rows(const Tensor &result, const Tensor &rows, const Tensor &factors) {
+    const int64_t count = rows.size(0), cols = rows.size(1);
+    const tfan_combine_params p{.tokens = count,
+                                .top_k = 1,
+                                .terms = {{data_of(rows), dtype_of(rows), count, cols, cols},
+                                          nullptr,
+                                          factors.const_data_ptr<float>()},
+                                .y = data_of(result)};
+    const Call call(rows);
+    raise_unless_ok(tfan_combine(&p, &call.device));
+}
+
 Tensor scaled(const Tensor &rows, const Chunk &chunk, const Tensor &factors) {
     if (!factors.defined()) return rows;
-    Tensor result = empty_like_shape(rows);
-    return at::mul_out(result, rows, chunk.rows_of(factors));
+    const Tensor result = empty_like_shape(rows);
+    scale_rows(result, rows.contiguous(), chunk.rows_of(factors));
+    return result;
 }
 
 void add_product(const Tensor &total, const Tensor &dlogits, const Tensor &inputs) {
@@ -105,7 +118,7 @@ void write_dx(const Gradients &to, const Chunk &chunk, const Tensor &dlogits, co
     if (!to.dx.defined()) return;
     Tensor dx = chunk.rows_of(to.dx);
     at::mm_out(dx, dlogits, weight);
-    if (factors.defined()) dx.mul_(chunk.rows_of(factors));
+    if (factors.defined()) scale_rows(dx, dx, chunk.rows_of(factors));
 }
 
 void add_parameter_gradients(const Gradients &to, const Chunk &chunk, const Tensor &dlogits,
