@@ -186,9 +186,9 @@ def test_a_lower_right_bias_and_nested_tensors(make):
 @on_gpu
 def test_an_argument_that_we_lack_leaves_the_call_to_torch(make):
     inputs = make.normal(3, 2, 40, 2, 64)
-    expected = flash(*inputs, scale=-0.1)
+    expected = flash(*inputs, scale=-0.1)  # which torch's kernel may answer with NaNs
     with ours_runs(0):
-        assert torch.equal(flash(*inputs, scale=-0.1), expected)
+        torch.testing.assert_close(flash(*inputs, scale=-0.1), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @on_gpu

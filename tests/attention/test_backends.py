@@ -14,7 +14,10 @@ from tests.attention.cases import (
     BF16,
     FP16,
     FP32,
+    SHARED_PARTS,
+    assert_as_close_as_unfused,
     attend,
+    both_halves,
     captured,
     check,
     differing,
@@ -24,6 +27,7 @@ from tests.attention.cases import (
     on_gpu,
     run,
     stored_as,
+    with_shared_parts,
 )
 from tests.support.gpus import cudnn_calls
 from tests.support.watcher import Watcher
@@ -215,6 +219,20 @@ class TestCudnn:
         check(plain | {"dlse": dlse})
         check(plain | {"dlse": dlse, "dout": None})
 
+    @both_halves
+    @pytest.mark.parametrize("kind", SHARED_PARTS)
+    def test_keys_and_values_that_share_a_part(self, make, kind):
+        problem = with_shared_parts(make.dense(2, 256, 256, 4, 2, 64, 61, "causal", backend="cudnn"), kind)
+        assert_as_close_as_unfused(problem, check(problem))
+
+    def test_a_sink_that_lacks_what_the_others_share(self, make):
+        problem = with_shared_parts(
+            make.dense(2, 256, 256, 2, 2, 64, None, "causal+seqlens", backend="cudnn")
+        )
+        problem["q"] -= 0.06 * problem["k"][:1, 1:2]
+        problem["k"][:, 0], problem["v"][:, 0] = 0.3, 0.02
+        assert_as_close_as_unfused(problem, check(problem))
+
     def test_frozen_inputs(self, plain):
         check(plain | {"frozen": "qv"})
 
@@ -225,7 +243,8 @@ class TestCudnn:
         check(make.dense(2, 256, 256, 4, 2, 59, 61, causal=True, softmax_scale=0.2, backend="cudnn"))
 
     @pytest.mark.parametrize("dtype", [FP16], ids=str)
-    def test_fp16_in_any_memory_order_without_a_copy(self, make):
+    def test_fp16_in_any_memory_order_without_a_copy(self, make, monkeypatch):
+        monkeypatch.setenv("TURBOFAN_CUDNN_ROUNDED", "1")
         problem = make.dense(2, 128, 256, 2, 2, 128, backend="cudnn")
         problem |= {"q": stored_as(problem["q"], "sbhd"), "k": stored_as(problem["k"], "bhsd")}
         with Watcher() as watcher:

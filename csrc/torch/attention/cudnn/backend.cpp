@@ -191,7 +191,7 @@ bool launch_backward(RunPlan &run_plan, const Problem &problem, Launch &t, const
     return true;
 }
 
-bool backward_with(RunPlan &run_plan, const Problem &problem, const Gradients &g) {
+bool backward_from_out(RunPlan &run_plan, const Problem &problem, const Gradients &g) {
     if (problem.k.numel() == 0) {
         if (g.dq.defined()) g.dq.zero_();
     } else if (!has_idle_rows(problem)) {
@@ -213,6 +213,16 @@ bool backward_with(RunPlan &run_plan, const Problem &problem, const Gradients &g
     return true;
 }
 
+// Leaves in `problem` the results from which another back end's backward could start.
+bool backward_with(RunPlan &run_plan, Problem &problem, const Gradients &g) {
+    if (!wants_exact_row_sums(problem, g)) return backward_from_out(run_plan, problem, g);
+    Problem own = with_own_results(problem);
+    std::tie(problem.out, problem.lse, problem.remainder) =
+        std::tie(own.out, own.lse, own.remainder);
+    own.out = out_with_exact_row_sums(own, g.dout);
+    return backward_from_out(run_plan, own, g);
+}
+
 // ---- backend="cudnn"
 
 void cudnn_forward(const Problem &problem) {
@@ -223,7 +233,8 @@ void cudnn_forward(const Problem &problem) {
 void cudnn_backward(const Problem &problem, const Gradients &g) {
     check(problem);
     if (g.dq.defined()) report_nondeterminism(problem, "cuDNN sums dq in no fixed order");
-    backward_with(run_recent_plan, problem, g);
+    Problem own = problem;
+    backward_with(run_recent_plan, own, g);
 }
 
 // ---- backend="auto"
@@ -238,8 +249,10 @@ void cudnn_or_native_forward(const Problem &problem) {
 }
 
 void cudnn_or_native_backward(const Problem &problem, const Gradients &g) {
-    if (!backward_with(run_first_plan, rounded_if_fp8(problem), g))
-        native_backend.backward(problem, g);
+    Problem own = rounded_if_fp8(problem);
+    if (backward_with(run_first_plan, own, g)) return;
+    std::tie(own.q, own.k, own.v) = std::tie(problem.q, problem.k, problem.v);
+    native_backend.backward(own, g);
 }
 
 // A pass for which cuDNN has no plan runs natively. Both keep the same out and lse, so either's

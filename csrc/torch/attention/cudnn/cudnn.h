@@ -7,6 +7,16 @@
 
 namespace turbofan::attention::cudnn {
 
+// ---- row_sums.cpp
+
+bool wants_exact_row_sums(const Problem &problem, const Gradients &g);
+
+// With the out, lse and remainder of our own forward. It does not round q, k and v to FP8.
+Problem with_own_results(Problem problem);
+
+// For such a problem: an out whose rows' products with dout are those of the unrounded one.
+Tensor out_with_exact_row_sums(const Problem &problem, const Tensor &dout);
+
 // ---- attention.cpp
 
 // Operands are [batch, heads, seq, dim], and the lengths [batch, 1, 1, 1]. ROW_SUMS and DQ_SUMS are
