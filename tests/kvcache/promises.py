@@ -45,6 +45,7 @@ ROWS = [
         arguments,
         judge,
         writes=("k_cache", "v_cache"),
+        takes_fp32_on_a_gpu=False,
         optional=optional,
         others=lambda make, given: {"window_size": (2, 0)},
         exempt=exempt(INFERENCE, Promise.UNTOUCHED, Promise.BACKWARD) | exempt(MEAN, Promise.OVERFLOW),

@@ -42,6 +42,7 @@ class Operator:
     trains: tuple = ()  # the differentiable ones among the arguments
     writes: tuple = ()
     casts: tuple = ()  # those that autocast casts
+    takes_fp32_on_a_gpu: bool = True
     # (make, given) -> the options that the typical call leaves out, and that can all be added to it.
     optional: Callable = lambda make, given: {}
     # (make, given) -> a second value for each remaining argument that is no number or flag.

@@ -268,7 +268,8 @@ def test_inference_mode_and_the_meta_device(op, make):
 
 @promise(Promise.MODES, most_ranks=4)
 def test_autocast_casts_only_the_operands_of_products(op, make):
-    for dtype, lower in ((FP32, BF16), (BF16, FP16)):
+    widest = FP32 if make.device == "cpu" or op.takes_fp32_on_a_gpu else FP16
+    for dtype, lower in ((widest, BF16), (BF16, FP16)):
         given = op.arguments(Maker(make.device, dtype), *SIZES)
         given |= {"deterministic": True} if "deterministic" in op.parameters else {}
 

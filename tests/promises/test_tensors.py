@@ -36,7 +36,11 @@ def check(op, given, incoming=waves):
 def test_results_and_gradients_match_the_reference(op, make):
     given = op.arguments(make, 2, 35)
     is_unfused = make.dtype == FP32 and make.device == "cuda" and "backend" in op.parameters
-    check(op, given | ({"backend": "unfused"} if is_unfused else {}))
+    if make.dtype == FP32 and make.device == "cuda" and not op.takes_fp32_on_a_gpu:
+        with pytest.raises(NotImplementedError, match="float32"):
+            run(op, given)
+    else:
+        check(op, given | ({"backend": "unfused"} if is_unfused else {}))
 
 
 # ---- Layouts
