@@ -154,6 +154,11 @@ def packed_batch(mean: int, longest: int, count: int = 32) -> Candidate:
     others = draws.sort().values[:-1]
     lengths = (draws * (mean * count - longest) / others.sum()).round().clamp(1, longest).int()
     lengths[draws.argmax()] = longest
+    return pack(f"{count} packed, causal", lengths)
+
+
+def pack(name: str, lengths: Tensor) -> Candidate:
+    longest = int(lengths.max())
     offsets = [0, *lengths.cumsum(0).tolist()]
     cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device="cuda")
 
@@ -164,12 +169,12 @@ def packed_batch(mean: int, longest: int, count: int = 32) -> Candidate:
 
     operands = tensors(offsets[-1])
     forward, backward, results = timing.passes(function, operands[:3], operands[3:])
-    for number in (0, int(draws.argmax()), count - 1):
+    for number in {0, int(lengths.argmax()), len(lengths) - 1}:
         rows = slice(offsets[number], offsets[number + 1])
         results_there, operands_there = ([t[None, rows] for t in group] for group in (results, operands))
         spot_check.last_group(results_there, operands_there, band(rows.stop - rows.start))
     pairs = HEADS * sum(n * (n + 1) // 2 for n in lengths.tolist())
-    return Candidate(f"{count} packed, causal", {"fwd": forward, "bwd": backward}, pairs)
+    return Candidate(name, {"fwd": forward, "bwd": backward}, pairs)
 
 
 def sparse(batch: int = 4, length: int = 4096) -> None:
@@ -182,6 +187,17 @@ def sparse(batch: int = 4, length: int = 4096) -> None:
     )
     dense = candidate("dense causal", ours(causal=True), tensors(batch, length), band(length))
     race([packed_batch(length // 4, 2 * length), window], [dense])
+
+
+def short_documents(tokens: int = 16384) -> None:
+    """Causal packs of about as many tokens. Rates would say little, so it prints times."""
+    everyone = [pack(f"{tokens // n} x {n}", torch.full([tokens // n], n)) for n in (2, 30, 80, 120, tokens)]
+    *packs, whole = (c.name for c in everyone)
+    for direction in PASSES:
+        seconds = timing.gpu_seconds({c.name: c.calls[direction] for c in everyone})
+        for name in packs:
+            own, baseline = (f"{seconds[n] * 1e6:.0f} us" for n in (name, whole))
+            timing.print_row([name, direction, own, whole, baseline, f"{seconds[whole] / seconds[name]:.2f}"])
 
 
 def mask(batch: int = 2, length: int = 8192) -> None:
@@ -238,7 +254,7 @@ def memory(length: int = 8192) -> None:
 
 CASES: dict[str, Callable[[], None]] = {
     case.__name__: case
-    for case in (dropout, bias, deterministic, sparse, mask, decoding, bias_gradient, memory)
+    for case in (dropout, bias, deterministic, sparse, short_documents, mask, decoding, bias_gradient, memory)
 }
 
 

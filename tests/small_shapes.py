@@ -126,6 +126,8 @@ def attention_options(make):
         run(make.dense(2, 131, 259, 4, 2, d, dv, GENERAL))
         run(make.dense(1, 129, 256, 2, 1, d, dv, "mask+wide_bias"))
         run(make.packed([0, 70, 129], [3, 0, 200], 4, 2, d, dv, "causal+dropout+seqlens", before=3, after=5))
+        rooms = [*range(30), 300]
+        run(make.packed(rooms, rooms, 4, 2, d, dv, "causal+dropout+alibi+sink", before=3, after=5))
         run(make.dense(1, 3, 700, 4, 1, d, dv, "causal+sink"))
 
 

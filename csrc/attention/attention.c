@@ -14,7 +14,9 @@
 /* Here and below, the pass is the backward if `bwd` is given, and then `fwd` is its own. */
 static tfan_status attn_kernels(const tfan_attn_params *fwd, const tfan_attn_bwd_params *bwd,
                                 const tfan_device *device, scratch memory) {
-    if (attends_on_gpu(fwd, device)) return attn_gpu(fwd, bwd, device, memory);
+    if (attends_on_gpu(fwd, device))
+        return attn_is_short_pack(fwd) ? attn_short_pack_gpu(fwd, bwd, device, memory)
+                                       : attn_gpu(fwd, bwd, device, memory);
     CLAIM_SCRATCH(memory,
                   bwd ? attn_bwd_cpu_workspace(bwd, device) : attn_fwd_cpu_workspace(fwd, device));
     TRY(check_attn_sequences(fwd));

@@ -11,6 +11,7 @@ ON_BOTH_KERNELS = {
     "test_lengths",
     "test_mask",
     "test_options",
+    "test_short_packs",
     "test_sizes",
 }
 

@@ -45,7 +45,7 @@ def test_attention_and_rings_on_the_emulated_kernels():
         f"tests/usp/test_usp.py::test_{name}" for name in ("one_rank_is_the_plain_call", "random_problems")
     ]
     run = emulate("--cases=10", "-k", "not unfused", "--maxfail=5", *ATTENTION_TESTS, *rings)
-    assert_passed_and_launched(run, "attn_fwd attn_bwd attn_fwd_fp8 attn_round_fp8")
+    assert_passed_and_launched(run, "attn_fwd attn_bwd attn_fwd_fp8 attn_round_fp8 portable_bwd_short")
 
 
 @pytest.mark.parametrize("gpu", [80, 86])
@@ -80,6 +80,7 @@ AMD_SAMPLE = [
     "attention/test_fp8_rounding.py::test_dense_batch_with_every_option",
     "attention/test_lengths.py::test_real_lengths_in_a_dense_batch",
     "attention/test_options.py::test_softcap_from_linear_to_saturated",
+    "attention/test_short_packs.py::test_every_option_on_every_kernel",
     "norm/test_norm.py::test_weight_dtypes_and_gain",
     "norm/test_norm.py::test_each_gradient_alone",
     "norm/test_norm.py::test_dual",

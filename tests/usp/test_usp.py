@@ -77,6 +77,13 @@ def test_packed(ranks, make, words, same):
     check(ranks, EVERY_GRID, problem)
 
 
+def test_a_pack_of_mostly_short_sequences(ranks, make):
+    """A block's padding has the rows of other blocks, which the sink's gradient must leave out."""
+    rooms = [8, 40, *[0] * 24, 600, 4]
+    problem = make.packed(rooms, rooms, 1, 1, 16, words="causal+alibi+sink")
+    check(ranks, grids((1, 2)), with_same_sequences(problem))
+
+
 @pytest.mark.parametrize("words", ["causal", ALL_SCORES])
 def test_contiguous_packs_are_cut_anywhere(ranks, make, words):
     """The last rank has only padding."""

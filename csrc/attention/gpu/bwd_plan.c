@@ -52,12 +52,16 @@ static tfan_status divide_heads(const tfan_attn_bwd_params *bwd, int blocks, bwd
 tfan_status plan_backward(const tfan_attn_bwd_params *bwd, const attn_variant *variant, int blocks,
                           bwd_plan *plan) {
     const tfan_attn_params *p = &bwd->fwd;
-    *plan =
-        (bwd_plan){.main = variant,
-                   .batch = batch_of(p),
-                   .orders_dq = p->deterministic && bwd->dq.data && p->seq_k > variant->key_tile,
-                   .dk = {.tensor = bwd->dk, .dim = (int)p->dim, .factor = p->scale},
-                   .dv = {.tensor = bwd->dv, .dim = (int)p->dim_v, .factor = 1}};
+    const bool sums_dq = bwd->dq.data && variant->kind != KIND_SHORT;
+    *plan = (bwd_plan){.main = variant,
+                       .batch = batch_of(p),
+                       .sums_dq = sums_dq,
+                       .orders_dq = p->deterministic && sums_dq && p->seq_k > variant->key_tile,
+                       .dk = {.tensor = bwd->dk, .dim = (int)p->dim, .factor = p->scale},
+                       .dv = {.tensor = bwd->dv, .dim = (int)p->dim_v, .factor = 1}};
+    /* Prepare then takes the pack's rows as one sequence, with no gaps. */
+    if (variant->kind == KIND_SHORT)
+        plan->batch.queries = (batch_side){.count = 1, .rows = (int)p->seq_q};
     TRY(divide_heads(bwd, blocks, plan));
 
     const int64_t batch = attn_tensor_batch(p);
@@ -80,12 +84,11 @@ static void take_partial_sums(attn_key_gradient *gradient, const bwd_plan *plan,
     gradient->fragments = take_scratch(divider, 4 * gradient->split_floats * plan->division.splits);
 }
 
-void take_backward_scratch(const tfan_attn_bwd_params *bwd, bwd_plan *plan,
-                           scratch_divider *divider) {
+void take_backward_scratch(bwd_plan *plan, scratch_divider *divider) {
     const int dim = plan->main->dim;
     const int64_t query_bytes = 4 * plan->all_query_tiles * BWD_QUERY_TILE(dim);
     plan->stats = take_scratch(divider, 2 * query_bytes);
-    if (bwd->dq.data)
+    if (plan->sums_dq)
         plan->dq_fragments = take_scratch(divider, (1 + plan->sums_twice) * query_bytes * dim);
     take_partial_sums(&plan->dk, plan, dim, divider);
     take_partial_sums(&plan->dv, plan, VALUE_DIM(dim), divider);
@@ -130,8 +133,10 @@ tfan_status run_prepare(const tfan_attn_bwd_params *bwd, const bwd_plan *plan, i
                                    .batch = (int)attn_tensor_batch(p),
                                    .heads = args.heads,
                                    .query_tiles = args.query_tiles,
-                                   .query_tile = BWD_QUERY_TILE(variant->dim)};
-    return run_pass(attn_dsink_kernel, &dsink, bwd->dsink ? p->heads : 0, device);
+                                   .query_tile = BWD_QUERY_TILE(variant->dim),
+                                   .queries = batch_of(p).queries};
+    return run_pass(plan->main->kind == KIND_SHORT ? attn_dsink_by_rows_kernel : attn_dsink_kernel,
+                    &dsink, bwd->dsink ? p->heads : 0, device);
 }
 
 static tfan_status finish_tiles(attn_bwd_finish_args args, int64_t tiles, finisher how,

@@ -6,10 +6,11 @@
 
 typedef struct {
     const attn_variant *main;
-    attn_batch batch;
+    attn_batch batch; /* as scratch has it */
     head_division division;
     int query_tiles, key_tiles; /* in one head of scratch */
     int64_t all_query_tiles, all_key_tiles;
+    bool sums_dq;   /* in scratch */
     bool orders_dq; /* key tiles add to dq in a fixed order */
     /* dq has a second sum, which a head's query tiles use from `first_twice_summed` on. */
     bool sums_twice;
@@ -26,8 +27,7 @@ typedef struct {
 /* For a GPU that holds `blocks` of the variant at once. */
 tfan_status plan_backward(const tfan_attn_bwd_params *bwd, const attn_variant *variant, int blocks,
                           bwd_plan *plan);
-void take_backward_scratch(const tfan_attn_bwd_params *bwd, bwd_plan *plan,
-                           scratch_divider *divider);
+void take_backward_scratch(bwd_plan *plan, scratch_divider *divider);
 
 bool needs_main_kernel(const tfan_attn_bwd_params *bwd);
 

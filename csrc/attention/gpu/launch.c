@@ -1,7 +1,7 @@
 /* Chooses the kernels for a pass of attention, and launches those that need no plan. */
 #include "launch.h"
 
-#include "gpu/attention/passes.h"
+#include "plan.h"
 
 static bool suits_sm90(const tfan_attn_params *p) {
     return !p->portable && max_i64(p->dim, p->dim_v) <= 256;
@@ -11,7 +11,7 @@ tfan_status attn_gpu_takes_fp8(const tfan_attn_params *fwd, const tfan_attn_bwd_
                                const tfan_device *device, bool *takes) {
     gpu_facts facts = {0};
     TRY(gpu_select(device, &facts));
-    *takes = runs_on_sm90(&facts) && suits_sm90(fwd) &&
+    *takes = runs_on_sm90(&facts) && suits_sm90(fwd) && !attn_is_short_pack(fwd) &&
              (bwd ? attn_bwd_sm90_takes_fp8(fwd) : attn_fwd_sm90_takes_fp8(fwd));
     return success();
 }
@@ -23,8 +23,8 @@ tfan_status attn_gpu(const tfan_attn_params *fwd, const tfan_attn_bwd_params *bw
     if (runs_on_sm90(&facts) && suits_sm90(fwd))
         return bwd ? attn_bwd_sm90(bwd, device, &facts, memory)
                    : attn_fwd_sm90(fwd, device, &facts, memory);
-    return bwd ? attn_bwd_portable(bwd, device, &facts, memory)
-               : attn_fwd_portable(fwd, device, &facts, memory);
+    return bwd ? attn_bwd_portable(bwd, kind_of(fwd), device, &facts, memory)
+               : attn_fwd_portable(fwd, kind_of(fwd), device, &facts, memory);
 }
 
 tfan_status attn_round_fp8_gpu(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],

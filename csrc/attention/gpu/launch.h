@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/gpu/runtime.h"
+#include "gpu/attention/variants.h"
 
 /* ---- launch.c. The pass is the backward if `bwd` is given, and then `fwd` is its own. ---- */
 
@@ -21,12 +22,18 @@ tfan_status attn_dropout_mask_gpu(const tfan_attn_params *p, uint8_t *keep,
 /* Writes p->probs from the lse that the forward has left. Its GPU is current. */
 tfan_status attn_probs_gpu(const tfan_attn_params *p, const tfan_device *device);
 
+/* ---- short_pack.c, which stands in for attn_gpu where a pack's sequences are mostly short ---- */
+
+bool attn_is_short_pack(const tfan_attn_params *p);
+tfan_status attn_short_pack_gpu(const tfan_attn_params *fwd, const tfan_attn_bwd_params *bwd,
+                                const tfan_device *device, scratch memory);
+
 /* ---- portable.c, for any GPU with tensor cores ---- */
 
-tfan_status attn_fwd_portable(const tfan_attn_params *p, const tfan_device *device,
-                              const gpu_facts *facts, scratch memory);
-tfan_status attn_bwd_portable(const tfan_attn_bwd_params *p, const tfan_device *device,
-                              const gpu_facts *facts, scratch memory);
+tfan_status attn_fwd_portable(const tfan_attn_params *p, variant_kind kind,
+                              const tfan_device *device, const gpu_facts *facts, scratch memory);
+tfan_status attn_bwd_portable(const tfan_attn_bwd_params *p, variant_kind kind,
+                              const tfan_device *device, const gpu_facts *facts, scratch memory);
 
 /* ---- sm90/ ---- */
 

@@ -11,15 +11,15 @@ static int resident_blocks(const attn_variant *variant, const gpu_facts *facts) 
 
 /* Of neighbours that differ only in their tiles, the first that keeps the most threads resident. A
  * general variant also serves a plain call whose own do not fit. */
-static tfan_status choose_variant(const attn_variant **variant, const tfan_attn_params *p,
-                                  const gpu_facts *facts) {
+static tfan_status choose_variant(const attn_variant **variant, variant_kind kind,
+                                  const tfan_attn_params *p, const gpu_facts *facts) {
     for (const attn_variant *v = *variant; v->kernel; v++) {
         const int threads = resident_blocks(v, facts) * v->threads;
         const bool next_is_better =
             v[1].dim == v->dim && resident_blocks(v + 1, facts) * v[1].threads > threads;
-        if ((variant_suits(v, kind_of(p), p) || variant_suits(v, KIND_GENERAL, p)) && threads > 0 &&
-            !next_is_better)
-            return *variant = v, success();
+        const bool suits =
+            variant_suits(v, kind, p) || (kind == KIND_PLAIN && variant_suits(v, KIND_GENERAL, p));
+        if (suits && threads > 0 && !next_is_better) return *variant = v, success();
     }
     return with_code(TFAN_UNSUPPORTED, explained("no attention kernel for this dtype and head dim "
                                                  "fits in this GPU's %d bytes of shared memory",
@@ -54,10 +54,10 @@ static tfan_status run_main(const attn_variant *variant, const void *args,
     return gpu_run(&launch, device);
 }
 
-tfan_status attn_fwd_portable(const tfan_attn_params *p, const tfan_device *device,
-                              const gpu_facts *facts, scratch memory) {
+tfan_status attn_fwd_portable(const tfan_attn_params *p, variant_kind kind,
+                              const tfan_device *device, const gpu_facts *facts, scratch memory) {
     const attn_variant *variant = attn_fwd_portable_variants;
-    TRY(choose_variant(&variant, p, facts));
+    TRY(choose_variant(&variant, kind, p, facts));
     const attn_batch batch = batch_of(p);
     const int64_t heads = attn_tensor_batch(p) * p->heads;
     const int64_t tiles = p->seq_q ? scratch_tiles(&batch.queries, variant->query_tile) : 0;
@@ -90,18 +90,18 @@ static int64_t counter_bytes(const bwd_plan *plan) {
 static size_t divide_scratch(const tfan_attn_bwd_params *bwd, void *memory, bwd_plan *plan,
                              int **counters, attn_mark_args *marking) {
     scratch_divider divider = {memory, 0};
-    take_backward_scratch(bwd, plan, &divider);
+    take_backward_scratch(plan, &divider);
     *counters = take_scratch(&divider, counter_bytes(plan));
     *marking =
         plan_marks(&bwd->fwd, plan->main, plan->division.heads_per_split, false, true, &divider);
     return divider.used;
 }
 
-tfan_status attn_bwd_portable(const tfan_attn_bwd_params *bwd, const tfan_device *device,
-                              const gpu_facts *facts, scratch memory) {
+tfan_status attn_bwd_portable(const tfan_attn_bwd_params *bwd, variant_kind kind,
+                              const tfan_device *device, const gpu_facts *facts, scratch memory) {
     const tfan_attn_params *p = &bwd->fwd;
     const attn_variant *variant = attn_bwd_portable_variants;
-    TRY(choose_variant(&variant, p, facts));
+    TRY(choose_variant(&variant, kind, p, facts));
     const int resident = resident_blocks(variant, facts);
     bwd_plan plan;
     TRY(plan_backward(bwd, variant, resident, &plan));
@@ -129,8 +129,15 @@ tfan_status attn_bwd_portable(const tfan_attn_bwd_params *bwd, const tfan_device
     args.problem.marks = marking.by_key;
     if (counters) TRY(gpu_zero(counters, counter_bytes(&plan), device));
     TRY(run_prepare(bwd, &plan, NULL, NULL, 0, device));
-    if (needs_main_kernel(bwd)) {
+    if (kind == KIND_SHORT ? bwd->dk.data || bwd->dv.data : needs_main_kernel(bwd)) {
         TRY(run_marking(&marking, facts, device));
+        TRY(run_main(variant, &args, &args.problem, device));
+    }
+    if (kind == KIND_SHORT && bwd->dq.data) {
+        const int64_t tiles = scratch_tiles(&args.problem.batch.queries, variant->query_tile);
+        TRY(check_tile_count(p->heads * tiles));
+        args.problem = problem_of(p, p->heads, tiles, resident);
+        args.dq = bwd->dq;
         TRY(run_main(variant, &args, &args.problem, device));
     }
     const void *finish =

@@ -36,6 +36,13 @@ SHARED_FN attn_band band_of(const attn_batch *batch, const attn_sequence *s) {
                         attn_shift_of(batch->shifts, s->index, s->queries.length));
 }
 
+/* The most real queries and keys, together, of a sequence that a short variant takes. */
+enum { SHORT_ROWS = 256 };
+
+SHARED_FN bool is_short(const attn_sequence *s) {
+    return s->queries.length + s->keys.length <= SHORT_ROWS;
+}
+
 /* A sequence's coordinate in the tensors' first dimension. */
 SHARED_FN int tensor_batch(const attn_batch *batch, int sequence) {
     return batch->queries.sequences.offsets ? 0 : sequence;

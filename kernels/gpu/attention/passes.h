@@ -25,6 +25,22 @@ typedef struct {
     bool reads_chunks; /* the rows are dense and 16-byte aligned */
 } attn_mark_args;
 
+/* Lists a pack's long sequences, in order, as a pack of `count` that ends in empty ones. The rows
+ * of the others become padding. */
+typedef struct {
+    attn_batch batch;
+    const int64_t *all_seeds;
+    const float *all_slopes;
+    int64_t slopes_batch_stride;
+    int heads, count;
+    /* The results, each [count + 1]. An origin is a sequence's index in `batch`. */
+    int32_t *origins, *query_offsets, *query_lengths, *key_offsets, *key_lengths, *shifts;
+    int64_t *seeds; /* [count, heads] and optional, as are the slopes */
+    float *slopes;
+} attn_long_args;
+
+EXTERN_C const void *const attn_list_long_kernel;
+
 /* ---- Rounding q, k and v to block-scaled E4M3, all in one launch ---- */
 
 enum { ROUNDING_THREADS = 256 };
@@ -130,6 +146,7 @@ typedef struct {
     const float *sink, *stats;
     float *dsink;
     int batch, heads, query_tiles, query_tile; /* of the statistics */
+    batch_side queries;                        /* for statistics that go by a pack's rows */
 } attn_dsink_args;
 
 typedef struct {
@@ -140,4 +157,5 @@ typedef struct {
 
 EXTERN_C const attn_prepare_variant attn_prepare_variants[]; /* ends with a row of zeros */
 EXTERN_C const void *const attn_dsink_kernel;
+EXTERN_C const void *const attn_dsink_by_rows_kernel;
 EXTERN_C const void *const attn_mark_kernel; /* a warp takes one tile */

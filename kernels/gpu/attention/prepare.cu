@@ -99,10 +99,19 @@ static __global__ void __launch_bounds__(PASS_THREADS, DIM >= 256 ? 2 : 4)
     }
 }
 
-/* dsink = -sum over a head's rows of exp(sink - lse) * row sum. A block takes one head. */
+DEVICE_FN bool is_real_in_pack(const batch_side *side, int row) {
+    const attn_span span =
+        side_span(side, attn_sequence_at(side->sequences.offsets, side->count, row));
+    return row < span.start + span.length;
+}
+
+/* dsink = -sum over a head's rows of exp(sink - lse) * row sum. A block takes one head. Statistics
+ * that go BY_ROWS of a pack include its padding. */
+template <bool BY_ROWS>
 static __global__ void __launch_bounds__(PASS_THREADS) attn_dsink(KERNEL_ARGS(attn_dsink_args) a) {
     const int head = (int)blockIdx.x, thread = (int)threadIdx.x;
     const int tiles = a.batch * a.query_tiles, tiles_at_once = PASS_THREADS / a.query_tile;
+    const int row = thread % a.query_tile;
     pdl_wait();
     pdl_launch_dependents();
 
@@ -110,16 +119,18 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_dsink(KERNEL_ARGS(at
     float sum = 0;
 #pragma unroll 8
     for (int i = thread / a.query_tile; i < tiles; i += tiles_at_once) {
+        if (BY_ROWS && !is_real_in_pack(&a.queries, i * a.query_tile + row)) continue;
         const int64_t tile =
             ((int64_t)(i / a.query_tiles) * a.heads + head) * a.query_tiles + i % a.query_tiles;
-        const float *lse = a.stats + tile * 2 * a.query_tile + thread % a.query_tile;
+        const float *lse = a.stats + tile * 2 * a.query_tile + (BY_ROWS ? stat_place(row) : row);
         sum = fmaf(fast_exp2(sink - *lse), -lse[a.query_tile], sum);
     }
     sum = block_reduction<SUM, PASS_THREADS>(sum);
     if (thread == 0) a.dsink[head] = sum;
 }
 
-const void *const attn_dsink_kernel = (const void *)attn_dsink;
+const void *const attn_dsink_kernel = (const void *)attn_dsink<false>;
+const void *const attn_dsink_by_rows_kernel = (const void *)attn_dsink<true>;
 
 #define VARIANT(T, DIM) {T, DIM, (const void *)attn_bwd_prepare<T, DIM>}
 #define VARIANTS(T)                                                                                \

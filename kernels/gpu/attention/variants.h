@@ -8,8 +8,9 @@
 #define VALUE_DIM(dim) ((dim) == 192 ? 128 : (dim))
 
 /* Every kind of variant takes bands, lengths, packing and sinks. A general one takes attn_options
- * too. An FP8 one reads fp8_tiles. A 2-CTA cluster shares a plain backward's key tile. */
-typedef enum { KIND_PLAIN, KIND_GENERAL, KIND_FP8, KIND_CLUSTER } variant_kind;
+ * too. An FP8 one reads fp8_tiles. A 2-CTA cluster shares a plain backward's key tile. A short
+ * one is a general one with the smallest tiles, and takes only a pack's short sequences. */
+typedef enum { KIND_PLAIN, KIND_GENERAL, KIND_FP8, KIND_CLUSTER, KIND_SHORT } variant_kind;
 
 /* A variant serves head dims up to its own, padded with zeros. */
 typedef struct {

@@ -102,7 +102,8 @@ static void draw_options(tfan_attn_params *p) {
 /* All but the results. */
 static tfan_attn_params draw_problem(bool packed) {
     const int64_t kv_heads = draw_size(2), most_rows = packed || one_in(6) ? 300 : 70;
-    tfan_attn_params p = {.batch = draw_size(packed ? 9 : 2),
+    const int64_t most_packed = one_in(3) ? 50 : 9; /* from about 20 on, a GPU has a short pack */
+    tfan_attn_params p = {.batch = draw_size(packed ? most_packed : 2),
                           .seq_q = draw_size(most_rows),
                           .seq_k = draw_size(most_rows),
                           .heads = kv_heads * draw_size(2),

@@ -119,7 +119,7 @@ static size_t divide_scratch(const tfan_attn_bwd_params *bwd, void *memory, bwd_
     if (bwd->fwd.fp8)
         all->quantizing =
             plan_fp8_tiles(&bwd->fwd, &bwd->dout, plan->main->dim, args->fp8, &divider);
-    take_backward_scratch(bwd, plan, &divider);
+    take_backward_scratch(plan, &divider);
     args->stats = plan->stats;
     args->dq_fragments = plan->dq_fragments;
     args->dk = plan->dk;

@@ -7,7 +7,10 @@
  *     dP = dO V^T    dS = P * (dP - row sum)           dK += dS^T Q      dQ += dS K
  *
  * dQ goes to fp32 scratch. The next Q and dO load during a whole step where there is room for two
- * BUFFERS, and otherwise during dQ. dK and dQ get their factor `scale` when they are written. */
+ * BUFFERS, and otherwise during dQ. dK and dQ get their factor `scale` when they are written.
+ *
+ * A short variant has no scratch for dQ. It runs a second time, in which a block holds a tile of Q
+ * and dO and streams the keys. Its statistics go by the pack's rows, as if it were one sequence. */
 #include "gpu/attention/marks.cuh"
 #include "gpu/ptx/compiler.cuh"
 #include "gpu/ptx/math.cuh"
@@ -21,11 +24,11 @@ template <int DIM, int QUERY_TILE> struct query_buffer {
     float stats[2][QUERY_TILE]; /* the lse, and the row sums */
 };
 
-template <int DIM_, int QUERY_TILE_, int KEY_TILE_, int WARPS_, int BUFFERS_, bool GENERAL_>
+template <int DIM_, int QUERY_TILE_, int KEY_TILE_, int WARPS_, int BUFFERS_, variant_kind KIND>
 struct bwd_tiles {
     static constexpr int DIM = DIM_, QUERY_TILE = QUERY_TILE_, KEY_TILE = KEY_TILE_, WARPS = WARPS_,
                          THREADS = WARPS * LANES, BUFFERS = BUFFERS_;
-    static constexpr bool GENERAL = GENERAL_;
+    static constexpr bool GENERAL = KIND != KIND_PLAIN, SHORT = KIND == KIND_SHORT;
     using Queries = query_buffer<DIM, QUERY_TILE>;
     /* Small tiles have fewer squares of scores than there are warps. */
     static constexpr int SCORE_WARPS =
@@ -58,6 +61,22 @@ template <typename Tiles> struct query_copy {
     chunk_in_flight stats; /* each of the first threads takes four */
 };
 
+/* A short variant's tile starts at any row of the statistics, so a thread reads just one. */
+template <typename Tiles>
+DEVICE_FN void gather_stats(typename Tiles::Queries *to, const portable_bwd_args *a,
+                            attn_span queries, query_step step) {
+    constexpr int ROWS = Tiles::QUERY_TILE, STAT_ROWS = BWD_QUERY_TILE(Tiles::DIM);
+    const int kind = (int)threadIdx.x / ROWS, own = (int)threadIdx.x % ROWS;
+    const int query = step.tile * ROWS + own, row = queries.start + query;
+    const int64_t tile = (int64_t)step.head * a->query_tiles + row / STAT_ROWS;
+    const float of_padding = kind == 0 ? INFINITY : 0;
+    if (kind < 2)
+        to->stats[kind][stat_place(own)] =
+            query < queries.length
+                ? a->stats[(2 * tile + kind) * STAT_ROWS + stat_place(row % STAT_ROWS)]
+                : of_padding;
+}
+
 template <typename Tiles>
 DEVICE_FN void start_queries(query_copy<Tiles> *copy, typename Tiles::Queries *to,
                              const portable_bwd_args *a, const block_work *work, query_step step) {
@@ -68,6 +87,7 @@ DEVICE_FN void start_queries(query_copy<Tiles> *copy, typename Tiles::Queries *t
                real_rows(&p->q, work, queries, step.tile * ROWS, step.head, p->dim));
     start_copy(&copy->dout, &to->dout,
                real_rows(&a->dout, work, queries, step.tile * ROWS, step.head, p->dim_v));
+    if (Tiles::SHORT) return gather_stats<Tiles>(to, a, queries, step);
     const unsigned stat = 4 * opaque_thread_index(), kind = stat / ROWS, place = stat % ROWS;
     const uint64_t row = scratch_row<Tiles>(a, work, step);
     const float *stats = a->stats + 2 * row - row % STAT_ROWS + (kind * STAT_ROWS + place);
@@ -79,7 +99,8 @@ DEVICE_FN void start_queries(query_copy<Tiles> *copy, typename Tiles::Queries *t
 template <typename Tiles>
 DEVICE_FN void finish_queries(const query_copy<Tiles> *copy, typename Tiles::Queries *to) {
     const unsigned stat = 4 * threadIdx.x, kind = stat / Tiles::QUERY_TILE;
-    if (kind < 2) land_chunk(&copy->stats, (uint16_t *)&to->stats[kind][stat % Tiles::QUERY_TILE]);
+    if (!Tiles::SHORT && kind < 2)
+        land_chunk(&copy->stats, (uint16_t *)&to->stats[kind][stat % Tiles::QUERY_TILE]);
     finish_copy(&copy->q, &to->q);
     finish_copy(&copy->dout, &to->dout);
 }
@@ -90,6 +111,19 @@ DEVICE_FN global_rows key_rows(const portable_bwd_args *a, const block_work *wor
     return real_rows(of_values ? &p->v : &p->k, work, work->sequence.keys,
                      work->tile * Tiles::KEY_TILE, work->head / a->division.splits,
                      of_values ? p->dim_v : p->dim);
+}
+
+/* Calls meanwhile() between the copies' start and their finish. */
+template <typename Tiles, typename Meanwhile>
+DEVICE_FN void load_keys(const portable_bwd_args *a, Tiles *s, const block_work *work,
+                         Meanwhile meanwhile) {
+    tile_copy<Tiles::THREADS, shared_tile<Tiles::KEY_TILE, Tiles::DIM>> copies[Tiles::V + 1];
+#pragma unroll
+    for (int i = 0; i <= Tiles::V; i++)
+        start_copy(&copies[i], &s->keys[i], key_rows<Tiles>(a, work, i != Tiles::K));
+    meanwhile();
+#pragma unroll
+    for (int i = 0; i <= Tiles::V; i++) finish_copy(&copies[i], &s->keys[i]);
 }
 
 /* Where K and V share a tile, puts one in the other's place. */
@@ -276,15 +310,8 @@ DEVICE_FN void take_key_tile(const portable_bwd_args *a, Tiles *s, const block_w
                        first_head};
 
     query_copy<Tiles> copy;
-    if (step.tile >= 0) {
-        tile_copy<Tiles::THREADS, shared_tile<KEY_TILE, Tiles::DIM>> copies[Tiles::V + 1];
-#pragma unroll
-        for (int i = 0; i <= Tiles::V; i++)
-            start_copy(&copies[i], &s->keys[i], key_rows<Tiles>(a, work, i != Tiles::K));
-        start_queries(&copy, &s->queries[0], a, work, step);
-#pragma unroll
-        for (int i = 0; i <= Tiles::V; i++) finish_copy(&copies[i], &s->keys[i]);
-    }
+    if (step.tile >= 0)
+        load_keys(a, s, work, [&] { start_queries(&copy, &s->queries[0], a, work, step); });
 
     /* A query tile goes through all its heads before the next. */
     const auto step_after = [&](query_step last) {
@@ -318,7 +345,7 @@ DEVICE_FN void take_key_tile(const portable_bwd_args *a, Tiles *s, const block_w
             __syncthreads();
             start_next(0);
         }
-        if (!dq_first && a->dq_fragments) add_dq<T>(a, s, work, step);
+        if (!Tiles::SHORT && !dq_first && a->dq_fragments) add_dq<T>(a, s, work, step);
     }
     __syncthreads();
     store_key_gradient<T, Tiles>(a, work, &a->dk, dk, &s->keys[Tiles::K]);
@@ -329,8 +356,8 @@ DEVICE_FN void take_key_tile(const portable_bwd_args *a, Tiles *s, const block_w
 template <tfan_dtype T, int DIM, int QUERY_TILE, int KEY_TILE, int WARPS, int BUFFERS, bool GENERAL>
 static __global__ void __launch_bounds__(WARPS *LANES) portable_bwd(
     KERNEL_ARGS(portable_bwd_args) a) {
-    auto *s =
-        (bwd_tiles<DIM, QUERY_TILE, KEY_TILE, WARPS, BUFFERS, GENERAL> *)block_shared_memory();
+    constexpr variant_kind KIND = GENERAL ? KIND_GENERAL : KIND_PLAIN;
+    auto *s = (bwd_tiles<DIM, QUERY_TILE, KEY_TILE, WARPS, BUFFERS, KIND> *)block_shared_memory();
     const head_division *division = &a.division;
     unsigned block = blockIdx.x;
     if (a.dq_semaphores) {
@@ -354,6 +381,65 @@ static __global__ void __launch_bounds__(WARPS *LANES) portable_bwd(
     }
 }
 
+/* Writes dQ for the work's tile of queries. */
+template <tfan_dtype T, typename Tiles>
+DEVICE_FN void take_query_tile(const portable_bwd_args *a, Tiles *s, block_work work) {
+    const query_step step = {work.tile, work.head};
+    const int query = step.tile * Tiles::QUERY_TILE;
+    const tile_range range =
+        key_tiles_in_band(work.band, query, Tiles::QUERY_TILE, Tiles::KEY_TILE);
+    patch<Tiles::QUERY_TILE, Tiles::DIM, Tiles::WARPS> dq = {};
+    work.head /= a->division.heads_per_split;
+#pragma unroll 1
+    for (work.tile = range.first; work.tile <= range.last; work.tile++) {
+        load_keys(a, s, &work, [&] {
+            if (work.tile > range.first) return;
+            query_copy<Tiles> copy;
+            start_queries(&copy, s->queries, a, &work, step);
+            finish_queries(&copy, s->queries);
+        });
+        __syncthreads();
+        compute_ds<T>(a, s, s->queries, &work, step, false);
+        __syncthreads();
+        add_product<T, false, true>(dq, &s->ds, &s->keys[Tiles::K]);
+        __syncthreads();
+    }
+    stage<T>(&s->queries->q, dq, a->dk.factor);
+    __syncthreads();
+    store_tile<Tiles::THREADS>(
+        all_rows(&a->dq, &work, work.sequence.queries, query, step.head, a->problem.dim),
+        &s->queries->q);
+}
+
+template <int DIM, int WARPS> using short_tiles = bwd_tiles<DIM, 16, 16, WARPS, 1, KIND_SHORT>;
+
+template <tfan_dtype T, int DIM, int WARPS>
+static __global__ void __launch_bounds__(WARPS *LANES)
+    portable_bwd_short( KERNEL_ARGS(portable_bwd_args) a) {
+    auto *s = (short_tiles<DIM, WARPS> *)block_shared_memory();
+    const bool of_keys = !a.dq.data;
+    const block_work work = work_of(&a.problem, blockIdx.x, a.problem.block_heads, of_keys, 16);
+    const int room = of_keys ? work.sequence.keys.room : work.sequence.queries.room;
+    if (work.tile >= tiles_in_room(room, 16) || !is_short(&work.sequence)) return;
+    if (of_keys)
+        take_key_tile<T>(&a, s, &work);
+    else
+        take_query_tile<T>(&a, s, work);
+}
+
+#define SHORT_VARIANT(T, DIM, WARPS)                                                               \
+    {T,                                                                                            \
+     DIM,                                                                                          \
+     KIND_SHORT,                                                                                   \
+     16,                                                                                           \
+     16,                                                                                           \
+     (WARPS) * LANES,                                                                              \
+     sizeof(short_tiles<DIM, WARPS>),                                                              \
+     (const void *)portable_bwd_short<T, DIM, WARPS>}
+#define SHORT_VARIANTS(T)                                                                          \
+    SHORT_VARIANT(T, 64, 1), SHORT_VARIANT(T, 128, 1), SHORT_VARIANT(T, 256, 2),                   \
+        SHORT_VARIANT(T, 512, 4)
+
 #define VARIANT(T, DIM, QUERY_TILE, KEY_TILE, WARPS, BUFFERS, KIND)                                \
     {T,                                                                                            \
      DIM,                                                                                          \
@@ -361,7 +447,7 @@ static __global__ void __launch_bounds__(WARPS *LANES) portable_bwd(
      QUERY_TILE,                                                                                   \
      KEY_TILE,                                                                                     \
      (WARPS) * LANES,                                                                              \
-     sizeof(bwd_tiles<DIM, QUERY_TILE, KEY_TILE, WARPS, BUFFERS, false>),                          \
+     sizeof(bwd_tiles<DIM, QUERY_TILE, KEY_TILE, WARPS, BUFFERS, KIND>),                           \
      (const void *)                                                                                \
          portable_bwd<T, DIM, QUERY_TILE, KEY_TILE, WARPS, BUFFERS, (KIND) == KIND_GENERAL>}
 
@@ -393,5 +479,8 @@ static __global__ void __launch_bounds__(WARPS *LANES) portable_bwd(
 #endif
 // clang-format on
 
-const attn_variant attn_bwd_portable_variants[] = {
-    ALL_VARIANTS(TFAN_BF16), ALL_VARIANTS(TFAN_F16), {}};
+const attn_variant attn_bwd_portable_variants[] = {ALL_VARIANTS(TFAN_BF16),
+                                                   ALL_VARIANTS(TFAN_F16),
+                                                   SHORT_VARIANTS(TFAN_BF16),
+                                                   SHORT_VARIANTS(TFAN_F16),
+                                                   {}};

@@ -89,7 +89,7 @@ DEVICE_FN void normalize(Out &out, const running_softmax (&softmax)[Out::STRIPS]
     }
 }
 
-template <tfan_dtype T, FWD_TEMPLATE, int WARPS, bool GENERAL>
+template <tfan_dtype T, FWD_TEMPLATE, int WARPS, bool SHORT, bool GENERAL>
 static __global__ void __launch_bounds__(WARPS *LANES) portable_fwd(
     KERNEL_ARGS(portable_fwd_args) a) {
     constexpr int THREADS = WARPS * LANES, DOWN = DIM == 512 ? QUERY_TILE / 16 : WARPS;
@@ -99,6 +99,7 @@ static __global__ void __launch_bounds__(WARPS *LANES) portable_fwd(
     const attn_band band = work.band;
     const attn_span queries = work.sequence.queries, keys = work.sequence.keys;
     if (work.tile >= tiles_in_room(queries.room, QUERY_TILE)) return;
+    if (SHORT && !is_short(&work.sequence)) return;
 
     const int query = work.tile * QUERY_TILE, kv_head = work.head / a.group;
     const mark_word *marks =
@@ -161,7 +162,8 @@ static __global__ void __launch_bounds__(WARPS *LANES) portable_fwd(
      KEY_TILE,                                                                                     \
      (WARPS) * LANES,                                                                              \
      sizeof(fwd_tiles<DIM, QUERY_TILE, KEY_TILE>),                                                 \
-     (const void *)portable_fwd<T, DIM, QUERY_TILE, KEY_TILE, WARPS, (KIND) == KIND_GENERAL>}
+     (const void *)portable_fwd<T, DIM, QUERY_TILE, KEY_TILE, WARPS, (KIND) == KIND_SHORT,         \
+                                (KIND) != KIND_PLAIN>}
 
 // clang-format off
 #ifdef __HIPCC__
@@ -184,7 +186,15 @@ static __global__ void __launch_bounds__(WARPS *LANES) portable_fwd(
     VARIANT(T, 512, 64, 32, 8, KIND_GENERAL), \
     VARIANT(T, 512, 32, 32, 4, KIND_GENERAL)
 #endif
+#define SHORT_VARIANTS(T) \
+    VARIANT(T, 64, 16, 16, 1, KIND_SHORT), \
+    VARIANT(T, 128, 16, 16, 1, KIND_SHORT), \
+    VARIANT(T, 256, 16, 16, 1, KIND_SHORT), \
+    VARIANT(T, 512, 16, 16, 4, KIND_SHORT)
 // clang-format on
 
-const attn_variant attn_fwd_portable_variants[] = {
-    ALL_VARIANTS(TFAN_BF16), ALL_VARIANTS(TFAN_F16), {}};
+const attn_variant attn_fwd_portable_variants[] = {ALL_VARIANTS(TFAN_BF16),
+                                                   ALL_VARIANTS(TFAN_F16),
+                                                   SHORT_VARIANTS(TFAN_BF16),
+                                                   SHORT_VARIANTS(TFAN_F16),
+                                                   {}};

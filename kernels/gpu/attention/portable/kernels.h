@@ -40,9 +40,11 @@ typedef struct {
     tfan_attn_matrix dbias; /* optional; starts as zeros */
     float dbias_factor;
     bool deterministic;
+    /* For a short variant. If it is given, blocks take tiles of queries, and write only this. */
+    tfan_attn_tensor dq;
 } portable_bwd_args;
 
-/* Tables list narrow variants first, and end with a row of zeros. */
+/* Tables list each kind's narrow variants first, and end with a row of zeros. */
 EXTERN_C const attn_variant attn_fwd_portable_variants[];
 EXTERN_C const attn_variant attn_bwd_portable_variants[];
 
