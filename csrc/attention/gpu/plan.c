@@ -88,7 +88,7 @@ static tile_marks take_marks(const attn_mark_args *args, int64_t batch, int64_t 
 
 attn_mark_args plan_marks(const tfan_attn_params *p, const attn_variant *variant, int tile_heads,
                           bool by_query, bool by_key, scratch_divider *divider) {
-    if (!p->mask.data || tile_heads == 0) return (attn_mark_args){0};
+    if (!p->mask.data || tile_heads == 0 || p->batch == 0) return (attn_mark_args){0};
     const int64_t batch = p->mask.batch_stride ? p->batch : 1;
     const int64_t query_tiles = ceil_div(p->seq_q, variant->query_tile);
     const int64_t key_tiles = ceil_div(p->seq_k, variant->key_tile);
