@@ -43,7 +43,6 @@ static tfan_status check_rotation(const tfan_kvcache_params *p) {
     return check_dtype("rotary_cos", rotation->dtype);
 }
 
-/* All but the results, and the new keys and values. */
 static tfan_status check_step(const tfan_kvcache_params *p, const tfan_device *device) {
     TRY(check_call(p, device));
     TRY(check_sizes(p));
@@ -57,6 +56,10 @@ static tfan_status check_step(const tfan_kvcache_params *p, const tfan_device *d
     TRY(check_attn_size("num_splits", p->max_splits, 0, INT64_MAX));
     const bool has_cache = p->layout.pages > 0 && p->layout.page_rows > 0 && p->kv_heads > 0;
     TRY(check_attn_tensor("q", &p->q, query_rows(p), device));
+    TRY(check_attn_tensor("k", &p->k, new_rows(p), device));
+    TRY(check_attn_tensor("v", &p->v, new_rows(p), device));
+    TRY(check_attn_tensor("out", &p->out, query_rows(p), device));
+    REQUIRE(p->lse || query_rows(p) == 0, TFAN_INVALID, "lse must not be NULL");
     TRY(check_attn_tensor("k_cache", &p->k_cache, has_cache, device));
     return check_attn_tensor("v_cache", &p->v_cache, has_cache, device);
 }
@@ -100,16 +103,6 @@ tfan_status tfan_kvcache_check_layout(const tfan_kvcache_params *p) {
     return success();
 }
 
-tfan_status tfan_kvcache_append(const tfan_kvcache_params *p, const tfan_device *device) {
-    TRY(check_step(p, device));
-    TRY(check_attn_tensor("k", &p->k, new_rows(p), device));
-    TRY(check_attn_tensor("v", &p->v, new_rows(p), device));
-    if (caches_on_gpu(p, device)) return kvcache_append_gpu(p, device);
-    TRY(tfan_kvcache_check_layout(p));
-    kvcache_append_cpu(p, device);
-    return success();
-}
-
 /* Sequence by sequence, each as an ordinary call. One whose pages are scattered is gathered first.
  */
 static tfan_status attend_on_cpu(const tfan_kvcache_params *p, const tfan_device *device,
@@ -117,15 +110,18 @@ static tfan_status attend_on_cpu(const tfan_kvcache_params *p, const tfan_device
     tfan_attn_params one = as_attention(p);
     one.batch = 1;
     scratch_divider divider = {memory.given.data, 0};
-    void *for_attention = take_scratch(&divider, (int64_t)attn_fwd_cpu_workspace(&one, device));
+    const bool attends = query_rows(p) > 0;
+    void *for_attention =
+        take_scratch(&divider, attends ? (int64_t)attn_fwd_cpu_workspace(&one, device) : 0);
     void *turned = take_scratch(&divider, turned_query_bytes(p));
-    void *gathered = take_scratch(&divider, kvcache_gather_cpu_bytes(p));
+    void *gathered = take_scratch(&divider, attends ? kvcache_gather_cpu_bytes(p) : 0);
     CLAIM_SCRATCH(memory, divider.used);
     TRY(tfan_kvcache_check_layout(p));
 
+    kvcache_append_cpu(p, device);
     kvcache_turn_queries_cpu(p, turned, device);
     const tfan_attn_tensor queries = one.q = queries_of(p, turned);
-    for (int b = 0; b < p->batch; b++) {
+    for (int b = 0; attends && b < p->batch; b++) {
         const cached_sequence s = cached_sequence_of(p, b);
         one.seq_k = s.band.seq_k;
         if (one.seq_k > 0) kvcache_gather_cpu(p, &s, gathered, &one.k, &one.v, device);
@@ -140,12 +136,10 @@ static tfan_status attend_on_cpu(const tfan_kvcache_params *p, const tfan_device
 
 static tfan_status attend(const tfan_kvcache_params *p, const tfan_device *device, scratch memory) {
     TRY(check_step(p, device));
-    TRY(check_attn_tensor("out", &p->out, query_rows(p), device));
-    if (query_rows(p) == 0) {
+    if (query_rows(p) == 0 && new_rows(p) == 0) {
         CLAIM_SCRATCH(memory, 0);
         return success();
     }
-    REQUIRE(p->lse, TFAN_INVALID, "lse must not be NULL");
     if (caches_on_gpu(p, device)) return kvcache_attend_gpu(p, device, memory);
     return attend_on_cpu(p, device, memory);
 }

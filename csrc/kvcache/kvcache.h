@@ -33,7 +33,6 @@ static inline int64_t turned_query_bytes(const tfan_kvcache_params *p) {
     return turned_queries(p) * p->dim * dtype_bytes(p->dtype);
 }
 
-/* gpu/launch.c. The second has queries. */
-tfan_status kvcache_append_gpu(const tfan_kvcache_params *p, const tfan_device *device);
+/* gpu/launch.c. It has queries or new keys. */
 tfan_status kvcache_attend_gpu(const tfan_kvcache_params *p, const tfan_device *device,
                                scratch memory);

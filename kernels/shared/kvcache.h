@@ -107,7 +107,8 @@ SHARED_FN row_move new_row_move(const tfan_kvcache_params *p, int64_t number) {
     const bool is_key = number % (2 * p->kv_heads) < p->kv_heads;
     const cached_sequence s = cached_sequence_of(p, b);
     row_move move = {head_row(is_key ? &p->k : &p->v, p->dtype, b, index, head), NULL,
-                     (int)(is_key ? p->dim : p->dim_v), is_key ? (int)p->rotation.pairs : 0,
+                     (int)(is_key ? p->dim : p->dim_v),
+                     is_key && !s.fault ? (int)p->rotation.pairs : 0,
                      ((int64_t)s.end + index) * p->rotation.pairs};
     if (s.fault) return move;
     const cache_place place = place_of(&p->layout, s.slot, s.end + index);

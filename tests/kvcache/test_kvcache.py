@@ -23,7 +23,9 @@ layouts = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 
 
 @both_halves
-@pytest.mark.parametrize(("sq", "h", "hk"), [(1, 8, 2), (3, 14, 2)], ids=["one warp", "four warps"])
+@pytest.mark.parametrize(
+    ("sq", "h", "hk"), [(1, 8, 2), (3, 14, 2), (5, 14, 2)], ids=["one warp", "two", "four"]
+)
 @pytest.mark.parametrize(("d", "dv"), [(64, 64), (128, 128), (256, 256), (192, 128), (24, 40)])
 def test_head_dims(make, sq, h, hk, d, dv):
     check(step(make, [270, 9], sq, h, hk, d, dv, new=sq, page=32, causal=True))

@@ -64,11 +64,7 @@ typedef struct {
  * other pointer is looked at. */
 TFAN_API tfan_status tfan_kvcache_check_layout(const tfan_kvcache_params *p);
 
-/* A step is these two calls, with the same params. The first writes k and v to the caches. It looks
- * at neither out nor lse, but refuses whatever else the second would. */
-TFAN_API tfan_status tfan_kvcache_append(const tfan_kvcache_params *p, const tfan_device *device);
-
-/* Reads neither k nor v, and leaves `ends` as it is. */
+/* Writes k and v to the caches, and then attends. It leaves `ends` as it is. */
 TFAN_API tfan_status tfan_kvcache_attend_workspace(const tfan_kvcache_params *p,
                                                    const tfan_device *device, size_t *bytes);
 TFAN_API tfan_status tfan_kvcache_attend(const tfan_kvcache_params *p, const tfan_device *device,

@@ -19,13 +19,6 @@ static tfan_status run_warps(const void *kernel, const void *args, int64_t warps
     return gpu_run(&launch, device);
 }
 
-tfan_status kvcache_append_gpu(const tfan_kvcache_params *p, const tfan_device *device) {
-    gpu_facts facts = {0};
-    TRY(gpu_select(device, &facts));
-    if (new_rows(p) == 0) return success();
-    return run_warps(kvcache_append_kernel, p, new_rows(p), 0, &facts, device);
-}
-
 static int64_t rows_of_key_head(const tfan_kvcache_params *p) {
     return p->seq_q * (p->heads / p->kv_heads);
 }
@@ -42,7 +35,7 @@ static const attn_variant *choose_variant(const tfan_kvcache_params *p, const gp
     const attn_variant *v = kvcache_variants;
     while (v->kernel && (v->dtype != p->dtype || v->dim < max_i64(p->dim, p->dim_v) ||
                          v->shared_bytes > facts->shared_bytes ||
-                         (v->query_tile == TALL_TILE && rows_of_key_head(p) <= 16)))
+                         (v->query_tile > 16 && 2 * rows_of_key_head(p) <= v->query_tile)))
         v++;
     return v;
 }
@@ -53,7 +46,7 @@ static int spare_splits(const tfan_kvcache_params *p, int key_tile, int64_t spli
                         int resident) {
     const int64_t wave = resident / split_blocks;
     const int64_t wanted =
-        2 * p->batch <= wave ? wave - p->batch : 4 * (int64_t)resident / split_blocks;
+        2 * p->batch <= wave ? wave - p->batch : 3 * (int64_t)resident / split_blocks;
     const int64_t keys = min_i64(slot_positions(&p->layout), window_side(p->reach_left) + p->seq_q);
     return p->max_splits == 1 ? 0 : (int)min_i64(wanted, p->batch * (keys / key_tile / 2));
 }
@@ -88,8 +81,15 @@ tfan_status kvcache_attend_gpu(const tfan_kvcache_params *p, const tfan_device *
                                scratch memory) {
     gpu_facts facts = {0};
     TRY(gpu_select(device, &facts));
+    const int64_t moves = new_rows(p) + turned_queries(p);
+    if (p->seq_q * p->heads == 0) {
+        CLAIM_SCRATCH(memory, 0);
+        return run_warps(kvcache_prepare_kernel, &(kvcache_args){.p = *p}, moves, 1, &facts,
+                         device);
+    }
     tfan_attn_params attention = as_attention(p);
     kvcache_args args = {.p = *p,
+
                          .key_tile = 1,
                          .options = options_of(&attention),
                          .scale_log2 = scale_in_base_2(&attention),
@@ -118,7 +118,7 @@ tfan_status kvcache_attend_gpu(const tfan_kvcache_params *p, const tfan_device *
     attention.keys.lengths = args.lengths = take_scratch(&divider, 4 * p->batch);
     CLAIM_SCRATCH(memory, divider.used);
 
-    TRY(run_warps(kvcache_prepare_kernel, &args, turned_queries(p), 1, &facts, device));
+    TRY(run_warps(kvcache_prepare_kernel, &args, moves, 1, &facts, device));
     TRY(is_attentions ? attn_gpu(&attention, NULL, device, (scratch){.given = for_attention})
                       : gpu_run(&main, device));
     if (!is_attentions && !args.spare_splits) return success();

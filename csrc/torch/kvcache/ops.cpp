@@ -1,5 +1,5 @@
-// flash_attn_with_kvcache. Appending is an operator of its own, so that a call which only reads the
-// cache does not count as writing it.
+// flash_attn_with_kvcache. A call that appends has an operator of its own, so that one which only
+// reads the cache does not count as writing it.
 #include <ATen/ops/full.h>
 
 #include "attention/attention.h"
@@ -195,41 +195,41 @@ class Step {
     }
 };
 
-// A new key may be a view of the cache, which is written while it is read.
+// An input may be a view of the cache, which is written while it is read.
 Tensor apart_from_caches(const Tensor &t, const Arguments &x) {
     Tensor apart = safe_target(t, t, {&x.k_cache, &x.v_cache});
     deliver(apart, t);
     return apart;
 }
 
-template <bool IS_REAL> void append(Stack &stack) {
-    const auto x = attention::pop_fields<Arguments>(stack, FIELDS);
-    check_arguments(x);
-    if (!IS_REAL || !x.k || !x.v) return;
-    claim_for_writing("k_cache", x.k_cache);
-    claim_for_writing("v_cache", x.v_cache);
-    check_distinct("k_cache", x.k_cache, "v_cache", x.v_cache);
+void run_step(Arguments x, const Tensor &out, const Tensor &lse) {
+    if (x.k) {
+        claim_for_writing("k_cache", x.k_cache);
+        claim_for_writing("v_cache", x.v_cache);
+        check_distinct("k_cache", x.k_cache, "v_cache", x.v_cache);
+        x.q = apart_from_caches(x.q, x);
+    }
     Step step(x);
-    step.p.k = step.view_of(apart_from_caches(*x.k, x));
-    step.p.v = step.view_of(apart_from_caches(*x.v, x));
-    raise_unless_ok(tfan_kvcache_append(&step.p, &step.call.device));
+    if (x.k && x.v) {
+        step.p.k = step.view_of(apart_from_caches(*x.k, x));
+        step.p.v = step.view_of(apart_from_caches(*x.v, x));
+    }
+    step.p.out = attention::view_of(out);
+    step.p.lse = static_cast<float *>(data_of(lse));
+    size_t bytes = 0;
+    raise_unless_ok(tfan_kvcache_attend_workspace(&step.p, &step.call.device, &bytes));
+    raise_unless_ok(tfan_kvcache_attend(&step.p, &step.call.device, step.call.workspace(bytes)));
+    if (!x.k) return;
     deliver(x.k_cache, step.k_cache);
     deliver(x.v_cache, step.v_cache);
 }
 
-template <bool IS_REAL> void attend(Stack &stack) {
+template <bool IS_REAL, bool MAY_WRITE> void attend(Stack &stack) {
     const auto x = attention::pop_fields<Arguments>(stack, FIELDS);
     check_arguments(x);
+    TORCH_CHECK_VALUE(MAY_WRITE || !x.k, "k is given; this operator only reads the caches");
     const auto [out, lse, no_probs, no_remainder] = attention::empty_results(as_attention(x));
-    if (IS_REAL) {
-        Step step(x);
-        step.p.out = attention::view_of(out);
-        step.p.lse = static_cast<float *>(data_of(lse));
-        size_t bytes = 0;
-        raise_unless_ok(tfan_kvcache_attend_workspace(&step.p, &step.call.device, &bytes));
-        raise_unless_ok(
-            tfan_kvcache_attend(&step.p, &step.call.device, step.call.workspace(bytes)));
-    }
+    if (IS_REAL) run_step(x, out, lse);
     torch::jit::push(stack, out, lse);
 }
 
@@ -267,12 +267,8 @@ variable_list flash_attn_with_kvcache(
     if (length) x.ends = same_for_all(x, *length);
 
     Stack stack;
-    if (k || v) {
-        attention::push_fields(stack, FIELDS, x);
-        appending.callBoxed(stack);
-    }
     attention::push_fields(stack, FIELDS, x);
-    variable_list results = attention::results_of(attending, stack);
+    variable_list results = attention::results_of(k || v ? appending : attending, stack);
     results.resize(wants_lse ? 2 : 1);
     return results;
 }
@@ -281,10 +277,10 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     attention::define_private(library, "_kvcache_append",
                               "Tensor(a!) k_cache, Tensor(b!) v_cache, " +
                                   attention::schema_of(std::span(FIELDS).subspan<2>()),
-                              "", append<true>, append<false>);
+                              "Tensor out, Tensor lse", attend<true, true>, attend<false, true>);
     guard_mutation(library, "_kvcache_append");
     attention::define_private(library, "_kvcache_attend", attention::schema_of(FIELDS),
-                              "Tensor out, Tensor lse", attend<true>, attend<false>);
+                              "Tensor out, Tensor lse", attend<true, false>, attend<false, false>);
     refuse_double_backward(library, "_kvcache_attend");
 
     define(library,

@@ -1,4 +1,5 @@
 /* Makes a pack of the long sequences alone; see attn_long_args. */
+#include "gpu/common/scan.cuh"
 #include "gpu/ptx/memory.cuh"
 #include "passes.h"
 
@@ -6,7 +7,6 @@
  * long ones than there are places, and the last are then left out. */
 static __global__ void __launch_bounds__(PASS_THREADS) attn_list_long(
     KERNEL_ARGS(attn_long_args) a) {
-    __shared__ int counts[PASS_THREADS];
     const int thread = (int)threadIdx.x;
     const auto for_own_long = [&](auto visit) {
         const int64_t all = a.batch.queries.count;
@@ -17,16 +17,14 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_list_long(
         }
     };
     pdl_wait();
-    int own = 0, place = 0, found = 0;
+    uint32_t own = 0;
     for_own_long([&](int) { own++; });
-    counts[thread] = own;
-    __syncthreads();
-    for (int other = 0; other < PASS_THREADS; found += counts[other++])
-        if (other == thread) place = found;
+    const scanned counts = scan_block<PASS_THREADS>(own, 1 << 30);
+    int place = (int)counts.before;
     for_own_long([&](int index) {
         if (place < a.count) a.origins[place++] = index;
     });
-    found = min(found, a.count);
+    const int found = min((int)counts.total, a.count);
     __syncthreads();
 
     for (int i = thread; i <= a.count; i += PASS_THREADS) {

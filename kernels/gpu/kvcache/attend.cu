@@ -6,6 +6,7 @@
 #include "gpu/attention/options.cuh"
 #include "gpu/attention/portable/tiles.cuh"
 #include "gpu/attention/softmax.cuh"
+#include "gpu/common/reduce.cuh"
 #include "kernels.h"
 
 #define SHAPE_TEMPLATE int DIM, int WARPS, int KEY_TILE
@@ -29,9 +30,20 @@ struct cache_work {
     int first_tile, end_tile;
 };
 
-DEVICE_FN cache_work work_of_split(const kvcache_args *a, int split, int tile_rows, int key_tile) {
+/* The sequence that has the split, or `batch`. Each round of loads leaves one part in LANES. */
+DEVICE_FN int sequence_of_split(const kvcache_args *a, int split) {
+    uint32_t low = 0;
+    for (uint32_t span = (uint32_t)a->p.batch + 1; span > 1;) {
+        span = (span + LANES - 1) / LANES;
+        const uint32_t own = min(low + lane_index() * span, (uint32_t)a->p.batch);
+        low = warp_reduction<MAX>(a->first_splits[own] <= split ? own : low);
+    }
+    return (int)low;
+}
+
+DEVICE_FN cache_work work_of_split(const kvcache_args *a, int b, int split, int tile_rows,
+                                   int key_tile) {
     const int kv_heads = (int)a->p.kv_heads, rows = (int)a->p.seq_q * a->group;
-    const int b = attn_sequence_at(a->first_splits, (int)a->p.batch, split);
     const int index = split - a->first_splits[b],
               splits = a->first_splits[b + 1] - a->first_splits[b];
     const cached_sequence sequence = cached_sequence_of(&a->p, b);
@@ -89,6 +101,7 @@ DEVICE_FN cache_place look_up(const kvcache_args *a, const cache_work *work, int
     return place_of(&a->p.layout, s->slot, s->first + key);
 }
 
+/* It also asks L2 for the rows, so that loads are in flight while the warp waits for a tile. */
 template <SHAPE_TEMPLATE>
 DEVICE_FN void note_place(cache_tiles<DIM, WARPS, KEY_TILE> *s, const kvcache_args *a,
                           const cache_work *work, int stage, cache_place place) {
@@ -96,11 +109,14 @@ DEVICE_FN void note_place(cache_tiles<DIM, WARPS, KEY_TILE> *s, const kvcache_ar
     if (threadIdx.x >= KEY_TILE) return;
     const bool exists = place.row >= 0 && page_exists(&a->p.layout, place);
     if (place.row >= 0 && !exists) s->lacks_a_page = true;
-    UNROLL for (int part : {KEYS, VALUES})
-        s->offsets[stage][part][threadIdx.x] =
-            exists ? attn_offset(part == KEYS ? &a->p.k_cache : &a->p.v_cache, place.page,
-                                 place.row, work->kv_head)
-                   : NO_ROW;
+    UNROLL for (int part : {KEYS, VALUES}) {
+        const tfan_attn_tensor *cache = part == KEYS ? &a->p.k_cache : &a->p.v_cache;
+        const int64_t offset = attn_offset(cache, place.page, place.row, work->kv_head);
+        s->offsets[stage][part][threadIdx.x] = exists ? offset : NO_ROW;
+        UNROLL for (int column = 0; column < DIM; column += 64)
+            if (exists && column < (part == KEYS ? a->p.dim : a->p.dim_v))
+                prefetch_to_l2((const uint16_t *)cache->data + offset + column);
+    }
 }
 
 /* Everything between the product and the exponential. Returns the factor that is left to apply. */
@@ -156,8 +172,10 @@ static __global__ void __launch_bounds__(WARPS *LANES) kvcache_attend(KERNEL_ARG
     if (threadIdx.x == 0) s->lacks_a_page = false;
     __syncthreads();
     pdl_wait();
-    if (split >= a.first_splits[a.p.batch]) return;
-    const cache_work work = work_of_split(&a, split, ROWS, KEY_TILE);
+    pdl_launch_dependents(); /* not sooner: the merge reads the plan ahead of its own wait */
+    const int b = sequence_of_split(&a, split);
+    if (b == a.p.batch) return;
+    const cache_work work = work_of_split(&a, b, split, ROWS, KEY_TILE);
 
     tile_copy<THREADS, decltype(s->q)> q_copy;
     start_gather(&q_copy, &s->q, a.queries.data, a.p.dim, [&](int row) {
@@ -217,7 +235,6 @@ static __global__ void __launch_bounds__(WARPS *LANES) kvcache_attend(KERNEL_ARG
         }
         note_place(s, &a, &work, stage, later);
     }
-    pdl_launch_dependents();
 
     const bool is_spoilt = work.sequence.fault != SEQUENCE_FITS || s->lacks_a_page;
     UNROLL for (int half = 0; half < LANE_ROWS; half++) {
@@ -245,7 +262,9 @@ static __global__ void __launch_bounds__(WARPS *LANES) kvcache_attend(KERNEL_ARG
 enum { LONG_TILE = LANES == 32 ? 64 : 32, SHORT_TILE = LONG_TILE / 2 };
 
 #define VARIANTS(T)                                                                                \
-    VARIANT(T, 64, 4, LONG_TILE), VARIANT(T, 64, 1, SHORT_TILE), VARIANT(T, 128, 4, LONG_TILE),    \
-        VARIANT(T, 128, 1, SHORT_TILE), VARIANT(T, 256, 4, SHORT_TILE), VARIANT(T, 256, 1, 16)
+    VARIANT(T, 64, 4, LONG_TILE), VARIANT(T, 64, 2, SHORT_TILE), VARIANT(T, 64, 1, SHORT_TILE),    \
+        VARIANT(T, 128, 4, LONG_TILE), VARIANT(T, 128, 2, SHORT_TILE),                             \
+        VARIANT(T, 128, 1, SHORT_TILE), VARIANT(T, 256, 4, SHORT_TILE), VARIANT(T, 256, 2, 16),    \
+        VARIANT(T, 256, 1, 16)
 
 const attn_variant kvcache_variants[] = {VARIANTS(TFAN_BF16), VARIANTS(TFAN_F16), {}};

@@ -27,11 +27,12 @@ typedef struct {
     int group, row_tiles;
 } kvcache_args;
 
-/* A warp takes a row. Prepare's first block plans the splits, and the others turn the queries. */
-EXTERN_C const void *const kvcache_append_kernel;
+/* The first block plans the splits, if there are queries. In the others a warp takes a row: it
+ * appends a key or a value, or turns a query. */
 EXTERN_C const void *const kvcache_prepare_kernel;
 
-/* A warp merges MERGE_COLUMNS of a query's splits, or writes NaN if its sequence has a fault. */
+/* A warp merges at least MERGE_COLUMNS of a query's splits, or writes NaN if its sequence has a
+ * fault. */
 EXTERN_C const void *const kvcache_merge_kernel;
 
 /* `query_tile` counts rows. Narrow head dims come first, and among those the taller tile. The table

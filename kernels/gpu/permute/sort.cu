@@ -1,37 +1,7 @@
 /* A stable counting sort in three launches: count each segment's routes by bin, sum each bin's
  * counts over the segments, and place the routes. No block waits for another. */
-#include "gpu/common/reduce.cuh"
+#include "gpu/common/scan.cuh"
 #include "kernels.h"
-
-/* ---- Prefix sums. They stop at a limit of at most 2^30, so nothing overflows. ---- */
-
-struct scanned {
-    uint32_t before, total;
-};
-
-DEVICE_FN scanned scan_warp(uint32_t value, uint32_t limit) {
-    scanned sums = {0, value};
-    UNROLL for (int mask = 1; mask < LANES; mask *= 2) {
-        const uint32_t other = shuffle_xor(sums.total, mask);
-        if (lane_index() & mask) sums.before = min(sums.before + other, limit);
-        sums.total = min(sums.total + other, limit);
-    }
-    return sums;
-}
-
-DEVICE_FN scanned scan_block(uint32_t value, uint32_t limit) {
-    __shared__ uint32_t by_warp[PERMUTE_THREADS / LANES];
-    const scanned in_warp = scan_warp(value, limit);
-    __syncthreads();
-    if (lane_index() == 0) by_warp[warp_index()] = in_warp.total;
-    __syncthreads();
-    scanned sums = {in_warp.before, 0};
-    UNROLL for (int warp = 0; warp < PERMUTE_THREADS / LANES; warp++) {
-        if (warp == warp_index()) sums.before = min(sums.before + sums.total, limit);
-        sums.total = min(sums.total + by_warp[warp], limit);
-    }
-    return sums;
-}
 
 static __global__ void __launch_bounds__(PERMUTE_THREADS) prefix_sum(
     KERNEL_ARGS(prefix_sum_args) a) {
@@ -51,7 +21,7 @@ static __global__ void __launch_bounds__(PERMUTE_THREADS) prefix_sum(
             sizes[i] = (uint32_t)min_i64(max_i64(size, 0), limit);
             own = min(own + sizes[i], limit);
         }
-        const scanned in_tile = scan_block(own, limit);
+        const scanned in_tile = scan_block<PERMUTE_THREADS>(own, limit);
         uint32_t sum = min(carried + in_tile.before, limit);
         UNROLL for (int i = 0; i < ITEMS; i++) {
             if (first + i <= a.count) a.sums[(first + i) * gridDim.x + blockIdx.x] = (int)sum;

@@ -1,12 +1,7 @@
-/* The two calls of a step over a cache. */
+/* A step over a cache. */
 #include "shared/kvcache.h"
 
 #include "harness.h"
-
-static tfan_status append(const void *p, const tfan_device *device, tfan_workspace unused) {
-    (void)unused;
-    return tfan_kvcache_append(p, device);
-}
 
 static tfan_status attend(const void *p, const tfan_device *device, tfan_workspace workspace) {
     return tfan_kvcache_attend(p, device, workspace);
@@ -28,7 +23,7 @@ static void spoil(const int32_t *values, int64_t count) {
 }
 
 /* Sequences may share pages, which only makes appending racy. */
-static void draw_layout(tfan_kvcache_params *p) {
+static void draw_layout(tfan_kvcache_params *p, bool appends) {
     tfan_kvcache_layout *layout = &p->layout;
     layout->is_paged = one_in(2);
     layout->page_rows = between(1, layout->is_paged ? 20 : 200);
@@ -38,7 +33,7 @@ static void draw_layout(tfan_kvcache_params *p) {
         layout->table = draw_values(layout->table_rows * layout->table_width, layout->pages - 1);
     }
     const int64_t room = slot_positions(layout);
-    p->seq_new = one_in(3) ? 0 : between(0, min_i64(room, 20));
+    p->seq_new = !appends ? 0 : between(0, min_i64(room, 20));
     if (p->seq_new || one_in(2)) layout->ends = draw_values(p->batch, room - p->seq_new);
     if (one_in(3)) layout->starts = draw_values(p->batch, room / 2);
     if (one_in(3)) layout->slots = draw_values(p->batch, slot_count(layout) - 1);
@@ -65,7 +60,7 @@ static tfan_kvcache_params draw_step(bool appends) {
                              .reach_left = one_in(3) ? ONE_OF(int64_t, 1, 70, INT64_MAX) : 0,
                              .reach_right = one_in(3) ? ONE_OF(int64_t, 1, 9, 1 << 29) : 0,
                              .max_splits = one_in(3) ? ONE_OF(int64_t, 1, 2, INT64_MAX) : 0};
-    draw_layout(&p);
+    draw_layout(&p, appends);
     const tfan_kvcache_layout *layout = &p.layout;
     const role caches = appends ? OUTPUT : INPUT;
     p.q = draw_heads(INPUT, &p, p.batch, p.seq_q, p.heads, p.dim);
@@ -74,10 +69,9 @@ static tfan_kvcache_params draw_step(bool appends) {
     if (appends) {
         p.k = draw_heads(INPUT, &p, p.batch, p.seq_new, kv_heads, p.dim);
         p.v = draw_heads(INPUT, &p, p.batch, p.seq_new, kv_heads, p.dim_v);
-    } else {
-        p.out = draw_heads(OUTPUT, &p, p.batch, p.seq_q, p.heads, p.dim_v);
-        p.lse = dense(OUTPUT, FLOATS, p.batch * p.heads * p.seq_q);
     }
+    p.out = draw_heads(OUTPUT, &p, p.batch, p.seq_q, p.heads, p.dim_v);
+    p.lse = dense(OUTPUT, FLOATS, p.batch * p.heads * p.seq_q);
     if (one_in(2)) {
         const int64_t rows = slot_positions(layout) + p.seq_q, pairs = between(0, p.dim / 2);
         const tfan_dtype dtype = draw_dtype();
@@ -120,7 +114,7 @@ static void refuse_step(api_call call, tfan_kvcache_params *p) {
 TRIAL(kvcache) {
     const bool appends = one_in(3);
     tfan_kvcache_params p = draw_step(appends);
-    const api_call call = {&p, appends ? append : attend, appends ? NULL : attend_query};
+    const api_call call = {&p, attend, attend_query};
     if (appends)
         expect_success(call);
     else
@@ -138,7 +132,7 @@ TRIAL(kvcache) {
     else
         expect_an_answer(call, true);
 
-    for (int round = 0; call.query && round < 40; round++) {
+    for (int round = 0; round < 40; round++) {
         SCRAMBLE(&p.batch, &p.seq_q, &p.seq_new, &p.heads, &p.layout.pages, &p.layout.page_rows,
                  &p.layout.table_rows, &p.layout.table_width);
         p.kv_heads = ONE_OF(int64_t, p.heads, 1, wild());

@@ -5,6 +5,7 @@ from typing import Any
 from .._dispatch import Count, counts_flops
 
 
+@counts_flops("_kvcache_append")
 @counts_flops("_kvcache_attend")
 def cached_attention(call: Any) -> Count:
     keys = call.k_cache.size(1) * (1 if call.block_table is None else call.block_table.size(1))
