@@ -58,7 +58,9 @@ static tfan_status run_persistent(const tfan_norm_bwd_params *p, int count, row_
     request.persistent = true;
     norm_bwd_args args = {0};
     for (int job = 0; job < count; job++) {
-        request.prefetched[job] = p[job].dsum.data ? NULL : &p[job].s;
+        request.prefetched[job] = &p[job].s;
+        if (p[job].s.dtype != TFAN_F32) request.also_prefetched[job] = &p[job].dy;
+        request.reads_more |= p[job].dsum.data != NULL;
         args.p[job] = p[job];
         args.partials[DWEIGHT][job] = p[job].dweight;
         args.partials[DBIAS][job] = p[job].dbias;

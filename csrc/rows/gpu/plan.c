@@ -15,6 +15,7 @@ enum {
     CACHED_BYTES = 20 << 20, /* a smaller matrix is likely to be in L2 already */
     /* More reads in flight than the memory serves in this time slow a persistent kernel down. */
     IN_FLIGHT_NS = 1800,
+    BEST_IN_FLIGHT_NS = 1620,
 };
 
 static bool aligned_for_packets(const void *data, const int64_t *strides, int stride_count,
@@ -127,26 +128,48 @@ static row_plan plan_team(const row_request *request, const tfan_row_shape *shap
     return (row_plan){.team_log2 = threads - cluster, .cluster_log2 = cluster};
 }
 
+static bool can_be_asked_for(const tfan_rows *rows, const tfan_row_shape *shape, int block_teams) {
+    return rows && (block_teams == 1 || (shape->fold[0] == 0 && rows->stride[0] == shape->cols));
+}
+
+static int64_t bytes_served_in(int64_t nanoseconds, const gpu_facts *facts) {
+    return facts->bytes_per_us * nanoseconds / 1000;
+}
+
 /* A block asks L2 for the rows of teams that are about to start. A persistent team holds its next
- * rows of both operands, and asks for one row after those where the memory can serve so much. */
-static int rows_ahead(const row_request *request, const row_launch *planned, int job,
-                      const gpu_facts *facts) {
+ * rows of both operands, and asks for the rows after those as far as the memory can serve them. */
+static void plan_prefetch(const row_request *request, row_launch *planned, int job,
+                          const gpu_facts *facts) {
     const tfan_rows *rows = request->prefetched[job];
     const tfan_row_shape *shape = request->shapes[job];
-    const row_plan *plan = &planned->plan[job];
+    row_plan *plan = &planned->plan[job];
     const int block_teams = planned->launch.threads >> plan->team_log2;
-    if (!rows || plan->blocks == 0) return 0;
-    if (block_teams > 1 && (shape->fold[0] != 0 || rows->stride[0] != shape->cols)) return 0;
+    if (plan->blocks == 0 || !can_be_asked_for(rows, shape, block_teams)) return;
 
     const int64_t row_bytes = shape->cols * dtype_bytes(rows->dtype);
-    if (!request->persistent)
-        return shape->rows > CACHED_BYTES / row_bytes ? (int)(PREFETCH_BYTES / row_bytes) : 0;
-
+    if (!request->persistent) {
+        if (shape->rows > CACHED_BYTES / row_bytes)
+            plan->rows_ahead = (int)(PREFETCH_BYTES / row_bytes);
+        return;
+    }
     /* Warps that exchange nothing drift apart, so one cannot ask for all of them. */
-    if (1 << plan->team_log2 <= facts->lanes) return 0;
+    if (1 << plan->team_log2 <= facts->lanes) return;
+    const bool may_ask_for_both =
+        can_be_asked_for(request->also_prefetched[job], shape, block_teams);
+    /* Asking for both is worth leaving out up to a sixth of the teams. */
+    const int64_t fitting =
+        bytes_served_in(BEST_IN_FLIGHT_NS, facts) / (4 * row_bytes * block_teams)
+        << plan->cluster_log2;
+    if (may_ask_for_both && runs_on_sm90(facts) && !request->reads_more &&
+        job_count(request) == 1 && fitting < plan->blocks &&
+        6 * fitting >= 5 * (int64_t)plan->blocks)
+        planned->launch.blocks = plan->blocks = (int)fitting;
     const int64_t teams = (int64_t)(plan->blocks >> plan->cluster_log2) * block_teams;
-    const int64_t in_flight = 3 * teams * row_bytes * planned->launch.blocks / plan->blocks;
-    return in_flight <= (int64_t)facts->bytes_per_us * IN_FLIGHT_NS / 1000 ? (int)(2 * teams) : 0;
+    const int64_t rows_served = bytes_served_in(IN_FLIGHT_NS, facts) * plan->blocks /
+                                planned->launch.blocks / (teams * row_bytes);
+    plan->asks_for_both = rows_served >= 4 && may_ask_for_both;
+    if (plan->asks_for_both || (rows_served >= 3 && !request->reads_more))
+        plan->rows_ahead = (int)(2 * teams);
 }
 
 /* A block of several teams adds up their partial sums. */
@@ -223,7 +246,6 @@ tfan_status plan_rows(const row_request *request, const tfan_device *device, row
         result->plan[job].pools_teams = pools_teams(request, result, job);
     launch->shared_bytes = shared_bytes(variant, result, facts.lanes);
     TRY(count_blocks(request, device, result));
-    for (int job = 0; job < jobs; job++)
-        result->plan[job].rows_ahead = rows_ahead(request, result, job, &facts);
+    for (int job = 0; job < jobs; job++) plan_prefetch(request, result, job, &facts);
     return success();
 }

@@ -12,9 +12,10 @@ typedef struct {
     bool in_packets;                        /* every operand suits a resident kernel */
     bool persistent;                        /* teams loop over rows, and hold two operands */
     bool prefers_large_blocks; /* the kernel is slower in a cluster than in one large block */
-    /* For each job, an operand worth asking L2 for in advance, or NULL. Kernels that read more
-     * matrices have enough bytes in flight without. */
-    const tfan_rows *prefetched[ROW_JOBS];
+    /* For each job, an operand worth asking L2 for in advance, or NULL. A persistent kernel may
+     * have a second. */
+    const tfan_rows *prefetched[ROW_JOBS], *also_prefetched[ROW_JOBS];
+    bool reads_more; /* a persistent kernel has the bytes of a third matrix in flight too */
 } row_request;
 
 /* Whether an operand can be moved in the packets of a request for `dtype`. Absent ones can. */

@@ -1,6 +1,7 @@
 /* The backward of the norms for any number of rows. The grid is persistent: a team takes every n-th
  * row and sums its share of the weight gradients, and a second kernel adds those up. */
 #include "bwd.cuh"
+#include "gpu/common/cores.cuh"
 #include "gpu/rows/column_sum.cuh"
 
 /* Kernels that fit in 128 registers can have twice the threads on an SM. */
@@ -20,6 +21,10 @@ __launch_bounds__((SQUEEZED<R, CENTRE, ELEMENTS>) ? 384 : BWD_THREADS(R, CENTRE,
     constexpr int N = PACKET<T>, ITEMS = ELEMENTS / N;
     /* The next row loads while this one is worked on: to registers if there is room, else to L2. */
     constexpr bool HOLDS_NEXT = R != TFAN_F32;
+    /* A late load of dsum would come back only after the next row's. A copy needs no registers. */
+    constexpr bool LATE_DSUM = LOADS_DSUM_LATE<CENTRE, ELEMENTS>,
+                   STAGES_DSUM = LATE_DSUM && HOLDS_NEXT && ELEMENTS == 32;
+    __shared__ packet<R, N> staged[ITEMS][STAGES_DSUM ? ROW_FEW_THREADS : 1];
     constexpr bool KEEPS_G = !CENTRE && !SQUEEZED<R, CENTRE, ELEMENTS>;
     const int job = job_of_block(a.plan);
     const tfan_norm_bwd_params *p = &a.p[job];
@@ -53,8 +58,26 @@ __launch_bounds__((SQUEEZED<R, CENTRE, ELEMENTS>) ? 384 : BWD_THREADS(R, CENTRE,
             load_share(stored_s, s_start, share);
             load_share(stored_dy, dy_start, share);
         }
-        if (!LOADS_DSUM_LATE<CENTRE, ELEMENTS> && adds_dsum)
-            load_share(dsum, share_start<R>(&p->dsum, share), share);
+        if (!LATE_DSUM && adds_dsum) load_share(dsum, share_start<R>(&p->dsum, share), share);
+        chunk_in_flight chunks[ITEMS];
+        if (STAGES_DSUM && adds_dsum) {
+            const void *start = share_start<R>(&p->dsum, share);
+            UNROLL for (int item = 0; item < ITEMS; item++)
+                start_chunk(&chunks[item], (uint16_t *)&staged[item][threadIdx.x],
+                            (const uint16_t *)packet_at(start, R, share, item),
+                            has_packet(share, item));
+        }
+        const auto fetch_dsum = [&] {
+            if constexpr (STAGES_DSUM) {
+                cp_async_wait_all();
+                UNROLL for (int item = 0; item < ITEMS; item++) {
+                    land_chunk(&chunks[item], (uint16_t *)&staged[item][threadIdx.x]);
+                    dsum[item] = staged[item][threadIdx.x];
+                }
+            } else if (LATE_DSUM) {
+                load_share(dsum, share_start<R>(&p->dsum, share), share);
+            }
+        };
         float c[ITEMS][N], dy[ITEMS][N];
         UNROLL for (int item = 0; item < ITEMS; item++) {
             unpack(c[item], stored_s[item]);
@@ -72,8 +95,10 @@ __launch_bounds__((SQUEEZED<R, CENTRE, ELEMENTS>) ? 384 : BWD_THREADS(R, CENTRE,
             prefetch_share<R, ITEMS>(&p->s, next);
             prefetch_share<T, ITEMS>(&p->dy, next);
         }
-        if (adds_dsum) prefetch_share<R, ITEMS>(&p->dsum, next);
+        if (adds_dsum && !STAGES_DSUM) prefetch_share<R, ITEMS>(&p->dsum, next);
         if (HOLDS_NEXT) prefetch_ahead<R, ELEMENTS>(&p->s, shape, &team, plan, first);
+        if (HOLDS_NEXT && plan->asks_for_both)
+            prefetch_ahead<T, ELEMENTS>(&p->dy, shape, &team, plan, first, LANES);
 
         row_terms terms = centred_terms<CENTRE>(&team, constants, share, c, dy, gain);
         /* A team without a row has zeros, whose rstd is infinite when eps is 0. */
@@ -84,7 +109,7 @@ __launch_bounds__((SQUEEZED<R, CENTRE, ELEMENTS>) ? 384 : BWD_THREADS(R, CENTRE,
             dbias[i / N][i % N] += dy[i / N][i % N];
         }
         store_input_gradients<T, CENTRE, KEEPS_G>(p, share_start<T>(&p->dx, share), share, c, dy,
-                                                  gain, dsum, terms);
+                                                  gain, dsum, fetch_dsum, terms);
         share = next;
     }
 

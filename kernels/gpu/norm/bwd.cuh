@@ -110,13 +110,13 @@ DEVICE_FN row_terms centred_terms(row_team *team, norm_constants constants, row_
 /* A long share of a LayerNorm's row leaves registers for dsum only once c and dy are spent. */
 template <bool CENTRE, int ELEMENTS> constexpr bool LOADS_DSUM_LATE = CENTRE && ELEMENTS > 8;
 
-/* If `p` has a dsum, the caller has loaded it, unless that is done late. Keeping g saves RMSNorm an
- * instruction for each element. */
-template <tfan_dtype T, bool CENTRE, bool KEEPS_G, tfan_dtype R, int ITEMS, int N>
+/* If `p` has a dsum, `fetch_dsum` puts it in its registers, unless it is there already. Keeping g
+ * saves RMSNorm an instruction for each element. */
+template <tfan_dtype T, bool CENTRE, bool KEEPS_G, tfan_dtype R, int ITEMS, int N, typename Fetch>
 DEVICE_FN void store_input_gradients(const tfan_norm_bwd_params *p, void *dx_start, row_share share,
                                      const float (&c)[ITEMS][N], const float (&dy)[ITEMS][N],
                                      const float (&gain)[ITEMS][N], packet<R, N> (&dsum)[ITEMS],
-                                     row_terms terms) {
+                                     Fetch fetch_dsum, row_terms terms) {
     float ds[ITEMS][N];
     UNROLL for (int item = 0; item < ITEMS; item++) {
         UNROLL for (int i = 0; i < N; i++) {
@@ -127,8 +127,7 @@ DEVICE_FN void store_input_gradients(const tfan_norm_bwd_params *p, void *dx_sta
         }
     }
     if (p->dsum.data) {
-        if (LOADS_DSUM_LATE<CENTRE, ITEMS * N>)
-            load_share(dsum, share_start<R>(&p->dsum, share), share);
+        fetch_dsum();
         UNROLL for (int item = 0; item < ITEMS; item++)
             add_packet(ds[item], dsum[item]);
     }

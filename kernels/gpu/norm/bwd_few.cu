@@ -51,7 +51,11 @@ static __global__ void __launch_bounds__(ROW_MAX_THREADS, 1)
         unpack(dy[item], stored_dy[item]);
     }
     const row_terms terms = centred_terms<CENTRE>(&team, constants, share, c, dy, gain);
-    store_input_gradients<T, CENTRE, true>(p, dx_start, share, c, dy, gain, dsum, terms);
+    const auto fetch_dsum = [&] {
+        if (LATE_DSUM) load_share(dsum, share_start<R>(&p->dsum, share), share);
+    };
+    store_input_gradients<T, CENTRE, true>(p, dx_start, share, c, dy, gain, dsum, fetch_dsum,
+                                           terms);
 
     if (stats) {
         if (team.rank == 0 && has_packet(share, 0))

@@ -25,7 +25,8 @@ typedef struct {
     int team_log2;    /* a team has 2^team_log2 threads in each of its blocks */
     int cluster_log2; /* and spans 2^cluster_log2 blocks, which is 1 or the launch's cluster size */
     int rows_ahead;   /* how far ahead teams ask L2 for rows; 0 for not at all */
-    bool pools_teams; /* a block adds up its teams' partial sums */
+    bool asks_for_both; /* of a persistent kernel's operands, and not only for the first */
+    bool pools_teams;   /* a block adds up its teams' partial sums */
 } row_plan;
 
 /* A table lists, for each key, its streaming kernel and then its resident ones by rising

@@ -113,14 +113,18 @@ DEVICE_FN void prefetch_share(const tfan_rows *rows, row_share share) {
     }
 }
 
-/* One thread asks L2 for the block's part of the rows that lie `rows_ahead` after its own, which
- * start at `first`. The rows of a block with several teams are dense. */
+/* The `asker`, a thread of the block's first team, asks L2 for the block's part of the rows that
+ * lie `rows_ahead` after its own, which start at `first`. The rows of a block with several teams
+ * are dense. */
 template <tfan_dtype T, int ELEMENTS>
 DEVICE_FN void prefetch_ahead(const tfan_rows *rows, const tfan_row_shape *shape,
-                              const row_team *team, const row_plan *plan, uint32_t first) {
-    if (plan->rows_ahead == 0 || threadIdx.x != 0) return;
+                              const row_team *team, const row_plan *plan, uint32_t first,
+                              int asker = 0) {
+    if (plan->rows_ahead == 0 || (int)threadIdx.x != asker) return;
     const uint32_t number = first + plan->rows_ahead;
-    const row_share share = share_of_row<ELEMENTS>(team, shape, number);
+    row_team start = *team;
+    start.rank -= asker;
+    const row_share share = share_of_row<ELEMENTS>(&start, shape, number);
     if (share.left <= 0) return;
     const uint32_t count = min(team->block_teams, (uint32_t)shape->rows - number);
     prefetch_bulk_to_l2(share_start<T>(rows, share),
