@@ -36,7 +36,8 @@ def assert_repeats(problem, repeats=REPEATS, may_move=(), function=attend):
         for name, t in run(problem, function).items():
             torch.minimum(lowest[name], t, out=lowest[name])
             torch.maximum(highest[name], t, out=highest[name])
-    assert set(differing(lowest, highest)) <= set(may_move)
+    spreads = {name: highest[name] - lowest[name] for name in set(differing(lowest, highest)) - set(may_move)}
+    assert not {name: (t.abs().max().item(), (t != 0).nonzero()[:9].tolist()) for name, t in spreads.items()}
     torch.testing.assert_close(lowest, highest)
 
 

@@ -72,3 +72,16 @@ DEVICE_FN void semaphore_post(int *counter) {
     fence_proxy_async_global();
     red_release_increment(counter);
 }
+
+/* ---- Turns: counters that only put reductions in order. Nobody reads the sums until the kernel
+ * ends, and a reduction that has landed has had its place at L2. So they need none of a semaphore's
+ * fences, which take longer than a step of attention. ---- */
+
+DEVICE_FN void wait_for_turn(const int *counter, int earlier) {
+    if (earlier > 0) wait_for_counter<false>(counter, earlier);
+}
+
+DEVICE_FN void end_turn(int *counter) {
+    tma_wait_group();
+    atomicAdd(counter, 1);
+}

@@ -104,14 +104,14 @@ template <BWD_TEMPLATE> DEVICE_FN void add_dq(const attn_bwd_args *a, BWD_SHARED
         int *counter =
             a->dq_semaphores + SEMAPHORES_PER_TILE * target.tile + (ALTERNATES ? 0 : adder);
         fence_proxy_async();
-        if (a->dq_semaphores) semaphore_wait(counter, target.earlier);
+        if (a->dq_semaphores) wait_for_turn(counter, target.earlier);
 #pragma unroll 1
         for (int warp = 0; warp < BWD_SHARED::WARPS_PER_ADDER; warp++)
             start_adding(a, s, FULL_PINGPONG ? 4 * adder + warp : warp, target.tile, round);
         tma_commit_group();
         tma_wait_group_read();
         mbarrier_arrive(&s->dq_pipeline.empty[adder]);
-        if (a->dq_semaphores) semaphore_post(counter);
+        if (a->dq_semaphores) end_turn(counter);
         if (summed_head >= 0) semaphore_post(&a->dq_warp.summed[summed_head]);
         step = pipeline_next(&s->query_pipeline,
                              ALTERNATES ? pipeline_next(&s->query_pipeline, step) : step);
