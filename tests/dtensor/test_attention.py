@@ -297,6 +297,17 @@ def test_compiled(ranks, device, batch, dynamic, collectives):
     ranks(4, device).run(compiled, device, batch, dynamic)
 
 
+def compiled_in_16_bits(device):
+    torch.compiler.reset()
+    inputs = {name: (t.bfloat16(), code) for name, (t, code) in qkv(device, batch=6, heads=8).items()}
+    function = torch.compile(turbofan.flash_attn_func, backend="aot_eager", fullgraph=True, dynamic=True)
+    compare(turbofan.flash_attn_func, inputs, mesh_of(device), compiled=function)
+
+
+def test_the_remainders_strides_can_be_traced(ranks, device):
+    ranks(4, device).run(compiled_in_16_bits, device)
+
+
 def block(x, weight, mask, sink):
     y = turbofan.rmsnorm(x, weight)
     return turbofan.flash_attn_func(y, y, y, dropout_p=0.25, mask=mask, sink=sink)

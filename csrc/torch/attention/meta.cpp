@@ -210,11 +210,12 @@ Dimensions query_dimensions(const Arguments &x) {
     return x.is_varlen() ? Dimensions{0, x.q.dim() - 2} : Dimensions{0, 1, x.q.dim() - 2};
 }
 
-// Its rows are tfan_attn_remainder_bytes long, with a head dim that may be symbolic.
+// Its rows are tfan_attn_remainder_bytes long, with a head dim that may be symbolic. In this form a
+// compiler sees that they are not empty, and can trace the strides.
 c10::SymDimVector remainder_shape(const Arguments &x) {
     const int64_t group = tfan_attn_remainder_bytes(1);
     c10::SymDimVector shape = lse_shape(x);
-    shape.push_back((x.values().sym_size(-1) + (group - 1)) / group * group);
+    shape.push_back(((x.values().sym_size(-1) - 1) / group + 1) * group);
     return shape;
 }
 
