@@ -1,7 +1,7 @@
 """whole_step.py's steps under `-m turbofan.megatron`, beside that bare loop in the same run.
 
-The launcher adds a data loader, a pipeline schedule, checks for NaNs, and a line of log for each step. The
-times are those of its own log.
+The launcher adds a data loader, a pipeline schedule, checks for NaNs, and a line of log for every five steps.
+The times are those of that log, after its first line.
 """
 
 import argparse
@@ -14,13 +14,14 @@ from functools import partial
 from pathlib import Path
 
 import timing
-from whole_step import MICROBATCHES, MODELS, ON_GPU, PRECISIONS, TIMED_STEPS, USUAL, WARM_UP_STEPS
+from whole_step import MICROBATCHES, MODELS, ON_GPU, PRECISIONS, TIMED_STEPS, USUAL
 
 HERE = Path(__file__).parent
-COMMON = f"""--bf16 --use-distributed-optimizer --lr 1e-5 --train-iters {WARM_UP_STEPS + 2 * TIMED_STEPS}
+COMMON = f"""--bf16 --use-distributed-optimizer --lr 1e-5 --train-iters {4 * TIMED_STEPS}
     --normalization RMSNorm --swiglu --position-embedding-type rope --attention-dropout 0 --hidden-dropout 0
     --group-query-attention --cross-entropy-loss-fusion --mock-data --tokenizer-type NullTokenizer
-    --log-interval 1 --eval-iters 0 --eval-interval 1000 --no-create-attention-mask-in-dataloader"""
+    --log-interval {TIMED_STEPS} --eval-iters 0 --eval-interval 1000
+    --no-create-attention-mask-in-dataloader"""
 RENAMED = {"num_moe_experts": "num_experts"}
 
 
@@ -59,7 +60,7 @@ def measure(case: str, bare: float, more_flags: list[str]) -> None:
     script = HERE.parent / "examples" / "pretrain_gpt.py"
     log = output_of("-m", "turbofan.megatron", script, *flags_of(case), *more_flags)
     steps = re.findall(r"elapsed time per iteration \(ms\): ([\d.]+)", log)
-    launched = statistics.median(map(float, steps[WARM_UP_STEPS:]))
+    launched = statistics.median(map(float, steps[-3:]))
     timing.print_row([case, f"{bare:.1f}", f"{launched:.1f}", f"{100 * (launched / bare - 1):.1f}"])
 
 
