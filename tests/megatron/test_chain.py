@@ -151,7 +151,7 @@ def test_inputs_may_be_strided_or_empty(on_device, recipe):
     assert not any(t.any() for t in found.values())
 
 
-@pytest.mark.parametrize("recipe", ["none", "tensorwise"])
+@pytest.mark.parametrize("recipe", ["none", "tensorwise", "blockwise"])
 def test_freeing_early_spares_a_kept_graph_and_a_hooks_tensors(on_device, recipe):
     block, saved = Block(recipe, device=on_device), []
     x, context = inputs_of(block)
