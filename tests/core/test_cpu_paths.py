@@ -131,8 +131,10 @@ def test_the_variable_chooses_the_code_and_the_default_is_the_best(monkeypatch):
         return run(problems[dtype])
 
     usable = [name for name in PATHS if runs_here(name)]
+    is_intels = "GenuineIntel" in Path("/proc/cpuinfo").read_text()
+    default = "avx512" if usable[-1] == "avx512_bf16" and is_intels else usable[-1]
     for one, other, dtype in [("portable", "avx2", FP32), ("avx512", "avx512_bf16", BF16)]:
-        assert not differing(results("", dtype), results(usable[-1], dtype))
+        assert not differing(results("", dtype), results(default, dtype))
         assert other not in usable or differing(results(one, dtype), results(other, dtype))
 
 

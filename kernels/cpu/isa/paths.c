@@ -50,7 +50,14 @@ static path_number detect_path(void) {
         return AVX512_BF16;
     return AMX;
 }
+
+static bool is_intels(void) {
+    uint32_t highest, vendor[3] = {0};
+    __get_cpuid(0, &highest, &vendor[0], &vendor[1], &vendor[2]);
+    return vendor[0] == signature_INTEL_ebx;
+}
 #else
+static bool is_intels(void) { return false; }
 static path_number detect_path(void) { return PORTABLE; }
 #endif
 
@@ -76,8 +83,15 @@ path_number best_path(void) {
     return (path_number)best;
 }
 
+/* Intel's dot products of bf16 pairs are slower than its fp32 products. */
+static path_number default_path(void) {
+    static atomic_int chosen = PATH_COUNT;
+    if (chosen == PATH_COUNT) chosen = best_path() == AVX512_BF16 && is_intels() ? AVX512 : best_path();
+    return (path_number)chosen;
+}
+
 path_number named_path(const char *name) {
-    if (!name || !*name) return best_path();
+    if (!name || !*name) return default_path();
     path_number number = PORTABLE;
     while (number < PATH_COUNT && strcmp(name, path_name(number)) != 0) number++;
     return number;

@@ -45,7 +45,7 @@ const char *path_name(path_number number);
 /* The last path that this CPU, its operating system and this build allow. */
 path_number best_path(void);
 
-/* The path that a value of PATH_VARIABLE names: the best for NULL or "", PATH_COUNT for none. */
+/* The path that a value of PATH_VARIABLE names: the fastest for NULL or "", PATH_COUNT for none. */
 path_number named_path(const char *name);
 
 /* The path that PATH_VARIABLE asks for. The caller has checked that it can run. */
