@@ -155,9 +155,10 @@ def test_links_and_paths_exist(page):
         assert list(ROOT.glob(path)), path
 
 
-def test_the_chart_shows_the_table():
-    command = [sys.executable, "benchmarks/plot_attention.py", "docs/performance.md"]
-    assert subprocess.check_output(command, cwd=ROOT, text=True) == (ROOT / "docs/attention.svg").read_text()
+@pytest.mark.parametrize("chart", ["attention", "steps"])
+def test_the_chart_shows_the_table(chart):
+    command = [sys.executable, f"benchmarks/plot_{chart}.py", "docs/performance.md"]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == (ROOT / f"docs/{chart}.svg").read_text()
 
 
 def test_the_readme_is_short_and_names_every_page():
