@@ -166,6 +166,22 @@ def test_freeing_early_spares_a_kept_graph_and_a_hooks_tensors(on_device, recipe
     assert all(torch.equal(*pair) for pair in saved)
 
 
+@pytest.mark.parametrize("recipe", ["none", "tensorwise"])
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+def test_a_backward_that_failed_after_glus_cannot_be_tried_again(on_cpu, recipe):
+    """GLU's input is spent by then. A dispatch mode would keep it from being overwritten."""
+    block = Block(recipe, "mlp")
+    x, context = inputs_of(block)
+    (y,) = block(x, context)
+    products = mock.Mock(side_effect=[torch.ones(ROWS, INNER), torch.OutOfMemoryError])
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm", products, "CPU")
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.autograd.grad(y, x, y)
+    with pytest.raises(ValueError, match="no dimensions"):
+        torch.autograd.grad(y, x, y)
+
+
 @pytest.mark.parametrize(("recipe", "element_size"), [("none", 4), ("tensorwise", 1)])
 def test_the_backwards_peak_is_without_glus_result(on_cpu, recipe, element_size):
     block = in_ddp(Block(recipe, biases=False, gradient_accumulation_fusion=True)).module
