@@ -45,8 +45,9 @@ Produced produce_kernel(const Tensor &h, const OptionalTensor &bias, const Optio
     const c10::SymIntArrayRef shape = dy ? h.sym_sizes() : y_shape;
     const Quantized q = empty_produced(layout, rounding, row_count(h), shape.back(), h);
     Tensor values;
+    // Another tensor over h's memory, so that h can be discarded.
     if (wants_values || !q.layout.has_copies())
-        values = OverwritesH ? h : at::empty_symint(shape, h.options());
+        values = OverwritesH ? h.tensor_data() : at::empty_symint(shape, h.options());
     const Tensor dbias = wants_dbias ? at::empty_symint(shape.back(), h.options()) : Tensor();
     if (!IsMeta) {
         const Inputs inputs{h, {}, bias.value_or(Tensor()), options};
