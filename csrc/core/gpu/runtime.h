@@ -31,7 +31,8 @@ typedef struct {
     int shared_bytes;
     int cluster; /* 0 or 1 for none */
     /* Programmatic dependent launch: the kernel may start before the one ahead of it has ended, and
-     * calls pdl_wait() before it touches memory. Ignored where the device cannot do that. */
+     * calls pdl_wait() before it touches what that one uses. Ignored where the device cannot do
+     * that. */
     bool pdl;
 } gpu_launch;
 

@@ -9,6 +9,7 @@
 #include "shared/common.h"
 
 enum {
+    /* It includes static shared memory, of which a kernel with dynamic memory has at most half. */
     DEFAULT_SHARED_LIMIT = 48 << 10,
     /* A green context's SMs may be scattered over the chip, but they come in pairs. */
     GREEN_MAX_CLUSTER = 2,
@@ -103,10 +104,10 @@ void narrow_to_stream(const tfan_device *device, gpu_facts *facts) {
 }
 
 static tfan_status reserve_shared_memory(const gpu_launch *launch) {
-    if (launch->shared_bytes <= DEFAULT_SHARED_LIMIT) return success();
+    if (launch->shared_bytes <= DEFAULT_SHARED_LIMIT / 2) return success();
     return from_cuda(cudaFuncSetAttribute(launch->kernel,
                                           cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                          launch->shared_bytes),
+                                          (int)max_i64(launch->shared_bytes, DEFAULT_SHARED_LIMIT)),
                      "reserving shared memory");
 }
 

@@ -89,7 +89,6 @@ tfan_status kvcache_attend_gpu(const tfan_kvcache_params *p, const tfan_device *
     }
     tfan_attn_params attention = as_attention(p);
     kvcache_args args = {.p = *p,
-
                          .key_tile = 1,
                          .options = options_of(&attention),
                          .scale_log2 = scale_in_base_2(&attention),

@@ -86,7 +86,8 @@ path_number best_path(void) {
 /* Intel's dot products of bf16 pairs are slower than its fp32 products. */
 static path_number default_path(void) {
     static atomic_int chosen = PATH_COUNT;
-    if (chosen == PATH_COUNT) chosen = best_path() == AVX512_BF16 && is_intels() ? AVX512 : best_path();
+    if (chosen == PATH_COUNT)
+        chosen = best_path() == AVX512_BF16 && is_intels() ? AVX512 : best_path();
     return (path_number)chosen;
 }
 
