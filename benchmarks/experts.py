@@ -8,9 +8,7 @@ says.
 import argparse
 import functools
 import itertools
-import math
 import re
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -75,15 +73,15 @@ def our_layer(shape: Shape, recipe: str, x: Tensor, router: Tensor, *parameters:
     return turbofan.moe_experts(x, experts, weights, *parameters, recipe=recipe_of(recipe), **options)
 
 
-def torch_layer(
-    shape: Shape, x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor, *biases: Tensor
+def torch_experts(
+    x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *biases: Tensor
 ) -> Tensor:
-    logits, experts = F.linear(x, router).float().topk(shape.top_k)
+    """With biases it has gpt-oss's unit."""
     experts, order = experts.flatten().sort(stable=True)
-    ends = torch.searchsorted(experts, torch.arange(shape.experts, device=x.device), right=True).int()
-    tokens = order // shape.top_k
+    ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True).int()
+    tokens = order // weights.shape[1]
     h = torch._grouped_mm(x[tokens], gate_up.mT, ends)
-    if shape.is_gpt_oss:
+    if biases:
         gate, up = (h + biases[0][experts]).chunk(2, -1)
         gate, up = gate.clamp(max=7), up.clamp(-7, 7)
         rows = (
@@ -92,40 +90,18 @@ def torch_layer(
     else:
         gate, up = h.chunk(2, -1)
         rows = torch._grouped_mm(F.silu(gate) * up, down.mT, ends)
-    weighted = rows * logits.softmax(-1).flatten()[order, None]
+    weighted = rows * weights.flatten()[order, None]
     return torch.zeros_like(x, dtype=torch.float32).index_add(0, tokens, weighted).to(x.dtype)
+
+
+def torch_layer(shape: Shape, x: Tensor, router: Tensor, *parameters: Tensor) -> Tensor:
+    logits, experts = F.linear(x, router).float().topk(shape.top_k)
+    return torch_experts(x, experts, logits.softmax(-1), *parameters)
 
 
 def both_passes(layer: Callable[..., Tensor], inputs: list[Tensor], dy: Tensor) -> list[Tensor]:
     y = layer(*inputs)
     return [y.detach(), *torch.autograd.grad(y, inputs, dy)]
-
-
-def seconds_by_the_clock(step: timing.Call, count: int, until_done: bool = True) -> float:
-    torch.cuda.synchronize()
-    begin = time.perf_counter()
-    for _ in range(count):
-        step()
-    if until_done:
-        torch.cuda.synchronize()
-    return (time.perf_counter() - begin) / count
-
-
-def settled_timer(step: timing.Call) -> Callable[[], float]:
-    step()
-    count = math.ceil(timing.WARM_UP_SECONDS / seconds_by_the_clock(step, 1))
-
-    def measure() -> float:
-        seconds_by_the_clock(step, count)
-        return seconds_by_the_clock(step, count)
-
-    return measure
-
-
-def extra_gib(step: timing.Call) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    return (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**30
 
 
 def steps_of(shape: Shape, routing: str, args: argparse.Namespace) -> dict[str, Callable[[], list[Tensor]]]:
@@ -140,13 +116,13 @@ def steps_of(shape: Shape, routing: str, args: argparse.Namespace) -> dict[str, 
 def measure_layer(title: str, shape: Shape, routing: str, args: argparse.Namespace) -> None:
     steps = steps_of(shape, routing, args)
     flops = 18 * shape.tokens * shape.top_k * shape.d * shape.n
-    seconds = timing.in_alternating_order({name: settled_timer(step) for name, step in steps.items()})
+    seconds = timing.in_alternating_order({name: timing.settled_timer(step) for name, step in steps.items()})
     first = next(iter(steps.values()))()[0].float()
     for name, step in steps.items():
-        host = min(seconds_by_the_clock(step, 4, until_done=False) for _ in range(3))
+        host = min(timing.seconds_by_the_clock(step, 4, until_done=False) for _ in range(3))
         difference = (step()[0] - first).norm() / first.norm()
         figures = f"{1e3 * seconds[name]:.3f}", f"{flops / seconds[name] / 1e12:.0f}", f"{1e3 * host:.2f}"
-        timing.print_row([title, name, *figures, f"{extra_gib(step):.2f}", f"{difference:.3f}"])
+        timing.print_row([title, name, *figures, f"{timing.extra_gib(step):.2f}", f"{difference:.3f}"])
 
 
 def profile_layer(title: str, shape: Shape, routing: str, args: argparse.Namespace) -> None:
@@ -154,7 +130,7 @@ def profile_layer(title: str, shape: Shape, routing: str, args: argparse.Namespa
     for name, step in steps_of(shape, routing, args).items():
         step()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            seconds_by_the_clock(step, 8)
+            timing.seconds_by_the_clock(step, 8)
         kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
         kernels.sort(key=lambda event: event.time_range.start)
         kernels = kernels[-(len(kernels) // 8) - 1 :]

@@ -103,6 +103,37 @@ def host_seconds(candidates: Mapping[str, Call], calls: int = 500) -> dict[str, 
     return in_alternating_order(timers, 5 * ROUNDS)
 
 
+def seconds_by_the_clock(step: Call, count: int, until_done: bool = True) -> float:
+    """Time of one eager call, the host's included. On one CPU thread the clock is the process's CPU time."""
+    on_gpu = torch.cuda.is_available()
+    clock = time.perf_counter if on_gpu or torch.get_num_threads() > 1 else time.process_time
+    if on_gpu:
+        torch.cuda.synchronize()
+    begin = clock()
+    for _ in range(count):
+        step()
+    if on_gpu and until_done:
+        torch.cuda.synchronize()
+    return (clock() - begin) / count
+
+
+def settled_timer(step: Call, share: float = 1.0) -> Callable[[], float]:
+    step()
+    count = math.ceil(share * WARM_UP_SECONDS / seconds_by_the_clock(step, 1))
+
+    def measure() -> float:
+        seconds_by_the_clock(step, count)
+        return seconds_by_the_clock(step, count)
+
+    return measure
+
+
+def extra_gib(step: Call) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**30
+
+
 def passes(
     function: Callable[..., Tensor | Sequence[Tensor]], inputs: Sequence[Tensor], grads: Sequence[Tensor]
 ) -> tuple[Call, Call, list[Tensor]]:
@@ -116,11 +147,11 @@ def passes(
     return functools.partial(function, *inputs), backward, [*outputs, *backward()]
 
 
-def check_agreement(results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    """Raises unless each pair agrees to bf16's precision, in norm."""
+def check_agreement(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float = 1e-2) -> None:
+    """Raises unless each pair agrees in norm, by default to bf16's precision."""
     for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
         error = ((actual.float() - wanted.float()).norm() / wanted.float().norm()).item()
-        if not error < 1e-2:
+        if not error < tolerance:
             raise ValueError(f"result {index} is off by {error:.2g} of its norm")
 
 

@@ -65,6 +65,12 @@ EXPERTS = {
     "moe_permute_fusion": True,
     "moe_router_fusion": True,
 }
+SHARED_EXPERTS = {
+    "num_moe_experts": 24,
+    "moe_router_topk": 6,
+    "moe_ffn_hidden_size": 1408,
+    "moe_shared_expert_intermediate_size": 2816,
+}
 MODELS = {
     # An eighth of Llama 3 8B's layers, and so of its vocabulary.
     "llama8b": Model(16128, 8192, 1, False, sizes(4, 4096, 14336, 32, 8)),
@@ -73,10 +79,13 @@ MODELS = {
     ),
     "moe128": qwen_with_experts(128),
     "moe16": qwen_with_experts(16),  # one rank's experts and load among eight
-    # Nothing was tuned for this one.
+    # Nothing was tuned for these.
     "biased": Model(
         50304, 1500, 3, True, sizes(8, 2560, 6912, 32, 32, add_bias_linear=True, normalization="LayerNorm")
     ),
+    "heads96": Model(32064, 2047, 3, False, sizes(6, 3072, 8192, 32, 32)),
+    "qkv-biased": Model(19008, 1100, 5, False, sizes(4, 3584, 18944, 28, 4, add_qkv_bias=True)),
+    "moe-shared": Model(12800, 1800, 3, False, sizes(2, 2560, 6912, 20, 4) | EXPERTS | SHARED_EXPERTS),
     "tiny": Model(256, 32, 2, False, sizes(1, 128, 128, 2, 2)),
     "tiny-moe": Model(256, 32, 2, False, sizes(1, 128, 128, 2, 2, num_moe_experts=16) | EXPERTS),
 }
