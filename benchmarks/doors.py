@@ -2,8 +2,8 @@
 
 A step is the forward, and the backward where there is one. Results are checked first. Steps are timed eager,
 by the clock, and in a CUDA graph. The times are short, so a ratio is a lead for the family's own benchmark.
-"x" is torch's time over ours. FP8 and MXFP4 stand beside 16 bits, and USP runs on one rank. The norms that are
-fused with collectives need several, and are in collectives.py.
+"x" is torch's time over ours. FP8 and MXFP4 stand beside 16 bits, and USP runs on one rank. The norms that
+are fused with collectives need several, and are in collectives.py.
 """
 
 import argparse
