@@ -1,27 +1,35 @@
-"""whole_step.py's steps under `-m turbofan.megatron`, beside that bare loop in the same run.
+"""whole_step.py's steps under `-m turbofan.megatron`, and then in its bare loop.
 
 The launcher adds a data loader, a pipeline schedule, checks for NaNs, and a line of log for every five steps.
-The times are those of that log, after its first line.
+Its times are those of that log, after five steps. The bare loop goes on in the same process, with the same
+model, optimiser and data, and waits for the GPU after each step. Each figure is a median over 15 steps.
 """
 
 import argparse
 import os
 import re
+import runpy
 import statistics
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import torch
 
 import timing
-from whole_step import MICROBATCHES, MODELS, ON_GPU, PRECISIONS, TIMED_STEPS, USUAL
+import whole_step
+from whole_step import DEVICE, MICROBATCHES, MODELS, ON_GPU, PRECISIONS, TIMED_STEPS, USUAL
 
-HERE = Path(__file__).parent
-COMMON = f"""--bf16 --use-distributed-optimizer --lr 1e-5 --train-iters {4 * TIMED_STEPS}
+SCRIPT = Path(__file__).parents[1] / "examples" / "pretrain_gpt.py"
+STEPS = 3 * TIMED_STEPS
+COMMON = f"""--bf16 --use-distributed-optimizer --lr 1e-5 --lr-decay-style constant
     --normalization RMSNorm --swiglu --position-embedding-type rope --attention-dropout 0 --hidden-dropout 0
     --group-query-attention --cross-entropy-loss-fusion --mock-data --tokenizer-type NullTokenizer
-    --log-interval {TIMED_STEPS} --eval-iters 0 --eval-interval 1000
+    --train-iters {TIMED_STEPS + STEPS} --log-interval {TIMED_STEPS} --eval-iters 0 --eval-interval 1000
     --no-create-attention-mask-in-dataloader"""
+AS_SCRIPT = "--as-script"
 RENAMED = {"num_moe_experts": "num_experts"}
 
 
@@ -56,11 +64,33 @@ def output_of(*arguments: object) -> str:
     return result.stdout
 
 
-def measure(case: str, bare: float, more_flags: list[str]) -> None:
-    script = HERE.parent / "examples" / "pretrain_gpt.py"
-    log = output_of("-m", "turbofan.megatron", script, *flags_of(case), *more_flags)
-    steps = re.findall(r"elapsed time per iteration \(ms\): ([\d.]+)", log)
-    launched = statistics.median(map(float, steps[-3:]))
+def train_both_ways() -> None:
+    """As the launcher's script."""
+    from megatron.training import training
+
+    def train(
+        forward_step: Any, model: Any, optimizer: Any, schedule: Any, batches: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = launchers_loop(forward_step, model, optimizer, schedule, batches, *args, **kwargs)
+        (ddp,) = model
+        for group in ddp.bucket_groups + ddp.expert_parallel_bucket_groups:
+            group.ddp_config.check_for_nan_in_grad = False
+        optimizer.config.timers = None
+        data = [next(batches) for _ in range(MICROBATCHES)]
+        rows = [torch.cat([batch["tokens"], batch["labels"][:, -1:]], 1) for batch in data]
+        step = whole_step.step_of(ddp, optimizer, torch.stack(rows).to(DEVICE))
+        print("bare step (ms):", statistics.median(whole_step.milliseconds_of(step) for _ in range(STEPS)))
+        return result
+
+    launchers_loop, training.train = training.train, train
+    runpy.run_path(str(SCRIPT), run_name="__main__")
+
+
+def measure(case: str, more_flags: list[str]) -> None:
+    log = output_of("-m", "turbofan.megatron", __file__, AS_SCRIPT, *flags_of(case), *more_flags)
+    lines = re.findall(r"iteration +(\d+)/.* elapsed time per iteration \(ms\): ([\d.]+)", log)
+    launched = statistics.median(float(ms) for step, ms in lines if int(step) > TIMED_STEPS)
+    (bare,) = map(float, re.findall(r"bare step \(ms\): (\S+)", log))
     timing.print_row([case, f"{bare:.1f}", f"{launched:.1f}", f"{100 * (launched / bare - 1):.1f}"])
 
 
@@ -69,13 +99,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the launcher.")
     parser.add_argument("--cases", nargs="+", choices=cases, default=USUAL, metavar="MODEL:PRECISION")
     arguments, more_flags = parser.parse_known_args()
-    table = output_of(HERE / "whole_step.py", "--libraries", "turbofan", "--cases", *arguments.cases)
-    bare = dict(re.findall(r"^\| (\S+) \| turbofan \| ([\d.]+)", table, re.MULTILINE))
-    print(table.partition("\n")[0])
+    print(torch.cuda.get_device_name() if ON_GPU else "No GPU: the figures mean nothing.")
     timing.print_header(["Case", "Bare loop, ms", "Launcher, ms", "Added, %"])
-    runs = {case: partial(measure, case, float(ms), more_flags) for case, ms in bare.items()}
-    sys.exit(not all([timing.survives(case, run) for case, run in runs.items()]))
+    sys.exit(not all([timing.survives(case, partial(measure, case, more_flags)) for case in arguments.cases]))
 
 
 if __name__ == "__main__":
-    main()
+    if AS_SCRIPT in sys.argv:
+        sys.argv.remove(AS_SCRIPT)
+        train_both_ways()
+    else:
+        main()

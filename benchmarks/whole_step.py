@@ -174,12 +174,18 @@ def make_step(make_spec: Callable[[Any], Any], case: str, compiled: bool) -> Cal
         [ddp],
     )
     tokens = torch.randint(shape.vocabulary, (MICROBATCHES, shape.batch, shape.sequence + 1), device=DEVICE)
-    positions = torch.arange(shape.sequence, device=DEVICE).expand(shape.batch, -1)
+    return step_of(ddp, optimizer, tokens)
+
+
+def step_of(ddp: Any, optimizer: Any, tokens: Tensor) -> Callable[[], Tensor]:
+    """`tokens` is [microbatches, batch, sequence + 1]."""
+    _, batch, sequence = tokens[..., 1:].shape
+    positions = torch.arange(sequence, device=DEVICE).expand(batch, -1)
 
     def step() -> Tensor:
         ddp.zero_grad_buffer()
         optimizer.zero_grad()
-        model.set_is_first_microbatch()
+        ddp.module.set_is_first_microbatch()
         for rows in tokens:
             loss = ddp(rows[:, :-1].contiguous(), positions, None, labels=rows[:, 1:].contiguous()).mean()
             loss.backward()
