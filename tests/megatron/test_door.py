@@ -1,6 +1,5 @@
 """`torchrun ... -m turbofan.megatron SCRIPT FLAGS`: the command, its table, and each recipe by its flags."""
 
-import math
 import os
 import re
 import subprocess
@@ -18,7 +17,7 @@ import torch
 from megatron import core
 
 from tests.megatron.launcher import BY_NAME, PRETRAIN, TINY, Launch, launch
-from tests.megatron.models import installed, megatron_running, needs_install
+from tests.megatron.models import installed, needs_install
 
 pytestmark = [pytest.mark.programs, needs_install]
 
@@ -266,29 +265,6 @@ def test_the_parameters_norm_is_right(device):
     (result,) = launch(Launch(flags, device=device, probe=norms_of_parameters))
     actual, expected = zip(*result.probes[0], strict=True)
     assert actual == pytest.approx(expected, rel=1e-5)
-
-
-def test_one_rank_gets_megatrons_flags_and_statistics_without_a_reduction(device):
-    from megatron.training import training
-
-    norm = torch.tensor(0.1, device=device)
-    statistics = [None, 0, 2**24 + 1, 3e-4, math.inf, math.nan, norm, norm.double(), norm.reshape(1)]
-
-    def results():
-        return [
-            repr(function(value, **options))
-            for function, values in [
-                (training.logical_and_across_model_parallel_group, [True, False, None, 1]),
-                (training.reduce_max_stat_across_model_parallel_group, statistics),
-            ]
-            for value in values
-            for options in ({}, {"group": None}, {"group": torch.distributed.group.WORLD})
-        ]
-
-    with megatron_running(device):
-        expected = results()
-        with installed(), mock.patch.object(torch.distributed, "all_reduce", side_effect=AssertionError):
-            assert results() == expected
 
 
 def test_logits_in_fp32_are_not_rounded_to_16_bits(device):

@@ -63,20 +63,6 @@ PARAMETERS_NORM = Patch(
     symptom="Without Transformer Engine and Apex, --log-params-norm waits for each parameter.",
     **_INSTALLED,
 )
-STEP_SUCCESS = Patch(
-    MEGATRON,
-    "megatron.training.utils.common_utils:logical_and_across_model_parallel_group",
-    everywhere=True,
-    symptom="Each step sends a flag through the GPU and waits for it, though the group is one rank.",
-    **_INSTALLED,
-)
-STEP_STATISTIC = Patch(
-    MEGATRON,
-    "megatron.training.utils.common_utils:reduce_max_stat_across_model_parallel_group",
-    everywhere=True,
-    symptom="Likewise for the gradients' norm and the learning rate.",
-    **_INSTALLED,
-)
 WIDER_PRODUCT = Patch(
     MEGATRON,
     "megatron.core.tensor_parallel.layers:_linear_forward",

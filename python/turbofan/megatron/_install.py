@@ -26,6 +26,7 @@ from . import (
     _summary,
     _training,
     _translation,
+    _waits,
 )
 from ._attention import TurboLocalAttention
 from ._extra_state import SavesEnginesState, stand_in_for_engines
@@ -223,3 +224,4 @@ def install() -> None:
     for feature in (_linear, _rope, _dispatch, _loss, _optimizer, _launcher, _summary, _training, _graphs):
         feature.install()
     _engines_adam.install()
+    _waits.install()

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._compat import Function
 from .._compat import megatron_optim as rows
 from ..ops._optim import Scaling, scale_in_place, shards, squares_and_zeros
-from . import _fused_step, _precision_aware
+from . import _fused_step, _precision_aware, _waits
 from ._adam import Adam
 from ._fused_step import deferred, gradient_of, scaling_of
 
@@ -39,6 +39,7 @@ def _with_our_adam(build: Function) -> Function:
         ):
             built.optimizer = Adam(built.optimizer, config)
             _precision_aware.note_shards(built)
+            _waits.know_loss_scale(built)
         return built
 
     return wrapper
@@ -72,6 +73,7 @@ def _clip(parameters: Any, max_norm: float, total_norm: Any, use_decoupled_grad:
         scale_in_place(shards.local(grads), Scaling((), [norm], [max_norm]))
     else:
         step.clips |= dict.fromkeys(grads, (norm, max_norm))
+        _waits.send_ahead(total_norm)
 
 
 def _our_count(stock: Function) -> Function:

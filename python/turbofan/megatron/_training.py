@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
 from torch import Tensor
 
 from .._compat import Function
@@ -54,21 +53,6 @@ def _widening_by_torch(multiply: Function) -> Function:
     return wrapper
 
 
-def _unless_alone(own: Function, reduce: Function) -> Function:
-    """`own` gives what the reduction would over one rank."""
-
-    @functools.wraps(reduce)
-    def wrapper(value: Any, group: Any = None) -> Any:
-        is_alone = (group or parallel_state.get_model_parallel_group()).size() == 1
-        return own(value) if is_alone else reduce(value, group)
-
-    return wrapper
-
-
-def _as_logged(statistic: Any) -> float | None:
-    return None if statistic is None else torch.as_tensor(statistic, dtype=torch.float32).item()
-
-
 def _with_our_modules(kinds: tuple[object, ...]) -> tuple[type, ...]:
     """Those of Transformer Engine's that are absent are mocks. Our other layers extend Megatron's."""
     return (*(kind for kind in kinds if isinstance(kind, type)), TurboNorm, WholeLinear, StackedLinear)
@@ -79,6 +63,4 @@ def install() -> None:
     rows.WEIGHT_QUANTIZERS.wrap(_unless_no_weight_is_quantized)
     rows.NEEDED_EXTRA_STATE.wrap(_keeping_histories)
     rows.PARAMETERS_NORM.replace(_squared_norm)
-    rows.STEP_SUCCESS.wrap(functools.partial(_unless_alone, lambda flag: flag is True))
-    rows.STEP_STATISTIC.wrap(functools.partial(_unless_alone, _as_logged))
     rows.WIDER_PRODUCT.wrap(_widening_by_torch)
