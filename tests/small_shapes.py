@@ -148,6 +148,7 @@ def fp8_attention(make):
             make.packed([0, 70, 129], [3, 0, 200], 4, 2, d, dv, "causal+seqlens", before=3, after=5),
         ):
             run(problem, attend_fp8)
+            run(problem | {"softmax_scale": 8.0}, attend_fp8)  # too large for FP8 tensor cores
 
 
 def on_each_rank(dtype):

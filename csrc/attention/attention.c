@@ -48,7 +48,7 @@ static size_t place_rounded(const tfan_attn_params *p, void *memory, tfan_attn_t
 
 static tfan_status attn_round_fp8(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
                                   const tfan_device *device) {
-    if (runs_on_gpu(device)) return attn_round_fp8_gpu(p, rounded, device);
+    if (runs_on_gpu(device)) return attn_round_fp8_gpu(p, rounded, (fp8_gate){0}, device);
     TRY(check_attn_sequences(p));
     attn_round_fp8_cpu(p, rounded, device);
     return success();

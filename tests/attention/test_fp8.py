@@ -12,11 +12,20 @@ from tests.attention.cases import (
     TUNED_DIMS,
     both_halves,
     differing,
+    expected_of,
     on_gpu,
     run,
     stored_as,
 )
-from tests.attention.fp8_reference import attend_fp8, check_fp8, in_float64, rounded, runs_on_fp8_cores
+from tests.attention.fp8_reference import (
+    attend_fp8,
+    backward_runs_on_fp8_cores,
+    check_fp8,
+    in_float64,
+    rounded,
+    runs_on_fp8_cores,
+    with_rounded_inputs,
+)
 from tests.support.reference import snr
 
 fp8_dims = pytest.mark.parametrize("d", [64, 128, 256])
@@ -57,7 +66,7 @@ def test_narrow_windows(make, window):
     check_fp8(make.dense(1, 300, 270, 2, 2, 64, window_size=window))
 
 
-@pytest.mark.parametrize("scale", [0.0, 1.0])
+@pytest.mark.parametrize("scale", [0.0, 0.5, 1.0])
 def test_softmax_scale(make, scale):
     check_fp8(make.dense(1, 130, 300, 2, 2, 64, softmax_scale=scale))
 
@@ -117,11 +126,12 @@ def scale_blocks(t, exponents):
 @pytest.mark.parametrize(
     ("name", "exponents"),
     [
-        ("q", [0, -12, 2, -30, -3, 1]),
-        ("k", [-12, 2, -30, 0, 1, -3]),
+        ("q", [0, -12, 1, -30, -3, 1]),
+        ("k", [-12, 1, -30, 0, 1, -3]),
         ("v", [-20, -8, 0, 4, 15, 30]),
         ("v", [30, 15, 4, 0, -8, -20]),
         ("v", [0, 3, -2, 9, -9, 1]),
+        ("v", [0, 3, -2, 2, 3, -2]),
         ("dout", [-3, 0, -20, 2, -1, -40]),
     ],
     ids=str,
@@ -149,7 +159,7 @@ def test_very_large_and_small_tensors(make, d, exponent):
 @pytest.mark.parametrize(("d", "dv"), TUNED_DIMS, ids=str)
 @pytest.mark.parametrize("words", ["causal", "probs"])
 def test_huge_logits_leave_every_weight_at_most_one(make, words, d, dv):
-    """The two passes may round a score differently, by far more than the exponential can take."""
+    """FP8 products would miss such a score by far more than the exponential can take."""
     problem = make.dense(1, 128, 128, 1, 1, d, dv, words)
     q, k, dout = problem["q"] * 300, problem["k"] * 300, problem["dout"] / 1024
     results = run(problem | {"q": q, "k": k, "dout": dout}, attend_fp8)
@@ -169,6 +179,81 @@ def test_a_zero_channel_of_v_stays_zero(make):
     problem = make.dense(1, 128, 200, 2, 2, 128)
     problem["v"][..., 0] = 0
     assert not check_fp8(problem)["out"][..., 0].any()
+
+
+# Inputs that FP8 tensor cores would get wrong
+
+
+def share_a_channel(problem, logit):
+    """In the last head alone. It moves all of a row's scores alike."""
+    size = (logit * problem["q"].shape[-1] ** 0.5) ** 0.5
+    problem["q"][..., -1, 3] = problem["k"][..., -1, 3] = size
+
+
+def share_a_vector(problem, logit):
+    """No single term of a score is large."""
+    for name in "qk":
+        problem[name][..., -1, :] += (logit / problem[name].shape[-1] ** 0.5) ** 0.5
+
+
+def assert_has_16_bit_accuracy(problem):
+    quantised = with_rounded_inputs(problem)
+    if backward_runs_on_fp8_cores(problem):
+        quantised = with_rounded_inputs(quantised, ["dout"])
+    expected_of(quantised).assert_met_by(run(problem, attend_fp8))
+
+
+@pytest.mark.parametrize(("d", "dv"), [*TUNED_DIMS, (72, 128)], ids=str)
+@pytest.mark.parametrize("share", [share_a_channel, share_a_vector])
+def test_logits_of_1000(make, share, d, dv):
+    problem = make.dense(2, 150, 200, 4, 2, d, dv, "causal")
+    share(problem, 1000)
+    assert_has_16_bit_accuracy(problem)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda make: make.packed([5, 0, 130], [70, 3, 129], 4, 2, 128, words="seqlens", before=3, after=5),
+        lambda make: make.dense(2, 3, 1700, 4, 1, 128, words="sink"),
+        lambda make: make.dense(2, 200, 330, 2, 2, 128, words="window+seqlens+deterministic+dlse"),
+        lambda make: make.dense(1, 70, 130, 2, 1, 128, words="probs", frozen=("v",)),
+        lambda make: make.dense(1, 20, 20, 40, 40, 128),
+        pytest.param(lambda make: make.dense(3, 1100, 1300, 16, 4, 128), marks=pytest.mark.large),
+    ],
+    ids=["packed", "split keys", "padded", "probs", "many heads", "many tiles"],
+)
+def test_large_logits_in_every_kind_of_call(make, build):
+    problem = build(make)
+    share_a_channel(problem, 1000)
+    assert_has_16_bit_accuracy(problem)
+
+
+@fp8_dims
+def test_logits_just_within_what_fp8_cores_take(make, d):
+    problem = make.dense(1, 256, 256, 1, 1, d)
+    share_a_channel(problem, 36)
+    exact = run(in_float64(with_rounded_inputs(problem)), attention_reference.attention)
+    actual = run(problem, attend_fp8)
+    assert 27 < snr(actual["out"], exact["out"]) < (35 if runs_on_fp8_cores(problem) else 60)
+
+
+@fp8_dims
+@pytest.mark.parametrize("size", [1e4, 1e12])
+def test_a_large_value_leaves_the_other_weights_alone(make, d, size):
+    problem = make.dense(1, 64, 300, 2, 2, d)
+    problem["v"][0, 7, 1, 0] = size
+    out = run(problem, attend_fp8)["out"]
+    exact = run(in_float64(with_rounded_inputs(problem)), attention_reference.attention)["out"]
+    assert snr(out[:, :, 1, 1:], exact[:, :, 1, 1:]) > 40
+
+
+@fp8_dims
+def test_a_nan_in_v_leaves_lse_alone(make, d):
+    problem = make.dense(1, 130, 130, 2, 2, d, words="causal")
+    exact = run(in_float64(with_rounded_inputs(problem)), attention_reference.attention)["lse"]
+    problem["v"][0, 100, 1, 0] = torch.nan
+    torch.testing.assert_close(run(problem, attend_fp8)["lse"].double(), exact, rtol=0, atol=1e-4)
 
 
 # Against unquantised attention
@@ -259,12 +344,23 @@ def test_no_order_of_keys_loses_the_small_weights(make, d, large_value):
 @pytest.mark.gpu
 @fp8_dims
 @pytest.mark.parametrize("causal", [False, True])
-def test_the_forward_runs_on_fp8_tensor_cores(d, causal):
+def test_normal_inputs_stay_on_fp8_tensor_cores(d, causal):
+    """Only there are the weights rounded to E4M3."""
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs sm_90")
-    q = torch.randn(2, 1024, 4, d, device="cuda", dtype=BF16)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        turbofan.flash_attn_fp8_func(q, q, q, causal=causal)
-        torch.cuda.synchronize()
-    names = [event.name for event in profile.events()]
-    assert any("attn_fwd_fp8" in name for name in names), names
+    q, k, v = torch.randn(3, 1, 16384, 4, d, device="cuda", dtype=BF16)
+    in_16_bits = turbofan.flash_attn_func(rounded(q), rounded(k), rounded(v), causal=causal)
+    assert 29 < snr(turbofan.flash_attn_fp8_func(q, k, v, causal=causal), in_16_bits.double()) < 42
+
+
+@pytest.mark.gpu
+def test_a_graph_chooses_its_route_in_each_replay():
+    q, k, v = torch.randn(3, 1, 256, 2, 128, device="cuda", dtype=BF16)
+    graph = torch.cuda.CUDAGraph()
+    turbofan.flash_attn_fp8_func(q, k, v)
+    with torch.cuda.graph(graph):
+        out = turbofan.flash_attn_fp8_func(q, k, v)
+    for logit in (0, 1000, 0):
+        share_a_channel({"q": q, "k": k}, logit)
+        graph.replay()
+        assert torch.equal(out, turbofan.flash_attn_fp8_func(q, k, v))

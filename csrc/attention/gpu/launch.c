@@ -21,14 +21,15 @@ tfan_status attn_gpu(const tfan_attn_params *fwd, const tfan_attn_bwd_params *bw
     gpu_facts facts = {0};
     TRY(gpu_select(device, &facts));
     if (runs_on_sm90(&facts) && suits_sm90(fwd))
-        return bwd ? attn_bwd_sm90(bwd, device, &facts, memory)
-                   : attn_fwd_sm90(fwd, device, &facts, memory);
+        return bwd        ? attn_bwd_sm90(bwd, device, &facts, memory)
+               : fwd->fp8 ? attn_fwd_sm90_fp8(fwd, device, &facts, memory)
+                          : attn_fwd_sm90(fwd, (fp8_gate){0}, device, &facts, memory);
     return bwd ? attn_bwd_portable(bwd, kind_of(fwd), device, &facts, memory)
                : attn_fwd_portable(fwd, kind_of(fwd), device, &facts, memory);
 }
 
 tfan_status attn_round_fp8_gpu(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
-                               const tfan_device *device) {
+                               fp8_gate gate, const tfan_device *device) {
     gpu_facts facts = {0};
     TRY(gpu_select(device, &facts));
     const attn_rounding_variant *variant = attn_rounding_variants;
@@ -37,7 +38,7 @@ tfan_status attn_round_fp8_gpu(const tfan_attn_params *p, const tfan_attn_tensor
         variant++;
     REQUIRE(variant->kernel, TFAN_UNSUPPORTED, "no kernel rounds this dtype and head dim to FP8");
 
-    attn_rounding_args args;
+    attn_rounding_args args = {.gate = gate};
     int64_t blocks = 0;
     for (int i = 0; i < 3; i++) {
         const attn_fp8_operand x = attn_fp8_operand_of(p, rounded, i);
@@ -47,9 +48,14 @@ tfan_status attn_round_fp8_gpu(const tfan_attn_params *p, const tfan_attn_tensor
             (attn_rounding_part){x.from, x.to, side, x.heads, x.dim, (int)tiles, (int)blocks};
         blocks += attn_tensor_batch(p) * tiles * x.heads;
     }
+    REQUIRE(blocks <= INT32_MAX, TFAN_UNSUPPORTED,
+            "q, k and v have %lld blocks of rows; a GPU rounds fewer than 2^31", (long long)blocks);
+    args.blocks = (int)blocks;
+    /* Behind a gate that is mostly closed, a single wave of blocks has to leave. */
+    const int64_t wave = 4 * (int64_t)facts.sms;
     const gpu_launch launch = {.kernel = variant->kernel,
                                .args = &args,
-                               .blocks = blocks,
+                               .blocks = gate.heads ? min_i64(blocks, wave) : blocks,
                                .threads = ROUNDING_THREADS,
                                .pdl = true};
     return gpu_run(&launch, device);

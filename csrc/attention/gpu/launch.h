@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/gpu/runtime.h"
+#include "gpu/attention/fp8_gate.h"
 #include "gpu/attention/variants.h"
 
 /* ---- launch.c. The pass is the backward if `bwd` is given, and then `fwd` is its own. ---- */
@@ -14,7 +15,7 @@ tfan_status attn_gpu(const tfan_attn_params *fwd, const tfan_attn_bwd_params *bw
                      const tfan_device *device, scratch memory);
 
 tfan_status attn_round_fp8_gpu(const tfan_attn_params *p, const tfan_attn_tensor rounded[3],
-                               const tfan_device *device);
+                               fp8_gate gate, const tfan_device *device);
 
 tfan_status attn_dropout_mask_gpu(const tfan_attn_params *p, uint8_t *keep,
                                   const tfan_device *device);
@@ -41,7 +42,10 @@ tfan_status attn_bwd_portable(const tfan_attn_bwd_params *p, variant_kind kind,
 bool attn_fwd_sm90_takes_fp8(const tfan_attn_params *p);
 bool attn_bwd_sm90_takes_fp8(const tfan_attn_params *p);
 
-tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
+/* With `fp8` set, this fills in the gate's extremes. attn_fwd_sm90_fp8 runs it for both routes. */
+tfan_status attn_fwd_sm90(const tfan_attn_params *p, fp8_gate gate, const tfan_device *device,
                           const gpu_facts *facts, scratch memory);
+tfan_status attn_fwd_sm90_fp8(const tfan_attn_params *p, const tfan_device *device,
+                              const gpu_facts *facts, scratch memory);
 tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *p, const tfan_device *device,
                           const gpu_facts *facts, scratch memory);

@@ -1,7 +1,7 @@
 /* The kernels before and after a main one, and the scratch that they share with it. */
 #pragma once
 
-#include "shared/attention_fp8.h"
+#include "fp8_gate.h"
 #include "variants.h"
 
 enum {
@@ -54,6 +54,8 @@ typedef struct {
 
 typedef struct {
     attn_rounding_part parts[3];
+    int blocks; /* of all parts; a smaller grid strides through them */
+    fp8_gate gate;
 } attn_rounding_args;
 
 typedef struct {

@@ -3,23 +3,21 @@
  * A block of threads holds one block of rows in registers, so memory is read once and written once.
  * DIM / 8 neighbouring threads share a row, with eight elements each. */
 #include "elements.cuh"
+#include "fp8_gate.cuh"
 #include "gpu/common/reduce.cuh"
 #include "passes.h"
 
 template <tfan_dtype T, int DIM>
-static __global__ void __launch_bounds__(ROUNDING_THREADS)
-    attn_round_fp8(KERNEL_ARGS(attn_rounding_args) a) {
+DEVICE_FN void round_block(const attn_rounding_args *a, int block) {
     constexpr int ROW_THREADS = DIM / 8, PASS_ROWS = ROUNDING_THREADS / ROW_THREADS;
     constexpr int PASSES = ATTN_FP8_BLOCK_ROWS / PASS_ROWS;
-    const int block = (int)blockIdx.x, thread = (int)threadIdx.x;
+    const int thread = (int)threadIdx.x;
     const attn_rounding_part *x =
-        &a.parts[(block >= a.parts[1].first_block) + (block >= a.parts[2].first_block)];
+        &a->parts[(block >= a->parts[1].first_block) + (block >= a->parts[2].first_block)];
     const int head = (block - x->first_block) % x->heads,
               tile = (block - x->first_block) / x->heads;
     const int batch = tile / x->tiles;
     const int first_row = thread / ROW_THREADS, column = thread % ROW_THREADS * 8;
-    pdl_wait();
-    pdl_launch_dependents();
     const attn_span rows =
         span_from_scratch_tile(&x->side, ATTN_FP8_BLOCK_ROWS, batch, tile % x->tiles);
 
@@ -42,6 +40,20 @@ static __global__ void __launch_bounds__(ROUNDING_THREADS)
         /* Padding stays 0 beside a block of NaN. */
         if (row < rows.length) packets[i] = rounded_to_fp8(packets[i], scale);
         store_packet(to + i * to_step, 0, row < rows.room && column < x->dim, packets[i]);
+    }
+}
+
+template <tfan_dtype T, int DIM>
+static __global__ void __launch_bounds__(ROUNDING_THREADS)
+    attn_round_fp8(KERNEL_ARGS(attn_rounding_args) a) {
+    pdl_wait();
+    pdl_launch_dependents();
+    if (is_closed(&a.gate)) return;
+#pragma unroll 1
+    for (unsigned block = blockIdx.x;;) {
+        round_block<T, DIM>(&a, (int)block);
+        if ((block += gridDim.x) >= (unsigned)a.blocks) return;
+        __syncthreads(); /* the reduction's memory is used again */
     }
 }
 

@@ -116,9 +116,10 @@ static size_t divide_scratch(const tfan_attn_bwd_params *bwd, void *memory, bwd_
                              kernel_args *all) {
     attn_bwd_args *args = &all->main;
     scratch_divider divider = {memory, 0};
-    if (bwd->fwd.fp8)
-        all->quantizing =
-            plan_fp8_tiles(&bwd->fwd, &bwd->dout, plan->main->dim, args->fp8, &divider);
+    if (bwd->fwd.fp8) {
+        all->quantizing = plan_fp8_tiles(&bwd->fwd, bwd, plan->main->dim, args->fp8, &divider);
+        args->gate = take_fp8_gate(&bwd->fwd, &divider);
+    }
     take_backward_scratch(plan, &divider);
     args->stats = plan->stats;
     args->dq_fragments = plan->dq_fragments;
@@ -135,6 +136,13 @@ static size_t divide_scratch(const tfan_attn_bwd_params *bwd, void *memory, bwd_
     return divider.used;
 }
 
+static const attn_variant *find_variant(const tfan_attn_params *p, variant_kind kind) {
+    const attn_variant *variant =
+        kind == KIND_FP8 ? attn_bwd_sm90_fp8_variants : attn_bwd_sm90_variants;
+    while (variant->kernel && !variant_suits(variant, kind, p)) variant++;
+    return variant;
+}
+
 static tfan_status run_main(const tfan_attn_bwd_params *bwd, const attn_variant *variant,
                             kernel_args *all, const gpu_facts *facts, const tfan_device *device) {
     const tfan_attn_params *p = &bwd->fwd;
@@ -149,25 +157,26 @@ static tfan_status run_main(const tfan_attn_bwd_params *bwd, const attn_variant 
     if (attn_is_packed(p))
         TRY(run_listing(&(attn_list_args){args->batch, args->schedule, variant->key_tile, true},
                         device));
-    return run_persistent(variant, args, &args->schedule, device);
+    TRY(run_persistent(variant, args, &args->schedule, device));
+    if (!args->gate.heads) return success();
+    /* The plain variant has the same tiles and scratch, and the operands are rounded copies. */
+    args->gate.is_fallback = true;
+    return run_persistent(find_variant(p, KIND_PLAIN), args, &args->schedule, device);
 }
 
 /* From then on, rounded copies stand in for their tensors. */
-static tfan_status quantize(tfan_attn_bwd_params *bwd, const attn_fp8_args *args,
+static tfan_status quantize(tfan_attn_bwd_params *bwd, const kernel_args *all,
                             const attn_variant *variant, const tfan_device *device) {
     tfan_attn_tensor *tensors[OPERANDS] = {&bwd->fwd.q, &bwd->fwd.k, &bwd->fwd.v, &bwd->dout};
+    const fp8_operand *operands = all->quantizing.operands;
     for (int i = 0; i < OPERANDS; i++)
-        if (args->operands[i].rounded.data) *tensors[i] = args->operands[i].rounded;
-    return run_fp8_quantizer(args, variant, device);
+        if (operands[i].rounded.data) *tensors[i] = operands[i].rounded;
+    return run_fp8_quantizer(all->quantizing, all->main.gate, variant, device);
 }
 
-bool attn_bwd_sm90_takes_fp8(const tfan_attn_params *p) { return !has_options(p); }
-
-static const attn_variant *find_variant(const tfan_attn_params *p, variant_kind kind) {
-    const attn_variant *variant =
-        kind == KIND_FP8 ? attn_bwd_sm90_fp8_variants : attn_bwd_sm90_variants;
-    while (variant->kernel && !variant_suits(variant, kind, p)) variant++;
-    return variant;
+bool attn_bwd_sm90_takes_fp8(const tfan_attn_params *p) {
+    const int64_t dim = max_i64(p->dim, p->dim_v);
+    return !has_options(p) && dim > FP8_BWD_DIM / 2 && dim <= FP8_BWD_DIM;
 }
 
 /* A cluster computes all three gradients, and adds to dq in no fixed order. */
@@ -205,7 +214,7 @@ tfan_status attn_bwd_sm90(const tfan_attn_bwd_params *bwd, const tfan_device *de
     divide_scratch(bwd, memory.given.data, &plan, &args);
 
     tfan_attn_bwd_params call = *bwd;
-    if (p->fp8) TRY(quantize(&call, &args.quantizing, variant, device));
+    if (p->fp8) TRY(quantize(&call, &args, variant, device));
     TRY(run_prepare(&call, &plan, args.main.dq_semaphores, args.main.schedule.units_taken,
                     args.counter_count, device));
     TRY(run_main(&call, variant, &args, facts, device));

@@ -1,4 +1,6 @@
-/* Plans and launches the pass that turns attention's operands into the tiles of an FP8 variant. */
+/* Plans and launches the pass that turns attention's operands into the tiles of an FP8 variant,
+ * and the forward's two routes (fp8_gate.h). */
+#include "attention/gpu/launch.h"
 #include "plan.h"
 
 static fp8_operand plan_operand(const tfan_attn_params *p, int index, tfan_attn_tensor tensor) {
@@ -33,29 +35,81 @@ static void take_tiles(attn_fp8_args *args, int index, int dim, scratch_divider 
         tiles->scales = args->operands[index == OPERAND_V ? OPERAND_K : OPERAND_Q].tiles.scales;
 }
 
-attn_fp8_args plan_fp8_tiles(const tfan_attn_params *p, const tfan_attn_tensor *dout, int dim,
+attn_fp8_args plan_fp8_tiles(const tfan_attn_params *p, const tfan_attn_bwd_params *bwd, int dim,
                              fp8_tiles tiles[OPERANDS], scratch_divider *divider) {
-    const bool has_products = !dout || dim == FP8_BWD_DIM;
-    const tfan_attn_tensor *tensors[] = {&p->q, &p->k, &p->v, has_products ? dout : NULL};
+    const tfan_attn_tensor *tensors[] = {&p->q, &p->k, &p->v, bwd ? &bwd->dout : NULL};
     attn_fp8_args args = {0};
     for (int i = 0; i < OPERANDS && tensors[i]; i++, args.count++) {
         fp8_operand *operand = &args.operands[i];
         *operand = plan_operand(p, i, *tensors[i]);
-        operand->by_columns = i == OPERAND_V && !dout;
-        if (dout && (i != OPERAND_V || !has_products))
-            operand->rounded = take_rounded(operand, attn_tensor_batch(p), divider);
-        if (has_products) take_tiles(&args, i, dim, divider);
+        operand->by_columns = i == OPERAND_V && !bwd;
+        /* A block has loaded its tile of v before any gradient of those rows is written. */
+        if (bwd)
+            operand->rounded = i == OPERAND_V && bwd->dv.data
+                                   ? bwd->dv
+                                   : take_rounded(operand, attn_tensor_batch(p), divider);
+        take_tiles(&args, i, dim, divider);
         tiles[i] = operand->tiles;
     }
     return args;
 }
 
-tfan_status run_fp8_quantizer(const attn_fp8_args *args, const attn_variant *variant,
+fp8_gate take_fp8_gate(const tfan_attn_params *p, scratch_divider *divider) {
+    const int64_t bytes = round_up(p->kv_heads * (int64_t)sizeof(fp8_extremes), 256);
+    return (fp8_gate){take_scratch(divider, bytes), (int)p->kv_heads, p->scale, false};
+}
+
+tfan_status run_fp8_quantizer(attn_fp8_args args, fp8_gate gate, const attn_variant *variant,
                               const tfan_device *device) {
-    gpu_launch launch = {.args = args, .pdl = true};
-    for (int i = 0; i < args->count; i++) launch.blocks += args->operands[i].tiles.zeros + 1;
+    if (gate.heads) TRY(gpu_zero(gate.heads, gate.count * sizeof *gate.heads, device));
+    args.extremes = gate.heads;
+    gpu_launch launch = {.args = &args, .pdl = true};
+    for (int i = 0; i < args.count; i++) launch.blocks += args.operands[i].tiles.zeros + 1;
     for (const attn_fp8_variant *v = attn_fp8_sm90_quantizers; !launch.kernel; v++)
         if (v->dtype == variant->dtype && v->dim >= variant->dim)
             launch.kernel = v->kernel, launch.threads = v->dim;
     return gpu_run(&launch, device);
+}
+
+/* The same call on rounded copies. q's lies in `out` if it fits, since a block has loaded its
+ * queries before any result of those rows is written. */
+static tfan_attn_params plan_fallback(const tfan_attn_params *p, scratch_divider *divider) {
+    tfan_attn_params ordinary = *p;
+    tfan_attn_tensor *tensors[] = {&ordinary.q, &ordinary.k, &ordinary.v};
+    ordinary.fp8 = false;
+    for (int i = OPERAND_Q; i <= OPERAND_V; i++) {
+        const fp8_operand operand = plan_operand(p, i, *tensors[i]);
+        *tensors[i] = i == OPERAND_Q && p->dim <= p->dim_v
+                          ? p->out
+                          : take_rounded(&operand, attn_tensor_batch(p), divider);
+    }
+    return ordinary;
+}
+
+/* The two routes take turns in the workspace, after the gate. */
+tfan_status attn_fwd_sm90_fp8(const tfan_attn_params *p, const tfan_device *device,
+                              const gpu_facts *facts, scratch memory) {
+    if (attn_tensor_batch(p) * p->heads * p->seq_q == 0)
+        return attn_fwd_sm90(p, (fp8_gate){0}, device, facts, memory);
+    scratch_divider divider = {NULL, 0};
+    fp8_gate gate = take_fp8_gate(p, &divider);
+    size_t for_fp8 = 0, for_ordinary = 0;
+    TRY(attn_fwd_sm90(p, gate, device, facts, (scratch){.size_query = &for_fp8}));
+    const size_t after_gate = divider.used;
+    tfan_attn_params ordinary = plan_fallback(p, &divider);
+    const size_t after_copies = divider.used;
+    TRY(attn_fwd_sm90(&ordinary, gate, device, facts, (scratch){.size_query = &for_ordinary}));
+    const size_t ends[] = {after_gate + for_fp8, after_copies + for_ordinary};
+    CLAIM_SCRATCH(memory, ends[ends[1] > ends[0]]);
+
+    char *start = memory.given.data;
+    divider = (scratch_divider){start, 0};
+    gate = take_fp8_gate(p, &divider);
+    ordinary = plan_fallback(p, &divider);
+    TRY(attn_fwd_sm90(p, gate, device, facts, (scratch){.given = {start + after_gate, for_fp8}}));
+    gate.is_fallback = true;
+    TRY(attn_round_fp8_gpu(p, (tfan_attn_tensor[]){ordinary.q, ordinary.k, ordinary.v}, gate,
+                           device));
+    const tfan_workspace rest = {for_ordinary ? start + after_copies : NULL, for_ordinary};
+    return attn_fwd_sm90(&ordinary, gate, device, facts, (scratch){.given = rest});
 }

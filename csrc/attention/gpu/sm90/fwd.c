@@ -144,14 +144,15 @@ static tfan_status run_combine(const tfan_attn_params *p, const attn_variant *va
                                     .queries = fwd->batch.queries,
                                     .heads = fwd->heads,
                                     .dim_v = fwd->dim_v,
-                                    .partial_dim = VALUE_DIM(variant->dim)};
+                                    .partial_dim = VALUE_DIM(variant->dim),
+                                    .gate = fwd->gate};
     return run_pass(p->dtype == TFAN_F16 ? attn_combine_f16_kernel : attn_combine_bf16_kernel,
                     &args, ceil_div(p->batch * p->heads * p->seq_q, PASS_WARPS), device);
 }
 
 bool attn_fwd_sm90_takes_fp8(const tfan_attn_params *p) { return !has_options(p) && !p->probs; }
 
-tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
+tfan_status attn_fwd_sm90(const tfan_attn_params *p, fp8_gate gate, const tfan_device *device,
                           const gpu_facts *facts, scratch memory) {
     const int blocks = facts->sms;
     attn_partials partials;
@@ -165,7 +166,8 @@ tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
                           .heads = (int)p->heads,
                           .dim_v = (int)p->dim_v,
                           .scale_log2 = scale_in_base_2(p),
-                          .options = options_of(p)};
+                          .options = options_of(p),
+                          .gate = gate};
     attn_mark_args marking;
     attn_fp8_args quantizing;
     TRY(plan_tiles(p, variant, blocks, &args));
@@ -176,7 +178,7 @@ tfan_status attn_fwd_sm90(const tfan_attn_params *p, const tfan_device *device,
     args.sink = args.partials.out ? NULL : p->sink;
 
     if (!p->fp8) TRY(encode_operands(p, variant, &args));
-    if (p->fp8) TRY(run_fp8_quantizer(&quantizing, variant, device));
+    if (p->fp8) TRY(run_fp8_quantizer(quantizing, gate, variant, device));
     TRY(run_marking(&marking, facts, device));
     if (args.schedule.units_taken)
         TRY(run_listing(&(attn_list_args){args.batch, args.schedule, variant->query_tile, false},

@@ -24,10 +24,12 @@ tfan_status run_persistent(const attn_variant *variant, const void *args,
 
 /* ---- fp8.c: the pass that turns the operands into the tiles of an FP8 variant ---- */
 
-/* Fills in `tiles` too. The backward passes `dout`, and gets rounded copies of what it multiplies
- * in 16 bits. */
-attn_fp8_args plan_fp8_tiles(const tfan_attn_params *p, const tfan_attn_tensor *dout, int dim,
+/* Fills in `tiles` too. The backward passes `bwd`, and gets rounded copies as well. */
+attn_fp8_args plan_fp8_tiles(const tfan_attn_params *p, const tfan_attn_bwd_params *bwd, int dim,
                              fp8_tiles tiles[OPERANDS], scratch_divider *divider);
 
-tfan_status run_fp8_quantizer(const attn_fp8_args *args, const attn_variant *variant,
+/* The gate of the FP8 kernels. */
+fp8_gate take_fp8_gate(const tfan_attn_params *p, scratch_divider *divider);
+
+tfan_status run_fp8_quantizer(attn_fp8_args args, fp8_gate gate, const attn_variant *variant,
                               const tfan_device *device);

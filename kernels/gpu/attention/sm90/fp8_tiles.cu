@@ -1,5 +1,6 @@
 /* Quantises attention's operands into the tiles that FP8 variants load; fp8_tiles in kernels.h has
- * their layout. A block takes one tile, and a thread 16 of its rows by 8 columns. */
+ * their layout. It also finds the extremes that fp8_gate.h goes by.
+ * A block takes one tile, and a thread 16 of its rows by 8 columns. */
 #include "gpu/attention/elements.cuh"
 #include "gpu/common/reduce.cuh"
 #include "gpu/ptx/memory.cuh"
@@ -33,6 +34,22 @@ template <tfan_dtype T, int DIM> DEVICE_FN attn_fp8_scale agree_on_scale(const p
     uint32_t largest[] = {is_second ? 0 : own, is_second ? own : 0};
     reduce_block<MAX, DIM>(largest);
     return attn_fp8_scale_of(is_second ? largest[1] : largest[0], T);
+}
+
+/* Neighbouring lanes share the patch's rows. */
+template <tfan_dtype T, int DIM>
+DEVICE_FN void raise_squared_length(uint32_t *maximum, const patch<T> *p) {
+    uint32_t largest = 0;
+#pragma unroll
+    for (int row = 0; row < THREAD_ROWS; row++) {
+        float values[8], sum = 0;
+        unpack(values, p->rows[row]);
+#pragma unroll
+        for (const float value : values) sum = fmaf(value, value, sum);
+        largest = max(largest, magnitude_bits(lane_reduction<SUM>(sum, DIM / 8)));
+    }
+    largest = warp_reduction<MAX>(largest);
+    if (lane_index() == 0) atomicMax(maximum, largest);
 }
 
 template <tfan_dtype T>
@@ -112,8 +129,18 @@ static __global__ void __launch_bounds__(DIM) attn_fp8_quantize(KERNEL_ARGS(attn
     p.column = 8 * (operand->by_columns ? thread / ROW_GROUPS : thread % (DIM / 8));
     load_patch(&p, operand, rows, batch, head);
     const attn_fp8_scale scale = agree_on_scale<T, DIM>(&p);
+    const bool starts_block = p.column == 0 && p.row % ATTN_FP8_BLOCK_ROWS == 0;
     if (operand->rounded.data) store_rounded<T>(operand, &p, scale, rows, batch, head);
-    if (!tiles->bytes) return;
+    if (index != OPERAND_DOUT && rows.length > 0) {
+        const int group = tiles->heads / a.operands[OPERAND_K].tiles.heads;
+        fp8_extremes *extremes = &a.extremes[head / group];
+        if (index < OPERAND_V) {
+            raise_squared_length<T, DIM>(&extremes->squared_length[index], &p);
+        } else if (starts_block && p.row < rows.length) {
+            atomicMax(&extremes->scale, magnitude_bits(scale.scale));
+            atomicMax(&extremes->inverse_scale, magnitude_bits(scale.inverse));
+        }
+    }
 
     uint8_t *bytes = tiles->bytes + (int64_t)tile * FP8_TILE_ROWS * DIM;
     if (operand->by_columns)
@@ -121,13 +148,12 @@ static __global__ void __launch_bounds__(DIM) attn_fp8_quantize(KERNEL_ARGS(attn
     else
         store_by_rows<T, DIM>(bytes, &p, scale);
 
-    if (p.column != 0 || p.row % ATTN_FP8_BLOCK_ROWS != 0) return;
+    if (!starts_block) return;
     fp8_scales *scales = &tiles->scales[tile];
     const int block = p.row / ATTN_FP8_BLOCK_ROWS;
     if (index >= OPERAND_V) {
         scales->value_scale[block] = scale.scale;
-        /* A scale of NaN stays so. */
-        const float exponent = (float)((int)(f32_bits(scale.scale) >> 23) - 127) + 0 * scale.scale;
+        const float exponent = (float)((int)(f32_bits(scale.scale) >> 23) - 127);
         ((uint16_t *)&scales->value_exponents)[block] = (uint16_t)(f32_bits(exponent) >> 16);
     } else {
         scales->scale[block] = scale.scale;

@@ -40,7 +40,7 @@ typedef struct __attribute__((aligned(16))) {
  * The forward's v goes by columns: a line is one, with each 16 keys in the order
  * 0 1 8 9 2 3 10 11 4 5 12 13 6 7 14 15. */
 typedef struct {
-    uint8_t *bytes; /* NULL, like the scales, where only rounded copies are wanted */
+    uint8_t *bytes;
     fp8_scales *scales;
     int heads, in_head;
     int zeros; /* the number of one more tile, which stands in for all that have no real row */
@@ -64,7 +64,8 @@ enum { OPERAND_Q, OPERAND_K, OPERAND_V, OPERAND_DOUT, OPERANDS };
 
 typedef struct {
     fp8_operand operands[OPERANDS];
-    int count; /* dout is left out, except for the backward's FP8 products */
+    int count;              /* the forward leaves out dout */
+    fp8_extremes *extremes; /* of each key head; they start as zeros */
 } attn_fp8_args;
 
 /* ---- Forward ---- */
@@ -94,6 +95,7 @@ typedef struct {
     attn_options options;
     tile_marks marks; /* by query */
     fp8_tiles fp8[OPERANDS];
+    fp8_gate gate;
 } attn_fwd_args;
 
 typedef struct {
@@ -104,6 +106,7 @@ typedef struct {
     const float *sink;
     batch_side queries;
     int heads, dim_v, partial_dim;
+    fp8_gate gate;
 } attn_combine_args;
 
 /* ---- Backward ---- */
@@ -149,6 +152,7 @@ typedef struct {
     tfan_attn_matrix dbias;           /* optional; starts as zeros */
     float dbias_factor;
     fp8_tiles fp8[OPERANDS];
+    fp8_gate gate; /* only at FP8_BWD_DIM, without options */
 } attn_bwd_args;
 
 /* ---- Variants. Tables end with a row of zeros. ---- */

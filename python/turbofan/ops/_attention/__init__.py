@@ -383,7 +383,8 @@ def flash_attn_fp8_func(
     On sm_90 the forward runs on FP8 tensor cores, and rounds the weights to E4M3 too. At head dims from 65
     to 128, two of the backward's five products run there too, and it quantises the incoming gradient like q.
     With `dropout_p`, `bias`, `alibi_slopes`, `softcap`, `mask` or `return_attn_probs`, and on other devices
-    and back ends, the quantised values go through the ordinary kernels, which saves no time.
+    and back ends, the quantised values go through the ordinary kernels, which saves no time. So do
+    inputs that FP8 tensor cores would get wrong, such as those with large logits.
 
     Args:
         fp8_config: None, or the config that says the same: E4M3, `BLOCKWISE`, `block_size=64`.

@@ -10,8 +10,8 @@
  * dQ needs both consumers' dS, which they exchange in shared memory; each computes half of it and
  * adds that to fp32 scratch. dK and dQ get their factor `scale` when they are written.
  *
- * FP8 variants work on rounded copies. That of head dim 128 computes S and dP in FP8. Its other
- * products stay in 16 bits: P and dS would need scales, and dK and dV have no registers for a
+ * The FP8 variant, of head dim 128, computes S and dP in FP8. Its other products stay in
+ * 16 bits, on rounded copies: P and dS would need scales, and dK and dV have no registers for a
  * promoted accumulator (fwd/fp8_promotion.cuh).
  *
  * The consumers go through these products together (by_keys.cuh) or in ping-pong
@@ -23,6 +23,7 @@
 #include "by_keys.cuh"
 #include "by_roles.cuh"
 #include "cluster.cuh"
+#include "gpu/attention/fp8_gate.cuh"
 #include "pingpong.cuh"
 #include "producer.cuh"
 #include "wide_pingpong.cuh"
@@ -92,6 +93,7 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
     if (threadIdx.x == 0) init_shared(s);
     KIND == KIND_CLUSTER ? cluster_sync() : __syncthreads();
     pdl_wait();
+    if (DIM == FP8_BWD_DIM && KIND != KIND_GENERAL && is_closed(&a.gate)) return;
 
     const int warp = uniform(warp_index());
     if (warp < 4) {

@@ -1,8 +1,6 @@
 /* The backward's FP8 kernels. */
 #include "block.cuh"
 
-#define VARIANTS(T)                                                                                \
-    BWD_VARIANT(T, 64, KIND_FP8), BWD_VARIANT(T, 128, KIND_FP8), BWD_VARIANT(T, 192, KIND_FP8),    \
-        BWD_VARIANT(T, 256, KIND_FP8)
-
-const attn_variant attn_bwd_sm90_fp8_variants[] = {VARIANTS(TFAN_BF16), VARIANTS(TFAN_F16), {}};
+const attn_variant attn_bwd_sm90_fp8_variants[] = {BWD_VARIANT(TFAN_BF16, FP8_BWD_DIM, KIND_FP8),
+                                                   BWD_VARIANT(TFAN_F16, FP8_BWD_DIM, KIND_FP8),
+                                                   {}};

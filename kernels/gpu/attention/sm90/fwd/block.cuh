@@ -10,6 +10,7 @@
  * another's products. */
 #pragma once
 
+#include "gpu/attention/fp8_gate.cuh"
 #include "producer.cuh"
 #include "steps.cuh"
 
@@ -72,6 +73,7 @@ template <tfan_dtype T, FWD_TEMPLATE> DEVICE_FN void run_block(const attn_fwd_ar
     }
     __syncthreads();
     pdl_wait();
+    if (is_closed(&a->gate)) return;
 
     const int warp = uniform(warp_index());
     if (warp < 4) {

@@ -1,6 +1,7 @@
 /* Merges the partial results of a forward whose keys were split or whose heads were folded. */
 #include <math.h>
 
+#include "gpu/attention/fp8_gate.cuh"
 #include "gpu/attention/remainder.cuh"
 #include "gpu/attention/sm90/fragment.cuh"
 #include "gpu/attention/softmax.cuh"
@@ -14,7 +15,7 @@ static __global__ void __launch_bounds__(PASS_THREADS) attn_fwd_combine(
     const int flat_head = (int)(row / a.queries.rows), query = (int)(row % a.queries.rows);
     const int batch = flat_head / a.heads, head = flat_head % a.heads, column = 8 * lane_index();
     pdl_wait();
-    if (row >= rows || column >= a.dim_v) return;
+    if (is_closed(&a.gate) || row >= rows || column >= a.dim_v) return;
 
     const bool is_real = query < side_span(&a.queries, batch).length;
     const int splits = is_real ? a.partials.splits : 0;

@@ -5,7 +5,8 @@
  *     P = 2^(score * factor + value_exponent - shift)        sum += P / 2^value_exponent
  *
  * E4M3 ends at 2^-9, and many keys below that can hold much of a row. So the shift follows each
- * tile's own peak, down as well as up, and keeps a row's largest P there between 2^2 and 2^8.5. */
+ * tile's own peak, down as well as up, and keeps a row's largest P there between 2^2 and 2^8.5.
+ * fp8_gate.h keeps scores small, so the rounding of that exponent does not matter. */
 #pragma once
 
 #include "gpu/attention/softmax.cuh"
@@ -20,9 +21,6 @@ static constexpr float FP8_LOWEST_PEAK = 2, FP8_FALLEN_PEAK = 5;
  * and the sums, which grow by as much, still fit. */
 static constexpr float FP8_DEEPEST_FALL = 24;
 
-/* Up to here, the rounding of the exponent's terms cannot lift a weight past 448. */
-static constexpr float FP8_COARSE_SHIFT = 0x1p20f;
-
 /* A turn ends well before its last exponential, since handing it over takes time. */
 enum { FP8_SCORES = FP8_TILE_ROWS / 2, TURN_ENDS_AFTER = FP8_SCORES / 2 + 3 };
 
@@ -30,10 +28,6 @@ DEVICE_FN int register_block(int i) { return i / (FP8_SCORES / 2); }
 
 DEVICE_FN float of_block(uint32_t pair, int block) {
     return block ? high_of_pair<TFAN_BF16>(pair) : low_of_pair<TFAN_BF16>(pair);
-}
-
-DEVICE_FN bool has_coarse_shift(const running_softmax *state) {
-    return largest_shift(state) > FP8_COARSE_SHIFT;
 }
 
 /* A bit for each row in which all four lanes say so. */
@@ -49,8 +43,8 @@ DEVICE_FN lane_set rows_with(bool flag) {
 template <bool IS_FIRST, bool PINGPONG>
 DEVICE_FN bool fp8_softmax_step(running_softmax *state, uint32_t *room, float (&scores)[FP8_SCORES],
                                 fp8_scales keys, float (&decay)[2], pingpong turns) {
-    float *factor = keys.scale,
-          exponent[2] = {of_block(keys.value_exponents, 0), of_block(keys.value_exponents, 1)};
+    const float *factor = keys.scale, exponent[2] = {of_block(keys.value_exponents, 0),
+                                                     of_block(keys.value_exponents, 1)};
     float top[2][2], peak[2];
 #pragma unroll
     for (int i = 0; i < FP8_SCORES; i++) {
@@ -68,8 +62,7 @@ DEVICE_FN bool fp8_softmax_step(running_softmax *state, uint32_t *room, float (&
         const float above[2] = {peak[0] - state->shift[0], peak[1] - state->shift[1]};
         const lane_set falling = rows_with((above[0] < FP8_LOWEST_PEAK) & ((uint16_t)*room != 0)) |
                                  rows_with((above[1] < FP8_LOWEST_PEAK) & (*room > 0xFFFFu));
-        const float limit = has_coarse_shift(state) ? -INFINITY : FP8_HIGHEST_PEAK;
-        some_row_moves = any_lane((falling != 0) | (fmaxf(above[0], above[1]) > limit));
+        some_row_moves = any_lane((falling != 0) | (fmaxf(above[0], above[1]) > FP8_HIGHEST_PEAK));
     }
     if (some_row_moves) {
         float rooms[2] = {low_of_pair<TFAN_F16>(*room), high_of_pair<TFAN_F16>(*room)};
@@ -87,13 +80,6 @@ DEVICE_FN bool fp8_softmax_step(running_softmax *state, uint32_t *room, float (&
             state->sum[half] *= decay[half];
         }
         if (!IS_FIRST) *room = pack_pair<TFAN_F16>(rooms[0], rooms[1]);
-        if (__any_sync(~0u, has_coarse_shift(state))) {
-#pragma unroll
-            for (int i = 0; i < FP8_SCORES; i++)
-                scores[i] = fmaf(scores[i], factor[register_block(i)], exponent[register_block(i)]);
-            factor[0] = factor[1] = 1;
-            exponent[0] = exponent[1] = 0;
-        }
     }
 
 #pragma unroll
