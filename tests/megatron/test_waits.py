@@ -106,16 +106,17 @@ def test_a_bad_value_stops_the_run_before_the_update(device, case):
     script = {"script": LIKE_UPSTREAM} if case == "loss" else {}
     result = with_and_without_waits(f"{SMALL} {flags}", *spoilt, ranks=ranks, device=device, **script)
     assert all(result.codes)
-    assert message in result.log
+    assert any(message in line for line in what_is_said(result.log))
     for first, second, last in result.probes:
         assert not torch.equal(second, first)
         assert torch.equal(last, second)
 
 
 @pytest.mark.programs
-def test_a_sound_run_logs_the_same(device):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_sound_run_logs_the_same(device, ranks):
     flags = f"{SMALL} {MOE} --log-interval 2 --check-for-large-grads"
-    result = with_and_without_waits(flags, "gradient", 0.0, 0, device=device)
+    result = with_and_without_waits(flags, "gradient", 0.0, 0, ranks=ranks, device=device)
     assert not result.failed
     assert list(result.logged("grad norm")) == list(result.logged("load_balancing_loss")) == [1, 2, 4]
 

@@ -48,6 +48,12 @@ STEP_STATISTIC = Patch(
     symptom="Likewise for the gradients' norm and the learning rate.",
     **_INSTALLED,
 )
+EXPERT_METRICS = Patch(
+    MEGATRON,
+    "megatron.core.transformer.moe.moe_logging:MoEMetricsTracker._sync_metrics",
+    symptom="Each of the routers' losses takes three reductions a step, though the run is one rank.",
+    **_INSTALLED,
+)
 NO_LOSS_SCALE = Mention(
     MEGATRON,
     "megatron.core.optimizer.optimizer:_scale_one",

@@ -60,7 +60,8 @@ def _our_norm(stock: Function) -> Function:
         squares, _ = squares_and_zeros(shards.local(grads), scaling_of(grads), torch.cuda.current_device())
         if sharded_over:
             dist.all_reduce(squares, group=sharded_over)
-        dist.all_reduce(squares, group=grad_stats_parallel_group)
+        if dist.get_world_size(grad_stats_parallel_group) > 1:
+            dist.all_reduce(squares, group=grad_stats_parallel_group)
         return squares.sqrt()
 
     return wrapper

@@ -127,6 +127,15 @@ def _unless_alone(own: Function, reduce: Function) -> Function:
     return wrapper
 
 
+def _only_among_ranks(reduce: Function) -> Function:
+    @functools.wraps(reduce)
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        if dist.get_world_size() > 1:
+            reduce(*args, **kwargs)
+
+    return wrapper
+
+
 class _One(torch.nn.Parameter):
     """A 1 that the host knows. Operators on a `Parameter`'s subclass give plain tensors at no cost."""
 
@@ -166,4 +175,5 @@ def install() -> None:
     rows.RERUN_VOTE.wrap(_unless_the_run_is_one_rank)
     rows.STEP_SUCCESS.wrap(functools.partial(_unless_alone, lambda flag: flag is True))
     rows.STEP_STATISTIC.wrap(functools.partial(_unless_alone, _as_logged))
+    rows.EXPERT_METRICS.wrap(_only_among_ranks)
     rows.STEP_LOG.wrap(_with_zeros_in_place)
