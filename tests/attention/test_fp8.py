@@ -219,12 +219,19 @@ def test_logits_of_1000(make, share, d, dv):
         lambda make: make.dense(2, 200, 330, 2, 2, 128, words="window+seqlens+deterministic+dlse"),
         lambda make: make.dense(1, 70, 130, 2, 1, 128, words="probs", frozen=("v",)),
         lambda make: make.dense(1, 20, 20, 40, 40, 128),
-        pytest.param(lambda make: make.dense(3, 1100, 1300, 16, 4, 128), marks=pytest.mark.large),
     ],
-    ids=["packed", "split keys", "padded", "probs", "many heads", "many tiles"],
+    ids=["packed", "split keys", "padded", "probs", "many heads"],
 )
 def test_large_logits_in_every_kind_of_call(make, build):
     problem = build(make)
+    share_a_channel(problem, 1000)
+    assert_has_16_bit_accuracy(problem)
+
+
+@on_gpu
+@fp8_dims
+def test_large_logits_in_more_tiles_than_sms(make, d):
+    problem = make.dense(3, 1100, 1300, 16, 4, d, words="causal")
     share_a_channel(problem, 1000)
     assert_has_16_bit_accuracy(problem)
 
