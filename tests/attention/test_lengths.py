@@ -89,9 +89,13 @@ def test_packed_tensors_and_offsets_with_strides(make):
     ]
 
 
-def test_a_sequence_is_untouched_by_its_neighbours_nans(make):
+@pytest.mark.parametrize("backend", ["native", "unfused"])
+@pytest.mark.parametrize("words", ["plain", "softcap+sink"])
+def test_a_sequence_is_untouched_by_its_neighbours_nans(make, words, backend):
     """Their rows share its tiles."""
-    problem = make.packed([30, 100, 50], [70, 90, 40], 2, 1, 64, deterministic=True)
+    problem = make.packed(
+        [30, 100, 50], [70, 90, 40], 2, 1, 64, words=words, deterministic=True, backend=backend
+    )
     clean = run(problem)
     rows = dict.fromkeys(["q", "dout", "out", "dq"], slice(30, 130)) | dict.fromkeys(
         ["k", "v", "dk", "dv"], slice(70, 160)
@@ -100,6 +104,13 @@ def test_a_sequence_is_untouched_by_its_neighbours_nans(make):
         problem[name][: rows[name].start], problem[name][rows[name].stop :] = torch.nan, torch.nan
     spoilt = run(problem)
     assert not differing(*({n: r[n][rows[n]] for n in ("out", "dq", "dk", "dv")} for r in (clean, spoilt)))
+
+
+@pytest.mark.parametrize("backend", ["native", "unfused"])
+def test_an_infinite_value_shows_in_its_own_sequence(make, backend):
+    problem = make.packed([3, 4], [5, 6], 1, 1, 8, after=2, backend=backend)
+    problem["v"][7, 0, 1] = torch.inf
+    assert (~run(problem)["out"].isfinite()).nonzero().tolist() == [[row, 0, 1] for row in range(3, 7)]
 
 
 @pytest.mark.parametrize(("dtype", "d"), [(BF16, 64), (FP16, 128)], ids=str)

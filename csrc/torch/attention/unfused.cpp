@@ -5,6 +5,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/searchsorted.h>
+#include <ATen/ops/zeros.h>
 
 #include "backend.h"
 
@@ -107,14 +108,36 @@ class Weights {
         return of_keys.mul(chance < 1 ? 1 / (1 - chance) : 0).masked_fill_(dropped_, 0);
     }
 
-    // [batch, heads, seq_k, dim] -> [batch, seq_k, kv_heads, dim]
-    [[nodiscard]] Tensor summed_over_groups(const Tensor &t) const {
+    [[nodiscard]] Tensor to_queries(const Tensor &pairs, const Tensor &of_keys) const {
+        return product(pairs, of_keys, keys, queries);
+    }
+
+    // Gives [batch, seq_k, kv_heads, dim].
+    [[nodiscard]] Tensor to_keys(const Tensor &pairs, const Tensor &of_queries) const {
+        const Tensor t = product(pairs.mT(), of_queries, queries, keys);
         return t.reshape({t.size(0), problem_.k.size(2), group, seq_k, t.size(3)})
             .sum(2)
             .transpose(1, 2);
     }
 
   private:
+    // pairs @ operand, from the rows of one side to those of the other. In a varlen call a NaN or
+    // an infinity stays within its sequence, although 0 times it is NaN.
+    [[nodiscard]] Tensor product(const Tensor &pairs, const Tensor &operand, const Rows &from,
+                                 const Rows &to) const {
+        if (!x_.is_varlen()) return pairs.matmul(operand);
+        const Tensor is_apart = by_query(to.sequence).ne(by_key(from.sequence));
+        const Tensor is_spoilt = operand.isfinite().logical_not_();
+        const Tensor counts =
+            at::zeros({1, operand.size(1), x_.offsets_q->numel() + 1, operand.size(3)},
+                      operand.options())
+                .index_add_(2, from.sequence[0], is_spoilt.to(at::kFloat));
+        return pairs.masked_fill(is_apart, 0)
+            .matmul(operand.masked_fill(is_spoilt, 0))
+            .masked_fill_(counts.index_select(2, to.sequence[0]).gt(0), NAN)
+            .masked_fill_(by_query(to.is_padding()), 0);
+    }
+
     [[nodiscard]] Tensor shifted(const Tensor &of_queries) const {
         if (!problem_.shifts) return of_queries;
         const Tensor &shifts = *problem_.shifts;
@@ -161,7 +184,7 @@ void unfused_forward(const Problem &problem) {
     const Weights w(problem);
     const Tensor probs = w.drop(w.weights);
     const tfan_range all{0, problem.out.size(1)};
-    merge({}, {all, probs.matmul(w.v).contiguous().transpose(1, 2)},
+    merge({}, {all, w.to_queries(probs, w.v).contiguous().transpose(1, 2)},
           {all, problem.out, {}, problem.remainder});
     problem.lse.copy_(w.scores.logsumexp(3));
     if (problem.probs.defined()) problem.probs.copy_(probs);
@@ -181,11 +204,12 @@ void unfused_backward(const Problem &problem, const Gradients &g) {
         w.weights = w.scores.sub(problem.lse.unsqueeze(3)).exp_().where(w.visible, 0);
     const Arguments &x = problem.given;
     const Tensor dout = w.queries.heads_first(g.dout);
-    if (g.dv.defined()) g.dv.copy_(w.summed_over_groups(w.drop(w.weights).mT().matmul(dout)));
+    if (g.dv.defined()) g.dv.copy_(w.to_keys(w.drop(w.weights), dout));
     if (!(g.dq.defined() || g.dk.defined() || g.dbias.defined() || g.dsink.defined())) return;
 
     Tensor dweights = w.drop(dout.matmul(w.v.mT()));
     if (x.sink) dweights = at::constant_pad_nd(dweights, {0, 1});
+    dweights.masked_fill_(w.visible.logical_not(), 0);
     Tensor dscores =
         problem.is_block
             ? dweights.sub(dout.mul(w.queries.heads_first(unrounded_out(problem))).sum(3, true))
@@ -202,8 +226,8 @@ void unfused_backward(const Problem &problem, const Gradients &g) {
     }
     if (x.softcap > 0) dscores.mul_(w.tanh.square().neg_().add_(1));
     dscores.mul_(problem.scale());
-    if (g.dq.defined()) g.dq.copy_(dscores.matmul(w.k).transpose(1, 2));
-    if (g.dk.defined()) g.dk.copy_(w.summed_over_groups(dscores.mT().matmul(w.q)));
+    if (g.dq.defined()) g.dq.copy_(w.to_queries(dscores, w.k).transpose(1, 2));
+    if (g.dk.defined()) g.dk.copy_(w.to_keys(dscores, w.q));
 }
 
 } // namespace
