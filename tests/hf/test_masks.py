@@ -219,11 +219,6 @@ def test_output_attentions(device):
     torch.testing.assert_close(ours, eager, rtol=0, atol=1e-5)
 
 
-def test_weights_without_a_gradient_are_announced():
-    with pytest.warns(UserWarning, match="attention weights have no gradient"):
-        build("llama", "turbofan")(**batch("none", "cpu"), output_attentions=True)
-
-
 def test_dropout_is_applied_and_survives_checkpointing(device):
     model, inputs = build("llama", "turbofan", attention_dropout=0.5).to(device), batch("left", device)
 

@@ -3,11 +3,10 @@
 import pytest
 import torch
 from transformers import Pix2StructVisionConfig, Pix2StructVisionModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.falcon import modeling_falcon
 
 from tests.hf.models import TOKENS, assert_same, attention_calls, batch, build, logits_and_gradients
-
-pytestmark = pytest.mark.filterwarnings("ignore:turbofan's attention weights have no gradient")
 
 NAMES = ["llama", "gpt2", "gpt_bigcode", "nemotron", "persimmon", "stablelm", "granite_swa", "gpt_oss"]
 if hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS"):  # not yet in transformers 5.17
@@ -29,6 +28,37 @@ def test_the_weights_are_eager_attentions(name, asked_by, device):
     ours, eager = (build(name, kind, **changes).to(device)(**inputs) for kind in ("turbofan", "eager"))
     assert_same_weights(ours.attentions, eager.attentions)
     assert_same({"logits": ours.logits}, {"logits": eager.logits})
+
+
+def gradients_of_a_loss_on_the_weights(model, inputs):
+    model.zero_grad()
+    weights = torch.stack(model(**inputs, output_attentions=True).attentions)
+    factors = torch.randn(weights.shape, generator=torch.Generator().manual_seed(2))
+    (weights * factors.to(weights)).sum().backward()
+    return {"weights": weights.detach()} | {name: p.grad for name, p in model.named_parameters()}
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "granite_swa", "t5"])
+def test_a_loss_on_the_weights_has_eager_attentions_gradients(name, device):
+    """Those have grouped heads, softcap, sinks inside and outside the weights, and a trained bias."""
+    inputs = batch("right", device)
+    inputs["attention_mask"][1:, :-3] = 1  # each window has a key
+    models = [build(name, kind).to(device) for kind in ("turbofan", "eager")]
+    if name == "t5":
+        models = [model.get_encoder() for model in models]
+    assert_same(*(gradients_of_a_loss_on_the_weights(model, inputs) for model in models))
+
+
+def test_a_loss_on_dropped_weights(device):
+    q, k, v = torch.randn(3, 2, 2, 9, 16, device=device).unbind()
+    attend = ALL_ATTENTION_FUNCTIONS["turbofan"]
+    _, ours = attend(
+        torch.nn.Identity(), q.requires_grad_(), k.requires_grad_(), v, dropout=0.5, output_attentions=True
+    )
+    exact = (q @ k.mT / 4).softmax(-1) * (ours != 0) * 2
+    assert (ours == 0).any()
+    factors = torch.randn_like(exact)
+    torch.testing.assert_close(*((w, *torch.autograd.grad(w, (q, k), factors)) for w in (ours, exact)))
 
 
 @torch.no_grad()

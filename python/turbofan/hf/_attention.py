@@ -1,7 +1,6 @@
 """The attention function that each layer of a transformers model calls."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -161,17 +160,41 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: O
     return out.unflatten(0, q.shape[:2])
 
 
+def _with_gradient(weights: Tensor, undropped: Tensor, q: Tensor, k: Tensor, options: Options) -> Tensor:
+    """The same values, for a loss on them: the operator's have no gradient.
+
+    d weight = weight * (d score - d lse), and d lse is the mean d score under the weights before dropout.
+    """
+    keys = k.repeat_interleave(q.shape[2] // k.shape[2], 2)
+    scale = q.shape[-1] ** -0.5 if options["softmax_scale"] is None else options["softmax_scale"]
+    scores = (
+        q.transpose(1, 2).float() * scale @ keys.permute(0, 2, 3, 1).float()
+    ).float()  # under autocast too
+    if cap := options["softcap"]:
+        scores = cap * (scores / cap).tanh()
+    scores = (scores + options.get("bias", 0)).where(undropped > 0, 0)
+    change = scores - (undropped * scores).sum(-1, keepdim=True)
+    if options["sink"] is not None:
+        change = change - (1 - undropped.sum(-1, keepdim=True)) * options["sink"][:, None, None]
+    return weights * (1 + (change - change.detach()))
+
+
 def _attend_with_weights(
     module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: Options
-) -> Any:
+) -> tuple[Tensor, Tensor]:
     options = options | {"return_attn_probs": True}
-    if not _layer.leaves_sink_out_of_weights(module):
-        return _attend(q, k, v, packing, options)
-    if options["dropout_p"]:  # both calls must drop the same weights
+    leaves_sink_out = _layer.leaves_sink_out_of_weights(module)
+    if leaves_sink_out and options["dropout_p"]:  # both calls must drop the same weights
         options["dropout_seed"] = torch.randint(2**62, (q.shape[0], q.shape[2]), device=q.device)
-    out, _ = _attend(q, k, v, packing, options)
+    out, weights = _attend(q, k, v, packing, options)
     with torch.no_grad():
-        return out, _attend(q, k, v, packing, options | {"sink": None})[1]
+        if leaves_sink_out:
+            options["sink"] = None
+            weights = _attend(q, k, v, packing, options)[1]
+        undropped = weights
+        if out.requires_grad and options["dropout_p"]:
+            undropped = _attend(q, k, v, packing, options | {"dropout_p": 0.0})[1]
+    return out, _with_gradient(weights, undropped, q, k, options) if out.requires_grad else weights
 
 
 def attention(
@@ -225,9 +248,4 @@ def attention(
     if not (output_attentions or _is_recorded(module, attention_mask)):
         return _attend(q, k, v, packing, options).contiguous(), None
     out, weights = _attend_with_weights(module, q, k, v, packing, options)
-    if out.requires_grad and not torch.compiler.is_compiling():
-        warnings.warn(
-            "turbofan's attention weights have no gradient; a loss on them needs eager attention",
-            stacklevel=2,
-        )
     return out.contiguous(), weights.to(out.dtype)
