@@ -32,7 +32,7 @@ logging.getLogger("megatron").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
-from flux_block import FluxBlock, flux_config  # noqa: E402
+from flux_block import FluxBlock, PlainFluxBlock, flux_config  # noqa: E402
 from megatron.core import parallel_state, tensor_parallel  # noqa: E402
 from megatron.core.models.backends import LocalSpecProvider  # noqa: E402
 from megatron.core.transformer.enums import AttnMaskType  # noqa: E402
@@ -68,10 +68,12 @@ PROVIDERS = {
     "stock": LocalSpecProvider,
     "cudnn": CudnnProvider,
     "bf16": ours.TurboLocalSpecProvider,
+    "bf16+plain": ours.TurboLocalSpecProvider,
     "fp8": ours.TurboFloat8LocalSpecProvider,
     "fp8+attention": partial(ours.TurboFloat8LocalSpecProvider, fp8_attention=True),
     "mxfp4": ours.TurboMXFP4LocalSpecProvider,
 }
+PLAIN = {"stock", "cudnn", "bf16+plain"}  # these have only torch's operators between the provider's layers
 BASELINE = "cudnn-compiled"
 CANDIDATES = [name + suffix for name in PROVIDERS for suffix in ("", "-compiled")]
 USUAL = [BASELINE, "stock", *(name + end for name in ("bf16", "fp8", "mxfp4") for end in ("", "-compiled"))]
@@ -84,11 +86,12 @@ class Model:
     width: int
 
 
-def flux(provider: LocalSpecProvider, tokens: int, shrink: int) -> Model:
+def flux(name: str, tokens: int, shrink: int) -> Model:
     """FLUX.1's double-stream blocks. One token in nine is text."""
     config = flux_config(24, 128 // shrink, attention_softmax_in_fp32=False, **BF16)
+    kind, provider = PlainFluxBlock if name in PLAIN else FluxBlock, PROVIDERS[name]()
     with torch.device(DEVICE):  # the CPU would take seconds to draw each candidate's modulation weights
-        blocks = nn.ModuleList(FluxBlock(config, provider) for _ in range(LAYERS))
+        blocks = nn.ModuleList(kind(config, provider) for _ in range(LAYERS))
     generator = torch.Generator().manual_seed(0)
     condition = torch.randn(1, config.hidden_size, generator=generator).to(DEVICE, torch.bfloat16)
     angles = torch.randn(tokens, 1, 1, config.kv_channels // 2, generator=generator).to(DEVICE)
@@ -114,7 +117,7 @@ class Case:
 
     def add(self, candidate: str) -> None:
         name, _, compiled = candidate.partition("-")
-        model = flux(PROVIDERS[name](), self.tokens, self.shrink)
+        model = flux(name, self.tokens, self.shrink)
         model.blocks.to(DEVICE, torch.bfloat16)
         if not self.weights:
             self.weights = {name: weight.data for name, weight in model.blocks.named_parameters()}

@@ -14,7 +14,7 @@ pytest.importorskip("megatron.core")
 from megatron.core.models.backends import LocalSpecProvider
 
 import turbofan
-from examples.flux_block import FluxBlock, flux_config
+from examples.flux_block import FluxBlock, PlainFluxBlock, flux_config
 from tests.megatron import models as megatron_models
 from tests.megatron.models import (
     MOE,
@@ -149,6 +149,34 @@ def test_gpt_with_each_layer_sharded_matches_stock(ranks):
     ranks(2).run(gpt_under_fsdp)
 
 
+def flux_results(block, inputs, angles, grads):
+    weight = next(block.parameters())
+    inputs = [t.to(weight).requires_grad_() for t in inputs]
+    outputs = block(*inputs, angles.to(weight.device))
+    leaves = dict(zip(["image", "text", "condition"], inputs, strict=True)) | dict(block.named_parameters())
+    gradients = torch.autograd.grad(outputs, list(leaves.values()), [t.to(weight) for t in grads])
+    return dict(zip(["image's output", "text's output", *leaves], [*outputs, *gradients], strict=True))
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_flux_block_matches_the_plain_block_on_stock_layers(on_device, batch):
+    torch.manual_seed(0)
+    config = flux_config(2, 32, use_cpu_initialization=True)
+    plain = PlainFluxBlock(config, LocalSpecProvider()).to(on_device)
+    with torch.no_grad():
+        for weight in plain.parameters():
+            weight.add_(torch.randn_like(weight), alpha=0.1)
+    dtype = torch.float32 if on_device == "cpu" else torch.bfloat16
+    block = FluxBlock(config, TurboLocalSpecProvider()).to(on_device, dtype)
+    block.load_state_dict(plain.state_dict())
+    image, text, *grads = (torch.randn(tokens, batch, 64) for tokens in (13, 5, 13, 5))
+    arguments = [image, text, torch.randn(batch, 64)], torch.randn(18, 1, 1, 16), grads
+    actual, expected = flux_results(block, *arguments), flux_results(plain, *arguments)
+    assert actual.keys() == expected.keys()
+    for name, wanted in expected.items():
+        assert relative_error(actual[name], wanted) < (1e-5 if on_device == "cpu" else 0.05), name
+
+
 class Denoiser(torch.nn.Module):
     def __init__(self, provider, device):
         super().__init__()
@@ -157,9 +185,8 @@ class Denoiser(torch.nn.Module):
         config = flux_config(
             2, 64, params_dtype=self.dtype, bf16=device != "cpu", use_cpu_initialization=True
         )
-        self.blocks = torch.nn.ModuleList(FluxBlock(config, provider()) for _ in range(2)).to(
-            device, self.dtype
-        )
+        kind = PlainFluxBlock if provider is LocalSpecProvider else FluxBlock
+        self.blocks = torch.nn.ModuleList(kind(config, provider()) for _ in range(2)).to(device, self.dtype)
         self.device = device
 
     def forward(self, sample):
