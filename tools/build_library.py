@@ -115,6 +115,9 @@ def c_flags(toolkit: Toolkit | None) -> list[str]:
         "-fPIC",
         "-fvisibility=hidden",
         "-ffp-contract=off",
+        # These change no result. Without them a loop with a square root or a choice stays scalar.
+        "-fno-math-errno",
+        "-fno-trapping-math",
         "-Wall",
         "-Wextra",
         *INCLUDES,

@@ -3,6 +3,7 @@
 import math
 import platform
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -120,6 +121,43 @@ def test_norms_have_the_same_bits_on_every_path(path, monkeypatch, dtype, cols):
     on_this_path = results()
     monkeypatch.setenv(VARIABLE, "portable")
     assert all(map(torch.equal, on_this_path, results()))
+
+
+def cloned_results(dtype, cols):
+    torch.manual_seed(0)
+    x, up, dy = 20 * torch.randn(3, 6, cols, dtype=dtype)
+    gain, (cos, sin), target = torch.randn(cols), torch.randn(2, 3, cols // 2), torch.randint(cols, (6,))
+    calls = [
+        *(partial(turbofan.glu, activation=name) for name in ("silu", "gelu", "gelu_tanh")),
+        lambda x, bias: turbofan.scaled_softmax(x, bias=bias, causal=True),
+        lambda x, up: (
+            turbofan.cross_entropy(x + up, target, reduction="none")[:, None].to(dtype).expand_as(x)
+        ),
+        lambda q, k: sum(
+            turbofan.qk_norm_rope(q.view(3, 2, -1), k.view(3, 2, -1), gain, None, cos, sin)
+        ).view_as(q),
+    ]
+    results = [t for call in calls for t in reference.results_and_gradients(call, [x, up], [dy])]
+    for fp8 in (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz):
+        results += [t.float() for t in turbofan.quantize_fp8(x, "blockwise", fp8, with_transpose=True)]
+    x.grad = dy
+    turbofan.optim.AdamW([x], lr=1.0, max_grad_norm=1.0).step()
+    return [*results, *turbofan.quantize_mxfp4(up), x]
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16, FP16], ids=str)
+@pytest.mark.parametrize("cols", [7, 1100])
+def test_clones_have_the_same_bits_on_every_path(path, monkeypatch, dtype, cols):
+    on_this_path = cloned_results(dtype, cols)
+    monkeypatch.setenv(VARIABLE, "portable")
+    assert all(map(torch.equal, on_this_path, cloned_results(dtype, cols)))
+
+
+def test_the_exponential_is_within_two_steps_down_to_the_subnormals(path):
+    """Below -17 the row's sum rounds to 1, so the softmax is the exponential itself."""
+    x = torch.linspace(-110, -17, 20001)
+    actual = turbofan.scaled_softmax(torch.stack([x, torch.zeros_like(x)], 1))[:, 0]
+    torch.testing.assert_close(actual.double(), x.double().exp(), rtol=2**-22, atol=2**-149)
 
 
 def test_the_variable_chooses_the_code_and_the_default_is_the_best(monkeypatch):

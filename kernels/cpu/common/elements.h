@@ -8,6 +8,9 @@
 
 enum { PARTS = 32 };
 
+/* For functions whose constant arguments decide their loops, or which values stay in registers. */
+#define SPECIALISED static inline __attribute__((always_inline))
+
 /* fp32's exponent bias is 112 more than fp16's. */
 #define F16_REBIAS (112u << 23)
 
@@ -88,4 +91,18 @@ static inline float total(const float *a, int64_t count) {
         for (int j = 0; j < PARTS; j++) part[j] += a[i + j];
     for (int j = 0; i + j < count; j++) part[j] += a[i + j];
     return add_parts(part);
+}
+
+/* From a float's bits to an integer that compares as the float does, and back. */
+static inline int32_t in_order(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
+
+/* The largest of `so_far` and `a`. A NaN in `a` is passed over. */
+static inline float maximum_of(const float *a, int64_t count, float so_far) {
+    /* Compilers reorder a maximum of integers, and not one of floats. */
+    int32_t largest = in_order((int32_t)f32_bits(so_far));
+    for (int64_t i = 0; i < count; i++) {
+        const int32_t key = in_order((int32_t)f32_bits(a[i] > so_far ? a[i] : so_far));
+        largest = key > largest ? key : largest;
+    }
+    return f32_from_bits((uint32_t)in_order(largest));
 }

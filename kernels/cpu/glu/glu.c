@@ -2,43 +2,40 @@
 #include "glu.h"
 
 #include "cpu/common/row_chunks.h"
+#include "cpu/isa/clones.h"
 
 /* A side's part of `row`, where it starts at `first` and may alternate with the other side. */
-static void load_side(float *to, const glu_job *job, const void *row, int first, int count) {
+static const float *view_side(float *buffer, const glu_job *job, const void *row, int first,
+                              int count) {
     const tfan_dtype dtype = job->inputs[GATE].dtype;
-    float both[2 * CHUNK];
-    widen(job->interleaved ? both : to, element_at(row, dtype, first), dtype,
-          job->interleaved ? 2 * count - 1 : count);
-    for (int i = 0; job->interleaved && i < count; i++) to[i] = both[2 * i];
+    if (!job->interleaved) return view_chunk(buffer, row, dtype, (chunk){first, count});
+    float wide[2 * CHUNK];
+    const float *both = view_chunk(wide, row, dtype, (chunk){first, 2 * count - 1});
+    for (int i = 0; i < count; i++) buffer[i] = both[2 * i];
+    return buffer;
 }
 
-static void load_input(float *to, const glu_job *job, int side, row_index row, chunk part) {
+static const float *view_input(float *buffer, const glu_job *job, int side, row_index row,
+                               chunk part) {
     const int first = (int)part.first;
-    load_side(to, job, row_start(&job->inputs[side], row), input_column(job, side, first),
-              part.count);
-    if (!job->bias) return;
-    float bias[CHUNK];
-    load_side(bias, job, job->bias, packed_column(job, side, first), part.count);
-    for (int i = 0; i < part.count; i++) to[i] += bias[i];
+    const float *input = view_side(buffer, job, row_start(&job->inputs[side], row),
+                                   input_column(job, side, first), part.count);
+    if (!job->bias) return input;
+    float wide[CHUNK];
+    const float *bias =
+        view_side(wide, job, job->bias, packed_column(job, side, first), part.count);
+    for (int i = 0; i < part.count; i++) buffer[i] = input[i] + bias[i];
+    return buffer;
 }
 
-/* Puts the results in place of the inputs. */
-static void evaluate(const glu_job *job, float values[SIDES][CHUNK], const float *dy, int count) {
-    const glu_formula formula = job->formula;
-    for (int i = 0; i < count; i++) {
-        const glu_results results =
-            glu_element(&formula, values[GATE][i], values[UP][i], dy ? dy[i] : 0);
-        values[GATE][i] = dy ? results.gradients[GATE] : results.y;
-        values[UP][i] = results.gradients[UP];
-    }
-}
-
-static void store_results(const glu_job *job, float values[SIDES][CHUNK], int64_t row, chunk part) {
+static void store_gradients(const glu_job *job, float values[SIDES][CHUNK], int64_t row,
+                            chunk part) {
     const tfan_dtype dtype = job->inputs[GATE].dtype;
     const int64_t start = row * result_cols(job);
     if (job->packs && job->interleaved) {
         float both[2 * CHUNK];
-        for (int i = 0; i < 2 * part.count; i++) both[i] = values[i % 2][i / 2];
+        for (int i = 0; i < part.count; i++)
+            both[2 * i] = values[GATE][i], both[2 * i + 1] = values[UP][i];
         narrow(element_at(job->results[GATE], dtype, start + 2 * part.first), dtype, both,
                2 * part.count);
         return;
@@ -53,15 +50,25 @@ static void store_results(const glu_job *job, float values[SIDES][CHUNK], int64_
 static void run_row(const void *argument, int64_t number) {
     const glu_job *job = argument;
     const int64_t cols = job->shape.cols;
+    const tfan_dtype dtype = job->inputs[GATE].dtype;
     const row_index row = unfold_row(&job->shape, number);
-    float values[SIDES][CHUNK], dy[CHUNK];
+    float buffers[SIDES + 1][CHUNK];
+    glu_outputs out;
     for (chunk part = first_chunk(cols); part.count; part = next_chunk(part, cols)) {
-        for (int side = 0; side < SIDES; side++) load_input(values[side], job, side, row, part);
-        if (job->is_backward) load_chunk(dy, &job->dy, row, part);
-        evaluate(job, values, job->is_backward ? dy : NULL, part.count);
-        store_results(job, values, number, part);
+        const glu_inputs in = {
+            {view_input(buffers[GATE], job, GATE, row, part),
+             view_input(buffers[UP], job, UP, row, part)},
+            job->is_backward ? view_row_chunk(buffers[SIDES], &job->dy, row, part) : NULL};
+        glu_chunk(job->formula, in, &out, part.count);
+        if (in.dy) {
+            store_gradients(job, out.gradients, number, part);
+        } else {
+            narrow(element_at(job->results[0], dtype, number * cols + part.first), dtype, out.y,
+                   part.count);
+        }
     }
 }
+ROW_CLONES(run_row)
 
 /* A task goes down one chunk of dh's columns. */
 static void sum_columns(const void *argument, int64_t task, int worker) {
@@ -81,6 +88,6 @@ static void sum_columns(const void *argument, int64_t task, int worker) {
 }
 
 void glu_cpu(const glu_job *job, const tfan_device *device) {
-    run_rows(device, &job->shape, run_row, job);
+    run_rows(device, &job->shape, CHOSEN_CLONE(run_row), job);
     if (job->dbias) run_tasks(device, ceil_div(result_cols(job), CHUNK), sum_columns, job);
 }

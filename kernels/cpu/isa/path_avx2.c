@@ -6,7 +6,7 @@
 #include <math.h>
 #include <string.h>
 
-BEGIN_TARGET("avx2,fma,f16c")
+BEGIN_TARGET(AVX2_SETS)
 #define LANES 8
 #define BLOCK_VECTORS 2
 #include "vector/kernels.h"

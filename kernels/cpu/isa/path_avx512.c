@@ -6,7 +6,7 @@
 #include <math.h>
 #include <string.h>
 
-BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vl,fma,f16c")
+BEGIN_TARGET(AVX512_SETS)
 #define LANES 16
 #define BLOCK_VECTORS 4
 #include "vector/kernels.h"

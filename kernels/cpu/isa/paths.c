@@ -98,7 +98,9 @@ path_number named_path(const char *name) {
     return number;
 }
 
-cpu_path chosen_path(void) {
+path_number chosen_number(void) {
     /* Another thread may have changed the variable since the check. */
-    return paths[min_i64(named_path(getenv(PATH_VARIABLE)), best_path())];
+    return (path_number)min_i64(named_path(getenv(PATH_VARIABLE)), best_path());
 }
+
+cpu_path chosen_path(void) { return paths[chosen_number()]; }

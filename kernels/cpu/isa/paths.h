@@ -49,6 +49,7 @@ path_number best_path(void);
 path_number named_path(const char *name);
 
 /* The path that PATH_VARIABLE asks for. The caller has checked that it can run. */
+path_number chosen_number(void);
 cpu_path chosen_path(void);
 
 extern const vector_kernels portable_kernels;
@@ -56,6 +57,8 @@ extern const vector_kernels portable_kernels;
 /* Older compilers lack some of the instructions. */
 #if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
 #define X86_PATHS
+#define AVX2_SETS "avx2,fma,f16c"
+#define AVX512_SETS "avx512f,avx512dq,avx512bw,avx512vl,fma,f16c"
 
 extern const vector_kernels avx2_kernels, avx512_kernels;
 extern const pair_kernels avx512_bf16_kernels, amx_kernels;

@@ -1,7 +1,9 @@
 /* Cross-entropy on the CPU. A row is read once for each pass, in chunks. */
 #include "shared/loss.h"
 
+#include "cpu/common/exponential.h"
 #include "cpu/common/row_chunks.h"
+#include "cpu/isa/clones.h"
 
 typedef struct {
     const tfan_rows *logits;
@@ -10,32 +12,46 @@ typedef struct {
     int64_t cols;
 } logit_row;
 
-static void load_u(float *u, const logit_row *row, chunk part) {
+static const float *view_u(float *buffer, const logit_row *row, chunk part) {
     const float inner = inner_scale(row->options);
-    load_chunk(u, row->logits, row->index, part);
-    if (row->options->softcap == 0) return;
-    for (int i = 0; i < part.count; i++) u[i] = tanhf(inner * u[i]);
+    const float *logits = view_row_chunk(buffer, row->logits, row->index, part);
+    if (row->options->softcap == 0) return logits;
+    for (int i = 0; i < part.count; i++) buffer[i] = tanhf(inner * logits[i]);
+    return buffer;
+}
+
+static bool has_column(chunk part, int64_t column) {
+    return column >= part.first && column < part.first + part.count;
+}
+
+static int first_equal(const float *u, int count, float value) {
+    int first = count;
+    for (int i = 0; i < count; i++) {
+        const int place = u[i] == value ? i : count;
+        first = place < first ? place : first;
+    }
+    return first;
 }
 
 static tfan_loss_stats stats_of_row(const logit_row *row, int target_column) {
     const float outer = outer_scale(row->options);
     tfan_loss_stats stats = no_stats();
-    float u[CHUNK];
+    float buffer[CHUNK];
     for (chunk part = first_chunk(row->cols); part.count; part = next_chunk(part, row->cols)) {
-        load_u(u, row, part);
-        for (int i = 0; i < part.count; i++) {
-            if (part.first + i == target_column) stats.at_target = u[i];
-            offer_argmax(&stats, u[i], (uint32_t)(part.first + i));
-            stats.maximum = u[i] > stats.maximum ? u[i] : stats.maximum;
-        }
+        const float *u = view_u(buffer, row, part);
+        if (has_column(part, target_column)) stats.at_target = u[target_column - part.first];
+        const float maximum = maximum_of(u, part.count, stats.maximum);
+        if (maximum > stats.maximum)
+            stats.argmax = (uint32_t)part.first + first_equal(u, part.count, maximum);
+        stats.maximum = maximum;
     }
     double sum = 0, gap = 0;
     for (chunk part = first_chunk(row->cols); part.count; part = next_chunk(part, row->cols)) {
-        load_u(u, row, part);
-        for (int i = 0; i < part.count; i++) u[i] -= stats.maximum;
-        gap -= total(u, part.count);
-        for (int i = 0; i < part.count; i++) u[i] = expf(outer * u[i]);
-        sum += total(u, part.count);
+        const float *u = view_u(buffer, row, part);
+        for (int i = 0; i < part.count; i++) buffer[i] = u[i] - stats.maximum;
+        gap -= total(buffer, part.count);
+        for (int i = 0; i < part.count; i++) buffer[i] = e_to_the(outer * buffer[i]);
+        sum += total(buffer, part.count);
     }
     stats.sum = (float)sum;
     stats.gap = (float)gap;
@@ -45,13 +61,13 @@ static tfan_loss_stats stats_of_row(const logit_row *row, int target_column) {
 
 static void make_gradient(float *values, const logit_row *row, chunk part, gradient_terms terms) {
     const float outer = outer_scale(row->options);
-    load_u(values, row, part);
-    for (int i = 0; i < part.count; i++) {
-        const float u = values[i];
-        values[i] = terms.factor * expf(outer * (u - terms.maximum)) - terms.spread;
-        if (part.first + i == terms.column) values[i] -= terms.peak;
-        if (row->options->softcap != 0) values[i] *= 1 - u * u;
-    }
+    float buffer[CHUNK];
+    const float *u = view_u(buffer, row, part);
+    for (int i = 0; i < part.count; i++)
+        values[i] = terms.factor * e_to_the(outer * (u[i] - terms.maximum)) - terms.spread;
+    if (has_column(part, terms.column)) values[terms.column - part.first] -= terms.peak;
+    if (row->options->softcap == 0) return;
+    for (int i = 0; i < part.count; i++) values[i] *= 1 - u[i] * u[i];
 }
 
 static void write_gradient(const tfan_rows *dlogits, const logit_row *row, gradient_terms terms) {
@@ -75,17 +91,19 @@ static void fwd_row(const void *job, int64_t number) {
     const tfan_loss_token token = finish_token(&p->results, number, &p->options, place, stats);
     if (p->dlogits.data) write_gradient(&p->dlogits, &row, terms_of(&p->options, token, 1));
 }
+ROW_CLONES(fwd_row)
 
 static void bwd_row(const void *job, int64_t number) {
     const tfan_loss_bwd_params *p = job;
     const logit_row row = {&p->logits, &p->options, unfold_row(&p->shape, number), p->shape.cols};
     write_gradient(&p->dlogits, &row, terms_of_row(p, number));
 }
+ROW_CLONES(bwd_row)
 
 void loss_fwd_cpu(const tfan_loss_fwd_params *p, const tfan_device *device) {
     /* A row of no columns has results too. */
     const tfan_row_shape work = {.rows = p->shape.rows, .cols = max_i64(p->shape.cols, 1)};
-    run_rows(device, &work, fwd_row, p);
+    run_rows(device, &work, CHOSEN_CLONE(fwd_row), p);
 }
 
 void loss_merge_cpu(const tfan_loss_merge_params *p) {
@@ -102,5 +120,5 @@ void loss_reduce_cpu(const tfan_loss_reduce_params *p) {
 }
 
 void loss_bwd_cpu(const tfan_loss_bwd_params *p, const tfan_device *device) {
-    run_rows(device, &p->shape, bwd_row, p);
+    run_rows(device, &p->shape, CHOSEN_CLONE(bwd_row), p);
 }

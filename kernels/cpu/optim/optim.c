@@ -3,10 +3,7 @@
 
 #include "cpu/common/elements.h"
 #include "cpu/common/tasks.h"
-
-#ifdef __SSE__
-#include <xmmintrin.h>
-#endif
+#include "cpu/isa/clones.h"
 
 enum { RUN = 2 * TFAN_STATE_GROUP };
 
@@ -42,9 +39,10 @@ static void scan_chunk(const void *job, int64_t number, int worker) {
     a->partials[number * SCAN_SUMS + SQUARES] = (float)squares;
     a->partials[number * SCAN_SUMS + ZEROS] = (float)zeros;
 }
+TASK_CLONES(scan_chunk)
 
 void scan_gradients_cpu(const scan_args *a, const tfan_device *device) {
-    run_tasks(device, a->list.chunks, scan_chunk, a);
+    run_tasks(device, a->list.chunks, CHOSEN_CLONE(scan_chunk), a);
     double squares = 0;
     int64_t zeros = 0;
     for (int64_t number = 0; number < a->list.chunks; number++) {
@@ -53,15 +51,6 @@ void scan_gradients_cpu(const scan_args *a, const tfan_device *device) {
     }
     if (a->sum_of_squares) *a->sum_of_squares = (float)squares;
     if (a->zeros) *a->zeros = zeros;
-}
-
-/* sqrtf may set errno, so compilers leave a loop over it scalar. */
-static void take_roots(float *roots, const float *squares, int64_t count) {
-    int64_t i = 0;
-#ifdef __SSE__
-    for (; i + 4 <= count; i += 4) _mm_storeu_ps(roots + i, _mm_sqrt_ps(_mm_loadu_ps(squares + i)));
-#endif
-    for (; i < count; i++) roots[i] = sqrtf(squares[i]);
 }
 
 static void take_edits(float *weight, const void *rounded, tfan_dtype dtype, int64_t count) {
@@ -131,11 +120,10 @@ static void update_run(const adamw_args *a, const tfan_adamw_tensor *t, adamw_te
     if (looks_for_edits(a, t)) take_edits(weight, rounded, t->rounded.dtype, count);
 
     const tfan_vector *values = &t->gradient.values;
-    float g[RUN], roots[RUN];
+    float g[RUN];
     widen(g, element_at(values->data, values->dtype, first), values->dtype, count);
     for (int i = 0; i < count; i++) move_moments(&terms, g[i], weight[i], &m[i], &v[i]);
-    take_roots(roots, v, count);
-    for (int i = 0; i < count; i++) weight[i] = moved_weight(&terms, weight[i], m[i], roots[i]);
+    for (int i = 0; i < count; i++) weight[i] = moved_weight(&terms, weight[i], m[i], sqrtf(v[i]));
 
     store_stochastically(ms, m, keys.word[M_KEY], count);
     store_stochastically(vs, v, keys.word[V_KEY], count);
@@ -160,11 +148,12 @@ static void update_chunk(const void *job, int64_t number, int worker) {
     for (int done = 0; done < c.count; done += RUN)
         update_run(a, t, terms, keys, c.first + done, min_i64(c.count - done, RUN));
 }
+TASK_CLONES(update_chunk)
 
 void adamw_cpu(const adamw_args *a, const tfan_device *device) {
     if (is_skipped(a)) return;
     for (int index = 0; index < a->list.count; index++) count_step(a, index);
-    run_tasks(device, a->list.chunks, update_chunk, a);
+    run_tasks(device, a->list.chunks, CHOSEN_CLONE(update_chunk), a);
 }
 
 static void copy_chunk(const void *job, int64_t number, int worker) {

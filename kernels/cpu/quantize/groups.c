@@ -1,6 +1,7 @@
 /* The grouped quantiser. A task widens one tile of a band, and quantises it line by line for each
  * copy. */
 #include "cpu/common/tasks.h"
+#include "cpu/isa/clones.h"
 #include "quantize.h"
 #include "tile.h"
 
@@ -68,8 +69,9 @@ static void run_tile(const void *argument, int64_t task, int worker) {
     for (int transposed = 0; transposed < 2; transposed++)
         if (copy_of(run->job, transposed)->scales) finish_copy(run, &tile, found, transposed);
 }
+TASK_CLONES(run_tile)
 
 void quantize_groups_cpu(const grouped_job *job, bool measures, const tfan_device *device) {
     const tile_grid grid = tiles_of_bands(&job->p);
-    run_tasks(device, grid.down * grid.across, run_tile, &(pass){job, measures});
+    run_tasks(device, grid.down * grid.across, CHOSEN_CLONE(run_tile), &(pass){job, measures});
 }

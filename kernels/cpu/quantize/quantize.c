@@ -2,6 +2,7 @@
 #include "quantize.h"
 
 #include "cpu/common/tasks.h"
+#include "cpu/isa/clones.h"
 #include "tile.h"
 
 enum { MX_BLOCKS = QUANT_TILE / MX_BLOCK };
@@ -34,6 +35,7 @@ static void measure_tile(const void *argument, int64_t number, int worker) {
         raise_to(&job->col_maxima[tile.col + j], largest_of(line, tile.rows, 0));
     }
 }
+TASK_CLONES(measure_tile)
 
 static void write_fp8(const quantize_job *job, const source_tile *tile, copy_tile part) {
     const tfan_quantize_params *p = &job->p;
@@ -113,19 +115,25 @@ static void quantize_tile(const void *argument, int64_t number, int worker) {
     if (is_delayed(&job->p)) report_amax(&job->p, &tile);
     for (int transposed = 0; transposed < 2; transposed++) {
         const copy_tile part = part_of(&job->p.y, transposed, tile.row, tile.col);
-        if (part.rows > 0)
-            (job->p.y.format == TFAN_E2M1 ? write_mxfp4 : write_fp8)(job, &tile, part);
+        if (part.rows <= 0) continue;
+        if (job->p.y.format == TFAN_E2M1) {
+            write_mxfp4(job, &tile, part);
+        } else {
+            write_fp8(job, &tile, part);
+        }
     }
 }
+TASK_CLONES(quantize_tile)
 
 void quantize_cpu(const quantize_job *job, tfan_workspace maxima, const tfan_device *device) {
     const tfan_quantize_params *p = &job->p;
     const tile_grid source = tiles_of_source(p), copies = tiles_of_copies(&p->y);
     if (maxima.bytes > 0) {
         memset(maxima.data, 0, maxima.bytes);
-        if (!is_delayed(p)) run_tasks(device, source.down * source.across, measure_tile, job);
+        if (!is_delayed(p))
+            run_tasks(device, source.down * source.across, CHOSEN_CLONE(measure_tile), job);
     }
     if (!has_copies(&p->y)) return;
-    run_tasks(device, copies.down * copies.across, quantize_tile, job);
+    run_tasks(device, copies.down * copies.across, CHOSEN_CLONE(quantize_tile), job);
     if (p->y.scaling == TFAN_PER_TENSOR) store_final_scale(p);
 }

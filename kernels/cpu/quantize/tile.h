@@ -56,7 +56,21 @@ static inline void raise_to(void *maximum, uint32_t bits) {
     }
 }
 
+SPECIALISED void encode_as(uint8_t *restrict codes, tfan_format format, const float *line,
+                           int count, float scale) {
+    for (int j = 0; j < count; j++) codes[j] = fp8_encode(format, line[j] / scale);
+}
+
+/* Compilers make vector code only for a constant format. */
 static inline void encode_line(uint8_t *codes, tfan_format format, const float *line, int count,
                                float scale) {
-    for (int j = 0; j < count; j++) codes[j] = fp8_encode(format, line[j] / scale);
+    if (format == TFAN_E4M3) {
+        encode_as(codes, TFAN_E4M3, line, count, scale);
+    } else if (format == TFAN_E5M2) {
+        encode_as(codes, TFAN_E5M2, line, count, scale);
+    } else if (format == TFAN_E4M3_FNUZ) {
+        encode_as(codes, TFAN_E4M3_FNUZ, line, count, scale);
+    } else {
+        encode_as(codes, TFAN_E5M2_FNUZ, line, count, scale);
+    }
 }

@@ -3,6 +3,7 @@
 
 #include "cpu/common/elements.h"
 #include "cpu/common/tasks.h"
+#include "cpu/isa/clones.h"
 #include "shared/norm.h"
 
 /* Weight gradients are summed per task, then over tasks. The tasks depend on the shape alone, so
@@ -124,6 +125,7 @@ static void run_task(const void *argument, int64_t task, int worker) {
             run_head(job->pass, &state, token, head_at(p, head));
     }
 }
+TASK_CLONES(run_task)
 
 static void add_up(const rope_job *job, int part) {
     const tfan_vector *dweight = &job->pass->p.parts[part].dweight;
@@ -150,6 +152,6 @@ size_t rope_cpu_workspace(const rope_pass *pass) {
 
 void rope_cpu(const rope_pass *pass, const tfan_device *device, void *workspace) {
     const rope_job job = {pass, task_count(pass), sums_weights(pass) ? workspace : NULL};
-    run_row_tasks(device, job.tasks, run_task, &job);
+    run_row_tasks(device, job.tasks, CHOSEN_CLONE(run_task), &job);
     for (int part = 0; job.sums && part < NORMED_PARTS; part++) add_up(&job, part);
 }

@@ -1,7 +1,9 @@
 /* Softmax on the CPU. A row is read once for each pass, in chunks. */
 #include "shared/softmax.h"
 
+#include "cpu/common/exponential.h"
 #include "cpu/common/row_chunks.h"
+#include "cpu/isa/clones.h"
 
 static void load_logits(float *logits, const tfan_softmax_fwd_params *p, int64_t number,
                         chunk part) {
@@ -26,7 +28,7 @@ static void load_logits(float *logits, const tfan_softmax_fwd_params *p, int64_t
 static void load_weights(float *weights, const tfan_softmax_fwd_params *p, int64_t number,
                          chunk part, float shift) {
     load_logits(weights, p, number, part);
-    for (int i = 0; i < part.count; i++) weights[i] = expf(weights[i] - shift);
+    for (int i = 0; i < part.count; i++) weights[i] = e_to_the(weights[i] - shift);
 }
 
 static void fwd_row(const void *job, int64_t number) {
@@ -35,7 +37,7 @@ static void fwd_row(const void *job, int64_t number) {
     float values[CHUNK], maximum = -INFINITY;
     for (chunk part = first_chunk(cols); part.count; part = next_chunk(part, cols)) {
         load_logits(values, p, number, part);
-        for (int i = 0; i < part.count; i++) maximum = values[i] > maximum ? values[i] : maximum;
+        maximum = maximum_of(values, part.count, maximum);
     }
     const float shift = maximum == -INFINITY ? 0 : maximum;
     double sum = 0;
@@ -51,6 +53,7 @@ static void fwd_row(const void *job, int64_t number) {
         store_chunk(&p->y, unfold_row(&p->shape, number), part, values);
     }
 }
+ROW_CLONES(fwd_row)
 
 static void bwd_row(const void *job, int64_t number) {
     const tfan_softmax_bwd_params *p = job;
@@ -72,11 +75,12 @@ static void bwd_row(const void *job, int64_t number) {
         if (p->dx.data) store_chunk(&p->dx, row, part, y);
     }
 }
+ROW_CLONES(bwd_row)
 
 void softmax_fwd_cpu(const tfan_softmax_fwd_params *p, const tfan_device *device) {
-    run_rows(device, &p->shape, fwd_row, p);
+    run_rows(device, &p->shape, CHOSEN_CLONE(fwd_row), p);
 }
 
 void softmax_bwd_cpu(const tfan_softmax_bwd_params *p, const tfan_device *device) {
-    run_rows(device, &p->shape, bwd_row, p);
+    run_rows(device, &p->shape, CHOSEN_CLONE(bwd_row), p);
 }

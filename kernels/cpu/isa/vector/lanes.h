@@ -4,13 +4,11 @@
 
 #include <string.h>
 
-#include "shared/common.h"
+#include "cpu/common/elements.h"
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t lane_bits __attribute__((vector_size(4 * LANES)));
 
-/* For functions whose constant arguments decide which values stay in registers. */
-#define SPECIALISED static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 static inline floats broadcast(float value);
