@@ -173,7 +173,7 @@ def _with_gradient(weights: Tensor, undropped: Tensor, q: Tensor, k: Tensor, opt
     if cap := options["softcap"]:
         scores = cap * (scores / cap).tanh()
     scores = (scores + options.get("bias", 0)).where(undropped > 0, 0)
-    change = scores - (undropped * scores).sum(-1, keepdim=True)
+    change: Tensor = scores - (undropped * scores).sum(-1, keepdim=True)
     if options["sink"] is not None:
         change = change - (1 - undropped.sum(-1, keepdim=True)) * options["sink"][:, None, None]
     return weights * (1 + (change - change.detach()))
