@@ -66,6 +66,13 @@ def gains_from_stacking(layers: Sequence[Layer], x: Tensor) -> bool:
     return bool(statically_known_true(x.numel() >= (size if is_cast else 2 * size)))
 
 
+def outweighs(module: Module, x: Tensor) -> bool:
+    """Rules out `gains_from_stacking` at once for a few tokens, whose time is the host's."""
+    if type(module) is not Linear or torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        return False
+    return x.numel() < module.in_features * module.out_features
+
+
 def _traits(layer: Layer) -> tuple[object, ...]:
     delay = layer.history is None, layer.most_recent, layer.margin  # a stack has its first layer's history
     return layer.recipe, layer.variant, *delay, layer.bias is None, layer.weight.requires_grad

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from ..ops._linear.chain import Layer, run_chain
 from .glu_probe import Gating, recognise_gating, wide_ranging
-from .linear import cast, gains_from_stacking, layers_of, stack
+from .linear import cast, gains_from_stacking, layers_of, outweighs, stack
 from .mixing import Mixin, check_forward, is_current, mix_in, python_modules
 from .plain import autocast_dtype, still_hold, suits_kernels
 from .probing import Facts, Twin, Verdicts, probing, running
@@ -31,9 +31,10 @@ class FusedMLP(Mixin):
         if len(args) != 1 or kwargs or not self._takes(args[0]):
             return super().forward(*args, **kwargs)
         x: Tensor = args[0]
-        if chain := self._chain(self._layers(x), x):
+        *first, down = modules = [getattr(self, name) for name in self._plan.names]
+        stays_apart = len(first) == 2 and outweighs(first[0], x)
+        if not stays_apart and (chain := self._chain(layers_of(modules, x), x)):
             return run_chain(x.to(chain[0].weight.dtype), chain, glu=self._plan.gating.glu)[0]
-        *first, down = (getattr(self, name) for name in self._plan.names)
         return down(self._plan.gating.apply([layer(x) for layer in first]))
 
     def _takes(self, x: Tensor) -> bool:
