@@ -125,7 +125,7 @@ class Weights {
     // an infinity stays within its sequence, although 0 times it is NaN.
     [[nodiscard]] Tensor product(const Tensor &pairs, const Tensor &operand, const Rows &from,
                                  const Rows &to) const {
-        if (!x_.is_varlen()) return pairs.matmul(operand);
+        if (!x_.offsets_q) return pairs.matmul(operand);
         const Tensor is_apart = by_query(to.sequence).ne(by_key(from.sequence));
         const Tensor is_spoilt = operand.isfinite().logical_not_();
         const Tensor counts =

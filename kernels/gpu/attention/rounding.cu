@@ -52,7 +52,8 @@ static __global__ void __launch_bounds__(ROUNDING_THREADS)
 #pragma unroll 1
     for (unsigned block = blockIdx.x;;) {
         round_block<T, DIM>(&a, (int)block);
-        if ((block += gridDim.x) >= (unsigned)a.blocks) return;
+        block += gridDim.x;
+        if (block >= (unsigned)a.blocks) return;
         __syncthreads(); /* the reduction's memory is used again */
     }
 }
