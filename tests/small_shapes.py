@@ -192,6 +192,7 @@ def permutations(make):
         rows, row_weights, counts, order = permute(x, experts, weights, count)
         unpermute(rows, order, row_weights).backward(x.detach())
         ops._group_sums(rows, ops._group_offsets(counts, len(rows)), None, None, 6)
+        ops._add_rows(torch.zeros(count, d, device=make.device), experts[:, 0].int(), x.detach())
 
 
 def routers(make):

@@ -73,6 +73,7 @@ tfan_status check_norm_bwd(const tfan_norm_bwd_params *p, const tfan_norm_bwd_pa
     if (p->dresidual.data) TRY(check_rows("dresidual", &p->dresidual, shape, "s", p->s.dtype));
     if (p->dweight.data) TRY(check_dtype("dweight", p->dweight.dtype));
     if (p->dbias.data) TRY(check_dtype("dbias", p->dbias.dtype));
+    if (p->accumulation.adds) TRY(check_dtype("rounding", p->accumulation.rounding));
     return success();
 }
 

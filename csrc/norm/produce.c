@@ -61,7 +61,8 @@ static tfan_status quantize_fwd(const tfan_norm_fwd_params *given,
     TRY(plan(&p, &norm.norm.shape, norm.x.dtype, &given->y, &call, request, device));
     REQUIRE(given->y.data || p.plan.is_requested || !norm.norm.shape.rows || !norm.norm.shape.cols,
             TFAN_INVALID, "y is NULL and the request is for nothing; one of them must be set");
-    if (IS_FUSED(p)) return norm_produce_sm90(&call, &p.plan, p.divider, device, memory);
+    if (IS_FUSED(p))
+        return norm_produce_sm90(&call, (tfan_accumulation){0}, &p.plan, p.divider, device, memory);
 
     CLAIM_SCRATCH(memory, p.divider.used);
     norm.y = p.values;
@@ -82,7 +83,8 @@ static tfan_status quantize_bwd(const tfan_norm_bwd_params *given,
     producer p = {.divider.memory = memory.given.data};
     TRY(plan(&p, &norm.norm.shape, norm.dy.dtype, &given->dx, norm.dresidual.data ? NULL : &call,
              request, device));
-    if (IS_FUSED(p)) return norm_produce_sm90(&call, &p.plan, p.divider, device, memory);
+    if (IS_FUSED(p))
+        return norm_produce_sm90(&call, norm.accumulation, &p.plan, p.divider, device, memory);
 
     /* A query has no scratch memory, so it plans for an address that is aligned alike. */
     _Alignas(16) char stand_in = 0;

@@ -142,3 +142,31 @@ tfan_status tfan_group_sums(const tfan_group_sums_params *p, const tfan_device *
                             tfan_workspace workspace) {
     return group_sums(p, device, (scratch){.given = workspace});
 }
+
+static tfan_status add_rows(const tfan_add_rows_params *p, const tfan_device *device,
+                            scratch memory) {
+    TRY(check_call(p, device));
+    TRY(check_range("terms", p->count, 0, MAX_SIZE));
+    TRY(check_data("targets", p->targets, p->count));
+    TRY(check_data("places", p->places, p->count));
+    TRY(check_table("table", &p->table));
+    TRY(check_table("total", &(tfan_table){.data = p->total,
+                                           .dtype = p->total_dtype,
+                                           .rows = p->total_rows,
+                                           .cols = p->table.cols}));
+    if (runs_on_gpu(device)) return add_rows_gpu(p, device, memory);
+    CLAIM_SCRATCH(memory, 0);
+    add_rows_cpu(p, device);
+    return success();
+}
+
+tfan_status tfan_add_rows_workspace(const tfan_add_rows_params *p, const tfan_device *device,
+                                    size_t *bytes) {
+    TRY(check_data("bytes", bytes, 1));
+    return add_rows(p, device, (scratch){.size_query = bytes});
+}
+
+tfan_status tfan_add_rows(const tfan_add_rows_params *p, const tfan_device *device,
+                          tfan_workspace workspace) {
+    return add_rows(p, device, (scratch){.given = workspace});
+}

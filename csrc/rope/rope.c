@@ -125,7 +125,7 @@ static tfan_status check_offsets(const tfan_rope_packing *packing) {
 static tfan_status clear_dweights(const rope_pass *pass, const tfan_device *device) {
     for (int part = 0; pass->backward && part < NORMED_PARTS; part++) {
         const tfan_vector *dweight = &pass->p.parts[part].dweight;
-        if (!dweight->data) continue;
+        if (!dweight->data || pass->p.accumulation.adds) continue;
         const size_t bytes = (size_t)pass->p.dim * dtype_bytes(dweight->dtype);
         if (runs_on_gpu(device))
             TRY(rope_clear_gpu(dweight->data, bytes, device));
@@ -155,6 +155,7 @@ static tfan_status run_pass(const tfan_rope_params *p, bool backward, const tfan
     TRY(check_sizes(p));
     if (p->normed) TRY(tfan_check_eps("eps", p->eps));
     for (int part = 0; part < TFAN_ROPE_PARTS; part++) TRY(check_part(&pass, part));
+    if (p->accumulation.adds) TRY(check_dtype("rounding", p->accumulation.rounding));
     TRY(check_rotation(p));
     if (!has_elements(p)) {
         CLAIM_SCRATCH(memory, 0);

@@ -34,6 +34,16 @@ SHARED_FN void write_route_value(const tfan_combine_params *p, int route) {
     p->route_values[route] = is_row(&p->terms.table, place) ? p->row_values[place] : 0;
 }
 
+/* -1 if there is no such term, or if it names no row. */
+SHARED_FN int target_of_term(const tfan_add_rows_params *p, int term) {
+    const int target = (uint32_t)term < (uint32_t)p->count ? p->targets[term] : -1;
+    return (uint32_t)target < (uint32_t)p->total_rows ? target : -1;
+}
+
+SHARED_FN void *total_at(const tfan_add_rows_params *p, int target, int64_t column) {
+    return element_at(p->total, p->total_dtype, target * p->table.cols + column);
+}
+
 /* ---- Sorting. A route's bin is its expert, or expert_count for no route. ---- */
 
 SHARED_FN int token_of_route(int route, int64_t top_k) {

@@ -20,6 +20,7 @@ import turbofan
 from tests.hf import models as hf
 from tests.megatron import models as mc
 from tests.support.cuda_on_cpu import cuda_on_cpu
+from turbofan._compat.torch import may_have_gradient_hook
 from turbofan._tracing import can_wait_for
 from turbofan.megatron import TurboFloat8LocalSpecProvider, gpt_spec, install, layer_spec
 
@@ -418,3 +419,7 @@ def launchers_mtp_spec(row):
     run.transformer.mtp_num_layers = 1
     with refused(row):
         layer_spec(run)
+
+
+def gradient_hooks(row):
+    assert may_have_gradient_hook(torch.ones(1, requires_grad=True))

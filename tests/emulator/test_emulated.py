@@ -117,7 +117,7 @@ def test_the_kernels_for_amd_under_the_sanitizers():
         ("amd", "lengths", 40),
         ("amd", "attention", 20),
         *(("amd", trial, 60) for trial in ("usp", "merge", "norm", "softmax", "quantize", "dequantize")),
-        *(("amd", trial, 15) for trial in ("sort_routes", "combine", "row_dots", "group_sums")),
+        *(("amd", trial, 15) for trial in ("sort_routes", "combine", "row_dots", "group_sums", "add_rows")),
         ("nvidia", "group_offsets", 40),
         ("amd", "history", 20),
         ("amd", "glu_fwd", 40),

@@ -1,4 +1,4 @@
-"""Sums of rows for each token and for each group, and dot products of rows.
+"""Sums of rows for each token, group and target, and dot products of rows.
 
 The tests do without the `make` fixture, with which the emulator would leave fp32 out.
 """
@@ -88,3 +88,42 @@ def test_group_sums(device, dtype, cols, layout):
 def test_group_sums_of_skewed_groups(device, dtype, offsets):
     make = Maker(device, dtype)
     assert_sums_groups(make, make.normal(offsets[-1], 8), offsets)
+
+
+def assert_adds_rows(x, targets, total_dtype):
+    """The total is not aligned, and has NaNs where no target is."""
+    targets = targets.to(x.device, torch.int32)
+    counts = (targets >= 0) & (targets < 50)
+    buffer = torch.randn(1 + 50 * x.shape[1], device=x.device).to(total_dtype)
+    total = buffer[1:].view(50, x.shape[1])
+    is_named = torch.isin(torch.arange(50, device=x.device), targets)
+    total[~is_named] = x[~counts] = math.nan
+    before, again = total.clone(), total.clone()
+    for each in (total, again):
+        ops._add_rows(each, targets, x)
+    exact = before.double().index_add(0, targets[counts], x[counts].double())
+    sizes = before.double().abs().index_add(0, targets[counts], x[counts].double().abs())
+    # A target's rows may be added in two parts.
+    bound = torch.finfo(total_dtype).eps * sizes + 2**-21 * sizes
+    assert ((total - exact).abs() <= bound)[is_named].all()
+    assert total[~is_named].isnan().all()
+    assert torch.equal(total[is_named], again[is_named])
+
+
+@pytest.mark.parametrize(("cols", "layout"), WIDTHS)
+def test_add_rows(device, dtype, cols, layout):
+    make = Maker(device, dtype)
+    for count, total_dtype in zip((0, 1, 70, 33, 48), (dtype, dtype, *DTYPE_CODES), strict=True):
+        assert_adds_rows(LAYOUTS[layout](make, count, cols), torch.randint(-2, 53, (count,)), total_dtype)
+
+
+@pytest.mark.parametrize(
+    "runs", [[4300], [16, 16, 32, 48, 1, 15, 17, 31, 2], [3, 600, 0, 273, 272, 5]], ids=len
+)
+def test_add_rows_of_frequent_targets(device, dtype, runs):
+    """Small integers add up exactly."""
+    targets = torch.repeat_interleave(torch.tensor(runs))[torch.randperm(sum(runs))].to(device, torch.int32)
+    x, total = (torch.randint(-8, 9, (rows, 5), device=device).float() for rows in (sum(runs), len(runs)))
+    expected = total.index_add(0, targets, x)
+    ops._add_rows(total, targets, x.to(dtype))
+    assert torch.equal(total, expected)

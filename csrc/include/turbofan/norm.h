@@ -37,6 +37,7 @@ typedef struct {
     tfan_rows dresidual; /* the same values in s's dtype; optional */
     tfan_vector dweight; /* optional, and only with a weight */
     tfan_vector dbias;   /* optional, LayerNorm only */
+    tfan_accumulation accumulation; /* of those two */
 } tfan_norm_bwd_params;
 
 /* Every call checks its eps so: it is finite in fp32, and not negative. A failure calls it `name`.

@@ -81,6 +81,17 @@ typedef struct {
     tfan_dtype sums_dtype;
 } tfan_group_sums_params;
 
+/* total[targets[i]] += table[places[i]], as for an embedding's gradient. Equal targets must be
+ * neighbours, or their row is unspecified. A target or a place that names no row adds nothing. */
+typedef struct {
+    int64_t count;
+    const int32_t *targets, *places; /* [count] */
+    tfan_table table;
+    void *total; /* [total_rows, cols]; only the targets' rows are touched */
+    tfan_dtype total_dtype;
+    int64_t total_rows;
+} tfan_add_rows_params;
+
 /* The limits on sizes. */
 TFAN_API tfan_status tfan_check_routes(int64_t tokens, int64_t top_k);
 TFAN_API tfan_status tfan_check_expert_count(int64_t expert_count);
@@ -100,5 +111,10 @@ TFAN_API tfan_status tfan_group_sums_workspace(const tfan_group_sums_params *p,
                                                const tfan_device *device, size_t *bytes);
 TFAN_API tfan_status tfan_group_sums(const tfan_group_sums_params *p, const tfan_device *device,
                                      tfan_workspace workspace);
+
+TFAN_API tfan_status tfan_add_rows_workspace(const tfan_add_rows_params *p,
+                                             const tfan_device *device, size_t *bytes);
+TFAN_API tfan_status tfan_add_rows(const tfan_add_rows_params *p, const tfan_device *device,
+                                   tfan_workspace workspace);
 
 #endif

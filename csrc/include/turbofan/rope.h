@@ -88,6 +88,7 @@ typedef struct {
     bool normed, zero_centered;
     float eps;
     tfan_rope_part parts[TFAN_ROPE_PARTS];
+    tfan_accumulation accumulation; /* of each dweight */
 } tfan_rope_params;
 
 TFAN_API tfan_status tfan_rope_fwd(const tfan_rope_params *p, const tfan_device *device);

@@ -25,4 +25,11 @@ typedef struct {
     tfan_dtype dtype;
 } tfan_vector;
 
+/* With `adds`, a weight's gradient is rounded to `rounding` and added in fp32 to what its vector
+ * holds. That gives the bits of a result in that dtype and an addition afterwards. */
+typedef struct {
+    bool adds;
+    tfan_dtype rounding;
+} tfan_accumulation;
+
 #endif

@@ -61,6 +61,7 @@ static tfan_status run_persistent(const tfan_norm_bwd_params *p, int count, row_
         request.prefetched[job] = &p[job].s;
         if (p[job].s.dtype != TFAN_F32) request.also_prefetched[job] = &p[job].dy;
         request.reads_more |= p[job].dsum.data != NULL;
+        request.accumulation[job] = p[job].accumulation;
         args.p[job] = p[job];
         args.partials[DWEIGHT][job] = p[job].dweight;
         args.partials[DBIAS][job] = p[job].dbias;
@@ -70,23 +71,41 @@ static tfan_status run_persistent(const tfan_norm_bwd_params *p, int count, row_
 
 static bool needs_column_kernel(const tfan_norm_bwd_params *p) {
     if (!p->dweight.data && !p->dbias.data) return false;
-    return p->norm.shape.rows != 1 || !aligned_16(p->dweight.data) || !aligned_16(p->dbias.data);
+    const bool is_aligned =
+        p->accumulation.adds || (aligned_16(p->dweight.data) && aligned_16(p->dbias.data));
+    return p->norm.shape.rows != 1 || !is_aligned;
+}
+
+/* The kernels for few rows only write. So a result that accumulates is one row of partial sums. */
+static partial_sum write_aside(tfan_vector *result, const tfan_norm_bwd_params *p,
+                               scratch_divider *divider) {
+    if (!result->data || !p->accumulation.adds) return (partial_sum){0};
+    const int cols = (int)p->norm.shape.cols;
+    float *row = take_scratch(divider, partial_row_stride(cols) * (int64_t)sizeof(float));
+    const partial_sum sum = {.result = *result,
+                             .partials = row,
+                             .rows = 1,
+                             .cols = cols,
+                             .accumulation = p->accumulation};
+    *result = (tfan_vector){row, TFAN_F32};
+    return sum;
 }
 
 static tfan_status run_few_rows(const tfan_norm_bwd_params *p, int count, row_launch planned,
                                 int key, const tfan_device *device, scratch memory) {
     norm_bwd_few_args args = {.p = {p[0], p[count - 1]},
                               .plan = {planned.plan[0], planned.plan[1]}};
-    int64_t saved_rows[ROW_JOBS] = {0, 0};
+    partial_sum_args sums = {0};
+    scratch_divider divider = {.memory = memory.given.data};
     for (int job = 0; job < count; job++) {
+        sums.sums[DWEIGHT * ROW_JOBS + job] = write_aside(&args.p[job].dweight, &p[job], &divider);
+        sums.sums[DBIAS * ROW_JOBS + job] = write_aside(&args.p[job].dbias, &p[job], &divider);
         if (!needs_column_kernel(&p[job])) continue;
         args.column_blocks[job] = (int)ceil_div(p[job].norm.shape.cols, COLUMN_SPAN);
-        saved_rows[job] = p[job].norm.shape.rows;
+        args.stats[job] =
+            take_scratch(&divider, p[job].norm.shape.rows * (int64_t)sizeof(saved_stats));
     }
-    CLAIM_SCRATCH(memory, sizeof(saved_stats) * (saved_rows[0] + saved_rows[1]));
-    saved_stats *stats = memory.given.data;
-    if (saved_rows[0] > 0) args.stats[0] = stats;
-    if (saved_rows[1] > 0) args.stats[1] = stats + saved_rows[0];
+    CLAIM_SCRATCH(memory, divider.used);
 
     planned.launch.args = &args;
     TRY(gpu_run(&planned.launch, device));
@@ -95,7 +114,8 @@ static tfan_status run_few_rows(const tfan_norm_bwd_params *p, int count, row_la
                                 .blocks = (int64_t)args.column_blocks[0] + args.column_blocks[1],
                                 .threads = COLUMN_THREADS,
                                 .pdl = true};
-    return gpu_run(&columns, device);
+    TRY(gpu_run(&columns, device));
+    return add_up_partials(sums, device);
 }
 
 tfan_status norm_bwd_gpu(const tfan_norm_bwd_params *p, int count, const tfan_device *device,

@@ -108,3 +108,15 @@ tfan_status group_sums_gpu(const tfan_group_sums_params *p, const tfan_device *d
     const sum_bands_args of_groups = {*p, memory.given.data};
     return run_threads(sum_bands_kernel, &of_groups, p->groups.count * cols, device);
 }
+
+tfan_status add_rows_gpu(const tfan_add_rows_params *p, const tfan_device *device, scratch memory) {
+    gpu_facts facts = {0};
+    TRY(gpu_select(device, &facts));
+    const int64_t slices = ceil_div(p->count, SLICE_TERMS), cols = p->table.cols;
+    CLAIM_SCRATCH(memory, sizeof(float) * slices * cols);
+    const add_rows_args args = {*p, memory.given.data};
+    const add_rows_variant *variant = add_slices_variants;
+    while (variant->dtype != p->table.dtype || variant->total_dtype != p->total_dtype) variant++;
+    TRY(run_threads(variant->kernel, &args, slices * cols, device));
+    return run_threads(add_remainders_kernel, &args, slices * cols, device);
+}

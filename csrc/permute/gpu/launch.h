@@ -10,3 +10,4 @@ tfan_status combine_gpu(const tfan_combine_params *p, const tfan_device *device)
 tfan_status row_dots_gpu(const tfan_row_dots_params *p, const tfan_device *device);
 tfan_status group_sums_gpu(const tfan_group_sums_params *p, const tfan_device *device,
                            scratch memory);
+tfan_status add_rows_gpu(const tfan_add_rows_params *p, const tfan_device *device, scratch memory);

@@ -89,7 +89,8 @@ static tfan_status run_and_sum(rope_args *args, const gpu_launch *launch, const 
         sums.sums[part] = (partial_sum){.result = dweight,
                                         .partials = args->partials[part],
                                         .rows = (int)launch->blocks,
-                                        .cols = dim};
+                                        .cols = dim,
+                                        .accumulation = args->pass.p.accumulation};
     }
     CLAIM_SCRATCH(memory, divider.used);
     TRY(gpu_run(launch, device));

@@ -34,15 +34,19 @@ tfan_status add_up_partials(partial_sum_args sums, const tfan_device *device) {
 
 /* All zeros where there is nothing to add up: the result is not wanted, or one block has all of it.
  */
-static partial_sum plan_partial_sum(tfan_vector result, const tfan_row_shape *shape,
+static partial_sum plan_partial_sum(tfan_vector result, const row_request *request,
                                     const row_launch *planned, int job) {
     if (!result.data) return (partial_sum){0};
+    const tfan_row_shape *shape = request->shapes[job];
+    const tfan_accumulation accumulation = request->accumulation[job];
     const row_plan *plan = &planned->plan[job];
     const int64_t teams = (int64_t)plan->blocks * (planned->launch.threads >> plan->team_log2);
     const int rows =
         plan->pools_teams ? plan->blocks : (int)min_i64(teams >> plan->cluster_log2, shape->rows);
-    if (rows == 1 && !planned->streaming && aligned_16(result.data)) return (partial_sum){0};
-    return (partial_sum){.result = result, .rows = rows, .cols = (int)shape->cols};
+    if (rows == 1 && !planned->streaming && !accumulation.adds && aligned_16(result.data))
+        return (partial_sum){0};
+    return (partial_sum){
+        .result = result, .rows = rows, .cols = (int)shape->cols, .accumulation = accumulation};
 }
 
 tfan_status launch_rows_and_sum(const row_request *request, const void *args, row_plan *plans,
@@ -56,7 +60,7 @@ tfan_status launch_rows_and_sum(const row_request *request, const void *args, ro
     for (int i = 0; i < SUMS; i++) {
         const int job = i % ROW_JOBS;
         const partial_sum sum =
-            plan_partial_sum(partials[i / ROW_JOBS][job], request->shapes[job], &planned, job);
+            plan_partial_sum(partials[i / ROW_JOBS][job], request, &planned, job);
         sums.sums[i] = sum;
         offsets[i + 1] = offsets[i] + sum.rows * partial_row_stride(sum.cols);
     }

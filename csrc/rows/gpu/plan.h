@@ -16,6 +16,7 @@ typedef struct {
      * have a second. */
     const tfan_rows *prefetched[ROW_JOBS], *also_prefetched[ROW_JOBS];
     bool reads_more; /* a persistent kernel has the bytes of a third matrix in flight too */
+    tfan_accumulation accumulation[ROW_JOBS]; /* of each job's sums down the columns */
 } row_request;
 
 /* Whether an operand can be moved in the packets of a request for `dtype`. Absent ones can. */

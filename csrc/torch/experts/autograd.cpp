@@ -5,9 +5,7 @@
 // The backward multiplies dy[tokens] by down, and that product's epilogue computes a again. It
 // gives dh, ds as the product's dot with a, and s * a for down's gradient. So it needs only x, h
 // and the routing.
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/zeros.h>
 
 #include "experts.h"
 #include "permute/permute.h"
@@ -16,15 +14,6 @@ namespace turbofan::experts {
 namespace {
 
 using linear::take_first;
-
-// A placeholder that nobody reads is a sparse zero, which takes no memory. No graph can hold one.
-Tensor stack_placeholder(const Tensor &handle, const Tensor &receipt) {
-    if (at::isTensorSubclassLike(receipt) || !torch::autograd::get_current_node())
-        return linear::placeholder(handle, receipt);
-    const linear::MainGrad claimed = linear::claim_main_grad(handle);
-    if (claimed.reads_placeholder) return claimed.placeholder();
-    return at::zeros(claimed.total.sizes(), receipt.options().layout(at::kSparse));
-}
 
 // One stack's part in a function, whose inputs for it are its bias and then its weights.
 class StackPass {
@@ -102,7 +91,8 @@ class StackPass {
         if (pass.wants_dweight && stack_.is_list)
             own = dweight_.unbind();
         else if (pass.wants_dweight)
-            own[0] = pass.main_grad ? stack_placeholder(*pass.main_grad, dweight_) : dweight_;
+            own[0] =
+                pass.main_grad ? linear::placeholder(*pass.main_grad, dweight_, true) : dweight_;
         grads.insert(grads.end(), own.begin(), own.end());
     }
 

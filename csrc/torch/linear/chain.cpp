@@ -5,6 +5,8 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/cat.h>
 
+#include "common/vector_totals.h"
+
 namespace turbofan::linear {
 namespace {
 
@@ -91,11 +93,14 @@ std::pair<Tensor, Tensor> run_forward(const Chain &chain, Inputs needed, Trail &
 
 // ---- Backward. Each part returns the gradient of its input, or nothing if that is not needed.
 
+struct LinearChain;
+
 struct Backward {
     AutogradContext *ctx;
     Inputs given, needed;
     Trail trail{};
     variable_list grads = variable_list(INPUTS);
+    VectorTotals norm_totals{};
 
     Tensor through_layer(Stage stage, const Operand &dy) {
         auto [dx, dweight] = backward(trail.passes[stage], dy);
@@ -130,11 +135,13 @@ struct Backward {
         const auto [eps, zero_centered] = ctx->saved_data["norm"].to<std::tuple<double, bool>>();
         norm::Wanted wanted{needed[GAIN], needed[RESIDUAL] && widens};
         if (needed[SHIFT]) wanted.bias_dtype = ctx->saved_data["shift_dtype"].toScalarType();
+        wanted.accumulation = norm_totals.accumulation;
+        wanted.totals = norm_totals.totals;
         const auto [dx, dgain, dresidual, dshift] =
             norm::produce_backward(dy, trail.stream, if_defined(dstream), trail.gain,
                                    {eps, zero_centered, given[SHIFT]}, wanted, request);
-        grads[GAIN] = dgain;
-        grads[SHIFT] = dshift;
+        grads[GAIN] = norm_totals ? norm_totals.zero(0) : dgain;
+        grads[SHIFT] = norm_totals ? norm_totals.zero(1) : dshift;
         if (needed[RESIDUAL]) grads[RESIDUAL] = widens ? dresidual : dx.original;
         if (!has_projection) return dx.original;
         if (needed[bias_of(PROJECTION)]) grads[bias_of(PROJECTION)] = sum_of_rows(dx.original);
@@ -156,10 +163,14 @@ struct Backward {
 
     // All the gradients but that of the last layer's bias.
     void run(Stage last, const Tensor &dy, const Tensor &dstream) {
-        const at::NoGradGuard no_grad;
         variable_list saved = ctx->get_saved_variables();
         for (Tensor *t : {&trail.stream, &trail.gain, &trail.pre_activation, &trail.bias})
             *t = take_first(saved);
+        VectorTotals::Edges edges;
+        if (needed[GAIN]) edges[0] = 1 + given[RESIDUAL];
+        if (needed[SHIFT]) edges[1] = 2 + given[RESIDUAL];
+        norm_totals = VectorTotals::find<LinearChain>(ctx, edges, {dy, dstream, trail.stream});
+        const at::NoGradGuard no_grad;
         for (const Stage stage : {PROJECTION, FIRST, SECOND}) {
             if (!given[weight_of(stage)]) continue;
             trail.passes[stage] = restore(ctx, STAGE_NAMES[stage], saved);

@@ -117,11 +117,7 @@ void record_amaxes(const Pass &pass, const Tensor &dy_amax);
 
 struct MainGrad {
     Tensor total;
-    at::ScalarType weight_dtype;
-    bool reads_placeholder;
-
-    // Stands for the weight's gradient, on which Megatron's hooks insist.
-    [[nodiscard]] Tensor placeholder() const;
+    bool is_in_ddp, is_placeholder_added; // by Megatron's hook
 };
 
 // For real kernels. It also tells Megatron that the gradient has been added.
@@ -132,7 +128,10 @@ MainGrad claim_main_grad(const Tensor &handle);
 Tensor add_to_main_grad(const Tensor &handle, const Quantized &a, const Quantized &b,
                         c10::SymInt rows, c10::SymInt columns, c10::SymInt depth,
                         at::ScalarType dtype);
-Tensor placeholder(const Tensor &handle, const Tensor &receipt);
+
+// Stands for the weight's gradient, on which Megatron's hooks insist, in the receipt's dtype.
+// A sparse one takes no memory, and more of the host's time. No graph can hold one.
+Tensor placeholder(const Tensor &handle, const Tensor &receipt, bool prefers_sparse = false);
 
 // ---- kept_weight.cpp
 

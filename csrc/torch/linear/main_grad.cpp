@@ -3,6 +3,7 @@
 // No schema shows that write, and main_grad is no argument: a compiled backward would refuse a
 // buffer that other microbatches have written since its forward. The placeholder is the weight's
 // gradient and depends on the receipt, so no compiler drops the addition.
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/zeros.h>
 
 #include "common/registration.h"
@@ -11,8 +12,8 @@
 namespace turbofan::linear {
 namespace {
 
-// Its kernel is in Python: main_grad, the weight's dtype, and whether the placeholder is read.
-std::tuple<Tensor, at::ScalarType, bool> claim_in_python(const Tensor &) { return {}; }
+// Its kernel is in Python, and gives a MainGrad's members.
+std::tuple<Tensor, bool, bool> claim_in_python(const Tensor &) { return {}; }
 
 // `once` is a new tensor, which keeps a compiler from merging two equal additions.
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher takes SymInt only by value
@@ -33,16 +34,21 @@ Tensor addition_kernel(const Tensor &handle, const Tensor &a_data, const Optiona
     return at::empty_symint({rows, columns, 0}, once.options());
 }
 
+// Uninitialised only if nothing will read it.
+Tensor dense_placeholder(const MainGrad &claimed, const Tensor &receipt) {
+    return claimed.is_in_ddp && !claimed.is_placeholder_added
+               ? at::empty(claimed.total.sizes(), receipt.options())
+               : at::zeros(claimed.total.sizes(), receipt.options());
+}
+
 template <bool IsMeta> Tensor placeholder_kernel(const Tensor &handle, const Tensor &receipt) {
     if (IsMeta)
         return at::empty_symint(receipt.sym_sizes().slice(0, receipt.dim() - 1), receipt.options());
-    MainGrad claimed = claim_main_grad(handle);
-    claimed.weight_dtype = receipt.scalar_type(); // autocast's
-    return claimed.placeholder();
+    return dense_placeholder(claim_main_grad(handle), receipt);
 }
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
-    library.def("_claim_main_grad(Tensor handle) -> (Tensor, ScalarType, bool)");
+    library.def("_claim_main_grad(Tensor handle) -> (Tensor, bool, bool)");
     define_with_handle(library,
                        "_add_to_main_grad(Tensor handle, Tensor a, Tensor? a_scales, "
                        "int[] a_layout, Tensor b, Tensor? b_scales, int[] b_layout, SymInt rows, "
@@ -54,16 +60,10 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
 
 } // namespace
 
-Tensor MainGrad::placeholder() const {
-    const at::TensorOptions options = total.options().dtype(weight_dtype);
-    return reads_placeholder ? at::zeros(total.sizes(), options)
-                             : at::empty(total.sizes(), options);
-}
-
 MainGrad claim_main_grad(const Tensor &handle) {
-    const auto [total, dtype, is_read] =
+    const auto [total, is_in_ddp, is_added] =
         dispatched<claim_in_python>("turbofan::_claim_main_grad").call(handle);
-    return {total, dtype, is_read};
+    return {total, is_in_ddp, is_added};
 }
 
 Tensor add_to_main_grad(const Tensor &handle, const Quantized &a, const Quantized &b,
@@ -75,8 +75,15 @@ Tensor add_to_main_grad(const Tensor &handle, const Quantized &a, const Quantize
               std::move(depth), at::empty({0}, a.plain.data.options().dtype(dtype)));
 }
 
-Tensor placeholder(const Tensor &handle, const Tensor &receipt) {
-    return dispatched<placeholder_kernel<false>>("turbofan::_placeholder").call(handle, receipt);
+// Adding a sparse zero costs nothing, where a dense one is filled and then read.
+Tensor placeholder(const Tensor &handle, const Tensor &receipt, bool prefers_sparse) {
+    if (at::isTensorSubclassLike(receipt) || !torch::autograd::get_current_node())
+        return dispatched<placeholder_kernel<false>>("turbofan::_placeholder")
+            .call(handle, receipt);
+    const MainGrad claimed = claim_main_grad(handle);
+    if (claimed.is_in_ddp && (claimed.is_placeholder_added || prefers_sparse))
+        return at::zeros(claimed.total.sizes(), receipt.options().layout(at::kSparse));
+    return dense_placeholder(claimed, receipt);
 }
 
 } // namespace turbofan::linear

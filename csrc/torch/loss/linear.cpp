@@ -112,7 +112,7 @@ void run_backward(const Gradients &sums, const std::vector<Chunk> &chunks, const
     if (exchange) exchange->wait();
 }
 
-// With a handle, the weight's gradient is added to Megatron's main_grad.
+// With a handle, the weight's gradient is added to Megatron's main_grad, and a receipt returned.
 template <bool IsMeta>
 ThreeTensors
 linear_loss_bwd(const Tensor &dlosses, const Tensor &x, const Tensor &weight,
@@ -129,20 +129,21 @@ linear_loss_bwd(const Tensor &dlosses, const Tensor &x, const Tensor &weight,
         check_shape("kept", kept, shape, "as the forward gave it");
     }
     const at::ScalarType dtype = x.scalar_type();
+    const Tensor receipt =
+        wanted[1] && main_grad_handle
+            ? at::empty_symint({weight.sym_size(0), weight.sym_size(1), 0}, x.options())
+            : Tensor();
     if (IsMeta) {
         const Gradients results = empty_gradients(x, weight, wanted, dtype);
-        return {results.dx, results.dweight, results.dbias};
+        return {results.dx, receipt.defined() ? receipt : results.dweight, results.dbias};
     }
 
     const std::vector<Chunk> chunks =
         make_chunks(x, weight, budget, kept, !given_kept || !keeps_gradient(x));
     Gradients sums = empty_gradients(x, weight, {wanted[0], false, false}, dtype);
     const at::TensorOptions floats = x.options().dtype(at::kFloat);
-    std::optional<linear::MainGrad> main_grad;
     if (wanted[1] && main_grad_handle) {
-        main_grad = linear::claim_main_grad(*main_grad_handle);
-        main_grad->weight_dtype = dtype; // autocast's
-        sums.dweight = main_grad->total;
+        sums.dweight = linear::claim_main_grad(*main_grad_handle).total;
         check_floating("main_grad", sums.dweight, "x", x);
         check_shape("main_grad", sums.dweight, weight.sym_sizes(), "like weight");
     } else if (wanted[1]) {
@@ -154,8 +155,7 @@ linear_loss_bwd(const Tensor &dlosses, const Tensor &x, const Tensor &weight,
     run_backward(sums, chunks, dlosses, weight, bias, tokens, kept, options,
                  Group{std::string(group_name), rank, world_size}.resolve());
     const auto rounded = [&](const Tensor &sum) { return sum.defined() ? sum.to(dtype) : sum; };
-    return {sums.dx, main_grad ? main_grad->placeholder() : rounded(sums.dweight),
-            rounded(sums.dbias)};
+    return {sums.dx, receipt.defined() ? receipt : rounded(sums.dweight), rounded(sums.dbias)};
 }
 
 // ---- Autograd
@@ -218,7 +218,8 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
             Adapted<linear_loss_bwd<false>>{"turbofan::_linear_loss_bwd"}.call(
                 dlosses, saved[1], saved[2], if_defined(saved[3]), saved[4], if_defined(saved[5]),
                 if_defined(saved[6]), options, wanted, budget, name, rank, size);
-        return {dx, dweight, dbias};
+        const bool is_receipt = dweight.defined() && saved[6].defined();
+        return {dx, is_receipt ? linear::placeholder(saved[6], dweight) : dweight, dbias};
     }
 };
 

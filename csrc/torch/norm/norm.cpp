@@ -76,7 +76,8 @@ tfan_norm_bwd_params params_of(Backward &norm) {
             .dx = layout.rows(norm.dx),
             .dresidual = layout.rows(norm.dresidual),
             .dweight = vector_of(norm.dweight),
-            .dbias = vector_of(norm.dbias)};
+            .dbias = vector_of(norm.dbias),
+            .accumulation = norm.accumulation};
 }
 
 void launch(const Tensor &x, std::initializer_list<tfan_norm_fwd_params> norms, EnablePdl pdl) {

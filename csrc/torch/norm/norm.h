@@ -21,6 +21,7 @@ struct Forward {
 struct Backward {
     Options options;
     Tensor dy, s, weight, dx, dweight, dsum{}, dresidual{}, dbias{};
+    tfan_accumulation accumulation{};
 };
 
 // ---- Checks, for Meta kernels
@@ -70,6 +71,9 @@ Produced produce(const Tensor &x, const OptionalTensor &residual, const Optional
 struct Wanted {
     bool dweight = false, dresidual = false;
     std::optional<at::ScalarType> bias_dtype{};
+    // If that adds, dweight and dbias go to these. That cannot be traced.
+    tfan_accumulation accumulation{};
+    std::array<Tensor, 2> totals{};
 };
 
 struct ProducedGradients {

@@ -3,6 +3,7 @@
 #include "ops.h"
 
 #include "common/rows.h"
+#include "common/vector_totals.h"
 
 namespace turbofan::norm {
 namespace {
@@ -60,6 +61,20 @@ struct Norm : torch::autograd::Function<Norm> {
             needs_input_grads(ctx, {true, weight.has_value(), has_residual,
                                     ctx->saved_data.count("bias_dtype") != 0});
         const bool dx_serves = wants_dresidual && wants_dx && s.scalar_type() == dy.scalar_type();
+        VectorTotals::Edges edges;
+        if (wants_dweight) edges[0] = 1;
+        if (wants_dbias) edges[1] = 1 + weight.has_value() + has_residual;
+        if (const auto found = VectorTotals::find<Norm>(ctx, edges, {dy, dsum, s})) {
+            const ProducedGradients made = produce_backward(
+                dy, s, if_defined(dsum), weight, {eps, zero_centered, subtract_mean},
+                {.dresidual = wants_dresidual && !dx_serves,
+                 .accumulation = found.accumulation,
+                 .totals = found.totals},
+                {.needs_original = wants_dx});
+            const Tensor &dx = made.dx.original;
+            return {dx, found.zero(0), dx_serves ? dx : made.dresidual, found.zero(1), {}, {}, {},
+                    {}};
+        }
         auto [dx, dweight, dresidual, dbias] = norm_bwd_op.call(
             dy, if_defined(dsum), s, weight, eps, zero_centered, subtract_mean,
             {wants_dx, wants_dweight, wants_dresidual && !dx_serves},

@@ -46,6 +46,17 @@ auto results_in(Quantized &q) {
     return std::tie(q.plain.data, q.plain.scales, q.transposed.data, q.transposed.scales, q.amax);
 }
 
+void add_to_totals(ProducedGradients &made, Backward norm, const Wanted &wanted,
+                   const Request &request) {
+    norm.dweight = wanted.totals[0], norm.dbias = wanted.totals[1];
+    norm.accumulation = wanted.accumulation;
+    made.dx.original = norm.dx, made.dresidual = norm.dresidual;
+    if (!request.layout.has_copies()) return run(norm);
+    made.dx.quantized = empty_produced(request.layout.packed(), request.rounding,
+                                       row_count(norm.dy), norm.dy.sym_size(-1), norm.dy);
+    run(norm, request_params(made.dx.quantized, request.rounding));
+}
+
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define(
         library,
@@ -92,7 +103,11 @@ ProducedGradients produce_backward(const Tensor &dy, const Tensor &s, const Opti
     const std::array mask{request.needs_original, wanted.dweight, wanted.dresidual};
     ProducedGradients made{operand_like("dy", dy, request), {}, {}, {}};
     auto unquantized = std::tie(made.dx.original, made.dweight, made.dresidual, made.dbias);
-    if (request.layout.has_copies())
+    if (wanted.accumulation.adds)
+        add_to_totals(made,
+                      empty_backward(dy, dsum, s, weight, options, {mask[0], false, mask[2]}, {}),
+                      wanted, request);
+    else if (request.layout.has_copies())
         std::tuple_cat(unquantized, results_in(made.dx.quantized)) =
             Adapted<quantize_bwd<false>>{"turbofan::_norm_quantize_bwd"}.call(
                 dy, dsum, s, weight, eps, zero_centered, subtract_mean, mask, wanted.bias_dtype,

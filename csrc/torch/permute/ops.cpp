@@ -3,6 +3,8 @@
 // that was not asked for has no elements.
 //
 // The dispatcher takes no SymInt reference. NOLINTBEGIN(performance-unnecessary-value-param)
+#include <ATen/ops/sort.h>
+
 #include "common/registration.h"
 #include "permute.h"
 
@@ -210,6 +212,29 @@ Tensor sums_kernel(const Tensor &x, const Tensor &offsets, const OptionalTensor 
     return sums;
 }
 
+// The stable sort fixes the order of each row's sum.
+template <bool IsMeta>
+void add_kernel(const Tensor &total, const Tensor &targets, const Tensor &x) {
+    check_table("x", x, "x", x);
+    check_table("total", total, "x", x);
+    check_shape("total", total, {total.sym_size(0), x.sym_size(1)}, "with x's columns");
+    TORCH_CHECK_VALUE(total.is_contiguous(), "total has strides ", total.sym_strides(),
+                      "; it must be contiguous");
+    check_dtype("targets", targets, at::kInt, "x", x);
+    check_shape("targets", targets, {x.sym_size(0)}, "one for each row of x");
+    if (IsMeta) return;
+    const auto [sorted, order] = at::sort(targets.contiguous(), std::optional(true));
+    const Terms terms(x, order, {});
+    const tfan_add_rows_params p{.count = x.size(0),
+                                 .targets = elements_of<int32_t>(sorted),
+                                 .places = elements_of<int32_t>(terms.places),
+                                 .table = terms.table.params(),
+                                 .total = data_of(total),
+                                 .total_dtype = dtype_of(total),
+                                 .total_rows = total.size(0)};
+    call_c<tfan_add_rows_workspace, tfan_add_rows>(p, x);
+}
+
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define(library, "_group_offsets(Tensor group_sizes, SymInt rows) -> Tensor");
     implement<offsets_kernel, offsets_meta>(library, "_group_offsets");
@@ -228,6 +253,9 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
     define(library, "_group_sums(Tensor x, Tensor offsets, Tensor? tokens, Tensor? weights, "
                     "int dtype) -> Tensor");
     implement_adapted<sums_kernel, sums_meta>(library, "_group_sums");
+
+    define(library, "_add_rows(Tensor(a!) total, Tensor targets, Tensor x) -> ()");
+    implement<add_kernel<false>, add_kernel<true>>(library, "_add_rows");
 
     for (const char *name : {"_sort_routes", "_combine", "_row_dots", "_group_sums"})
         refuse_double_backward(library, name);
@@ -275,6 +303,10 @@ Tensor group_sums(const Tensor &x, const Tensor &offsets, const Tensor &tokens,
                   const Tensor &weights, at::ScalarType dtype) {
     return Adapted<sums_kernel>{"turbofan::_group_sums"}.call(x, offsets, if_defined(tokens),
                                                               if_defined(weights), dtype);
+}
+
+void add_rows(const Tensor &total, const Tensor &targets, const Tensor &x) {
+    dispatched<add_kernel<false>>("turbofan::_add_rows").call(total, targets, x);
 }
 
 } // namespace turbofan::permute

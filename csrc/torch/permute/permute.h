@@ -38,4 +38,7 @@ Tensor row_dots(const Tensor &x, const Tensor &rows, const Tensor &places);
 Tensor group_sums(const Tensor &x, const Tensor &offsets, const Tensor &tokens,
                   const Tensor &weights, at::ScalarType dtype);
 
+// total[targets[r]] += x[r], for int32 targets in any order.
+void add_rows(const Tensor &total, const Tensor &targets, const Tensor &x);
+
 } // namespace turbofan::permute

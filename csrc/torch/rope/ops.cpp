@@ -1,6 +1,7 @@
 // RoPE's operators. The public ones, and Megatron's, are all made of _rope_fwd and _rope_bwd.
 #include "common/registration.h"
 #include "common/rows.h"
+#include "common/vector_totals.h"
 #include "rope.h"
 
 namespace turbofan::rope {
@@ -83,14 +84,11 @@ void join_parts(Parts &parts, int64_t queries, bool wanted) {
     for (Part &part : parts) part.x = qkv, part.dx = dqkv;
 }
 
-template <bool IsMeta>
-Four rope_bwd(const OptionalTensor &dq, const OptionalTensor &dk, const OptionalTensor &dv,
-              const OptionalTensor &q, const OptionalTensor &k, const OptionalTensor &q_weight,
-              const OptionalTensor &k_weight, const OptionalTensor &cos, const OptionalTensor &sin,
-              const OptionalTensor &positions, const OptionalTensor &offsets, double scale,
-              std::optional<double> eps, at::IntArrayRef options, std::array<bool, 4> wanted) {
-    const Rotation rotation{given(cos), given(sin), given(positions),        given(offsets),
-                            scale,      eps,        Options::unpack(options)};
+// Checks the arguments, and allocates the results.
+Parts backward_parts(const OptionalTensor &dq, const OptionalTensor &dk, const OptionalTensor &dv,
+                     const OptionalTensor &q, const OptionalTensor &k,
+                     const OptionalTensor &q_weight, const OptionalTensor &k_weight,
+                     const Rotation &rotation, std::array<bool, 4> wanted) {
     const int64_t queries = rotation.options.group_queries;
     Parts parts;
     parts[0].x = given(q), parts[0].dy = given(dq), parts[0].weight = given(q_weight);
@@ -107,8 +105,21 @@ Four rope_bwd(const OptionalTensor &dq, const OptionalTensor &dk, const Optional
         if (wanted[i]) part.dx = empty_like_shape(part.dy);
     }
     if (queries > 0) join_parts(parts, queries, wanted[0]);
+    return parts;
+}
+
+template <bool IsMeta>
+Four rope_bwd(const OptionalTensor &dq, const OptionalTensor &dk, const OptionalTensor &dv,
+              const OptionalTensor &q, const OptionalTensor &k, const OptionalTensor &q_weight,
+              const OptionalTensor &k_weight, const OptionalTensor &cos, const OptionalTensor &sin,
+              const OptionalTensor &positions, const OptionalTensor &offsets, double scale,
+              std::optional<double> eps, at::IntArrayRef options, std::array<bool, 4> wanted) {
+    const Rotation rotation{given(cos), given(sin), given(positions),        given(offsets),
+                            scale,      eps,        Options::unpack(options)};
+    Parts parts = backward_parts(dq, dk, dv, q, k, q_weight, k_weight, rotation, wanted);
     if (!IsMeta) run(parts, rotation, true);
-    return {parts[0].dx, queries > 0 ? Tensor() : parts[1].dx, parts[0].dweight, parts[1].dweight};
+    return {parts[0].dx, rotation.options.group_queries > 0 ? Tensor() : parts[1].dx,
+            parts[0].dweight, parts[1].dweight};
 }
 
 constexpr Adapted<rope_fwd<false>> rope_fwd_op{"turbofan::_rope_fwd"};
@@ -160,7 +171,8 @@ struct Rope : torch::autograd::Function<Rope> {
         std::array<OptionalTensor, 3> dy;
         std::array<OptionalTensor, 8> saved;
         std::ranges::transform(incoming, dy.begin(), if_defined);
-        std::ranges::transform(ctx->get_saved_variables(), saved.begin(), if_defined);
+        variable_list operands = ctx->get_saved_variables();
+        std::ranges::transform(operands, saved.begin(), if_defined);
         const auto &[q, k, q_weight, k_weight, cos, sin, positions, offsets] = saved;
         const auto [scale, eps, options] =
             ctx->saved_data["options"]
@@ -169,6 +181,24 @@ struct Rope : torch::autograd::Function<Rope> {
             ctx, {true, incoming.size() == 2, q_weight.has_value(), k_weight.has_value()});
         variable_list grads(ARGUMENTS);
         if (!dy[0] && !dy[1]) return grads;
+        const bool is_projection = incoming.size() == 3 && !k; // as Megatron's are
+        VectorTotals::Edges edges;
+        if (is_projection && wanted[2]) edges[0] = 1;
+        if (is_projection && wanted[3]) edges[1] = 1 + q_weight.has_value();
+        operands.insert(operands.end(), incoming.begin(), incoming.end());
+        if (const auto found = VectorTotals::find<Rope>(ctx, edges, operands)) {
+            const Rotation rotation{given(cos), given(sin), given(positions),        given(offsets),
+                                    scale,      eps,        Options::unpack(options)};
+            Parts parts = backward_parts(dy[0], dy[1], dy[2], q, k, q_weight, k_weight, rotation,
+                                         {wanted[0], false, false, false});
+            grads[0] = parts[0].dx;
+            for (size_t i = 0; i < 2; i++) {
+                parts[i].dweight = found.totals[i];
+                grads[2 + i] = found.zero(i);
+            }
+            run(parts, rotation, true, found.accumulation);
+            return grads;
+        }
         std::tie(grads[0], grads[1], grads[2], grads[3]) =
             rope_bwd_op.call(dy[0], dy[1], dy[2], q, k, q_weight, k_weight, cos, sin, positions,
                              offsets, scale, eps, options, wanted);

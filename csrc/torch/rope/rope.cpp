@@ -175,12 +175,13 @@ void check_like_heads(const char *name, const Tensor &heads, const char *like,
     check_shape(name, heads, shape, "like the queries but for the number of heads");
 }
 
-void run(Parts &parts, const Rotation &rotation, bool backward) {
+void run(Parts &parts, const Rotation &rotation, bool backward, tfan_accumulation accumulation) {
     const Options &options = rotation.options;
     tfan_rope_params p{.rotation = rotation_of(rotation),
                        .normed = rotation.eps.has_value(),
                        .zero_centered = options.zero_centered != 0,
-                       .eps = static_cast<float>(rotation.eps.value_or(0))};
+                       .eps = static_cast<float>(rotation.eps.value_or(0)),
+                       .accumulation = accumulation};
     const Tensor *any = nullptr;
     for (int number = 0; number < TFAN_ROPE_PARTS; number++) {
         Part &part = parts[number];

@@ -46,6 +46,7 @@ void check_heads(const char *name, const Tensor &heads, const char *weight_name,
 void check_like_heads(const char *name, const Tensor &heads, const char *like, const Tensor &other);
 
 // A part that has no y, or in the backward no dy, is left out.
-void run(Parts &parts, const Rotation &rotation, bool backward);
+void run(Parts &parts, const Rotation &rotation, bool backward,
+         tfan_accumulation accumulation = {});
 
 } // namespace turbofan::rope

@@ -49,3 +49,18 @@ static inline void finish_chunk(const tfan_rows *to, row_index row, chunk part,
                                 const float *target) {
     if (to->dtype != TFAN_F32) store_chunk(to, row, part, target);
 }
+
+/* Writes sums down the columns to their vector, or adds them to it. It overwrites `sums`. */
+static inline void store_sums(const tfan_vector *to, tfan_accumulation accumulation, chunk part,
+                              float *sums) {
+    void *result = element_at(to->data, to->dtype, part.first);
+    if (accumulation.adds) {
+        uint16_t rounded[2 * CHUNK];
+        float earlier[CHUNK];
+        narrow(rounded, accumulation.rounding, sums, part.count);
+        widen(sums, rounded, accumulation.rounding, part.count);
+        widen(earlier, result, to->dtype, part.count);
+        for (int i = 0; i < part.count; i++) sums[i] += earlier[i];
+    }
+    narrow(result, to->dtype, sums, part.count);
+}

@@ -19,6 +19,7 @@ typedef struct {
     const tfan_vector *result;
     const double *partials;
     int64_t tasks, cols;
+    tfan_accumulation accumulation;
 } partial_sums;
 
 static void sum_chunk(const void *argument, int64_t number, int worker) {
@@ -32,8 +33,7 @@ static void sum_chunk(const void *argument, int64_t number, int worker) {
         for (int i = 0; i < part.count; i++)
             sums[i] += job->partials[task * job->cols + part.first + i];
     for (int i = 0; i < part.count; i++) values[i] = (float)sums[i];
-    const tfan_dtype dtype = job->result->dtype;
-    narrow(element_at(job->result->data, dtype, part.first), dtype, values, part.count);
+    store_sums(job->result, job->accumulation, part, values);
 }
 
 static void sum_partials(const tfan_device *device, partial_sums job) {
@@ -60,6 +60,7 @@ void norm_bwd_cpu(const tfan_norm_bwd_params *p, const tfan_device *device, void
         if (p->dbias.data) job.dbias = (double *)workspace + (job.dweight ? job.tasks * cols : 0);
     }
     run_row_tasks(device, job.tasks, chosen_path().vectors->norm_bwd_task, &job);
-    sum_partials(device, (partial_sums){&p->dweight, job.dweight, job.tasks, cols});
-    sum_partials(device, (partial_sums){&p->dbias, job.dbias, job.tasks, cols});
+    sum_partials(device,
+                 (partial_sums){&p->dweight, job.dweight, job.tasks, cols, p->accumulation});
+    sum_partials(device, (partial_sums){&p->dbias, job.dbias, job.tasks, cols, p->accumulation});
 }

@@ -21,12 +21,11 @@ void sort_routes_cpu(const tfan_sort_routes_params *p) {
     }
 }
 
-/* Writes a chunk of the terms' sum to `row`. Summing each band apart keeps the error down. */
-static void sum_terms(void *row, tfan_dtype dtype, const tfan_terms *terms, row_span span,
-                      chunk part) {
+/* Summing each band apart keeps the error down. */
+static void add_terms(float *restrict sums, const tfan_terms *terms, row_span span, chunk part) {
     const tfan_table *table = &terms->table;
     const int end = span.first + span.count;
-    float sums[CHUNK] = {0}, buffer[CHUNK];
+    float buffer[CHUNK];
     for (int first = span.first; first < end; first += TFAN_BAND_ROWS) {
         float band[CHUNK] = {0};
         for (int term = first; term < min_i64(end, first + TFAN_BAND_ROWS); term++) {
@@ -38,6 +37,13 @@ static void sum_terms(void *row, tfan_dtype dtype, const tfan_terms *terms, row_
         }
         for (int i = 0; i < part.count; i++) sums[i] += band[i];
     }
+}
+
+/* Writes a chunk of the terms' sum to `row`. */
+static void sum_terms(void *row, tfan_dtype dtype, const tfan_terms *terms, row_span span,
+                      chunk part) {
+    float sums[CHUNK] = {0};
+    add_terms(sums, terms, span, part);
     narrow(element_at(row, dtype, part.first), dtype, sums, part.count);
 }
 
@@ -86,4 +92,25 @@ static void sum_chunk_of_group(const void *job, int64_t task, int worker) {
 void group_sums_cpu(const tfan_group_sums_params *p, const tfan_device *device) {
     const int64_t chunks = ceil_div(p->terms.table.cols, CHUNK);
     run_tasks(device, p->groups.count * chunks, sum_chunk_of_group, p);
+}
+
+static void add_chunk_of_rows(const void *job, int64_t task, int worker) {
+    (void)worker;
+    const tfan_add_rows_params *p = job;
+    const tfan_terms terms = {.table = p->table, .places = p->places};
+    const chunk part = next_chunk((chunk){task * CHUNK, 0}, p->table.cols);
+    for (int first = 0, end = 1; first < p->count; first = end++) {
+        const int target = target_of_term(p, first);
+        if (target < 0) continue;
+        while (target_of_term(p, end) == target) end++;
+        float sums[CHUNK] = {0};
+        void *total = total_at(p, target, part.first);
+        widen(sums, total, p->total_dtype, part.count);
+        add_terms(sums, &terms, (row_span){first, end - first}, part);
+        narrow(total, p->total_dtype, sums, part.count);
+    }
+}
+
+void add_rows_cpu(const tfan_add_rows_params *p, const tfan_device *device) {
+    run_tasks(device, ceil_div(p->table.cols, CHUNK), add_chunk_of_rows, p);
 }

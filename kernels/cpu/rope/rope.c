@@ -1,8 +1,7 @@
 /* RoPE on the CPU. A task takes a run of tokens, and each token's turns serve all its heads. */
 #include "shared/rope.h"
 
-#include "cpu/common/elements.h"
-#include "cpu/common/tasks.h"
+#include "cpu/common/row_chunks.h"
 #include "cpu/isa/clones.h"
 #include "shared/norm.h"
 
@@ -134,8 +133,8 @@ static void add_up(const rope_job *job, int part) {
         double sum = 0;
         for (int64_t task = 0; task < job->tasks; task++)
             sum += job->sums[(task * NORMED_PARTS + part) * dim + i];
-        const float value = (float)sum;
-        narrow(element_at(dweight->data, dweight->dtype, i), dweight->dtype, &value, 1);
+        float value = (float)sum;
+        store_sums(dweight, job->pass->p.accumulation, (chunk){i, 1}, &value);
     }
 }
 

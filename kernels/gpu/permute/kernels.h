@@ -61,3 +61,21 @@ EXTERN_C const void *const sum_bands_kernel;
 
 /* A warp takes one route. The argument is a tfan_row_dots_params. */
 EXTERN_C const permute_variant row_dots_variants[];
+
+/* ---- Adding rows. A thread has one column of one slice of the terms. ---- */
+
+enum { SLICE_TERMS = 16 };
+
+typedef struct {
+    tfan_add_rows_params p;
+    /* [slices, cols]: the sum of a slice's first terms, if their target is the last slice's too */
+    float *remainders;
+} add_rows_args;
+
+typedef struct {
+    tfan_dtype dtype, total_dtype;
+    const void *kernel;
+} add_rows_variant;
+
+EXTERN_C const add_rows_variant add_slices_variants[]; /* one for each pair of dtypes */
+EXTERN_C const void *const add_remainders_kernel;

@@ -98,6 +98,83 @@ static __global__ void __launch_bounds__(PERMUTE_THREADS) sum_bands(KERNEL_ARGS(
     store_element(element_at(a.p.sums, a.p.sums_dtype, thread_number()), a.p.sums_dtype, 0, sum);
 }
 
+/* A run is the terms of one target. The slice in which it begins adds its own part of it. */
+template <tfan_dtype T, tfan_dtype TOTAL>
+static __global__ void __launch_bounds__(PERMUTE_THREADS, 2) add_slices(
+    KERNEL_ARGS(add_rows_args) a) {
+    const tfan_add_rows_params &p = a.p;
+    const tfan_table &table = p.table;
+    const int64_t slice = thread_number() / table.cols;
+    const int column = (int)(thread_number() - slice * table.cols);
+    pdl_wait();
+    pdl_launch_dependents();
+    if (slice * SLICE_TERMS >= p.count) return;
+
+    const int first = (int)slice * SLICE_TERMS, earlier = target_of_term(&p, first - 1);
+    int targets[SLICE_TERMS], places[SLICE_TERMS];
+    UNROLL for (int i = 0; i < SLICE_TERMS; i++) {
+        targets[i] = target_of_term(&p, first + i);
+        places[i] = first + i < (int)p.count ? p.places[first + i] : -1;
+    }
+    const auto ends_run = [&](int i) {
+        return targets[i] >= 0 && (i == SLICE_TERMS - 1 || targets[i + 1] != targets[i]);
+    };
+    const void *values_start = element_at(table.data, T, column);
+    void *totals_start = element_at(p.total, TOTAL, column);
+    const auto total_of = [&](int i) {
+        return element_at(totals_start, TOTAL, max(targets[i], 0) * table.cols);
+    };
+    packet<T, 1> values[SLICE_TERMS];
+    packet<TOTAL, 1> totals[SLICE_TERMS];
+    UNROLL for (int i = 0; i < SLICE_TERMS; i++) {
+        const bool counts = targets[i] >= 0 && is_row(&table, (uint32_t)places[i]);
+        const void *row = element_at(values_start, T, (counts ? places[i] : 0) * table.stride);
+        values[i] = load_packet<T, 1>(row, 0, counts);
+        totals[i] = load_packet<TOTAL, 1>(total_of(i), 0, ends_run(i) && targets[i] != earlier);
+    }
+    float sum = 0;
+    UNROLL for (int i = 0; i < SLICE_TERMS; i++) {
+        float value[1], total[1];
+        unpack(value, values[i]);
+        unpack(total, totals[i]);
+        sum += value[0];
+        if (!ends_run(i)) continue;
+        if (targets[i] == earlier)
+            a.remainders[thread_number()] = sum;
+        else
+            store_element(total_of(i), TOTAL, 0, total[0] + sum);
+        sum = 0;
+    }
+}
+
+/* A run's second slice adds all the rest of it. */
+static __global__ void __launch_bounds__(PERMUTE_THREADS) add_remainders(
+    KERNEL_ARGS(add_rows_args) a) {
+    enum { IN_FLIGHT = 16 }; /* for a run that has most of the terms, as padding does */
+    const tfan_add_rows_params &p = a.p;
+    const int64_t cols = p.table.cols, slice = thread_number() / cols;
+    pdl_wait();
+    pdl_launch_dependents();
+    if (slice * SLICE_TERMS >= p.count) return;
+
+    int term = (int)slice * SLICE_TERMS;
+    const int target = target_of_term(&p, term);
+    if (target < 0 || target_of_term(&p, term - 1) != target ||
+        target_of_term(&p, term - 1 - SLICE_TERMS) == target)
+        return;
+    int64_t next = thread_number();
+    float sum = 0;
+    NO_UNROLL while (target_of_term(&p, term) == target) {
+        float values[IN_FLIGHT];
+        UNROLL for (int i = 0; i < IN_FLIGHT; i++, term += SLICE_TERMS, next += cols)
+            values[i] = target_of_term(&p, term) == target ? a.remainders[next] : 0;
+        UNROLL for (const float value : values)
+            sum += value;
+    }
+    void *total = total_at(&p, target, thread_number() - slice * cols);
+    store_element(total, p.total_dtype, 0, load_element(total, p.total_dtype, 0) + sum);
+}
+
 enum { DOT_ITEMS = 4 };
 
 /* A token's routes are neighbours, so they mostly find its row of x in L1. */
@@ -136,7 +213,11 @@ static __global__ void __launch_bounds__(PERMUTE_THREADS, 3) row_dots(
 #define SUMS(T) VARIANT(T, PACKET<T>, 4, 2), VARIANT(T, PACKET<T>, 1, 8), VARIANT(T, 1, 1, 8)
 #define DOT(T, N) {T, N, DOT_ITEMS, 1, (const void *)row_dots<T, N>}
 #define DOTS(T) DOT(T, PACKET<T>), DOT(T, 1)
+#define ADD(T, TOTAL) {T, TOTAL, (const void *)add_slices<T, TOTAL>}
+#define ADDS(T) ADD(T, TFAN_F32), ADD(T, TFAN_BF16), ADD(T, TFAN_F16)
 
 const permute_variant sum_terms_variants[] = {SUMS(TFAN_BF16), SUMS(TFAN_F16), SUMS(TFAN_F32), {}};
 const permute_variant row_dots_variants[] = {DOTS(TFAN_BF16), DOTS(TFAN_F16), DOTS(TFAN_F32), {}};
 const void *const sum_bands_kernel = (const void *)sum_bands;
+const add_rows_variant add_slices_variants[] = {ADDS(TFAN_BF16), ADDS(TFAN_F16), ADDS(TFAN_F32)};
+const void *const add_remainders_kernel = (const void *)add_remainders;

@@ -62,9 +62,17 @@ DEVICE_FN tfan_vector total_of_thread(tfan_vector result, int block, int cols) {
             result.dtype};
 }
 
-/* Adds up the threads' `sums` for N results. The i-th COLUMN_SPAN threads write result i. */
+DEVICE_FN float rounded_to(tfan_dtype dtype, float value) {
+    return dtype == TFAN_F32    ? value
+           : dtype == TFAN_BF16 ? low_of_pair<TFAN_BF16>(pack_pair<TFAN_BF16>(value, 0))
+                                : low_of_pair<TFAN_F16>(pack_pair<TFAN_F16>(value, 0));
+}
+
+/* Adds up the threads' `sums` for N results. The i-th COLUMN_SPAN threads write result i. To
+ * accumulate, they bring its `earlier` value. */
 template <int N>
-DEVICE_FN void store_column_sums(tfan_vector total, const float (&sums)[N][COLUMN_PACKET]) {
+DEVICE_FN void store_column_sums(tfan_vector total, const float (&sums)[N][COLUMN_PACKET],
+                                 tfan_accumulation accumulation = {}, float earlier = 0) {
     __shared__ packet<TFAN_F32, COLUMN_PACKET> table[N][COLUMN_THREADS];
     UNROLL for (int i = 0; i < N; i++)
         table[i][threadIdx.x] = rounded<TFAN_F32>(sums[i]);
@@ -75,5 +83,7 @@ DEVICE_FN void store_column_sums(tfan_vector total, const float (&sums)[N][COLUM
     float halves[2] = {};
     UNROLL for (int row = 0; row < COLUMN_ROWS; row++)
         halves[row % 2] += column[row * COLUMN_SPAN];
-    store_element(total.data, total.dtype, 0, halves[0] + halves[1]);
+    const float sum = halves[0] + halves[1];
+    store_element(total.data, total.dtype, 0,
+                  accumulation.adds ? earlier + rounded_to(accumulation.rounding, sum) : sum);
 }

@@ -66,6 +66,7 @@ typedef struct {
     const float *partials;
     int rows, cols, blocks;
     int span; /* a block's columns: COLUMN_SPAN, or fewer so that more threads share tall ones */
+    tfan_accumulation accumulation;
 } partial_sum;
 
 typedef struct {

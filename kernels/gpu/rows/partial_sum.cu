@@ -18,6 +18,8 @@ static __global__ void __launch_bounds__(COLUMN_THREADS, 4) sum_partials(
     wait_with_addresses(next, total.data);
     pdl_launch_dependents();
 
+    const bool reads_total = job.accumulation.adds && thread < COLUMN_SPAN && total.data;
+    const float earlier = reads_total ? load_element(total.data, total.dtype, 0) : 0;
     float sums[1][COLUMN_PACKET] = {};
     NO_UNROLL for (int row = thread / across; row < rows;) {
         float values[COLUMN_LOADS][COLUMN_PACKET];
@@ -29,7 +31,7 @@ static __global__ void __launch_bounds__(COLUMN_THREADS, 4) sum_partials(
     /* Leaves as many rows of threads as the widest span has. */
     for (int mask = across; mask < COLUMN_SPAN / COLUMN_PACKET; mask *= 2)
         butterfly_step<SUM>(sums[0], mask);
-    store_column_sums(total, sums);
+    store_column_sums(total, sums, job.accumulation, earlier);
 }
 
 const void *const partial_sum_kernel = (const void *)sum_partials;

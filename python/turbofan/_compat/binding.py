@@ -85,6 +85,16 @@ GRAPH_TASK = Declared(
     symptom="A recomputed forward takes new delayed scales, and not its first pass's.",
     if_gone=_NO_BUILD,
 )
+LEAF_HOOKS = Declared(
+    TORCH,
+    "torch/csrc/autograd/functions/accumulate_grad.h:AccumulateGrad",
+    "torch/csrc/autograd/custom_function.h:ctx_",
+    "torch/csrc/autograd/graph_task.h:get_current_graph_task_exec_info",
+    *(f"torch/csrc/autograd/*.h:{name}" for name in ("pre_hooks", "post_hooks", "tensor_pre_hooks")),
+    "torch/csrc/autograd/*.h:tensor_post_acc_grad_hooks",
+    symptom="A norm adds to main_grad a gradient that a hook or autograd.grad was to be given.",
+    if_gone=_NO_BUILD,
+)
 COLLECTIVES = Declared(
     TORCH,
     "torch/csrc/distributed/c10d/GroupRegistry.hpp:resolve_process_group",

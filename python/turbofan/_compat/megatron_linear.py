@@ -24,6 +24,19 @@ HAS_APEX_FUSION = Patch(
     symptom="Without Apex, Megatron's own layers refuse gradient_accumulation_fusion.",
 )
 STOCK_PRODUCT = Patch(MEGATRON, *megatron.PRODUCT.targets, symptom="Megatron's own layers call Apex's GEMM.")
+FUSED_EMBEDDING = Patch(
+    MEGATRON,
+    "megatron.core.tensor_parallel.layers:EmbeddingWithGradAccumulationFusion",
+    since=(0, 21),
+    symptom="With few tokens or many, the embedding makes a dense gradient.",
+)
+EMBEDDING_FUSION = Patch(
+    MEGATRON,
+    "megatron.core.tensor_parallel.layers:VocabParallelEmbedding._fuse_wgrad_accumulation",
+    since=(0, 21),
+    needs=FUSED_EMBEDDING,
+    symptom="A tied embedding makes a dense gradient.",
+)
 FINISHED_GRADIENTS = Patch(
     MEGATRON,
     f"{_DDP}.finish_grad_sync",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from . import Name, Patch, Row, Table, look_up
@@ -156,6 +157,18 @@ def may_have_forward_hook(module: Module, name: str | None) -> bool:
     return name is None or name in [
         getattr(hook, "__name__", None) for hook in module._forward_hooks.values()
     ]
+
+
+GRADIENT_HOOKS = Name(
+    TORCH,
+    *("torch:Tensor._backward_hooks", "torch:Tensor._post_accumulate_grad_hooks"),
+    symptom="A hook on a parameter is shown a placeholder, and its edits of the gradient are lost.",
+    if_gone="Every parameter counts as hooked, and Megatron adds a tied embedding's gradient.",
+)
+
+
+def may_have_gradient_hook(weight: Tensor) -> bool:
+    return bool(GRADIENT_HOOKS.missing or weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
 # ---- Compilers

@@ -21,6 +21,7 @@ class Handle:
     """A weight holds it, so it holds the weight weakly."""
 
     is_in_ddp = False  # so a hook takes the weight's gradient, and heeds the marks on it
+    ddp_config: Any = None  # of a vector whose backward may add to its main_grad
     may_be_kept = False
     signal_was_captured = False
 

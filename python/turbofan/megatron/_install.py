@@ -15,6 +15,7 @@ from .._compat.megatron_flags import ARGUMENT_CHECKS
 from .._compat.megatron_layer import FP8_EXPERTS_CHECK, LATENT_LINEAR, LATENT_NORM
 from . import (
     _dispatch,
+    _embedding,
     _engines_adam,
     _graphs,
     _launcher,
@@ -223,5 +224,6 @@ def install() -> None:
     _other_models.install(InstalledProvider())
     for feature in (_linear, _rope, _dispatch, _loss, _optimizer, _launcher, _summary, _training, _graphs):
         feature.install()
+    _embedding.install()
     _engines_adam.install()
     _waits.install()

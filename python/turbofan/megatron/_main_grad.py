@@ -1,4 +1,4 @@
-"""Megatron's side of adding a weight's gradient to its `main_grad` inside the GEMM.
+"""Megatron's side of adding a weight's gradient to its `main_grad` inside our backward.
 
 DistributedDataParallel's hook wants a gradient all the same. It ignores that of a weight that is marked
 `grad_added_to_main_grad`, unless the weight is also marked `zero_out_wgrad`, as a tied one is.
@@ -42,24 +42,38 @@ def leave_to_the_hook(weight: Tensor) -> None:
 
 
 @answers("_claim_main_grad")
-def _claim(handle: Handle | None) -> tuple[Tensor, torch.dtype, bool]:
+def _claim(handle: Handle | None) -> tuple[Tensor, bool, bool]:
     """In the backward, since Megatron may clear the mark and move the buffer after the forward."""
     weight: Any = handle and handle.weight()
     if handle is None or getattr(weight, "main_grad", None) is None:
         raise RuntimeError("the weight had a main_grad in the forward pass, and has none in the backward")
     weight.grad_added_to_main_grad = True
-    return weight.main_grad, weight.dtype, not handle.is_in_ddp or getattr(weight, "zero_out_wgrad", False)
+    return weight.main_grad, handle.is_in_ddp, getattr(weight, "zero_out_wgrad", False)
+
+
+def _find(vector: Tensor) -> tuple[Tensor | None, bool]:
+    """For a norm's backward: the main_grad to add to, and whether the hook insists on a gradient."""
+    handle = find_handle(vector)
+    if handle is None or handle.ddp_config is None or handle.weight() is not vector:
+        return None, False
+    return getattr(vector, "main_grad", None), handle.ddp_config.overlap_grad_reduce
+
+
+torch.library.impl("turbofan::_find_main_grad", "CompositeImplicitAutograd", _find)
 
 
 def _giving_out_handles(init: Function) -> Function:
     """A compiled forward cannot make one."""
 
     @functools.wraps(init)
-    def wrapper(self: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
         for weight in self.parameters():
             if weight.dim() > 1 and _has_main_grad(weight):
                 make_handle(weight).is_in_ddp = True
+            elif _has_main_grad(weight):
+                is_fused = self.config.gradient_accumulation_fusion
+                make_handle(weight).ddp_config = self.ddp_config if is_fused else None
         for module in self.modules():
             # It returns its gradient, and Megatron does not mark the tied copy of a later pipeline stage.
             if isinstance(module, VocabParallelEmbedding) and module.deterministic_mode:

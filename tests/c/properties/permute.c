@@ -32,6 +32,14 @@ static tfan_status sums_query(const void *p, const tfan_device *device, size_t *
     return tfan_group_sums_workspace(p, device, bytes);
 }
 
+static tfan_status add(const void *p, const tfan_device *device, tfan_workspace workspace) {
+    return tfan_add_rows(p, device, workspace);
+}
+
+static tfan_status add_query(const void *p, const tfan_device *device, size_t *bytes) {
+    return tfan_add_rows_workspace(p, device, bytes);
+}
+
 /* Mostly below `limit`. */
 static int64_t draw_index(int64_t limit) { return one_in(8) ? wild() : between(-1, limit); }
 
@@ -176,4 +184,27 @@ TRIAL(group_sums) {
     REFUSES(call, p.sums_dtype, NOT_AN_ENUM);
     if (p.terms.table.cols > 0) REFUSES(call, p.sums, NULL);
     refuse_table(call, &p.terms.table);
+}
+
+TRIAL(add_rows) {
+    tfan_add_rows_params p = {.count = draw_size(400), .total_rows = draw_size(40)};
+    const api_call call = {&p, add, add_query};
+    int32_t *targets = draw_places(p.count, p.total_rows);
+    p.targets = targets;
+    p.table = draw_table(draw_dtype(), draw_size(40), draw_width());
+    p.places = draw_places(p.count, p.table.rows);
+    p.total_dtype = draw_dtype();
+    p.total = dense(OUTPUT, p.total_dtype, p.total_rows * p.table.cols);
+    expect_success(call); /* with targets in no order */
+    const int run = ONE_OF(int, 2, 20, 400);
+    for (int i = 0; i < p.count; i++) targets[i] = (i ? targets[i - 1] : -1) + one_in(run);
+    expect_success(call);
+    prepare_buffers(0);
+    REFUSES(call, p.count, OUTSIDE(0, 1 << 30));
+    REFUSES(call, p.total_rows, OUTSIDE(0, 1 << 30));
+    REFUSES(call, p.total_dtype, NOT_AN_ENUM);
+    if (p.count > 0) REFUSES(call, p.targets, NULL);
+    if (p.count > 0) REFUSES(call, p.places, NULL);
+    if (p.total_rows * p.table.cols > 0) REFUSES(call, p.total, NULL);
+    refuse_table(call, &p.table);
 }

@@ -121,6 +121,12 @@ TRIAL(rope) {
     for (int part = 0; part < TFAN_ROPE_PARTS; part++) draw_part(&p, part, backward, in_packets);
     const api_call call = {&p, backward ? rope_bwd : rope_fwd, backward ? rope_bwd_query : NULL};
     expect_results(call);
+    if (one_in(3)) {
+        p.accumulation = (tfan_accumulation){true, draw_dtype()};
+        expect_success(call);
+        prepare_buffers(0);
+        REFUSES(call, p.accumulation.rounding, NOT_AN_ENUM);
+    }
 
     REFUSES(call, p.batch, BELOW(0));
     REFUSES(call, p.dtype, NOT_AN_ENUM);

@@ -151,6 +151,12 @@ static void norm_bwd_trial(norm_kind kind) {
     if (!p) return;
     const api_call call = {both, norm_bwd, norm_bwd_query};
     expect_results(call);
+    if (one_in(3)) {
+        p->accumulation = (tfan_accumulation){true, draw_dtype()};
+        expect_success(call);
+        prepare_buffers(0);
+        REFUSES(call, p->accumulation.rounding, NOT_AN_ENUM);
+    }
 
     refuse_norm(call, &p->norm);
     tfan_rows *operands[] = {&p->s, &p->dy, &p->dx, &p->dsum, &p->dresidual};

@@ -76,8 +76,9 @@ static tfan_status clear(tfan_workspace first, tfan_workspace second, const tfan
     return gpu_run(&launch, device);
 }
 
-tfan_status norm_produce_sm90(norm_produce_args *args, const production *plan,
-                              scratch_divider divider, const tfan_device *device, scratch memory) {
+tfan_status norm_produce_sm90(norm_produce_args *args, tfan_accumulation accumulation,
+                              const production *plan, scratch_divider divider,
+                              const tfan_device *device, scratch memory) {
     const tfan_row_shape *shape = &args->norm.shape;
     const bool centres = args->norm.subtract_mean;
     args->job = plan->job;
@@ -91,7 +92,8 @@ tfan_status norm_produce_sm90(norm_produce_args *args, const production *plan,
         sums.sums[i] = (partial_sum){.result = args->column_sums[i],
                                      .partials = partials,
                                      .rows = (int)args->bands,
-                                     .cols = (int)shape->cols};
+                                     .cols = (int)shape->cols,
+                                     .accumulation = accumulation};
         args->column_sums[i] = (tfan_vector){partials, TFAN_F32};
     }
     /* The count follows the terms. */

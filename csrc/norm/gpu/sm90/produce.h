@@ -12,6 +12,7 @@ bool norm_produce_takes(const norm_produce_args *args, const tfan_rows *result);
 bool norm_produce_pays(const norm_produce_args *args, const tfan_rows *result,
                        const tfan_quantize_request *request, const gpu_facts *facts);
 
-/* `divider` has served the plan. */
-tfan_status norm_produce_sm90(norm_produce_args *args, const production *plan,
-                              scratch_divider divider, const tfan_device *device, scratch memory);
+/* `divider` has served the plan. `accumulation` is the backward's. */
+tfan_status norm_produce_sm90(norm_produce_args *args, tfan_accumulation accumulation,
+                              const production *plan, scratch_divider divider,
+                              const tfan_device *device, scratch memory);
