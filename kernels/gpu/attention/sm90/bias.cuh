@@ -6,6 +6,12 @@
 
 #include "scores.cuh"
 
+/* Whether the block's first query can stand for all. L2 would be the limit if it were asked for
+ * their one row over and over. */
+DEVICE_FN bool has_one_row(const tfan_attn_matrix *bias, score_block block, int queries) {
+    return bias->query_stride == 0 && block.query + queries <= block.seq_q;
+}
+
 /* The forward stages a tile of 16 rows, laid out as in descriptors.cuh. The backward stages 16
  * bytes for each lane and each 16 queries, in the order that ldmatrix wants. Neighbouring lanes
  * read neighbouring bytes, or L2 would be asked twice for each sector. */
@@ -29,14 +35,26 @@ DEVICE_FN void start_staging_bias(uint8_t *staging, const tfan_attn_matrix *bias
                                          (chunk % 8 ^ tile_row % 8) * 16;
         cp_async_16(shared_address(staging) + place, from,
                     pass * ROWS_AT_ONCE < block.seq_q - query ? bytes : 0);
+        if (!TRANSPOSED && pass == 0 && has_one_row(bias, block, FRAGMENT_ROWS)) break;
     }
 }
 
+/* Whether the backward's `next` block is the one that it has. */
+template <int QUERIES>
+DEVICE_FN bool is_staged_already(const tfan_attn_matrix *bias, score_block block,
+                                 score_block next) {
+    return has_one_row(bias, block, QUERIES) && has_one_row(bias, next, QUERIES) &&
+           (bias->head_stride == 0 || block.head == next.head);
+}
+
 template <tfan_dtype T, bool TRANSPOSED, int COUNT>
-DEVICE_FN void add_staged_bias(float (&scores)[COUNT], const uint8_t *staging, float factor) {
+DEVICE_FN void add_staged_bias(float (&scores)[COUNT], const uint8_t *staging,
+                               const attn_options *o, score_block block) {
     const unsigned lane = opaque_lane_index();
     const uint32_t first =
-        TRANSPOSED ? shared_address(staging) + 16 * lane : matrix_row(staging, lane);
+        TRANSPOSED
+            ? shared_address(staging) + 16 * lane
+            : matrix_row(staging, has_one_row(&o->bias, block, FRAGMENT_ROWS) ? lane & 16 : lane);
     cp_async_wait_all();
     __syncwarp();
 #pragma unroll
@@ -47,7 +65,8 @@ DEVICE_FN void add_staged_bias(float (&scores)[COUNT], const uint8_t *staging, f
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const float bias = i % 2 ? high_of_pair<T>(pairs[i / 2]) : low_of_pair<T>(pairs[i / 2]);
-            scores[8 * step + i] = biased(scores[8 * step + i], bias, factor, hiding_bias(T));
+            scores[8 * step + i] =
+                biased(scores[8 * step + i], bias, o->bias_factor, hiding_bias(T));
         }
     }
     __syncwarp();
@@ -103,8 +122,9 @@ DEVICE_FN void change_scores(float (&scores)[COUNT], const attn_options *o, floa
     scale_rows(scores, factor, factor);
     if (o->cap_out != 0) cap_scores(scores, o->cap_out, cap_derivatives);
     if (o->bias_is_staged) {
-        add_staged_bias<T, TRANSPOSED>(scores, bias_staging, o->bias_factor);
-        if (next.query >= 0 && next.key >= 0)
+        add_staged_bias<T, TRANSPOSED>(scores, bias_staging, o, block);
+        if (next.query >= 0 && next.key >= 0 &&
+            !(TRANSPOSED && is_staged_already<2 * COUNT>(&o->bias, block, next)))
             start_staging_bias<TRANSPOSED, 2 * COUNT>(bias_staging, &o->bias, next);
     } else if (o->bias.data) {
         add_strided_bias<TRANSPOSED>(scores, o, block, bias_staging);
