@@ -77,6 +77,30 @@ DEVICE_FN bool softmax_step(running_softmax *state, float (&scores)[COUNT], floa
     return some_row_moves;
 }
 
+/* Most steps move no shift, so a step may take its weights without looking for their maximum, and
+ * keep its scores. If a thread's weights of a row then add up to more than this, which fp16 still
+ * holds, it takes them again by softmax_step. One of them is past SHIFT_SLACK, so that moves. */
+static constexpr float MOST_ADDED = 0x1p15f;
+
+/* The weight of register i by the shift so far. It joins `added`, which its row's first sets. */
+DEVICE_FN float trial_weight(const running_softmax *state, int i, float score, float scale_log2,
+                             float (&added)[LANE_ROWS]) {
+    const int half = register_half(i);
+    const float weight = fast_exp2(fmaf(score, scale_log2, -state->shift[half]));
+    added[half] = i == 2 * half ? weight : added[half] + weight;
+    return weight;
+}
+
+/* Returns whether the warp's trial weights stand. */
+DEVICE_FN bool keep_trial(running_softmax *state, const float (&added)[LANE_ROWS]) {
+    if (any_lane(fmaxf(added[0], added[LOWER_ROW]) > MOST_ADDED ||
+                 largest_shift(state) > COARSE_SHIFT))
+        return false;
+#pragma unroll
+    for (int half = 0; half < LANE_ROWS; half++) state->sum[half] += added[half];
+    return true;
+}
+
 /* Adds a logit that has no value to a row's whole sum. Returns the decay of the other weights. */
 DEVICE_FN float add_sink(float *sum, float *shift, float logit) {
     const float top = fmaxf(*shift, logit);

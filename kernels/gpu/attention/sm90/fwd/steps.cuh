@@ -27,6 +27,29 @@ DEVICE_FN bool weigh(FWD_SHARED *s, FWD_CONSUMER *c, float (&scores)[COUNT], flo
     return decays;
 }
 
+/* The same for a later step of a tile, by trial weights. The first EARLY wait in registers of their
+ * own for the product to end. Above head dim 128 the products hide the maximum anyway. */
+template <tfan_dtype T, FWD_TEMPLATE, int COUNT>
+DEVICE_FN bool weigh_by_trial(FWD_SHARED *s, FWD_CONSUMER *c, float (&scores)[COUNT], float factor,
+                              float (&decay)[2]) {
+    constexpr int EARLY = CONSUMERS == 3 ? 16 : 40;
+    float early[EARLY], added[2];
+    const auto weight = [&](int i) {
+        return trial_weight(&c->softmax, i, scores[i], factor, added);
+    };
+#pragma unroll
+    for (int i = 0; i < EARLY; i++) early[i] = weight(i);
+    await_output(s, c);
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 2) {
+        const float low = i < EARLY ? early[i] : weight(i);
+        c->weights[i / 2] = pack_pair<T>(low, i < EARLY ? early[i + 1] : weight(i + 1));
+    }
+    fence_registers(c->weights);
+    if (keep_trial(&c->softmax, added)) return false;
+    return weigh<T, NO_PRODUCT>(s, c, scores, factor, decay);
+}
+
 /* The same for a step that may meet an edge of the band. A tile's first step often sees only its
  * first part, and its last step only the second. */
 template <tfan_dtype T, int PRODUCT, FWD_TEMPLATE, int COUNT>
@@ -72,8 +95,13 @@ DEVICE_FN void step_in_16_bits(const attn_fwd_args *a, FWD_SHARED *s, FWD_CONSUM
     if (PRODUCT != SAME_TILE) c->softmax = softmax_begin();
     float decay[2];
     const float factor = changed ? 1 : a->scale_log2;
-    const bool decays = AT_EDGE ? weigh_at_edge<T, PRODUCT>(a, s, c, scores, factor, decay)
-                                : weigh<T, PRODUCT>(s, c, scores, factor, decay);
+    bool decays;
+    if constexpr (AT_EDGE)
+        decays = weigh_at_edge<T, PRODUCT>(a, s, c, scores, factor, decay);
+    else if constexpr (DIM <= 128)
+        decays = weigh_by_trial<T>(s, c, scores, factor, decay);
+    else
+        decays = weigh<T, PRODUCT>(s, c, scores, factor, decay);
     if (GENERAL && options->seeds && uniform(block_is_real(block_of(work, c, c->key_tile))))
         drop_weights(c->weights, options, block_of(work, c, c->key_tile));
     c->key_tile = next_tile;
