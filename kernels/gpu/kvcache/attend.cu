@@ -76,19 +76,21 @@ DEVICE_FN own_row row_at(const kvcache_args *a, const cache_work *work, int row)
     return {row / a->group, work->kv_head * a->group + row % a->group};
 }
 
-/* As start_copy, where `offset_of` finds each row, or gives NO_ROW. */
+/* As start_copy, where `offset_of` finds each row, or gives NO_ROW. All are found first: no read of
+ * shared memory may pass a copy. */
 template <int THREADS, typename Tile, typename Offset>
 DEVICE_FN void start_gather(tile_copy<THREADS, Tile> *copy, Tile *to, const void *data,
                             int64_t width, Offset offset_of) {
     using Copy = tile_copy<THREADS, Tile>;
     const int row = (int)threadIdx.x / Copy::ROW_CHUNKS,
               column = (int)threadIdx.x % Copy::ROW_CHUNKS * 8;
+    int64_t offsets[Copy::CHUNKS];
+    UNROLL for (int number = 0; number < Copy::CHUNKS; number++)
+        offsets[number] = offset_of(row + number * Copy::ROWS_AT_ONCE);
     UNROLL for (int number = 0; number < Copy::CHUNKS; number++) {
-        const int own = row + number * Copy::ROWS_AT_ONCE;
-        const int64_t offset = offset_of(own);
-        const bool exists = offset != NO_ROW && column < width;
-        start_chunk(&copy->chunks[number], &to->at[own][column],
-                    (const uint16_t *)data + (exists ? offset + column : 0), exists);
+        const bool exists = offsets[number] != NO_ROW && column < width;
+        start_chunk(&copy->chunks[number], &to->at[row + number * Copy::ROWS_AT_ONCE][column],
+                    (const uint16_t *)data + (exists ? offsets[number] + column : 0), exists);
     }
 }
 
@@ -101,7 +103,8 @@ DEVICE_FN cache_place look_up(const kvcache_args *a, const cache_work *work, int
     return place_of(&a->p.layout, s->slot, s->first + key);
 }
 
-/* It also asks L2 for the rows, so that loads are in flight while the warp waits for a tile. */
+/* It also asks L2 for the rows, so that loads are in flight while the warp waits for a tile. A
+ * request costs more than it saves unless it is for a whole 128 bytes. */
 template <SHAPE_TEMPLATE>
 DEVICE_FN void note_place(cache_tiles<DIM, WARPS, KEY_TILE> *s, const kvcache_args *a,
                           const cache_work *work, int stage, cache_place place) {
@@ -114,7 +117,7 @@ DEVICE_FN void note_place(cache_tiles<DIM, WARPS, KEY_TILE> *s, const kvcache_ar
         const int64_t offset = attn_offset(cache, place.page, place.row, work->kv_head);
         s->offsets[stage][part][threadIdx.x] = exists ? offset : NO_ROW;
         UNROLL for (int column = 0; column < DIM; column += 64)
-            if (exists && column < (part == KEYS ? a->p.dim : a->p.dim_v))
+            if (exists && column + 64 <= (part == KEYS ? a->p.dim : a->p.dim_v))
                 prefetch_to_l2((const uint16_t *)cache->data + offset + column);
     }
 }
@@ -151,16 +154,23 @@ DEVICE_FN void store_row(const kvcache_args *a, const cache_work *work, own_row 
     if (thread_column() == 0)
         *(work->is_only_split ? &p->lse[(work->b * p->heads + row.head) * p->seq_q + row.query]
                               : &a->partial_lse[partial]) = lse;
-    uint16_t *result = (uint16_t *)head_row(&p->out, T, work->b, row.query, row.head);
-    UNROLL for (int i = 0; i < COUNT; i += 2) {
-        const int column = thread_column() + register_column(i);
-        if (register_half(i) != half || column >= p->dim_v) continue;
-        const float low = out[i] * factor, high = out[i + 1] * factor;
-        if (work->is_only_split) {
-            *(uint32_t *)(result + column) = pack_pair<T>(low, high);
-        } else {
-            *(float2 *)(a->partial_out + partial * p->dim_v + column) = make_float2(low, high);
-        }
+    const int columns = (int)p->dim_v - thread_column();
+    const auto for_pairs = [&](auto store) {
+        UNROLL for (int i = 0; i < COUNT; i += 2)
+            if (register_half(i) == half && register_column(i) < columns)
+                store(register_column(i), out[i] * factor, out[i + 1] * factor);
+    };
+    if (work->is_only_split) {
+        uint16_t *to =
+            (uint16_t *)head_row(&p->out, T, work->b, row.query, row.head) + thread_column();
+        for_pairs([&](int column, float low, float high) {
+            *(uint32_t *)(to + column) = pack_pair<T>(low, high);
+        });
+    } else {
+        float *to = a->partial_out + partial * p->dim_v + thread_column();
+        for_pairs([&](int column, float low, float high) {
+            *(float2 *)(to + column) = make_float2(low, high);
+        });
     }
 }
 

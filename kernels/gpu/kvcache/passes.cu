@@ -99,16 +99,18 @@ static __global__ void __launch_bounds__(THREADS) kvcache_merge(KERNEL_ARGS(kvca
     enum { WAY_LANES = MERGE_COLUMNS / 4, IN_FLIGHT = 8 };
     const tfan_kvcache_params *p = &a.p;
     const int64_t rows = p->seq_q * p->heads, number = warp_number(blockIdx.x), row = number % rows;
-    const int64_t b = number / rows % p->batch, slab = number / rows / p->batch;
+    const int64_t b = number / rows % p->batch,
+                  slab = ceil_div(p->dim_v, MERGE_COLUMNS) - 1 - number / rows / p->batch;
     const int64_t query = row / p->heads, head = row % p->heads;
-    /* Idle warps leave while attention still runs. One has to stay, for the next kernel's wait. */
+    /* Later slabs are mostly idle. They come first, and so leave while attention still runs. One
+     * warp has to stay, for the next kernel's wait. */
     if (!a.spare_splits || number == 0) pdl_wait();
     pdl_launch_dependents();
     const volatile int32_t *plan = a.first_splits;
     const int first = plan[b], splits = plan[b + 1] - first;
     const int way_lanes = splits > IN_FLIGHT ? (int)WAY_LANES : (int)LANES,
               ways = LANES / way_lanes;
-    if (slab * way_lanes * 4 >= p->dim_v || (splits == 1 && a.spare_splits)) return;
+    if (slab < 0 || slab * way_lanes * 4 >= p->dim_v || (splits == 1 && a.spare_splits)) return;
     const int column = ((int)slab * way_lanes + lane_index() % way_lanes) * 4;
     pdl_wait();
 
