@@ -61,7 +61,7 @@ def test_widths_of_rows_that_are_overwritten(device, classes):
 def test_targets_among_the_classes_past_a_multiple_of_8(device, dtype, room, classes):
     operands = draw_head(device, dtype, SHAPE, FEATURES, classes)
     target = classes - 1 - torch.arange(TOKENS, device=device).view(SHAPE) % 9
-    assert_head_matches(head(room, dtype), operands, target)
+    assert_head_matches(head(room, dtype), operands, target, reduction="none")
 
 
 @pytest.mark.parametrize(
