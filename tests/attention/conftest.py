@@ -18,14 +18,15 @@ ON_BOTH_KERNELS = {
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.path.stem in ON_BOTH_KERNELS and "backend" not in metafunc.fixturenames:
-        metafunc.fixturenames.append("default_backend")
         metafunc.parametrize("default_backend", ["auto", "portable"], indirect=True)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def default_backend(request, monkeypatch):
-    if request.param != "auto":
-        monkeypatch.setenv("TURBOFAN_BACKEND", request.param)
+    """pytest would drop a fixture that was only named in pytest_generate_tests."""
+    backend = getattr(request, "param", "auto")
+    if backend != "auto":
+        monkeypatch.setenv("TURBOFAN_BACKEND", backend)
 
 
 def is_portable_without_a_gpu(item):
