@@ -18,6 +18,7 @@ from tests.attention.cases import (
     tuned_dims,
 )
 from tests.attention.fp8_reference import attend_fp8
+from turbofan import attention_backend
 
 REPEATS = 200
 SUMMED_IN_ANY_ORDER = {"dq", "dbias"}
@@ -39,6 +40,13 @@ def assert_repeats(problem, repeats=REPEATS, may_move=(), function=attend):
     spreads = {name: highest[name] - lowest[name] for name in set(differing(lowest, highest)) - set(may_move)}
     assert not {name: (t.abs().max().item(), (t != 0).nonzero()[:9].tolist()) for name, t in spreads.items()}
     torch.testing.assert_close(lowest, highest)
+
+
+@on_gpu
+def test_these_tests_reach_both_kernels(make, request):
+    problem = make.dense(1, 8, 8, 1, 1, 64)
+    expected = "portable" if "portable" in request.node.name else "native"
+    assert attention_backend(problem["q"], problem["k"], problem["v"]) == expected
 
 
 @both_halves
@@ -145,3 +153,23 @@ def test_repeats_of_long_sequences(make, words, d, function):
     """Only in a long run of steps do the products keep shared memory busy enough to delay a warp's loads."""
     problem = make.dense(1, 8192, 8192, 8, 4, d, words=words, deterministic=True)
     assert_repeats(problem, repeats=20, function=function)
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("d", "words"), [(64, "causal"), (128, "causal"), (128, "causal+seqlens"), (256, "causal")]
+)
+def test_repeats_while_another_stream_loads_the_memory(make, d, words):
+    """Additions could then overtake each other. Keys that share an offset show it: dq's terms cancel."""
+    problem = make.dense(3, 700, 900, 12, 4, d, words=words, deterministic=True)
+    problem["k"] = problem["k"] + 100
+    side, large = torch.cuda.Stream(), torch.ones(1 << 27, device="cuda")
+    side.wait_stream(torch.cuda.current_stream())
+
+    def attend_under_load(**inputs):
+        with torch.cuda.stream(side):
+            large.neg_().neg_()
+        return attend(**inputs)
+
+    assert_repeats(problem, repeats=500, function=attend_under_load)
+    side.synchronize()

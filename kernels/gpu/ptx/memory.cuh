@@ -122,12 +122,12 @@ DEVICE_FN int ld_acquire(const int *counter) {
     return seen;
 }
 
-/* Spins, on ld_acquire if it ACQUIRES. TFAN_BARRIER_DEADLINE acts as on mbarrier_wait. */
-template <bool ACQUIRES = true> DEVICE_FN void wait_for_counter(const int *counter, int least) {
+/* Spins on ld_acquire. TFAN_BARRIER_DEADLINE acts as on mbarrier_wait. */
+DEVICE_FN void wait_for_counter(const int *counter, int least) {
 #ifdef TFAN_BARRIER_DEADLINE
     const long long deadline = clock64() + (1ll << 32);
 #endif
-    while ((ACQUIRES ? ld_acquire(counter) : *(const volatile int *)counter) < least) {
+    while (ld_acquire(counter) < least) {
 #ifdef TFAN_BARRIER_DEADLINE
         if (clock64() > deadline) __trap();
 #endif

@@ -66,22 +66,10 @@ DEVICE_FN void semaphore_wait(const int *counter, int least) {
     fence_proxy_async_global();
 }
 
-/* Waits until this thread's reductions have landed, and adds 1 to `counter`. */
+/* Waits until this thread's reductions have landed, and adds 1 to `counter`. Without the release,
+ * another block's reductions can overtake them all the same. */
 DEVICE_FN void semaphore_post(int *counter) {
     tma_wait_group();
     fence_proxy_async_global();
     red_release_increment(counter);
-}
-
-/* ---- Turns: counters that only put reductions in order. Nobody reads the sums until the kernel
- * ends, and a reduction that has landed has had its place at L2. So they need none of a semaphore's
- * fences, which take longer than a step of attention. ---- */
-
-DEVICE_FN void wait_for_turn(const int *counter, int earlier) {
-    if (earlier > 0) wait_for_counter<false>(counter, earlier);
-}
-
-DEVICE_FN void end_turn(int *counter) {
-    tma_wait_group();
-    atomicAdd(counter, 1);
 }

@@ -76,6 +76,7 @@ template <BWD_TEMPLATE> DEVICE_FN void init_shared(BWD_SHARED *s) {
     pipeline_init(&s->dout_pipeline, ALL);
     pipeline_init(&s->dq_pipeline, 1, BWD_SHARED::WARPS_PER_ADDER * WARP_ARRIVALS);
     pipeline_init(&s->ds_pipeline, BLOCKS * ALL, KIND == KIND_CLUSTER ? CONSUMER_WARPS / 2 : ALL);
+    pipeline_init(&s->landed_pipeline, 1, 2);
     trimmer_init(&s->trim);
     s->dq_warp.is_ending = false;
     if (KIND == KIND_CLUSTER) {
@@ -101,6 +102,7 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1) attn_bwd(KERNEL_ARGS(
         if (warp == 0 && elect_one()) produce(&a, s);
         if (warp == 1 && is_ragged(&a.batch)) trim_tiles(&s->trim);
         if (warp == 1 && has_dq_warp(&a, s)) run_dq_warp<T, DIM, KIND>(&a, &s->dq_warp);
+        if (warp == 1 && has_poster(&a, s) && elect_one()) post_tiles(&a, s);
         if (warp >= 2 && KIND != KIND_CLUSTER && a.dq_fragments && uses_adders<DIM>(&a) &&
             elect_one())
             add_dq(&a, s, warp - 2);

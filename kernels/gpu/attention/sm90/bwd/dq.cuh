@@ -91,6 +91,32 @@ DEVICE_FN void end_dq(const attn_bwd_args *a, BWD_SHARED *s, int warp, pipeline_
     if (!BWD_SHARED::FULL_PINGPONG) hand_to_adder(s, warp, {1, 0});
 }
 
+/* The fence that ends a turn takes most of a step, which an adder that has a round in every step
+ * cannot spare. So where a warp is free, its thread, the poster, ends the turn for both. */
+template <BWD_TEMPLATE> DEVICE_FN bool has_poster(const attn_bwd_args *a, const BWD_SHARED *) {
+    return BWD_SHARED::FULL_PINGPONG && a->dq_semaphores && !is_ragged(&a->batch);
+}
+
+/* A negative tile dismisses it. */
+template <BWD_TEMPLATE>
+DEVICE_FN void hand_to_poster(BWD_SHARED *s, pipeline_state round, int tile) {
+    tma_wait_group();
+    fence_proxy_async_global();
+    pipeline_wait_empty(&s->landed_pipeline, {0, round.phase});
+    if (round.stage == 0) s->landed_tile = tile;
+    mbarrier_arrive(&s->landed_pipeline.full[0]);
+}
+
+template <BWD_TEMPLATE> DEVICE_FN void post_tiles(const attn_bwd_args *a, BWD_SHARED *s) {
+    for (uint32_t phase = 0;; phase ^= 1) {
+        pipeline_wait_full(&s->landed_pipeline, {0, phase});
+        const int tile = s->landed_tile;
+        if (tile < 0) return;
+        mbarrier_arrive(&s->landed_pipeline.empty[0]);
+        red_release_increment(a->dq_semaphores + SEMAPHORES_PER_TILE * tile);
+    }
+}
+
 template <BWD_TEMPLATE> DEVICE_FN void add_dq(const attn_bwd_args *a, BWD_SHARED *s, int adder) {
     constexpr bool FULL_PINGPONG = BWD_SHARED::FULL_PINGPONG,
                    ALTERNATES = !FULL_PINGPONG && DQ_ROUNDS(DIM) == 1;
@@ -98,20 +124,26 @@ template <BWD_TEMPLATE> DEVICE_FN void add_dq(const attn_bwd_args *a, BWD_SHARED
     for (pipeline_state round = {adder, 0};; round.phase ^= 1) {
         pipeline_wait_full(&s->dq_pipeline, round);
         const dq_target target = s->dq_targets[step.phase][step.stage];
-        if (target.tile < 0) return;
+        if (target.tile < 0) {
+            if (has_poster(a, s)) hand_to_poster(s, round, target.tile);
+            return;
+        }
         const int summed_head =
             KIND == KIND_PLAIN && FULL_PINGPONG ? s->summed_heads[step.phase][step.stage] : -1;
-        int *counter =
-            a->dq_semaphores + SEMAPHORES_PER_TILE * target.tile + (ALTERNATES ? 0 : adder);
+        int *counter = a->dq_semaphores + SEMAPHORES_PER_TILE * target.tile +
+                       (ALTERNATES || has_poster(a, s) ? 0 : adder);
         fence_proxy_async();
-        if (a->dq_semaphores) wait_for_turn(counter, target.earlier);
+        if (a->dq_semaphores) semaphore_wait(counter, target.earlier);
 #pragma unroll 1
         for (int warp = 0; warp < BWD_SHARED::WARPS_PER_ADDER; warp++)
             start_adding(a, s, FULL_PINGPONG ? 4 * adder + warp : warp, target.tile, round);
         tma_commit_group();
         tma_wait_group_read();
         mbarrier_arrive(&s->dq_pipeline.empty[adder]);
-        if (a->dq_semaphores) end_turn(counter);
+        if (has_poster(a, s))
+            hand_to_poster(s, round, target.tile);
+        else if (a->dq_semaphores)
+            semaphore_post(counter);
         if (summed_head >= 0) semaphore_post(&a->dq_warp.summed[summed_head]);
         step = pipeline_next(&s->query_pipeline,
                              ALTERNATES ? pipeline_next(&s->query_pipeline, step) : step);

@@ -95,8 +95,10 @@ template <int DIM, variant_kind KIND> struct bwd_shared {
     bwd_work work[4];
     pipeline<1> key_pipeline, dout_pipeline;
     pipeline<STAGES> query_pipeline;
-    pipeline<2> ds_pipeline;         /* only a cluster releases its buffers */
-    pipeline<2> dq_pipeline;         /* from the consumers to the adders; see dq.cuh */
+    pipeline<2> ds_pipeline;     /* only a cluster releases its buffers */
+    pipeline<2> dq_pipeline;     /* from the consumers to the adders; see dq.cuh */
+    pipeline<1> landed_pipeline; /* from the adders to the poster, with this tile */
+    int landed_tile;
     dq_target dq_targets[2][STAGES]; /* by the queries' phase too, since the adders lag */
     int summed_heads[2][STAGES]; /* likewise: the head to report on after that step, or negative */
     trimmer trim;

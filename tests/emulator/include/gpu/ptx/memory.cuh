@@ -47,7 +47,7 @@ DEVICE_FN int ld_acquire(const int *counter) {
     return *counter;
 }
 
-template <bool ACQUIRES = true> DEVICE_FN void wait_for_counter(const int *counter, int least) {
+DEVICE_FN void wait_for_counter(const int *counter, int least) {
     emulator::wait_for_counter(counter, least);
 }
 
