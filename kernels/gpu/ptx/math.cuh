@@ -38,10 +38,4 @@ DEVICE_FN float fast_log2(float x) {
     return x;
 }
 
-/* Keeps a NaN. */
-DEVICE_FN float at_most_one(float x) {
-    asm("min.NaN.f32 %0, %0, 0f3F800000;" : "+f"(x));
-    return x;
-}
-
 #endif

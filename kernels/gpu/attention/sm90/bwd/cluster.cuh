@@ -60,7 +60,7 @@ DEVICE_FN void cluster_step_for_dv(const attn_bwd_args *a, BWD_SHARED *s, bwd_co
     wgmma_wait<!IS_FIRST>();
     fence_registers(p);
     hide_outside_band(p, c, late_uniform(facts.query));
-    exponentiate<KIND>(p, lse, &facts);
+    exponentiate(p, lse, &facts);
     pipeline_wait_empty(&s->weights_pipeline, lone_at);
     store_fragments(s->staging[c->warp], p);
     named_barrier_arrive(partner_barrier(c), 2 * LANES);

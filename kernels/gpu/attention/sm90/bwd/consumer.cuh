@@ -141,16 +141,12 @@ DEVICE_FN void adjust_scores(float (&scores)[COUNT], const attn_bwd_args *a, BWD
     hide_outside_band(scores, c, facts->query);
 }
 
-/* FP8 and 16-bit products disagree by about 2^-13 of a score. Where the passes use different ones,
- * a huge score could exceed its lse by enough to overflow P. Clusters serve such calls too. */
-template <variant_kind KIND, int COUNT>
+template <int COUNT>
 DEVICE_FN void exponentiate(float (&scores)[COUNT], const float (&lse)[COUNT],
                             const step_facts<COUNT> *facts) {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
+    for (int i = 0; i < COUNT; i++)
         scores[i] = fast_exp2(fmaf(scores[i], facts->score_factor, -lse[i]));
-        if (KIND == KIND_FP8 || KIND == KIND_CLUSTER) scores[i] = at_most_one(scores[i]);
-    }
     fence_registers(scores);
 }
 
@@ -159,7 +155,7 @@ DEVICE_FN void exponentiate(float (&scores)[COUNT], BWD_SHARED *s, const bwd_con
                             const step_facts<COUNT> *facts) {
     float lse[COUNT];
     read_stats<0, COUNT>(lse, s->stats[c->query_at.stage]);
-    exponentiate<KIND>(scores, lse, facts);
+    exponentiate(scores, lse, facts);
 }
 
 /* Turns dP into dS, and packs the weights that dropout keeps. The statistics have put its gain into

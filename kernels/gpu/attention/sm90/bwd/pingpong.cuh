@@ -67,7 +67,7 @@ DEVICE_FN void next_ds(const attn_bwd_args *a, BWD_SHARED *s, bwd_consumer *c,
     fence_registers(p);
     hide_outside_band(p, c, late_uniform(facts.query));
     read_stats<EARLY_STATS, COUNT>(lse, s->stats[c->query_at.stage]);
-    exponentiate<KIND>(p, lse, &facts);
+    exponentiate(p, lse, &facts);
     wgmma_wait<0>();
     fence_registers(ds);
     differentiate<T>(ds, sums->p, p, s, c, &facts);

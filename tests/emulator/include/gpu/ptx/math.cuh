@@ -12,4 +12,3 @@ DEVICE_FN float fast_tanh(float x) {
 }
 
 DEVICE_FN float fast_log2(float x) { return log2f(flushed(x)); }
-DEVICE_FN float at_most_one(float x) { return x > 1 ? 1 : x; }
