@@ -25,6 +25,7 @@ SHAPES = [
     (333, 56),  # many rows, with 8 elements
     (1403, 408),  # 16 in the backward
     (1801, 1480),  # 24
+    (2011, 1160),  # also in LayerNorm's backward
     (2203, 2040),  # 32
     (70, 20008),  # over a cluster
     (150, 40008),  # of more warps than a warp has lanes

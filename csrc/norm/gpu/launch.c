@@ -56,6 +56,8 @@ static tfan_status run_persistent(const tfan_norm_bwd_params *p, int count, row_
                                   const tfan_device *device, scratch memory) {
     request.variants = norm_bwd_variants;
     request.persistent = true;
+    request.prefers_many_elements =
+        p->norm.subtract_mean && !p->dsum.data && p->s.dtype != TFAN_F32;
     norm_bwd_args args = {0};
     for (int job = 0; job < count; job++) {
         request.prefetched[job] = &p[job].s;

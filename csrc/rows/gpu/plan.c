@@ -75,6 +75,13 @@ static int team_threads_log2(int64_t cols, const row_variant *variant) {
     return ceil_log2(ceil_div(cols, variant->elements ? variant->elements : STREAMED_ELEMENTS));
 }
 
+/* Some kernels are faster with their most elements in a small team, even if up to 3/8 are idle. */
+static bool is_worth_idle_elements(const row_request *request, int64_t cols, const row_variant *v) {
+    const int64_t threads = 1 << team_threads_log2(cols, v);
+    return request->prefers_many_elements && v->elements == USUAL_ELEMENTS &&
+           threads <= BLOCK_THREADS && 8 * cols >= 5 * threads * v->elements;
+}
+
 /* The first resident kernel that has the wanted elements and fits a row in a block (few rows: in a
  * cluster of small blocks), or else the last, or else the streaming one. This passes over any that
  * only adds idle elements to a team of the same size. */
@@ -98,7 +105,7 @@ static const row_variant *choose_variant(const row_request *request, const gpu_f
             chosen = v;
         } else if (in_packets &&
                    widest <= (int64_t)v->elements * v->max_threads * facts->max_cluster) {
-            if (!chosen || chosen->elements == 0 ||
+            if (!chosen || chosen->elements == 0 || is_worth_idle_elements(request, widest, v) ||
                 team_threads_log2(widest, v) < team_threads_log2(widest, chosen))
                 chosen = v;
             const int64_t threads =

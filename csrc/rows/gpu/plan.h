@@ -11,7 +11,8 @@ typedef struct {
     const tfan_row_shape *shapes[ROW_JOBS]; /* the second may be NULL */
     bool in_packets;                        /* every operand suits a resident kernel */
     bool persistent;                        /* teams loop over rows, and hold two operands */
-    bool prefers_large_blocks; /* the kernel is slower in a cluster than in one large block */
+    bool prefers_large_blocks;  /* the kernel is slower in a cluster than in one large block */
+    bool prefers_many_elements; /* and so may leave more of them idle */
     /* For each job, an operand worth asking L2 for in advance, or NULL. A persistent kernel may
      * have a second. */
     const tfan_rows *prefetched[ROW_JOBS], *also_prefetched[ROW_JOBS];
