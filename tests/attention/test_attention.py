@@ -162,6 +162,18 @@ def test_huge_logits_pick_the_best_key(make, factor, words):
     assert all(t.isfinite().all() for t in results.values())
 
 
+@both_halves
+@pytest.mark.parametrize("d", [64, 128])
+def test_keys_in_the_middle_that_score_far_above_those_at_both_ends(make, d):
+    """Each query gets a rise of its own, from none to past fp32's range."""
+    problem = make.dense(1, 96, 700, 2, 1, d)
+    problem["q"][..., 0] = torch.logspace(-1, 3.3, 96).view(96, 1)
+    problem["k"][..., 0] = 0
+    problem["k"][:, 384:512, :, 0] = 0.5
+    problem["k"][:, 200, :, 0] = 2
+    check(problem)
+
+
 @pytest.mark.parametrize("words", ["causal", "window+sink", "bias+alibi", "scaled_bias+softcap"])
 def test_scale_zero_leaves_the_other_terms(make, words):
     check(make.dense(1, 200, 150, 2, 2, 64, words=words, softmax_scale=0.0))

@@ -35,6 +35,13 @@ def test_broadcasts(make, shape, d, wide, words):
     check(make.dense(2, 133, 136, 4, 2, d, words=f"{words}+sink", bias=bias))
 
 
+@pytest.mark.parametrize("d", [64, 128, 256])
+@pytest.mark.parametrize("heads", [1, 4])
+@pytest.mark.parametrize("words", ["plain", "causal+seqlens"])
+def test_a_bias_for_each_key_over_many_tiles(make, words, heads, d):
+    check(make.dense(2, 400, 264, 4, 1, d, words=words, bias=make.normal(2, heads, 1, 264)))
+
+
 @pytest.mark.parametrize("batch", [6, 9, 11, 16])
 @pytest.mark.parametrize("words", ["plain", "causal+seqlens", "causal+deterministic"])
 @pytest.mark.parametrize("frozen", [[], ["bias"]], ids=["trained", "frozen"])

@@ -33,8 +33,8 @@ DEVICE_FN float largest_shift(const running_softmax *state) {
 }
 
 /* Replaces scores by weights. Returns whether the warp's earlier output must be multiplied by
- * `decay`, which is set only then. */
-template <bool IS_FIRST, int COUNT>
+ * `decay`, which is set only then. A step that MUST_MOVE, as the first does, allows no slack. */
+template <bool MUST_MOVE, int COUNT>
 DEVICE_FN bool softmax_step(running_softmax *state, float (&scores)[COUNT], float scale_log2,
                             float (&decay)[LANE_ROWS]) {
     /* Two chains for each row, so that they hide each other's latency. */
@@ -49,14 +49,14 @@ DEVICE_FN bool softmax_step(running_softmax *state, float (&scores)[COUNT], floa
 
     /* In most steps no row moves, and lanes need not even exchange their maxima. */
     const bool some_row_moves =
-        IS_FIRST ||
+        MUST_MOVE ||
         any_lane(fmaxf(peak[0] - state->shift[0], peak[LOWER_ROW] - state->shift[LOWER_ROW]) >
                  (largest_shift(state) > COARSE_SHIFT ? -INFINITY : SHIFT_SLACK));
     if (some_row_moves) {
 #pragma unroll
         for (int half = 0; half < LANE_ROWS; half++) {
             const float row_peak = row_max(peak[half]), earlier = state->shift[half];
-            if (row_peak - earlier > SHIFT_SLACK) state->shift[half] = row_peak;
+            if (row_peak - earlier > (MUST_MOVE ? 0 : SHIFT_SLACK)) state->shift[half] = row_peak;
             decay[half] = fast_exp2(earlier - state->shift[half]);
             state->sum[half] *= decay[half];
         }
@@ -77,12 +77,12 @@ DEVICE_FN bool softmax_step(running_softmax *state, float (&scores)[COUNT], floa
     return some_row_moves;
 }
 
-/* Most steps move no shift, so a step may take its weights without looking for their maximum, and
- * keep its scores. If a thread's weights of a row then add up to more than this, which fp16 still
- * holds, it takes them again by softmax_step. One of them is past SHIFT_SLACK, so that moves. */
-static constexpr float MOST_ADDED = 0x1p15f;
+/* A step may take trial weights, by the shift so far and with no search for their maximum, if it
+ * keeps its scores. It starts over if a thread's weights of a row add up to more than this. A
+ * larger limit would cost accuracy: a weight that dominates its row rounds exactly only as 1. */
+static constexpr float MOST_ADDED = 1 << (int)SHIFT_SLACK;
 
-/* The weight of register i by the shift so far. It joins `added`, which its row's first sets. */
+/* The trial weight of register i. It joins `added`, which its row's first sets. */
 DEVICE_FN float trial_weight(const running_softmax *state, int i, float score, float scale_log2,
                              float (&added)[LANE_ROWS]) {
     const int half = register_half(i);
