@@ -13,7 +13,7 @@
     CLONE(name##_avx2, AVX2_SETS, parameters, call)                                                \
     CLONE(name##_avx512, AVX512_SETS, parameters, call)
 #define CHOSEN_CLONE(name)                                                                         \
-    (chosen_number() >= AVX512 ? name##_avx512 : chosen_number() == AVX2 ? name##_avx2 : name)
+    (chosen_number() >= AVX512 ? name##_avx512 : chosen_number() == AVX2 ? name##_avx2 : (name))
 #else
 #define CLONES(name, parameters, call)
 #define CHOSEN_CLONE(name) name
