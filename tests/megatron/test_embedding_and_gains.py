@@ -21,6 +21,7 @@ from turbofan.megatron import TurboNorm, gpt_spec
 on_cpu, on_device = models.on_cpu, models.on_device
 FUSED = {"gradient_accumulation_fusion": True}
 QWEN = RMS | SWIGLU | {"qk_layernorm": True, "num_query_groups": 2}
+EXPERTS = models.MOE | {"moe_layer_freq": 1, "moe_grouped_gemm": True}
 EMBEDDING = "embedding.word_embeddings.weight"
 RECOMPUTED = models.MODELS["full_recompute"]
 
@@ -105,6 +106,32 @@ def test_hooks_on_parameters_get_their_gradients(on_cpu):
 
     left = {name.split(".")[-2] for name in compare("cpu", QWEN, True, edit=edit)}
     assert left == {"q_layernorm", "k_layernorm", "final_layernorm", "input_layernorm", "word_embeddings"}
+
+
+@models.needs_install
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_no_hook_is_shown_a_sparse_placeholder(on_cpu, is_tied):
+    layouts = set()
+
+    def edit(model):
+        for weight in model.parameters():
+            weight.register_hook(lambda gradient: layouts.add(gradient.layout))
+
+    with installed():
+        train("cpu", EXPERTS | FUSED, is_tied, edit=edit)
+    assert layouts == {torch.strided}
+
+
+@models.needs_install
+@pytest.mark.parametrize("settings", [QWEN, EXPERTS], ids=["dense", "experts"])
+def test_placeholders_pass_through_autocasts_casts(on_cpu, settings):
+    def edit(model):
+        model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+
+    with installed():
+        expected, _ = train("cpu", settings, True)
+        actual, _ = train("cpu", settings | FUSED, True, edit=edit)
+    assert_near(actual, expected, 0.2)
 
 
 @models.needs_install

@@ -2,13 +2,12 @@
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/zeros.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
+
+#include "leaves.h"
 
 namespace turbofan {
 namespace {
-
-using torch::autograd::AccumulateGrad;
 
 // Its kernel is in Python, once turbofan.megatron is imported: the vector's main_grad if we may add
 // to it, and whether Megatron's hook insists on a gradient.
@@ -23,12 +22,6 @@ bool needs_dispatcher(const Tensor &t) {
 bool is_plain_backward() {
     const auto *chosen = torch::autograd::get_current_graph_task_exec_info();
     return chosen && chosen->empty() && !at::GradMode::is_enabled();
-}
-
-// Megatron's is a hook after the accumulation.
-bool is_seen_by_megatron_alone(AccumulateGrad &leaf) {
-    return !leaf.post_hooks().empty() && leaf.pre_hooks().empty() &&
-           leaf.tensor_pre_hooks().empty() && !leaf.tensor_post_acc_grad_hooks();
 }
 
 bool can_hold(const Tensor &total, const Tensor &vector) {
@@ -55,9 +48,9 @@ VectorTotals VectorTotals::behind(torch::autograd::Node &node, Edges edges,
     for (size_t i = 0; i < edges.size(); i++) {
         const std::optional<size_t> &edge = edges[i];
         if (!edge) continue;
-        auto *leaf = dynamic_cast<AccumulateGrad *>(node.next_edge(*edge).function.get());
-        if (!leaf || !is_seen_by_megatron_alone(*leaf) || needs_dispatcher(leaf->variable))
-            return {};
+        auto *leaf = unhooked_leaf(node.next_edge(*edge));
+        const bool has_megatrons_hook = leaf && !leaf->post_hooks().empty();
+        if (!has_megatrons_hook || needs_dispatcher(leaf->variable)) return {};
         const Tensor &vector = leaf->variable;
         const auto [total, needs_gradient] = ask.call(vector);
         if (!total || !can_hold(*total, vector)) return {};

@@ -116,7 +116,7 @@ void record_amaxes(const Pass &pass, const Tensor &dy_amax);
 // ---- main_grad.cpp
 
 struct MainGrad {
-    Tensor total;
+    Tensor total, weight;
     bool is_in_ddp, is_placeholder_added; // by Megatron's hook
 };
 

@@ -6,6 +6,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/zeros.h>
 
+#include "common/leaves.h"
 #include "common/registration.h"
 #include "linear.h"
 
@@ -13,7 +14,7 @@ namespace turbofan::linear {
 namespace {
 
 // Its kernel is in Python, and gives a MainGrad's members.
-std::tuple<Tensor, bool, bool> claim_in_python(const Tensor &) { return {}; }
+std::tuple<Tensor, Tensor, bool, bool> claim_in_python(const Tensor &) { return {}; }
 
 // `once` is a new tensor, which keeps a compiler from merging two equal additions.
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher takes SymInt only by value
@@ -41,6 +42,14 @@ Tensor dense_placeholder(const MainGrad &claimed, const Tensor &receipt) {
                : at::zeros(claimed.total.sizes(), receipt.options());
 }
 
+// Megatron's hook takes a sparse gradient. Autocast's cast does not, and another hook may not.
+bool takes_sparse(const MainGrad &claimed, const torch::autograd::Node &node) {
+    return claimed.is_in_ddp && std::ranges::any_of(node.next_edges(), [&](const auto &edge) {
+               const auto *leaf = unhooked_leaf(edge);
+               return leaf && leaf->variable.is_same(claimed.weight);
+           });
+}
+
 template <bool IsMeta> Tensor placeholder_kernel(const Tensor &handle, const Tensor &receipt) {
     if (IsMeta)
         return at::empty_symint(receipt.sym_sizes().slice(0, receipt.dim() - 1), receipt.options());
@@ -48,7 +57,7 @@ template <bool IsMeta> Tensor placeholder_kernel(const Tensor &handle, const Ten
 }
 
 TORCH_LIBRARY_FRAGMENT(turbofan, library) {
-    library.def("_claim_main_grad(Tensor handle) -> (Tensor, bool, bool)");
+    library.def("_claim_main_grad(Tensor handle) -> (Tensor, Tensor, bool, bool)");
     define_with_handle(library,
                        "_add_to_main_grad(Tensor handle, Tensor a, Tensor? a_scales, "
                        "int[] a_layout, Tensor b, Tensor? b_scales, int[] b_layout, SymInt rows, "
@@ -61,9 +70,9 @@ TORCH_LIBRARY_FRAGMENT(turbofan, library) {
 } // namespace
 
 MainGrad claim_main_grad(const Tensor &handle) {
-    const auto [total, is_in_ddp, is_added] =
+    const auto [total, weight, is_in_ddp, is_added] =
         dispatched<claim_in_python>("turbofan::_claim_main_grad").call(handle);
-    return {total, is_in_ddp, is_added};
+    return {total, weight, is_in_ddp, is_added};
 }
 
 Tensor add_to_main_grad(const Tensor &handle, const Quantized &a, const Quantized &b,
@@ -77,11 +86,12 @@ Tensor add_to_main_grad(const Tensor &handle, const Quantized &a, const Quantize
 
 // Adding a sparse zero costs nothing, where a dense one is filled and then read.
 Tensor placeholder(const Tensor &handle, const Tensor &receipt, bool prefers_sparse) {
-    if (at::isTensorSubclassLike(receipt) || !torch::autograd::get_current_node())
+    const auto node = torch::autograd::get_current_node();
+    if (at::isTensorSubclassLike(receipt) || !node)
         return dispatched<placeholder_kernel<false>>("turbofan::_placeholder")
             .call(handle, receipt);
     const MainGrad claimed = claim_main_grad(handle);
-    if (claimed.is_in_ddp && (claimed.is_placeholder_added || prefers_sparse))
+    if ((claimed.is_placeholder_added || prefers_sparse) && takes_sparse(claimed, *node))
         return at::zeros(claimed.total.sizes(), receipt.options().layout(at::kSparse));
     return dense_placeholder(claimed, receipt);
 }

@@ -163,7 +163,7 @@ GRADIENT_HOOKS = Name(
     TORCH,
     *("torch:Tensor._backward_hooks", "torch:Tensor._post_accumulate_grad_hooks"),
     symptom="A hook on a parameter is shown a placeholder, and its edits of the gradient are lost.",
-    if_gone="Every parameter counts as hooked, and Megatron adds a tied embedding's gradient.",
+    if_gone="Every parameter counts as hooked, and Megatron adds the embedding's gradient.",
 )
 
 

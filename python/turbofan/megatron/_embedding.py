@@ -32,7 +32,7 @@ def _handle_of(weight: Any) -> Tensor | None:
     if torch.compiler.is_compiling() or type(weight) is not torch.nn.Parameter or weight.dtype not in DTYPES:
         return None
     number, handle = main_grad_handle(weight), find_handle(weight)
-    return number if handle is not None and handle.is_in_ddp else None
+    return number if handle is not None and handle.is_in_ddp and not may_have_gradient_hook(weight) else None
 
 
 def _on_our_kernels(stock: Any) -> object:
@@ -52,7 +52,6 @@ def _also_if_tied(fuses: Function) -> Function:
             embedding.config.gradient_accumulation_fusion
             and weight is embedding.weight
             and _handle_of(weight) is not None
-            and not may_have_gradient_hook(weight)
         )
 
     return wrapper

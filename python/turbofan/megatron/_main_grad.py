@@ -42,13 +42,13 @@ def leave_to_the_hook(weight: Tensor) -> None:
 
 
 @answers("_claim_main_grad")
-def _claim(handle: Handle | None) -> tuple[Tensor, bool, bool]:
+def _claim(handle: Handle | None) -> tuple[Tensor, Tensor, bool, bool]:
     """In the backward, since Megatron may clear the mark and move the buffer after the forward."""
     weight: Any = handle and handle.weight()
     if handle is None or getattr(weight, "main_grad", None) is None:
         raise RuntimeError("the weight had a main_grad in the forward pass, and has none in the backward")
     weight.grad_added_to_main_grad = True
-    return weight.main_grad, handle.is_in_ddp, getattr(weight, "zero_out_wgrad", False)
+    return weight.main_grad, weight, handle.is_in_ddp, getattr(weight, "zero_out_wgrad", False)
 
 
 def _find(vector: Tensor) -> tuple[Tensor | None, bool]:
