@@ -34,6 +34,14 @@ def test_a_placeholder_is_filled_only_if_it_is_read(on_device, recipe, is_chaine
     assert [bool((t == 0).all() if is_tied else t.isnan().all()) for t in placeholders] == [True] * 2
 
 
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_anomaly_detection_finds_nothing_in_a_placeholder(on_device):
+    ddp = in_ddp(Block("none", device=on_device, **FUSED))
+    expected = step(ddp)
+    with Watcher(), torch.autograd.detect_anomaly():
+        assert_near(step(ddp), expected, 1e-6)
+
+
 def test_16_bit_gradients_are_summed_in_fp32(on_device, dtype):
     ddp = in_ddp(Block("none", device=on_device, dtype=dtype, **FUSED), grad_reduce_in_fp32=True)
     layer, (x, _) = ddp.module.fc1, inputs_of(ddp.module)

@@ -5,6 +5,7 @@
 // gradient and depends on the receipt, so no compiler drops the addition.
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/zeros.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
 
 #include "common/leaves.h"
 #include "common/registration.h"
@@ -35,9 +36,10 @@ Tensor addition_kernel(const Tensor &handle, const Tensor &a_data, const Optiona
     return at::empty_symint({rows, columns, 0}, once.options());
 }
 
-// Uninitialised only if nothing will read it.
+// Uninitialised only if nothing will read it. Anomaly detection looks for NaNs in it.
 Tensor dense_placeholder(const MainGrad &claimed, const Tensor &receipt) {
-    return claimed.is_in_ddp && !claimed.is_placeholder_added
+    return claimed.is_in_ddp && !claimed.is_placeholder_added &&
+                   !torch::autograd::AnomalyMode::is_enabled()
                ? at::empty(claimed.total.sizes(), receipt.options())
                : at::zeros(claimed.total.sizes(), receipt.options());
 }
