@@ -208,4 +208,5 @@ def captured(problem):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = run(problem)
+    torch.cuda.synchronize()  # torch resets the graph's seed on the stream of the capture
     return graph, results

@@ -42,6 +42,7 @@ def ours_runs(passes):
     assert on_host.count("turbofan::flash_attention") == passes
     kernels = [event.name for event in events if event.device_type.name == "CUDA"]
     assert not passes or not [name for name in kernels if "pytorch_flash" in name or "cudnn" in name]
+    assert not passes or not kernels or any("attn_fwd" in name or "portable_fwd" in name for name in kernels)
 
 
 @pytest.fixture(params=["eager", pytest.param("compiled", marks=pytest.mark.compiled)])

@@ -142,9 +142,10 @@ def test_blocks_of_very_different_sizes(make, d, words, name, exponents):
     check_fp8(problem)
 
 
-def test_a_window_leaves_large_values_behind(make):
+@pytest.mark.parametrize("exponent", [2, 20], ids=["on FP8 cores", "in 16 bits"])
+def test_a_window_leaves_large_values_behind(make, exponent):
     problem = make.dense(1, 640, 640, 2, 1, 128, window_size=(40, 0))
-    scale_blocks(problem["v"], [20, 0, -20, 0, 20, 20, -20, -20, 0, 0])
+    scale_blocks(problem["v"], [exponent * sign for sign in (1, 0, -1, 0, 1, 1, -1, -1, 0, 0)])
     check_fp8(problem)
 
 
@@ -243,6 +244,17 @@ def test_logits_just_within_what_fp8_cores_take(make, d):
     exact = run(in_float64(with_rounded_inputs(problem)), attention_reference.attention)
     actual = run(problem, attend_fp8)
     assert 27 < snr(actual["out"], exact["out"]) < (35 if runs_on_fp8_cores(problem) else 60)
+
+
+def test_the_backward_of_normal_inputs_stays_on_fp8_tensor_cores(make):
+    """A value that grows after the forward sends the backward to 16 bits, which shows in the other head."""
+    problem = make.dense(1, 256, 256, 2, 2, 128)
+    q, k, v = (problem[name].requires_grad_() for name in "qkv")
+    out = turbofan.flash_attn_fp8_func(q, k, v, deterministic=True)
+    (before,) = torch.autograd.grad(out, q, problem["dout"], retain_graph=True)
+    v.data[0, 7, 1, 0] = 1e4
+    (after,) = torch.autograd.grad(out, q, problem["dout"])
+    assert torch.equal(before[:, :, 0], after[:, :, 0]) != backward_runs_on_fp8_cores(problem)
 
 
 @fp8_dims

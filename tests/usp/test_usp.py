@@ -9,7 +9,7 @@ import torch
 
 from tests.attention import cases as attention_cases
 from tests.attention.cases import BF16, FP16, FP32, Maker, differing, fill_padding, on_gpu
-from tests.attention.fp8_reference import check_fp8
+from tests.attention.fp8_reference import check_fp8, with_rounded_inputs
 from tests.support.reference import snr
 from tests.usp.cases import EVERY_GRID, Grid, attend, check, grids, run, with_same_sequences
 
@@ -195,6 +195,14 @@ def test_fp8(ranks, make, grid, words, d):
     """Pieces of whole 64-row blocks are rounded as on one device."""
     problem = make.dense(1, 512, 512, 2, 1, d, words=words)
     check_fp8(problem, run(ranks, grid, problem, fp8=True))
+
+
+def test_fp8_at_logits_of_1000(ranks, make):
+    """Which FP8 tensor cores would get wrong."""
+    problem = make.dense(1, 256, 256, 2, 1, 64, words="causal")
+    problem["q"][..., 3] = problem["k"][..., 3] = 90
+    actual = run(ranks, Grid(1, 2, "zigzag"), problem, fp8=True)
+    attention_cases.expected_of(with_rounded_inputs(problem)).assert_met_by(actual)
 
 
 @pytest.mark.parametrize("grid", [Grid(2, 1, "zigzag"), Grid(1, 2, "zigzag")], ids=str)
