@@ -259,5 +259,8 @@ def _be_rank(one, place, rank):
                 sys.argv[:] = command
                 follow_backend()
                 runpy.run_path(command[0], run_name="__main__")
+        # NCCL aborts a rank whose peer has left during their last collective.
+        store.set(f"ended {rank}", "")
+        store.wait([f"ended {peer}" for peer in range(one.ranks)])
     finally:
         (place / f"probe{rank}").write_bytes(pickle.dumps(found))
