@@ -54,16 +54,6 @@ def test_widths_of_rows_that_are_overwritten(device, classes):
     assert_head_matches(turbofan.linear_cross_entropy, operands[:2], target, reduction="none")
 
 
-@pytest.mark.usefixtures("nan_filled_memory")
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("room", ["roomy", "dx"])
-@pytest.mark.parametrize("classes", [129, 135, 136])
-def test_targets_among_the_classes_past_a_multiple_of_8(device, dtype, room, classes):
-    operands = draw_head(device, dtype, SHAPE, FEATURES, classes)
-    target = classes - 1 - torch.arange(TOKENS, device=device).view(SHAPE) % 9
-    assert_head_matches(head(room, dtype), operands, target, reduction="none")
-
-
 @pytest.mark.parametrize(
     ("room", "reduction", "trained", "forward", "backward"),
     [

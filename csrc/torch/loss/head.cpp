@@ -48,22 +48,6 @@ void add_chunks(std::vector<Chunk> &chunks, const Tensor &x, int64_t most) {
         add_chunks(chunks, part.size(0) == 1 ? part[0] : part, most);
 }
 
-struct Classes {
-    int64_t first, count;
-
-    [[nodiscard]] Tensor of(const Tensor &t, int64_t dim) const {
-        return count == t.size(dim) ? t : t.narrow(dim, first, count);
-    }
-};
-
-// cuBLAS's fast kernels want a multiple of 8 classes, whatever the strides. So the last few of a
-// vocabulary such as GPT-2's 50257 get products of their own, which come first.
-c10::SmallVector<Classes, 2> runs_of(int64_t classes) {
-    const int64_t aligned = classes / 8 * 8;
-    if (aligned == classes || classes < 128) return {{0, classes}};
-    return {{aligned, classes - aligned}, {0, aligned}};
-}
-
 // Dense rows, which `result` may be. torch's product of two dtypes takes four times as long.
 void scale_rows(const Tensor &result, const Tensor &rows, const Tensor &factors) {
     const int64_t count = rows.size(0), cols = rows.size(1);
@@ -121,39 +105,30 @@ std::vector<Chunk> make_chunks(const Tensor &x, const Tensor &weight, int64_t bu
     return chunks;
 }
 
-void write_logits(const Tensor &logits, const Chunk &chunk, const Tensor &weight,
+void write_logits(Tensor logits, const Chunk &chunk, const Tensor &weight,
                   const OptionalTensor &bias) {
-    const Tensor x = as_matrix(chunk.x);
-    for (const Classes run : runs_of(weight.size(0))) {
-        Tensor part = run.of(logits, 1);
-        if (bias)
-            at::addmm_out(part, run.of(*bias, 0), x, run.of(weight, 0).t());
-        else
-            at::mm_out(part, x, run.of(weight, 0).t());
-    }
+    if (bias)
+        at::addmm_out(logits, *bias, as_matrix(chunk.x), weight.t());
+    else
+        at::mm_out(logits, as_matrix(chunk.x), weight.t());
 }
 
 void write_dx(const Gradients &to, const Chunk &chunk, const Tensor &dlogits, const Tensor &factors,
               const Tensor &weight) {
     if (!to.dx.defined()) return;
     Tensor dx = chunk.rows_of(to.dx);
-    const auto runs = runs_of(weight.size(0));
-    at::mm_out(dx, runs[0].of(dlogits, 1), runs[0].of(weight, 0));
-    if (runs.size() > 1) dx.addmm_(runs[1].of(dlogits, 1), runs[1].of(weight, 0));
+    at::mm_out(dx, dlogits, weight);
     if (factors.defined()) scale_rows(dx, dx, chunk.rows_of(factors));
 }
 
 void add_parameter_gradients(const Gradients &to, const Chunk &chunk, const Tensor &dlogits,
                              const Tensor &factors) {
-    if (to.dweight.defined()) {
+    if (Tensor dweight = to.dweight; dweight.defined()) {
         const Tensor x = scaled(as_matrix(chunk.x), chunk, factors);
-        for (const Classes run : runs_of(dlogits.size(1))) {
-            Tensor part = run.of(to.dweight, 0);
-            if (to.has_one_term)
-                at::mm_out(part, run.of(dlogits, 1).t(), x);
-            else
-                add_product(part, run.of(dlogits, 1), x);
-        }
+        if (to.has_one_term)
+            at::mm_out(dweight, dlogits.t(), x);
+        else
+            add_product(dweight, dlogits, x);
     }
     // The bias is the weight of a feature that is always 1.
     if (to.dbias.defined())

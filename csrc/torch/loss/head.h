@@ -41,7 +41,7 @@ struct Chunk {
 std::vector<Chunk> make_chunks(const Tensor &x, const Tensor &weight, int64_t budget,
                                const Tensor &kept, bool needs_buffer);
 
-void write_logits(const Tensor &logits, const Chunk &chunk, const Tensor &weight,
+void write_logits(Tensor logits, const Chunk &chunk, const Tensor &weight,
                   const OptionalTensor &bias);
 
 // Each may be undefined.
