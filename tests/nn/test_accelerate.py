@@ -368,6 +368,7 @@ def test_lazy_and_meta_weights():
     assert "no shape yet" in turbofan.accelerate(lazy).left["norm"]["1"]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_within_a_model_is_left_alone():
     traced = torch.jit.trace(nn.Sequential(nn.LayerNorm(WIDTH), MLP()), torch.randn(3, 5, WIDTH))
